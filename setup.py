@@ -1,0 +1,37 @@
+"""Compiles the replay engine: each module that has a .pxd beside it. The rest is in pyproject.toml."""
+
+import os
+from pathlib import Path
+
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+
+ENGINE = Path("src/fallow/replay/engine")
+# FALLOW_CHECK_BOUNDS=1 builds an engine that reports any index outside its array.
+CHECK_BOUNDS = os.environ.get("FALLOW_CHECK_BOUNDS") == "1"
+FLAGS = ["-O3", "-g0", "-fno-wrapv"]
+
+extensions = [
+    Extension(f"fallow.replay.engine.{pxd.stem}", [str(pxd.with_suffix(".py"))], extra_compile_args=FLAGS)
+    for pxd in sorted(ENGINE.glob("*.pxd"))
+    if pxd.stem != "__init__"
+]
+setup(
+    ext_modules=cythonize(
+        extensions,
+        build_dir="build/checked" if CHECK_BOUNDS else "build/cython",
+        include_path=["src"],
+        compiler_directives={
+            "language_level": 3,
+            # C types come from the .pxd files; the annotations are for mypy.
+            "annotation_typing": False,
+            "infer_types": True,
+            "boundscheck": CHECK_BOUNDS,
+            "wraparound": False,
+            "initializedcheck": False,
+            "cdivision": True,
+            "auto_pickle": False,
+        },
+    ),
+    options={"build_ext": {"parallel": min(4, os.cpu_count() or 1)}},
+)

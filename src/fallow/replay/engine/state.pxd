@@ -1,0 +1,33 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t
+
+from fallow.replay.engine.heap cimport Heap
+from fallow.replay.engine.joblist cimport JobList
+from fallow.replay.engine.machine cimport Machine
+from fallow.replay.engine.workload cimport Workload
+
+cdef enum:
+    # An end event is one integer: its time, above this many bits for the job.
+    JOB_BITS = 27
+
+
+@cython.final
+cdef class State:
+    cdef readonly Workload jobs
+    cdef readonly Machine machine
+    cdef int64_t now
+    cdef readonly int64_t[::1] start
+    cdef readonly int64_t[::1] rank
+    cdef readonly int64_t[::1] estimate
+    cdef int64_t[::1] planned_end
+    cdef Heap ends
+    cdef int underestimated
+    cdef JobList listed
+    cdef int32_t[::1] unlisted_at
+    cdef int32_t[::1] unlisted
+    cdef int unlisted_count
+
+    cdef void launch(self, int job) noexcept
+    cdef int finish(self) noexcept
+    cdef JobList running(self)
+    cdef int extend(self, int job, int64_t estimate) except -1
