@@ -1,0 +1,1 @@
+"""Replaying a job log under a scheduling policy."""

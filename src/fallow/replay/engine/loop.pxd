@@ -11,10 +11,10 @@ from fallow.replay.engine.workload cimport Workload
 @cython.final
 cdef class Engine:
     cdef Workload jobs
-    cdef State state
+    cdef readonly State state
     cdef QueueOrder order
     cdef Estimator estimator
-    cdef Backfill backfill
+    cdef readonly Backfill backfill
     cdef bint ranks
     cdef bint estimates
     cdef int arrived

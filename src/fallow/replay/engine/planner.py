@@ -111,9 +111,10 @@ class Planner:
             soonest = self.best.items[0]
             for _ in range(width - 1):
                 self.best.pop()
-            start = self.best.items[0]
-            if start == soonest:
-                return start
+            latest: int = self.best.items[0]
+            if latest == soonest:
+                return latest
+            start = latest
 
     def _assign(self, job: int, count: int, start: int) -> int:
         shape = self.state.jobs.shape[job]

@@ -55,6 +55,7 @@ class State:
             self.unlisted_count -= 1
             self.unlisted[at] = self.unlisted[self.unlisted_count]
             self.unlisted_at[self.unlisted[at]] = at
+        self.underestimated -= self.estimate[job] < self.jobs.run[job]
         self.machine.release(job)
         return job
 

@@ -1,0 +1,1 @@
+"""What the record says: use, waits and limits. Nothing here is simulated."""

@@ -1,0 +1,37 @@
+"""Replacing the names in a study's input."""
+
+from dataclasses import replace
+
+import polars as pl
+
+from fallow.model.notices import Notice
+from fallow.model.scope import Scope
+
+
+def anonymized(scope: Scope) -> Scope:
+    """Users, accounts and partitions are numbered in order of appearance. Partitions are often named for owners."""
+    jobs = scope.jobs
+    aliases = {}
+    for column in ("user", "account", "partition"):
+        names = (
+            jobs[column].drop_nulls().str.split(",").explode() if column == "partition" else jobs[column].drop_nulls()
+        )
+        aliases[column] = {name: f"{column}{nth:03}" for nth, name in enumerate(names.unique(maintain_order=True), 1)}
+    partitions = aliases["partition"]
+    jobs = jobs.with_columns(
+        user=pl.col("user").replace(aliases["user"]),
+        account=pl.col("account").replace(aliases["account"]),
+        partition=pl.col("partition").str.split(",").list.eval(pl.element().replace(partitions)).list.join(","),
+        name=pl.lit(None, pl.String),
+    )
+    cluster = scope.cluster
+    if cluster:
+        nodes = (
+            replace(n, partitions=tuple(partitions.get(p, f"unused {p}") for p in n.partitions)) for n in cluster.nodes
+        )
+        cluster = replace(cluster, nodes=tuple(nodes))
+    return replace(scope, jobs=jobs, cluster=cluster)
+
+
+def without_names(notice: Notice) -> Notice:
+    return Notice(notice.level, notice.text)

@@ -1,0 +1,85 @@
+"""Estimating a cluster from its log, when nothing describes it."""
+
+from collections import defaultdict
+
+import numpy as np
+import polars as pl
+
+from fallow.model.cluster import RESOURCE_NOUNS, UNTYPED, Cluster, Node, Resource, is_mig
+from fallow.model.jobs import BEGAN, RAN, STOPPED, has
+from fallow.model.notices import Notice
+from fallow.model.steps import Steps, common_steps
+from fallow.slurm.hostlist import expand_hosts
+
+# Logs overlap records and so overshoot at their peak. A pool's size is the level exceeded for this share of the time.
+_PEAK_SHARE = 0.01
+_ADVICE = (
+    "Hardware that the log never shows in use is missed, so the cluster may look fuller than it was. "
+    "Give --cluster FILE (from `scontrol show nodes`), or --nodes with --gpus-per-node or --cpus-per-node."
+)
+
+
+def infer_cluster(jobs: pl.DataFrame, period: tuple[int, int], notices: list[Notice]) -> Cluster | None:
+    ran = jobs.filter(RAN, BEGAN.is_not_null())
+    sized = has(ran, "cpus") or has(ran, "gpus")
+    if sized and ran["node_list"].null_count() * 20 < ran.height and (nodes := _nodes_seen(ran)):
+        cluster, method = Cluster("inferred", nodes), f"the {len(nodes):,} nodes that jobs ran on, each at its fullest"
+    else:
+        cluster, method = Cluster("inferred", pool=_pools(ran, period)), "the level of use exceeded 1% of the time"
+    sizes = [f"{total:,} {RESOURCE_NOUNS[name]}s" for name in ("gpus", "cpus") if (total := cluster.total(name))]
+    sizes += [f"{cluster.pool['nodes']:,} nodes"] if "nodes" in cluster.pool else []
+    if not sizes:
+        return None
+    notices.append(
+        Notice("warning", f"The cluster's size is inferred as {' and '.join(sizes)}, from {method}. {_ADVICE}")
+    )
+    return cluster
+
+
+def _pools(ran: pl.DataFrame, period: tuple[int, int]) -> dict[Resource, int]:
+    sizes: dict[Resource, pl.Expr] = {"gpus": pl.col("gpus"), "cpus": pl.col("cpus")}
+    if ran["whole_nodes"].fill_null(False).all() or not (has(ran, "gpus") or has(ran, "cpus")):
+        sizes = {"nodes": pl.col("nodes")}
+    pools = {}
+    for resource, size in sizes.items():
+        if largest := ran.select(size.max()).item():
+            lengths, (levels,) = common_steps(*period, Steps.of(ran, BEGAN, STOPPED, size))
+            usual_peak = np.quantile(levels, 1 - _PEAK_SHARE, weights=lengths, method="inverted_cdf")
+            pools[resource] = max(int(usual_peak), largest)
+    return pools
+
+
+def _nodes_seen(ran: pl.DataFrame) -> tuple[Node, ...]:
+    """Memory stays unknown: nodes are rarely filled to the last byte, so its peak would be a false limit."""
+    lists = ran["node_list"].drop_nulls().unique()
+    try:
+        hosts = pl.DataFrame({"node_list": lists, "host": [list(expand_hosts(listed)) for listed in lists]})
+    except ValueError:
+        return ()
+    placed = ran.select("node_list", "partition", "gpu_type", "cpus", "gpus", "mig_slices", begin=BEGAN, end=STOPPED)
+    placed = placed.join(hosts, on="node_list").with_columns(width=pl.col("host").list.len())
+    placed = placed.drop("node_list").explode("host").drop_nulls("host")
+    cpus, gpus = (_peaks(placed, pl.col(name)) for name in ("cpus", "gpus"))
+    gres: dict[str, dict[str, int]] = defaultdict(dict)
+    typed = placed.filter(~pl.col("gpu_type").str.contains(",", literal=True))
+    for (gpu_type,), of_type in sorted(typed.partition_by("gpu_type", as_dict=True).items()):
+        for host, peak in _peaks(of_type, pl.col("mig_slices" if is_mig(gpu_type) else "gpus")).items():
+            gres[host][gpu_type] = peak
+    nodes = []
+    for host, partitions in (
+        placed.group_by("host").agg(pl.col("partition").drop_nulls().unique().sort()).sort("host").iter_rows()
+    ):
+        whole = [gpu_type for gpu_type in gres[host] if not is_mig(gpu_type)]
+        if gpus.get(host) and len(whole) <= 1:
+            gres[host][whole[0] if whole else UNTYPED] = gpus[host]
+        nodes.append(Node(host, cpus.get(host), None, gres[host], partitions=tuple(partitions)))
+    return tuple(nodes)
+
+
+def _peaks(placed: pl.DataFrame, amount: pl.Expr) -> dict[str, int]:
+    """The most that each host held. How a job was spread over several is unknown, so such a job only sets a floor."""
+    held = placed.with_columns(share=(amount + pl.col("width") - 1) // pl.col("width")).filter(pl.col("share") > 0)
+    alone = held.filter(pl.col("width") == 1)
+    changes = pl.concat([alone.select("host", t="begin", d="share"), alone.select("host", t="end", d=-pl.col("share"))])
+    levels = changes.sort("t", "d").select("host", share=pl.col("d").cum_sum().over("host"))
+    return dict(pl.concat([levels, held.select("host", "share")]).group_by("host").max().iter_rows())

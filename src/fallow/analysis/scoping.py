@@ -1,0 +1,148 @@
+"""Settling what a study covers: which jobs, which period, which cluster, counted in what."""
+
+import polars as pl
+
+from fallow.analysis.inference import infer_cluster
+from fallow.model.cluster import RESOURCE_NOUNS, Cluster, Resource
+from fallow.model.errors import InputError
+from fallow.model.history import History
+from fallow.model.jobs import ARRIVAL, BEGAN, RAN, STOPPED, UNFINISHED, has, in_period, owned_by
+from fallow.model.notices import MAX_EXAMPLES, Notice
+from fallow.model.options import Filter
+from fallow.model.scope import Scope
+from fallow.model.units import DAY, counted
+
+# With fewer jobs than this, a log's edges say nothing about the period that it was taken for.
+_JOBS_TO_TRIM = 200
+
+
+def make_scope(history: History, cluster: Cluster | None, where: Filter, resource: Resource | None) -> Scope:
+    if history.jobs.is_empty():
+        raise InputError(f"{', '.join(history.sources)}: no jobs to study.")
+    notices: list[Notice] = []
+    jobs = _capping_runaways(history.jobs, notices).filter(in_period(where))
+    _check_selection(history.jobs, jobs, where)
+    if where.partitions:
+        jobs, cluster = _within_partitions(jobs, cluster, where.partitions, notices)
+    arrived = pl.lit(True)
+    if where.since:
+        arrived &= pl.coalesce(ARRIVAL, BEGAN) >= where.since.timestamp()
+    if where.until:
+        arrived &= pl.coalesce(ARRIVAL, BEGAN) < where.until.timestamp()
+    jobs = jobs.with_columns(selected=owned_by(where)).with_columns(
+        counted=pl.col("selected") & arrived.fill_null(True)
+    )
+    if where.users or where.accounts:
+        notices.append(
+            Notice("note", "Figures are for the chosen users and accounts. Other jobs still compete in replays.")
+        )
+    if jobs["cluster"].drop_nulls().n_unique() > 1:
+        names = tuple(jobs["cluster"].drop_nulls().unique().sort().head(MAX_EXAMPLES))
+        notices.append(Notice("warning", "The jobs come from several clusters, which are treated as one here.", names))
+    period = _period(history, where)
+    if cluster is None and period:
+        cluster = infer_cluster(jobs, period, notices)
+    if resource and not has(jobs, resource):
+        raise InputError(f"--resource {resource}: the log does not say how many {RESOURCE_NOUNS[resource]}s jobs had.")
+    return Scope(
+        jobs,
+        history.outages,
+        cluster,
+        resource or _main_resource(jobs, cluster),
+        period,
+        history.traits,
+        tuple(notices),
+    )
+
+
+def _check_selection(everything: pl.DataFrame, jobs: pl.DataFrame, where: Filter) -> None:
+    if jobs.is_empty():
+        first, last = everything.select(
+            first=pl.coalesce("submit", "start").min(), last=pl.coalesce("end", "submit").max()
+        ).row(0)
+        covers = f"covers {first:%Y-%m-%d} to {last:%Y-%m-%d}" if first and last else "has no dates"
+        raise InputError(f"no job falls between --since and --until; the log {covers}.")
+    if jobs.filter(owned_by(where)).is_empty():
+        given = [
+            name
+            for name, wanted in (("user", where.users), ("account", where.accounts), ("partition", where.partitions))
+            if wanted
+        ]
+        seen = [
+            f"{name}s include {', '.join(jobs[name].drop_nulls().unique().sort().head(8)) or 'none'}" for name in given
+        ]
+        raise InputError(f"no job matches {' and '.join(f'--{name}' for name in given)}. The log's {'; '.join(seen)}.")
+
+
+def _capping_runaways(jobs: pl.DataFrame, notices: list[Notice]) -> pl.DataFrame:
+    """Slurm's database can miss a job's end, and then reports it as running for ever."""
+    runaway = (UNFINISHED & (pl.col("run_s") > pl.col("time_limit_s") + DAY)).fill_null(False)
+    if count := jobs.filter(runaway).height:
+        text = f"{counted(count, 'job')} still ran more than a day past the time limit, and counted only up to it."
+        notices.append(Notice("warning", f"{text} `sacctmgr show runawayjobs` mends such records."))
+    return jobs.with_columns(
+        run_s=pl.when(runaway).then("time_limit_s").otherwise("run_s"),
+        end=pl.when(runaway)
+        .then(pl.col("start") + pl.duration(seconds="time_limit_s", time_unit="ms"))
+        .otherwise("end"),
+    )
+
+
+def _within_partitions(
+    jobs: pl.DataFrame, cluster: Cluster | None, chosen: tuple[str, ...], notices: list[Notice]
+) -> tuple[pl.DataFrame, Cluster | None]:
+    """The chosen partitions' nodes, and the jobs that could run nowhere else."""
+    if cluster is None or not cluster.partitions & set(chosen):
+        if cluster:
+            text = "The cluster's description does not name the chosen partitions, so all of it is taken to be theirs."
+            notices.append(Notice("warning", text))
+        return jobs.filter(owned_by(Filter(partitions=chosen))), cluster
+    part = cluster.within(chosen)
+    outside = {name for node in cluster.nodes if not set(node.partitions) & set(chosen) for name in node.partitions}
+    if straddling := sorted(part.partitions & outside):
+        text = "Other partitions share some of these nodes. Their jobs are left out, so the nodes look emptier."
+        notices.append(Notice("warning", text, tuple(straddling[:MAX_EXAMPLES])))
+    return jobs.filter(owned_by(Filter(partitions=(*chosen, *(part.partitions - outside))))), part
+
+
+def _period(history: History, where: Filter) -> tuple[int, int] | None:
+    """The stretch in which the log holds every job.
+
+    A log has the jobs that were alive in some period. Before its first end only the long-lived ones show, and after
+    its last arrival the cluster seems to drain, so counting those edges would understate use.
+    """
+    jobs = history.jobs
+    arrival = pl.coalesce(ARRIVAL, BEGAN)
+    submitted = pl.coalesce(pl.col("submit").dt.epoch("s"), BEGAN)
+    first, last, first_end, last_arrival = jobs.select(
+        first=pl.min_horizontal(arrival, BEGAN).min(),
+        last=pl.max_horizontal(submitted, STOPPED).max(),
+        first_end=STOPPED.filter(~UNFINISHED).min(),
+        last_arrival=pl.max_horizontal(submitted, arrival.filter(RAN).max()).max(),
+    ).row(0)
+    if first is None:
+        return None
+    if history.covers:
+        first, last = max(first, history.covers[0].timestamp()), history.covers[1].timestamp()
+    elif jobs.height >= _JOBS_TO_TRIM and first_end is not None:
+        inside = jobs.filter(arrival.is_between(first_end, last_arrival)).height
+        if inside * 2 > jobs.height:
+            first, last = first_end, last_arrival
+    begin = max(first, where.since.timestamp()) if where.since else first
+    end = min(last, where.until.timestamp()) if where.until else last
+    if begin >= end and (where.since or where.until):
+        raise InputError("--since and --until lie outside the period in which the log holds every job. Widen them.")
+    return (int(begin), int(end)) if int(begin) < int(end) else None
+
+
+def _main_resource(jobs: pl.DataFrame, cluster: Cluster | None) -> Resource:
+    """GPUs, unless they are a sideshow that nobody has described."""
+    gpu_jobs = jobs.filter(pl.sum_horizontal("gpus", "shards") > 0).height
+    described = cluster is not None and cluster.origin != "inferred"
+    if gpu_jobs and cluster and described and cluster.total("gpus"):
+        return "gpus"
+    if gpu_jobs * 20 >= jobs.height and not (cluster and described and cluster.total("cpus") and has(jobs, "cpus")):
+        return "gpus"
+    if jobs["whole_nodes"].fill_null(False).all() or (has(jobs, "nodes") and not has(jobs, "cpus")):
+        return "nodes"
+    return "cpus" if has(jobs, "cpus") else "jobs"

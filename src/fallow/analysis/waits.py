@@ -1,0 +1,57 @@
+"""How long jobs waited, by size and by partition."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from fallow.model.jobs import WAIT, has
+from fallow.model.scope import Scope
+from fallow.model.waits import WaitStats, wait_stats
+
+
+@dataclass(frozen=True)
+class Waits:
+    """Of the jobs that started. The tables have `jobs`, the median, mean and 95th-percentile wait, and `waiting_pct`.
+
+    `by_size` has a row for each class of sizes from `smallest` to `largest`; `by_partition` one for each `name`.
+    `of_holders` covers only the jobs that held the main resource, if some did not.
+    """
+
+    overall: WaitStats
+    of_holders: WaitStats | None
+    by_size: pl.DataFrame | None
+    by_partition: pl.DataFrame | None
+
+
+def measure_waits(scope: Scope) -> Waits | None:
+    jobs = scope.jobs.filter("counted").with_columns(wait_s=WAIT, size=scope.size.ceil().cast(pl.Int64))
+    jobs = jobs.drop_nulls("wait_s")
+    if jobs.is_empty():
+        return None
+    holders = jobs.filter(pl.col("size") > 0)
+    by_size = by_partition = None
+    if scope.resource != "jobs" and holders.height:
+        # Classes double in size, or quadruple where that would make too many.
+        step = 2 if holders.select(pl.max("size") > 256).item() else 1
+        size_class = ((pl.col("size").clip(lower_bound=0.1).log(2) - 1e-9) / step).ceil().alias("class")
+        by_size = _table(jobs.drop_nulls("size"), size_class, smallest=pl.min("size"), largest=pl.max("size"))
+        by_size = by_size.sort("class").drop("class")
+    if has(jobs, "partition"):
+        by_partition = _table(jobs, pl.col("partition").fill_null("(none)").alias("name"))
+        by_partition = by_partition.sort("jobs", "name", descending=[True, False])
+    return Waits(
+        wait_stats(jobs), wait_stats(holders) if 0 < holders.height < jobs.height else None, by_size, by_partition
+    )
+
+
+def _table(jobs: pl.DataFrame, group: pl.Expr, **more: pl.Expr) -> pl.DataFrame:
+    wait = pl.col("wait_s")
+    table = jobs.group_by(group).agg(
+        **more,
+        jobs=pl.len(),
+        median_wait_s=wait.median(),
+        mean_wait_s=wait.mean(),
+        p95_wait_s=wait.quantile(0.95, "linear"),
+        waiting_pct=wait.sum(),
+    )
+    return table.with_columns((100 * pl.col("waiting_pct") / pl.sum("waiting_pct")).fill_nan(0))

@@ -1,0 +1,43 @@
+"""Saving a live cluster's history."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from fallow.api.inputs import current
+from fallow.formats.collection import collected_history, write_collection
+from fallow.ingest.live import ask_slurm
+from fallow.model.files import check_writable, replacing
+from fallow.model.notices import Notice
+from fallow.model.options import Filter
+
+
+@dataclass(frozen=True)
+class Collected:
+    path: str
+    since: datetime
+    until: datetime
+    jobs: int
+    users: int
+    nodes: int | None
+    notices: tuple[Notice, ...]
+
+
+def collect(
+    out: Path | str, *, since: datetime | None = None, until: datetime | None = None, now: datetime | None = None
+) -> Collected:
+    """Save jobs, configuration, nodes, limits, reservations and down time as one source. The default is 30 days."""
+    check_writable(Path(out))
+    manifest, files = ask_slurm(Filter(since, until), now=current(now))
+    with replacing(Path(out)) as stream:
+        write_collection(stream, manifest, files)
+    history = collected_history(manifest, files, str(out))
+    return Collected(
+        path=str(out),
+        since=manifest.since,
+        until=manifest.until,
+        jobs=history.jobs.height,
+        users=history.jobs["user"].drop_nulls().n_unique(),
+        nodes=len(history.cluster.nodes) if history.cluster else None,
+        notices=history.notices,
+    )

@@ -1,0 +1,44 @@
+"""What every command does first: read its sources and settle its scope."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from fallow.analysis.gaps import missing_columns
+from fallow.analysis.scoping import make_scope
+from fallow.config import load_settings
+from fallow.ingest.clusters import stated_cluster
+from fallow.ingest.sources import Source, load_history
+from fallow.model.cluster import Resource
+from fallow.model.history import History
+from fallow.model.options import ClusterOptions, Filter, ReadOptions
+from fallow.model.scope import Scope
+from fallow.model.units import time_zone
+
+Sources = Source | Sequence[Source]
+
+
+def as_list(sources: Sources) -> list[Source]:
+    return [sources] if isinstance(sources, str | Path) else list(sources)
+
+
+def current(now: datetime | None) -> datetime:
+    return now or datetime.now(UTC)
+
+
+def read_history(sources: Sources, reading: ReadOptions | None, where: Filter, now: datetime | None) -> History:
+    reading = reading or ReadOptions()
+    reading = replace(reading, timezone=reading.timezone or load_settings().timezone)
+    if reading.timezone:
+        time_zone(reading.timezone)
+    return load_history(as_list(sources), reading, where, now=current(now))
+
+
+def scope_of(
+    history: History, cluster: ClusterOptions | None, where: Filter, resource: Resource | None = None
+) -> Scope:
+    """The scope, with every notice so far."""
+    described, notices = stated_cluster(cluster or ClusterOptions(), history)
+    scope = make_scope(history, described, where, resource)
+    return replace(scope, notices=(*history.notices, *missing_columns(history.jobs), *notices, *scope.notices))

@@ -1,0 +1,54 @@
+"""The job table."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from datetime import datetime
+
+import polars as pl
+
+from fallow.analysis.gaps import missing_columns
+from fallow.api.inputs import Sources, read_history
+from fallow.model.errors import InputError
+from fallow.model.jobs import by_submission, in_period, owned_by, with_derived
+from fallow.model.notices import Notice
+from fallow.model.options import Filter, ReadOptions
+from fallow.slurm.ids import parse_state
+
+
+def _warn(notice: Notice) -> None:
+    if notice.level == "warning":
+        warnings.warn(str(notice), stacklevel=3)
+
+
+def jobs(
+    sources: Sources = (),
+    *,
+    where: Filter | None = None,
+    reading: ReadOptions | None = None,
+    states: Sequence[str] = (),
+    sort: Sequence[str] = (),
+    on_notice: Callable[[Notice], None] = _warn,
+    now: datetime | None = None,
+) -> pl.DataFrame:
+    """One row for each run of a job, in order of submission or of the `sort` columns (`-run_s` for descending).
+
+    A frame cannot carry notices, so each goes to `on_notice`. By default, warnings become Python warnings.
+    """
+    where = where or Filter()
+    history = read_history(sources, reading, where, now)
+    for notice in (*history.notices, *(missing_columns(history.jobs) if history.jobs.height else ())):
+        on_notice(notice)
+    table = by_submission(history.jobs.filter(in_period(where), owned_by(where)))
+    if states:
+        table = table.filter(pl.col("state").is_in([parse_state(state) for state in states]))
+    table = with_derived(table.lazy()).collect()
+    columns = [key.removeprefix("-") for key in sort]
+    if unknown := [column for column in columns if column not in table.columns]:
+        raise InputError(f"--sort: there is no column {unknown[0]!r}. The columns are {', '.join(table.columns)}.")
+    if not columns:
+        return table
+    keys = [
+        pl.col(name).str.extract_all("[0-9]+").cast(pl.List(pl.Float64)) if name == "job_id" else name
+        for name in columns
+    ]
+    return table.sort(keys, descending=[key.startswith("-") for key in sort], nulls_last=True, maintain_order=True)

@@ -1,0 +1,54 @@
+"""The command line. Each command parses its arguments, calls one function of `fallow.api`, and prints."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from fallow import __version__
+from fallow.cli import collect, demo, import_, jobs, report, simulate, sql
+from fallow.cli.command import as_command
+
+MAX_THREADS = 8
+
+app = typer.Typer(
+    no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "report": report.report,
+    "demo": demo.demo,
+    "jobs": jobs.jobs,
+    "simulate": simulate.simulate,
+    "collect": collect.collect,
+    "import": import_.import_,
+    "sql": sql.sql,
+}
+for _name, _function in _COMMANDS.items():
+    app.command(_name)(as_command(_function))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fallow {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _fallow(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Find the capacity that lies idle in a Slurm cluster. Start with `fallow report`, or with `fallow demo`."""
+
+
+def main() -> None:
+    # Login nodes have hundreds of cores and a limit on processes.
+    os.environ.setdefault("POLARS_MAX_THREADS", str(min(MAX_THREADS, len(os.sched_getaffinity(0)))))
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    app(prog_name="fallow")

@@ -1,0 +1,29 @@
+"""fallow collect"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from fallow.cli.options import Format, FormatOption, Since, Timezone, Until, chosen_jobs
+from fallow.model.units import counted
+
+
+def collect(
+    out: Annotated[Path, Option(metavar="FILE", help="The zip file to write.")],
+    since: Since = None,
+    until: Until = None,
+    timezone: Timezone = None,
+    form: FormatOption = Format.TABLE,
+) -> None:
+    """Save this cluster's last 30 days and its configuration as one SOURCE, to study anywhere."""
+    from fallow.api.collect import collect
+    from fallow.cli.printing import print_notices, print_record
+    from fallow.report.output import as_record
+
+    period = chosen_jobs(since, until, timezone=timezone)
+    result = collect(out, since=period.since, until=period.until)
+    print_notices(result.notices)
+    nodes = f" and {counted(result.nodes, 'node')}" if result.nodes else ""
+    text = f"Saved {counted(result.jobs, 'job')} of {counted(result.users, 'user')}{nodes}. Next: fallow report {out}\n"
+    print_record(as_record(result), form, text)

@@ -1,0 +1,66 @@
+"""What every command gets: shared groups of options, progress, and errors as one message."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from fallow.cli.options import OPTION_GROUPS
+from fallow.cli.progress import showing_progress
+from fallow.model.errors import FallowError
+
+_DEBUG = inspect.Parameter(
+    "debug",
+    inspect.Parameter.KEYWORD_ONLY,
+    default=False,
+    annotation=Annotated[bool, typer.Option("--debug", help="Show a traceback with an error.")],
+)
+
+
+def as_command(function: Callable[..., None]) -> Callable[..., None]:
+    """A parameter whose type is in OPTION_GROUPS becomes that group's options, and receives what the group builds."""
+    own = inspect.signature(function).parameters
+    groups = {name: OPTION_GROUPS[p.annotation] for name, p in own.items() if _is_group(p)}
+    options = {name: parameter for name, parameter in own.items() if name not in groups}
+    for build in groups.values():
+        options |= inspect.signature(build).parameters
+
+    def command(debug: bool, **values: Any) -> None:
+        try:
+            built = {
+                name: build(**{key: values[key] for key in inspect.signature(build).parameters})
+                for name, build in groups.items()
+            }
+            with showing_progress():
+                function(**{name: values[name] for name in own if name not in groups}, **built)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            # The reader, such as `head`, has had enough.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except Exception as error:
+            if debug:
+                raise
+            raise typer.Exit(_explain(error)) from error
+
+    parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in (*options.values(), _DEBUG)]
+    command.__dict__["__signature__"] = inspect.Signature(parameters)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    command.__doc__ = function.__doc__
+    return command
+
+
+def _is_group(parameter: inspect.Parameter) -> bool:
+    return isinstance(parameter.annotation, type) and parameter.annotation in OPTION_GROUPS
+
+
+def _explain(error: Exception) -> int:
+    from fallow.cli.printing import print_error
+
+    if isinstance(error, FallowError):
+        print_error(str(error))
+        return error.exit_status
+    print_error(f"{type(error).__name__}: {error}\nRun the command with --debug to see where.")
+    return 1

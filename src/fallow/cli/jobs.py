@@ -1,0 +1,36 @@
+"""fallow jobs"""
+
+from typing import Annotated
+
+from typer import Option
+
+from fallow.cli.options import Format, FormatOption, Sources, listed
+from fallow.model.options import Filter, ReadOptions
+
+
+def jobs(
+    sources: Sources = None,
+    *,
+    state: Annotated[list[str] | None, Option(metavar="NAME", help="Only these states, as in FAILED,TIMEOUT.")] = None,
+    sort: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Sort by these columns; -wait_s is descending.")
+    ] = None,
+    limit: Annotated[int | None, Option(min=0, metavar="N", help="Print only the first N.")] = None,
+    form: FormatOption = Format.TABLE,
+    where: Filter,
+    reading: ReadOptions,
+) -> None:
+    """List jobs, one row for each run. JSON and CSV have every column."""
+    from fallow.api.jobs import jobs
+    from fallow.cli.printing import print_frame, print_notices
+    from fallow.report.terminal import job_lines
+
+    table = jobs(
+        sources or (),
+        where=where,
+        reading=reading,
+        states=listed(state),
+        sort=listed(sort),
+        on_notice=lambda notice: print_notices([notice]),
+    )
+    print_frame(table if limit is None else table.head(limit), form, job_lines)

@@ -1,0 +1,121 @@
+"""Options that mean the same in every command."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Literal
+
+from typer import Argument, Option
+
+from fallow.config import load_settings
+from fallow.model.errors import InputError
+from fallow.model.options import ClusterOptions, Filter, ReadOptions
+from fallow.model.units import parse_moment, time_zone
+
+_CLUSTER, _FILTER, _READING = "The cluster", "Which jobs", "Reading files"
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    JSON = "json"
+    CSV = "csv"
+
+
+Sources = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="[SOURCE]...",
+        help="Job logs, stores, or - for standard input. Default: the configured store, else live sacct.",
+        show_default=False,
+    ),
+]
+FormatOption = Annotated[Format, Option("--format", case_sensitive=False, help="What to print.")]
+Store = Annotated[Path | None, Option(metavar="DIR", help="The store. Default: the configured one.")]
+Page = Annotated[Path, Option(metavar="FILE.html", help="The page to write.")]
+Since = Annotated[
+    str | None, Option(metavar="TIME", help="From 2026-01-31, 2026-01-31T08:00, or 30d ago.", rich_help_panel=_FILTER)
+]
+Until = Annotated[
+    str | None, Option(metavar="TIME", help="Up to this time, which is not included.", rich_help_panel=_FILTER)
+]
+Timezone = Annotated[
+    str | None,
+    Option(
+        metavar="ZONE", help="The zone of times that carry none. Default: this machine's.", rich_help_panel=_READING
+    ),
+]
+_Names = Annotated[list[str] | None, Option(metavar="NAME", help="One or more, with commas.", rich_help_panel=_FILTER)]
+
+
+def listed(values: list[str] | None) -> tuple[str, ...]:
+    """An option may be repeated, and each value may be a list."""
+    return tuple(item.strip() for value in values or [] for item in value.split(",") if item.strip())
+
+
+def chosen_jobs(
+    since: Since = None,
+    until: Until = None,
+    user: _Names = None,
+    account: _Names = None,
+    partition: _Names = None,
+    timezone: Timezone = None,
+) -> Filter:
+    now = datetime.now(UTC)
+
+    def moment(text: str | None) -> datetime | None:
+        return parse_moment(text, time_zone(timezone or load_settings().timezone), now=now) if text else None
+
+    return Filter(moment(since), moment(until), listed(user), listed(account), listed(partition))
+
+
+def _described_cluster(
+    cluster: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="TOML, slurm.conf or `scontrol show nodes` output.", rich_help_panel=_CLUSTER),
+    ] = None,
+    nodes: Annotated[
+        int | None, Option(metavar="N", help="The number of identical nodes.", rich_help_panel=_CLUSTER)
+    ] = None,
+    gpus_per_node: Annotated[int | None, Option(metavar="N", help="GPUs in each.", rich_help_panel=_CLUSTER)] = None,
+    cpus_per_node: Annotated[int | None, Option(metavar="N", help="CPUs in each.", rich_help_panel=_CLUSTER)] = None,
+) -> ClusterOptions:
+    return ClusterOptions(cluster, nodes, gpus_per_node, cpus_per_node)
+
+
+def _reading(
+    columns: Annotated[
+        list[str] | None,
+        Option(metavar="A,B,...", help="The columns of a file that has no header.", rich_help_panel=_READING),
+    ] = None,
+    mapped: Annotated[
+        list[str] | None,
+        Option(
+            "--map",
+            metavar="FIELD=COLUMN",
+            help="The column for a field, as in submit=Queued.",
+            rich_help_panel=_READING,
+        ),
+    ] = None,
+    date_order: Annotated[
+        Literal["dmy", "mdy"] | None, Option(help="How to read a date such as 01/02/2026.", rich_help_panel=_READING)
+    ] = None,
+    timezone: Timezone = None,
+) -> ReadOptions:
+    pairs = [
+        pair.partition("=")
+        for value in mapped or []
+        for pair in (value.split(",") if value.count("=") > 1 else [value])
+    ]
+    if malformed := [field for field, equals, _ in pairs if not equals]:
+        raise InputError(f"--map takes FIELD=COLUMN, not {malformed[0]!r}.")
+    return ReadOptions(
+        listed(columns), {field.strip().lower(): column.strip() for field, _, column in pairs}, timezone, date_order
+    )
+
+
+OPTION_GROUPS: dict[type, Callable[..., object]] = {
+    Filter: chosen_jobs,
+    ClusterOptions: _described_cluster,
+    ReadOptions: _reading,
+}

@@ -1,0 +1,61 @@
+"""fallow report"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Option
+
+from fallow.cli.options import Format, FormatOption, Page, Sources
+from fallow.model.files import check_writable
+from fallow.model.options import ClusterOptions, Filter, ReadOptions
+
+if TYPE_CHECKING:
+    from fallow.recommend.study import Study
+
+
+def report(
+    sources: Sources = None,
+    *,
+    out: Page = Path("fallow-report.html"),
+    baseline: Annotated[
+        str, Option(metavar="POLICY", help="The policy that stands in for today's scheduler.")
+    ] = "easy",
+    resource: Annotated[
+        Literal["gpus", "cpus", "nodes"] | None, Option(help="What to count use in. Default: GPUs, if jobs use them.")
+    ] = None,
+    anonymize: Annotated[
+        bool, Option("--anonymize", help="Replace the names of users, accounts and partitions.")
+    ] = False,
+    form: FormatOption = Format.TABLE,
+    described: ClusterOptions,
+    where: Filter,
+    reading: ReadOptions,
+) -> None:
+    """Write a page on where the hours and the waiting went, and which scheduling change would help."""
+    from fallow.api.report import study
+
+    check_writable(out, inputs=[*(sources or []), described.file])
+    result = study(
+        sources or (),
+        baseline=baseline,
+        cluster=described,
+        where=where,
+        reading=reading,
+        resource=resource,
+        anonymize=anonymize,
+    )
+    publish(result, out, form)
+
+
+def publish(result: "Study", out: Path, form: Format) -> None:
+    from fallow.api.report import write_report
+    from fallow.cli.printing import print_notices, print_record
+    from fallow.report.output import as_record
+    from fallow.report.terminal import study_summary
+
+    write_report(result, out)
+    print_notices(notice for notice in result.notices if notice.level == "warning")
+    record = as_record(result)
+    scenarios = record["comparison"]["scenarios"] if result.comparison else None
+    summary = {key: record[key] for key in ("jobs", "users", "resource", "warnings")}
+    print_record(record, form, f"{study_summary(result)}The full report is in {out}\n", scenarios or [summary])

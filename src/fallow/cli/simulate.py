@@ -1,0 +1,87 @@
+"""fallow simulate"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from fallow.cli.options import Format, FormatOption, Sources
+from fallow.model.cluster import RESOURCE_NOUNS
+from fallow.model.errors import InputError
+from fallow.model.files import check_writable, replacing
+from fallow.model.options import ClusterOptions, Filter, ReadOptions
+from fallow.model.units import counted, parse_duration
+
+if TYPE_CHECKING:
+    from fallow.api.simulate import Simulation
+
+_PARTS = "Changing the policy's parts"
+
+
+def simulate(
+    sources: Sources = None,
+    *,
+    policy: Annotated[str, Option(metavar="NAME", help="fcfs, easy, conservative or easy++.")] = "easy",
+    schedule: Annotated[
+        Path | None, Option(metavar="FILE.csv", help="Write job_id,submit,start,end in Unix seconds.")
+    ] = None,
+    order: Annotated[
+        str | None, Option(metavar="NAME", help="arrival or smallest-first.", rich_help_panel=_PARTS)
+    ] = None,
+    ageing: Annotated[
+        str, Option(metavar="DURATION", help="The most that smallest-first sets a job back.", rich_help_panel=_PARTS)
+    ] = "1d",
+    estimate: Annotated[
+        str | None, Option(metavar="NAME", help="limit, last-two or exact.", rich_help_panel=_PARTS)
+    ] = None,
+    placement: Annotated[
+        str | None,
+        Option(metavar="NAME", help="first-fit, best-fit, spread, or pool to ignore nodes.", rich_help_panel=_PARTS),
+    ] = None,
+    backfill_depth: Annotated[
+        int, Option(metavar="N", help="Jobs that conservative plans for.", rich_help_panel=_PARTS)
+    ] = 500,
+    form: FormatOption = Format.TABLE,
+    described: ClusterOptions,
+    where: Filter,
+    reading: ReadOptions,
+) -> None:
+    """Replay a log under one scheduling policy."""
+    from fallow.api.simulate import simulate
+    from fallow.cli.printing import print_notices, print_record
+    from fallow.replay.policies import Policy
+    from fallow.report.output import as_record, frame_csv
+
+    try:
+        ageing_s = round(parse_duration(ageing))
+    except ValueError as error:
+        raise InputError(f"--ageing: {error}.") from error
+    chosen = Policy.named(
+        policy, order=order, estimate=estimate, placement=placement, ageing_s=ageing_s, backfill_depth=backfill_depth
+    )
+    if schedule:
+        check_writable(schedule, inputs=[*(sources or []), described.file])
+    result = simulate(sources or (), policy=chosen, cluster=described, where=where, reading=reading)
+    if schedule:
+        with replacing(schedule) as stream:
+            stream.write(frame_csv(result.schedule).encode())
+    print_notices(result.notices)
+    print_record({"name": chosen.name, **as_record(result, without="schedule")}, form, _summary(result))
+
+
+def _summary(result: "Simulation") -> str:
+    from fallow.report.terminal import labelled
+    from fallow.report.wording import duration, number, percent
+
+    stats = result.stats
+    size = counted(result.capacity, RESOURCE_NOUNS[result.resource]) if result.capacity else "the cluster"
+    rows = [
+        ("Mean wait", duration(stats.mean_wait_s)),
+        ("Median wait", duration(stats.median_wait_s)),
+        ("99th-percentile wait", duration(stats.p99_wait_s)),
+        ("Mean bounded slowdown", number(stats.mean_bounded_slowdown)),
+        ("Use", percent(result.used_pct)),
+        ("Mean wait in the log", duration(result.recorded_mean_wait_s)),
+    ]
+    how = "as one pool" if result.pooled else "node by node"
+    return f"{result.policy.name}: {counted(stats.jobs, 'job')} on {size}, {how}  [{result.basis}]\n\n{labelled(rows)}"

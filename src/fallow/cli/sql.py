@@ -1,0 +1,19 @@
+"""fallow sql"""
+
+from typing import Annotated
+
+from typer import Argument
+
+from fallow.cli.options import Format, FormatOption, Store
+
+
+def sql(
+    query: Annotated[str, Argument(metavar="QUERY", help="For example: SELECT user, count(*) FROM jobs GROUP BY user")],
+    store: Store = None,
+    form: FormatOption = Format.TABLE,
+) -> None:
+    """Query a store's tables, jobs and outages."""
+    from fallow.api.store import sql
+    from fallow.cli.printing import print_frame
+
+    print_frame(sql(query, store=store), form)

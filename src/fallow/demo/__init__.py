@@ -1,0 +1,1 @@
+"""A generated cluster, for trying Fallow without a log."""

@@ -1,0 +1,67 @@
+"""The file that `fallow collect` writes: a zip of Slurm's own output, with a manifest."""
+
+import re
+import zipfile
+from collections.abc import Mapping
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import IO
+
+import msgspec
+
+from fallow.formats.files import decode
+from fallow.formats.slurm_nodes import parse_slurm_nodes
+from fallow.formats.tables import read_text_table
+from fallow.model.cluster import Cluster
+from fallow.model.errors import InputError
+from fallow.model.history import History, combine
+from fallow.model.notices import Notice
+from fallow.model.options import ReadOptions
+
+FORMAT_VERSION = 1
+MANIFEST = "fallow-collection.json"
+JOBS, NODES, EVENTS, CONFIG = "sacct.txt", "scontrol-nodes.txt", "sacctmgr-events.txt", "scontrol-config.txt"
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    since: datetime
+    until: datetime
+    notices: tuple[Notice, ...]
+    format_version: int = FORMAT_VERSION
+
+
+def write_collection(stream: IO[bytes], manifest: Manifest, files: Mapping[str, bytes]) -> None:
+    with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(MANIFEST, msgspec.json.format(msgspec.json.encode(manifest)))
+        for name, content in files.items():
+            archive.writestr(name, content)
+
+
+def read_collection(archive: zipfile.ZipFile, source: str) -> History:
+    try:
+        fields = msgspec.json.decode(archive.read(MANIFEST), type=dict[str, object])
+        if fields.get("format_version") != FORMAT_VERSION:
+            raise InputError(f"{source} has format version {fields.get('format_version')}. Upgrade Fallow to read it.")
+        manifest = msgspec.convert(fields, Manifest)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{source}: its manifest is damaged ({error}). Run `fallow collect` again.") from error
+    # Names become file names in a store, so only plain ones count.
+    names = [name for name in archive.namelist() if re.fullmatch(r"[a-z-]+\.txt", name)]
+    return collected_history(manifest, {name: archive.read(name) for name in names}, source)
+
+
+def collected_history(manifest: Manifest, files: Mapping[str, bytes], source: str) -> History:
+    tables = [name for name in (JOBS, EVENTS) if files.get(name, b"").strip()]
+    history = combine(
+        [History(), *(read_text_table(files[name], source, ReadOptions(timezone="UTC")) for name in tables)]
+    )
+    nodes = parse_slurm_nodes(decode(files[NODES]), Path(source)) if b"NodeName=" in files.get(NODES, b"") else ()
+    return replace(
+        history,
+        cluster=Cluster("slurm", nodes) if nodes else None,
+        covers=(manifest.since, manifest.until),
+        slurm_files={name: decode(content) for name, content in files.items() if name not in (JOBS, EVENTS)},
+        sources=(source,),
+        notices=(*(replace(notice, source=source) for notice in manifest.notices), *history.notices),
+    )

@@ -1,0 +1,72 @@
+"""Reading a file of any supported format, which is told from its content."""
+
+import io
+import re
+import zipfile
+from pathlib import Path
+
+from fallow.formats.clusters import describes_nodes
+from fallow.formats.collection import MANIFEST, read_collection
+from fallow.formats.files import DAMAGE, STANDARD_INPUT, as_utf8, decode, read_bytes
+from fallow.formats.header import SURROUNDINGS
+from fallow.formats.slurm_json import read_json
+from fallow.formats.swf import is_swf, read_swf
+from fallow.formats.tables import read_parquet, read_text_table
+from fallow.model.errors import InputError
+from fallow.model.history import History
+from fallow.model.options import ReadOptions
+from fallow.model.progress import report_progress
+from fallow.slurm.sacct import SAVE_COMMAND
+
+_SNIFFED_BYTES = 8192
+# JSON may follow a few lines such as a prompt, but a prompt too can start with a bracket.
+_JSON_START = re.compile(rb'(?:[^\n"]*\n){0,20}?\s*(?=\{\s*["}]|\[\s*[{\]])')
+
+
+def read_file(path: Path | str, options: ReadOptions) -> History:
+    source = "standard input" if str(path) == STANDARD_INPUT else str(path)
+    report_progress(f"Reading {source}")
+    return _read_data(read_bytes(path), source, options)
+
+
+def _read_data(data: bytes, source: str, options: ReadOptions) -> History:
+    if data.startswith(b"PK\x03\x04"):
+        return _read_zip(data, source, options)
+    if data.startswith(b"PAR1"):
+        return read_parquet(data, source, options)
+    data = as_utf8(data)
+    head = data[:_SNIFFED_BYTES]
+    if not head.strip() and not data.strip():
+        raise InputError(f"{source} is empty. Save a job log with: {SAVE_COMMAND}")
+    if head.count(b"\0") * 10 > len(head):
+        raise InputError(f"{source} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text or CSV.")
+    if (start := _JSON_START.match(head)) and head.count(b"|", 0, start.end()) < 3:
+        return read_json(_without_last_prompt(data[start.end() :]), source, options)
+    if is_swf(data) and not options.columns:
+        return read_swf(data, source)
+    if describes_nodes(decode(head)):
+        raise InputError(f"{source} describes nodes, not jobs. Give it as --cluster {source}.")
+    return read_text_table(data, source, options)
+
+
+def _without_last_prompt(data: bytes) -> bytes:
+    rest, _, last = data.rstrip().rpartition(b"\n")
+    return rest if SURROUNDINGS.match(decode(last[:200])) else data
+
+
+def _read_zip(data: bytes, source: str, options: ReadOptions) -> History:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
+            if MANIFEST in names:
+                return read_collection(archive, source)
+            if "[Content_Types].xml" in names or "mimetype" in names:
+                raise InputError(f"{source} is a spreadsheet or document. Save it as CSV.")
+            if len(names) != 1:
+                raise InputError(f"{source} is an archive of {len(names)} files. Unpack it and name the job logs.")
+            content = archive.read(names[0])
+    except (*DAMAGE, RuntimeError) as error:
+        raise InputError(f"{source}: the archive is damaged or cut short ({error}).") from error
+    if content.startswith(b"PK\x03\x04"):
+        raise InputError(f"{source} holds another archive. Unpack it first.")
+    return _read_data(content, source, options)

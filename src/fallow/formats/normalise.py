@@ -1,0 +1,181 @@
+"""From a table of text, with a column for each field, to the job table."""
+
+import polars as pl
+
+from fallow.formats.fields import Dialect
+from fallow.formats.ledger import Ledger
+from fallow.formats.resources import read_resources
+from fallow.formats.times import read_times
+from fallow.formats.values import Cells
+from fallow.model.history import History
+from fallow.model.jobs import LIVE_STATES, TIME, conform, has
+from fallow.model.options import ReadOptions
+from fallow.model.runs import merge_runs, number_siblings
+from fallow.model.units import HOUR, MINUTE, counted
+from fallow.slurm.ids import JOB_ID, STEP_ID, count_array_tasks, parse_state
+from fallow.slurm.sacct import SAVE_COMMAND
+
+_TEXT_FIELDS = (
+    "job_id", "job_id_raw", "cluster", "user", "account", "partition", "qos", "name", "exit_code", "node_list",
+    "reservation", "alloc_tres", "req_tres", "constraints",
+)  # fmt: skip
+_NOT_PLACED = "None assigned"
+
+
+def normalise(table: pl.DataFrame, dialect: Dialect, ledger: Ledger, options: ReadOptions) -> History:
+    cells = Cells(_job_rows(table, dialect, ledger), ledger)
+    if dialect.from_slurm and "job_id" in cells and not dialect.from_fallow:
+        is_id = cells.text("job_id").str.contains(f"^{JOB_ID}$").fill_null(False)
+        # Other schedulers' exports may use sacct's column names with ids of their own.
+        if is_id.sum() * 2 > len(is_id):
+            cells.fault(~is_id, "job_id", "is not a job id")
+    jobs = pl.DataFrame({name: cells.text(name) for name in _TEXT_FIELDS}).hstack(read_resources(cells, dialect))
+    jobs = jobs.with_columns(
+        state=cells.convert("state", lambda text: _state(text, dialect), pl.String(), "a state"),
+        priority=cells.table["priority"].cast(pl.Int64, strict=False) if "priority" in cells else None,
+        cpu_time_s=cells.seconds("cpu_time_s"),
+    )
+    jobs = _with_times(jobs, cells, options)
+    jobs = jobs.with_columns(
+        job_id=pl.coalesce("job_id", "job_id_raw"),
+        node_list=pl.when(pl.col("node_list") != _NOT_PLACED).then("node_list"),
+        # Without its steps, as under `sacct -X`, a job's CPU time reads 0.
+        cpu_time_s=pl.when((pl.col("cpu_time_s") > 0).any() & pl.col("end").is_not_null()).then("cpu_time_s"),
+    )
+    if dialect.from_slurm:
+        jobs = _with_slurm_ids(jobs, cells)
+    if dialect.from_fallow:
+        jobs = _with_own_columns(jobs, cells)
+    jobs = _noting_absent_gpus(conform(cells.without_faults(jobs)), cells)
+    if not (dialect.from_slurm or dialect.from_fallow) or not has(jobs, "job_id"):
+        jobs = number_siblings(jobs, always=dialect.tasks_share_ids)
+    return as_history(jobs, ledger)
+
+
+def as_history(rows: pl.DataFrame, ledger: Ledger) -> History:
+    jobs = merge_runs(rows)
+    if jobs.height < rows.height:
+        ledger.note(f"{counted(rows.height - jobs.height, 'row')} repeated a run; each run counts once.")
+    return History(jobs, sources=(ledger.source,), notices=ledger.close(jobs.height))
+
+
+def _job_rows(table: pl.DataFrame, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
+    """Without job steps and empty rows, and with text trimmed."""
+    ids = [name for name in ("job_id", "job_id_raw") if name in table.columns]
+    if ids:
+        step = STEP_ID if dialect.from_slurm else rf"{JOB_ID}\.(batch|extern|interactive)"
+        is_step = (
+            table.select(pl.any_horizontal(pl.col(ids).str.contains(rf"^\s*{step}\s*$"))).to_series().fill_null(False)
+        )
+        if is_step.any() and is_step.all():
+            raise ledger.error(
+                f"every row is a job step, such as 4.batch, and none is a job. Save jobs with: {SAVE_COMMAND}"
+            )
+        if is_step.any():
+            ledger.note(
+                f"{counted(len(is_step.arg_true()), 'row')} described job steps, which are parts of jobs and not jobs."
+            )
+            table = table.filter(~is_step)
+    elif dialect.from_slurm and "user" in table.columns and table["user"].has_nulls():
+        ledger.note(f"{counted(table['user'].null_count(), 'row')} had no user, which is how sacct prints job steps.")
+        table = table.drop_nulls("user")
+    elif dialect.from_slurm and "user" not in table.columns:
+        ledger.warn("With neither JobID nor User, job steps cannot be told from jobs. Save the log with sacct -X.")
+    text = pl.col([name for name in _TEXT_FIELDS if name in table.columns]).str.strip_chars()
+    if dialect.from_fallow:
+        text = text.str.replace(r"^'([=+\-@])", "$1")
+    return table.lazy().with_columns(pl.when(text != "").then(text).name.keep()).collect()
+
+
+def _state(text: str, dialect: Dialect) -> str:
+    return dialect.states.get(text.removesuffix(".0")) or parse_state(text)
+
+
+def _with_times(jobs: pl.DataFrame, cells: Cells, options: ReadOptions) -> pl.DataFrame:
+    """Any two of start, end and run time give the third, and a wait gives the start."""
+    run = cells.seconds("run_s").fill_null(cells.seconds("run_min", MINUTE)).fill_null(cells.seconds("run_h", HOUR))
+    suspended = cells.seconds("suspended_s")
+    times = read_times(cells, run + suspended.fill_null(0), options)
+    jobs = jobs.with_columns(**times, run_s=run, suspended_s=suspended, wait_s=cells.seconds("wait_s"))
+    start, end, run_s, paused = pl.col("start"), pl.col("end"), pl.col("run_s"), pl.col("suspended_s").fill_null(0)
+    if "start" not in cells:
+        waited = pl.coalesce("eligible", "submit") + pl.col("wait_s")
+        jobs = jobs.with_columns(start=pl.coalesce(waited, end - run_s - paused))
+    elif "submit" not in cells:
+        jobs = jobs.with_columns(submit=start - pl.col("wait_s"))
+    # Older versions give a job cancelled in the queue a start equal to its end, and a pending one its forecast.
+    never_ran = (pl.col("state") == "PENDING") | ((pl.col("node_list") == _NOT_PLACED) & (run_s.fill_null(0) == 0))
+    if "node_list" not in cells:
+        never_ran |= (pl.col("state") == "CANCELLED") & (start == end)
+    if "start" in cells:
+        never_ran |= start.is_null() & (run_s.fill_null(0) == 0)
+    ran, live = ~never_ran.fill_null(False), pl.col("state").is_in(LIVE_STATES).fill_null(False)
+    jobs = jobs.with_columns(
+        start=pl.when(ran).then(start),
+        run_s=pl.when(ran).then(pl.coalesce(run_s, (end - start - paused).clip(lower_bound=0))),
+        end=pl.when(~live).then(end if "end" in cells else start + run_s + paused),
+    )
+    cells.fault((jobs["end"] < jobs["start"]).fill_null(False), "end", "is before the start")
+    cells.fault((jobs["start"] < jobs["submit"]).fill_null(False), "start", "is before the submit time")
+    dated = [name for name in times if name in cells]
+    if dated:
+        cells.fault(
+            jobs.select(pl.all_horizontal(pl.col(dated).is_null())).to_series() & ("submit" in cells),
+            dated[0],
+            "is missing",
+        )
+    limit = _time_limits(cells, jobs["run_s"])
+    return jobs.with_columns((pl.col(list(times)) * 1000).cast(TIME), time_limit_s=limit.set(limit == 0, None))
+
+
+def _time_limits(cells: Cells, run: pl.Series) -> pl.Series:
+    limit = cells.seconds("time_limit_s")
+    limit = limit.fill_null(cells.seconds("time_limit_min", MINUTE)).fill_null(cells.seconds("time_limit_h", HOUR))
+    if "time_limit" not in cells:
+        return limit
+    seconds = cells.seconds("time_limit")
+    bare = cells.text("time_limit").str.contains(r"^\s*[0-9][0-9.,]*\s*$").fill_null(False) & limit.is_null()
+    if bare.any():
+        # Slurm counts limits in minutes and most exports in seconds. Jobs do not outrun a limit in the right unit.
+        outrun = (run > seconds + 5 * MINUTE).filter(bare).fill_null(False)
+        in_minutes = outrun.sum() > 0.1 * len(outrun) or (seconds.filter(bare) < MINUTE).sum() > 0.1 * len(outrun)
+        unit, other = ("minutes", "time_limit_s") if in_minutes else ("seconds", "time_limit_min")
+        cells.ledger.note(
+            f"Its time limits have no unit and were read as {unit}, which suits the run times. "
+            f"If that is wrong, give --map {other}=COLUMN."
+        )
+        seconds = (seconds * MINUTE).zip_with(bare, seconds) if in_minutes else seconds
+    return limit.fill_null(seconds)
+
+
+def _with_slurm_ids(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
+    job_id = pl.col("job_id")
+    if "job_id_raw" not in cells:
+        # A plain job's id is its raw id, and so is that of an array's waiting remainder.
+        jobs = jobs.with_columns(job_id_raw=job_id.str.extract(r"^([0-9]+)(?:$|_\[)"))
+    arrays = jobs["job_id"].filter(jobs["job_id"].str.contains("[", literal=True)).unique()
+    tasks = pl.Series([count_array_tasks(array) for array in arrays], dtype=pl.Int64, strict=False)
+    return jobs.with_columns(pending_tasks=job_id.replace_strict(arrays, tasks, default=None)) if len(arrays) else jobs
+
+
+def _with_own_columns(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
+    """What `fallow jobs` wrote is taken as it stands."""
+    return jobs.with_columns(
+        required_gpu_type=cells.text("required_gpu_type"),
+        whole_nodes=cells.convert("whole_nodes", lambda text: text.lower() == "true", pl.Boolean(), "true or false"),
+        **{name: cells.counts(name) for name in ("gpus", "mig_slices", "shards", "pending_tasks", "sibling")},
+    )
+
+
+def _noting_absent_gpus(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
+    """If Slurm does not account for GPUs, every job shows none."""
+    shows_none = jobs.select((pl.sum_horizontal("gpus", "mig_slices", "shards") == 0).all()).item()
+    if not (shows_none and (has(jobs, "alloc_tres") or has(jobs, "req_tres"))):
+        return jobs
+    advice = "Slurm records GPUs only if slurm.conf has AccountingStorageTRES=gres/gpu."
+    asked = cells.text("submit_line").str.contains(r"--gpus|--gres[= ]\S*gpu|\s-G\s?[0-9]").any()
+    if not (asked or jobs["partition"].str.contains("(?i)gpu").any()):
+        cells.ledger.note(f"No job shows a GPU. {advice}")
+        return jobs
+    cells.ledger.warn(f"No job shows a GPU, though some seem to have asked for one, so GPU use is unknown. {advice}")
+    return jobs.with_columns(pl.lit(None, pl.Int64).alias(name) for name in ("gpus", "mig_slices", "shards"))

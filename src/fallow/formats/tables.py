@@ -1,0 +1,98 @@
+"""Job logs that are tables: sacct's text, CSV and Parquet."""
+
+import io
+import re
+
+import polars as pl
+
+from fallow.formats.delimited import split_delimited
+from fallow.formats.fields import TIME_FIELDS, Dialect, choose_dialect, plain
+from fallow.formats.fixed import split_fixed
+from fallow.formats.header import Shape, find_shape
+from fallow.formats.ledger import Ledger
+from fallow.formats.normalise import normalise
+from fallow.formats.outages import event_dialect, is_event_list, read_outages
+from fallow.model.history import History
+from fallow.model.options import ReadOptions
+from fallow.slurm.sacct import SAVE_COMMAND
+
+_COLOUR_CODE = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+def read_text_table(data: bytes, source: str, options: ReadOptions) -> History:
+    ledger = Ledger(source)
+    if data.find(b"\x1b[", 0, 4096) >= 0:
+        data = _COLOUR_CODE.sub(b"", data)
+    shape = find_shape(data, options, ledger)
+    if is_event_list(shape.names):
+        dialect = event_dialect(shape.names)
+        return read_outages(_split(data, shape, dialect, ledger), ledger, options)
+    dialect = _job_dialect(shape.names, ledger, options)
+    return normalise(_split(data, shape, dialect, ledger), dialect, ledger, options)
+
+
+def _split(data: bytes, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
+    start = 0
+    for _ in range(shape.first_line - 1):
+        start = data.find(b"\n", start) + 1 or len(data)
+    table = (split_delimited if shape.delimiter else split_fixed)(data, start, shape, dialect, ledger)
+    return _without_filler(table, shape, dialect)
+
+
+def read_parquet(data: bytes, source: str, options: ReadOptions) -> History:
+    ledger = Ledger(source, place="row")
+    try:
+        frame = pl.read_parquet(io.BytesIO(data))
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
+        raise ledger.error(f"the Parquet file is damaged ({error}).") from error
+    return read_frame(frame, ledger, options)
+
+
+def read_frame(frame: pl.DataFrame, ledger: Ledger, options: ReadOptions) -> History:
+    dialect = _job_dialect(tuple(frame.columns), ledger, options)
+    fields = {name: _as_text(frame.to_series(at), name, ledger) for name, at in dialect.positions.items()}
+    return normalise(
+        pl.DataFrame(fields).with_columns(line=pl.int_range(1, frame.height + 1)), dialect, ledger, options
+    )
+
+
+def _job_dialect(names: tuple[str, ...], ledger: Ledger, options: ReadOptions) -> Dialect:
+    dialect = choose_dialect(names, options.mapping, ledger.source)
+    if not dialect.positions.keys() & {"state", "run_s", "run_min", "run_h", *TIME_FIELDS}:
+        raise ledger.error(
+            f"it has no column of job times or states; its columns are {', '.join(names[:30])}. "
+            "If it is a job log, say which is which, as in --map submit=COLUMN --map start=COLUMN --map end=COLUMN. "
+            f"Or save one with: {SAVE_COMMAND}"
+        )
+    return dialect
+
+
+def _without_filler(table: pl.DataFrame, shape: Shape, dialect: Dialect) -> pl.DataFrame:
+    """Drop empty rows, and the header where joined files repeat it."""
+    name = next(name for name, at in dialect.positions.items() if name not in ("name", "user") and shape.names[at])
+    suspect = table.filter(pl.col(name).is_null() | ~pl.col(name).str.contains("^ ?[0-9]"))
+    if suspect.is_empty():
+        return table
+    empty = pl.all_horizontal(pl.col(list(dialect.positions)).str.strip_chars(" \t-").fill_null("") == "")
+    repeats = pl.all_horizontal(
+        pl.lit(plain(shape.names[at])).str.starts_with(pl.col(name).str.to_lowercase().str.replace_all(r"[\W_]", ""))
+        for name, at in dialect.positions.items()
+        if shape.names[at]
+    )
+    filler = suspect.filter(empty | repeats.fill_null(False))["line"]
+    return table.filter(~pl.col("line").is_in(filler.implode())) if len(filler) else table
+
+
+def _as_text(column: pl.Series, name: str, ledger: Ledger) -> pl.Series:
+    """Typed columns take the path that text takes, so that there is one set of rules."""
+    dtype = column.dtype
+    if isinstance(dtype, pl.Datetime):
+        return column.dt.epoch("s").cast(pl.String) if dtype.time_zone else column.dt.strftime("%Y-%m-%dT%H:%M:%S")
+    if isinstance(dtype, pl.Duration):
+        return column.dt.total_seconds().cast(pl.String) + "s"
+    if dtype.is_float():
+        return column.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+    try:
+        return column.cast(pl.List(pl.String)).list.join(",") if isinstance(dtype, pl.List) else column.cast(pl.String)
+    except pl.exceptions.PolarsError as error:
+        raise ledger.error(f"the column {column.name!r} holds {dtype}, which cannot be read as {name}.") from error

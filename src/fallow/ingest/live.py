@@ -1,0 +1,86 @@
+"""Asking a live Slurm for its history and configuration."""
+
+import os
+import re
+from datetime import datetime, timedelta
+
+from fallow.formats.collection import CONFIG, EVENTS, JOBS, NODES, Manifest
+from fallow.formats.files import decode
+from fallow.model.errors import FallowError, InputError
+from fallow.model.notices import Notice
+from fallow.model.options import Filter
+from fallow.model.progress import report_progress
+from fallow.slurm import sacct
+from fallow.slurm.commands import installed, run
+
+DEFAULT_SPAN = timedelta(days=30)
+_QUICK_S = 120
+
+
+def ask_slurm(where: Filter, *, now: datetime) -> tuple[Manifest, dict[str, bytes]]:
+    """Only sacct must succeed. Whatever else fails is named in a notice."""
+    if not installed("sacct"):
+        raise InputError(
+            "no job log was named, and sacct is not on this machine. Name a file, or run `fallow collect --out FILE` "
+            "on the cluster. `fallow demo` needs neither."
+        )
+    until = min(where.until or now, now)
+    since = where.since or until - DEFAULT_SPAN
+    if since >= until:
+        raise InputError("--since lies in the future.")
+    notices: list[Notice] = []
+
+    def attempt(*command: str) -> bytes:
+        try:
+            return run(list(command), _QUICK_S)
+        except FallowError as error:
+            notices.append(
+                Notice("note", f"`{' '.join(command[:4])}` failed, so its output is missing.", (str(error),))
+            )
+            return b""
+
+    offered = decode(run(["sacct", "--helpformat"])).split()
+    # sacct leaves out the second at which a period ends.
+    commands = list(sacct.history_commands(offered, since, until + timedelta(seconds=1)))
+    # Held jobs are in no time window, so they are asked for by id.
+    waiting = attempt("squeue", "-h", "-a", "-t", "PENDING", "-o", "%F") if until == now else b""
+    commands += sacct.job_commands(offered, sorted(set(decode(waiting).split())))
+    replies = []
+    for nth, command in enumerate(commands):
+        report_progress("Asking sacct", nth / len(commands))
+        replies.append(run([*command, "-n"] if nth else command))
+    period = f"Start={sacct.slurm_time(since)}", f"End={sacct.slurm_time(until)}"
+    files = {
+        JOBS: b"".join(replies),
+        CONFIG: attempt("scontrol", "show", "config"),
+        NODES: attempt("scontrol", "-a", "show", "nodes"),
+        "scontrol-partitions.txt": attempt("scontrol", "-a", "show", "partitions"),
+        "scontrol-reservations.txt": attempt("scontrol", "show", "reservations"),
+        EVENTS: attempt("sacctmgr", "-P", "show", "event", *period, "format=NodeName,TimeStart,TimeEnd,State,Reason"),
+        "sacctmgr-reservations.txt": attempt("sacctmgr", "-P", "show", "reservation", *period),
+        "sacctmgr-qos.txt": attempt("sacctmgr", "-P", "show", "qos"),
+        "sacctmgr-associations.txt": attempt("sacctmgr", "-P", "show", "assoc"),
+    }
+    settings = decode(files[CONFIG] + attempt("sacctmgr", "show", "config"))
+    notices += privacy_notices(settings, user_id=os.getuid())
+    return Manifest(since, until, tuple(notices)), {name: content for name, content in files.items() if content}
+
+
+def privacy_notices(settings: str, *, user_id: int) -> list[Notice]:
+    """`settings` is the output of `scontrol show config` and `sacctmgr show config`; either can hide jobs."""
+    hidden = {
+        item for line in re.findall(r"(?m)^PrivateData\s*=\s*(\S+)", settings) for item in line.lower().split(",")
+    }
+    privileged = user_id == 0 or re.search(rf"(?m)^SlurmUser\s*=\s*\S*\({user_id}\)", settings)
+    notices = []
+    if "jobs" in hidden and privileged:
+        notices.append(Notice("note", "PrivateData hides jobs from ordinary users, but not from this one."))
+    elif "jobs" in hidden:
+        text = (
+            "PrivateData hides other users' jobs from everyone but Slurm's operators, so this history may hold only "
+            "your own, and the cluster would look emptier than it was. Run `fallow collect` as root or an operator."
+        )
+        notices.append(Notice("warning", text))
+    if "events" in hidden and not privileged:
+        notices.append(Notice("note", "PrivateData hides nodes' down time from everyone but Slurm's operators."))
+    return notices

@@ -1,0 +1,28 @@
+"""From a command's SOURCE arguments to one history."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+
+from fallow.config import load_settings
+from fallow.formats.collection import collected_history
+from fallow.formats.detect import read_file
+from fallow.ingest.live import ask_slurm
+from fallow.model.history import History, combine
+from fallow.model.options import Filter, ReadOptions
+from fallow.store.history import read_store
+
+Source = Path | str
+
+
+def load_history(sources: Sequence[Source], options: ReadOptions, where: Filter, *, now: datetime) -> History:
+    """With no source: the configured store, or else live Slurm."""
+    if not sources and (store := load_settings().store):
+        return read_store(Path(store))
+    if not sources:
+        return live_history(where, now=now)
+    return combine([read_store(Path(s)) if Path(s).is_dir() else read_file(s, options) for s in sources])
+
+
+def live_history(where: Filter, *, now: datetime) -> History:
+    return collected_history(*ask_slurm(where, now=now), "live Slurm")

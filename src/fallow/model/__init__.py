@@ -1,0 +1,1 @@
+"""Schemas, units and errors that every layer shares."""

@@ -1,0 +1,13 @@
+"""Errors that reach the user as one message: what, where, and how to mend it."""
+
+
+class FallowError(Exception):
+    """Something failed that is not the input's fault."""
+
+    exit_status = 1
+
+
+class InputError(FallowError):
+    """Bad input or usage."""
+
+    exit_status = 2

@@ -1,0 +1,50 @@
+"""Writing a file so that a reader sees the old one or the new one, never a part."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from fallow.model.errors import FallowError, InputError
+
+
+def check_writable(path: Path, inputs: Iterable[Path | str | None] = ()) -> None:
+    """Fail now, and not after the long work, if `path` cannot be written or is one of the command's inputs."""
+    if any(source and Path(source).resolve() == path.resolve() for source in inputs):
+        raise InputError(f"{path} is an input, and writing would destroy it. Name another file.")
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Name a file to write.")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist. Create it first.")
+    if not os.access(path if _is_stream(path) else path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}: permission denied. Choose another place.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    check_writable(path)
+    if _is_stream(path):
+        with path.open("wb") as stream:
+            yield stream
+        return
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as stream:
+            if target.exists():
+                partial.chmod(target.stat().st_mode)
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(target)
+    except OSError as error:
+        raise FallowError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _is_stream(path: Path) -> bool:
+    """A device or a pipe, such as /dev/stdout, which a rename would destroy."""
+    return path.exists() and not path.is_file()

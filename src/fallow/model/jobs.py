@@ -1,0 +1,110 @@
+"""The job table: one row for each run of a job. docs/formats.md describes the columns."""
+
+import polars as pl
+
+from fallow.model.options import Filter
+
+TIME = pl.Datetime("ms", "UTC")
+SCHEMA = pl.Schema(
+    {
+        "job_id": pl.String(),
+        "user": pl.String(),
+        "account": pl.String(),
+        "partition": pl.String(),
+        "name": pl.String(),
+        "state": pl.String(),
+        "submit": TIME,
+        "eligible": TIME,
+        "start": TIME,
+        "end": TIME,
+        "run_s": pl.Int64(),
+        "time_limit_s": pl.Int64(),
+        "nodes": pl.Int64(),
+        "cpus": pl.Int64(),
+        "gpus": pl.Int64(),
+        "mem_mib": pl.Int64(),
+        "gpu_type": pl.String(),
+        "required_gpu_type": pl.String(),
+        "mig_slices": pl.Int64(),
+        "shards": pl.Int64(),
+        "whole_nodes": pl.Boolean(),
+        "node_list": pl.String(),
+        "suspended_s": pl.Int64(),
+        "cpu_time_s": pl.Int64(),
+        "exit_code": pl.String(),
+        "qos": pl.String(),
+        "priority": pl.Int64(),
+        "reservation": pl.String(),
+        "pending_tasks": pl.Int64(),
+        "alloc_tres": pl.String(),
+        "req_tres": pl.String(),
+        "cluster": pl.String(),
+        "job_id_raw": pl.String(),
+        "sibling": pl.Int64(),
+    }
+)
+OUTAGE_SCHEMA = pl.Schema({"node": pl.String(), "start": TIME, "end": TIME, "state": pl.String()})
+LIVE_STATES = ("PENDING", "RUNNING", "SUSPENDED", "COMPLETING", "CONFIGURING")
+
+# A job's wait starts when it becomes eligible, or at submission if the log does not say when that was.
+ARRIVAL = pl.max_horizontal("eligible", "submit").dt.epoch("s")
+WAIT = (pl.col("start").dt.epoch("s") - ARRIVAL).clip(lower_bound=0)
+RAN = pl.col("run_s").is_not_null()
+# Where the log has no start times, a job is taken to have started as it arrived.
+BEGAN = pl.when(RAN).then(pl.coalesce(pl.col("start").dt.epoch("s"), ARRIVAL))
+STOPPED = BEGAN + pl.col("run_s")
+UNFINISHED = pl.col("end").is_null() & pl.col("state").is_in(LIVE_STATES).fill_null(
+    pl.col("start").is_not_null() | ~RAN
+)
+
+
+def conform(frame: pl.DataFrame) -> pl.DataFrame:
+    """Exactly the schema's columns; those that `frame` lacks are null."""
+    return frame.with_columns(
+        (pl.col(name) if name in frame.columns else pl.lit(None)).cast(dtype).alias(name)
+        for name, dtype in SCHEMA.items()
+    ).select(SCHEMA.names())
+
+
+def with_derived(jobs: pl.LazyFrame) -> pl.LazyFrame:
+    """The table as users see it, with the columns that follow from the stored ones."""
+    cpu_s = pl.col("run_s") * pl.col("cpus")
+    return jobs.with_columns(
+        wait_s=WAIT,
+        limit_used_pct=(100 * pl.col("run_s") / pl.col("time_limit_s")).round(1),
+        cpu_efficiency_pct=pl.when(cpu_s > 0).then(100 * pl.col("cpu_time_s") / cpu_s).round(1),
+    )
+
+
+def has(jobs: pl.DataFrame, column: str) -> bool:
+    return jobs[column].null_count() < jobs.height
+
+
+def in_period(where: Filter) -> pl.Expr:
+    """True for jobs that waited or ran in the filter's period."""
+    kept = pl.repeat(True, pl.len())
+    if where.since:
+        since = where.since.timestamp()
+        kept &= UNFINISHED | (pl.coalesce(pl.col("end").dt.epoch("s"), STOPPED, ARRIVAL) >= since)
+    if where.until:
+        kept &= pl.coalesce("submit", "start", "end") < where.until
+    return kept.fill_null(False)
+
+
+def owned_by(where: Filter) -> pl.Expr:
+    """True for jobs of the filter's users, accounts and partitions."""
+    kept = pl.repeat(True, pl.len())
+    for column, wanted in (("user", where.users), ("account", where.accounts)):
+        if wanted:
+            kept &= pl.col(column).is_in(wanted)
+    if where.partitions:
+        # A waiting job may name several partitions.
+        kept &= pl.col("partition").str.split(",").list.eval(pl.element().is_in(where.partitions)).list.any()
+    return kept.fill_null(False)
+
+
+def by_submission(jobs: pl.DataFrame, first: pl.Expr | None = None) -> pl.DataFrame:
+    """Sorted by `first`, then submit time, then id as a number, whatever order the log had."""
+    number = pl.coalesce("job_id_raw", "job_id").cast(pl.Int64, strict=False)
+    keys = [pl.col("submit"), number, pl.col("job_id"), pl.col("start"), pl.col("end"), pl.col("sibling")]
+    return jobs.sort(keys if first is None else [first, *keys], nulls_last=True, maintain_order=True)

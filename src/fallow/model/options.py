@@ -1,0 +1,60 @@
+"""What a caller says about reading a log, choosing its jobs and describing the cluster."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+from fallow.model.errors import InputError
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """`columns` names the columns of a file with no header. `mapping` gives the column for a field of the job table."""
+
+    columns: tuple[str, ...] = ()
+    mapping: Mapping[str, str] = field(default_factory=dict)
+    timezone: str | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Keeps jobs that waited or ran between `since` and `until`, and that match each list that is given."""
+
+    since: datetime | None = None
+    until: datetime | None = None
+    users: tuple[str, ...] = ()
+    accounts: tuple[str, ...] = ()
+    partitions: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if any(moment and moment.tzinfo is None for moment in (self.since, self.until)):
+            raise InputError("since and until need a time zone, as in datetime(2026, 1, 1, tzinfo=UTC).")
+        if self.since and self.until and self.since >= self.until:
+            raise InputError("--since must be earlier than --until.")
+
+
+@dataclass(frozen=True)
+class ClusterOptions:
+    """A file that describes the cluster, or the size of its identical nodes."""
+
+    file: Path | str | None = None
+    nodes: int | None = None
+    gpus_per_node: int | None = None
+    cpus_per_node: int | None = None
+
+    def __post_init__(self) -> None:
+        sized = self.gpus_per_node is not None or self.cpus_per_node is not None
+        if self.file is not None and (sized or self.nodes is not None):
+            raise InputError("describe the cluster with --cluster FILE or with --nodes, not both.")
+        if sized and self.nodes is None:
+            raise InputError("--gpus-per-node and --cpus-per-node need --nodes.")
+        for flag, value, least in (
+            ("--nodes", self.nodes, 1),
+            ("--gpus-per-node", self.gpus_per_node, 0),
+            ("--cpus-per-node", self.cpus_per_node, 1),
+        ):
+            if value is not None and not least <= value <= 1_000_000:
+                raise InputError(f"{flag} must be from {least} to 1,000,000, not {value}.")

@@ -1,0 +1,43 @@
+"""The part of a history that a study is about."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from fallow.model.cluster import Cluster, Resource
+from fallow.model.history import Trait
+from fallow.model.notices import Notice
+
+
+@dataclass(frozen=True)
+class Scope:
+    """`jobs` holds all that competed for the cluster. Results are about those whose column `selected` is true.
+
+    Of those, `counted` marks the ones that arrived in the period asked for. `period` is in Unix seconds.
+    """
+
+    jobs: pl.DataFrame
+    outages: pl.DataFrame
+    cluster: Cluster | None
+    resource: Resource
+    period: tuple[int, int] | None
+    traits: frozenset[Trait]
+    notices: tuple[Notice, ...]
+
+    @property
+    def capacity(self) -> int | None:
+        return self.cluster.total(self.resource) if self.cluster else None
+
+    @property
+    def size(self) -> pl.Expr:
+        return size_in(self.resource, self.cluster)
+
+
+def size_in(resource: Resource, cluster: Cluster | None) -> pl.Expr:
+    """How much of the resource a job holds. Shards count as parts of a GPU where the cluster says how many make one."""
+    if resource == "jobs":
+        return pl.repeat(1.0, pl.len())
+    size = pl.col(resource).cast(pl.Float64)
+    if resource == "gpus" and cluster and cluster.shards_per_gpu:
+        size += pl.col("shards").fill_null(0) / cluster.shards_per_gpu
+    return size

@@ -1,0 +1,46 @@
+"""Quantities that change in steps over time, such as the GPUs in use."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """`levels[i]` holds from `times[i]` to the next time, and the level is 0 before the first."""
+
+    times: Floats
+    levels: Floats
+
+    @staticmethod
+    def of(frame: pl.DataFrame, begin: pl.Expr, end: pl.Expr, amount: pl.Expr) -> "Steps":
+        """The sum of each row's `amount` over [begin, end). Rows that lack any of the three do not count."""
+        spans = frame.with_columns(begin_s=begin, end_s=end, amount=amount).select("begin_s", "end_s", "amount")
+        spans = spans.cast(pl.Float64).filter(pl.col("end_s") > pl.col("begin_s"), pl.col("amount") > 0)
+        changes = pl.concat([spans.select(t="begin_s", d="amount"), spans.select(t="end_s", d=-pl.col("amount"))])
+        changes = changes.group_by("t").agg(pl.sum("d")).sort("t")
+        # Rounding removes the residue that fractional amounts leave in a running sum.
+        return Steps(changes["t"].to_numpy(), changes["d"].cum_sum().round(6).to_numpy())
+
+    def at(self, moments: Floats) -> Floats:
+        return np.append(0.0, self.levels)[np.searchsorted(self.times, moments, side="right")]
+
+    def means(self, edges: Floats) -> Floats:
+        """The mean level between each pair of consecutive edges."""
+        if not len(self.times):
+            return np.zeros(len(edges) - 1)
+        area = np.append(0.0, np.cumsum(self.levels[:-1] * np.diff(self.times)))
+        return np.asarray(np.diff(np.interp(edges, self.times, area)) / np.diff(edges))
+
+    def mean(self, begin: float, end: float) -> float:
+        return float(self.means(np.array([begin, end], np.float64))[0])
+
+
+def common_steps(begin: float, end: float, *series: Steps) -> tuple[Floats, list[Floats]]:
+    """The lengths of the stretches of [begin, end) in which no series changes, and each series' level in them."""
+    times = np.unique(np.clip(np.concatenate([[begin, end], *(steps.times for steps in series)]), begin, end))
+    return np.diff(times), [steps.at(times[:-1]) for steps in series]

@@ -1,0 +1,40 @@
+"""The figures that describe a set of waits, recorded or replayed."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+# Slowdown counts a shorter job as this long, or a one-second job's short wait would swamp the mean.
+SLOWDOWN_FLOOR_S = 10
+
+
+@dataclass(frozen=True)
+class WaitStats:
+    """`mean_user_wait_s` is the mean of users' own means, so that one user's many jobs do not decide it."""
+
+    jobs: int
+    mean_wait_s: float
+    median_wait_s: float
+    p95_wait_s: float
+    p99_wait_s: float
+    max_wait_s: float
+    mean_bounded_slowdown: float
+    mean_user_wait_s: float | None
+
+
+def wait_stats(jobs: pl.DataFrame) -> WaitStats:
+    """Of a frame that has `wait_s`, `run_s` and `user`, and at least one row."""
+    wait = pl.col("wait_s").cast(pl.Float64)
+    slowdown = ((wait + pl.col("run_s")) / pl.col("run_s").clip(lower_bound=SLOWDOWN_FLOOR_S)).clip(lower_bound=1)
+    figures = jobs.select(
+        jobs=pl.len(),
+        mean_wait_s=wait.mean(),
+        median_wait_s=wait.median(),
+        p95_wait_s=wait.quantile(0.95, "linear"),
+        p99_wait_s=wait.quantile(0.99, "linear"),
+        max_wait_s=wait.max(),
+        mean_bounded_slowdown=slowdown.mean().fill_null(1),
+    )
+    # Sorted, so that the sum is the same on every run.
+    by_user = jobs.drop_nulls("user").group_by("user").agg(wait.mean()).select(wait.sort().mean())
+    return WaitStats(**figures.row(0, named=True), mean_user_wait_s=by_user.item())

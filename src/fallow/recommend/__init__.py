@@ -1,0 +1,1 @@
+"""Deciding which change would help."""

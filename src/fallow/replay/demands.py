@@ -1,0 +1,164 @@
+"""Jobs' requests and the cluster's hardware, as the integer matrices that the engine works on."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fallow.model.cluster import UNTYPED, Cluster, Node, Resource, is_mig
+from fallow.model.jobs import has
+from fallow.replay.engine.workload import Int64s
+
+_UNLIMITED = 2**30
+# Every node has this many turns. A job takes one, or all of them if it must have the node to itself.
+_TURNS = 2**20
+_ASKED = ("nodes", "cpus", "mem_mib", "gpus", "mig_slices", "shards")
+
+
+@dataclass(frozen=True)
+class Demands:
+    """Jobs that ask for the same share a shape. The arrays are those of the engine's `Layout`, for the whole cluster.
+
+    Nodes with different `island` numbers never serve the same partition, so each island is scheduled on its own.
+    A shape that asks for nothing that the cluster counts is `weightless`.
+    """
+
+    shape_of_job: Int64s
+    capacity: Int64s
+    demand: Int64s
+    width: Int64s
+    group: Int64s
+    allowed: NDArray[np.bool_]
+    island: Int64s
+    weightless: NDArray[np.bool_]
+
+    def fits(self) -> NDArray[np.bool_]:
+        """For each shape, whether the empty cluster has room for it."""
+        share = -(-self.demand // self.width[:, None])
+        hosts = np.zeros(len(share), np.int64)
+        kinds, kind_of_node = np.unique(self.capacity, axis=0, return_inverse=True)
+        for kind, capacity in enumerate(kinds):
+            of_kind = self.allowed[:, kind_of_node.ravel() == kind].sum(axis=1)
+            hosts += (share <= capacity).all(axis=1) * of_kind[self.group]
+        return hosts >= self.width
+
+
+def has_only_counts(jobs: pl.DataFrame) -> bool:
+    """True for a log that gives each job one number of processors or GPUs, which says nothing about nodes."""
+    return not has(jobs, "nodes") and not (has(jobs, "cpus") and has(jobs, "gpus"))
+
+
+def pool_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
+    """One pool for jobs with GPUs and one for the others, each a node with a single resource."""
+    unit = cluster.shards_per_gpu or 1
+    gpus = cluster.total("gpus") or 0
+    other: Resource = "cpus" if cluster.total("cpus") and has(jobs, "cpus") else "nodes"
+    apart = sum(node.amount(other) for node in cluster.nodes if not node.gpus)
+    totals = [gpus * unit, apart or cluster.total(other) or 0]
+
+    def held(resource: Resource) -> pl.Expr:
+        whole = max((node.amount(resource) for node in cluster.nodes), default=0)
+        rounded_up = pl.when(pl.col("whole_nodes") & (whole > 0) & (pl.col(resource) > 0)).then(pl.col("nodes") * whole)
+        return pl.coalesce(pl.max_horizontal(rounded_up, resource), 0)
+
+    gpu_units = held("gpus") * unit + (pl.col("shards").fill_null(0) if cluster.shards_per_gpu else 0)
+    on_gpus = (gpu_units > 0) & (gpus > 0)
+    counts_other = totals[1] > 0 and (
+        other == "cpus" or "nodes" in cluster.pool or jobs["whole_nodes"].fill_null(False).all()
+    )
+    asked = jobs.select(
+        pool=(~on_gpus).cast(pl.Int64), size=pl.when(on_gpus).then(gpu_units).otherwise(held(other) * counts_other)
+    )
+    shapes, shape_of_job = _distinct(asked)
+    size = shapes["size"].to_numpy()
+    return Demands(
+        shape_of_job,
+        capacity=np.array(totals, np.int64)[:, None],
+        demand=size[:, None],
+        width=np.ones(len(size), np.int64),
+        group=shapes["pool"].to_numpy(),
+        allowed=np.eye(2, dtype=np.bool_),
+        island=np.arange(2),
+        weightless=size == 0,
+    )
+
+
+def node_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
+    nodes = cluster.nodes
+    asked = jobs.select(
+        pl.col(_ASKED).fill_null(0),
+        pl.col("whole_nodes").fill_null(False),
+        pl.col("partition").fill_null("") if cluster.partitions else pl.lit("").alias("partition"),
+        gpu_type=pl.col("required_gpu_type").fill_null(UNTYPED),
+    )
+    shapes, shape_of_job = _distinct(asked)
+    resources = _resources(shapes, cluster)
+    capacity = np.array([amounts for amounts, _ in resources], np.int64).reshape(-1, len(nodes)).T
+    demand = np.array([wanted for _, wanted in resources], np.int64).reshape(-1, shapes.height).T
+    fewest_nodes = (-(-demand // capacity.max(axis=0, initial=1))).max(axis=1, initial=1)
+    width = np.where(shapes["nodes"].to_numpy() > 0, shapes["nodes"].to_numpy(), fewest_nodes)
+    whole = shapes["whole_nodes"].to_numpy()
+    weightless = ~demand.any(axis=1) & ~whole
+    if whole.any() or not resources:
+        capacity = np.column_stack([capacity, np.full(len(nodes), _TURNS)])
+        demand = np.column_stack([demand, width * np.where(whole, _TURNS, 1)])
+
+    wants_type = pl.sum_horizontal("gpus", "mig_slices", "shards") > 0
+    needs = shapes.select(
+        "partition", pl.when(wants_type).then("gpu_type").otherwise(pl.lit(UNTYPED)), pl.col("shards") > 0
+    )
+    groups, group = _distinct(needs)
+    members = {listed: _members(listed, nodes) for listed in groups["partition"].unique().sort()}
+    allowed = [
+        members[listed] & _equipped(gpu_type, shards, cluster) for listed, gpu_type, shards in groups.iter_rows()
+    ]
+    island = np.arange(len(nodes))
+    for member in members.values():
+        island[np.isin(island, island[member])] = island[member].min()
+    return Demands(shape_of_job, capacity, demand, width, group, np.array(allowed), island, weightless)
+
+
+def _distinct(frame: pl.DataFrame) -> tuple[pl.DataFrame, Int64s]:
+    """The distinct rows, and each row's index among them."""
+    distinct = frame.unique(maintain_order=True)
+    index = frame.join(distinct.with_row_index("index"), on=frame.columns, how="left", maintain_order="left")["index"]
+    return distinct, index.cast(pl.Int64).to_numpy()
+
+
+def _resources(shapes: pl.DataFrame, cluster: Cluster) -> list[tuple[list[int], Int64s]]:
+    """(each node's amount, each shape's demand) for every resource that the cluster counts, the scarcest kind first."""
+    nodes = cluster.nodes
+    unit = cluster.shards_per_gpu or 1
+    gpus = shapes["gpus"] * unit + (shapes["shards"] if cluster.shards_per_gpu else 0)
+    resources = [([node.gpus * unit for node in nodes], gpus)] if cluster.total("gpus") else []
+    if any(node.cpus for node in nodes):
+        resources.append(([node.cpus or _UNLIMITED for node in nodes], shapes["cpus"]))
+    if any(node.mem_mib for node in nodes):
+        resources.append(([node.mem_mib or _UNLIMITED for node in nodes], shapes["mem_mib"]))
+    # A type needs a count of its own only on nodes that mix types. Elsewhere, being on the right node is enough.
+    mixed = Counter(gpu_type for node in nodes for gpu_type in node.gres if len(node.gres) > 1 or is_mig(gpu_type))
+    for gpu_type in filter(None, mixed):
+        wanted = shapes["mig_slices" if is_mig(gpu_type) else "gpus"] * (shapes["gpu_type"] == gpu_type)
+        resources.append(([node.gres.get(gpu_type, node.gres.get(UNTYPED, 0)) for node in nodes], wanted))
+    return [(amounts, wanted.to_numpy()) for amounts, wanted in resources]
+
+
+def _members(listed: str, nodes: tuple[Node, ...]) -> NDArray[np.bool_]:
+    """The nodes of the listed partitions; all nodes if the cluster has no such partition."""
+    partitions = set(listed.split(","))
+    members = np.array([not partitions.isdisjoint(node.partitions) for node in nodes])
+    return members if members.any() else ~members
+
+
+def _equipped(gpu_type: str, shards: bool, cluster: Cluster) -> NDArray[np.bool_]:
+    """The nodes that have the GPU type and shards. A description that names neither puts no condition."""
+    any_type = not gpu_type or not any(name for node in cluster.nodes for name in node.gres)
+    any_node = not shards or not cluster.shards_per_gpu
+    return np.array(
+        [
+            (any_type or gpu_type in node.gres or UNTYPED in node.gres) and (any_node or node.shards > 0)
+            for node in cluster.nodes
+        ]
+    )

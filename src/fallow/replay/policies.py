@@ -1,0 +1,86 @@
+"""A policy is a choice of four parts: queue order, backfill, run-time estimate and placement."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from fallow.model.errors import InputError
+from fallow.model.units import DAY
+from fallow.replay.engine.backfill import Backfill, Easy, ShortestFirst
+from fallow.replay.engine.conservative import Conservative
+from fallow.replay.engine.estimates import Estimator, Exact, LastTwo
+from fallow.replay.engine.orders import QueueOrder, SmallestFirst
+from fallow.replay.engine.placement import BestFit, Placement, Spread
+from fallow.replay.engine.state import State
+from fallow.replay.engine.workload import Workload
+
+T = TypeVar("T")
+POOL = "pool"
+
+# A new part is one class and one line here.
+ORDERS: Mapping[str, Callable[[Workload, "Policy"], QueueOrder]] = {
+    "arrival": lambda jobs, _: QueueOrder(jobs),
+    "smallest-first": lambda jobs, policy: SmallestFirst(jobs, policy.ageing_s),
+}
+BACKFILLS: Mapping[str, Callable[[State, "Policy"], Backfill]] = {
+    "none": lambda state, _: Backfill(state),
+    "easy": lambda state, _: Easy(state),
+    "shortest-first": lambda state, _: ShortestFirst(state),
+    "conservative": lambda state, policy: Conservative(state, policy.backfill_depth),
+}
+ESTIMATES: Mapping[str, Callable[[Workload], Estimator]] = {"limit": Estimator, "last-two": LastTwo, "exact": Exact}
+PLACEMENTS: Mapping[str, Callable[[], Placement]] = {
+    "first-fit": Placement,
+    "best-fit": BestFit,
+    "spread": Spread,
+    POOL: Placement,
+}
+
+
+@dataclass(frozen=True)
+class Policy:
+    """With no `placement`, jobs go on the first nodes that fit, or in one pool if the log has only processor counts."""
+
+    order: str = "arrival"
+    backfill: str = "easy"
+    estimate: str = "limit"
+    placement: str | None = None
+    ageing_s: int = DAY
+    backfill_depth: int = 500
+
+    def __post_init__(self) -> None:
+        _choose(ORDERS, self.order, "queue order")
+        _choose(BACKFILLS, self.backfill, "backfill")
+        _choose(ESTIMATES, self.estimate, "estimate")
+        _choose(PLACEMENTS, self.placement or POOL, "placement")
+        if not 0 <= self.ageing_s <= 3650 * DAY:
+            raise InputError("--ageing must be from 0 to 10 years.")
+        if not 1 <= self.backfill_depth < 2**31:
+            raise InputError("--backfill-depth must be 1 or more, and under 2 billion.")
+
+    @staticmethod
+    def named(name: str, **changes: Any) -> "Policy":
+        """A standard policy, with each change that is not None."""
+        policy = _choose(POLICIES, name.lower(), "policy")
+        return replace(policy, **{part: value for part, value in changes.items() if value is not None})
+
+    @property
+    def name(self) -> str:
+        """The nearest standard policy, and the parts that differ from it."""
+        standard, base = next(item for item in POLICIES.items() if item[1].backfill == self.backfill)
+        parts = [part for part in ("order", "estimate", "placement") if getattr(self, part) != getattr(base, part)]
+        return ", ".join([standard, *(getattr(self, part) for part in parts)])
+
+
+def _choose(choices: Mapping[str, T], name: str, what: str) -> T:
+    if name not in choices:
+        raise InputError(f"unknown {what} {name!r}. Choose from: {', '.join(choices)}.")
+    return choices[name]
+
+
+POLICIES = {
+    "fcfs": Policy(backfill="none"),
+    "easy": Policy(),
+    "conservative": Policy(backfill="conservative"),
+    "easy++": Policy(backfill="shortest-first", estimate="last-two"),
+}

@@ -1,0 +1,164 @@
+"""A log and a cluster, made ready for the engine. One problem serves any number of policies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from fallow.model.cluster import Cluster
+from fallow.model.errors import InputError
+from fallow.model.jobs import ARRIVAL, RAN, WAIT, by_submission, has
+from fallow.model.notices import MAX_EXAMPLES, Notice
+from fallow.model.units import counted, format_duration
+from fallow.replay.demands import Demands, has_only_counts, node_demands, pool_demands
+from fallow.replay.engine.machine import Layout
+from fallow.replay.engine.workload import Int64s, Workload
+from fallow.replay.policies import POOL
+from fallow.slurm.sacct import SAVE_COMMAND
+
+
+class NotReplayableError(InputError):
+    """The log or the cluster lacks what a replay needs."""
+
+    def __init__(self, reason: str, notices: Sequence[Notice] = ()) -> None:
+        advice = " ".join(map(str, notices)) or f"On Slurm, this command supplies them: {SAVE_COMMAND}"
+        super().__init__(f"{reason}. {advice}")
+        self.reason = reason
+        self.notices = notices
+
+
+@dataclass(frozen=True)
+class Island:
+    """Nodes that are scheduled together. Job n of `workload` is row `rows[n]`, and its times count from `origin_s`."""
+
+    rows: Int64s
+    nodes: Int64s
+    origin_s: int
+    workload: Workload
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`jobs` gains `arrival_s`, `limit_s` and `recorded_wait_s`, and its `run_s` is cut at the limit.
+
+    `unfit` holds the jobs that no placement can hold. `assumed` is true if some input had to be made up.
+    """
+
+    jobs: pl.DataFrame
+    unfit: pl.DataFrame
+    cluster: Cluster
+    pooled: bool
+    islands: tuple[Island, ...]
+    assumed: bool
+    notices: tuple[Notice, ...]
+
+    def on(self, cluster: Cluster) -> "Problem":
+        """The same jobs on other hardware."""
+        return replace(_placed(self.jobs, cluster, self.pooled, []), assumed=self.assumed)
+
+    def perturbed(self, seed: int, shift_s: int = 60) -> "Problem":
+        """Each arrival up to `shift_s` later. How much results move shows how much of a difference is chance."""
+        shifts = np.random.default_rng(seed).integers(0, shift_s + 1, self.jobs.height)
+        jobs = self.jobs.with_columns(pl.col("arrival_s") + shifts).sort("arrival_s", maintain_order=True)
+        return replace(self, jobs=jobs).on(self.cluster)
+
+
+def prepare(jobs: pl.DataFrame, cluster: Cluster | None, placement: str | None = None) -> Problem:
+    """`jobs` is the job table, with a column `counted` for the jobs that results are about."""
+    ran = jobs.filter(RAN, ARRIVAL.is_not_null())
+    if ran.is_empty():
+        raise NotReplayableError("a replay needs jobs with submit and run times, and the log has none")
+    if cluster is None:
+        raise NotReplayableError("a replay needs jobs' sizes, and the log has none")
+    if placement not in (None, POOL) and not cluster.nodes:
+        raise InputError(f"--placement {placement} needs the cluster's nodes. Give --cluster or --nodes.")
+    notices = []
+    if ran.height < jobs.height:
+        text = (
+            f"{counted(jobs.height - ran.height, 'job')} never ran or had no submit time, and took no part in replays."
+        )
+        notices.append(Notice("note", text))
+    longest = max(1, ran.select(pl.max_horizontal("run_s", "time_limit_s").max()).item())
+    if unlimited := ran["time_limit_s"].null_count():
+        text = f"{counted(unlimited, 'job')} had no time limit. Replays assume the longest seen"
+        notices.append(Notice("note", f"{text}, {format_duration(longest)}."))
+    if overlong := ran.filter(pl.col("run_s") > pl.col("time_limit_s")).height:
+        notices.append(Notice("note", f"{counted(overlong, 'job')} ran past the time limit. Replays stop them at it."))
+    if ran.filter(pl.col("gpus") > 0).height and not cluster.total("gpus") and cluster.origin != "inferred":
+        notices.append(
+            Notice("warning", "Jobs used GPUs, but the cluster's description has none, so replays ignore GPUs.")
+        )
+    limit = pl.col("time_limit_s").fill_null(longest)
+    ran = by_submission(ran, first=ARRIVAL).with_columns(
+        arrival_s=ARRIVAL, limit_s=limit, run_s=pl.min_horizontal("run_s", limit), recorded_wait_s=WAIT
+    )
+    pooled = not cluster.nodes or placement == POOL or (placement is None and has_only_counts(ran))
+    if not pooled and cluster.partitions and has(ran, "partition"):
+        named = ran["partition"].drop_nulls().unique().str.split(",").explode()
+        if unknown := sorted(set(named) - cluster.partitions):
+            text = "Some jobs' partitions are not in the cluster's description, so replays let them use any node."
+            notices.append(Notice("warning", text, tuple(unknown[:MAX_EXAMPLES])))
+    problem = _placed(ran.with_row_index("job"), cluster, pooled, notices)
+    return replace(problem, assumed=cluster.origin == "inferred" or unlimited * 20 > ran.height)
+
+
+def _placed(jobs: pl.DataFrame, cluster: Cluster, pooled: bool, notices: list[Notice]) -> Problem:
+    demands = (pool_demands if pooled else node_demands)(jobs, cluster)
+    weightless = demands.weightless[demands.shape_of_job]
+    too_large = ~demands.fits()[demands.shape_of_job] & ~weightless
+    unfit = jobs.filter(too_large)
+    if weightless.any():
+        text = f"{counted(weightless.sum(), 'job')} held nothing that the cluster's description counts"
+        notices.append(Notice("warning", f"{text}, and took no part in replays. Describe both its CPUs and its GPUs."))
+    if unfit.height:
+        text = f"{counted(unfit.height, 'job')} can never fit this cluster, and took no part in replays."
+        examples = tuple(_request(job) for job in unfit.head(MAX_EXAMPLES).iter_rows(named=True))
+        notices.append(Notice("warning", f"{text} Check the cluster's size.", examples))
+    kept = ~(weightless | too_large)
+    jobs = jobs.filter(kept)
+    if not jobs["counted"].any():
+        raise NotReplayableError("none of the chosen jobs can be replayed", notices)
+    return Problem(
+        jobs, unfit, cluster, pooled, _islands(jobs, demands, demands.shape_of_job[kept]), False, tuple(notices)
+    )
+
+
+def _request(job: dict[str, object]) -> str:
+    sizes = ", ".join(
+        f"{name}={job[name]}" for name in ("nodes", "cpus", "mem_mib", "gpus", "required_gpu_type") if job[name]
+    )
+    return f"job {job['job_id'] or job['job']}: {sizes}"
+
+
+def _islands(jobs: pl.DataFrame, demands: Demands, shape: Int64s) -> tuple[Island, ...]:
+    arrival, run, limit = (jobs[name].to_numpy() for name in ("arrival_s", "run_s", "limit_s"))
+    user = (jobs["user"].rank("dense").cast(pl.Int32) - 1).fill_null(-1).to_numpy()
+    island_of_job = demands.island[demands.allowed.argmax(axis=1)][demands.group[shape]]
+    islands = []
+    for island in np.unique(island_of_job):
+        rows = np.flatnonzero(island_of_job == island)
+        nodes = np.flatnonzero(demands.island == island)
+        shapes, local_shape = np.unique(shape[rows], return_inverse=True)
+        # The first resource that these jobs use is the one by which the engine prunes its searches.
+        used = np.flatnonzero(demands.demand[shapes].any(axis=0))
+        capacity, demand = demands.capacity[np.ix_(nodes, used)], demands.demand[np.ix_(shapes, used)]
+        layout = Layout(
+            capacity=np.ascontiguousarray(capacity),
+            demand=np.ascontiguousarray(demand),
+            width=demands.width[shapes].astype(np.int32),
+            group=demands.group[shapes].astype(np.int32),
+            allowed=np.ascontiguousarray(demands.allowed[:, nodes], np.uint8),
+        )
+        workload = Workload(
+            arrival=arrival[rows] - arrival[rows[0]],
+            run=run[rows],
+            limit=limit[rows],
+            size=demand[local_shape, 0],
+            shape=local_shape.astype(np.int32),
+            user=user[rows],
+            weight=(demand / capacity.sum(axis=0)).max(axis=1)[local_shape],
+        )
+        islands.append(Island(rows, nodes, int(arrival[rows[0]]), workload, layout))
+    return tuple(islands)

@@ -1,0 +1,70 @@
+"""Running the engine on a problem."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from fallow.model.notices import Notice
+from fallow.model.progress import report_progress
+from fallow.model.waits import WaitStats, wait_stats
+from fallow.replay.engine.conservative import Conservative
+from fallow.replay.engine.loop import Engine
+from fallow.replay.engine.machine import Pool
+from fallow.replay.engine.nodes import Nodes
+from fallow.replay.engine.state import State
+from fallow.replay.policies import BACKFILLS, ESTIMATES, ORDERS, PLACEMENTS, POOL, Policy
+from fallow.replay.problem import Island, Problem
+
+# Passes between two looks at the clock, which is also when Ctrl-C takes effect.
+_STEPS = 4096
+
+
+@dataclass(frozen=True)
+class Replay:
+    """`jobs` is the problem's table with the replayed `start_s` and `wait_s`.
+
+    `engine_s` covers building the engine's state and running it, but not reading the log or preparing the problem.
+    """
+
+    jobs: pl.DataFrame
+    engine_s: float
+    notices: tuple[Notice, ...]
+
+    def stats(self) -> WaitStats:
+        return wait_stats(self.jobs.select("wait_s", "run_s", "user", "counted").filter("counted"))
+
+
+def replay(problem: Problem, policy: Policy) -> Replay:
+    start = np.empty(problem.jobs.height, np.int64)
+    engine_s = 0.0
+    done = 0
+    limited = False
+    task = f"Replaying {policy.name}"
+    for island in problem.islands:
+        began = time.perf_counter()
+        engine = build_engine(island, policy, pooled=problem.pooled)
+        while engine.advance(_STEPS):
+            report_progress(task, (done + engine.finished) / len(start))
+        engine_s += time.perf_counter() - began
+        if engine.finished != len(island.rows):
+            raise AssertionError(f"the engine left {len(island.rows) - engine.finished} jobs waiting")
+        done += engine.finished
+        start[island.rows] = np.asarray(engine.state.start) + island.origin_s
+        limited |= isinstance(engine.backfill, Conservative) and engine.backfill.reached_depth
+    text = (
+        f"At times more than {policy.backfill_depth:,} jobs waited. Conservative backfill planned only for that many."
+    )
+    jobs = problem.jobs.with_columns(start_s=pl.Series(start)).with_columns(
+        wait_s=pl.col("start_s") - pl.col("arrival_s")
+    )
+    return Replay(jobs, engine_s, (Notice("note", text),) if limited else ())
+
+
+def build_engine(island: Island, policy: Policy, *, pooled: bool) -> Engine:
+    jobs = island.workload
+    machine = (Pool if pooled else Nodes)(jobs, island.layout, PLACEMENTS[policy.placement or POOL]())
+    state = State(jobs, machine)
+    backfill = BACKFILLS[policy.backfill](state, policy)
+    return Engine(state, ORDERS[policy.order](jobs, policy), ESTIMATES[policy.estimate](jobs), backfill)

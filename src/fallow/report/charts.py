@@ -1,0 +1,123 @@
+"""The page's charts, as Plotly figures. No name from a log goes into one, because Plotly reads tags in its labels."""
+
+from typing import Any
+
+import polars as pl
+
+from fallow.analysis.limits import Limits
+from fallow.analysis.use import Use
+from fallow.model.cluster import RESOURCE_NOUNS
+from fallow.model.units import HOUR, MINUTE
+from fallow.recommend.study import Study
+from fallow.replay.fit import Fit
+
+Figure = dict[str, Any]
+GREEN, AMBER, BLUE, RED, GREY, INK = "#3b7d5e", "#e3a12f", "#3d6fa8", "#b9482f", "#8d949b", "#22282d"
+
+
+def figures(study: Study) -> dict[str, Figure]:
+    """By the id of the element that shows each."""
+    found = {}
+    if study.use:
+        found["use-chart"] = _use(study.use)
+    if study.other_use:
+        found["other-use-chart"] = _use(study.other_use)
+    if study.use and study.waits:
+        found["queue-chart"] = _queue(study.use)
+    if study.limits:
+        found["limits-chart"] = _limits(study.limits)
+    if study.comparison and study.comparison.fit:
+        found["fit-chart"] = _fit(study.comparison.fit)
+    return found
+
+
+def _use(use: Use) -> Figure:
+    noun = RESOURCE_NOUNS[use.resource]
+    layers = [("used", "Held by jobs", GREEN)]
+    layers += [("idle_wanted", "Idle while jobs waited", AMBER)] if use.idle_wanted_hours else []
+    layers += [("down", "Down", GREY)] if use.down_hours else []
+    traces = [_area(use.timeline, column, name, colour) for column, name, colour in layers]
+    if use.capacity:
+        times = _times(use.timeline)
+        line = {"color": INK, "width": 1.2, "dash": "dash"}
+        level = {"x": [times[0], times[-1]], "y": [use.capacity] * 2}
+        traces.append(
+            {**level, "name": f"All {use.capacity:,} {noun}s", "mode": "lines", "line": line, "hoverinfo": "skip"}
+        )
+    return _figure(traces, f"{noun[0].upper()}{noun[1:]}s")
+
+
+def _queue(use: Use) -> Figure:
+    return _figure([_area(use.timeline, "waiting_jobs", "Jobs waiting", BLUE)], "Jobs waiting", showlegend=False)
+
+
+def _limits(limits: Limits) -> Figure:
+    labels = [f"{tenth * 10}–{tenth * 10 + 10}%" for tenth in range(10)]
+    shares = [round(share, 2) for share in limits.tenths_pct]
+    groups = (
+        ("Used under half", labels[:5], shares[:5], AMBER),
+        ("Used half or more", labels[5:], shares[5:], GREEN),
+        ("Timed out", ["Timed out"], [round(limits.timed_out_pct, 2)], RED),
+    )
+    traces = [
+        {"type": "bar", "name": name, "x": x, "y": y, "marker": {"color": colour}, "hovertemplate": "%{y:.1f}% of jobs"}
+        for name, x, y, colour in groups
+    ]
+    across = {"type": "category", "title": {"text": "Run time as a share of the time limit"}}
+    return _figure(traces, "% of jobs", across, barmode="stack")
+
+
+def _fit(fit: Fit) -> Figure:
+    scale, unit = (HOUR, "hours") if fit.recorded.p95_wait_s > HOUR else (MINUTE, "minutes")
+    mode = "lines" if fit.timeline.height > 30 else "lines+markers"
+    traces = [
+        {
+            "x": _times(fit.timeline),
+            "y": (fit.timeline[column] / scale).round(2).to_list(),
+            "name": name,
+            "mode": mode,
+            "line": line,
+        }
+        for column, name, line in (
+            ("recorded_s", "Recorded", {"color": INK, "width": 1.6}),
+            ("replayed_s", "Replayed (simulated)", {"color": BLUE, "width": 1.6, "dash": "dot"}),
+        )
+    ]
+    return _figure(traces, f"Mean wait, {unit}")
+
+
+def _area(timeline: pl.DataFrame, column: str, name: str, colour: str) -> Figure:
+    return {
+        "x": _times(timeline),
+        "y": timeline[column].round(2).to_list(),
+        "name": name,
+        "stackgroup": "all",
+        "mode": "none",
+        "line": {"shape": "hv"},
+        "fillcolor": colour,
+        "hovertemplate": "%{y:,.1f}",
+    }
+
+
+def _times(timeline: pl.DataFrame) -> list[str]:
+    return timeline["time"].dt.strftime("%Y-%m-%d %H:%M:%S").to_list()
+
+
+def _figure(traces: list[Figure], upward: str, across: Figure | None = None, **layout: object) -> Figure:
+    # Fixed axes let a finger scroll the page and not the chart.
+    axis = {"fixedrange": True, "automargin": True, "gridcolor": "#e9ebe7", "zeroline": False}
+    return {
+        "data": traces,
+        "layout": {
+            "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
+            "margin": {"l": 50, "r": 10, "t": 10, "b": 36},
+            "paper_bgcolor": "rgba(0,0,0,0)",
+            "plot_bgcolor": "rgba(0,0,0,0)",
+            "hovermode": "x unified",
+            "hoverlabel": {"bgcolor": "white", "namelength": -1},
+            "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom", "traceorder": "normal"},
+            "xaxis": {**axis, "showgrid": False, **(across or {"type": "date"})},
+            "yaxis": {**axis, "title": {"text": upward}, "rangemode": "tozero"},
+            **layout,
+        },
+    }

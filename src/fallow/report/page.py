@@ -1,0 +1,93 @@
+"""The report as one HTML file."""
+
+from dataclasses import dataclass
+
+import polars as pl
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from fallow import __version__
+from fallow.model.cluster import RESOURCE_NOUNS
+from fallow.model.units import counted
+from fallow.recommend import verdict
+from fallow.recommend.study import Study
+from fallow.report import wording
+from fallow.report.charts import figures
+
+OUTCOME_LABELS = {
+    "completed": "Completed",
+    "unfinished": "Not finished yet",
+    "other": "Outcome not recorded",
+    "cancelled": "Cancelled",
+    "requeued": "Requeued or preempted",
+    "timed_out": "Timed out",
+    "failed": "Failed",
+    "node_failed": "Node failed",
+}
+_LOST = ("timed_out", "failed", "node_failed")
+
+
+@dataclass(frozen=True)
+class Slice:
+    key: str
+    label: str
+    hours: float
+    pct: float
+
+
+def render_page(study: Study) -> str:
+    environment = Environment(
+        loader=PackageLoader("fallow.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "number": wording.number,
+        "percent": wording.percent,
+        "change": wording.change,
+        "duration": wording.duration,
+        "counted": counted,
+    }
+    lost = study.outcomes.filter(pl.col("outcome").is_in(_LOST))
+    return environment.get_template("report.html").render(
+        study=study,
+        wording=wording,
+        verdict=verdict,
+        noun=RESOURCE_NOUNS[study.resource],
+        nouns=RESOURCE_NOUNS,
+        basis=wording.record_basis(study),
+        warnings=[notice for notice in study.notices if notice.level == "warning"],
+        notes=[notice for notice in study.notices if notice.level == "note"],
+        slices=_slices(study),
+        outcome_labels=OUTCOME_LABELS,
+        lost=lost.select(pl.sum("jobs", "hours", "hours_pct")).row(0, named=True),
+        figures=figures(study),
+        plotly=Markup(get_plotlyjs()),
+        version=__version__,
+    )
+
+
+def _slices(study: Study) -> list[Slice]:
+    """Every hour of the period, by what became of it."""
+    use = study.use
+    if use is None:
+        return []
+    by_outcome = dict(study.outcomes.select("outcome", "hours").iter_rows())
+    parts = [(key, label, by_outcome.get(key)) for key, label in OUTCOME_LABELS.items()]
+    parts += [
+        ("others", "Other people's jobs", use.others_hours),
+        ("down", "Down", use.down_hours),
+        ("idle_wanted", "Idle while jobs waited", use.idle_wanted_hours),
+        (
+            "idle",
+            "Idle" if use.idle_wanted_hours is None else "Idle, not asked for",
+            (use.idle_hours or 0) - (use.idle_wanted_hours or 0),
+        ),
+    ]
+    total = sum(hours or 0 for _, _, hours in parts)
+    return [
+        Slice(key, label, hours, 100 * hours / total) for key, label, hours in parts if hours and hours > total * 1e-9
+    ]

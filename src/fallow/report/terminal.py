@@ -1,0 +1,53 @@
+"""Short views for the terminal."""
+
+import shutil
+import textwrap
+from collections.abc import Iterable
+
+import polars as pl
+
+from fallow.model.units import counted
+from fallow.recommend.study import Study
+from fallow.report import wording
+from fallow.report.output import frame_table
+
+
+def study_summary(study: Study) -> str:
+    lines = [_wrapped(wording.BANNERS[trait]) + "\n" for trait in sorted(study.traits)]
+    period = f", {study.period[0]:%Y-%m-%d} to {study.period[1]:%Y-%m-%d}" if study.period else ""
+    users = f" of {counted(study.users, 'user')}" if study.users else ""
+    lines.append(f"{counted(study.jobs, 'job')}{users}{period}\n")
+    for answer in wording.answers(study):
+        lines.append(f"{answer.question}  {answer.figure}" + (f"  [{answer.basis}]" if answer.basis else ""))
+        lines.append(_wrapped(f"{answer.text} {answer.caveat or ''}", indent="  ") + "\n")
+    return "\n".join(lines) + "\n"
+
+
+def job_lines(jobs: pl.DataFrame) -> Iterable[str]:
+    """The columns that fit a terminal; JSON and CSV have them all."""
+    durations = {"wait": "wait_s", "run": "run_s", "limit": "time_limit_s"}
+    shown = jobs.select(
+        *("job_id", "user", "partition", "state"),
+        pl.col("submit").dt.strftime("%Y-%m-%d %H:%M").alias("submit (UTC)"),
+        *(
+            pl.Series(name, [None if s is None else wording.duration(s) for s in jobs[column]], pl.String)
+            for name, column in durations.items()
+        ),
+        *("nodes", "cpus", "gpus"),
+        pl.col("cpu_efficiency_pct").round().cast(pl.Int64).alias("cpu%"),
+        "name",
+    )
+    known = [column.name for column in shown if column.null_count() < len(column) or shown.is_empty()]
+    return frame_table(shown.select(known), right=tuple(durations))
+
+
+def labelled(rows: Iterable[tuple[str, str]]) -> str:
+    rows = list(rows)
+    width = max(len(label) for label, _ in rows)
+    return "".join(f"{label:<{width}}  {value}\n" for label, value in rows)
+
+
+def _wrapped(text: str, indent: str = "") -> str:
+    return textwrap.fill(
+        text, min(100, shutil.get_terminal_size().columns), initial_indent=indent, subsequent_indent=indent
+    )

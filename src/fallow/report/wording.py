@@ -1,0 +1,176 @@
+"""The sentences and labels that the page and the terminal share."""
+
+from dataclasses import dataclass
+
+from fallow.model.cluster import RESOURCE_NOUNS
+from fallow.model.units import counted, format_duration
+from fallow.recommend.scenarios import Scenario
+from fallow.recommend.study import Study
+from fallow.recommend.verdict import MIN_GAIN_PCT, MIN_JOBS, Comparison
+from fallow.replay.policies import Policy
+
+UNKNOWN = "–"
+BANNERS = {
+    "generated": "This data is generated. No real cluster, job or person is behind any figure here.",
+    "simulated_waits": "This log was written by a simulator. Its start times and waits are simulated, not measured.",
+}
+_BACKFILLS = {
+    "none": ("First come, first served", "start jobs strictly in turn"),
+    "easy": ("EASY backfill", "let jobs pass the first in the queue when that does not delay it"),
+    "conservative": ("Conservative backfill", "let jobs pass others only when that delays nobody"),
+    "shortest-first": ("EASY++", "fill gaps with the shortest jobs first"),
+}
+_PARTS = {
+    "smallest-first": ("small jobs first", "put small, short jobs ahead in the queue"),
+    "arrival": ("", "queue jobs in order of arrival"),
+    "last-two": ("", "predict run times from each user's last two jobs"),
+    "limit": ("", "plan with users' time limits"),
+    "best-fit": ("fullest node first", "place each job on the fullest node that has room"),
+}
+_NO_GAIN = {
+    "contradicted": ("No advice", "The log and the cluster's size do not agree, so the replays support no conclusion."),
+    "too_few_jobs": ("No advice", f"Fewer than {MIN_JOBS} jobs ran, which is too few to compare scheduling policies."),
+    "no_waiting": (
+        "None needed",
+        "In the replay, jobs wait under a minute on average, so scheduling has little to gain.",
+    ),
+    "no_clear_gain": (
+        "No clear gain",
+        f"No change that was tried cut the mean wait by {MIN_GAIN_PCT}% every time without hurting other jobs.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    figure: str
+    text: str
+    basis: str | None
+    caveat: str | None = None
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value:,.0f}" if value >= 10 or value == int(value) else f"{value:.1f}" if value >= 0.1 else f"{value:.1g}"
+
+
+def percent(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    if 0 < value < 0.1:
+        return "<0.1%"
+    return f"{value:.1f}%" if 0 < value < 9.95 or 99.5 <= value < 100 else f"{value:,.0f}%"
+
+
+def change(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return "0%" if abs(value) < 0.5 else f"{value:+,.0f}%".replace("-", "−")
+
+
+def duration(seconds: float | None) -> str:
+    return UNKNOWN if seconds is None else format_duration(seconds)
+
+
+def policy_label(policy: Policy) -> str:
+    parts = (_PARTS.get(part, (part,))[0] for part in (policy.order, policy.placement) if part not in (None, "pool"))
+    return ", ".join(filter(None, [_BACKFILLS[policy.backfill][0], *parts]))
+
+
+def scenario_label(scenario: Scenario, study: Study) -> str:
+    if scenario.kind == "scheduling" or not (study.comparison and scenario.capacity):
+        return policy_label(scenario.policy)
+    now = study.comparison.scenarios[0].capacity or scenario.capacity
+    direction = "more" if scenario.capacity > now else "fewer"
+    noun = RESOURCE_NOUNS[study.resource]
+    return f"{abs(scenario.capacity / now - 1):.0%} {direction} {noun}s ({scenario.capacity:,})"
+
+
+def record_basis(study: Study) -> str:
+    """The label for figures that come straight from the log."""
+    return "generated" if "generated" in study.traits else "simulated" if study.traits else "measured"
+
+
+def use_basis(study: Study) -> str:
+    assumed = study.cluster_origin == "inferred" or (study.use is not None and study.waits is None)
+    return "assumed" if assumed else record_basis(study)
+
+
+def answers(study: Study) -> tuple[Answer, Answer, Answer]:
+    return _how_full(study), _how_long(study), _best_change(study)
+
+
+def _how_full(study: Study) -> Answer:
+    question, use, noun = "How full was the cluster?", study.use, RESOURCE_NOUNS[study.resource]
+    if use is None:
+        return Answer(question, "Unknown", "The log does not say when jobs ran.", None)
+    if use.used_pct is None or use.capacity is None:
+        text = f"Jobs held {number(use.used_hours)} {noun}-hours, but the cluster's size is unknown."
+        return Answer(question, "Unknown", text, record_basis(study))
+    whose = "The chosen jobs" if use.others_hours else "Jobs"
+    inferred = "an inferred " if study.cluster_origin == "inferred" else "its "
+    text = f"{whose} held {percent(use.used_pct)} of {inferred}{counted(use.capacity, noun)} on average."
+    if use.idle_wanted_pct:
+        text += f" Another {percent(use.idle_wanted_pct)} stood idle while jobs waited for {noun}s."
+    if (other := study.other_use) and other.used_pct is not None:
+        text += f" They held {percent(other.used_pct)} of the {RESOURCE_NOUNS[other.resource]}s.".replace("They", whose)
+    return Answer(question, percent(use.used_pct), text, use_basis(study))
+
+
+def _how_long(study: Study) -> Answer:
+    question = "How long did people wait?"
+    if study.waits is None:
+        return Answer(question, "Unknown", "The log has no job with both a submit and a start time.", None)
+    waits = study.waits.overall
+    half = "Half started at once" if waits.median_wait_s < 1 else f"Half started within {duration(waits.median_wait_s)}"
+    text = f"A job waited {duration(waits.mean_wait_s)} on average. {half}"
+    text += f", and 1 in 20 waited over {duration(waits.p95_wait_s)}." if waits.jobs >= 20 and waits.p95_wait_s else "."
+    if holders := study.waits.of_holders:
+        text += f" Jobs with {RESOURCE_NOUNS[study.resource]}s waited {duration(holders.mean_wait_s)} on average."
+    return Answer(question, duration(waits.mean_wait_s), text, record_basis(study))
+
+
+def _best_change(study: Study) -> Answer:
+    question, comparison = "Which change would help most?", study.comparison
+    if comparison is None:
+        return Answer(question, "Unknown", "The log lacks what is needed to try other scheduling policies on it.", None)
+    best, baseline = comparison.best, comparison.scenarios[0]
+    if best is None or comparison.change_range_pct is None:
+        doubted = comparison.reason in ("no_waiting", "no_clear_gain")
+        return Answer(
+            question, *_NO_GAIN[comparison.reason], baseline.basis, fit_caveat(comparison) if doubted else None
+        )
+    most, least = (round(-value) for value in comparison.change_range_pct)
+    spread = f" ({least}–{most}% over repeated replays)" if least != most else ""
+    text = (
+        f"{_actions(baseline.policy, best.policy)}. Replaying the same jobs that way cuts the mean wait from "
+        f"{duration(baseline.stats.mean_wait_s)} to {duration(best.stats.mean_wait_s)}{spread}."
+    )
+    return Answer(question, f"{change(best.mean_wait_change_pct)} wait", text, best.basis, fit_caveat(comparison))
+
+
+def fit_caveat(comparison: Comparison) -> str | None:
+    fit = comparison.fit
+    if fit is None:
+        return "The log records no waits to check the replay against."
+    if fit.grade == "good":
+        return None
+    return (
+        f"The replay matches the record {'only roughly' if fit.grade == 'fair' else 'poorly'} (mean wait "
+        f"{duration(fit.replayed.mean_wait_s)} against {duration(fit.recorded.mean_wait_s)}), so treat this as a lead "
+        "to test, not a forecast."
+    )
+
+
+def _actions(baseline: Policy, best: Policy) -> str:
+    actions = [
+        _PARTS[getattr(best, part)][1]
+        for part in ("order", "estimate", "placement")
+        if getattr(best, part) != getattr(baseline, part)
+    ]
+    if best.backfill != baseline.backfill:
+        actions.append(_BACKFILLS[best.backfill][1])
+    text = actions[0] if len(actions) == 1 else f"{', '.join(actions[:-1])}, and {actions[-1]}"
+    return text[0].upper() + text[1:]

@@ -1,0 +1,1 @@
+"""Slurm's vocabulary and commands."""

@@ -1,0 +1,29 @@
+"""Host lists such as `g[1-2],c1`."""
+
+import math
+import re
+from functools import lru_cache
+
+from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
+
+MAX_HOSTS = 1_000_000
+
+
+@lru_cache(maxsize=4096)
+def expand_hosts(text: str) -> tuple[str, ...]:
+    if "[" not in text:
+        return tuple(dict.fromkeys(filter(None, text.split(","))))
+    if sum(_size(pattern) for pattern in re.findall(r"(?:\[[^\]]*\]|[^,])+", text)) > MAX_HOSTS:
+        raise ValueError(f"the host list {text[:40]!r} names more than {MAX_HOSTS:,} nodes")
+    try:
+        return tuple(NodeSet(text, resolver=RESOLVER_NOGROUP))
+    except NodeSetException as error:
+        raise ValueError(f"{text[:40]!r} is not a host list: {error}") from error
+
+
+def _size(pattern: str) -> int:
+    """Counted before expanding, so that a mistyped range cannot fill the memory."""
+    return math.prod(
+        sum(abs(int(last or first) - int(first)) + 1 for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranges))
+        for ranges in re.findall(r"\[([^\]]*)\]", pattern)
+    )

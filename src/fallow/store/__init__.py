@@ -1,0 +1,1 @@
+"""The store: a folder of Parquet files. docs/formats.md describes it."""
