@@ -29,7 +29,7 @@ def missing_columns(jobs: pl.DataFrame) -> list[Notice]:
     absent = dict.fromkeys(name for name, is_absent in (*essential.items(), *useful.items()) if is_absent)
     if not absent:
         return []
-    text = f"The log has no values for {', '.join(absent)}. On Slurm, this command supplies them: {SAVE_COMMAND}"
+    text = f"The log has no values for {', '.join(absent)}. On Slurm, this command supplies them: `{SAVE_COMMAND}`"
     return [Notice("warning" if any(essential.values()) else "note", text)]
 
 

@@ -6,17 +6,16 @@ import numpy as np
 import polars as pl
 
 from fallow.model.cluster import Resource
-from fallow.model.jobs import ARRIVAL, BEGAN, RAN, STOPPED, TIME, UNFINISHED, WAIT, has
+from fallow.model.jobs import ARRIVAL, BEGAN, RAN, STOPPED, UNFINISHED, WAIT, has
 from fallow.model.scope import Scope, size_in
-from fallow.model.steps import Floats, Steps, common_steps
-from fallow.model.units import DAY, HOUR
+from fallow.model.steps import Floats, Steps, buckets, common_steps, timeline
+from fallow.model.units import HOUR
 
 _OUTCOMES = {
     "COMPLETED": "completed", "TIMEOUT": "timed_out", "DEADLINE": "timed_out", "CANCELLED": "cancelled",
     "FAILED": "failed", "OUT_OF_MEMORY": "failed", "NODE_FAIL": "node_failed", "BOOT_FAIL": "node_failed",
     "PREEMPTED": "requeued", "REQUEUED": "requeued",
 }  # fmt: skip
-_BUCKETS_S = (1, 5, 15, 60, 300, 900, HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR, DAY, 7 * DAY, 30 * DAY)
 _MAX_POINTS = 400
 
 
@@ -63,8 +62,7 @@ def measure_use(scope: Scope, resource: Resource) -> Use | None:
     # A draining node is listed as down while it still runs jobs.
     absent = np.minimum(absent, free)
     idle_wanted = np.minimum(free - absent, asked)
-    bucket_s = next((step for step in _BUCKETS_S if end - begin <= step * _MAX_POINTS), 365 * DAY)
-    edges = np.unique(np.append(np.arange(-(-begin // bucket_s) * bucket_s, end, bucket_s), [begin, end])).astype(float)
+    bucket_s, edges = buckets(begin, end, most=_MAX_POINTS)
 
     def hours(levels: Floats) -> float:
         return float(levels @ lengths) / HOUR
@@ -73,7 +71,8 @@ def measure_use(scope: Scope, resource: Resource) -> Use | None:
         return Steps(begin + np.append(0, lengths.cumsum()), np.append(levels, 0)).means(edges)
 
     used_hours = used.mean(begin, end) * (end - begin) / HOUR
-    knows_queue = capacity is not None and has(jobs, "start") and has(jobs, "submit")
+    # Jobs mostly wait for the main resource, so what idles of another says nothing about scheduling.
+    knows_queue = resource == scope.resource and capacity is not None and has(jobs, "start") and has(jobs, "submit")
     total = capacity * (end - begin) / HOUR if capacity else None
     return Use(
         resource=resource,
@@ -89,14 +88,12 @@ def measure_use(scope: Scope, resource: Resource) -> Use | None:
         idle_wanted_hours=hours(idle_wanted) if knows_queue else None,
         idle_wanted_pct=100 * hours(idle_wanted) / total if knows_queue and total else None,
         bucket_s=bucket_s,
-        timeline=pl.DataFrame(
-            {
-                "time": pl.Series(edges[:-1].astype(np.int64) * 1000).cast(TIME),
-                "used": used.means(edges),
-                "down": by_bucket(absent),
-                "waiting_jobs": waiting.means(edges),
-                "idle_wanted": by_bucket(idle_wanted),
-            }
+        timeline=timeline(
+            edges,
+            used=used.means(edges),
+            down=by_bucket(absent),
+            waiting_jobs=waiting.means(edges),
+            idle_wanted=by_bucket(idle_wanted),
         ),
     )
 

@@ -54,4 +54,4 @@ def _table(jobs: pl.DataFrame, group: pl.Expr, **more: pl.Expr) -> pl.DataFrame:
         p95_wait_s=wait.quantile(0.95, "linear"),
         waiting_pct=wait.sum(),
     )
-    return table.with_columns((100 * pl.col("waiting_pct") / pl.sum("waiting_pct")).fill_nan(0))
+    return table.with_columns(waiting_pct=(100 * pl.col("waiting_pct") / pl.sum("waiting_pct")).fill_nan(0))

@@ -52,7 +52,7 @@ def _submissions(random: np.random.Generator) -> pl.DataFrame:
     gpus = random.choice(list(_SIZES), JOBS, p=list(_SIZES.values()))
     # A user's jobs resemble each other, which is what lets run times be predicted.
     wanted = np.exp(random.normal(8.2, 0.9, USERS)[user] + random.normal(0, 0.9, JOBS))
-    caution = np.exp(random.normal(1.6, 0.6, USERS)[user] + random.normal(0, 0.7, JOBS))
+    caution = np.exp(random.normal(0.9, 0.6, USERS)[user] + random.normal(0, 0.7, JOBS))
     fate = random.choice(["COMPLETED", "FAILED", "CANCELLED"], JOBS, p=[0.78, 0.14, 0.08])
     reached = np.select([fate == "FAILED", fate == "CANCELLED"], [random.random(JOBS) ** 4, random.random(JOBS)], 1.0)
     limit = run = np.zeros(JOBS, np.int64)

@@ -33,7 +33,7 @@ def split_fixed(data: bytes, start: int, shape: Shape, dialect: Dialect, ledger:
     shortened = [name for name in ("user", "account", "partition") if name in cut and cut[name].any()]
     if lost:
         ledger.warn(
-            f"sacct cut values of {', '.join(lost)} to fit, so those are unknown. Save the log with: {SAVE_COMMAND}"
+            f"sacct cut values of {', '.join(lost)} to fit, so those are unknown. Save the log with: `{SAVE_COMMAND}`"
         )
     if shortened:
         ledger.note(f"sacct cut values of {', '.join(shortened)} to fit, so names that start alike count as one.")

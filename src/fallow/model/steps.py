@@ -6,7 +6,11 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from fallow.model.jobs import TIME
+from fallow.model.units import DAY, HOUR
+
 Floats = NDArray[np.float64]
+_ROUND_S = (1, 5, 15, 60, 300, 900, HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR, DAY, 7 * DAY, 30 * DAY)
 
 
 @dataclass(frozen=True)
@@ -44,3 +48,15 @@ def common_steps(begin: float, end: float, *series: Steps) -> tuple[Floats, list
     """The lengths of the stretches of [begin, end) in which no series changes, and each series' level in them."""
     times = np.unique(np.clip(np.concatenate([[begin, end], *(steps.times for steps in series)]), begin, end))
     return np.diff(times), [steps.at(times[:-1]) for steps in series]
+
+
+def buckets(begin: int, end: int, *, most: int) -> tuple[int, Floats]:
+    """A round length that divides [begin, end) into about `most` parts or fewer, and the parts' edges."""
+    length = next((step for step in _ROUND_S if end - begin <= step * most), 365 * DAY)
+    return length, np.unique(np.append(np.arange(-(-begin // length) * length, end, length), [begin, end])).astype(
+        float
+    )
+
+
+def timeline(edges: Floats, **means: Floats) -> pl.DataFrame:
+    return pl.DataFrame({"time": pl.Series(edges[:-1].astype(np.int64) * 1000).cast(TIME), **means})

@@ -5,6 +5,7 @@ from typing import Literal
 
 from fallow.model.cluster import Resource
 from fallow.model.notices import Notice
+from fallow.model.units import DAY, HOUR
 from fallow.model.waits import WaitStats
 from fallow.replay.policies import POLICIES, Policy
 from fallow.replay.problem import NotReplayableError, Problem
@@ -79,7 +80,8 @@ def change_pct(before: float | None, after: float | None) -> float | None:
 def _policies(baseline: Policy, problem: Problem) -> list[Policy]:
     policies = [baseline, *(replace(policy, placement=baseline.placement) for policy in POLICIES.values())]
     policies += [
-        Policy.named(name, order="smallest-first", placement=baseline.placement) for name in ("easy", "easy++")
+        Policy.named(name, order="smallest-first", ageing_s=ageing_s, placement=baseline.placement)
+        for name, ageing_s in (("easy", 4 * HOUR), ("easy", DAY), ("easy++", DAY))
     ]
     if not problem.pooled:
         policies.append(replace(baseline, placement="best-fit"))

@@ -6,7 +6,7 @@ from typing import Literal
 import polars as pl
 
 from fallow.model.scope import Scope
-from fallow.model.units import DAY, MINUTE
+from fallow.model.units import MINUTE
 from fallow.recommend.scenarios import Scenario, affordable, change_pct, try_scenarios
 from fallow.replay.fit import Fit, measure_fit
 from fallow.replay.policies import Policy
@@ -22,7 +22,7 @@ _MAX_CANDIDATES = 3
 # A replay that waits this many times longer than the record is not a replay of this cluster.
 _MAX_OVERSHOOT = 5
 
-Reason = Literal["gain", "contradicted", "too_few_jobs", "no_waiting", "no_clear_gain"]
+Reason = Literal["gain", "contradicted", "too_few_jobs", "no_waiting", "unexplained_waits", "no_clear_gain"]
 
 
 @dataclass(frozen=True)
@@ -43,9 +43,7 @@ class Comparison:
 def compare(problem: Problem, policy: Policy, scope: Scope, *, contradicted: bool) -> Comparison:
     policy = affordable(policy, problem)
     baseline = replay(problem, policy)
-    span_s = scope.period[1] - scope.period[0] if scope.period else 0
-    bucket_s = next((step for step in (MINUTE, 60 * MINUTE, DAY // 4, DAY) if span_s <= 120 * step), 7 * DAY)
-    fit = measure_fit(baseline, bucket_s)
+    fit = measure_fit(baseline, scope.period)
     scenarios = try_scenarios(problem, policy, baseline, scope.resource)
     stats = scenarios[0].stats
     reason: Reason = "no_clear_gain"
@@ -54,7 +52,7 @@ def compare(problem: Problem, policy: Policy, scope: Scope, *, contradicted: boo
     elif stats.jobs < MIN_JOBS:
         reason = "too_few_jobs"
     elif stats.mean_wait_s < MINUTE:
-        reason = "no_waiting"
+        reason = "unexplained_waits" if fit and fit.grade == "poor" else "no_waiting"
     elif found := _best(problem, scenarios):
         return Comparison("gain", *found, problem.pooled, tuple(scenarios), fit)
     return Comparison(reason, None, None, problem.pooled, tuple(scenarios), fit)

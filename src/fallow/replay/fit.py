@@ -5,35 +5,38 @@ from typing import Literal
 
 import polars as pl
 
-from fallow.model.jobs import TIME
+from fallow.model.steps import Steps, buckets, timeline
 from fallow.model.units import MINUTE
 from fallow.model.waits import WaitStats, wait_stats
 from fallow.replay.runner import Replay
 
 Grade = Literal["good", "fair", "poor"]
+_POINTS = 120
 
 
 @dataclass(frozen=True)
 class Fit:
-    """Both sides cover the same jobs. `timeline` has each side's mean wait for the jobs that arrived in a bucket."""
+    """Both sides cover the same jobs. `timeline` has the mean number waiting on each side, from each `time`."""
 
     grade: Grade
     recorded: WaitStats
     replayed: WaitStats
-    bucket_s: int
     timeline: pl.DataFrame
 
 
-def measure_fit(baseline: Replay, bucket_s: int) -> Fit | None:
+def measure_fit(baseline: Replay, period: tuple[int, int] | None) -> Fit | None:
     """None if the log records no waits."""
     jobs = baseline.jobs.filter("counted", pl.col("recorded_wait_s").is_not_null())
-    if jobs.is_empty():
+    if jobs.is_empty() or period is None:
         return None
     recorded, replayed = wait_stats(jobs.with_columns(wait_s="recorded_wait_s")), wait_stats(jobs)
-    timeline = jobs.group_by(time=(pl.col("arrival_s") // bucket_s * bucket_s * 1000).cast(TIME)).agg(
-        recorded_s=pl.mean("recorded_wait_s"), replayed_s=pl.mean("wait_s")
-    )
-    return Fit(_grade(recorded, replayed), recorded, replayed, bucket_s, timeline.sort("time"))
+    _, edges = buckets(*period, most=_POINTS)
+    arrival = pl.col("arrival_s")
+    waiting = {
+        side: Steps.of(jobs, arrival, arrival + pl.col(wait), pl.lit(1)).means(edges)
+        for side, wait in (("recorded_waiting_jobs", "recorded_wait_s"), ("replayed_waiting_jobs", "wait_s"))
+    }
+    return Fit(_grade(recorded, replayed), recorded, replayed, timeline(edges, **waiting))
 
 
 def _grade(recorded: WaitStats, replayed: WaitStats) -> Grade:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from fallow.model.errors import InputError
-from fallow.model.units import DAY
+from fallow.model.units import DAY, HOUR
 from fallow.replay.engine.backfill import Backfill, Easy, ShortestFirst
 from fallow.replay.engine.conservative import Conservative
 from fallow.replay.engine.estimates import Estimator, Exact, LastTwo
@@ -69,7 +69,8 @@ class Policy:
         """The nearest standard policy, and the parts that differ from it."""
         standard, base = next(item for item in POLICIES.items() if item[1].backfill == self.backfill)
         parts = [part for part in ("order", "estimate", "placement") if getattr(self, part) != getattr(base, part)]
-        return ", ".join([standard, *(getattr(self, part) for part in parts)])
+        ageing = f" (ageing {self.ageing_s / HOUR:g}h)" if self.ageing_s != base.ageing_s else ""
+        return ", ".join([standard, *(getattr(self, part) + ageing * (part == "order") for part in parts)])
 
 
 def _choose(choices: Mapping[str, T], name: str, what: str) -> T:

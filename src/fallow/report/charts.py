@@ -7,7 +7,6 @@ import polars as pl
 from fallow.analysis.limits import Limits
 from fallow.analysis.use import Use
 from fallow.model.cluster import RESOURCE_NOUNS
-from fallow.model.units import HOUR, MINUTE
 from fallow.recommend.study import Study
 from fallow.replay.fit import Fit
 
@@ -68,22 +67,20 @@ def _limits(limits: Limits) -> Figure:
 
 
 def _fit(fit: Fit) -> Figure:
-    scale, unit = (HOUR, "hours") if fit.recorded.p95_wait_s > HOUR else (MINUTE, "minutes")
-    mode = "lines" if fit.timeline.height > 30 else "lines+markers"
     traces = [
         {
             "x": _times(fit.timeline),
-            "y": (fit.timeline[column] / scale).round(2).to_list(),
+            "y": fit.timeline[column].round(2).to_list(),
             "name": name,
-            "mode": mode,
+            "mode": "lines",
             "line": line,
         }
         for column, name, line in (
-            ("recorded_s", "Recorded", {"color": INK, "width": 1.6}),
-            ("replayed_s", "Replayed (simulated)", {"color": BLUE, "width": 1.6, "dash": "dot"}),
+            ("recorded_waiting_jobs", "Recorded", {"color": GREY, "width": 2.5}),
+            ("replayed_waiting_jobs", "Baseline (simulated)", {"color": BLUE, "width": 1.5}),
         )
     ]
-    return _figure(traces, f"Mean wait, {unit}")
+    return _figure(traces, "Jobs waiting")
 
 
 def _area(timeline: pl.DataFrame, column: str, name: str, colour: str) -> Figure:

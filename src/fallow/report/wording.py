@@ -6,7 +6,7 @@ from fallow.model.cluster import RESOURCE_NOUNS
 from fallow.model.units import counted, format_duration
 from fallow.recommend.scenarios import Scenario
 from fallow.recommend.study import Study
-from fallow.recommend.verdict import MIN_GAIN_PCT, MIN_JOBS, Comparison
+from fallow.recommend.verdict import MAX_TAIL_RISE_PCT, MIN_GAIN_PCT, MIN_JOBS, Comparison, is_harmless
 from fallow.replay.policies import Policy
 
 UNKNOWN = "–"
@@ -20,12 +20,12 @@ _BACKFILLS = {
     "conservative": ("Conservative backfill", "let jobs pass others only when that delays nobody"),
     "shortest-first": ("EASY++", "fill gaps with the shortest jobs first"),
 }
-_PARTS = {
-    "smallest-first": ("small jobs first", "put small, short jobs ahead in the queue"),
-    "arrival": ("", "queue jobs in order of arrival"),
-    "last-two": ("", "predict run times from each user's last two jobs"),
-    "limit": ("", "plan with users' time limits"),
-    "best-fit": ("fullest node first", "place each job on the fullest node that has room"),
+_ACTIONS = {
+    "smallest-first": "let small, short jobs go ahead of large ones that arrived up to {ageing} earlier",
+    "arrival": "queue jobs in order of arrival",
+    "last-two": "predict run times from each user's last two jobs",
+    "limit": "plan with users' time limits",
+    "best-fit": "place each job on the fullest node that has room",
 }
 _NO_GAIN = {
     "contradicted": ("No advice", "The log and the cluster's size do not agree, so the replays support no conclusion."),
@@ -33,6 +33,11 @@ _NO_GAIN = {
     "no_waiting": (
         "None needed",
         "In the replay, jobs wait under a minute on average, so scheduling has little to gain.",
+    ),
+    "unexplained_waits": (
+        "No advice",
+        "Hardly any job waits in the replay. The recorded waits come from something that it lacks, such as per-user "
+        "limits, down time or jobs missing from the log.",
     ),
     "no_clear_gain": (
         "No clear gain",
@@ -75,8 +80,25 @@ def duration(seconds: float | None) -> str:
 
 
 def policy_label(policy: Policy) -> str:
-    parts = (_PARTS.get(part, (part,))[0] for part in (policy.order, policy.placement) if part not in (None, "pool"))
-    return ", ".join(filter(None, [_BACKFILLS[policy.backfill][0], *parts]))
+    parts = [_BACKFILLS[policy.backfill][0]]
+    parts += [f"small jobs first by {_ageing(policy)}"] if policy.order == "smallest-first" else []
+    parts += ["fullest node first"] if policy.placement == "best-fit" else []
+    return ", ".join(parts)
+
+
+def _ageing(policy: Policy) -> str:
+    return duration(policy.ageing_s).replace(".0 ", " ")
+
+
+def drawback(scenario: Scenario) -> str | None:
+    """Why a scenario's figures are not as good as they look."""
+    if scenario.unfit_jobs:
+        return f"Without {counted(scenario.unfit_jobs, 'job')} that would no longer fit."
+    if scenario.kind != "scheduling" or (scenario.mean_wait_change_pct or 0) >= 0 or is_harmless(scenario):
+        return None
+    if (scenario.p99_wait_change_pct or 0) > MAX_TAIL_RISE_PCT:
+        return f"But the longest waits grow by {percent(scenario.p99_wait_change_pct)}."
+    return f"But the wait per user grows by {percent(scenario.user_wait_change_pct)}."
 
 
 def scenario_label(scenario: Scenario, study: Study) -> str:
@@ -138,10 +160,9 @@ def _best_change(study: Study) -> Answer:
         return Answer(question, "Unknown", "The log lacks what is needed to try other scheduling policies on it.", None)
     best, baseline = comparison.best, comparison.scenarios[0]
     if best is None or comparison.change_range_pct is None:
-        doubted = comparison.reason in ("no_waiting", "no_clear_gain")
-        return Answer(
-            question, *_NO_GAIN[comparison.reason], baseline.basis, fit_caveat(comparison) if doubted else None
-        )
+        if comparison.reason not in ("no_waiting", "no_clear_gain"):
+            return Answer(question, *_NO_GAIN[comparison.reason], None)
+        return Answer(question, *_NO_GAIN[comparison.reason], baseline.basis, fit_caveat(comparison))
     most, least = (round(-value) for value in comparison.change_range_pct)
     spread = f" ({least}–{most}% over repeated replays)" if least != most else ""
     text = (
@@ -166,7 +187,7 @@ def fit_caveat(comparison: Comparison) -> str | None:
 
 def _actions(baseline: Policy, best: Policy) -> str:
     actions = [
-        _PARTS[getattr(best, part)][1]
+        _ACTIONS[getattr(best, part)].format(ageing=_ageing(best))
         for part in ("order", "estimate", "placement")
         if getattr(best, part) != getattr(baseline, part)
     ]

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+ENGINE := $(wildcard src/fallow/replay/engine/*.py src/fallow/replay/engine/*.pxd)
+
+.PHONY: setup demo test test-full lint bench lock clean
+
+setup: .venv/built
+
+.venv/installed: requirements.lock
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-deps -r requirements.lock
+	touch $@
+
+.venv/built: .venv/installed pyproject.toml setup.py $(ENGINE)
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e .
+	touch $@
+
+demo: setup
+	$(BIN)/fallow demo --out fallow-demo.html
+
+test: setup
+	$(BIN)/pytest
+
+# Full counts, then the engine's tests again on a build that checks every index.
+test-full: setup
+	FALLOW_TEST_FULL=1 $(BIN)/pytest
+	FALLOW_CHECK_BOUNDS=1 $(BIN)/python setup.py --quiet build --build-base build/checked --build-lib build/checked/lib
+	FALLOW_TEST_FULL=1 PYTHONPATH=build/checked/lib $(BIN)/pytest tests/replay
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python bench/run.py
+
+# Pins the newest versions that pyproject.toml allows. Run it with the oldest supported Python.
+lock:
+	$(PYTHON) -m venv --clear build/lock
+	build/lock/bin/pip install --quiet '.[dev]'
+	build/lock/bin/pip freeze --all --exclude fallow --exclude pip > requirements.lock
+
+clean:
+	rm -rf .venv build src/*.egg-info src/fallow/replay/engine/*.so fallow-demo.html

@@ -1,0 +1,62 @@
+"""A generated `sacct -X -P` log with the variety of a real one, for timing the reader."""
+
+import numpy as np
+import polars as pl
+
+
+def write_sacct_log(path, rows):
+    """90 days in local time, with arrays, some thousands of distinct requests, and 1 awkward name in 1,000."""
+    random = np.random.default_rng(0)
+    submit = np.sort(random.integers(0, 90 * 86400, rows)) + 1_775_001_600
+    frame = pl.DataFrame(
+        {
+            "raw": np.arange(rows) + 10_000_000,
+            "submit": submit,
+            "wait": random.exponential(3000, rows).astype(int),
+            "run": np.minimum(random.lognormal(7, 2, rows), 172_800).astype(int),
+            "user": random.zipf(1.3, rows) % 900,
+            "gpus": random.choice([0, 1, 2, 4, 8], rows),
+            "cpus": random.integers(1, 33, rows),
+            "gib": random.integers(1, 33, rows) * 4,
+            "node": random.integers(1, 400, rows),
+            "state": random.choice(["COMPLETED", "FAILED", "TIMEOUT", "CANCELLED by 5012"], rows),
+            "limit_h": random.choice([48, 72, 96, 168], rows),
+        }
+    )
+    raw, gpus, start = pl.col("raw"), pl.col("gpus"), pl.col("submit") + pl.col("wait")
+
+    def moment(second):
+        return pl.from_epoch(second).dt.strftime("%Y-%m-%dT%H:%M:%S")
+
+    def tres(typed):
+        devices = pl.format(",gres/gpu:a100={},gres/gpu={}", gpus, gpus) if typed else pl.format(",gres/gpu={}", gpus)
+        devices = pl.when(gpus > 0).then(devices).otherwise(pl.lit(""))
+        return pl.format("billing={},cpu={}{},mem={}G,node=1", pl.col("cpus") + 30 * gpus, "cpus", devices, "gib")
+
+    awkward = pl.when(raw % 2000 == 1).then(pl.lit("|b|c")).when(raw % 2000 == 2).then(pl.lit("\nmore"))
+    frame.select(
+        JobID=pl.when(raw % 100 < 30).then(pl.format("{}_{}", raw // 100 * 100, raw % 100)).otherwise(raw.cast(str)),
+        JobIDRaw=raw,
+        User=pl.format("user{}", "user"),
+        Account=pl.format("project{}", pl.col("user") % 60),
+        Partition=pl.when(gpus > 0).then(pl.lit("gpu")).otherwise(pl.lit("cpu")),
+        QOS=pl.lit("normal"),
+        State="state",
+        ExitCode=pl.lit("0:0"),
+        Submit=moment(pl.col("submit")),
+        Eligible=moment(pl.col("submit")),
+        Start=moment(start),
+        End=moment(start + pl.col("run")),
+        ElapsedRaw="run",
+        Suspended=pl.lit("00:00:00"),
+        Timelimit=pl.format("{}-00:00:00", pl.col("limit_h") // 24),
+        TimelimitRaw=pl.col("limit_h") * 60,
+        Priority=raw % 20_000,
+        Reason=pl.lit("None"),
+        Flags=pl.lit("SchedMain,StartReceived"),
+        NodeList=pl.format("node{}", "node"),
+        ReqTRES=tres(typed=False),
+        AllocTRES=tres(typed=True),
+        AdminComment=pl.lit(None, pl.String),
+        JobName=pl.format("train-{}{}", raw % 50_000, awkward.otherwise(pl.lit(""))),
+    ).write_csv(path, separator="|", quote_style="never")
