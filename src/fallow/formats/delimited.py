@@ -4,28 +4,29 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
 from fallow.formats.fields import Dialect
-from fallow.formats.files import decode
+from fallow.formats.files import Content, decode
 from fallow.formats.header import SURROUNDINGS, Shape
 from fallow.formats.ledger import Ledger
 from fallow.formats.repair import Repairer
 from fallow.model.progress import report_progress
 
-BLOCK_BYTES = 1 << 24
-_COUNTING_BYTES = 1 << 19
+BLOCK_BYTES = 1 << 22
 
 
-def split_delimited(data: bytes, start: int, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
+def split_delimited(data: Content, start: int, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
     """The dialect's fields as text, and `line`, for the rows from byte `start` on."""
     delimiter = shape.delimiter or ","
     header_quoted = '"' in (shape.header_line or "")
     # sacct never quotes, so a quote in its output is part of a name.
     may_quote = len(delimiter) == 1 and (header_quoted or delimiter in ",;\t" or not dialect.from_slurm)
-    if may_quote and b'"' in data and re.search(rb'(?m)(?:^|%b) *"' % re.escape(delimiter.encode()), data):
+    if may_quote and data.find(b'"') >= 0 and re.search(rb'(?m)(?:^|%b) *"' % re.escape(delimiter.encode()), data):
         return _split_quoted(decode(data[start:]), shape, dialect, ledger)
     return _split_unquoted(data, start, shape, dialect, ledger)
 
@@ -60,38 +61,61 @@ def _split_quoted(text: str, shape: Shape, dialect: Dialect, ledger: Ledger) -> 
     return pl.concat([*parts, pl.DataFrame(rows, schema, orient="row")])
 
 
-def _split_unquoted(data: bytes, start: int, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
+def _split_unquoted(data: Content, start: int, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
     """Polars splits the lines that have the right number of delimiters. The few others are repaired."""
     delimiter = (shape.delimiter or ",").encode()
     separator = delimiter if len(delimiter) == 1 else _unused_byte(data, ledger)
-    header = separator.join(b"c%d" % at for at in range(len(shape.names))) + b"\n"
-    wanted = {name: pl.col(f"c{at}") for name, at in dialect.positions.items()}
+    splitter = _BlockSplitter(data, delimiter, separator, len(shape.names), dialect)
     repairer = Repairer(shape, dialect, ledger)
     parts = []
     line = shape.first_line
-    for begin, end in _blocks(data, start, BLOCK_BYTES):
-        report_progress(f"Reading {ledger.source}", begin / len(data))
-        block = b"".join((header, memoryview(data)[begin:end], b"" if data.endswith(b"\n", 0, end) else b"\n"))
-        if separator != delimiter:
-            block = block.replace(delimiter, separator)
-        line_ends, counts = _count_by_line(block, separator)
-        regular = counts[1:] == len(shape.names) - 1
-        for at in np.flatnonzero(~regular).tolist():
-            repairer.add(line + at, decode(block[line_ends[at] + 1 : line_ends[at + 1]].replace(separator, delimiter)))
-        part = _read_block(block, separator, wanted)
-        part = part.with_columns(line=pl.int_range(line, line + len(regular)))
-        parts.append(part if regular.all() else part.filter(regular))
-        line += len(regular)
-    schema = {**dict.fromkeys(wanted, pl.String()), "line": pl.Int64()}
+    blocks = list(_blocks(data, start))
+    # Two at a time: while Polars splits one block, NumPy counts in the next.
+    with ThreadPoolExecutor(2) as pool:
+        for done, (part, irregular) in enumerate(pool.map(splitter.split, blocks)):
+            report_progress(f"Reading {ledger.source}", done / len(blocks))
+            parts.append(part.with_columns(pl.col("line") + line))
+            for at, text in irregular:
+                repairer.add(line + at, text)
+            line += part.height + len(irregular)
+    schema = {**dict.fromkeys(dialect.positions, pl.String()), "line": pl.Int64()}
     return repairer.complete(pl.concat(parts, rechunk=False) if parts else pl.DataFrame(schema=schema))
+
+
+@dataclass(frozen=True)
+class _BlockSplitter:
+    """Polars takes only one byte as a delimiter, so `separator` stands in for a longer one."""
+
+    data: Content
+    delimiter: bytes
+    separator: bytes
+    columns: int
+    dialect: Dialect
+
+    def split(self, span: tuple[int, int]) -> tuple[pl.DataFrame, list[tuple[int, str]]]:
+        """The block's regular rows, and its other lines. Both are numbered from 0."""
+        block = self.data[span[0] : span[1]]
+        if self.separator != self.delimiter:
+            block = block.replace(self.delimiter, self.separator)
+        starts, counts = _count_by_line(block, self.separator)
+        regular = counts == self.columns - 1
+        pieces: list[bytes | memoryview] = [self.separator.join(b"c%d" % at for at in range(self.columns)) + b"\n"]
+        irregular = []
+        taken = 0
+        for at in np.flatnonzero(~regular).tolist():
+            pieces.append(memoryview(block)[taken : starts[at]])
+            taken = starts[at + 1]
+            text = block[starts[at] : taken].removesuffix(b"\n").replace(self.separator, self.delimiter)
+            irregular.append((at, decode(text)))
+        wanted = {name: pl.col(f"c{at}") for name, at in self.dialect.positions.items()}
+        rows = _read_block(b"".join([*pieces, memoryview(block)[taken:]]), self.separator, wanted)
+        return rows.with_columns(line=np.flatnonzero(regular)), irregular
 
 
 def _read_block(block: bytes, separator: bytes, wanted: dict[str, pl.Expr]) -> pl.DataFrame:
     def split(text: bytes) -> pl.DataFrame:
-        rows = pl.scan_csv(
-            text, separator=separator.decode(), quote_char=None, infer_schema=False, truncate_ragged_lines=True
-        )
-        return rows.select(**wanted).collect()
+        rows = pl.scan_csv(text, separator=separator.decode(), quote_char=None, infer_schema=False)
+        return rows.select(**wanted).collect().rechunk()
 
     try:
         return split(block)
@@ -99,31 +123,25 @@ def _read_block(block: bytes, separator: bytes, wanted: dict[str, pl.Expr]) -> p
         return split(decode(block).encode())
 
 
-def _blocks(data: bytes, begin: int, size: int) -> Iterator[tuple[int, int]]:
-    """Ranges of about `size` bytes that end where lines do."""
+def _blocks(data: Content, begin: int) -> Iterator[tuple[int, int]]:
+    """Ranges of about BLOCK_BYTES that end where lines do."""
     while begin < len(data):
-        end = data.find(b"\n", begin + size) + 1 or len(data)
+        end = data.find(b"\n", begin + BLOCK_BYTES) + 1 or len(data)
         yield begin, end
         begin = end
 
 
 def _count_by_line(block: bytes, separator: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """Where each line ends, and how many separators it has. Small pieces stay in the processor's cache."""
-    ends, counts = [], []
-    for begin, end in _blocks(block, 0, _COUNTING_BYTES):
-        piece = np.frombuffer(block, np.uint8, end - begin, begin)
-        breaks = np.flatnonzero(piece == ord("\n"))
-        starts = np.concatenate(([0], breaks[:-1] + 1))
-        counter = (
-            np.uint16 if len(piece) < 2 * _COUNTING_BYTES and np.diff(breaks, prepend=0).max() < 2**16 else np.int64
-        )
-        ends.append(breaks + begin)
-        counts.append(np.add.reduceat((piece == separator[0]).view(np.uint8), starts, dtype=counter))
-    return np.concatenate(ends), np.concatenate(counts)
+    """Where each line starts, followed by the block's length; and how many separators each has."""
+    codes = np.frombuffer(block, np.uint8)
+    starts = np.concatenate(([0], np.flatnonzero(codes[:-1] == ord("\n")) + 1, [len(codes)]))
+    # Summing in a narrow type is several times faster, and is safe if no line is longer than that type counts.
+    counter = np.uint16 if np.diff(starts).max() < 2**16 else np.int64
+    return starts, np.add.reduceat((codes == separator[0]).view(np.uint8), starts[:-1], dtype=counter)
 
 
-def _unused_byte(data: bytes, ledger: Ledger) -> bytes:
+def _unused_byte(data: Content, ledger: Ledger) -> bytes:
     for code in (*range(31, 13, -1), *range(8, 0, -1)):
-        if bytes([code]) not in data:
+        if data.find(bytes([code])) < 0:
             return bytes([code])
     raise ledger.error("it holds binary data, not a text table.")

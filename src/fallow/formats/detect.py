@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fallow.formats.clusters import describes_nodes
 from fallow.formats.collection import MANIFEST, read_collection
-from fallow.formats.files import DAMAGE, STANDARD_INPUT, as_utf8, decode, read_bytes
-from fallow.formats.header import SURROUNDINGS
+from fallow.formats.files import DAMAGE, STANDARD_INPUT, Content, as_utf8, decode, read_content
+from fallow.formats.header import HEAD_BYTES, SURROUNDINGS
 from fallow.formats.slurm_json import read_json
 from fallow.formats.swf import is_swf, read_swf
 from fallow.formats.tables import read_parquet, read_text_table
@@ -26,24 +26,24 @@ _JSON_START = re.compile(rb'(?:[^\n"]*\n){0,20}?\s*(?=\{\s*["}]|\[\s*[{\]])')
 def read_file(path: Path | str, options: ReadOptions) -> History:
     source = "standard input" if str(path) == STANDARD_INPUT else str(path)
     report_progress(f"Reading {source}")
-    return _read_data(read_bytes(path), source, options)
+    return _read_data(read_content(path), source, options)
 
 
-def _read_data(data: bytes, source: str, options: ReadOptions) -> History:
-    if data.startswith(b"PK\x03\x04"):
-        return _read_zip(data, source, options)
-    if data.startswith(b"PAR1"):
-        return read_parquet(data, source, options)
+def _read_data(data: Content, source: str, options: ReadOptions) -> History:
+    if data[:4] == b"PK\x03\x04":
+        return _read_zip(data[:], source, options)
+    if data[:4] == b"PAR1":
+        return read_parquet(data[:], source, options)
     data = as_utf8(data)
     head = data[:_SNIFFED_BYTES]
-    if not head.strip() and not data.strip():
+    if not head.strip() and not data[:].strip():
         raise InputError(f"{source} is empty. Save a job log with: {SAVE_COMMAND}")
     if head.count(b"\0") * 10 > len(head):
         raise InputError(f"{source} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text or CSV.")
     if (start := _JSON_START.match(head)) and head.count(b"|", 0, start.end()) < 3:
         return read_json(_without_last_prompt(data[start.end() :]), source, options)
-    if is_swf(data) and not options.columns:
-        return read_swf(data, source)
+    if is_swf(data[:HEAD_BYTES]) and not options.columns:
+        return read_swf(data[:], source)
     if describes_nodes(decode(head)):
         raise InputError(f"{source} describes nodes, not jobs. Give it as --cluster {source}.")
     return read_text_table(data, source, options)

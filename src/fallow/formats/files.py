@@ -5,6 +5,8 @@ import codecs
 import gzip
 import io
 import lzma
+import mmap
+import os
 import sys
 import zipfile
 import zlib
@@ -15,7 +17,10 @@ import zstandard
 
 from fallow.model.errors import InputError
 
+# A large file is mapped, not copied. `content[:]` gives bytes either way.
+Content = bytes | mmap.mmap
 STANDARD_INPUT = "-"
+_MAPPED_FROM_BYTES = 1 << 24
 _DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
     b"\x1f\x8b": gzip.decompress,
     b"BZh": bz2.decompress,
@@ -25,27 +30,28 @@ _DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
 DAMAGE = (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error, zstandard.ZstdError, zipfile.BadZipFile)
 
 
-def read_bytes(path: Path | str) -> bytes:
+def read_content(path: Path | str) -> Content:
     try:
-        data = sys.stdin.buffer.read() if str(path) == STANDARD_INPUT else Path(path).read_bytes()
+        data = sys.stdin.buffer.read() if str(path) == STANDARD_INPUT else _mapped(Path(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
     for magic, decompress in _DECOMPRESSORS.items():
-        if data.startswith(magic):
+        if data[: len(magic)] == magic:
             try:
-                return decompress(data)
+                return decompress(data[:])
             except DAMAGE as error:
                 raise InputError(f"{path}: the compressed data is damaged or cut short ({error}).") from error
     return data
 
 
-def as_utf8(data: bytes) -> bytes:
+def as_utf8(data: Content) -> Content:
     """Bytes that are not UTF-8 are left for `decode`, because fixed-width output is aligned in bytes."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = data.decode("utf-16", errors="replace").encode()
-    data = data.removeprefix(codecs.BOM_UTF8)
-    if b"\r" in data:
-        data = data.replace(b"\r\n", b"\n") if b"\n" in data else data.replace(b"\r", b"\n")
+    if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        data = data[:].decode("utf-16", errors="replace").encode()
+    if data[:3] == codecs.BOM_UTF8:
+        data = data[3:]
+    if data.find(b"\r") >= 0:
+        data = data[:].replace(b"\r\n" if data.find(b"\n") >= 0 else b"\r", b"\n")
     return data
 
 
@@ -55,7 +61,14 @@ def decode(data: bytes) -> str:
 
 
 def read_text(path: Path | str) -> str:
-    return decode(as_utf8(read_bytes(path)))
+    return decode(as_utf8(read_content(path))[:])
+
+
+def _mapped(path: Path) -> Content:
+    with path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size < _MAPPED_FROM_BYTES:
+            return file.read()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def _unzstd(data: bytes) -> bytes:

@@ -3,7 +3,7 @@
 import polars as pl
 
 from fallow.formats.fields import Dialect
-from fallow.formats.files import decode
+from fallow.formats.files import Content, decode
 from fallow.formats.header import SURROUNDINGS, Shape
 from fallow.formats.ledger import Ledger
 from fallow.model.notices import MAX_EXAMPLES
@@ -14,7 +14,7 @@ from fallow.slurm.sacct import SAVE_COMMAND
 _USABLE_WHEN_CUT = ("user", "account", "partition", "qos", "name", "state", "cluster", "reservation", "constraints")
 
 
-def split_fixed(data: bytes, start: int, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
+def split_fixed(data: Content, start: int, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
     """The dialect's fields as text, and `line`, for the rows from byte `start` on."""
     numbers, rows = _rows(data[start:].split(b"\n"), shape, ledger)
     columns = {"line": pl.Series(numbers, dtype=pl.Int64)}

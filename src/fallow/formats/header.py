@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from fallow.formats.fields import KNOWN_NAMES, plain
-from fallow.formats.files import decode
+from fallow.formats.files import Content, decode
 from fallow.formats.ledger import Ledger
 from fallow.model.options import ReadOptions
 from fallow.slurm import sacct
@@ -33,7 +33,7 @@ class Shape:
     spans: tuple[tuple[int, int], ...] = ()
 
 
-def find_shape(data: bytes, options: ReadOptions, ledger: Ledger) -> Shape:
+def find_shape(data: Content, options: ReadOptions, ledger: Ledger) -> Shape:
     lines = [decode(line) for line in data[:HEAD_BYTES].split(b"\n")[:HEAD_LINES]]
     known = KNOWN_NAMES | {plain(column) for column in options.mapping.values()}
     shape = _fixed_width(lines, known) or _delimited(lines, known, strict=bool(options.columns))
@@ -77,6 +77,8 @@ def _delimited(lines: list[str], known: frozenset[str], *, strict: bool) -> Shap
     """The line with the most known names. A command that lists them is told apart by the line after it."""
     best: tuple[tuple[bool, int], int, str] | None = None
     for at, line in enumerate(lines):
+        if best and best[0] > (True, 4):
+            break
         between_names = Counter(_ANY_NAME.split(line)[1:-1]).most_common(1)
         guessed = [gap for gap, _ in between_names if gap.strip(' "_') == gap and 0 < len(gap) <= 16]
         following = [later for later in lines[at + 1 : at + 6] if later.strip()][:3]

@@ -1,5 +1,9 @@
 """From a table of text, with a column for each field, to the job table."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import reduce
+from operator import or_
+
 import polars as pl
 
 from fallow.formats.fields import Dialect
@@ -29,13 +33,10 @@ def normalise(table: pl.DataFrame, dialect: Dialect, ledger: Ledger, options: Re
         # Other schedulers' exports may use sacct's column names with ids of their own.
         if is_id.sum() * 2 > len(is_id):
             cells.fault(~is_id, "job_id", "is not a job id")
-    jobs = pl.DataFrame({name: cells.text(name) for name in _TEXT_FIELDS}).hstack(read_resources(cells, dialect))
-    jobs = jobs.with_columns(
-        state=cells.convert("state", lambda text: _state(text, dialect), pl.String(), "a state"),
-        priority=cells.table["priority"].cast(pl.Int64, strict=False) if "priority" in cells else None,
-        cpu_time_s=cells.seconds("cpu_time_s"),
-    )
-    jobs = _with_times(jobs, cells, options)
+    # Parsing resources is mostly Python's work and parsing times mostly Polars', so the two overlap well.
+    with ThreadPoolExecutor(1) as pool:
+        resources = pool.submit(read_resources, cells, dialect)
+        jobs = _with_times(_descriptions(cells, dialect), cells, options).hstack(resources.result())
     jobs = jobs.with_columns(
         job_id=pl.coalesce("job_id", "job_id_raw"),
         node_list=pl.when(pl.col("node_list") != _NOT_PLACED).then("node_list"),
@@ -64,9 +65,9 @@ def _job_rows(table: pl.DataFrame, dialect: Dialect, ledger: Ledger) -> pl.DataF
     ids = [name for name in ("job_id", "job_id_raw") if name in table.columns]
     if ids:
         step = STEP_ID if dialect.from_slurm else rf"{JOB_ID}\.(batch|extern|interactive)"
-        is_step = (
-            table.select(pl.any_horizontal(pl.col(ids).str.contains(rf"^\s*{step}\s*$"))).to_series().fill_null(False)
-        )
+        dotted = [name for name in ids if table[name].str.contains(".", literal=True).any()]
+        marks = (table[name].str.contains(rf"^\s*{step}\s*$").fill_null(False) for name in dotted)
+        is_step = reduce(or_, marks) if dotted else pl.Series([False])
         if is_step.any() and is_step.all():
             raise ledger.error(
                 f"every row is a job step, such as 4.batch, and none is a job. Save jobs with: {SAVE_COMMAND}"
@@ -81,10 +82,26 @@ def _job_rows(table: pl.DataFrame, dialect: Dialect, ledger: Ledger) -> pl.DataF
         table = table.drop_nulls("user")
     elif dialect.from_slurm and "user" not in table.columns:
         ledger.warn("With neither JobID nor User, job steps cannot be told from jobs. Save the log with sacct -X.")
-    text = pl.col([name for name in _TEXT_FIELDS if name in table.columns]).str.strip_chars()
+    names = [name for name in _TEXT_FIELDS if name in table.columns]
+    if names and not dialect.from_fallow:
+        # Trimming copies a column, so it is done only to those that need it. Blanks sort before "!".
+        cell = pl.col(names)
+        untidy = (cell < "!") | cell.str.ends_with(" ") | cell.str.ends_with("\xa0")
+        names = [
+            name for name, needed in table.lazy().select(untidy.any()).collect().row(0, named=True).items() if needed
+        ]
+    text = pl.col(names).str.strip_chars()
     if dialect.from_fallow:
         text = text.str.replace(r"^'([=+\-@])", "$1")
     return table.lazy().with_columns(pl.when(text != "").then(text).name.keep()).collect()
+
+
+def _descriptions(cells: Cells, dialect: Dialect) -> pl.DataFrame:
+    return pl.DataFrame({name: cells.text(name) for name in _TEXT_FIELDS}).with_columns(
+        state=cells.convert("state", lambda text: _state(text, dialect), pl.String(), "a state"),
+        priority=cells.text("priority").str.strip_chars().cast(pl.Int64, strict=False),
+        cpu_time_s=cells.seconds("cpu_time_s"),
+    )
 
 
 def _state(text: str, dialect: Dialect) -> str:

@@ -64,7 +64,7 @@ class Repairer:
             return table
         whole, tails = self._assemble()
         if whole:
-            table = pl.concat([table, self._split(whole).select(table.columns)]).sort("line")
+            table = pl.concat([table, self._split(whole).select(table.columns)])
         return self._append_tails(table, tails) if tails else table
 
     def _assemble(self) -> tuple[list[tuple[int, str]], list[tuple[int, str]]]:
@@ -135,13 +135,14 @@ class Repairer:
         return f"^(?P<row>){delimiter.join(cells)}(?:{delimiter})*?$"
 
     def _append_tails(self, table: pl.DataFrame, tails: list[tuple[int, str]]) -> pl.DataFrame:
-        rows = table["line"].search_sorted(pl.Series([line for line, _ in tails], dtype=pl.Int64)).to_list()
+        order = table["line"].arg_sort()
+        places = table["line"].gather(order).search_sorted(pl.Series([line for line, _ in tails], dtype=pl.Int64))
         added: dict[int, str] = {}
-        for row, (line, text) in zip(rows, tails, strict=True):
-            if row == 0:
+        for place, (line, text) in zip(places, tails, strict=True):
+            if place == 0:
                 self._reject(line, text)
             else:
-                added[row - 1] = f"{added.get(row - 1, '')}\n{text}"
+                added[order[place - 1]] = f"{added.get(order[place - 1], '')}\n{text}"
                 self.ledger.mention(line, "continued the free text of the row above")
         name = next((name for name, at in self.dialect.positions.items() if at == len(self.names) - 1), None)
         if name is None or not added:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import polars as pl
 
 from fallow.formats.files import decode
-from fallow.formats.header import HEAD_BYTES, SURROUNDINGS
+from fallow.formats.header import SURROUNDINGS
 from fallow.formats.ledger import Ledger
 from fallow.formats.normalise import as_history
 from fallow.model.cluster import Cluster
@@ -25,8 +25,8 @@ _POSITIONS = {
 _STATES = {0: "FAILED", 1: "COMPLETED", 2: "PREEMPTED", 3: "COMPLETED", 4: "FAILED", 5: "CANCELLED"}
 
 
-def is_swf(data: bytes) -> bool:
-    head = decode(data[:HEAD_BYTES])
+def is_swf(start: bytes) -> bool:
+    head = decode(start)
     rows = [line for line in head.split("\n") if line.strip() and not line.lstrip().startswith(";")][:20]
     has_header = re.search(r"(?m)^;\s*(Version|Computer|MaxProcs|MaxJobs|UnixStartTime):", head)
     return bool(has_header) or sum(re.match(_ROW, row) is not None for row in rows) * 2 > len(rows)

@@ -7,6 +7,7 @@ import polars as pl
 
 from fallow.formats.delimited import split_delimited
 from fallow.formats.fields import TIME_FIELDS, Dialect, choose_dialect, plain
+from fallow.formats.files import Content
 from fallow.formats.fixed import split_fixed
 from fallow.formats.header import Shape, find_shape
 from fallow.formats.ledger import Ledger
@@ -19,7 +20,7 @@ from fallow.slurm.sacct import SAVE_COMMAND
 _COLOUR_CODE = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 
 
-def read_text_table(data: bytes, source: str, options: ReadOptions) -> History:
+def read_text_table(data: Content, source: str, options: ReadOptions) -> History:
     ledger = Ledger(source)
     if data.find(b"\x1b[", 0, 4096) >= 0:
         data = _COLOUR_CODE.sub(b"", data)
@@ -31,7 +32,7 @@ def read_text_table(data: bytes, source: str, options: ReadOptions) -> History:
     return normalise(_split(data, shape, dialect, ledger), dialect, ledger, options)
 
 
-def _split(data: bytes, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
+def _split(data: Content, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
     start = 0
     for _ in range(shape.first_line - 1):
         start = data.find(b"\n", start) + 1 or len(data)
@@ -58,9 +59,12 @@ def read_frame(frame: pl.DataFrame, ledger: Ledger, options: ReadOptions) -> His
 
 def _job_dialect(names: tuple[str, ...], ledger: Ledger, options: ReadOptions) -> Dialect:
     dialect = choose_dialect(names, options.mapping, ledger.source)
-    if not dialect.positions.keys() & {"state", "run_s", "run_min", "run_h", *TIME_FIELDS}:
+    found = dialect.positions.keys()
+    if not (
+        found & {"run_s", "run_min", "run_h", *TIME_FIELDS} or ("state" in found and found & {"job_id", "job_id_raw"})
+    ):
         raise ledger.error(
-            f"it has no column of job times or states; its columns are {', '.join(names[:30])}. "
+            f"it has no column of job times; its columns are {', '.join(names[:30])}. "
             "If it is a job log, say which is which, as in --map submit=COLUMN --map start=COLUMN --map end=COLUMN. "
             f"Or save one with: {SAVE_COMMAND}"
         )
@@ -70,9 +74,10 @@ def _job_dialect(names: tuple[str, ...], ledger: Ledger, options: ReadOptions) -
 def _without_filler(table: pl.DataFrame, shape: Shape, dialect: Dialect) -> pl.DataFrame:
     """Drop empty rows, and the header where joined files repeat it."""
     name = next(name for name, at in dialect.positions.items() if name not in ("name", "user") and shape.names[at])
-    suspect = table.filter(pl.col(name).is_null() | ~pl.col(name).str.contains("^ ?[0-9]"))
-    if suspect.is_empty():
+    is_suspect = ~((table[name] >= "0") & (table[name] < ":")).fill_null(False)
+    if not is_suspect.any():
         return table
+    suspect = table.filter(is_suspect)
     empty = pl.all_horizontal(pl.col(list(dialect.positions)).str.strip_chars(" \t-").fill_null("") == "")
     repeats = pl.all_horizontal(
         pl.lit(plain(shape.names[at])).str.starts_with(pl.col(name).str.to_lowercase().str.replace_all(r"[\W_]", ""))

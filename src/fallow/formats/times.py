@@ -45,16 +45,26 @@ class _TimeReader:
         self.options = options
         self.zone: ZoneInfo | None = None
         self.lacks_seconds = False
+        # sacct's two spellings, for all columns at once so that the cores share the work.
+        text = pl.col([name for name in TIME_FIELDS if name in cells])
+        self.usual = (
+            cells.table.lazy()
+            .select(
+                text.cast(pl.UInt32, strict=False).cast(pl.Int64).name.suffix(" absolute"),
+                text.str.strptime(pl.Datetime("ms"), _SLURM_FORMAT, strict=False, cache=False)
+                .dt.epoch("s")
+                .name.suffix(" local"),
+            )
+            .collect()
+            .rechunk()
+        )
 
     def read(self, name: str) -> tuple[pl.Series, pl.Series]:
         """The column's earlier and later reading, which differ only in the hour that autumn repeats."""
         if name not in self.cells:
             return self.cells.nothing(pl.Int64()), self.cells.nothing(pl.Int64())
         text = self.cells.text(name)
-        absolute = text.cast(pl.UInt32, strict=False).cast(pl.Int64)
-        local = self.cells.nothing(pl.Int64())
-        if absolute.null_count() > text.null_count():
-            local = _strptime(text, _SLURM_FORMAT)
+        absolute, local = self.usual[f"{name} absolute"], self.usual[f"{name} local"]
         rest = text.is_not_null() & absolute.is_null() & local.is_null()
         if rest.any():
             other = self._other_spellings(text.filter(rest).unique())
@@ -142,11 +152,12 @@ class _TimeReader:
         if self.zone.key in ("UTC", "Etc/UTC"):
             return local, local
         # Zones change on quarter hours, so each quarter is looked up once.
-        quarter = local // 900 * 900
-        quarters = quarter.unique().drop_nulls()
+        quarter = local.clip(-DAY, _YEAR_2106) // 900
+        lowest, highest = quarter.to_frame().select(low=pl.first().min(), high=pl.first().max()).row(0)
+        quarters = pl.int_range(lowest, highest + 1, eager=True) * 900
+        index = (quarter - lowest).cast(pl.UInt32)
         earlier, later = (_shifts(quarters, self.zone, side) for side in ("earliest", "latest"))
-        if earlier.has_nulls():
-            skipped = quarter.is_in(quarters.filter(earlier.is_null()).implode()).fill_null(False)
+        if earlier.has_nulls() and (skipped := earlier.is_null().gather(index).fill_null(False)).any():
             self.cells.ledger.warn(
                 f"{counted(len(skipped.arg_true()), f'{name} time')} fell in the hour that {self.zone.key} skips in "
                 "spring, and moved forward. The log may be in another zone: check --timezone.",
@@ -154,8 +165,8 @@ class _TimeReader:
             )
             before = _shifts(quarters - 3 * HOUR, self.zone, "earliest")
             earlier, later = earlier.fill_null(before), later.fill_null(before)
-        first = local + quarter.replace_strict(quarters, earlier, default=None)
-        return first, first if earlier.equals(later) else local + quarter.replace_strict(quarters, later, default=None)
+        first = local + earlier.gather(index)
+        return first, first if earlier.equals(later) else local + later.gather(index)
 
 
 def _strptime(text: pl.Series, spelling: str) -> pl.Series:

@@ -48,7 +48,7 @@ class Cells:
         """`frame` less the marked rows, which go to the ledger."""
         if not self._faults:
             return frame
-        faults = pl.concat(self._faults).unique("line", keep="first").sort("line")
+        faults = pl.concat(self._faults).group_by("line").min().sort("line")
         self.ledger.reject(faults.head(MAX_EXAMPLES).iter_rows(), faults.height)
         return frame.filter(~self.table["line"].is_in(faults["line"].implode()))
 
@@ -100,7 +100,11 @@ class Cells:
         text = self.table[name]
         whole = text.cast(pl.UInt32, strict=False).cast(pl.Int64)
         bulk = whole * scale
-        if also_in_bulk and bulk.null_count() > text.null_count():
+        if (
+            also_in_bulk
+            and bulk.null_count() > text.null_count()
+            and text.sample(min(500, len(text)), seed=0).n_unique() > 50
+        ):
             bulk = bulk.fill_null(also_in_bulk(text))
         if bulk.null_count() > text.null_count() and not (whole >= 1000).any():
             self._refuse_grouping_points(name, text.filter(bulk.is_null()))

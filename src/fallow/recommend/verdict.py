@@ -26,15 +26,25 @@ Reason = Literal["gain", "contradicted", "too_few_jobs", "no_waiting", "unexplai
 
 
 @dataclass(frozen=True)
+class Gain:
+    """How much shorter the mean wait is, over `replays` pairs of replays."""
+
+    replays: int
+    mean_pct: float
+    least_pct: float
+    most_pct: float
+
+
+@dataclass(frozen=True)
 class Comparison:
     """`scenarios[0]` is the baseline. `best` is set only if `reason` is "gain".
 
-    `change_range_pct` then spans its change in mean wait over the replay itself and the perturbed ones.
+    `gain` is then its change in mean wait over the replay itself and the perturbed ones, since any one may be lucky.
     """
 
     reason: Reason
     best: Scenario | None
-    change_range_pct: tuple[float, float] | None
+    gain: Gain | None
     pooled: bool
     scenarios: tuple[Scenario, ...]
     fit: Fit | None
@@ -64,7 +74,7 @@ def is_harmless(scenario: Scenario) -> bool:
     return (tail or 0) <= MAX_TAIL_RISE_PCT and (users or 0) <= MAX_USER_RISE_PCT
 
 
-def _best(problem: Problem, scenarios: list[Scenario]) -> tuple[Scenario, tuple[float, float]] | None:
+def _best(problem: Problem, scenarios: list[Scenario]) -> tuple[Scenario, Gain] | None:
     candidates = [
         scenario
         for scenario in scenarios
@@ -85,7 +95,7 @@ def _best(problem: Problem, scenarios: list[Scenario]) -> tuple[Scenario, tuple[
     if not steady:
         return None
     best, seen = min(steady, key=lambda pair: sum(pair[1]))
-    return best, (min(seen), max(seen))
+    return best, Gain(len(seen), -sum(seen) / len(seen), -max(seen), -min(seen))
 
 
 def _much_is_unfit(problem: Problem, scope: Scope) -> bool:

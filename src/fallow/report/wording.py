@@ -159,17 +159,17 @@ def _best_change(study: Study) -> Answer:
     if comparison is None:
         return Answer(question, "Unknown", "The log lacks what is needed to try other scheduling policies on it.", None)
     best, baseline = comparison.best, comparison.scenarios[0]
-    if best is None or comparison.change_range_pct is None:
+    if best is None or comparison.gain is None:
         if comparison.reason not in ("no_waiting", "no_clear_gain"):
             return Answer(question, *_NO_GAIN[comparison.reason], None)
         return Answer(question, *_NO_GAIN[comparison.reason], baseline.basis, fit_caveat(comparison))
-    most, least = (round(-value) for value in comparison.change_range_pct)
-    spread = f" ({least}–{most}% over repeated replays)" if least != most else ""
+    gain = comparison.gain
+    least, most = round(gain.least_pct), round(gain.most_pct)
     text = (
-        f"{_actions(baseline.policy, best.policy)}. Replaying the same jobs that way cuts the mean wait from "
-        f"{duration(baseline.stats.mean_wait_s)} to {duration(best.stats.mean_wait_s)}{spread}."
+        f"{_actions(baseline.policy, best.policy)}. In {gain.replays} replays of the same jobs, that cut a mean wait "
+        f"of {duration(baseline.stats.mean_wait_s)} by {f'{least} to {most}' if least != most else least}%."
     )
-    return Answer(question, f"{change(best.mean_wait_change_pct)} wait", text, best.basis, fit_caveat(comparison))
+    return Answer(question, f"{percent(gain.mean_pct)} less waiting", text, best.basis, fit_caveat(comparison))
 
 
 def fit_caveat(comparison: Comparison) -> str | None:
