@@ -1,0 +1,25 @@
+import os
+
+import pytest
+from hypothesis import settings
+from support import FULL
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300 if FULL else 25)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_settings_from_this_machine(tmp_path_factory):
+    empty = tmp_path_factory.mktemp("settings") / "config.toml"
+    empty.touch()
+    os.environ.update(FALLOW_CONFIG=str(empty), TZ="UTC")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """In CI a skip is a failure, unless it is for a missing GPU."""
+    report = yield
+    if report.skipped and os.environ.get("FALLOW_TEST_NO_SKIPS") == "1" and "no GPU" not in str(report.longrepr):
+        report.outcome = "failed"
+        report.longrepr = f"skipped where no test may skip: {report.longrepr}"
+    return report

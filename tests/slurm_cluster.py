@@ -1,0 +1,69 @@
+"""A private, real Slurm for tests."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+TOOL = str(ROOT / "tests/tools/slurm-cluster")
+INSTALL = "apt-get install --no-install-recommends slurmctld slurmd slurmdbd slurm-client munge mariadb-server iproute2"
+
+
+class Slurm:
+    def __init__(self, folder):
+        self.folder = folder
+
+    def __call__(self, *command):
+        done = subprocess.run([TOOL, "run", self.folder, *command], capture_output=True, timeout=60)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def submit(self, name, *options, script="true"):
+        return self("sbatch", "--parsable", "-o", "/dev/null", "-J", name, *options, "--wrap", script).decode().strip()
+
+    def wait_for(self, job_id, states):
+        """Until the accounting database has these states for the job's runs."""
+        deadline = time.monotonic() + 90
+        while (found := self("sacct", "-DXnP", "-oState", "-j", job_id).decode().split()) != states:
+            assert time.monotonic() < deadline, (job_id, found)
+            time.sleep(0.3)
+
+    def clients(self):
+        """A folder of commands that reach this cluster, to put on the PATH."""
+        folder = self.folder / "clients"
+        folder.mkdir(exist_ok=True)
+        for name in ("sacct", "sacctmgr", "scontrol", "squeue"):
+            settings = 'SLURM_TIME_FORMAT="$SLURM_TIME_FORMAT" SLURM_BITSTR_LEN="$SLURM_BITSTR_LEN"'
+            (folder / name).write_text(
+                f'#!/bin/sh\nexec {shlex.join([TOOL, "run", str(self.folder)])} env {settings} {name} "$@"\n'
+            )
+            (folder / name).chmod(0o755)
+        return folder
+
+
+@contextmanager
+def running_slurm(extra=""):
+    if not all(map(shutil.which, ("slurmctld", "slurmd", "slurmdbd", "sacct", "munged", "mariadbd", "ip"))):
+        pytest.skip(f"needs Slurm: {INSTALL}")
+    if os.geteuid() != 0:
+        pytest.skip("starting the test Slurm needs root: sudo make test")
+    # Short, because it holds sockets, and open to the user that Slurm runs as.
+    folder = Path(tempfile.mkdtemp(prefix="slurm-"))
+    folder.chmod(0o755)
+    environment = os.environ | {"EXTRA": extra, "ROOT": os.environ.get("FALLOW_TEST_SLURM_ROOT", "")}
+    try:
+        with tempfile.TemporaryFile() as log:
+            started = subprocess.run([TOOL, "up", folder], env=environment, stdout=log, stderr=log, timeout=240)
+            log.seek(0)
+            assert started.returncode == 0, log.read()
+        yield Slurm(folder)
+    finally:
+        subprocess.run([TOOL, "down", folder], capture_output=True, timeout=180)
+        shutil.rmtree(folder, ignore_errors=True)

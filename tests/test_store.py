@@ -1,0 +1,134 @@
+"""Importing into a store and querying it."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+from support import CAPTURES, HOUR, T0, public, refusal, run, run_json, sacct_row, seeds, write_sacct
+
+LAB = CAPTURES / "slurm-24.11"
+RUNNING = {"State": "RUNNING", "End": "Unknown"}
+PENDING = {"State": "PENDING", "Start": "Unknown", "End": "Unknown", "ElapsedRaw": 0}
+
+
+def add(tmp_path, rows):
+    return run_json("import", write_sacct(tmp_path / "log", rows), "--store", tmp_path / "store")
+
+
+def contents(store):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in store.rglob("*") if path.is_file()}
+
+
+def test_a_store_gives_back_what_went_in_and_a_repeat_changes_nothing(tmp_path):
+    sources = LAB / "sacct-P-ALL.txt", LAB / "sacctmgr-event.txt"
+    assert run_json("import", *sources, "--store", tmp_path)["new"] == 34
+    before = contents(tmp_path)
+    again = run_json("import", *sources, "--store", tmp_path)
+    assert (again["new"], again["updated"], again["total"]) == (0, 0, 34)
+    assert contents(tmp_path) == before
+    assert run_json("jobs", tmp_path) == run_json("jobs", sources[0])
+    assert run_json("sql", "SELECT node, state FROM outages", "--store", tmp_path) == [{"node": "c1", "state": "DOWN"}]
+
+
+def test_the_same_runs_in_other_formats_are_not_added_and_lose_nothing(tmp_path):
+    for form in ("sacct-fixed.txt", "sacct.json", "sacct-P-X-nodup.txt", "sacct-epoch-us.txt", "sacct-fixed.txt"):
+        assert run_json("import", LAB / form, "--store", tmp_path)["total"] == 34
+    facts = [
+        [(job["job_id"], job["name"], job["gpus"]) for job in run_json("jobs", s)]
+        for s in (tmp_path, LAB / "sacct.json")
+    ]
+    assert facts[0] == facts[1]
+
+
+@pytest.mark.parametrize("seed", seeds(3, 40))
+def test_overlapping_snapshots_in_any_order_give_each_run_once_and_finished(seed, tmp_path):
+    rng = random.Random(seed)
+    day = 24 * HOUR
+    jobs = [(number % 40, number * day, rng.randrange(9 * day), rng.randrange(1, 9 * day)) for number in range(60)]
+
+    def snapshot(since, until):
+        for number, submit, wait, length in jobs:
+            if submit <= until and submit + wait + length >= since:
+                live = PENDING if until < submit + wait else RUNNING | {"ElapsedRaw": until - submit - wait}
+                yield sacct_row(number, submit, wait, length, **(live if until < submit + wait + length else {}))
+
+    windows = [(since * day, (since + 20) * day) for since in range(0, 60, 10)] + [(55 * day, 99 * day)]
+    for window in rng.sample(windows, len(windows)):
+        add(tmp_path, list(snapshot(*window)))
+    assert run_json("jobs", tmp_path / "store") == run_json(
+        "jobs", write_sacct(tmp_path / "all", list(snapshot(0, 99 * day)))
+    )
+
+
+def test_a_running_job_is_replaced_by_its_finished_record(tmp_path):
+    add(tmp_path, [sacct_row(1, run=50, **RUNNING)])
+    result = add(tmp_path, [sacct_row(1, run=90, State="FAILED")])
+    assert (result["new"], result["updated"], result["total"]) == (0, 1, 1)
+    assert [(job["state"], job["run_s"]) for job in run_json("jobs", tmp_path / "store")] == [("FAILED", 90)]
+
+
+def test_a_waiting_array_gives_way_to_its_tasks(tmp_path):
+    add(tmp_path, [sacct_row("7_[1-3]", **PENDING)])
+    add(tmp_path, [sacct_row("7_1"), sacct_row("7_[2-3]", **PENDING)])
+    assert {job["job_id"]: job["pending_tasks"] for job in run_json("jobs", tmp_path / "store")} == {
+        "7_1": None,
+        "7_[2-3]": 2,
+    }
+    add(tmp_path, [sacct_row("7_2"), sacct_row("7_3")])
+    assert [job["job_id"] for job in run_json("jobs", tmp_path / "store")] == ["7_1", "7_2", "7_3"]
+
+
+def test_a_record_without_a_submit_time_matches_by_its_start(tmp_path):
+    add(tmp_path, [{"JobID": 1, "Start": T0 + 5, "End": T0 + 5 + HOUR}])
+    assert add(tmp_path, [sacct_row(1, wait=5)])["total"] == 1
+    assert run_json("jobs", tmp_path / "store")[0]["wait_s"] == 5
+
+
+@pytest.mark.parametrize(("name", "count"), [("nrel_eagle_sample.csv", 1000), ("alex_gpu_util_sample.csv", 303)])
+def test_overlapping_parts_of_an_export_whose_rows_share_ids(name, count, tmp_path):
+    header, *rows = public(f"logs/{name}").read_text().splitlines(keepends=True)
+    for part in (rows[: count * 9 // 10], rows[count // 10 :], rows):
+        (tmp_path / "log").write_text("".join([header, *part]))
+        total = run_json("import", tmp_path / "log", "--store", tmp_path / "store")["total"]
+        assert total <= count
+    assert total == count
+
+
+def test_imports_at_the_same_time_lose_nothing(tmp_path):
+    logs = [write_sacct(tmp_path / f"log{nth}", [sacct_row(nth * 100 + n) for n in range(50)]) for nth in range(4)]
+    command = [sys.executable, "-m", "fallow", "import", "--store", tmp_path / "store"]
+    imports = [subprocess.Popen([*command, log]) for log in logs]
+    assert [process.wait(120) for process in imports] == [0] * 4
+    assert len(run_json("jobs", tmp_path / "store")) == 200
+
+
+def test_the_cluster_and_warnings_travel_with_the_store(tmp_path):
+    log = write_sacct(tmp_path / "log", [sacct_row(1), sacct_row(2, Start="soon")])
+    run("import", log, "--store", tmp_path / "store", "--nodes", 3, "--gpus-per-node", 4)
+    result = run_json("simulate", tmp_path / "store")
+    assert result["capacity"] == 12 and "Rejected 1 row" in result["warnings"][0]
+    add(tmp_path, [sacct_row(1), sacct_row(2)])
+    assert run_json("simulate", tmp_path / "store")["warnings"] == []
+
+
+def test_sql_and_the_configured_store(tmp_path, monkeypatch):
+    add(tmp_path, [sacct_row(1, gpus=2, wait=30), sacct_row(2, gpus=4, User="u2"), sacct_row(3, gpus=1, wait=10)])
+    (tmp_path / "config.toml").write_text('store = "store"\n')
+    monkeypatch.setenv("FALLOW_CONFIG", str(tmp_path / "config.toml"))
+    query = "SELECT user, sum(gpus) AS gpus, avg(wait_s) AS wait_s FROM jobs GROUP BY user ORDER BY user"
+    assert run("sql", query, "--format", "csv").stdout == "user,gpus,wait_s\nu1,3,20.0\nu2,4,0.0\n"
+    assert len(run_json("jobs")) == 3
+    assert "The tables are: jobs (job_id," in refusal("sql", "SELECT nothing FROM jobs")
+
+
+def test_what_is_not_this_store_is_left_alone(tmp_path):
+    log = write_sacct(tmp_path / "log", [sacct_row(1)])
+    assert "not a Fallow store" in refusal("import", log, "--store", tmp_path)
+    assert list(tmp_path.iterdir()) == [log]
+    add(tmp_path, [sacct_row(1)])
+    (tmp_path / "store/jobs/2026-01.parquet").write_bytes(b"damaged")
+    assert "2026-01.parquet" in refusal("import", log, "--store", tmp_path / "store")
+    (tmp_path / "store/fallow-store.json").write_text('{"format_version": 2}')
+    assert "format version 2" in refusal("jobs", tmp_path / "store")
+    assert "format version 2" in refusal("import", log, "--store", tmp_path / "store")
