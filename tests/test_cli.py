@@ -38,6 +38,22 @@ def test_output_has_the_agreed_fields():
     assert set(fields.split()) <= set(run("simulate", LOG, "--format", "csv").stdout.split("\n")[0].split(","))
 
 
+def test_the_reports_json_is_as_documented(tmp_path):
+    def names(value):
+        if isinstance(value, dict):
+            yield from value
+        for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+            yield from names(item)
+
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/output.md").read_text()))
+    printed = set(names([run_json("demo", "--out", tmp_path / "d.html"), run_json("simulate", LOG)]))
+    assert printed - documented == set()
+
+
+def test_a_lone_name_is_one_name():
+    assert fallow.read_jobs(LOG, where=fallow.Filter(accounts="ml"), states="COMPLETED", sort="run_s").height == 1
+
+
 def test_every_export_loads():
     assert all(callable(getattr(fallow, name)) for name in fallow.__all__)
 
@@ -110,7 +126,7 @@ def test_long_work_reports_progress(tmp_path):
     log = write_sacct(tmp_path / "log", [sacct_row(n, submit=n * 7) for n in range(6000)])
     seen = []
     with listening(lambda task, fraction: seen.append((task, fraction))):
-        fallow.simulate(log)
+        fallow.simulate_policy(log)
     assert seen[0][0].startswith("Reading") and any(task == "Replaying easy" and 0 < done < 1 for task, done in seen)
 
 

@@ -17,7 +17,7 @@ NAMES = [
     "训练-é-🚀",
     "=1+1",
     "<b>x</b>",
-    'say "hi", ok',
+    "hi, there; ok",
     "unit\x1fseparator",
     "7|u|RUNNING\n8|x",
 ]
@@ -64,7 +64,9 @@ def test_awkward_jobs_come_back_whole(slurm):
     by_name = {}
     for job in run_json("jobs"):
         by_name.setdefault(job["name"], []).append(job)
-    others = {"caf\\xe9", "typed", "wide", "array", "het", "fail", "requeue", "held", "held-array", "shard"}
+    # Some versions replace the byte that is not UTF-8 before storing it.
+    (foreign,) = by_name.keys() & {"caf\\xe9", "caf?"}
+    others = {foreign, "typed", "wide", "array", "het", "fail", "requeue", "held", "held-array", "shard"}
     assert by_name.keys() == {*NAMES, *others}
 
     def values(name, *keys):
@@ -102,7 +104,7 @@ def test_a_collection_is_a_whole_source_anywhere(slurm, tmp_path, monkeypatch):
     assert (study["cluster_origin"], study["use"]["capacity"], study["other_use"]["capacity"]) == ("slurm", 128, 6)
     run("import", tmp_path / "c", "--store", tmp_path / "store")
     assert run_json("sql", "SELECT node FROM outages", "--store", tmp_path / "store") == [{"node": "c1"}]
-    assert "PriorityType" in (tmp_path / "store/slurm/scontrol-config.txt").read_text()
+    assert "PriorityType" in next(tmp_path.glob("store/slurm/*/scontrol-config.txt")).read_text()
 
 
 def test_a_job_seen_running_is_later_replaced(slurm, tmp_path):

@@ -5,6 +5,8 @@ import random
 import pytest
 from support import CAPTURES, FULL, HOUR, T0, public, refusal, run, run_json, sacct_row, seeds, write_sacct
 
+import fallow
+
 ONE_NODE = ("--nodes", 1, "--gpus-per-node", 4)
 AAIC = ("--nodes", 40, "--gpus-per-node", 8)
 
@@ -41,8 +43,8 @@ def test_a_small_log_by_hand(report):
     assert by(waits["by_size"], "largest", "waiting_pct") == {1: 0, 2: 100, 3: 0}
     assert by(waits["by_partition"], "name", "mean_wait_s") == {"gpu": 0, "long": HOUR}
     assert limits["misjudged_pct"] == limits["timed_out_pct"] == pytest.approx(100 / 3)
-    assert [nth for nth, share in enumerate(limits["tenths_pct"]) if share] == [1, 6]
-    assert by(study["outcomes"], "outcome", "hours") == {"timed_out": 6, "completed": 4, "failed": 1}
+    assert [nth for nth, share in enumerate(limits["by_tenth_of_limit_pct"]) if share] == [1, 6]
+    assert by(study["by_outcome"], "outcome", "hours") == {"timed_out": 6, "completed": 4, "failed": 1}
     assert by(study["by_user"], "name", "hours") == {"u1": 6, "u2": 5}
     assert by(study["by_account"], "name", "hours") == {"a1": 10, "a2": 1}
     assert (study["comparison"]["reason"], study["comparison"]["fit"]["grade"], study["warnings"]) == (
@@ -81,6 +83,96 @@ def test_one_old_job_does_not_make_the_cluster_look_empty(report):
     assert study["use"]["outside_period_hours"] == pytest.approx(5004)
 
 
+def full_days(first_day, days=10):
+    """A job on all 4 GPUs every hour."""
+    return [sacct_row(hour, submit=hour * HOUR, gpus=4) for hour in range(first_day * 24, (first_day + days) * 24)]
+
+
+def test_time_that_the_log_lacks_is_not_idle_time(report, tmp_path):
+    early, late = write_sacct(tmp_path / "early", full_days(0)), write_sacct(tmp_path / "late", full_days(15))
+    run("import", early, late, "--store", tmp_path / "store")
+    for study in (
+        report(early, late, *ONE_NODE),
+        report(tmp_path / "store", *ONE_NODE),
+        report(full_days(0) + full_days(60), *ONE_NODE),
+    ):
+        assert study["use"]["used_pct"] == pytest.approx(100) and len(study["covers"]) == 2 and warned(study, "to lack")
+        assert sum(row["hours"] for row in study["by_user"]) == pytest.approx(study["use"]["used_hours"])
+    assert report([sacct_row(0, submit=-2000 * HOUR), *full_days(1)], *ONE_NODE)["use"]["used_pct"] == pytest.approx(
+        100
+    )
+    assert report(early, write_sacct(tmp_path / "next", full_days(10)), *ONE_NODE)["warnings"] == []
+
+
+def test_a_running_job_without_elapsed_is_in_use_not_waiting(report):
+    rows = [sacct_row(1, gpus=3, State="RUNNING", End="Unknown"), sacct_row(2, submit=9 * HOUR)]
+    use = report([{name: value for name, value in row.items() if name != "ElapsedRaw"} for row in rows], *ONE_NODE)[
+        "use"
+    ]
+    assert (use["used_hours"], use["idle_wanted_hours"]) == (31, 0)
+
+
+def test_waiting_jobs_count_unless_they_can_never_fit(report, tmp_path):
+    waiting = {"State": "PENDING", "Start": "Unknown", "End": "Unknown", "ElapsedRaw": 0}
+    study = report([*FOUR_HOURS, sacct_row(4, gpus=5, **waiting)], *ONE_NODE)
+    assert study["use"]["idle_wanted_hours"] == 1 and warned(study, "can never fit")
+    study = report([*FOUR_HOURS, sacct_row(4, gpus=4, **waiting)], *ONE_NODE)
+    assert (study["use"]["idle_wanted_hours"], study["waits"]["still_waiting_mean_s"]) == (5, 4 * HOUR)
+    assert "leaves out 1 more job still waiting" in (tmp_path / "r.html").read_text()
+
+
+def test_suspension_is_not_taken_for_overload(report):
+    rows = [sacct_row(1, gpus=4, run=10 * HOUR, ElapsedRaw=HOUR), sacct_row(2, submit=60, gpus=4, run=9 * HOUR)]
+    study = report(rows, *ONE_NODE)
+    assert study["use"]["used_pct"] == 100 and study["warnings"] == []
+
+
+def test_a_log_without_a_time_out_state(report, tmp_path):
+    rows = [(1, 3590, "FAILED"), (2, 3590, "COMPLETED"), (3, 100, "FAILED"), (4, 3600, "")]
+    lines = [f"{number},{T0},{T0},{length},3600,{state},1" for number, length, state in rows]
+    (tmp_path / "log").write_text("\n".join(["job_id,submit_time,start_time,run_s,time_limit_s,state,gpus", *lines]))
+    assert by(report(tmp_path / "log")["by_outcome"], "outcome", "jobs") == {
+        "timed_out": 2,
+        "completed": 1,
+        "failed": 1,
+    }
+
+
+def test_a_guessed_node_size_is_never_called_measured(report):
+    study = report([sacct_row(n, NodeList="g1") for n in range(6)], "--nodes", 2)
+    assert (study["cluster_origin"], study["use"]["capacity"]) == ("inferred", 12)
+
+
+def test_described_nodes_that_never_ran_a_job_are_warned_of(report, tmp_path):
+    (tmp_path / "nodes").write_text("NodeName=g1,cloud[1-9] CPUs=8 Gres=gpu:4\n")
+    rows = [row | {"NodeList": "g1"} for row in full_days(0)]
+    assert warned(report(rows, "--cluster", tmp_path / "nodes"), "90% of the GPUs are on nodes that ran no job")
+
+
+def test_less_hardware_never_takes_a_partitions_last_node(report, tmp_path):
+    nodes = "".join(f"NodeName=n{nth} CPUs=8 Gres=gpu:4 Partitions=p{nth}\n" for nth in range(10))
+    (tmp_path / "nodes").write_text(nodes)
+    comparison = report([sacct_row(n, gpus=4, Partition="p5") for n in range(5)], "--cluster", tmp_path / "nodes")[
+        "comparison"
+    ]
+    assert [s["name"] for s in comparison["scenarios"] if s["kind"] == "capacity"] == ["capacity +10%"]
+
+
+def test_the_csv_has_the_same_columns_with_or_without_replays(tmp_path):
+    logs = write_sacct(tmp_path / "log", FOUR_HOURS), CAPTURES / "slurm-24.11/sacct-default.txt"
+    with_replays, without = (run("report", log, "--out", tmp_path / "r.html", "--format", "csv").stdout for log in logs)
+    assert with_replays.startswith(without) and with_replays.count("\n") > 5
+
+
+def test_any_baseline_can_be_worded(tmp_path):
+    (tmp_path / "log").write_text(
+        run("jobs", public("logs/KTH-SP2-filtered.swf.gz"), "--limit", 6000, "--format", "csv").stdout
+    )
+    study = fallow.study_cluster(tmp_path / "log", baseline=fallow.Policy(order="smallest-first", ageing_s=1))
+    fallow.write_report(study, tmp_path / "r.html")
+    assert study.comparison.best and "et small, short jobs go ahead" in (tmp_path / "r.html").read_text()
+
+
 def test_other_users_still_compete_when_one_is_chosen(tmp_path):
     log = write_sacct(tmp_path / "log", FOUR_HOURS)
     result = run_json("simulate", log, *ONE_NODE, "--user", "u2")
@@ -108,6 +200,8 @@ def test_an_idle_cluster_gets_no_ranking(report):
     )
     held_back = [sacct_row(n, submit=n * HOUR, wait=HOUR) for n in range(300)]
     assert report(held_back, *ONE_NODE)["comparison"]["reason"] == "unexplained_waits"
+    undated = [{"JobID": n, "Submit": T0 + n * HOUR, "ElapsedRaw": 60, "AllocTRES": "gres/gpu=1"} for n in range(300)]
+    assert report(undated, *ONE_NODE)["comparison"]["reason"] == "unknown_waits"
 
 
 def test_a_runaway_record_counts_only_to_its_limit(report):
@@ -121,7 +215,7 @@ def test_the_cluster_is_inferred_from_node_lists_and_labelled(report):
     rows = [sacct_row(n, gpus=2, NodeList=node) for n, node in enumerate(["g1", "g1", "g2"])]
     study = report([*rows, sacct_row(9, submit=HOUR, gpus=6, nodes=2, NodeList="g[2-3]")])
     assert (study["cluster_origin"], study["use"]["capacity"]) == ("inferred", 4 + 3 + 3)
-    assert warned(study, "inferred") and study["comparison"]["scenarios"][0]["basis"] == "assumed"
+    assert warned(study, "inferred") and study["comparison"]["baseline"]["basis"] == "assumed"
 
 
 @pytest.mark.parametrize(
@@ -170,15 +264,18 @@ def test_the_demo_is_seeded_sized_and_labelled(tmp_path):
     assert "This data is generated" in page and 'class="tag measured"' not in page
 
 
-def test_aaic_q4_gets_advice_that_simulate_confirms(report):
+def test_aaic_q4_gets_advice_that_simulate_confirms(report, tmp_path):
     log = public("logs/aaicwl-2018Q4.csv.gz")
     study = report(log, *AAIC)
     comparison = study["comparison"]
-    best, baseline, gain = comparison["best"], comparison["scenarios"][0], comparison["gain"]
+    baseline, gain = comparison["baseline"], comparison["best"]
+    best = next(scenario for scenario in comparison["scenarios"] if scenario["name"] == gain["name"])
     assert study["waits"]["overall"]["mean_wait_s"] == pytest.approx(4405, abs=1)
-    assert (
-        best["policy"]["order"] == "smallest-first" and 5 <= gain["least_pct"] <= gain["mean_pct"] <= gain["most_pct"]
-    )
+    most, least = gain["mean_wait_change_range_pct"]
+    assert best["policy"]["order"] == "smallest-first" and most <= gain["mean_wait_change_pct"] <= least <= -5
+    # A day of ageing gains more on the mean, but only for the user with most of the jobs.
+    assert min(result["mean_wait_change_pct"] for result in comparison["repeated"]) < gain["mean_wait_change_pct"]
+    assert gain["mean_user_wait_change_pct"] <= 5 and "the wait per user grows" in (tmp_path / "r.html").read_text()
     options = ["--order", "smallest-first", "--ageing", f"{best['policy']['ageing_s']}s"]
     assert run_json("simulate", log, *AAIC, *options)["mean_wait_s"] == best["mean_wait_s"] < baseline["mean_wait_s"]
     assert [s["capacity"] for s in comparison["scenarios"] if s["kind"] == "capacity"] == [352, 288]
@@ -200,10 +297,11 @@ SLOW_LOGS = {
 @pytest.mark.parametrize(("name", "count"), (QUICK_LOGS | SLOW_LOGS if FULL else QUICK_LOGS).items())
 def test_public_logs_give_a_page_unaided(name, count, report):
     study = report(public(f"logs/{name}"))
-    assert study["jobs"] == study["comparison"]["scenarios"][0]["jobs"] == count
+    assert study["jobs"] == study["comparison"]["baseline"]["jobs"] == count
     assert 0 < study["use"]["used_pct"] < 100
 
 
-def test_a_simulators_log_is_never_called_measured(report, tmp_path):
-    assert report(public("logs/CTC-SP2.easy.swf.gz"))["traits"] == ["simulated_waits"]
+@pytest.mark.parametrize("name", ["CTC-SP2.easy.swf.gz", "philly.csv.gz"][: 2 if FULL else 1])
+def test_a_simulators_log_is_never_called_measured(name, report, tmp_path):
+    assert report(public(f"logs/{name}"))["traits"] == ["simulated_waits"]
     assert 'class="tag measured"' not in (tmp_path / "r.html").read_text()

@@ -1,11 +1,19 @@
 """Importing into a store and querying it."""
 
+import itertools
 import random
 import subprocess
 import sys
+from datetime import UTC, datetime
 
+import polars as pl
 import pytest
-from support import CAPTURES, HOUR, T0, public, refusal, run, run_json, sacct_row, seeds, write_sacct
+from support import CAPTURES, FULL, HOUR, T0, public, refusal, run, run_json, sacct_row, seeds, write_sacct
+
+from fallow.api.inputs import read_history
+from fallow.formats.clusters import read_cluster
+from fallow.formats.collection import JOBS, NODES, Manifest, write_collection
+from fallow.model.options import Filter
 
 LAB = CAPTURES / "slurm-24.11"
 RUNNING = {"State": "RUNNING", "End": "Unknown"}
@@ -79,6 +87,63 @@ def test_a_waiting_array_gives_way_to_its_tasks(tmp_path):
     assert [job["job_id"] for job in run_json("jobs", tmp_path / "store")] == ["7_1", "7_2", "7_3"]
 
 
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4)))[:: 1 if FULL else 5])
+@pytest.mark.parametrize("job_id", ["7", ""])
+def test_an_exports_rerun_is_another_run_whatever_the_order_of_files(job_id, order, tmp_path):
+    first, second = f"PREEMPTED,{T0 + 5},{T0 + 50}", f"COMPLETED,{T0 + 200},{T0 + 300}"
+    files = [["PENDING,,"], [first, f"RUNNING,{T0 + 200},"], [first], [second]]
+    for nth in order:
+        rows = "".join(f"{job_id},u,{T0},{row}\n" for row in files[nth])
+        (tmp_path / "log").write_text(f"job_id,user,submit_time,state,start_time,end_time\n{rows}")
+        run("import", tmp_path / "log", "--store", tmp_path / "store")
+    assert [job["state"] for job in run_json("jobs", tmp_path / "store")] == ["PREEMPTED", "COMPLETED"]
+
+
+def test_the_same_runs_in_the_wrong_zone_are_refused(tmp_path):
+    run("import", LAB / "sacct-epoch-us.txt", "--store", tmp_path)
+    assert "--timezone" in refusal("import", LAB / "sacct-P.txt", "--timezone", "Asia/Kolkata", "--store", tmp_path)
+    assert len(run_json("jobs", tmp_path)) == 34
+    assert "count twice" in run("jobs", tmp_path, LAB / "sacct-P.txt", "--timezone", "Europe/Oslo").stderr
+
+
+def collection(path, day, gpus):
+    moment = datetime.fromtimestamp(T0 + day * 24 * HOUR, UTC)
+    files = {JOBS: write_sacct(path, [sacct_row(1)]).read_bytes(), NODES: b"NodeName=g1 CPUs=8 Gres=gpu:%d" % gpus}
+    with path.open("wb") as stream:
+        write_collection(stream, Manifest(moment, datetime.fromtimestamp(T0, UTC), moment, ()), files)
+    return path
+
+
+def test_the_newest_collection_describes_the_cluster_and_the_period_is_kept(tmp_path):
+    new, old = collection(tmp_path / "new", 2, gpus=8), collection(tmp_path / "old", 1, gpus=4)
+    for source in (new, old):
+        run("import", source, "--store", tmp_path / "store")
+    for sources in ([tmp_path / "store"], [new, old]):
+        result = run_json("simulate", *sources)
+        assert (result["capacity"], result["used_pct"]) == (8, pytest.approx(100 / 8 / 48))
+    assert len(list(tmp_path.glob("store/slurm/*/scontrol-nodes.txt"))) == 2
+
+
+def test_columns_from_a_newer_release_are_never_dropped(tmp_path):
+    add(tmp_path, [sacct_row(1)])
+    month = tmp_path / "store/jobs/2026-01.parquet"
+    pl.read_parquet(month.read_bytes()).with_columns(nice=5).drop("qos").write_parquet(month)
+    assert len(run_json("jobs", tmp_path / "store")) == 1
+    assert "newer Fallow (nice)" in refusal("import", tmp_path / "log", "--store", tmp_path / "store")
+
+
+@pytest.mark.parametrize("name", ["store", "collection.zip"])
+def test_format_version_1_opens_whole(name):
+    history = read_history(CAPTURES / "format-1" / name, None, Filter(), None)
+    assert history.jobs.sort("job_id", "submit").equals(
+        read_history(LAB / "sacct-P.txt", None, Filter(), None).jobs.sort("job_id", "submit")
+    )
+    assert history.cluster.nodes == read_cluster(LAB / "scontrol-nodes.txt").nodes
+    assert (history.outages.height, history.covers) == (1, ((1_798_197_900, 1_798_198_061),))
+    assert [notice.text for notice in history.notices if notice.level == "warning"] == ["An example of a warning."]
+    assert "PriorityType" in history.snapshots["20261225T112741Z"]["scontrol-config.txt"]
+
+
 def test_a_record_without_a_submit_time_matches_by_its_start(tmp_path):
     add(tmp_path, [{"JobID": 1, "Start": T0 + 5, "End": T0 + 5 + HOUR}])
     assert add(tmp_path, [sacct_row(1, wait=5)])["total"] == 1
@@ -118,6 +183,8 @@ def test_sql_and_the_configured_store(tmp_path, monkeypatch):
     monkeypatch.setenv("FALLOW_CONFIG", str(tmp_path / "config.toml"))
     query = "SELECT user, sum(gpus) AS gpus, avg(wait_s) AS wait_s FROM jobs GROUP BY user ORDER BY user"
     assert run("sql", query, "--format", "csv").stdout == "user,gpus,wait_s\nu1,3,20.0\nu2,4,0.0\n"
+    query = "SELECT cluster, CASE WHEN end > start THEN 'the end' END AS word FROM jobs WHERE user = 'u2'"
+    assert run_json("sql", query) == [{"cluster": None, "word": "the end"}]
     assert len(run_json("jobs")) == 3
     assert "The tables are: jobs (job_id," in refusal("sql", "SELECT nothing FROM jobs")
 

@@ -4,39 +4,50 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from fallow.api.collect import collect as collect
-    from fallow.api.jobs import jobs as jobs
-    from fallow.api.report import demo_study as demo_study
-    from fallow.api.report import study as study
+    from fallow.api.collect import Collected as Collected
+    from fallow.api.collect import collect_history as collect_history
+    from fallow.api.jobs import read_jobs as read_jobs
+    from fallow.api.report import study_cluster as study_cluster
+    from fallow.api.report import study_demo as study_demo
     from fallow.api.report import write_report as write_report
-    from fallow.api.simulate import simulate as simulate
+    from fallow.api.simulate import Simulation as Simulation
+    from fallow.api.simulate import simulate_policy as simulate_policy
+    from fallow.api.store import Imported as Imported
     from fallow.api.store import import_history as import_history
-    from fallow.api.store import sql as sql
+    from fallow.api.store import query_store as query_store
     from fallow.model.errors import FallowError as FallowError
     from fallow.model.errors import InputError as InputError
+    from fallow.model.notices import Notice as Notice
     from fallow.model.options import ClusterOptions as ClusterOptions
     from fallow.model.options import Filter as Filter
     from fallow.model.options import ReadOptions as ReadOptions
+    from fallow.recommend.study import Study as Study
     from fallow.replay.policies import Policy as Policy
 
 __version__ = "0.1.0"
 
 # Exports load on first use, so that `fallow --help` and the node daemon need neither Polars nor NumPy.
+# Functions are named verb_noun, so that none is hidden by a package named for its command.
 _HOMES = {
-    "ClusterOptions": "model.options",
-    "FallowError": "model.errors",
-    "Filter": "model.options",
-    "InputError": "model.errors",
-    "Policy": "replay.policies",
-    "ReadOptions": "model.options",
-    "collect": "api.collect",
-    "demo_study": "api.report",
-    "import_history": "api.store",
-    "jobs": "api.jobs",
-    "simulate": "api.simulate",
-    "sql": "api.store",
-    "study": "api.report",
+    "Collected": "api.collect",
+    "collect_history": "api.collect",
+    "read_jobs": "api.jobs",
+    "study_cluster": "api.report",
+    "study_demo": "api.report",
     "write_report": "api.report",
+    "Simulation": "api.simulate",
+    "simulate_policy": "api.simulate",
+    "Imported": "api.store",
+    "import_history": "api.store",
+    "query_store": "api.store",
+    "FallowError": "model.errors",
+    "InputError": "model.errors",
+    "Notice": "model.notices",
+    "ClusterOptions": "model.options",
+    "Filter": "model.options",
+    "ReadOptions": "model.options",
+    "Study": "recommend.study",
+    "Policy": "replay.policies",
 }
 __all__ = list(_HOMES)
 

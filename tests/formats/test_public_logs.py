@@ -22,7 +22,7 @@ def raw_rows(path):
 
 
 def read(path):
-    return fallow.jobs(path, on_notice=lambda _: None)
+    return fallow.read_jobs(path, on_notice=lambda _: None)
 
 
 def test_aaic():

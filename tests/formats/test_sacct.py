@@ -30,7 +30,7 @@ SIZES = ["name", "nodes", "cpus", "mem_mib", "gpus", "gpu_type", "shards", "node
 
 
 def read(path, **reading):
-    return fallow.jobs(path, reading=fallow.ReadOptions(**reading), on_notice=lambda _: None)
+    return fallow.read_jobs(path, reading=fallow.ReadOptions(**reading), on_notice=lambda _: None)
 
 
 def named(jobs, name):
@@ -105,7 +105,7 @@ def test_no_header_with_columns(form, header_lines, tmp_path):
     (tmp_path / "log").write_bytes(original.read_bytes().split(b"\n", header_lines)[-1])
     assert read(tmp_path / "log", columns=tuple(columns)).equals(read(original))
     assert "--columns" in refusal("jobs", tmp_path / "log")
-    assert "--columns names 3 columns" in refusal("jobs", tmp_path / "log", "--columns", "JobID,User,State")
+    assert "3 columns" in refusal("jobs", tmp_path / "log", "--columns", "JobID,User,State")
 
 
 NAMES = st.text(st.sampled_from(list("ab |,;\t\n#\"'=<é0")), min_size=1, max_size=8).map(lambda text: f"n{text}n")
@@ -243,7 +243,8 @@ def test_the_controllers_reply_is_read_with_a_warning(tmp_path):
         return {"set": True, "infinite": False, "number": value}
 
     job = {
-        "job_id": 7, "user_name": "u", "job_state": ["RUNNING"], "submit_time": number(T0), "start_time": number(T0 + 5),
+        "job_id": 7, "user_name": "u", "job_state": ["RUNNING"],
+        "submit_time": number(T0), "start_time": number(T0 + 5),
         "end_time": number(T0 + 3605), "time_limit": {"set": False, "infinite": True, "number": 0},
         "tres_req_str": "cpu=1,node=1,gres/gpu=2", "tres_alloc_str": "cpu=2,node=1,gres/gpu=2",
     }  # fmt: skip

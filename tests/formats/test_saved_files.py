@@ -224,9 +224,14 @@ def test_rejected_rows_are_counted_with_lines_and_reasons(tmp_path):
         (CSV.replace(",café", ',"café'), "line 2: a quote opens"),
         ("JobID|Submit\n1|never\n", "none of its 1 row"),
         ('{"jobs": [], "errors": [{"description": "Access denied"}]}', "Access denied"),
+        (CSV + CSV.replace("user,state", "state,user"), "line 5: here the header changes"),
         ("NodeName=g1 CPUs=4\n", "--cluster"),
     ],
     ids=lambda value: value[:12] if isinstance(value, str) else "bytes",
 )
 def test_what_cannot_be_read_is_refused_with_the_cause(content, cause, tmp_path):
     assert cause in refusal("jobs", saved(tmp_path, content))
+
+
+def test_a_duration_with_one_colon_is_flagged(tmp_path):
+    assert "minutes:seconds" in run("jobs", saved(tmp_path, f"id,submit,elapsed\n1,{T0},1:30\n")).stderr

@@ -1,4 +1,4 @@
-"""Every policy on nodes, in the plainest Python: recomputes everything at each event and shares no code with the engine."""
+"""Every policy on nodes, in plain Python that recomputes everything at each event and shares no engine code."""
 
 from dataclasses import dataclass, field
 

@@ -11,6 +11,7 @@ import pytest
 from support import seeds
 
 from fallow.model.cluster import Cluster, Node
+from fallow.model.errors import InputError
 from fallow.model.jobs import TIME, conform
 from fallow.replay import policies
 from fallow.replay.engine.orders import QueueOrder
@@ -249,3 +250,8 @@ def test_shards_and_whole_gpus_draw_on_the_same_cards():
     cluster = Cluster("file", (Node("a", gres={"v100": 2}, shards=8),))
     rows = [job(0, 100, nodes=1, gpus=gpus, shards=shards) for gpus, shards in ((1, 0), (0, 3), (0, 1), (0, 1))]
     assert starts(rows, cluster, Policy()) == [0, 0, 0, 100]
+
+
+def test_times_beyond_the_engines_range_are_refused():
+    with pytest.raises(InputError, match="1,000 years"):
+        starts([job(0, 2 * 10**9, cpus=1)] * 60, ONE_CPU, Policy())

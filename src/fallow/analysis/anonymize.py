@@ -5,6 +5,7 @@ from dataclasses import replace
 import polars as pl
 
 from fallow.model.notices import Notice
+from fallow.model.options import Filter
 from fallow.model.scope import Scope
 
 
@@ -35,3 +36,13 @@ def anonymized(scope: Scope) -> Scope:
 
 def without_names(notice: Notice) -> Notice:
     return Notice(notice.level, notice.text)
+
+
+def filter_without_names(where: Filter, anonymous: Scope) -> Filter:
+    """The same choice of jobs, by their new names."""
+    chosen = anonymous.jobs.filter("selected")
+    users, accounts, partitions = (
+        tuple(chosen[column].drop_nulls().unique().sort()) if names else ()
+        for column, names in (("user", where.users), ("account", where.accounts), ("partition", where.partitions))
+    )
+    return Filter(where.since, where.until, users, accounts, partitions)

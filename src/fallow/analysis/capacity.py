@@ -6,14 +6,18 @@ import numpy as np
 import polars as pl
 
 from fallow.model.cluster import RESOURCE_NOUNS, Resource
-from fallow.model.jobs import ARRIVAL, BEGAN, STOPPED, has
-from fallow.model.notices import Notice
+from fallow.model.coverage import ENOUGH_JOBS
+from fallow.model.jobs import ARRIVAL, BEGAN, STOPPED, SUSPENDED, has
+from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.scope import Scope, size_in
-from fallow.model.steps import Steps, common_steps
+from fallow.model.steps import Steps, Stretches
 from fallow.model.units import DAY, HOUR, MINUTE, format_duration
+from fallow.slurm.hostlist import expand_hosts
 
 # Past this share of the time over capacity, a replay piles up a queue that never existed.
 _RUINOUS_SHARE = 0.05
+_BRIEF_SHARE = 0.01
+_UNUSED_SHARE = 0.2
 _SUSTAINED_S = 14 * DAY
 
 
@@ -26,38 +30,60 @@ class CapacityCheck:
 
 
 def check_capacity(scope: Scope) -> CapacityCheck:
-    warnings = []
+    warnings = _unused_nodes(scope)
     contradicted = False
+    # When a job was suspended is not on record, so it cannot be told what ran beside it.
+    jobs = scope.jobs.filter(~SUSPENDED)
     resources: set[Resource] = {scope.resource, "gpus", "cpus"}
     for resource in sorted(resources, key=lambda name: (name != scope.resource, name)):
         capacity = scope.cluster.total(resource) if scope.cluster else None
-        if not (capacity and scope.period and has(scope.jobs, resource)):
+        if not (capacity and scope.period and has(jobs, resource)):
             continue
         size, noun = size_in(resource, scope.cluster), RESOURCE_NOUNS[resource]
-        span = scope.period[1] - scope.period[0]
-        lengths, (used,) = common_steps(*scope.period, Steps.of(scope.jobs, BEGAN, STOPPED, size))
-        over_s = float(lengths[used > capacity].sum())
+        held = Steps.of(jobs, BEGAN, STOPPED, size)
+        demand = Steps.of(jobs, ARRIVAL, ARRIVAL + pl.col("run_s"), size)
+        time = Stretches.of(scope.covers, held, demand)
+        used = time.levels(held) * (time.lengths > 0)
+        over_s, span_s = float(time.lengths[used > capacity].sum()), float(time.lengths.sum())
         inferred = scope.cluster is not None and scope.cluster.origin == "inferred"
-        ruinous = over_s > _RUINOUS_SHARE * span
+        ruinous = over_s > _RUINOUS_SHARE * span_s
         if ruinous or (over_s >= MINUTE and not inferred):
             extent = (
-                f"{over_s / HOUR:,.0f} of {span / HOUR:,.0f} hours" if over_s >= 2 * HOUR else format_duration(over_s)
+                f"{over_s / HOUR:,.0f} of {span_s / HOUR:,.0f} hours" if over_s >= 2 * HOUR else format_duration(over_s)
             )
-            effect = "Replays on this size are no guide" if ruinous else "Replayed waits may be too long"
+            effect = "Replays on this size are no guide: check it" if ruinous else "Check that size"
+            if over_s < _BRIEF_SHARE * span_s:
+                effect = "So brief an excess may be a fault in the log"
             text = f"The log shows more {noun}s in use than the cluster's {capacity:,} for {extent}"
-            warnings.append(Notice("warning", f"{text} (peak {used.max():,.0f}). {effect}: check the cluster's size."))
-        demand = Steps.of(scope.jobs, ARRIVAL, ARRIVAL + pl.col("run_s"), size)
-        overall, worst = demand.mean(*scope.period), _worst_stretch(demand, *scope.period)
-        if max(overall, worst) > capacity:
-            when, level = (
-                ("over the whole period", overall) if overall > capacity else ("over the busiest 14 days", worst)
+            warnings.append(Notice("warning", f"{text} (peak {used.max():,.0f}). {effect}."))
+        overall, worst = time.mean(time.levels(demand)), _worst_stretch(demand, *scope.period)
+        if round(max(overall, worst) / capacity, 2) > 1:
+            when, level = ("the whole period", overall) if overall > capacity else ("the busiest 14 days", worst)
+            text = f"Demand is above capacity: over {when}, jobs asked for {level / capacity:.0%} of the"
+            warnings.append(
+                Notice("warning", f"{text} {capacity:,} {noun}s. No scheduler can then keep the queue short.")
             )
-            text = (
-                f"Demand is above capacity: {when}, jobs asked for {level / capacity:.0%} of the {capacity:,} {noun}s."
-            )
-            warnings.append(Notice("warning", f"{text} The queue must then grow, whatever the scheduler does."))
         contradicted |= ruinous
     return CapacityCheck(tuple(warnings), contradicted)
+
+
+def _unused_nodes(scope: Scope) -> list[Notice]:
+    """Nodes that are described but never appear may be retired, not yet there, or in a cloud."""
+    if not (scope.cluster and scope.capacity) or scope.jobs["node_list"].count() < ENOUGH_JOBS:
+        return []
+    try:
+        seen = {host for listed in scope.jobs["node_list"].drop_nulls().unique() for host in expand_hosts(listed)}
+    except ValueError:
+        return []
+    unused = [node for node in scope.cluster.nodes if node.name not in seen]
+    share = sum(node.amount(scope.resource) for node in unused) / scope.capacity
+    if share < _UNUSED_SHARE or len(unused) == len(scope.cluster.nodes):
+        return []
+    text = (
+        f"{share:.0%} of the {RESOURCE_NOUNS[scope.resource]}s are on nodes that ran no job in this log, and count "
+        "as idle. If those nodes were not there, as cloud nodes often are not, take them out of the description."
+    )
+    return [Notice("warning", text, tuple(node.name for node in unused[:MAX_EXAMPLES]))]
 
 
 def _worst_stretch(demand: Steps, begin: int, end: int) -> float:

@@ -2,8 +2,9 @@
 
 import polars as pl
 
+from fallow.analysis.shares import records_time_outs
 from fallow.model.cluster import RESOURCE_NOUNS
-from fallow.model.jobs import RAN, UNFINISHED, has
+from fallow.model.jobs import RAN, SUSPENDED, UNFINISHED, has
 from fallow.model.notices import Notice
 from fallow.model.scope import Scope
 from fallow.model.units import counted
@@ -39,10 +40,13 @@ def left_out_of_record(scope: Scope) -> list[Notice]:
     noun = RESOURCE_NOUNS[scope.resource]
     shards_count = scope.cluster is not None and scope.cluster.shards_per_gpu is not None
     kinds = {
-        "still waited when the log was taken, and no wait is counted for them": UNFINISHED & ~RAN,
+        "still waited when the log was taken, and no wait is counted for them": UNFINISHED
+        & ~RAN
+        & pl.col("start").is_null(),
         "ended without starting, and no wait is counted for them": ~UNFINISHED & ~RAN & pl.col("start").is_null(),
         "still ran when the log was taken, and count with the time they had run": UNFINISHED & RAN,
         f"ran with no known size, and add no {noun}-hours": RAN & scope.size.is_null(),
+        "were suspended for a time that the log does not place, and show as running from their start": SUSPENDED,
         "used MIG slices, which are not counted as GPUs": pl.col("mig_slices") > 0,
         "used GPU shards, which count only if the cluster's description has them": (pl.col("shards") > 0)
         & (not shards_count),
@@ -57,6 +61,10 @@ def left_out_of_record(scope: Scope) -> list[Notice]:
         texts.append("With no start times, use over time assumes that each job started as it was submitted.")
     if has(jobs, "start") and has(jobs, "submit") and not has(jobs, "eligible"):
         texts.append("With no eligible times, waits count from submission and include holds and dependencies.")
+    if has(jobs, "time_limit_s") and has(jobs, "run_s") and not records_time_outs(scope.jobs):
+        texts.append(
+            "The log marks no time-outs. Jobs that reached their limit, or failed just short of it, count as such."
+        )
     if scope.outages.is_empty():
         texts.append("No down time is on record, so broken nodes count as idle. `fallow collect` saves down time.")
     elif not (scope.cluster and {node.name for node in scope.cluster.nodes} & set(scope.outages["node"])):

@@ -1,14 +1,19 @@
 """Estimating a cluster from its log, when nothing describes it."""
 
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
 from fallow.model.cluster import RESOURCE_NOUNS, UNTYPED, Cluster, Node, Resource, is_mig
+from fallow.model.coverage import Span
+from fallow.model.errors import InputError
 from fallow.model.jobs import BEGAN, RAN, STOPPED, has
 from fallow.model.notices import Notice
-from fallow.model.steps import Steps, common_steps
+from fallow.model.steps import Steps, Stretches
+from fallow.model.units import counted
 from fallow.slurm.hostlist import expand_hosts
 
 # Logs overlap records and so overshoot at their peak. A pool's size is the level exceeded for this share of the time.
@@ -19,14 +24,14 @@ _ADVICE = (
 )
 
 
-def infer_cluster(jobs: pl.DataFrame, period: tuple[int, int], notices: list[Notice]) -> Cluster | None:
+def infer_cluster(jobs: pl.DataFrame, covers: Sequence[Span], notices: list[Notice]) -> Cluster | None:
     ran = jobs.filter(RAN, BEGAN.is_not_null())
     sized = has(ran, "cpus") or has(ran, "gpus")
     if sized and ran["node_list"].null_count() * 20 < ran.height and (nodes := _nodes_seen(ran)):
         cluster, method = Cluster("inferred", nodes), f"the {len(nodes):,} nodes that jobs ran on, each at its fullest"
     else:
-        cluster, method = Cluster("inferred", pool=_pools(ran, period)), "the level of use exceeded 1% of the time"
-    sizes = [f"{total:,} {RESOURCE_NOUNS[name]}s" for name in ("gpus", "cpus") if (total := cluster.total(name))]
+        cluster, method = Cluster("inferred", pool=_pools(ran, covers)), "the level of use exceeded 1% of the time"
+    sizes = [counted(total, RESOURCE_NOUNS[name]) for name in ("gpus", "cpus") if (total := cluster.total(name))]
     sizes += [f"{cluster.pool['nodes']:,} nodes"] if "nodes" in cluster.pool else []
     if not sizes:
         return None
@@ -36,15 +41,41 @@ def infer_cluster(jobs: pl.DataFrame, period: tuple[int, int], notices: list[Not
     return cluster
 
 
-def _pools(ran: pl.DataFrame, period: tuple[int, int]) -> dict[Resource, int]:
+def with_node_size(cluster: Cluster, jobs: pl.DataFrame, notices: list[Notice]) -> Cluster:
+    """For a cluster of which only the number of nodes is known. That is enough if every job takes whole nodes."""
+    if (
+        not cluster.nodes
+        or cluster.total("gpus")
+        or cluster.total("cpus")
+        or jobs["whole_nodes"].fill_null(False).all()
+    ):
+        return cluster
+    if not has(jobs, "nodes"):
+        raise InputError("the log has no node counts, so --nodes needs --gpus-per-node or --cpus-per-node.")
+    seen = _nodes_seen(jobs.filter(RAN, BEGAN.is_not_null())) if has(jobs, "node_list") else ()
+    gpus, cpus = jobs.select((pl.col("gpus", "cpus") / pl.col("nodes")).ceil().max().fill_null(0).cast(pl.Int64)).row(0)
+    gpus, cpus = max([gpus, *(node.gpus for node in seen)]), max([cpus, *(node.cpus or 0 for node in seen)])
+    if not (gpus or cpus):
+        return cluster
+    sizes = " and ".join(counted(amount, noun) for amount, noun in ((gpus, "GPU"), (cpus, "CPU")) if amount)
+    text = (
+        f"A node's size is inferred as {sizes}, the most seen in use on one. Give --gpus-per-node and --cpus-per-node."
+    )
+    notices.append(Notice("warning", text))
+    gres = {UNTYPED: gpus} if gpus else {}
+    return Cluster("inferred", tuple(replace(node, cpus=cpus or None, gres=gres) for node in cluster.nodes))
+
+
+def _pools(ran: pl.DataFrame, covers: Sequence[Span]) -> dict[Resource, int]:
     sizes: dict[Resource, pl.Expr] = {"gpus": pl.col("gpus"), "cpus": pl.col("cpus")}
     if ran["whole_nodes"].fill_null(False).all() or not (has(ran, "gpus") or has(ran, "cpus")):
         sizes = {"nodes": pl.col("nodes")}
     pools = {}
     for resource, size in sizes.items():
         if largest := ran.select(size.max()).item():
-            lengths, (levels,) = common_steps(*period, Steps.of(ran, BEGAN, STOPPED, size))
-            usual_peak = np.quantile(levels, 1 - _PEAK_SHARE, weights=lengths, method="inverted_cdf")
+            used = Steps.of(ran, BEGAN, STOPPED, size)
+            time = Stretches.of(covers, used)
+            usual_peak = np.quantile(time.levels(used), 1 - _PEAK_SHARE, weights=time.lengths, method="inverted_cdf")
             pools[resource] = max(int(usual_peak), largest)
     return pools
 

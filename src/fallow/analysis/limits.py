@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from fallow.analysis.use import timed_out
+from fallow.analysis.shares import timed_out
 from fallow.model.jobs import RAN, UNFINISHED
 from fallow.model.scope import Scope
 
@@ -14,14 +14,14 @@ class Limits:
     """Shares are of all `jobs` that ran to an end under a limit.
 
     A job that timed out has no known length, so it is never among the `misjudged`, which were off by more than a
-    factor of 2. `tenths_pct` gives the share of jobs that used each tenth of the limit, time-outs apart.
+    factor of 2. `by_tenth_of_limit_pct` gives the share of jobs that used each tenth of the limit, time-outs apart.
     """
 
     jobs: int
     misjudged_pct: float
     timed_out_pct: float
     median_used_pct: float | None
-    tenths_pct: tuple[float, ...]
+    by_tenth_of_limit_pct: tuple[float, ...]
 
 
 def measure_limits(scope: Scope) -> Limits | None:
@@ -36,5 +36,5 @@ def measure_limits(scope: Scope) -> Limits | None:
         misjudged_pct=100 * len(used.filter(~used.is_between(0.5, 2))) / jobs.height,
         timed_out_pct=100 * (jobs.height - others.height) / jobs.height,
         median_used_pct=pl.select(100 * pl.lit(used).median()).item(),
-        tenths_pct=tuple(100 * len(tenth.filter(tenth == nth)) / jobs.height for nth in range(10)),
+        by_tenth_of_limit_pct=tuple(100 * len(tenth.filter(tenth == nth)) / jobs.height for nth in range(10)),
     )

@@ -1,19 +1,20 @@
 """Settling what a study covers: which jobs, which period, which cluster, counted in what."""
 
+from datetime import UTC, datetime
+from itertools import pairwise
+
 import polars as pl
 
-from fallow.analysis.inference import infer_cluster
+from fallow.analysis.inference import infer_cluster, with_node_size
 from fallow.model.cluster import RESOURCE_NOUNS, Cluster, Resource
+from fallow.model.coverage import Span, clipped
 from fallow.model.errors import InputError
 from fallow.model.history import History
-from fallow.model.jobs import ARRIVAL, BEGAN, RAN, STOPPED, UNFINISHED, has, in_period, owned_by
+from fallow.model.jobs import ARRIVAL, BEGAN, RUNAWAY, has, in_period, owned_by
 from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.options import Filter
 from fallow.model.scope import Scope
-from fallow.model.units import DAY, counted
-
-# With fewer jobs than this, a log's edges say nothing about the period that it was taken for.
-_JOBS_TO_TRIM = 200
+from fallow.model.units import counted, format_duration
 
 
 def make_scope(history: History, cluster: Cluster | None, where: Filter, resource: Resource | None) -> Scope:
@@ -39,9 +40,16 @@ def make_scope(history: History, cluster: Cluster | None, where: Filter, resourc
     if jobs["cluster"].drop_nulls().n_unique() > 1:
         names = tuple(jobs["cluster"].drop_nulls().unique().sort().head(MAX_EXAMPLES))
         notices.append(Notice("warning", "The jobs come from several clusters, which are treated as one here.", names))
-    period = _period(history, where)
-    if cluster is None and period:
-        cluster = infer_cluster(jobs, period, notices)
+    covers = _covered(history, where, notices)
+    if cluster:
+        cluster = with_node_size(cluster, jobs, notices)
+    elif covers:
+        cluster = infer_cluster(jobs, covers, notices)
+    for kind, names in (("user", where.users), ("account", where.accounts), ("partition", where.partitions)):
+        if absent := [name for name in names if not jobs[kind].str.split(",").list.contains(name).any()]:
+            notices.append(
+                Notice("warning", f"No job in the period belongs to some of the chosen {kind}s.", tuple(absent))
+            )
     if resource and not has(jobs, resource):
         raise InputError(f"--resource {resource}: the log does not say how many {RESOURCE_NOUNS[resource]}s jobs had.")
     return Scope(
@@ -49,7 +57,7 @@ def make_scope(history: History, cluster: Cluster | None, where: Filter, resourc
         history.outages,
         cluster,
         resource or _main_resource(jobs, cluster),
-        period,
+        covers,
         history.traits,
         tuple(notices),
     )
@@ -75,14 +83,12 @@ def _check_selection(everything: pl.DataFrame, jobs: pl.DataFrame, where: Filter
 
 
 def _capping_runaways(jobs: pl.DataFrame, notices: list[Notice]) -> pl.DataFrame:
-    """Slurm's database can miss a job's end, and then reports it as running for ever."""
-    runaway = (UNFINISHED & (pl.col("run_s") > pl.col("time_limit_s") + DAY)).fill_null(False)
-    if count := jobs.filter(runaway).height:
+    if count := jobs.filter(RUNAWAY).height:
         text = f"{counted(count, 'job')} still ran more than a day past the time limit, and counted only up to it."
         notices.append(Notice("warning", f"{text} `sacctmgr show runawayjobs` mends such records."))
     return jobs.with_columns(
-        run_s=pl.when(runaway).then("time_limit_s").otherwise("run_s"),
-        end=pl.when(runaway)
+        run_s=pl.when(RUNAWAY).then("time_limit_s").otherwise("run_s"),
+        end=pl.when(RUNAWAY)
         .then(pl.col("start") + pl.duration(seconds="time_limit_s", time_unit="ms"))
         .otherwise("end"),
     )
@@ -105,34 +111,19 @@ def _within_partitions(
     return jobs.filter(owned_by(Filter(partitions=(*chosen, *(part.partitions - outside))))), part
 
 
-def _period(history: History, where: Filter) -> tuple[int, int] | None:
-    """The stretch in which the log holds every job.
-
-    A log has the jobs that were alive in some period. Before its first end only the long-lived ones show, and after
-    its last arrival the cluster seems to drain, so counting those edges would understate use.
-    """
-    jobs = history.jobs
-    arrival = pl.coalesce(ARRIVAL, BEGAN)
-    submitted = pl.coalesce(pl.col("submit").dt.epoch("s"), BEGAN)
-    first, last, first_end, last_arrival = jobs.select(
-        first=pl.min_horizontal(arrival, BEGAN).min(),
-        last=pl.max_horizontal(submitted, STOPPED).max(),
-        first_end=STOPPED.filter(~UNFINISHED).min(),
-        last_arrival=pl.max_horizontal(submitted, arrival.filter(RAN).max()).max(),
-    ).row(0)
-    if first is None:
-        return None
-    if history.covers:
-        first, last = max(first, history.covers[0].timestamp()), history.covers[1].timestamp()
-    elif jobs.height >= _JOBS_TO_TRIM and first_end is not None:
-        inside = jobs.filter(arrival.is_between(first_end, last_arrival)).height
-        if inside * 2 > jobs.height:
-            first, last = first_end, last_arrival
-    begin = max(first, where.since.timestamp()) if where.since else first
-    end = min(last, where.until.timestamp()) if where.until else last
-    if begin >= end and (where.since or where.until):
+def _covered(history: History, where: Filter, notices: list[Notice]) -> tuple[Span, ...]:
+    # Slurm may have been asked for a period that begins before its records do.
+    first = history.jobs.select(pl.min_horizontal("submit", "start").dt.epoch("s").min()).item()
+    whole = clipped(history.covers, first, None)
+    covers = clipped(whole, *where.seconds)
+    if whole and not covers:
         raise InputError("--since and --until lie outside the period in which the log holds every job. Widen them.")
-    return (int(begin), int(end)) if int(begin) < int(end) else None
+    if gaps := [(before[1], after[0]) for before, after in pairwise(covers)]:
+        missing = format_duration(sum(end - begin for begin, end in gaps))
+        dates = [" to ".join(f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d}" for moment in gap) for gap in gaps]
+        text = f"The log seems to lack {missing} within its period. That time counts neither as used nor as idle."
+        notices.append(Notice("warning", text, tuple(dates[:MAX_EXAMPLES])))
+    return covers
 
 
 def _main_resource(jobs: pl.DataFrame, cluster: Cluster | None) -> Resource:

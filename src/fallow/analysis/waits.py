@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from fallow.model.jobs import WAIT, has
+from fallow.model.jobs import ARRIVAL, RAN, UNFINISHED, WAIT, has
 from fallow.model.scope import Scope
 from fallow.model.waits import WaitStats, wait_stats
 
@@ -14,11 +14,14 @@ class Waits:
     """Of the jobs that started. The tables have `jobs`, the median, mean and 95th-percentile wait, and `waiting_pct`.
 
     `by_size` has a row for each class of sizes from `smallest` to `largest`; `by_partition` one for each `name`.
-    `of_holders` covers only the jobs that held the main resource, if some did not.
+    `with_resource` covers only the jobs that held the main resource, if some did not. Jobs that still waited at
+    the end are in no other figure.
     """
 
     overall: WaitStats
-    of_holders: WaitStats | None
+    with_resource: WaitStats | None
+    still_waiting_jobs: int
+    still_waiting_mean_s: float | None
     by_size: pl.DataFrame | None
     by_partition: pl.DataFrame | None
 
@@ -37,11 +40,13 @@ def measure_waits(scope: Scope) -> Waits | None:
         by_size = _table(jobs.drop_nulls("size"), size_class, smallest=pl.min("size"), largest=pl.max("size"))
         by_size = by_size.sort("class").drop("class")
     if has(jobs, "partition"):
-        by_partition = _table(jobs, pl.col("partition").fill_null("(none)").alias("name"))
+        by_partition = _table(jobs, pl.col("partition").alias("name"))
         by_partition = by_partition.sort("jobs", "name", descending=[True, False])
-    return Waits(
-        wait_stats(jobs), wait_stats(holders) if 0 < holders.height < jobs.height else None, by_size, by_partition
-    )
+    queued = scope.jobs.filter("counted", UNFINISHED, pl.col("start").is_null(), ~RAN, ~pl.col("never_fits"))
+    queued = queued.drop_nulls("eligible") if has(scope.jobs, "eligible") else queued
+    so_far = queued.select(((scope.period[1] if scope.period else 0) - ARRIVAL).clip(lower_bound=0).mean()).item()
+    with_resource = wait_stats(holders) if 0 < holders.height < jobs.height else None
+    return Waits(wait_stats(jobs), with_resource, queued.height, so_far, by_size, by_partition)
 
 
 def _table(jobs: pl.DataFrame, group: pl.Expr, **more: pl.Expr) -> pl.DataFrame:

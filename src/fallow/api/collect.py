@@ -23,7 +23,7 @@ class Collected:
     notices: tuple[Notice, ...]
 
 
-def collect(
+def collect_history(
     out: Path | str, *, since: datetime | None = None, until: datetime | None = None, now: datetime | None = None
 ) -> Collected:
     """Save jobs, configuration, nodes, limits, reservations and down time as one source. The default is 30 days."""

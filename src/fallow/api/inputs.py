@@ -15,6 +15,7 @@ from fallow.model.history import History
 from fallow.model.options import ClusterOptions, Filter, ReadOptions
 from fallow.model.scope import Scope
 from fallow.model.units import time_zone
+from fallow.replay.problem import never_fitting
 
 Sources = Source | Sequence[Source]
 
@@ -39,6 +40,7 @@ def scope_of(
     history: History, cluster: ClusterOptions | None, where: Filter, resource: Resource | None = None
 ) -> Scope:
     """The scope, with every notice so far."""
-    described, notices = stated_cluster(cluster or ClusterOptions(), history)
-    scope = make_scope(history, described, where, resource)
-    return replace(scope, notices=(*history.notices, *missing_columns(history.jobs), *notices, *scope.notices))
+    scope = make_scope(history, stated_cluster(cluster or ClusterOptions(), history), where, resource)
+    never_fits, too_large = never_fitting(scope.jobs, scope.cluster)
+    notices = (*history.notices, *missing_columns(history.jobs), *scope.notices, *too_large)
+    return replace(scope, jobs=scope.jobs.with_columns(never_fits=never_fits), notices=notices)

@@ -11,7 +11,7 @@ from fallow.api.inputs import Sources, read_history
 from fallow.model.errors import InputError
 from fallow.model.jobs import by_submission, in_period, owned_by, with_derived
 from fallow.model.notices import Notice
-from fallow.model.options import Filter, ReadOptions
+from fallow.model.options import Filter, ReadOptions, as_names
 from fallow.slurm.ids import parse_state
 
 
@@ -20,7 +20,7 @@ def _warn(notice: Notice) -> None:
         warnings.warn(str(notice), stacklevel=3)
 
 
-def jobs(
+def read_jobs(
     sources: Sources = (),
     *,
     where: Filter | None = None,
@@ -40,8 +40,9 @@ def jobs(
         on_notice(notice)
     table = by_submission(history.jobs.filter(in_period(where), owned_by(where)))
     if states:
-        table = table.filter(pl.col("state").is_in([parse_state(state) for state in states]))
+        table = table.filter(pl.col("state").is_in([parse_state(state) for state in as_names(states)]))
     table = with_derived(table.lazy()).collect()
+    sort = as_names(sort)
     columns = [key.removeprefix("-") for key in sort]
     if unknown := [column for column in columns if column not in table.columns]:
         raise InputError(f"--sort: there is no column {unknown[0]!r}. The columns are {', '.join(table.columns)}.")

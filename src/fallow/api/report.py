@@ -3,11 +3,12 @@
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fallow.analysis.anonymize import anonymized, without_names
+from fallow.analysis.anonymize import anonymized, filter_without_names, without_names
 from fallow.analysis.capacity import check_capacity
 from fallow.analysis.gaps import left_out_of_record
 from fallow.analysis.limits import measure_limits
-from fallow.analysis.use import by_outcome, by_owner, measure_use
+from fallow.analysis.shares import by_outcome, by_owner, measure_lost
+from fallow.analysis.use import measure_use
 from fallow.analysis.waits import measure_waits
 from fallow.api.inputs import Sources, read_history, scope_of
 from fallow.demo.cluster import generate_history
@@ -19,7 +20,6 @@ from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions
 from fallow.model.progress import report_progress
 from fallow.model.scope import Scope
-from fallow.model.units import counted
 from fallow.recommend.study import Study
 from fallow.recommend.verdict import Comparison, compare
 from fallow.replay.policies import Policy
@@ -27,10 +27,10 @@ from fallow.replay.problem import NotReplayableError, prepare
 from fallow.report.page import render_page
 
 
-def study(
+def study_cluster(
     sources: Sources = (),
     *,
-    baseline: Policy | str = "easy",
+    baseline: Policy | str | None = None,
     cluster: ClusterOptions | None = None,
     where: Filter | None = None,
     reading: ReadOptions | None = None,
@@ -38,14 +38,17 @@ def study(
     anonymize: bool = False,
     now: datetime | None = None,
 ) -> Study:
-    """Where the hours and the waiting went, and which change to `baseline` would help."""
-    policy = Policy.named(baseline) if isinstance(baseline, str) else baseline
+    """Where the hours and the waiting went, and which change to `baseline` would help.
+
+    The default baseline is the closest model of the site's scheduler that Fallow has.
+    """
+    policy = Policy.named(baseline) if isinstance(baseline, str) else baseline or Policy()
     where = where or Filter()
     history = read_history(sources, reading, where, now)
     return _study(history, scope_of(history, cluster, where, resource), where, policy, anonymize=anonymize)
 
 
-def demo_study(seed: int = 1) -> Study:
+def study_demo(seed: int = 1) -> Study:
     """The same for a generated cluster."""
     history = generate_history(seed)
     return _study(history, scope_of(history, None, Filter()), Filter(), Policy(), anonymize=False)
@@ -69,15 +72,9 @@ def _study(history: History, scope: Scope, where: Filter, policy: Policy, *, ano
     selected = scope.jobs.filter("selected")
     return Study(
         sources=() if anonymize else tuple(Path(source).name or source for source in history.sources),
-        limited_to=tuple(
-            f"only {counted(len(names), kind) if anonymize else f'{kind} ' + ', '.join(names)}"
-            for kind, names in (("user", where.users), ("account", where.accounts), ("partition", where.partitions))
-            if names
-        ),
+        filter=filter_without_names(where, scope) if anonymize else where,
         traits=scope.traits,
-        period=(datetime.fromtimestamp(scope.period[0], UTC), datetime.fromtimestamp(scope.period[1], UTC))
-        if scope.period
-        else None,
+        covers=tuple((datetime.fromtimestamp(a, UTC), datetime.fromtimestamp(b, UTC)) for a, b in scope.covers),
         jobs=selected.height,
         users=selected["user"].drop_nulls().n_unique() or None,
         resource=scope.resource,
@@ -86,7 +83,8 @@ def _study(history: History, scope: Scope, where: Filter, policy: Policy, *, ano
         other_use=measure_use(scope, other) if has_other else None,
         waits=measure_waits(scope),
         limits=measure_limits(scope),
-        outcomes=by_outcome(scope),
+        by_outcome=by_outcome(scope),
+        lost=measure_lost(scope),
         by_user=by_owner(scope, "user"),
         by_account=by_owner(scope, "account"),
         comparison=comparison,
@@ -100,4 +98,5 @@ def _comparison(scope: Scope, policy: Policy, *, contradicted: bool) -> tuple[Co
     except NotReplayableError as error:
         return None, [*error.notices, Notice("note", f"Nothing was replayed: {error.reason}.")]
     comparison = compare(problem, policy, scope, contradicted=contradicted)
-    return comparison, [*problem.notices, *(notice for scenario in comparison.scenarios for notice in scenario.notices)]
+    scenarios = (comparison.baseline, *comparison.scenarios)
+    return comparison, [*problem.notices, *(notice for scenario in scenarios for notice in scenario.notices)]

@@ -11,7 +11,7 @@ from fallow.api.inputs import Sources, read_history, scope_of
 from fallow.model.cluster import Resource
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions
-from fallow.model.steps import Steps
+from fallow.model.steps import Steps, Stretches
 from fallow.model.waits import WaitStats
 from fallow.replay.policies import Policy
 from fallow.replay.problem import prepare
@@ -39,7 +39,7 @@ class Simulation:
     notices: tuple[Notice, ...]
 
 
-def simulate(
+def simulate_policy(
     sources: Sources = (),
     *,
     policy: Policy | str = "easy",
@@ -56,6 +56,7 @@ def simulate(
     result = replay(problem, policy)
     start, end = pl.col("start_s"), pl.col("start_s") + pl.col("run_s")
     used = Steps.of(result.jobs.filter("selected"), start, end, scope.size)
+    time = Stretches.of(scope.covers, used) if scope.covers else None
     jobs = result.jobs.filter("counted")
     return Simulation(
         policy=policy,
@@ -64,7 +65,7 @@ def simulate(
         resource=scope.resource,
         capacity=scope.capacity,
         stats=result.stats(),
-        used_pct=100 * used.mean(*scope.period) / scope.capacity if scope.period and scope.capacity else None,
+        used_pct=100 * time.mean(time.levels(used)) / scope.capacity if time and scope.capacity else None,
         recorded_mean_wait_s=jobs.select(pl.mean("recorded_wait_s")).item(),
         unfit_jobs=problem.unfit.height,
         engine_s=result.engine_s,

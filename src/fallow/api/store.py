@@ -10,6 +10,7 @@ from fallow.api.inputs import Sources, as_list, current, read_history
 from fallow.config import load_settings
 from fallow.ingest.clusters import stated_cluster
 from fallow.ingest.sources import live_history
+from fallow.model.coverage import clipped
 from fallow.model.errors import InputError
 from fallow.model.jobs import has, in_period, owned_by
 from fallow.model.notices import Notice
@@ -47,14 +48,14 @@ def import_history(
     if history.jobs.height and not (has(history.jobs, "submit") or has(history.jobs, "start")):
         raise InputError(f"without submit or start times, runs cannot be told apart in a store. See: {SAVE_COMMAND}")
     if cluster and cluster != ClusterOptions():
-        described, notices = stated_cluster(cluster, history)
-        history = replace(history, cluster=described, notices=(*history.notices, *notices))
-    history = replace(history, jobs=history.jobs.filter(in_period(where), owned_by(where)))
+        history = replace(history, cluster=stated_cluster(cluster, history))
+    covers = clipped(history.covers, *where.seconds)
+    history = replace(history, jobs=history.jobs.filter(in_period(where), owned_by(where)), covers=covers)
     added = add_history(folder, history)
     return Imported(str(folder), history.jobs.height, added.new, added.updated, added.total, history.notices)
 
 
-def sql(query: str, *, store: Path | str | None = None) -> pl.DataFrame:
+def query_store(query: str, *, store: Path | str | None = None) -> pl.DataFrame:
     """Run a query, in the SQL of Polars, over the tables `jobs` and `outages`."""
     return run_query(_store_folder(store), query)
 

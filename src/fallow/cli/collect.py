@@ -17,12 +17,12 @@ def collect(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Save this cluster's last 30 days and its configuration as one SOURCE, to study anywhere."""
-    from fallow.api.collect import collect
+    from fallow.api.collect import collect_history
     from fallow.cli.printing import print_notices, print_record
     from fallow.report.output import as_record
 
     period = chosen_jobs(since, until, timezone=timezone)
-    result = collect(out, since=period.since, until=period.until)
+    result = collect_history(out, since=period.since, until=period.until)
     print_notices(result.notices)
     nodes = f" and {counted(result.nodes, 'node')}" if result.nodes else ""
     text = f"Saved {counted(result.jobs, 'job')} of {counted(result.users, 'user')}{nodes}. Next: fallow report {out}\n"

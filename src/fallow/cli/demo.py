@@ -15,6 +15,6 @@ def demo(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Write the report for a generated cluster of 320 GPUs."""
-    from fallow.api.report import demo_study
+    from fallow.api.report import study_demo
 
-    publish(demo_study(seed), out, form)
+    publish(study_demo(seed), out, form)

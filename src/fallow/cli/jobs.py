@@ -21,11 +21,11 @@ def jobs(
     reading: ReadOptions,
 ) -> None:
     """List jobs, one row for each run. JSON and CSV have every column."""
-    from fallow.api.jobs import jobs
+    from fallow.api.jobs import read_jobs
     from fallow.cli.printing import print_frame, print_notices
     from fallow.report.terminal import job_lines
 
-    table = jobs(
+    table = read_jobs(
         sources or (),
         where=where,
         reading=reading,

@@ -10,7 +10,7 @@ import typer
 from fallow.cli.options import Format
 from fallow.cli.progress import clear_progress
 from fallow.model.notices import Notice
-from fallow.report.output import frame_csv, frame_json, frame_table, printable, record_json, records_csv
+from fallow.report.output import flattened, frame_csv, frame_json, frame_table, printable, record_json
 
 
 def print_error(message: str) -> None:
@@ -31,12 +31,12 @@ def print_frame(
     )
 
 
-def print_record(record: dict[str, Any], form: Format, text: str, rows: list[dict[str, Any]] | None = None) -> None:
+def print_record(record: dict[str, Any], form: Format, text: str, rows: pl.DataFrame | None = None) -> None:
     """`text` is the view for people, and `rows` are the CSV's if they are not just the record."""
     clear_progress()
-    sys.stdout.write(
-        text if form is Format.TABLE else record_json(record) if form is Format.JSON else records_csv(rows or [record])
-    )
+    if form is Format.CSV:
+        text = frame_csv(flattened([record]) if rows is None else rows)
+    sys.stdout.write(record_json(record) if form is Format.JSON else text)
 
 
 def _tell(level: str, colour: str | None, message: str) -> None:

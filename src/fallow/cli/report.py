@@ -18,8 +18,8 @@ def report(
     *,
     out: Page = Path("fallow-report.html"),
     baseline: Annotated[
-        str, Option(metavar="POLICY", help="The policy that stands in for today's scheduler.")
-    ] = "easy",
+        str | None, Option(metavar="POLICY", help="The policy that stands in for today's scheduler. Default: easy.")
+    ] = None,
     resource: Annotated[
         Literal["gpus", "cpus", "nodes"] | None, Option(help="What to count use in. Default: GPUs, if jobs use them.")
     ] = None,
@@ -32,10 +32,10 @@ def report(
     reading: ReadOptions,
 ) -> None:
     """Write a page on where the hours and the waiting went, and which scheduling change would help."""
-    from fallow.api.report import study
+    from fallow.api.report import study_cluster
 
     check_writable(out, inputs=[*(sources or []), described.file])
-    result = study(
+    result = study_cluster(
         sources or (),
         baseline=baseline,
         cluster=described,
@@ -50,12 +50,10 @@ def report(
 def publish(result: "Study", out: Path, form: Format) -> None:
     from fallow.api.report import write_report
     from fallow.cli.printing import print_notices, print_record
-    from fallow.report.output import as_record
+    from fallow.report.output import as_record, scenario_table
     from fallow.report.terminal import study_summary
 
     write_report(result, out)
     print_notices(notice for notice in result.notices if notice.level == "warning")
-    record = as_record(result)
-    scenarios = record["comparison"]["scenarios"] if result.comparison else None
-    summary = {key: record[key] for key in ("jobs", "users", "resource", "warnings")}
-    print_record(record, form, f"{study_summary(result)}The full report is in {out}\n", scenarios or [summary])
+    text = f"{study_summary(result)}The full report is in {out}\n"
+    print_record(as_record(result), form, text, scenario_table(result.comparison))

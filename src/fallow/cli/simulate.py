@@ -29,8 +29,13 @@ def simulate(
         str | None, Option(metavar="NAME", help="arrival or smallest-first.", rich_help_panel=_PARTS)
     ] = None,
     ageing: Annotated[
-        str, Option(metavar="DURATION", help="The most that smallest-first sets a job back.", rich_help_panel=_PARTS)
-    ] = "1d",
+        str | None,
+        Option(
+            metavar="DURATION",
+            help="The most that smallest-first sets a job back. Default: 1d.",
+            rich_help_panel=_PARTS,
+        ),
+    ] = None,
     estimate: Annotated[
         str | None, Option(metavar="NAME", help="limit, last-two or exact.", rich_help_panel=_PARTS)
     ] = None,
@@ -39,21 +44,21 @@ def simulate(
         Option(metavar="NAME", help="first-fit, best-fit, spread, or pool to ignore nodes.", rich_help_panel=_PARTS),
     ] = None,
     backfill_depth: Annotated[
-        int, Option(metavar="N", help="Jobs that conservative plans for.", rich_help_panel=_PARTS)
-    ] = 500,
+        int | None, Option(metavar="N", help="Jobs that conservative plans for. Default: 500.", rich_help_panel=_PARTS)
+    ] = None,
     form: FormatOption = Format.TABLE,
     described: ClusterOptions,
     where: Filter,
     reading: ReadOptions,
 ) -> None:
     """Replay a log under one scheduling policy."""
-    from fallow.api.simulate import simulate
+    from fallow.api.simulate import simulate_policy
     from fallow.cli.printing import print_notices, print_record
     from fallow.replay.policies import Policy
     from fallow.report.output import as_record, frame_csv
 
     try:
-        ageing_s = round(parse_duration(ageing))
+        ageing_s = round(parse_duration(ageing)) if ageing else None
     except ValueError as error:
         raise InputError(f"--ageing: {error}.") from error
     chosen = Policy.named(
@@ -61,7 +66,7 @@ def simulate(
     )
     if schedule:
         check_writable(schedule, inputs=[*(sources or []), described.file])
-    result = simulate(sources or (), policy=chosen, cluster=described, where=where, reading=reading)
+    result = simulate_policy(sources or (), policy=chosen, cluster=described, where=where, reading=reading)
     if schedule:
         with replacing(schedule) as stream:
             stream.write(frame_csv(result.schedule).encode())

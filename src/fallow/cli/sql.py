@@ -13,7 +13,7 @@ def sql(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Query a store's tables, jobs and outages."""
-    from fallow.api.store import sql
+    from fallow.api.store import query_store
     from fallow.cli.printing import print_frame
 
-    print_frame(sql(query, store=store), form)
+    print_frame(query_store(query, store=store), form)

@@ -1,6 +1,5 @@
 """Ten seeded days of a university's GPU cluster. Nothing here is measured."""
 
-from dataclasses import replace
 from datetime import UTC, datetime
 
 import numpy as np
@@ -39,8 +38,9 @@ def generate_history(seed: int) -> History:
     scheduled = replay(prepare(submitted, cluster), Policy.named("conservative")).jobs
     start = pl.col("start_s")
     jobs = scheduled.with_columns(start=(start * 1000).cast(TIME), end=((start + pl.col("run_s")) * 1000).cast(TIME))
-    history = History(conform(jobs), cluster=cluster, sources=(f"generated, seed {seed}",))
-    return replace(history, traits=frozenset(["generated"]))
+    covers = ((int(START.timestamp()), int(START.timestamp()) + DAYS * DAY),)
+    sources = (f"generated, seed {seed}",)
+    return History(conform(jobs), cluster=cluster, covers=covers, traits=frozenset(["generated"]), sources=sources)
 
 
 def _submissions(random: np.random.Generator) -> pl.DataFrame:

@@ -4,7 +4,7 @@ import re
 import zipfile
 from collections.abc import Mapping
 from dataclasses import replace
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
 
@@ -25,6 +25,7 @@ JOBS, NODES, EVENTS, CONFIG = "sacct.txt", "scontrol-nodes.txt", "sacctmgr-event
 
 
 class Manifest(msgspec.Struct, frozen=True):
+    collected: datetime
     since: datetime
     until: datetime
     notices: tuple[Notice, ...]
@@ -56,12 +57,19 @@ def collected_history(manifest: Manifest, files: Mapping[str, bytes], source: st
     history = combine(
         [History(), *(read_text_table(files[name], source, ReadOptions(timezone="UTC")) for name in tables)]
     )
-    nodes = parse_slurm_nodes(decode(files[NODES]), Path(source)) if b"NodeName=" in files.get(NODES, b"") else ()
+    taken = manifest.collected.astimezone(UTC).strftime("%Y%m%dT%H%M%SZ")
+    snapshots = {taken: {name: decode(content) for name, content in files.items() if name not in (JOBS, EVENTS)}}
     return replace(
         history,
-        cluster=Cluster("slurm", nodes) if nodes else None,
-        covers=(manifest.since, manifest.until),
-        slurm_files={name: decode(content) for name, content in files.items() if name not in (JOBS, EVENTS)},
+        cluster=latest_cluster(snapshots, source),
+        covers=((int(manifest.since.timestamp()), int(manifest.until.timestamp())),),
+        snapshots=snapshots,
         sources=(source,),
         notices=(*(replace(notice, source=source) for notice in manifest.notices), *history.notices),
     )
+
+
+def latest_cluster(snapshots: Mapping[str, Mapping[str, str]], source: str) -> Cluster | None:
+    listings = (snapshots[taken].get(NODES, "") for taken in sorted(snapshots, reverse=True))
+    listing = next((text for text in listings if "NodeName=" in text), None)
+    return Cluster("slurm", parse_slurm_nodes(listing, Path(source))) if listing else None

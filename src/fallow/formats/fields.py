@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from fallow.model.errors import InputError
+from fallow.model.history import Trait
 from fallow.model.jobs import SCHEMA
 from fallow.slurm import sacct
 
@@ -79,6 +80,7 @@ class Dialect:
     states: Mapping[str, str] = field(default_factory=dict)
     whole_nodes_from: int | None = None
     tasks_share_ids: bool = False
+    traits: frozenset[Trait] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,7 @@ class _Published:
 
     signature: str
     columns: Mapping[str, str]
-    states: Mapping[str, str] = field(default_factory=dict)
-    whole_nodes_from: int | None = None
-    tasks_share_ids: bool = False
+    dialect: Dialect
 
 
 _PUBLISHED = (
@@ -97,13 +97,16 @@ _PUBLISHED = (
     _Published(
         "nodes gpus walltimereq termcode timesubmit",
         {"gpus_per_node": "gpus", "state": "termcode"},
-        states={"0": "COMPLETED", "1": "FAILED", "2": "TIMEOUT", "3": "CANCELLED", "4": "CANCELLED"},
-        whole_nodes_from=2,
+        Dialect(
+            states={"0": "COMPLETED", "1": "FAILED", "2": "TIMEOUT", "3": "CANCELLED", "4": "CANCELLED"},
+            whole_nodes_from=2,
+        ),
     ),
-    # Microsoft's Philly, whose unnamed first column numbers the jobs.
-    _Published("runtime waittime submittime gpunum", {"job_id": ""}),
+    # Microsoft's Philly as the Lumos project publishes it. The unnamed first column numbers the jobs. Its waits equal
+    # those of a first-come, first-served replay on 2,490 GPUs for every job, so they are no record.
+    _Published("runtime waittime submittime gpunum", {"job_id": ""}, Dialect(traits=frozenset(["simulated_waits"]))),
     # NREL's Eagle gave each job whole nodes, and lists an array's tasks under one id.
-    _Published("wallclockreq nodesreq processorsreq gpusreq", {}, whole_nodes_from=1, tasks_share_ids=True),
+    _Published("wallclockreq nodesreq processorsreq gpusreq", {}, Dialect(whole_nodes_from=1, tasks_share_ids=True)),
 )
 
 
@@ -135,7 +138,7 @@ def choose_dialect(header: Sequence[str], mapping: Mapping[str, str], source: st
     named = [name.strip().lower() for name in header if name.strip()]
     from_slurm = sum(plain(name) in sacct.WIDTHS and "_" not in name for name in named) >= 0.7 * len(named)
     if published:
-        return Dialect(positions, False, False, published.states, published.whole_nodes_from, published.tasks_share_ids)
+        return replace(published.dialect, positions=positions)
     return Dialect(positions, from_slurm=from_slurm or "job_id_raw" in positions, from_fallow=from_fallow)
 
 

@@ -1,6 +1,7 @@
 """From a table of text, with a column for each field, to the job table."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import reduce
 from operator import or_
 
@@ -36,7 +37,7 @@ def normalise(table: pl.DataFrame, dialect: Dialect, ledger: Ledger, options: Re
     # Parsing resources is mostly Python's work and parsing times mostly Polars', so the two overlap well.
     with ThreadPoolExecutor(1) as pool:
         resources = pool.submit(read_resources, cells, dialect)
-        jobs = _with_times(_descriptions(cells, dialect), cells, options).hstack(resources.result())
+        jobs = _with_times(_descriptions(cells, dialect), cells, dialect, options).hstack(resources.result())
     jobs = jobs.with_columns(
         job_id=pl.coalesce("job_id", "job_id_raw"),
         node_list=pl.when(pl.col("node_list") != _NOT_PLACED).then("node_list"),
@@ -49,8 +50,8 @@ def normalise(table: pl.DataFrame, dialect: Dialect, ledger: Ledger, options: Re
         jobs = _with_own_columns(jobs, cells)
     jobs = _noting_absent_gpus(conform(cells.without_faults(jobs)), cells)
     if not (dialect.from_slurm or dialect.from_fallow) or not has(jobs, "job_id"):
-        jobs = number_siblings(jobs, always=dialect.tasks_share_ids)
-    return as_history(jobs, ledger)
+        jobs = number_siblings(jobs, alike_rows_differ=dialect.tasks_share_ids)
+    return replace(as_history(jobs, ledger), traits=dialect.traits)
 
 
 def as_history(rows: pl.DataFrame, ledger: Ledger) -> History:
@@ -108,10 +109,11 @@ def _state(text: str, dialect: Dialect) -> str:
     return dialect.states.get(text.removesuffix(".0")) or parse_state(text)
 
 
-def _with_times(jobs: pl.DataFrame, cells: Cells, options: ReadOptions) -> pl.DataFrame:
+def _with_times(jobs: pl.DataFrame, cells: Cells, dialect: Dialect, options: ReadOptions) -> pl.DataFrame:
     """Any two of start, end and run time give the third, and a wait gives the start."""
     run = cells.seconds("run_s").fill_null(cells.seconds("run_min", MINUTE)).fill_null(cells.seconds("run_h", HOUR))
     suspended = cells.seconds("suspended_s")
+    _warn_of_two_part_clocks(cells)
     times = read_times(cells, run + suspended.fill_null(0), options)
     jobs = jobs.with_columns(**times, run_s=run, suspended_s=suspended, wait_s=cells.seconds("wait_s"))
     start, end, run_s, paused = pl.col("start"), pl.col("end"), pl.col("run_s"), pl.col("suspended_s").fill_null(0)
@@ -122,14 +124,17 @@ def _with_times(jobs: pl.DataFrame, cells: Cells, options: ReadOptions) -> pl.Da
         jobs = jobs.with_columns(submit=start - pl.col("wait_s"))
     # Older versions give a job cancelled in the queue a start equal to its end, and a pending one its forecast.
     never_ran = (pl.col("state") == "PENDING") | ((pl.col("node_list") == _NOT_PLACED) & (run_s.fill_null(0) == 0))
-    if "node_list" not in cells:
+    if dialect.from_slurm and "node_list" not in cells:
         never_ran |= (pl.col("state") == "CANCELLED") & (start == end)
     if "start" in cells:
         never_ran |= start.is_null() & (run_s.fill_null(0) == 0)
     ran, live = ~never_ran.fill_null(False), pl.col("state").is_in(LIVE_STATES).fill_null(False)
+    # A job that is still running has run at least until the log's last event.
+    running = (live | (pl.col("state").is_null() & ("end" in cells))) & end.is_null()
+    until = pl.when(running).then(pl.max_horizontal(pl.max("submit", "start", "end"))).otherwise(end)
     jobs = jobs.with_columns(
         start=pl.when(ran).then(start),
-        run_s=pl.when(ran).then(pl.coalesce(run_s, (end - start - paused).clip(lower_bound=0))),
+        run_s=pl.when(ran).then(pl.coalesce(run_s, (until - start - paused).clip(lower_bound=0))),
         end=pl.when(~live).then(end if "end" in cells else start + run_s + paused),
     )
     cells.fault((jobs["end"] < jobs["start"]).fill_null(False), "end", "is before the start")
@@ -145,6 +150,16 @@ def _with_times(jobs: pl.DataFrame, cells: Cells, options: ReadOptions) -> pl.Da
     return jobs.with_columns((pl.col(list(times)) * 1000).cast(TIME), time_limit_s=limit.set(limit == 0, None))
 
 
+def _warn_of_two_part_clocks(cells: Cells) -> None:
+    """sacct always prints the hours of these, so `1:30` is from a spreadsheet, which means hours and minutes."""
+    for name in ("run_s", "time_limit_s", "time_limit"):
+        short = cells.text(name).head(1000)
+        short = short.filter(short.str.contains(r"^\s*[0-9]+:[0-9]{2}\s*$"))
+        if len(short):
+            text = "Durations with one colon were read as minutes:seconds, as in Slurm. If they are hours:minutes"
+            cells.ledger.warn(f"{text}, save them with seconds.", f"{name} {short[0]}")
+
+
 def _time_limits(cells: Cells, run: pl.Series) -> pl.Series:
     limit = cells.seconds("time_limit_s")
     limit = limit.fill_null(cells.seconds("time_limit_min", MINUTE)).fill_null(cells.seconds("time_limit_h", HOUR))
@@ -158,7 +173,7 @@ def _time_limits(cells: Cells, run: pl.Series) -> pl.Series:
         in_minutes = outrun.sum() > 0.1 * len(outrun) or (seconds.filter(bare) < MINUTE).sum() > 0.1 * len(outrun)
         unit, other = ("minutes", "time_limit_s") if in_minutes else ("seconds", "time_limit_min")
         cells.ledger.note(
-            f"Its time limits have no unit and were read as {unit}, which suits the run times. "
+            f"The log's time limits have no unit and were read as {unit}, which suits the run times. "
             f"If that is wrong, give --map {other}=COLUMN."
         )
         seconds = (seconds * MINUTE).zip_with(bare, seconds) if in_minutes else seconds
@@ -168,8 +183,8 @@ def _time_limits(cells: Cells, run: pl.Series) -> pl.Series:
 def _with_slurm_ids(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
     job_id = pl.col("job_id")
     if "job_id_raw" not in cells:
-        # A plain job's id is its raw id, and so is that of an array's waiting remainder.
-        jobs = jobs.with_columns(job_id_raw=job_id.str.extract(r"^([0-9]+)(?:$|_\[)"))
+        # A plain job's id is its raw id.
+        jobs = jobs.with_columns(job_id_raw=job_id.str.extract(r"^([0-9]+)$"))
     arrays = jobs["job_id"].filter(jobs["job_id"].str.contains("[", literal=True)).unique()
     tasks = pl.Series([count_array_tasks(array) for array in arrays], dtype=pl.Int64, strict=False)
     return jobs.with_columns(pending_tasks=job_id.replace_strict(arrays, tasks, default=None)) if len(arrays) else jobs

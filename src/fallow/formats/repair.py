@@ -12,12 +12,13 @@ from fallow.slurm.ids import JOB_ID
 MAX_LINES_IN_A_ROW = 1000
 _FREE_TEXT = frozenset(
     "jobname name comment admincomment systemcomment constraints container extra submitline workdir stdin stdout "
-    "stderr wckey reason".split()
+    "stderr".split()
 )
 _TIME = r"[0-9][0-9T:./ +Z-]{7,}|Unknown|None|"
 _DURATION = r"[0-9][0-9:.-]*|UNLIMITED|Partition_Limit|INVALID|"
 _COUNT = r"[0-9][0-9.]*[KM]?|"
-_TRES = r"(?:(?:billing|cpu|energy)=[0-9:.K-]+(?:,[A-Za-z][!-+./0-9:A-Za-z_-]*=[0-9A-Za-z:._-]+)*?)?"
+# A list of resources opens with billing or cpu, which is how two neighbouring ones are told apart.
+_TRES = r"(?:(?:billing=[0-9]+,)?cpu=[0-9:.K-]+(?:,(?:[ad-z]|bb/)[./0-9:A-Za-z_-]*=[0-9A-Za-z:._-]+)*)?"
 # Columns whose values have a known look. They anchor the row, so that surplus delimiters fall to the right free text.
 _PATTERNS = {
     name: pattern
@@ -47,6 +48,8 @@ class Repairer:
     def __init__(self, shape: Shape, dialect: Dialect, ledger: Ledger) -> None:
         self.delimiter = shape.delimiter or ","
         self.names = [plain(name) for name in shape.names]
+        # A job's reason is one of Slurm's words, but a node's is what an operator typed.
+        self.free_text = _FREE_TEXT | {"reason"} if "nodename" in self.names else _FREE_TEXT
         self.dialect = dialect
         self.ledger = ledger
         self.mends = dialect.from_slurm and not dialect.from_fallow
@@ -81,7 +84,7 @@ class Repairer:
                 whole.append((line, "\n".join([text, *following])))
             elif count == 0 and SURROUNDINGS.match(text):
                 self.ledger.mention(line, "around the table held no job")
-            elif self.mends and self.names[-1] in _FREE_TEXT and count * 2 < needed and not self._starts_row(text):
+            elif self.mends and self.names[-1] in self.free_text and count * 2 < needed and not self._starts_row(text):
                 tails.append((line, text))
             else:
                 self._reject(line, text)
@@ -89,7 +92,7 @@ class Repairer:
 
     def _rest_of_row(self, at: int, count: int) -> list[str]:
         """The lines that complete a row which breaks off inside free text; none if there are no such lines."""
-        if not _FREE_TEXT.intersection(self.names[: count + 1]):
+        if not self.free_text.intersection(self.names[: count + 1]):
             return []
         rest = []
         previous = self.lines[at][0]
@@ -125,7 +128,7 @@ class Repairer:
         for at, name in enumerate(self.names):
             if not self.mends:
                 cell = ordinary
-            elif name in _FREE_TEXT:
+            elif name in self.free_text:
                 # Between neighbours nothing can tell, so the name gets the surplus unless a likelier holder follows.
                 greedy = name == "jobname" and not {"submitline", "constraints"}.intersection(self.names[at:])
                 cell = "(?s:.*)" if greedy else "(?s:.*?)"

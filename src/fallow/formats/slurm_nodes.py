@@ -61,7 +61,8 @@ def _entries(text: str, path: Path, depth: int) -> Iterator[tuple[str, str, Entr
     current: tuple[str, str, Entry] | None = None
     continued = False
     for number, line in enumerate(text.split("\n"), 1):
-        line = re.sub(r"(?<!\\)#.*", "", line).rstrip()
+        # In scontrol's one-line form, a # belongs to the kernel's version and starts no comment.
+        line = (line if " CPUTot=" in line else re.sub(r"(?<!\\)#.*", "", line)).rstrip()
         pairs = [(key.lower(), value.strip('"')) for key, value in _PAIR.findall(line.removesuffix("\\"))]
         opens = bool(pairs) and pairs[0][0] in ("nodename", "partitionname", "nodeset") and not continued
         if current and (opens or (line and not continued and not line[0].isspace())):

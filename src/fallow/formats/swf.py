@@ -56,10 +56,10 @@ def read_swf(data: bytes, source: str) -> History:
 
     origin = _header_number(header, "unixstarttime")
     if origin is None:
-        ledger.note("Its header gives no UnixStartTime, so its dates count from 1 January 1970.")
+        ledger.note("The log's header gives no UnixStartTime, so its dates count from 1 January 1970.")
     if differing := rows.filter(pl.col("allocated") != pl.col("requested")).height:
         ledger.note(f"{counted(differing, 'job')} got other than the processors requested; the request is used.")
-    history = as_history(number_siblings(_jobs(rows, origin or 0), always=False), ledger)
+    history = as_history(number_siblings(_jobs(rows, origin or 0), alike_rows_differ=False), ledger)
     processors = _header_number(header, "maxprocs") or _header_number(header, "maxnodes")
     return replace(
         history,

@@ -6,7 +6,7 @@ import re
 import polars as pl
 
 from fallow.formats.delimited import split_delimited
-from fallow.formats.fields import TIME_FIELDS, Dialect, choose_dialect, plain
+from fallow.formats.fields import KNOWN_NAMES, TIME_FIELDS, Dialect, choose_dialect, plain
 from fallow.formats.files import Content
 from fallow.formats.fixed import split_fixed
 from fallow.formats.header import Shape, find_shape
@@ -37,7 +37,7 @@ def _split(data: Content, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.
     for _ in range(shape.first_line - 1):
         start = data.find(b"\n", start) + 1 or len(data)
     table = (split_delimited if shape.delimiter else split_fixed)(data, start, shape, dialect, ledger)
-    return _without_filler(table, shape, dialect)
+    return _without_filler(table, shape, dialect, ledger)
 
 
 def read_parquet(data: bytes, source: str, options: ReadOptions) -> History:
@@ -71,7 +71,7 @@ def _job_dialect(names: tuple[str, ...], ledger: Ledger, options: ReadOptions) -
     return dialect
 
 
-def _without_filler(table: pl.DataFrame, shape: Shape, dialect: Dialect) -> pl.DataFrame:
+def _without_filler(table: pl.DataFrame, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
     """Drop empty rows, and the header where joined files repeat it."""
     name = next(name for name, at in dialect.positions.items() if name not in ("name", "user") and shape.names[at])
     is_suspect = ~((table[name] >= "0") & (table[name] < ":")).fill_null(False)
@@ -79,12 +79,14 @@ def _without_filler(table: pl.DataFrame, shape: Shape, dialect: Dialect) -> pl.D
         return table
     suspect = table.filter(is_suspect)
     empty = pl.all_horizontal(pl.col(list(dialect.positions)).str.strip_chars(" \t-").fill_null("") == "")
-    repeats = pl.all_horizontal(
-        pl.lit(plain(shape.names[at])).str.starts_with(pl.col(name).str.to_lowercase().str.replace_all(r"[\W_]", ""))
-        for name, at in dialect.positions.items()
-        if shape.names[at]
-    )
-    filler = suspect.filter(empty | repeats.fill_null(False))["line"]
+    cells = {name: pl.col(name).str.to_lowercase().str.replace_all(r"[\W_]", "") for name in dialect.positions}
+    names = {name: pl.lit(plain(shape.names[at])) for name, at in dialect.positions.items() if shape.names[at]}
+    # Fixed-width output cuts its header's names.
+    repeats = pl.all_horizontal(names[name].str.starts_with(cells[name]) for name in names).fill_null(False)
+    is_header = pl.all_horizontal(cells[name].is_in(KNOWN_NAMES) for name in names).fill_null(False)
+    if len(changed := suspect.filter(is_header & ~repeats)["line"]):
+        raise ledger.error("here the header changes. Give each part as a file of its own.", changed[0])
+    filler = suspect.filter(empty | repeats)["line"]
     return table.filter(~pl.col("line").is_in(filler.implode())) if len(filler) else table
 
 

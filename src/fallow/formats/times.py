@@ -31,11 +31,15 @@ def read_times(cells: Cells, lasted: pl.Series, options: ReadOptions) -> dict[st
         times[name], later[name] = reader.read(name)
     if reader.zone:
         if options.timezone is None:
-            text = f"Its times carry no zone and were read as {reader.zone.key}. If that is wrong, give --timezone."
+            text = (
+                f"The log's times carry no zone and were read as {reader.zone.key}. If that is wrong, give --timezone."
+            )
             cells.ledger.note(text)
         times = _settle_repeated_hour(times, later, lasted, cells)
     if reader.lacks_seconds:
-        cells.ledger.warn("Its times have no seconds, as a spreadsheet saves them, so waits may be off by a minute.")
+        cells.ledger.warn(
+            "The log's times have no seconds, as a spreadsheet saves them, so waits may be off by a minute."
+        )
     return times
 
 

@@ -63,7 +63,7 @@ def ask_slurm(where: Filter, *, now: datetime) -> tuple[Manifest, dict[str, byte
     }
     settings = decode(files[CONFIG] + attempt("sacctmgr", "show", "config"))
     notices += privacy_notices(settings, user_id=os.getuid())
-    return Manifest(since, until, tuple(notices)), {name: content for name, content in files.items() if content}
+    return Manifest(now, since, until, tuple(notices)), {name: content for name, content in files.items() if content}
 
 
 def privacy_notices(settings: str, *, user_id: int) -> list[Notice]:

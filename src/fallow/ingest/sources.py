@@ -1,6 +1,7 @@
 """From a command's SOURCE arguments to one history."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from fallow.config import load_settings
 from fallow.formats.collection import collected_history
 from fallow.formats.detect import read_file
 from fallow.ingest.live import ask_slurm
+from fallow.model.coverage import estimate_coverage
 from fallow.model.history import History, combine
 from fallow.model.options import Filter, ReadOptions
 from fallow.store.history import read_store
@@ -21,8 +23,13 @@ def load_history(sources: Sequence[Source], options: ReadOptions, where: Filter,
         return read_store(Path(store))
     if not sources:
         return live_history(where, now=now)
-    return combine([read_store(Path(s)) if Path(s).is_dir() else read_file(s, options) for s in sources])
+    return combine([read_store(Path(s)) if Path(s).is_dir() else _file_history(s, options) for s in sources])
 
 
 def live_history(where: Filter, *, now: datetime) -> History:
     return collected_history(*ask_slurm(where, now=now), "live Slurm")
+
+
+def _file_history(path: Source, options: ReadOptions) -> History:
+    history = read_file(path, options)
+    return replace(history, covers=history.covers or estimate_coverage(history.jobs))

@@ -1,7 +1,7 @@
 """A cluster's hardware."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -62,18 +62,24 @@ class Cluster:
         return replace(self, nodes=tuple(node for node in self.nodes if set(node.partitions) & set(partitions)))
 
     def scaled(self, factor: float, resource: Resource) -> "Cluster":
-        """About `factor` times as many of the nodes that have `resource`, in the same mix of kinds."""
+        """About `factor` times as many of the nodes that have `resource`, in the same mix, and at least one apart.
+
+        No partition loses its last node.
+        """
         kinds: dict[object, list[Node]] = defaultdict(list)
         for node in self.nodes:
             if node.amount(resource):
                 kinds[node.partitions, tuple(node.gres.items()), node.cpus, node.mem_mib].append(node)
-        # The n-th of a kind's k nodes comes up at (n + ½) / k, which deals the change out in proportion.
-        turns = [((nth + 0.5) / len(kind), node) for kind in kinds.values() for nth, node in enumerate(reversed(kind))]
-        changed = [node for _, node in sorted(turns, key=lambda turn: turn[0])][: round(abs(factor - 1) * len(turns))]
-        if factor > 1:
-            nodes = self.nodes + tuple(replace(node, name=f"{node.name}+") for node in changed)
-        else:
-            gone = {node.name for node in changed}
-            nodes = tuple(node for node in self.nodes if node.name not in gone)
+        listed = [node for kind in kinds.values() for node in kind]
+        count = max(1, round(abs(factor - 1) * len(listed))) if listed else 0
+        changed = [listed[int((nth + 0.5) * len(listed) / count)] for nth in range(count)]
+        nodes = list(self.nodes)
+        left = Counter(partition for node in listed for partition in (None, *node.partitions))
+        for node in changed:
+            if factor > 1:
+                nodes.append(replace(node, name=f"{node.name}+"))
+            elif all(left[partition] > 1 for partition in (None, *node.partitions)):
+                left.subtract((None, *node.partitions))
+                nodes.remove(node)
         pool = {name: round(total * factor) if name == resource else total for name, total in self.pool.items()}
-        return replace(self, nodes=nodes, pool=pool)
+        return replace(self, nodes=tuple(nodes), pool=pool)

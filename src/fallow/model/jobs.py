@@ -3,6 +3,7 @@
 import polars as pl
 
 from fallow.model.options import Filter
+from fallow.model.units import DAY
 
 TIME = pl.Datetime("ms", "UTC")
 SCHEMA = pl.Schema(
@@ -56,6 +57,10 @@ STOPPED = BEGAN + pl.col("run_s")
 UNFINISHED = pl.col("end").is_null() & pl.col("state").is_in(LIVE_STATES).fill_null(
     pl.col("start").is_not_null() | ~RAN
 )
+SUSPENDED = (pl.col("suspended_s") > 0) | (pl.col("sibling").is_null() & (pl.col("end").dt.epoch("s") - STOPPED > 60))
+SUSPENDED = SUSPENDED.fill_null(False)
+# Slurm's database can miss a job's end, and then reports it as running for ever.
+RUNAWAY = (UNFINISHED & (pl.col("run_s") > pl.col("time_limit_s") + DAY)).fill_null(False)
 
 
 def conform(frame: pl.DataFrame) -> pl.DataFrame:

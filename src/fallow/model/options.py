@@ -1,12 +1,17 @@
 """What a caller says about reading a log, choosing its jobs and describing the cluster."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
 from fallow.model.errors import InputError
+
+
+def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
+    """A lone name is one name, not a list of letters."""
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 @dataclass(frozen=True)
@@ -30,10 +35,17 @@ class Filter:
     partitions: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        for name in ("users", "accounts", "partitions"):
+            object.__setattr__(self, name, as_names(getattr(self, name)))
         if any(moment and moment.tzinfo is None for moment in (self.since, self.until)):
             raise InputError("since and until need a time zone, as in datetime(2026, 1, 1, tzinfo=UTC).")
         if self.since and self.until and self.since >= self.until:
             raise InputError("--since must be earlier than --until.")
+
+    @property
+    def seconds(self) -> tuple[float | None, float | None]:
+        """`since` and `until` in Unix seconds."""
+        return self.since.timestamp() if self.since else None, self.until.timestamp() if self.until else None
 
 
 @dataclass(frozen=True)

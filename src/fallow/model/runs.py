@@ -3,36 +3,55 @@
 import polars as pl
 
 from fallow.model.jobs import RAN, SCHEMA, UNFINISHED, has
+from fallow.model.units import HOUR
 
-_SUBMITTED = pl.col("submit").is_not_null()
+_OWNER_IF_NO_ID = pl.when(pl.col("job_id").is_null()).then("user")
+_SAME_SUBMISSION = (pl.col("job_id"), pl.col("submit"), _OWNER_IF_NO_ID)
+# For a waiting row, the rows of its submission that have started; for a running one, those of its start that ended.
+_AHEAD = (
+    pl.when(pl.col("start").is_null())
+    .then((pl.col("start").is_not_null() | ~UNFINISHED).sum().over(*_SAME_SUBMISSION))
+    .otherwise((~UNFINISHED).sum().over(*_SAME_SUBMISSION, "start"))
+)
 
 
 def merge_runs(jobs: pl.DataFrame) -> pl.DataFrame:
     """One row for each run. The most advanced record wins, and the others fill its gaps.
 
-    Slurm's key is cluster, raw id and submit time. Exports often lack one of those, so the printed id also serves,
+    Slurm's key is cluster, raw id and submit time. Saved logs often lack one of those, so the printed id also serves,
     an unnamed cluster matches a named one, and the start stands in for a missing submit time.
     """
-    jobs = _merge_on(jobs, [pl.col("job_id"), pl.coalesce("submit", "start")], pl.lit(True))
+    job_id, raw, submit, start = (pl.col(name) for name in ("job_id", "job_id_raw", "submit", "start"))
+    jobs = _merge_on(jobs, [job_id, pl.coalesce(submit, start)], pl.lit(True))
     if has(jobs, "job_id_raw"):
-        jobs = _merge_on(
-            jobs, [pl.col("job_id_raw"), pl.col("submit")], pl.col("job_id_raw").is_not_null() & _SUBMITTED
-        )
+        jobs = _merge_on(jobs, [raw, submit], raw.is_not_null() & submit.is_not_null())
     if has(jobs, "submit") and jobs["submit"].has_nulls():
-        jobs = _merge_on(jobs, [pl.col("job_id"), pl.col("start")], pl.col("start").is_not_null())
-    return _without_stale_arrays(jobs)
+        jobs = _merge_on(jobs, [job_id, start], start.is_not_null() & submit.is_null().any().over(job_id, start))
+    return _without_stale_arrays(_without_overtaken_exports(jobs))
 
 
-def number_siblings(jobs: pl.DataFrame, *, always: bool) -> pl.DataFrame:
-    """Mark the rows of an export that are different runs under one id and submit time, or that have no id.
+def number_siblings(jobs: pl.DataFrame, *, alike_rows_differ: bool) -> pl.DataFrame:
+    """Mark the rows of an export, in which re-runs and an array's tasks may share an id and a submit time.
 
-    With `always`, rows that agree in everything are different runs too. Otherwise they are one run written twice.
+    Such runs are told apart by start and end. Rows that agree in those too are one run written twice, unless
+    `alike_rows_differ` or they have no id; then `sibling` numbers them. An unfinished row's number counts on from the
+    rows that are further along, so that it is known to be out of date once there are more of those.
     """
-    finished_runs = pl.struct("start", "end").filter(pl.col("end").is_not_null()).n_unique()
-    distinct = pl.lit(always) | pl.col("job_id").is_null()
-    shares_id = distinct | (finished_runs.over("job_id", "submit") > 1)
-    nth_alike = pl.int_range(pl.len()).over("job_id", "submit", "start", "end", "user")
-    return jobs.with_columns(sibling=pl.when(distinct).then(nth_alike).when(shares_id).then(0))
+    if not (alike_rows_differ or jobs["job_id"].has_nulls()):
+        return jobs.with_columns(sibling=pl.lit(0, pl.Int64))
+    nth = pl.int_range(pl.len()).over(*_SAME_SUBMISSION, "start", "end") + pl.when(UNFINISHED).then(_AHEAD).otherwise(0)
+    return jobs.with_columns(sibling=pl.when(pl.col("job_id").is_null() | alike_rows_differ).then(nth).otherwise(0))
+
+
+def shifted_twins(jobs: pl.DataFrame) -> int:
+    """How many finished runs stand twice, some hours apart, as when one source is read in the wrong time zone."""
+    runs = jobs.filter(pl.col("job_id").is_not_null(), pl.col("end").is_not_null(), pl.col("run_s") > 0)
+    start = pl.col("start").dt.epoch("s")
+    runs = runs.select("job_id", "run_s", start, shift=start - pl.coalesce("submit", "start").dt.epoch("s"))
+    pairs = runs.filter(pl.struct("job_id", "run_s", "shift").is_duplicated()).group_by("job_id", "run_s", "shift")
+    apart = pairs.agg(apart=pl.max("start") - pl.min("start"))["apart"]
+    apart = apart.filter((apart > 0) & (apart % 900 == 0) & (apart <= 26 * HOUR))
+    return len(apart) if len(apart) >= 3 else 0
 
 
 def _merge_on(jobs: pl.DataFrame, key: list[pl.Expr], applies: pl.Expr) -> pl.DataFrame:
@@ -40,11 +59,11 @@ def _merge_on(jobs: pl.DataFrame, key: list[pl.Expr], applies: pl.Expr) -> pl.Da
     if fingerprint.n_unique() == jobs.height:
         return jobs
     jobs = jobs.with_row_index("row").with_columns(repeated=applies & fingerprint.is_duplicated())
-    shares_id = pl.col("sibling").is_not_null().any().over(key)
+    only_exports = pl.col("sibling").is_not_null().all().over(key)
     identity = [
         *key,
         pl.col("cluster").fill_null(pl.col("cluster").drop_nulls().first().over(key)),
-        pl.when(shares_id).then(pl.struct("start", "end", "user", pl.col("sibling").fill_null(0))),
+        pl.when(only_exports).then(pl.struct("start", "end", "sibling", _OWNER_IF_NO_ID)),
     ]
     best_first = [
         UNFINISHED,
@@ -70,11 +89,18 @@ def _merge_on(jobs: pl.DataFrame, key: list[pl.Expr], applies: pl.Expr) -> pl.Da
     return pl.concat([jobs.filter(~pl.col("repeated")).select(kept), merged.select(kept)]).sort("row").drop("row")
 
 
+def _without_overtaken_exports(jobs: pl.DataFrame) -> pl.DataFrame:
+    open_export = UNFINISHED & pl.col("sibling").is_not_null()
+    if not has(jobs, "sibling") or not jobs.select(open_export.any()).item():
+        return jobs
+    return jobs.filter(~(open_export & (pl.col("sibling") < _AHEAD)))
+
+
 def _without_stale_arrays(jobs: pl.DataFrame) -> pl.DataFrame:
     """A row such as `36_[1-100]` is out of date once its first task has a row of its own."""
     if not has(jobs, "pending_tasks"):
         return jobs
-    arrays = jobs.with_row_index("row").filter(pl.col("pending_tasks").is_not_null())
+    arrays = jobs.with_row_index("row").filter(pl.col("pending_tasks").is_not_null(), UNFINISHED)
     first_tasks = arrays.select("row", "submit", pl.col("job_id").str.replace(r"^(\d+_)\[(\d+).*", "${1}${2}"))
     own_rows = jobs.filter(pl.col("pending_tasks").is_null()).select("job_id", "submit")
     stale = first_tasks.join(own_rows, on=["job_id", "submit"], how="semi")["row"]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from fallow.model.cluster import Cluster, Resource
+from fallow.model.coverage import Span
 from fallow.model.history import Trait
 from fallow.model.notices import Notice
 
@@ -13,16 +14,21 @@ from fallow.model.notices import Notice
 class Scope:
     """`jobs` holds all that competed for the cluster. Results are about those whose column `selected` is true.
 
-    Of those, `counted` marks the ones that arrived in the period asked for. `period` is in Unix seconds.
+    Of those, `counted` marks the ones that arrived in the period asked for.
+    `never_fits` marks jobs that never ran and are too large to. `covers` is when use is measured.
     """
 
     jobs: pl.DataFrame
     outages: pl.DataFrame
     cluster: Cluster | None
     resource: Resource
-    period: tuple[int, int] | None
+    covers: tuple[Span, ...]
     traits: frozenset[Trait]
     notices: tuple[Notice, ...]
+
+    @property
+    def period(self) -> Span | None:
+        return (self.covers[0][0], self.covers[-1][1]) if self.covers else None
 
     @property
     def capacity(self) -> int | None:

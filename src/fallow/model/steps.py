@@ -1,11 +1,13 @@
 """Quantities that change in steps over time, such as the GPUs in use."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
+from fallow.model.coverage import Span
 from fallow.model.jobs import TIME
 from fallow.model.units import DAY, HOUR
 
@@ -40,14 +42,32 @@ class Steps:
         area = np.append(0.0, np.cumsum(self.levels[:-1] * np.diff(self.times)))
         return np.asarray(np.diff(np.interp(edges, self.times, area)) / np.diff(edges))
 
-    def mean(self, begin: float, end: float) -> float:
-        return float(self.means(np.array([begin, end], np.float64))[0])
 
+@dataclass(frozen=True)
+class Stretches:
+    """Some spans of time, cut wherever one of several series changes. Between the spans, `lengths` are 0."""
 
-def common_steps(begin: float, end: float, *series: Steps) -> tuple[Floats, list[Floats]]:
-    """The lengths of the stretches of [begin, end) in which no series changes, and each series' level in them."""
-    times = np.unique(np.clip(np.concatenate([[begin, end], *(steps.times for steps in series)]), begin, end))
-    return np.diff(times), [steps.at(times[:-1]) for steps in series]
+    times: Floats
+    lengths: Floats
+
+    @staticmethod
+    def of(spans: Sequence[Span], *series: Steps) -> "Stretches":
+        edges = np.array(spans, np.float64).ravel()
+        times = np.unique(np.concatenate([edges, *(steps.times for steps in series)]).clip(edges[0], edges[-1]))
+        inside = np.searchsorted(edges, times[:-1], side="right") % 2
+        return Stretches(times, np.diff(times) * inside)
+
+    def levels(self, steps: Steps) -> Floats:
+        return steps.at(self.times[:-1])
+
+    def hours(self, levels: Floats) -> float:
+        return float(levels @ self.lengths) / HOUR
+
+    def mean(self, levels: Floats) -> float:
+        return float(levels @ self.lengths / self.lengths.sum())
+
+    def means(self, levels: Floats, edges: Floats) -> Floats:
+        return Steps(self.times, np.append(levels * (self.lengths > 0), 0)).means(edges)
 
 
 def buckets(begin: int, end: int, *, most: int) -> tuple[int, Floats]:
@@ -58,5 +78,6 @@ def buckets(begin: int, end: int, *, most: int) -> tuple[int, Floats]:
     )
 
 
-def timeline(edges: Floats, **means: Floats) -> pl.DataFrame:
-    return pl.DataFrame({"time": pl.Series(edges[:-1].astype(np.int64) * 1000).cast(TIME), **means})
+def timeline(edges: Floats, **means: Floats | None) -> pl.DataFrame:
+    frame = pl.DataFrame({"time": pl.Series(edges[:-1].astype(np.int64) * 1000).cast(TIME)})
+    return frame.with_columns(pl.lit(values, pl.Float64).alias(name) for name, values in means.items())

@@ -18,7 +18,7 @@ class WaitStats:
     p95_wait_s: float
     p99_wait_s: float
     max_wait_s: float
-    mean_bounded_slowdown: float
+    mean_bounded_slowdown: float | None
     mean_user_wait_s: float | None
 
 
@@ -33,7 +33,7 @@ def wait_stats(jobs: pl.DataFrame) -> WaitStats:
         p95_wait_s=wait.quantile(0.95, "linear"),
         p99_wait_s=wait.quantile(0.99, "linear"),
         max_wait_s=wait.max(),
-        mean_bounded_slowdown=slowdown.mean().fill_null(1),
+        mean_bounded_slowdown=slowdown.mean(),
     )
     # Sorted, so that the sum is the same on every run.
     by_user = jobs.drop_nulls("user").group_by("user").agg(wait.mean()).select(wait.sort().mean())

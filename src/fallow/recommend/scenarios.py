@@ -32,12 +32,15 @@ class Scenario:
     unfit_jobs: int
     mean_wait_change_pct: float | None
     p99_wait_change_pct: float | None
-    user_wait_change_pct: float | None
+    mean_user_wait_change_pct: float | None
     notices: tuple[Notice, ...]
 
 
 def affordable(policy: Policy, problem: Problem) -> Policy:
-    return replace(policy, backfill_depth=_LONG_LOG_DEPTH) if problem.jobs.height > _LONG_LOG_JOBS else policy
+    costly = policy.backfill == "conservative" and policy.backfill_depth is None
+    return (
+        replace(policy, backfill_depth=_LONG_LOG_DEPTH) if costly and problem.jobs.height > _LONG_LOG_JOBS else policy
+    )
 
 
 def try_scenarios(problem: Problem, policy: Policy, baseline: Replay, resource: Resource) -> list[Scenario]:
@@ -58,16 +61,16 @@ def try_scenarios(problem: Problem, policy: Policy, baseline: Replay, resource: 
             unfit_jobs=0 if same_hardware else changed_problem.unfit.height,
             mean_wait_change_pct=change_pct(before.mean_wait_s, after.mean_wait_s),
             p99_wait_change_pct=change_pct(before.p99_wait_s, after.p99_wait_s),
-            user_wait_change_pct=change_pct(before.mean_user_wait_s, after.mean_user_wait_s),
+            mean_user_wait_change_pct=change_pct(before.mean_user_wait_s, after.mean_user_wait_s),
             notices=result.notices,
         )
 
     scenarios = [scenario(changed.name, changed, problem) for changed in _policies(policy, problem)]
     for step in (CAPACITY_STEP, -CAPACITY_STEP):
         cluster = problem.cluster.scaled(1 + step, resource)
-        if cluster.total(resource) != problem.cluster.total(resource):
+        if change := change_pct(problem.cluster.total(resource), cluster.total(resource)):
             try:
-                scenarios.append(scenario(f"capacity {step:+.0%}", policy, problem.on(cluster)))
+                scenarios.append(scenario(f"capacity {change:+.0f}%", policy, problem.on(cluster)))
             except NotReplayableError:
                 continue
     return scenarios

@@ -6,11 +6,13 @@ from datetime import datetime
 import polars as pl
 
 from fallow.analysis.limits import Limits
+from fallow.analysis.shares import Lost
 from fallow.analysis.use import Use
 from fallow.analysis.waits import Waits
 from fallow.model.cluster import Resource
 from fallow.model.history import Trait
 from fallow.model.notices import Notice
+from fallow.model.options import Filter
 from fallow.recommend.verdict import Comparison
 
 
@@ -18,13 +20,14 @@ from fallow.recommend.verdict import Comparison
 class Study:
     """A part is None if the log cannot support it; `notices` then says why. Hours are hours of `resource`.
 
-    `other_use` is the use of CPUs beside that of GPUs, or the reverse.
+    `other_use` is the use of CPUs beside that of GPUs, or the reverse. `covers` lists the stretches of time in which
+    use is measured.
     """
 
     sources: tuple[str, ...]
-    limited_to: tuple[str, ...]
+    filter: Filter
     traits: frozenset[Trait]
-    period: tuple[datetime, datetime] | None
+    covers: tuple[tuple[datetime, datetime], ...]
     jobs: int
     users: int | None
     resource: Resource
@@ -33,8 +36,13 @@ class Study:
     other_use: Use | None
     waits: Waits | None
     limits: Limits | None
-    outcomes: pl.DataFrame
+    by_outcome: pl.DataFrame
+    lost: Lost | None
     by_user: pl.DataFrame | None
     by_account: pl.DataFrame | None
     comparison: Comparison | None
     notices: tuple[Notice, ...]
+
+    @property
+    def period(self) -> tuple[datetime, datetime] | None:
+        return (self.covers[0][0], self.covers[-1][1]) if self.covers else None

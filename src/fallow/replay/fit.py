@@ -11,6 +11,7 @@ from fallow.model.waits import WaitStats, wait_stats
 from fallow.replay.runner import Replay
 
 Grade = Literal["good", "fair", "poor"]
+_GRADES: tuple[Grade, ...] = ("good", "fair", "poor")
 _POINTS = 120
 
 
@@ -19,6 +20,7 @@ class Fit:
     """Both sides cover the same jobs. `timeline` has the mean number waiting on each side, from each `time`."""
 
     grade: Grade
+    worst_figure: Literal["mean_wait_s", "p95_wait_s"]
     recorded: WaitStats
     replayed: WaitStats
     timeline: pl.DataFrame
@@ -36,14 +38,20 @@ def measure_fit(baseline: Replay, period: tuple[int, int] | None) -> Fit | None:
         side: Steps.of(jobs, arrival, arrival + pl.col(wait), pl.lit(1)).means(edges)
         for side, wait in (("recorded_waiting_jobs", "recorded_wait_s"), ("replayed_waiting_jobs", "wait_s"))
     }
-    return Fit(_grade(recorded, replayed), recorded, replayed, timeline(edges, **waiting))
+    return Fit(*_grade(recorded, replayed), recorded, replayed, timeline(edges, **waiting))
 
 
-def _grade(recorded: WaitStats, replayed: WaitStats) -> Grade:
-    """By the worse of the mean and the 95th percentile: within 25%, within a factor of 2, or neither."""
-    pairs = ((recorded.mean_wait_s, replayed.mean_wait_s), (recorded.p95_wait_s, replayed.p95_wait_s))
-    # A real scheduler takes some seconds to start a job, so a difference under a minute is no misfit.
-    ratios = [replay / max(record, 1) for record, replay in pairs if abs(record - replay) > MINUTE]
-    if all(0.75 <= ratio <= 1.25 for ratio in ratios):
-        return "good"
-    return "fair" if all(0.5 <= ratio <= 2 for ratio in ratios) else "poor"
+def _grade(recorded: WaitStats, replayed: WaitStats) -> tuple[Grade, Literal["mean_wait_s", "p95_wait_s"]]:
+    """By the worse of the mean and the 95th percentile."""
+    by_mean = _misfit(recorded.mean_wait_s, replayed.mean_wait_s)
+    by_tail = _misfit(recorded.p95_wait_s, replayed.p95_wait_s)
+    return _GRADES[max(by_mean, by_tail)], "mean_wait_s" if by_mean >= by_tail else "p95_wait_s"
+
+
+def _misfit(recorded: float, replayed: float) -> int:
+    """0 within 25%, 1 within a factor of 2, else 2."""
+    ratio = replayed / max(recorded, 1)
+    # A real scheduler looks at its queue about once a minute, so a difference of two is no misfit.
+    if abs(recorded - replayed) <= 2 * MINUTE or 0.75 <= ratio <= 1.25:
+        return 0
+    return 1 if 0.5 <= ratio <= 2 else 2

@@ -16,6 +16,7 @@ from fallow.replay.engine.workload import Workload
 
 T = TypeVar("T")
 POOL = "pool"
+DEFAULT_DEPTH = 500
 
 # A new part is one class and one line here.
 ORDERS: Mapping[str, Callable[[Workload, "Policy"], QueueOrder]] = {
@@ -26,7 +27,7 @@ BACKFILLS: Mapping[str, Callable[[State, "Policy"], Backfill]] = {
     "none": lambda state, _: Backfill(state),
     "easy": lambda state, _: Easy(state),
     "shortest-first": lambda state, _: ShortestFirst(state),
-    "conservative": lambda state, policy: Conservative(state, policy.backfill_depth),
+    "conservative": lambda state, policy: Conservative(state, policy.backfill_depth or DEFAULT_DEPTH),
 }
 ESTIMATES: Mapping[str, Callable[[Workload], Estimator]] = {"limit": Estimator, "last-two": LastTwo, "exact": Exact}
 PLACEMENTS: Mapping[str, Callable[[], Placement]] = {
@@ -46,7 +47,7 @@ class Policy:
     estimate: str = "limit"
     placement: str | None = None
     ageing_s: int = DAY
-    backfill_depth: int = 500
+    backfill_depth: int | None = None
 
     def __post_init__(self) -> None:
         _choose(ORDERS, self.order, "queue order")
@@ -55,7 +56,7 @@ class Policy:
         _choose(PLACEMENTS, self.placement or POOL, "placement")
         if not 0 <= self.ageing_s <= 3650 * DAY:
             raise InputError("--ageing must be from 0 to 10 years.")
-        if not 1 <= self.backfill_depth < 2**31:
+        if self.backfill_depth is not None and not 1 <= self.backfill_depth < 2**31:
             raise InputError("--backfill-depth must be 1 or more, and under 2 billion.")
 
     @staticmethod
@@ -67,10 +68,16 @@ class Policy:
     @property
     def name(self) -> str:
         """The nearest standard policy, and the parts that differ from it."""
-        standard, base = next(item for item in POLICIES.items() if item[1].backfill == self.backfill)
-        parts = [part for part in ("order", "estimate", "placement") if getattr(self, part) != getattr(base, part)]
-        ageing = f" (ageing {self.ageing_s / HOUR:g}h)" if self.ageing_s != base.ageing_s else ""
-        return ", ".join([standard, *(getattr(self, part) + ageing * (part == "order") for part in parts)])
+        alike = (item for item in POLICIES.items() if item[1].backfill == self.backfill)
+        standard, base = next(alike, (self.backfill, Policy()))
+        parts = [
+            getattr(self, part)
+            for part in ("order", "estimate", "placement")
+            if getattr(self, part) != getattr(base, part)
+        ]
+        parts += [f"ageing {self.ageing_s / HOUR:g}h"] if self.ageing_s != base.ageing_s else []
+        parts += [f"depth {self.backfill_depth}"] if self.backfill_depth else []
+        return ", ".join([standard, *filter(None, parts)])
 
 
 def _choose(choices: Mapping[str, T], name: str, what: str) -> T:

@@ -104,6 +104,22 @@ def prepare(jobs: pl.DataFrame, cluster: Cluster | None, placement: str | None =
     return replace(problem, assumed=cluster.origin == "inferred" or unlimited * 20 > ran.height)
 
 
+def never_fitting(jobs: pl.DataFrame, cluster: Cluster | None) -> tuple[pl.Series, list[Notice]]:
+    """Which of the jobs that never ran are too large for the cluster. They wait, but for nothing that could come."""
+    marks = pl.repeat(False, jobs.height, eager=True)
+    unrun = jobs.with_row_index("job").filter(~RAN, pl.col("start").is_null())
+    if cluster is None or unrun.is_empty():
+        return marks, []
+    demands = (pool_demands if not cluster.nodes or has_only_counts(jobs) else node_demands)(unrun, cluster)
+    unfit = unrun.filter((~demands.fits() & ~demands.weightless)[demands.shape_of_job])
+    if unfit.is_empty():
+        return marks, []
+    text = f"{counted(unfit.height, 'job')} that never ran can never fit this cluster, and is not counted as waiting."
+    text = text if unfit.height == 1 else text.replace("and is", "and are")
+    notice = Notice("note" if cluster.origin == "inferred" else "warning", text, _requests(unfit))
+    return marks.scatter(unfit["job"], True), [notice]
+
+
 def _placed(jobs: pl.DataFrame, cluster: Cluster, pooled: bool, notices: list[Notice]) -> Problem:
     demands = (pool_demands if pooled else node_demands)(jobs, cluster)
     weightless = demands.weightless[demands.shape_of_job]
@@ -114,8 +130,7 @@ def _placed(jobs: pl.DataFrame, cluster: Cluster, pooled: bool, notices: list[No
         notices.append(Notice("warning", f"{text}, and took no part in replays. Describe both its CPUs and its GPUs."))
     if unfit.height:
         text = f"{counted(unfit.height, 'job')} can never fit this cluster, and took no part in replays."
-        examples = tuple(_request(job) for job in unfit.head(MAX_EXAMPLES).iter_rows(named=True))
-        notices.append(Notice("warning", f"{text} Check the cluster's size.", examples))
+        notices.append(Notice("warning", f"{text} Check the cluster's size.", _requests(unfit)))
     kept = ~(weightless | too_large)
     jobs = jobs.filter(kept)
     if not jobs["counted"].any():
@@ -125,11 +140,12 @@ def _placed(jobs: pl.DataFrame, cluster: Cluster, pooled: bool, notices: list[No
     )
 
 
-def _request(job: dict[str, object]) -> str:
-    sizes = ", ".join(
-        f"{name}={job[name]}" for name in ("nodes", "cpus", "mem_mib", "gpus", "required_gpu_type") if job[name]
+def _requests(jobs: pl.DataFrame) -> tuple[str, ...]:
+    sizes = ("nodes", "cpus", "mem_mib", "gpus", "required_gpu_type")
+    return tuple(
+        f"job {job['job_id'] or job['job']}: {', '.join(f'{name}={job[name]}' for name in sizes if job[name])}"
+        for job in jobs.head(MAX_EXAMPLES).iter_rows(named=True)
     )
-    return f"job {job['job_id'] or job['job']}: {sizes}"
 
 
 def _islands(jobs: pl.DataFrame, demands: Demands, shape: Int64s) -> tuple[Island, ...]:

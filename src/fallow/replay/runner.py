@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from fallow.model.errors import InputError
 from fallow.model.notices import Notice
 from fallow.model.progress import report_progress
 from fallow.model.waits import WaitStats, wait_stats
@@ -14,7 +15,7 @@ from fallow.replay.engine.loop import Engine
 from fallow.replay.engine.machine import Pool
 from fallow.replay.engine.nodes import Nodes
 from fallow.replay.engine.state import State
-from fallow.replay.policies import BACKFILLS, ESTIMATES, ORDERS, PLACEMENTS, POOL, Policy
+from fallow.replay.policies import BACKFILLS, DEFAULT_DEPTH, ESTIMATES, ORDERS, PLACEMENTS, POOL, Policy
 from fallow.replay.problem import Island, Problem
 
 # Passes between two looks at the clock, which is also when Ctrl-C takes effect.
@@ -45,17 +46,21 @@ def replay(problem: Problem, policy: Policy) -> Replay:
     for island in problem.islands:
         began = time.perf_counter()
         engine = build_engine(island, policy, pooled=problem.pooled)
-        while engine.advance(_STEPS):
-            report_progress(task, (done + engine.finished) / len(start))
+        try:
+            while engine.advance(_STEPS):
+                report_progress(task, (done + engine.finished) / len(start))
+        except OverflowError as error:
+            raise InputError(
+                "the replay runs for over 1,000 years. Check the log's run times and their unit."
+            ) from error
         engine_s += time.perf_counter() - began
         if engine.finished != len(island.rows):
             raise AssertionError(f"the engine left {len(island.rows) - engine.finished} jobs waiting")
         done += engine.finished
         start[island.rows] = np.asarray(engine.state.start) + island.origin_s
         limited |= isinstance(engine.backfill, Conservative) and engine.backfill.reached_depth
-    text = (
-        f"At times more than {policy.backfill_depth:,} jobs waited. Conservative backfill planned only for that many."
-    )
+    depth = policy.backfill_depth or DEFAULT_DEPTH
+    text = f"At times more than {depth:,} jobs waited. Conservative backfill planned only for that many."
     jobs = problem.jobs.with_columns(start_s=pl.Series(start)).with_columns(
         wait_s=pl.col("start_s") - pl.col("arrival_s")
     )

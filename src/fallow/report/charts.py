@@ -52,7 +52,7 @@ def _queue(use: Use) -> Figure:
 
 def _limits(limits: Limits) -> Figure:
     labels = [f"{tenth * 10}–{tenth * 10 + 10}%" for tenth in range(10)]
-    shares = [round(share, 2) for share in limits.tenths_pct]
+    shares = [round(share, 2) for share in limits.by_tenth_of_limit_pct]
     groups = (
         ("Used under half", labels[:5], shares[:5], AMBER),
         ("Used half or more", labels[5:], shares[5:], GREEN),

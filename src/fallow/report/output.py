@@ -12,6 +12,8 @@ from rich.cells import cell_len, set_cell_size
 
 from fallow.model.notices import Notice
 from fallow.model.waits import WaitStats
+from fallow.recommend.scenarios import Scenario
+from fallow.recommend.verdict import Comparison
 
 _ISO = "%Y-%m-%dT%H:%M:%SZ"
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -58,7 +60,7 @@ def record_json(record: Mapping[str, object]) -> str:
     return msgspec.json.format(msgspec.json.encode(record), indent=2).decode() + "\n"
 
 
-def records_csv(records: list[dict[str, Any]]) -> str:
+def flattened(records: list[dict[str, Any]]) -> pl.DataFrame:
     """Nested objects are left out, and lists are joined."""
     flat = [
         {
@@ -68,7 +70,15 @@ def records_csv(records: list[dict[str, Any]]) -> str:
         }
         for record in records
     ]
-    return frame_csv(pl.DataFrame(flat, infer_schema_length=None))
+    return pl.DataFrame(flat, infer_schema_length=None)
+
+
+def scenario_table(comparison: Comparison | None) -> pl.DataFrame:
+    """The baseline and then the scenarios. The columns are the same if nothing was replayed."""
+    if comparison:
+        return flattened([as_record(scenario) for scenario in (comparison.baseline, *comparison.scenarios)])
+    parts = {"policy": [], "stats": [field.name for field in fields(WaitStats)], "notices": ["warnings", "notes"]}
+    return pl.DataFrame(schema=[name for field in fields(Scenario) for name in parts.get(field.name, [field.name])])
 
 
 def frame_json(frame: pl.DataFrame) -> str:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import polars as pl
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
@@ -25,7 +24,6 @@ OUTCOME_LABELS = {
     "failed": "Failed",
     "node_failed": "Node failed",
 }
-_LOST = ("timed_out", "failed", "node_failed")
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,6 @@ def render_page(study: Study) -> str:
         "duration": wording.duration,
         "counted": counted,
     }
-    lost = study.outcomes.filter(pl.col("outcome").is_in(_LOST))
     return environment.get_template("report.html").render(
         study=study,
         wording=wording,
@@ -63,7 +60,6 @@ def render_page(study: Study) -> str:
         notes=[notice for notice in study.notices if notice.level == "note"],
         slices=_slices(study),
         outcome_labels=OUTCOME_LABELS,
-        lost=lost.select(pl.sum("jobs", "hours", "hours_pct")).row(0, named=True),
         figures=figures(study),
         plotly=Markup(get_plotlyjs()),
         version=__version__,
@@ -75,10 +71,10 @@ def _slices(study: Study) -> list[Slice]:
     use = study.use
     if use is None:
         return []
-    by_outcome = dict(study.outcomes.select("outcome", "hours").iter_rows())
+    by_outcome = dict(study.by_outcome.select("outcome", "hours").iter_rows())
     parts = [(key, label, by_outcome.get(key)) for key, label in OUTCOME_LABELS.items()]
     parts += [
-        ("others", "Other people's jobs", use.others_hours),
+        ("others", "Other people's jobs", use.unselected_hours),
         ("down", "Down", use.down_hours),
         ("idle_wanted", "Idle while jobs waited", use.idle_wanted_hours),
         (

@@ -14,7 +14,7 @@ from fallow.report.output import frame_table
 
 def study_summary(study: Study) -> str:
     lines = [_wrapped(wording.BANNERS[trait]) + "\n" for trait in sorted(study.traits)]
-    period = f", {study.period[0]:%Y-%m-%d} to {study.period[1]:%Y-%m-%d}" if study.period else ""
+    period = f", {study.period[0]:%Y-%m-%d} to {study.period[1]:%Y-%m-%d} (UTC)" if study.period else ""
     users = f" of {counted(study.users, 'user')}" if study.users else ""
     lines.append(f"{counted(study.jobs, 'job')}{users}{period}\n")
     for answer in wording.answers(study):

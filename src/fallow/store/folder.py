@@ -63,6 +63,6 @@ def write_json(path: Path, value: object) -> None:
 
 def write_if_changed(path: Path, content: bytes) -> None:
     if not (path.exists() and path.read_bytes() == content):
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as stream:
             stream.write(content)

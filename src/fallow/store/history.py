@@ -1,31 +1,22 @@
 """Job history in a store: adding to it and reading it back."""
 
 import io
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import msgspec
 import polars as pl
 
-from fallow.model.cluster import Cluster
 from fallow.model.errors import InputError
-from fallow.model.history import History, Trait, combine
+from fallow.model.history import SHIFTED, History, combine
 from fallow.model.jobs import SCHEMA, by_submission, conform
-from fallow.model.notices import Notice
 from fallow.model.progress import report_progress
-from fallow.model.runs import merge_runs
-from fallow.store.folder import check_store, locked_store, read_json, write_if_changed, write_json
+from fallow.model.runs import merge_runs, shifted_twins
+from fallow.model.units import counted
+from fallow.store.folder import check_store, locked_store, write_if_changed
+from fallow.store.site import add_site, read_site
 
 _UNDATED = "undated"
 _MONTH = pl.col("submit").dt.strftime("%Y-%m").fill_null(_UNDATED)
-
-
-class _Site(msgspec.Struct):
-    """What is known besides the jobs. Warnings are kept by source, so that importing a mended file clears its own."""
-
-    cluster: Cluster | None = None
-    traits: frozenset[Trait] = frozenset()
-    warnings: dict[str, list[Notice]] = {}
 
 
 @dataclass(frozen=True)
@@ -39,16 +30,8 @@ class Added:
 
 def read_store(folder: Path) -> History:
     check_store(folder)
-    site = _read_site(folder)
-    return History(
-        jobs=_read_all_jobs(folder),
-        outages=_read_outages(folder),
-        cluster=site.cluster,
-        traits=site.traits,
-        slurm_files={path.name: path.read_text(encoding="utf-8") for path in sorted(folder.glob("slurm/*.txt"))},
-        sources=(str(folder),),
-        notices=tuple(warning for warnings in site.warnings.values() for warning in warnings),
-    )
+    jobs, outages = _read_all_jobs(folder), _read_outages(folder)
+    return replace(read_site(folder), jobs=jobs, outages=outages, sources=(str(folder),))
 
 
 def _read_all_jobs(folder: Path) -> pl.DataFrame:
@@ -68,8 +51,14 @@ def add_history(folder: Path, history: History) -> Added:
             paths = [path for path in paths if path.stem in months]
         stored = _read_jobs(paths)
         merged = by_submission(merge_runs(pl.concat([stored, history.jobs])))
-        _add_site(folder, history)
+        for path in paths:
+            _check_columns(path)
+        if stored.height and (twins := shifted_twins(merged) - shifted_twins(stored)) > 0:
+            raise InputError(f"{SHIFTED.format(runs=counted(twins, 'run'))} Nothing was imported.")
         _write_months(folder, merged, stored)
+        _add_outages(folder, history.outages)
+        # Last, so that the store never claims to cover a period whose jobs it lacks.
+        add_site(folder, history)
         changed = merged.join(stored, on=SCHEMA.names(), how="anti", nulls_equal=True).height
         new = max(0, merged.height - stored.height)
         total = sum(pl.scan_parquet(path, glob=False).select(pl.len()).collect().item() for path in _job_files(folder))
@@ -92,18 +81,16 @@ def _write_months(folder: Path, merged: pl.DataFrame, stored: pl.DataFrame) -> N
             _write_parquet(path, new[month])
 
 
-def _add_site(folder: Path, history: History) -> None:
-    site = _read_site(folder)
-    warnings = {source: found for source, found in site.warnings.items() if source not in history.sources}
-    for notice in history.notices:
-        if notice.level == "warning" and notice.source and notice not in warnings.get(notice.source, []):
-            warnings.setdefault(notice.source, []).append(notice)
-    write_json(folder / "site.json", _Site(history.cluster or site.cluster, site.traits | history.traits, warnings))
-    for name, text in history.slurm_files.items():
-        write_if_changed(folder / "slurm" / name, text.encode())
-    if history.outages.height:
-        outages = combine([History(outages=_read_outages(folder)), History(outages=history.outages)]).outages
-        _write_parquet(folder / "outages.parquet", outages)
+def _add_outages(folder: Path, outages: pl.DataFrame) -> None:
+    if outages.height:
+        merged = combine([History(outages=_read_outages(folder)), History(outages=outages)]).outages
+        _write_parquet(folder / "outages.parquet", merged)
+
+
+def _check_columns(path: Path) -> None:
+    """Writing the file again would drop what a newer Fallow added."""
+    if unknown := [name for name in pl.read_parquet_schema(path) if name not in SCHEMA]:
+        raise InputError(f"{path} has columns from a newer Fallow ({', '.join(unknown)}). Upgrade Fallow to add to it.")
 
 
 def _job_files(folder: Path) -> list[Path]:
@@ -112,11 +99,6 @@ def _job_files(folder: Path) -> list[Path]:
 
 def _read_jobs(paths: list[Path]) -> pl.DataFrame:
     return pl.concat([History().jobs, *(conform(_read_parquet(path)) for path in paths)])
-
-
-def _read_site(folder: Path) -> _Site:
-    path = folder / "site.json"
-    return read_json(path, _Site) if path.exists() else _Site()
 
 
 def _read_outages(folder: Path) -> pl.DataFrame:

@@ -36,8 +36,10 @@ class Engine:
         """Run up to `steps` passes, so that the caller can show progress. False once nothing is left to happen."""
         for _ in range(steps):
             now = self._next_event()
-            if now == INT64_MAX:
-                return False
+            if now >> (62 - JOB_BITS):
+                if now == INT64_MAX:
+                    return False
+                raise OverflowError("times no longer fit an end event")
             self.state.now = now
             self._end_jobs()
             self._correct_overruns()

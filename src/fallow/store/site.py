@@ -1,0 +1,83 @@
+"""What a store knows besides jobs and down time: site.json, and Slurm's own files.
+
+The structs here are the file's format. They stay apart from the model's classes, which are free to change.
+"""
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from fallow.formats.collection import latest_cluster
+from fallow.model.cluster import Cluster, Node, Resource
+from fallow.model.coverage import union
+from fallow.model.history import History, Trait
+from fallow.model.notices import Notice
+from fallow.store.folder import read_json, write_if_changed, write_json
+
+
+class _Node(msgspec.Struct, omit_defaults=True):
+    name: str
+    cpus: int | None = None
+    mem_mib: int | None = None
+    gpus_by_type: dict[str, int] = {}
+    shards: int = 0
+    partitions: tuple[str, ...] = ()
+
+
+class _Cluster(msgspec.Struct):
+    origin: Literal["flags", "file", "slurm", "header", "inferred", "generated"]
+    nodes: list[_Node]
+    pool: dict[Resource, int]
+
+
+class _Warning(msgspec.Struct):
+    text: str
+    examples: tuple[str, ...] = ()
+
+
+class _Site(msgspec.Struct, forbid_unknown_fields=True):
+    """Warnings are kept by source, so that importing a mended file clears its own."""
+
+    covers: tuple[tuple[int, int], ...] = ()
+    cluster: _Cluster | None = None
+    traits: frozenset[Trait] = frozenset()
+    warnings: dict[str, list[_Warning]] = {}
+
+
+def read_site(folder: Path) -> History:
+    site = _read(folder)
+    snapshots = {
+        taken.name: {path.name: path.read_text(encoding="utf-8") for path in sorted(taken.glob("*.txt"))}
+        for taken in sorted(folder.glob("slurm/*/"))
+    }
+    cluster = latest_cluster(snapshots, str(folder))
+    if stated := site.cluster:
+        nodes = tuple(Node(n.name, n.cpus, n.mem_mib, n.gpus_by_type, n.shards, n.partitions) for n in stated.nodes)
+        cluster = Cluster(stated.origin, nodes, stated.pool)
+    notices = (Notice("warning", w.text, w.examples, source) for source, found in site.warnings.items() for w in found)
+    return History(cluster=cluster, covers=site.covers, traits=site.traits, snapshots=snapshots, notices=tuple(notices))
+
+
+def add_site(folder: Path, history: History) -> None:
+    site = _read(folder)
+    site.covers = union([*site.covers, *history.covers])
+    site.traits |= history.traits
+    # Slurm's own description stays in its snapshot, where the newest wins.
+    if (cluster := history.cluster) and cluster.origin != "slurm":
+        nodes = [_Node(n.name, n.cpus, n.mem_mib, dict(n.gres), n.shards, n.partitions) for n in cluster.nodes]
+        site.cluster = _Cluster(cluster.origin, nodes, dict(cluster.pool))
+    found: dict[str, list[_Warning]] = {source: [] for source in history.sources}
+    for notice in history.notices:
+        if notice.level == "warning" and notice.source:
+            found.setdefault(notice.source, []).append(_Warning(notice.text, notice.examples))
+    site.warnings = {source: warnings for source, warnings in (site.warnings | found).items() if warnings}
+    for taken, files in history.snapshots.items():
+        for name, text in files.items():
+            write_if_changed(folder / "slurm" / taken / name, text.encode())
+    write_json(folder / "site.json", site)
+
+
+def _read(folder: Path) -> _Site:
+    path = folder / "site.json"
+    return read_json(path, _Site) if path.exists() else _Site()
