@@ -1,6 +1,7 @@
 """Awkward jobs on a real Slurm, read back through live sacct."""
 
 import os
+import time
 import zipfile
 from datetime import UTC, datetime, timedelta
 
@@ -42,6 +43,8 @@ def slurm():
         cluster.wait_for(requeued, ["RUNNING"])
         cluster("scontrol", "requeue", requeued)
         cluster("sh", "-c", f"until squeue -h -t PD -j {requeued} | grep -q .; do sleep .2; done")
+        # Slurm holds a requeued job for two minutes. Released at once, it can be taken for the run just ended.
+        time.sleep(4)
         cluster("scontrol", "update", f"JobId={requeued}", "StartTime=now")
         cluster.wait_for(requeued, ["REQUEUED", "COMPLETED"])
         cluster.wait_for(array, ["COMPLETED"] * 3)

@@ -84,6 +84,8 @@ TABLES = {
     "Unix seconds": dates("%s"),
     "Unix milliseconds": dates("%s000"),
     "numbers with points": lambda text: text.replace("86400,2", "86400.0,2.0"),
+    "ids with points": lambda text: re.sub(r"(?m)^(\d),", r"\1.0,", text),
+    "decimal commas": lambda text: text.replace(",", ";").replace("86400", "86.400,0"),
     "thousands": lambda text: text.replace("86400", '"86,400"'),
 }
 

@@ -84,11 +84,13 @@ def _nodes_seen(ran: pl.DataFrame) -> tuple[Node, ...]:
     """Memory stays unknown: nodes are rarely filled to the last byte, so its peak would be a false limit."""
     lists = ran["node_list"].drop_nulls().unique()
     try:
-        hosts = pl.DataFrame({"node_list": lists, "host": [list(expand_hosts(listed)) for listed in lists]})
+        expanded = pl.Series([list(expand_hosts(listed)) for listed in lists], dtype=pl.List(pl.String))
     except ValueError:
         return ()
     placed = ran.select("node_list", "partition", "gpu_type", "cpus", "gpus", "mig_slices", begin=BEGAN, end=STOPPED)
-    placed = placed.join(hosts, on="node_list").with_columns(width=pl.col("host").list.len())
+    placed = placed.join(pl.DataFrame({"node_list": lists, "host": expanded}), on="node_list").with_columns(
+        width=pl.col("host").list.len()
+    )
     placed = placed.drop("node_list").explode("host").drop_nulls("host")
     cpus, gpus = (_peaks(placed, pl.col(name)) for name in ("cpus", "gpus"))
     gres: dict[str, dict[str, int]] = defaultdict(dict)

@@ -12,7 +12,7 @@ from fallow.model.units import counted
 def import_(
     sources: Annotated[
         list[str] | None,
-        Argument(metavar="[SOURCE]...", help="Job logs or other stores. Default: live sacct.", show_default=False),
+        Argument(metavar="SOURCE", help="Job logs or other stores. Default: live sacct.", show_default=False),
     ] = None,
     *,
     store: Store = None,

@@ -25,7 +25,7 @@ class Format(StrEnum):
 Sources = Annotated[
     list[str] | None,
     Argument(
-        metavar="[SOURCE]...",
+        metavar="SOURCE",
         help="Job logs, stores, or - for standard input. Default: the configured store, else live sacct.",
         show_default=False,
     ),

@@ -28,12 +28,16 @@ _NOT_PLACED = "None assigned"
 
 
 def normalise(table: pl.DataFrame, dialect: Dialect, ledger: Ledger, options: ReadOptions) -> History:
-    cells = Cells(_job_rows(table, dialect, ledger), ledger)
+    cells = Cells(_job_rows(_without_decimal_points(table, dialect), dialect, ledger), ledger)
     if dialect.from_slurm and "job_id" in cells and not dialect.from_fallow:
         is_id = cells.text("job_id").str.contains(f"^{JOB_ID}$").fill_null(False)
         # Other schedulers' exports may use sacct's column names with ids of their own.
         if is_id.sum() * 2 > len(is_id):
             cells.fault(~is_id, "job_id", "is not a job id")
+    if dialect.from_slurm and "job_id_raw" in cells:
+        # A spreadsheet may round ids to 1.23E+07, which would make different jobs look like one.
+        raw = cells.text("job_id_raw")
+        cells.fault(raw.cast(pl.UInt64, strict=False).is_null() & raw.is_not_null(), "job_id_raw", "is not a job id")
     # Parsing resources is mostly Python's work and parsing times mostly Polars', so the two overlap well.
     with ThreadPoolExecutor(1) as pool:
         resources = pool.submit(read_resources, cells, dialect)
@@ -59,6 +63,15 @@ def as_history(rows: pl.DataFrame, ledger: Ledger) -> History:
     if jobs.height < rows.height:
         ledger.note(f"{counted(rows.height - jobs.height, 'row')} repeated a run; each run counts once.")
     return History(jobs, sources=(ledger.source,), notices=ledger.close(jobs.height))
+
+
+def _without_decimal_points(table: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
+    """Tools that hold numbers as floats write the id 12 as `12.0`. In sacct that is a step, but steps have no user."""
+    if dialect.from_slurm and ("user" not in table.columns or table["user"].has_nulls()):
+        return table
+    names = [name for name in ("job_id", "job_id_raw", "user", "account", "partition") if name in table.columns]
+    floats = [n for n in names if table[n].head(1).str.ends_with(".0").any() and table[n].str.ends_with(".0").all()]
+    return table.with_columns(pl.col(floats).str.strip_suffix(".0"))
 
 
 def _job_rows(table: pl.DataFrame, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
@@ -100,7 +113,7 @@ def _job_rows(table: pl.DataFrame, dialect: Dialect, ledger: Ledger) -> pl.DataF
 def _descriptions(cells: Cells, dialect: Dialect) -> pl.DataFrame:
     return pl.DataFrame({name: cells.text(name) for name in _TEXT_FIELDS}).with_columns(
         state=cells.convert("state", lambda text: _state(text, dialect), pl.String(), "a state"),
-        priority=cells.text("priority").str.strip_chars().cast(pl.Int64, strict=False),
+        priority=cells.counts("priority", strict=False),
         cpu_time_s=cells.seconds("cpu_time_s"),
     )
 

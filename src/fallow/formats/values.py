@@ -76,8 +76,17 @@ class Cells:
         result = pl.Series(parsed, dtype=dtype).gather(text.cast(pl.Enum(distinct)).to_physical())
         return result if bulk is None else bulk.fill_null(result)
 
-    def counts(self, name: str, largest: int = LARGEST) -> pl.Series:
-        return self._numbers(name, 1, _count, "a whole number", largest)
+    def counts(self, name: str, *, strict: bool = True) -> pl.Series:
+        """Unless `strict`, what cannot be read is unknown and the row stays."""
+        if strict:
+            return self._numbers(name, 1, _count, "a whole number", LARGEST)
+        text = self.text(name)
+        numbers = text.cast(pl.Int64, strict=False)
+        return (
+            numbers
+            if numbers.count() == text.count()
+            else text.str.replace_all(r"[\s,]", "").cast(pl.Int64, strict=False)
+        )
 
     def mebibytes(self, name: str, scale: int = 1) -> pl.Series:
         return self._numbers(name, scale, _scaled(scale, parse_mib), "a size", LARGEST * 1024)
@@ -129,6 +138,8 @@ def parse_number(text: str) -> float | None:
     text = re.sub(r"(?<=\d)[\s'](?=\d{3}\b)", "", text)
     if re.fullmatch(r"\d{1,3}(,\d{3})+(\.\d+)?", text):
         text = text.replace(",", "")
+    elif re.fullmatch(r"\d{1,3}(\.\d{3})+,\d+", text):
+        text = text.replace(".", "")
     number = float(text.replace(",", "."))
     if number == -1:
         return None

@@ -29,22 +29,19 @@ def estimate_coverage(jobs: pl.DataFrame) -> tuple[Span, ...]:
         seen=pl.max_horizontal(pl.col("end").dt.epoch("s"), stopped),
         ended=pl.when(~UNFINISHED).then(STOPPED),
     )
-    arrival = pl.col("arrival")
-    first, last, first_end, last_arrival = times.select(
-        first=pl.min_horizontal(arrival, "began").min(),
-        last=pl.max_horizontal(arrival, "seen").max(),
-        first_end=pl.min("ended"),
-        last_arrival=arrival.max(),
+    arrivals, ends = (np.sort(times[name].drop_nulls().to_numpy()) for name in ("arrival", "ended"))
+    events = np.union1d(arrivals, ends)
+    spans = []
+    # Where nothing arrives or ends for weeks, a part of the log is missing. A few jobs beyond such a gap are strays.
+    for piece in np.split(events, np.flatnonzero(np.diff(events) > _SILENCE_S) + 1) if len(events) else ():
+        arrived, ended = (moments[(moments >= piece[0]) & (moments <= piece[-1])] for moments in (arrivals, ends))
+        if len(arrived) >= ENOUGH_JOBS:
+            has_edges = len(ended) and np.median(arrived) > ended[0]
+            spans.append((int(ended[0]), int(arrived[-1])) if has_edges else (int(piece[0]), int(piece[-1])))
+    first, last = times.select(
+        first=pl.min_horizontal("arrival", "began").min(), last=pl.max_horizontal("arrival", "seen").max()
     ).row(0)
-    if first is None or jobs.height < ENOUGH_JOBS:
-        return ((first, last),) if first is not None and first < last else ()
-    if first_end is not None and times.filter(arrival.is_between(first_end, last_arrival)).height * 2 > jobs.height:
-        first, last = first_end, last_arrival
-    # Where nothing arrives or ends for weeks, a part of the log is missing.
-    events = pl.concat([times["arrival"], times["ended"]]).drop_nulls().to_numpy()
-    events = np.unique(np.append(events, [first, last]).clip(first, last))
-    pieces = np.split(events, np.flatnonzero(np.diff(events) > _SILENCE_S) + 1)
-    return tuple((int(piece[0]), int(piece[-1])) for piece in pieces if len(piece) > 1)
+    return clipped(spans, None, None) or clipped([(first, last)] if first is not None else [], None, None)
 
 
 def union(spans: Iterable[Span]) -> tuple[Span, ...]:

@@ -3,6 +3,7 @@
 The structs here are the file's format. They stay apart from the model's classes, which are free to change.
 """
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -45,12 +46,25 @@ class _Site(msgspec.Struct, forbid_unknown_fields=True):
     warnings: dict[str, list[_Warning]] = {}
 
 
+class _Snapshot(Mapping[str, str]):
+    """Reads a file only when it is asked for, because daily imports leave hundreds of snapshots."""
+
+    def __init__(self, folder: Path) -> None:
+        self.paths = {path.name: path for path in sorted(folder.glob("*.txt"))}
+
+    def __getitem__(self, name: str) -> str:
+        return self.paths[name].read_text(encoding="utf-8")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.paths)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+
 def read_site(folder: Path) -> History:
     site = _read(folder)
-    snapshots = {
-        taken.name: {path.name: path.read_text(encoding="utf-8") for path in sorted(taken.glob("*.txt"))}
-        for taken in sorted(folder.glob("slurm/*/"))
-    }
+    snapshots = {taken.name: _Snapshot(taken) for taken in sorted(folder.glob("slurm/*/"))}
     cluster = latest_cluster(snapshots, str(folder))
     if stated := site.cluster:
         nodes = tuple(Node(n.name, n.cpus, n.mem_mib, n.gpus_by_type, n.shards, n.partitions) for n in stated.nodes)
