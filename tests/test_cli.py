@@ -54,6 +54,20 @@ def test_a_lone_name_is_one_name():
     assert fallow.read_jobs(LOG, where=fallow.Filter(accounts="ml"), states="COMPLETED", sort="run_s").height == 1
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: fallow.Filter(since="2026-01-05"),
+        lambda: fallow.ReadOptions(date_order="x"),
+        lambda: fallow.read_jobs([]),
+        lambda: fallow.study_cluster(LOG, resource="gpu"),
+    ],
+)
+def test_the_api_refuses_bad_arguments(call):
+    with pytest.raises(fallow.InputError):
+        call()
+
+
 def test_every_export_loads():
     assert all(callable(getattr(fallow, name)) for name in fallow.__all__)
 

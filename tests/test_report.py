@@ -104,6 +104,32 @@ def test_time_that_the_log_lacks_is_not_idle_time(report, tmp_path):
     assert report(early, write_sacct(tmp_path / "next", full_days(10)), *ONE_NODE)["warnings"] == []
 
 
+def test_small_daily_exports_with_one_old_waiting_job(report, tmp_path):
+    old = sacct_row(9999, submit=-900 * HOUR, State="PENDING", Start="Unknown", End="Unknown", ElapsedRaw=0)
+    days = [write_sacct(tmp_path / f"day{day}", [old, *full_days(day, 1)]) for day in range(12)]
+    assert report(*days, *ONE_NODE)["use"]["used_pct"] == pytest.approx(100)
+    study = report(*days[:5], *days[6:], *ONE_NODE)
+    assert study["use"]["used_pct"] == pytest.approx(100) and warned(study, "to lack")
+
+
+def test_a_burst_is_measured_until_it_has_drained(report):
+    burst = [sacct_row(n, submit=n, wait=n * 59, run=60, gpus=4) for n in range(300)]
+    assert report(burst, *ONE_NODE)["use"]["used_hours"] == pytest.approx(20)
+
+
+def test_untyped_gpus_on_mig_nodes_are_slices(report, tmp_path):
+    (tmp_path / "nodes").write_text("NodeName=g1 CPUs=8 Gres=gpu:a100:4\nNodeName=m1 CPUs=8 Gres=gpu:1g.10gb:7\n")
+    rows = [sacct_row(1, gpus=2, NodeList="g1"), sacct_row(2, gpus=7, NodeList="m1")]
+    study = report(rows, "--cluster", tmp_path / "nodes")
+    assert (study["use"]["used_pct"], study["comparison"]["baseline"]["jobs"], study["warnings"]) == (50, 2, [])
+
+
+def test_an_inferred_partition_keeps_the_jobs_that_share_its_nodes(report):
+    rows = [sacct_row(1, NodeList="g1", Partition="short"), sacct_row(2, gpus=3, NodeList="g1")]
+    use = report(rows, "--partition", "short")["use"]
+    assert (use["capacity"], use["used_hours"], use["unselected_hours"], use["idle_hours"]) == (4, 1, 3, 0)
+
+
 def test_a_running_job_without_elapsed_is_in_use_not_waiting(report):
     rows = [sacct_row(1, gpus=3, State="RUNNING", End="Unknown"), sacct_row(2, submit=9 * HOUR)]
     use = report([{name: value for name, value in row.items() if name != "ElapsedRaw"} for row in rows], *ONE_NODE)[

@@ -76,8 +76,16 @@ def test_a_running_job_is_replaced_by_its_finished_record(tmp_path):
     assert [(job["state"], job["run_s"]) for job in run_json("jobs", tmp_path / "store")] == [("FAILED", 90)]
 
 
+def test_pieces_of_a_run_are_joined_and_reruns_are_not(tmp_path):
+    add(tmp_path, [sacct_row(1, wait=10, run=90, **RUNNING), sacct_row(2, run=50, State="FAILED")])
+    add(tmp_path, [sacct_row(1, wait=100, run=40), sacct_row(2, wait=500, run=70)])
+    found = [(job["state"], job["wait_s"], job["run_s"]) for job in run_json("jobs", tmp_path / "store")]
+    assert found == [("COMPLETED", 10, 130), ("FAILED", 0, 50), ("COMPLETED", 500, 70)]
+
+
 def test_a_waiting_array_gives_way_to_its_tasks(tmp_path):
     add(tmp_path, [sacct_row("7_[1-3]", **PENDING)])
+    assert add(tmp_path, [sacct_row("7_[1-3%2]", **PENDING)])["total"] == 1
     add(tmp_path, [sacct_row("7_1"), sacct_row("7_[2-3]", **PENDING)])
     assert {job["job_id"]: job["pending_tasks"] for job in run_json("jobs", tmp_path / "store")} == {
         "7_1": None,

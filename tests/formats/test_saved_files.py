@@ -237,3 +237,12 @@ def test_what_cannot_be_read_is_refused_with_the_cause(content, cause, tmp_path)
 
 def test_a_duration_with_one_colon_is_flagged(tmp_path):
     assert "minutes:seconds" in run("jobs", saved(tmp_path, f"id,submit,elapsed\n1,{T0},1:30\n")).stderr
+
+
+def test_an_exports_columns_are_checked_against_what_they_hold(tmp_path):
+    rows = "".join(f"{job_id},{T0},{T0},{T0 + 600},06:00:00,g[1-2]\n" for job_id in ("7", "7.batch", "7.0"))
+    result = run(
+        "jobs", saved(tmp_path, f"job_id,submit_time,start_time,end_time,walltime,nodes\n{rows}"), "--format", "json"
+    )
+    assert [(job["run_s"], job["nodes"]) for job in json.loads(result.stdout)] == [(600, 2)]
+    assert "36 times end minus start" in result.stderr

@@ -6,7 +6,6 @@ import numpy as np
 import polars as pl
 
 from fallow.model.cluster import RESOURCE_NOUNS, Resource
-from fallow.model.coverage import ENOUGH_JOBS
 from fallow.model.jobs import ARRIVAL, BEGAN, STOPPED, SUSPENDED, has
 from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.scope import Scope, size_in
@@ -18,6 +17,7 @@ from fallow.slurm.hostlist import expand_hosts
 _RUINOUS_SHARE = 0.05
 _BRIEF_SHARE = 0.01
 _UNUSED_SHARE = 0.2
+_JOBS_TO_TELL_UNUSED = 200
 _SUSTAINED_S = 14 * DAY
 
 
@@ -69,7 +69,7 @@ def check_capacity(scope: Scope) -> CapacityCheck:
 
 def _unused_nodes(scope: Scope) -> list[Notice]:
     """Nodes that are described but never appear may be retired, not yet there, or in a cloud."""
-    if not (scope.cluster and scope.capacity) or scope.jobs["node_list"].count() < ENOUGH_JOBS:
+    if not (scope.cluster and scope.capacity) or scope.jobs["node_list"].count() < _JOBS_TO_TELL_UNUSED:
         return []
     try:
         seen = {host for listed in scope.jobs["node_list"].drop_nulls().unique() for host in expand_hosts(listed)}

@@ -24,21 +24,43 @@ _ADVICE = (
 )
 
 
-def infer_cluster(jobs: pl.DataFrame, covers: Sequence[Span], notices: list[Notice]) -> Cluster | None:
+def infer_nodes(jobs: pl.DataFrame) -> Cluster | None:
+    """None unless nearly every job has a node list and a size."""
     ran = jobs.filter(RAN, BEGAN.is_not_null())
-    sized = has(ran, "cpus") or has(ran, "gpus")
-    if sized and ran["node_list"].null_count() * 20 < ran.height and (nodes := _nodes_seen(ran)):
-        cluster, method = Cluster("inferred", nodes), f"the {len(nodes):,} nodes that jobs ran on, each at its fullest"
-    else:
-        cluster, method = Cluster("inferred", pool=_pools(ran, covers)), "the level of use exceeded 1% of the time"
-    sizes = [counted(total, RESOURCE_NOUNS[name]) for name in ("gpus", "cpus") if (total := cluster.total(name))]
-    sizes += [f"{cluster.pool['nodes']:,} nodes"] if "nodes" in cluster.pool else []
-    if not sizes:
-        return None
-    notices.append(
-        Notice("warning", f"The cluster's size is inferred as {' and '.join(sizes)}, from {method}. {_ADVICE}")
+    nodes = _nodes_seen(ran) if ran["node_list"].null_count() * 20 < ran.height else ()
+    return Cluster("inferred", nodes) if any(node.cpus or node.gpus for node in nodes) else None
+
+
+def infer_pool(jobs: pl.DataFrame, covers: Sequence[Span]) -> Cluster | None:
+    pool = _pools(jobs.filter(RAN, BEGAN.is_not_null()), covers)
+    return Cluster("inferred", pool=pool) if pool else None
+
+
+def inference_notice(cluster: Cluster) -> Notice:
+    resources: list[Resource] = list(cluster.pool) or ["gpus", "cpus"]
+    sizes = " and ".join(counted(total, RESOURCE_NOUNS[name]) for name in resources if (total := cluster.total(name)))
+    seen = f"the {counted(len(cluster.nodes), 'node')} that jobs ran on, each at its fullest"
+    method = seen if cluster.nodes else "the level of use exceeded 1% of the time"
+    return Notice("warning", f"The cluster's size is inferred as {sizes}, from {method}. {_ADVICE}")
+
+
+def with_mig_slices_apart(jobs: pl.DataFrame, cluster: Cluster | None, notices: list[Notice]) -> pl.DataFrame:
+    """Where Slurm accounts only for untyped GPUs, a slice looks like a whole one, and only its node can tell."""
+    sliced = [node for node in (cluster.nodes if cluster else ()) if any(map(is_mig, node.gres))]
+    untyped = (pl.col("gpus") > 0) & pl.col("gpu_type").is_null()
+    if not sliced or jobs.filter(untyped).is_empty():
+        return jobs
+    profiles = {node.name: next(iter(node.gres)) if len(node.gres) == 1 else None for node in sliced if not node.gpus}
+    if len(profiles) < len(sliced) or not has(jobs, "node_list"):
+        text = "The cluster has MIG slices, but the log gives no GPU types, so some slices may count as whole GPUs."
+        notices.append(Notice("warning", text))
+    on_slices = (untyped & pl.col("node_list").is_in(list(profiles))).fill_null(False)
+    profile = pl.col("node_list").replace_strict(profiles, default=None, return_dtype=pl.String)
+    return jobs.with_columns(
+        gpus=pl.when(on_slices).then(0).otherwise("gpus"),
+        mig_slices=pl.when(on_slices).then("gpus").otherwise("mig_slices"),
+        required_gpu_type=pl.when(on_slices).then(profile).otherwise("required_gpu_type"),
     )
-    return cluster
 
 
 def with_node_size(cluster: Cluster, jobs: pl.DataFrame, notices: list[Notice]) -> Cluster:

@@ -5,15 +5,15 @@ from itertools import pairwise
 
 import polars as pl
 
-from fallow.analysis.inference import infer_cluster, with_node_size
+from fallow.analysis.inference import infer_nodes, infer_pool, inference_notice, with_mig_slices_apart, with_node_size
 from fallow.model.cluster import RESOURCE_NOUNS, Cluster, Resource
-from fallow.model.coverage import Span, clipped
+from fallow.model.coverage import Span, clipped, settle_coverage
 from fallow.model.errors import InputError
 from fallow.model.history import History
 from fallow.model.jobs import ARRIVAL, BEGAN, RUNAWAY, has, in_period, owned_by
 from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.options import Filter
-from fallow.model.scope import Scope
+from fallow.model.scope import Scope, size_in
 from fallow.model.units import counted, format_duration
 
 
@@ -23,8 +23,17 @@ def make_scope(history: History, cluster: Cluster | None, where: Filter, resourc
     notices: list[Notice] = []
     jobs = _capping_runaways(history.jobs, notices).filter(in_period(where))
     _check_selection(history.jobs, jobs, where)
+    covers = _covered(history, where, notices)
+    described = cluster is not None
+    # Node lists show which partitions share nodes, so they are read before any job is dropped.
+    cluster = with_node_size(cluster, jobs, notices) if cluster else infer_nodes(jobs)
     if where.partitions:
         jobs, cluster = _within_partitions(jobs, cluster, where.partitions, notices)
+    if cluster is None and covers:
+        cluster = infer_pool(jobs, covers)
+    if cluster and not described:
+        notices.append(inference_notice(cluster))
+    jobs = with_mig_slices_apart(jobs, cluster, notices)
     arrived = pl.lit(True)
     if where.since:
         arrived &= pl.coalesce(ARRIVAL, BEGAN) >= where.since.timestamp()
@@ -40,16 +49,13 @@ def make_scope(history: History, cluster: Cluster | None, where: Filter, resourc
     if jobs["cluster"].drop_nulls().n_unique() > 1:
         names = tuple(jobs["cluster"].drop_nulls().unique().sort().head(MAX_EXAMPLES))
         notices.append(Notice("warning", "The jobs come from several clusters, which are treated as one here.", names))
-    covers = _covered(history, where, notices)
-    if cluster:
-        cluster = with_node_size(cluster, jobs, notices)
-    elif covers:
-        cluster = infer_cluster(jobs, covers, notices)
     for kind, names in (("user", where.users), ("account", where.accounts), ("partition", where.partitions)):
         if absent := [name for name in names if not jobs[kind].str.split(",").list.contains(name).any()]:
             notices.append(
                 Notice("warning", f"No job in the period belongs to some of the chosen {kind}s.", tuple(absent))
             )
+    if resource not in (None, "gpus", "cpus", "nodes"):
+        raise InputError(f"the resource is gpus, cpus or nodes, not {resource!r}.")
     if resource and not has(jobs, resource):
         raise InputError(f"--resource {resource}: the log does not say how many {RESOURCE_NOUNS[resource]}s jobs had.")
     return Scope(
@@ -112,12 +118,13 @@ def _within_partitions(
 
 
 def _covered(history: History, where: Filter, notices: list[Notice]) -> tuple[Span, ...]:
-    # Slurm may have been asked for a period that begins before its records do.
-    first = history.jobs.select(pl.min_horizontal("submit", "start").dt.epoch("s").min()).item()
-    whole = clipped(history.covers, first, None)
+    whole = settle_coverage(history.jobs, history.covers, history.estimated_covers)
     covers = clipped(whole, *where.seconds)
     if whole and not covers:
         raise InputError("--since and --until lie outside the period in which the log holds every job. Widen them.")
+    if whole and not history.covers and whole[-1][1] > max((end for _, end in history.estimated_covers), default=0):
+        text = "The period is the log's whole span. If other jobs ran at its edges, the cluster was fuller."
+        notices.append(Notice("note", text))
     if gaps := [(before[1], after[0]) for before, after in pairwise(covers)]:
         missing = format_duration(sum(end - begin for begin, end in gaps))
         dates = [" to ".join(f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d}" for moment in gap) for gap in gaps]
@@ -128,7 +135,7 @@ def _covered(history: History, where: Filter, notices: list[Notice]) -> tuple[Sp
 
 def _main_resource(jobs: pl.DataFrame, cluster: Cluster | None) -> Resource:
     """GPUs, unless they are a sideshow that nobody has described."""
-    gpu_jobs = jobs.filter(pl.sum_horizontal("gpus", "shards") > 0).height
+    gpu_jobs = jobs.filter(size_in("gpus", cluster) > 0).height
     described = cluster is not None and cluster.origin != "inferred"
     if gpu_jobs and cluster and described and cluster.total("gpus"):
         return "gpus"

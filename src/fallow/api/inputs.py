@@ -11,17 +11,21 @@ from fallow.config import load_settings
 from fallow.ingest.clusters import stated_cluster
 from fallow.ingest.sources import Source, load_history
 from fallow.model.cluster import Resource
+from fallow.model.errors import InputError
 from fallow.model.history import History
 from fallow.model.options import ClusterOptions, Filter, ReadOptions
 from fallow.model.scope import Scope
 from fallow.model.units import time_zone
 from fallow.replay.problem import never_fitting
 
-Sources = Source | Sequence[Source]
+# None stands for the configured store, or else live Slurm.
+Sources = Source | Sequence[Source] | None
 
 
 def as_list(sources: Sources) -> list[Source]:
-    return [sources] if isinstance(sources, str | Path) else list(sources)
+    if sources is not None and not sources:
+        raise InputError("the list of sources is empty.")
+    return [sources] if isinstance(sources, str | Path) else list(sources or ())
 
 
 def current(now: datetime | None) -> datetime:

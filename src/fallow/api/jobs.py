@@ -21,7 +21,7 @@ def _warn(notice: Notice) -> None:
 
 
 def read_jobs(
-    sources: Sources = (),
+    sources: Sources = None,
     *,
     where: Filter | None = None,
     reading: ReadOptions | None = None,

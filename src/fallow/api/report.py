@@ -28,7 +28,7 @@ from fallow.report.page import render_page
 
 
 def study_cluster(
-    sources: Sources = (),
+    sources: Sources = None,
     *,
     baseline: Policy | str | None = None,
     cluster: ClusterOptions | None = None,

@@ -40,7 +40,7 @@ class Simulation:
 
 
 def simulate_policy(
-    sources: Sources = (),
+    sources: Sources = None,
     *,
     policy: Policy | str = "easy",
     cluster: ClusterOptions | None = None,

@@ -33,7 +33,7 @@ class Imported:
 
 
 def import_history(
-    sources: Sources = (),
+    sources: Sources = None,
     *,
     store: Path | str | None = None,
     cluster: ClusterOptions | None = None,
@@ -49,8 +49,12 @@ def import_history(
         raise InputError(f"without submit or start times, runs cannot be told apart in a store. See: {SAVE_COMMAND}")
     if cluster and cluster != ClusterOptions():
         history = replace(history, cluster=stated_cluster(cluster, history))
-    covers = clipped(history.covers, *where.seconds)
-    history = replace(history, jobs=history.jobs.filter(in_period(where), owned_by(where)), covers=covers)
+    history = replace(
+        history,
+        jobs=history.jobs.filter(in_period(where), owned_by(where)),
+        covers=clipped(history.covers, *where.seconds),
+        estimated_covers=clipped(history.estimated_covers, *where.seconds),
+    )
     added = add_history(folder, history)
     return Imported(str(folder), history.jobs.height, added.new, added.updated, added.total, history.notices)
 

@@ -26,7 +26,7 @@ def import_(
     from fallow.cli.printing import print_notices, print_record
     from fallow.report.output import as_record
 
-    result = import_history(sources or (), store=store, cluster=described, where=where, reading=reading)
+    result = import_history(sources or None, store=store, cluster=described, where=where, reading=reading)
     print_notices(result.notices)
     text = f"Read {counted(result.read, 'run')}: {result.new:,} new, {result.updated:,} updated."
     print_record(as_record(result), form, f"{text} {result.store} holds {result.total:,}.\n")

@@ -26,7 +26,7 @@ def jobs(
     from fallow.report.terminal import job_lines
 
     table = read_jobs(
-        sources or (),
+        sources or None,
         where=where,
         reading=reading,
         states=listed(state),

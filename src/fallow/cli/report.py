@@ -36,7 +36,7 @@ def report(
 
     check_writable(out, inputs=[*(sources or []), described.file])
     result = study_cluster(
-        sources or (),
+        sources or None,
         baseline=baseline,
         cluster=described,
         where=where,

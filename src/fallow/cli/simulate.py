@@ -66,7 +66,7 @@ def simulate(
     )
     if schedule:
         check_writable(schedule, inputs=[*(sources or []), described.file])
-    result = simulate_policy(sources or (), policy=chosen, cluster=described, where=where, reading=reading)
+    result = simulate_policy(sources or None, policy=chosen, cluster=described, where=where, reading=reading)
     if schedule:
         with replacing(schedule) as stream:
             stream.write(frame_csv(result.schedule).encode())

@@ -17,7 +17,7 @@ from fallow.model.jobs import LIVE_STATES, TIME, conform, has
 from fallow.model.options import ReadOptions
 from fallow.model.runs import merge_runs, number_siblings
 from fallow.model.units import HOUR, MINUTE, counted
-from fallow.slurm.ids import JOB_ID, STEP_ID, count_array_tasks, parse_state
+from fallow.slurm.ids import JOB_ID, STATES, STEP_ID, count_array_tasks, parse_state
 from fallow.slurm.sacct import SAVE_COMMAND
 
 _TEXT_FIELDS = (
@@ -28,6 +28,9 @@ _NOT_PLACED = "None assigned"
 
 
 def normalise(table: pl.DataFrame, dialect: Dialect, ledger: Ledger, options: ReadOptions) -> History:
+    if "nodes" in table.columns and table["nodes"].head(1000).str.contains(r"^[A-Za-z].*[0-9]").any():
+        # Some exports list the nodes under that name, and do not count them.
+        table = table.drop("nodes") if "node_list" in table.columns else table.rename({"nodes": "node_list"})
     cells = Cells(_job_rows(_without_decimal_points(table, dialect), dialect, ledger), ledger)
     if dialect.from_slurm and "job_id" in cells and not dialect.from_fallow:
         is_id = cells.text("job_id").str.contains(f"^{JOB_ID}$").fill_null(False)
@@ -55,6 +58,8 @@ def normalise(table: pl.DataFrame, dialect: Dialect, ledger: Ledger, options: Re
     jobs = _noting_absent_gpus(conform(cells.without_faults(jobs)), cells)
     if not (dialect.from_slurm or dialect.from_fallow) or not has(jobs, "job_id"):
         jobs = number_siblings(jobs, alike_rows_differ=dialect.tasks_share_ids)
+    if len(unknown := jobs["state"].filter(~jobs["state"].is_in(STATES)).unique().sort()):
+        ledger.note("Some states are not Slurm's, and count as neither success nor failure.", *unknown.head(5))
     return replace(as_history(jobs, ledger), traits=dialect.traits)
 
 
@@ -78,10 +83,11 @@ def _job_rows(table: pl.DataFrame, dialect: Dialect, ledger: Ledger) -> pl.DataF
     """Without job steps and empty rows, and with text trimmed."""
     ids = [name for name in ("job_id", "job_id_raw") if name in table.columns]
     if ids:
-        step = STEP_ID if dialect.from_slurm else rf"{JOB_ID}\.(batch|extern|interactive)"
         dotted = [name for name in ids if table[name].str.contains(".", literal=True).any()]
-        marks = (table[name].str.contains(rf"^\s*{step}\s*$").fill_null(False) for name in dotted)
-        is_step = reduce(or_, marks) if dotted else pl.Series([False])
+        # Elsewhere `7.0` may be a job, unless Slurm's named steps give the source away.
+        of_slurm = dialect.from_slurm or any(table[name].str.contains(r"\.(batch|extern)").any() for name in dotted)
+        marks = (table[name].str.contains(rf"^\s*{STEP_ID}\s*$").fill_null(False) for name in dotted)
+        is_step = reduce(or_, marks) if dotted and of_slurm else pl.Series([False])
         if is_step.any() and is_step.all():
             raise ledger.error(
                 f"every row is a job step, such as 4.batch, and none is a job. Save jobs with: {SAVE_COMMAND}"
@@ -130,6 +136,8 @@ def _with_times(jobs: pl.DataFrame, cells: Cells, dialect: Dialect, options: Rea
     times = read_times(cells, run + suspended.fill_null(0), options)
     jobs = jobs.with_columns(**times, run_s=run, suspended_s=suspended, wait_s=cells.seconds("wait_s"))
     start, end, run_s, paused = pl.col("start"), pl.col("end"), pl.col("run_s"), pl.col("suspended_s").fill_null(0)
+    if not (dialect.from_slurm or dialect.from_fallow) and _contradicts_times(jobs, cells):
+        jobs = jobs.with_columns(run_s=pl.lit(None, pl.Int64))
     if "start" not in cells:
         waited = pl.coalesce("eligible", "submit") + pl.col("wait_s")
         jobs = jobs.with_columns(start=pl.coalesce(waited, end - run_s - paused))
@@ -161,6 +169,19 @@ def _with_times(jobs: pl.DataFrame, cells: Cells, dialect: Dialect, options: Rea
         )
     limit = _time_limits(cells, jobs["run_s"])
     return jobs.with_columns((pl.col(list(times)) * 1000).cast(TIME), time_limit_s=limit.set(limit == 0, None))
+
+
+def _contradicts_times(jobs: pl.DataFrame, cells: Cells) -> bool:
+    """A column that seems to hold run times may hold requests, or count in another unit."""
+    lasted = pl.col("end") - pl.col("start")
+    ratio = jobs.select((pl.col("run_s") / lasted).filter(lasted >= MINUTE).median()).item()
+    if ratio is None or 0.5 <= ratio <= 1.1:
+        return False
+    cells.ledger.warn(
+        f"The column taken for run times is typically {ratio:.3g} times end minus start, so those are used instead. "
+        "If it holds the time limits, give --map time_limit=COLUMN."
+    )
+    return True
 
 
 def _warn_of_two_part_clocks(cells: Cells) -> None:

@@ -80,7 +80,10 @@ def read_resources(cells: Cells, dialect: Dialect) -> pl.DataFrame:
 
 
 def _tres(cells: Cells, name: str, parse: Callable[[str], Resources]) -> pl.Series:
-    def checked(text: str) -> dict[str, object]:
+    def checked(text: str) -> dict[str, object] | None:
+        # Slurm's database numbers the resources, and the number for GPUs differs from site to site.
+        if re.match(r"[0-9]+=", text):
+            return None
         resources = parse(text)
         if max(resources.nodes or 0, resources.cpus or 0, resources.gpus, (resources.mem_mib or 0) >> 10) >= LARGEST:
             raise ValueError(text)
@@ -92,7 +95,7 @@ def _tres(cells: Cells, name: str, parse: Callable[[str], Resources]) -> pl.Seri
 def _requested_memory(text: str) -> dict[str, object]:
     """`4Gc` is for each CPU and `64Gn` for each node. From 21.08 there is no suffix, and the amount is the job's."""
     amount, per = re.sub("[cn?]$", "", text.lower()), text[-1].lower()
-    return {"mib": min(parse_mib(amount), LARGEST), "per": per}
+    return {"mib": mib if (mib := parse_mib(amount)) < LARGEST else None, "per": per}
 
 
 def _count_hosts(text: str) -> int:

@@ -32,4 +32,4 @@ def live_history(where: Filter, *, now: datetime) -> History:
 
 def _file_history(path: Source, options: ReadOptions) -> History:
     history = read_file(path, options)
-    return replace(history, covers=history.covers or estimate_coverage(history.jobs))
+    return history if history.covers else replace(history, estimated_covers=estimate_coverage(history.jobs))

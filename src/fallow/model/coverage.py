@@ -10,38 +10,46 @@ from fallow.model.units import DAY
 
 # From and until, in Unix seconds.
 Span = tuple[int, int]
-# With fewer jobs than this, a log's edges and silences say nothing about the period that it was taken for.
-ENOUGH_JOBS = 200
+# With fewer jobs than this, a log's edges say nothing about the period that it was taken for.
+_ENOUGH_JOBS = 50
 _SILENCE_S = 14 * DAY
+_FEWEST_IN_A_PIECE = 10
+# A job that has not started may have an eligible time in the future.
+_ARRIVED = pl.when(RAN).then(pl.coalesce(ARRIVAL, BEGAN)).otherwise(pl.col("submit").dt.epoch("s"))
+_ENDED = pl.when(~UNFINISHED).then(STOPPED)
 
 
 def estimate_coverage(jobs: pl.DataFrame) -> tuple[Span, ...]:
-    """For a log that does not say what period it was taken for.
+    """For one log that does not say what period it was taken for.
 
     Such a log has the jobs that were alive in some period. Before its first end only the long-lived ones show, and
     after its last arrival the cluster seems to drain, so counting those edges would understate use.
     """
-    stopped = pl.when(RUNAWAY).then(BEGAN + pl.col("time_limit_s")).otherwise(STOPPED)
-    times = jobs.select(
-        # A job that has not started may have an eligible time in the future.
-        arrival=pl.when(RAN).then(pl.coalesce(ARRIVAL, BEGAN)).otherwise(pl.col("submit").dt.epoch("s")),
-        began=BEGAN,
-        seen=pl.max_horizontal(pl.col("end").dt.epoch("s"), stopped),
-        ended=pl.when(~UNFINISHED).then(STOPPED),
-    )
-    arrivals, ends = (np.sort(times[name].drop_nulls().to_numpy()) for name in ("arrival", "ended"))
+    times = jobs.select(arrived=_ARRIVED, ended=_ENDED)
+    arrivals, ends = (np.sort(column.drop_nulls().to_numpy()) for column in times)
     events = np.union1d(arrivals, ends)
     spans = []
-    # Where nothing arrives or ends for weeks, a part of the log is missing. A few jobs beyond such a gap are strays.
+    # Where nothing arrives or ends for weeks, a part of the log is missing.
     for piece in np.split(events, np.flatnonzero(np.diff(events) > _SILENCE_S) + 1) if len(events) else ():
         arrived, ended = (moments[(moments >= piece[0]) & (moments <= piece[-1])] for moments in (arrivals, ends))
-        if len(arrived) >= ENOUGH_JOBS:
-            has_edges = len(ended) and np.median(arrived) > ended[0]
-            spans.append((int(ended[0]), int(arrived[-1])) if has_edges else (int(piece[0]), int(piece[-1])))
-    first, last = times.select(
-        first=pl.min_horizontal("arrival", "began").min(), last=pl.max_horizontal("arrival", "seen").max()
+        if len(ended) and len(arrived) >= _FEWEST_IN_A_PIECE:
+            spans.append((ended[0], arrived[-1]))
+    return clipped(spans, None, None)
+
+
+def settle_coverage(jobs: pl.DataFrame, known: tuple[Span, ...], estimated: tuple[Span, ...]) -> tuple[Span, ...]:
+    """For all sources together. Few jobs, or a burst that drains long after the last arrival, count whole."""
+    spans = union([*known, *estimated])
+    stopped = pl.when(RUNAWAY).then(BEGAN + pl.col("time_limit_s")).otherwise(STOPPED)
+    first, last, share_inside = jobs.select(
+        first=pl.min_horizontal(pl.col("submit").dt.epoch("s"), _ARRIVED, BEGAN).min(),
+        last=pl.max_horizontal(_ARRIVED, pl.col("end").dt.epoch("s"), stopped).max(),
+        share_inside=pl.any_horizontal(_ENDED < 0, *(_ENDED.is_between(*span) for span in spans)).mean(),
     ).row(0)
-    return clipped(spans, None, None) or clipped([(first, last)] if first is not None else [], None, None)
+    if known or (jobs.height >= _ENOUGH_JOBS and (share_inside or 0) >= 0.25):
+        # Slurm may have been asked for a period that begins before its records do.
+        return clipped(spans, first, None)
+    return clipped([(first, last)], None, None) if first is not None else ()
 
 
 def union(spans: Iterable[Span]) -> tuple[Span, ...]:

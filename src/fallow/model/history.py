@@ -8,7 +8,7 @@ import polars as pl
 
 from fallow.model.cluster import Cluster
 from fallow.model.coverage import Span, union
-from fallow.model.jobs import OUTAGE_SCHEMA, SCHEMA
+from fallow.model.jobs import OUTAGE_SCHEMA, SCHEMA, has
 from fallow.model.notices import Notice
 from fallow.model.runs import merge_runs, shifted_twins
 from fallow.model.units import counted
@@ -20,12 +20,16 @@ SHIFTED = "{runs} would count twice, some hours apart. One source seems to be in
 
 @dataclass(frozen=True)
 class History:
-    """`covers` is when it holds every job. `snapshots` has Slurm's other output, by when it was taken and by name."""
+    """It holds every job in `covers`, which Slurm was asked for, and seems to in `estimated_covers`.
+
+    `snapshots` has Slurm's other output, by when it was taken and by name.
+    """
 
     jobs: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=SCHEMA))
     outages: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=OUTAGE_SCHEMA))
     cluster: Cluster | None = None
     covers: tuple[Span, ...] = ()
+    estimated_covers: tuple[Span, ...] = ()
     traits: frozenset[Trait] = frozenset()
     snapshots: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     sources: tuple[str, ...] = ()
@@ -43,6 +47,8 @@ def combine(parts: Sequence[History]) -> History:
         repeats = counted(rows.height - jobs.height, "row")
         notices.append(Notice("note", f"{repeats} repeated a run from another source; each run counts once."))
     outages = pl.concat(part.outages for part in parts).sort("node", "start", "end", nulls_last=True)
+    if len({has(part.jobs, "submit") or has(part.jobs, "start") for part in parts if part.jobs.height}) > 1:
+        notices.append(Notice("warning", "A source has no times, so its jobs may also be counted from the others."))
     described = sorted((part for part in parts if part.cluster), key=lambda part: max(part.snapshots, default=""))
     if sum(part.jobs.height > 0 for part in parts) > 1 and (twins := shifted_twins(jobs)):
         notices.append(Notice("warning", SHIFTED.format(runs=counted(twins, "run"))))
@@ -51,6 +57,7 @@ def combine(parts: Sequence[History]) -> History:
         outages=outages.unique(["node", "start"], keep="first", maintain_order=True),
         cluster=described[-1].cluster if described else None,
         covers=union(span for part in parts for span in part.covers),
+        estimated_covers=union(span for part in parts for span in part.estimated_covers),
         traits=frozenset(trait for part in parts for trait in part.traits),
         snapshots={taken: files for part in parts for taken, files in part.snapshots.items()},
         sources=tuple(source for part in parts for source in part.sources),

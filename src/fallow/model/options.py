@@ -11,7 +11,7 @@ from fallow.model.errors import InputError
 
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
     """A lone name is one name, not a list of letters."""
-    return (names,) if isinstance(names, str) else tuple(names)
+    return (names,) if isinstance(names, str) else tuple(map(str, names))
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,10 @@ class ReadOptions:
     mapping: Mapping[str, str] = field(default_factory=dict)
     timezone: str | None = None
     date_order: Literal["dmy", "mdy"] | None = None
+
+    def __post_init__(self) -> None:
+        if self.date_order not in (None, "dmy", "mdy"):
+            raise InputError(f"the date order is dmy or mdy, not {self.date_order!r}.")
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,11 @@ class Filter:
     def __post_init__(self) -> None:
         for name in ("users", "accounts", "partitions"):
             object.__setattr__(self, name, as_names(getattr(self, name)))
-        if any(moment and moment.tzinfo is None for moment in (self.since, self.until)):
-            raise InputError("since and until need a time zone, as in datetime(2026, 1, 1, tzinfo=UTC).")
+        if any(
+            moment is not None and not (isinstance(moment, datetime) and moment.tzinfo)
+            for moment in (self.since, self.until)
+        ):
+            raise InputError("since and until are datetimes with a zone, as in datetime(2026, 1, 1, tzinfo=UTC).")
         if self.since and self.until and self.since >= self.until:
             raise InputError("--since must be earlier than --until.")
 

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from fallow.model.jobs import RAN, SCHEMA, UNFINISHED, has
+from fallow.model.jobs import BEGAN, RAN, SCHEMA, STOPPED, UNFINISHED, has
 from fallow.model.units import HOUR
 
 _OWNER_IF_NO_ID = pl.when(pl.col("job_id").is_null()).then("user")
@@ -64,6 +64,7 @@ def _merge_on(jobs: pl.DataFrame, key: list[pl.Expr], applies: pl.Expr) -> pl.Da
         *key,
         pl.col("cluster").fill_null(pl.col("cluster").drop_nulls().first().over(key)),
         pl.when(only_exports).then(pl.struct("start", "end", "sibling", _OWNER_IF_NO_ID)),
+        pl.when(~only_exports).then("episode"),
     ]
     best_first = [
         UNFINISHED,
@@ -74,19 +75,39 @@ def _merge_on(jobs: pl.DataFrame, key: list[pl.Expr], applies: pl.Expr) -> pl.Da
         # Of two equal records, a finished one stays as it is, and a live one follows the later source.
         pl.when(UNFINISHED).then(-pl.col("row").cast(pl.Int64)).otherwise("row"),
     ]
+    in_pieces = pl.min("start") < pl.max("start")
     merged = (
-        jobs.filter("repeated")
+        _with_episodes(jobs.filter("repeated"), key)
         .with_columns(identity=pl.struct(part.alias(f"part{nth}") for nth, part in enumerate(identity)))
         .sort(best_first)
         .group_by("identity")
         .agg(
             pl.col("row").min(),
             pl.col("pending_tasks").first(),
-            *(pl.col(name).drop_nulls().first() for name in SCHEMA if name != "pending_tasks"),
+            *(_best(name) for name in SCHEMA if name not in ("pending_tasks", "start", "end", "run_s")),
+            pl.min("start"),
+            end=pl.when(in_pieces).then(pl.max("end")).otherwise(_best("end")),
+            run_s=pl.when(in_pieces).then(STOPPED.max() - BEGAN.min()).otherwise(_best("run_s")),
         )
     )
     kept = ["row", *SCHEMA]
     return pl.concat([jobs.filter(~pl.col("repeated")).select(kept), merged.select(kept)]).sort("row").drop("row")
+
+
+def _best(name: str) -> pl.Expr:
+    return pl.col(name).drop_nulls().first()
+
+
+def _with_episodes(rows: pl.DataFrame, key: list[pl.Expr]) -> pl.DataFrame:
+    """Numbers the stretches in which a key's rows ran. Rows that never started belong to the last.
+
+    `sacct -T` cuts a run at the edges of the period, so pieces that touch are one run. Rows further apart are re-runs.
+    """
+    start = pl.col("start").dt.epoch("s")
+    reached = pl.max_horizontal(start, STOPPED, pl.col("end").dt.epoch("s")).cum_max().shift()
+    return rows.sort("start", nulls_last=True).with_columns(
+        episode=(start > reached + 1).fill_null(False).cum_sum().over(key)
+    )
 
 
 def _without_overtaken_exports(jobs: pl.DataFrame) -> pl.DataFrame:
@@ -103,5 +124,8 @@ def _without_stale_arrays(jobs: pl.DataFrame) -> pl.DataFrame:
     arrays = jobs.with_row_index("row").filter(pl.col("pending_tasks").is_not_null(), UNFINISHED)
     first_tasks = arrays.select("row", "submit", pl.col("job_id").str.replace(r"^(\d+_)\[(\d+).*", "${1}${2}"))
     own_rows = jobs.filter(pl.col("pending_tasks").is_null()).select("job_id", "submit")
-    stale = first_tasks.join(own_rows, on=["job_id", "submit"], how="semi")["row"]
+    started = first_tasks.join(own_rows, on=["job_id", "submit"], how="semi")
+    # A change to its throttle renames the row.
+    renamed = first_tasks.filter(~pl.struct("job_id", "submit").is_last_distinct())
+    stale = pl.concat([started["row"], renamed["row"]])
     return jobs.with_row_index("row").filter(~pl.col("row").is_in(stale.implode())).drop("row")

@@ -41,6 +41,7 @@ class _Site(msgspec.Struct, forbid_unknown_fields=True):
     """Warnings are kept by source, so that importing a mended file clears its own."""
 
     covers: tuple[tuple[int, int], ...] = ()
+    estimated_covers: tuple[tuple[int, int], ...] = ()
     cluster: _Cluster | None = None
     traits: frozenset[Trait] = frozenset()
     warnings: dict[str, list[_Warning]] = {}
@@ -70,12 +71,20 @@ def read_site(folder: Path) -> History:
         nodes = tuple(Node(n.name, n.cpus, n.mem_mib, n.gpus_by_type, n.shards, n.partitions) for n in stated.nodes)
         cluster = Cluster(stated.origin, nodes, stated.pool)
     notices = (Notice("warning", w.text, w.examples, source) for source, found in site.warnings.items() for w in found)
-    return History(cluster=cluster, covers=site.covers, traits=site.traits, snapshots=snapshots, notices=tuple(notices))
+    return History(
+        cluster=cluster,
+        covers=site.covers,
+        estimated_covers=site.estimated_covers,
+        traits=site.traits,
+        snapshots=snapshots,
+        notices=tuple(notices),
+    )
 
 
 def add_site(folder: Path, history: History) -> None:
     site = _read(folder)
     site.covers = union([*site.covers, *history.covers])
+    site.estimated_covers = union([*site.estimated_covers, *history.estimated_covers])
     site.traits |= history.traits
     # Slurm's own description stays in its snapshot, where the newest wins.
     if (cluster := history.cluster) and cluster.origin != "slurm":
