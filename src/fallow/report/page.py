@@ -83,7 +83,7 @@ def _slices(study: Study) -> list[Slice]:
             (use.idle_hours or 0) - (use.idle_wanted_hours or 0),
         ),
     ]
-    total = sum(hours or 0 for _, _, hours in parts)
+    total = use.capacity_hours or use.used_hours
     return [
         Slice(key, label, hours, 100 * hours / total) for key, label, hours in parts if hours and hours > total * 1e-9
     ]
