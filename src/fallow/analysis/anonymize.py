@@ -42,7 +42,7 @@ def filter_without_names(where: Filter, anonymous: Scope) -> Filter:
     """The same choice of jobs, by their new names."""
     chosen = anonymous.jobs.filter("selected")
     users, accounts, partitions = (
-        tuple(chosen[column].drop_nulls().unique().sort()) if names else ()
-        for column, names in (("user", where.users), ("account", where.accounts), ("partition", where.partitions))
+        tuple(chosen[column].drop_nulls().unique().sort()) if column in where.names else ()
+        for column in ("user", "account", "partition")
     )
     return Filter(where.since, where.until, users, accounts, partitions)

@@ -10,7 +10,7 @@ import polars as pl
 from fallow.model.cluster import RESOURCE_NOUNS, UNTYPED, Cluster, Node, Resource, is_mig
 from fallow.model.coverage import Span
 from fallow.model.errors import InputError
-from fallow.model.jobs import BEGAN, RAN, STOPPED, has
+from fallow.model.jobs import BEGAN, RAN, STOPPED, all_take_whole_nodes, has
 from fallow.model.notices import Notice
 from fallow.model.steps import Steps, Stretches
 from fallow.model.units import counted
@@ -65,12 +65,7 @@ def with_mig_slices_apart(jobs: pl.DataFrame, cluster: Cluster | None, notices: 
 
 def with_node_size(cluster: Cluster, jobs: pl.DataFrame, notices: list[Notice]) -> Cluster:
     """For a cluster of which only the number of nodes is known. That is enough if every job takes whole nodes."""
-    if (
-        not cluster.nodes
-        or cluster.total("gpus")
-        or cluster.total("cpus")
-        or jobs["whole_nodes"].fill_null(False).all()
-    ):
+    if not cluster.nodes or cluster.total("gpus") or cluster.total("cpus") or all_take_whole_nodes(jobs):
         return cluster
     if not has(jobs, "nodes"):
         raise InputError("the log has no node counts, so --nodes needs --gpus-per-node or --cpus-per-node.")
@@ -90,7 +85,7 @@ def with_node_size(cluster: Cluster, jobs: pl.DataFrame, notices: list[Notice]) 
 
 def _pools(ran: pl.DataFrame, covers: Sequence[Span]) -> dict[Resource, int]:
     sizes: dict[Resource, pl.Expr] = {"gpus": pl.col("gpus"), "cpus": pl.col("cpus")}
-    if ran["whole_nodes"].fill_null(False).all() or not (has(ran, "gpus") or has(ran, "cpus")):
+    if all_take_whole_nodes(ran) or not (has(ran, "gpus") or has(ran, "cpus")):
         sizes = {"nodes": pl.col("nodes")}
     pools = {}
     for resource, size in sizes.items():

@@ -10,7 +10,7 @@ from fallow.model.cluster import RESOURCE_NOUNS, Cluster, Resource
 from fallow.model.coverage import Span, clipped, settle_coverage
 from fallow.model.errors import InputError
 from fallow.model.history import History
-from fallow.model.jobs import ARRIVAL, BEGAN, RUNAWAY, has, in_period, owned_by
+from fallow.model.jobs import ARRIVAL, BEGAN, RUNAWAY, all_take_whole_nodes, has, in_period, owned_by
 from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.options import Filter
 from fallow.model.scope import Scope, size_in
@@ -49,7 +49,7 @@ def make_scope(history: History, cluster: Cluster | None, where: Filter, resourc
     if jobs["cluster"].drop_nulls().n_unique() > 1:
         names = tuple(jobs["cluster"].drop_nulls().unique().sort().head(MAX_EXAMPLES))
         notices.append(Notice("warning", "The jobs come from several clusters, which are treated as one here.", names))
-    for kind, names in (("user", where.users), ("account", where.accounts), ("partition", where.partitions)):
+    for kind, names in where.names.items():
         if absent := [name for name in names if not jobs[kind].str.split(",").list.contains(name).any()]:
             notices.append(
                 Notice("warning", f"No job in the period belongs to some of the chosen {kind}s.", tuple(absent))
@@ -77,15 +77,13 @@ def _check_selection(everything: pl.DataFrame, jobs: pl.DataFrame, where: Filter
         covers = f"covers {first:%Y-%m-%d} to {last:%Y-%m-%d}" if first and last else "has no dates"
         raise InputError(f"no job falls between --since and --until; the log {covers}.")
     if jobs.filter(owned_by(where)).is_empty():
-        given = [
-            name
-            for name, wanted in (("user", where.users), ("account", where.accounts), ("partition", where.partitions))
-            if wanted
-        ]
         seen = [
-            f"{name}s include {', '.join(jobs[name].drop_nulls().unique().sort().head(8)) or 'none'}" for name in given
+            f"{name}s include {', '.join(jobs[name].drop_nulls().unique().sort().head(8)) or 'none'}"
+            for name in where.names
         ]
-        raise InputError(f"no job matches {' and '.join(f'--{name}' for name in given)}. The log's {'; '.join(seen)}.")
+        raise InputError(
+            f"no job matches {' and '.join(f'--{name}' for name in where.names)}. The log's {'; '.join(seen)}."
+        )
 
 
 def _capping_runaways(jobs: pl.DataFrame, notices: list[Notice]) -> pl.DataFrame:
@@ -141,6 +139,6 @@ def _main_resource(jobs: pl.DataFrame, cluster: Cluster | None) -> Resource:
         return "gpus"
     if gpu_jobs * 20 >= jobs.height and not (cluster and described and cluster.total("cpus") and has(jobs, "cpus")):
         return "gpus"
-    if jobs["whole_nodes"].fill_null(False).all() or (has(jobs, "nodes") and not has(jobs, "cpus")):
+    if all_take_whole_nodes(jobs) or (has(jobs, "nodes") and not has(jobs, "cpus")):
         return "nodes"
     return "cpus" if has(jobs, "cpus") else "jobs"

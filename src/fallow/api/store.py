@@ -12,7 +12,7 @@ from fallow.ingest.clusters import stated_cluster
 from fallow.ingest.sources import live_history
 from fallow.model.coverage import clipped
 from fallow.model.errors import InputError
-from fallow.model.jobs import has, in_period, owned_by
+from fallow.model.jobs import in_period, is_dated, owned_by
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions
 from fallow.slurm.sacct import SAVE_COMMAND
@@ -45,7 +45,7 @@ def import_history(
     folder = _store_folder(store)
     where = where or Filter()
     history = read_history(sources, reading, where, now) if as_list(sources) else live_history(where, now=current(now))
-    if history.jobs.height and not (has(history.jobs, "submit") or has(history.jobs, "start")):
+    if history.jobs.height and not is_dated(history.jobs):
         raise InputError(f"without submit or start times, runs cannot be told apart in a store. See: {SAVE_COMMAND}")
     if cluster and cluster != ClusterOptions():
         history = replace(history, cluster=stated_cluster(cluster, history))

@@ -76,10 +76,11 @@ class Cells:
         result = pl.Series(parsed, dtype=dtype).gather(text.cast(pl.Enum(distinct)).to_physical())
         return result if bulk is None else bulk.fill_null(result)
 
-    def counts(self, name: str, *, strict: bool = True) -> pl.Series:
-        """Unless `strict`, what cannot be read is unknown and the row stays."""
-        if strict:
-            return self._numbers(name, 1, _count, "a whole number", LARGEST)
+    def counts(self, name: str) -> pl.Series:
+        return self._numbers(name, 1, _count, "a whole number", LARGEST)
+
+    def counts_where_readable(self, name: str) -> pl.Series:
+        """For a field that no figure rests on: what cannot be read is unknown, and the row stays."""
         text = self.text(name)
         numbers = text.cast(pl.Int64, strict=False)
         return (

@@ -8,7 +8,7 @@ import polars as pl
 
 from fallow.model.cluster import Cluster
 from fallow.model.coverage import Span, union
-from fallow.model.jobs import OUTAGE_SCHEMA, SCHEMA, has
+from fallow.model.jobs import OUTAGE_SCHEMA, SCHEMA, is_dated
 from fallow.model.notices import Notice
 from fallow.model.runs import merge_runs, shifted_twins
 from fallow.model.units import counted
@@ -47,7 +47,7 @@ def combine(parts: Sequence[History]) -> History:
         repeats = counted(rows.height - jobs.height, "row")
         notices.append(Notice("note", f"{repeats} repeated a run from another source; each run counts once."))
     outages = pl.concat(part.outages for part in parts).sort("node", "start", "end", nulls_last=True)
-    if len({has(part.jobs, "submit") or has(part.jobs, "start") for part in parts if part.jobs.height}) > 1:
+    if len({is_dated(part.jobs) for part in parts if part.jobs.height}) > 1:
         notices.append(Notice("warning", "A source has no times, so its jobs may also be counted from the others."))
     described = sorted((part for part in parts if part.cluster), key=lambda part: max(part.snapshots, default=""))
     if sum(part.jobs.height > 0 for part in parts) > 1 and (twins := shifted_twins(jobs)):

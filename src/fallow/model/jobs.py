@@ -85,6 +85,14 @@ def has(jobs: pl.DataFrame, column: str) -> bool:
     return jobs[column].null_count() < jobs.height
 
 
+def is_dated(jobs: pl.DataFrame) -> bool:
+    return has(jobs, "submit") or has(jobs, "start")
+
+
+def all_take_whole_nodes(jobs: pl.DataFrame) -> bool:
+    return jobs["whole_nodes"].fill_null(False).all()
+
+
 def in_period(where: Filter) -> pl.Expr:
     """True for jobs that waited or ran in the filter's period."""
     kept = pl.repeat(True, pl.len())

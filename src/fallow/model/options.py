@@ -50,6 +50,12 @@ class Filter:
             raise InputError("--since must be earlier than --until.")
 
     @property
+    def names(self) -> dict[str, tuple[str, ...]]:
+        """The lists that are given, by the job table's column."""
+        lists = {"user": self.users, "account": self.accounts, "partition": self.partitions}
+        return {column: names for column, names in lists.items() if names}
+
+    @property
     def seconds(self) -> tuple[float | None, float | None]:
         """`since` and `until` in Unix seconds."""
         return self.since.timestamp() if self.since else None, self.until.timestamp() if self.until else None

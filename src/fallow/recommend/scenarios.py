@@ -46,11 +46,14 @@ def affordable(policy: Policy, problem: Problem) -> Policy:
 def try_scenarios(problem: Problem, policy: Policy, baseline: Replay, resource: Resource) -> list[Scenario]:
     """The baseline first, then other policies, then more and less hardware."""
 
+    baseline_stats = baseline.stats()
+
     def scenario(name: str, changed: Policy, changed_problem: Problem) -> Scenario:
         same_hardware = changed_problem is problem
         result = baseline if same_hardware and changed == policy else replay(changed_problem, changed)
-        same_jobs = replace(baseline, jobs=baseline.jobs.join(changed_problem.unfit, on="job", how="anti"))
-        before, after = same_jobs.stats(), result.stats()
+        before, after = baseline_stats, result.stats()
+        if not same_hardware:
+            before = replace(baseline, jobs=baseline.jobs.join(changed_problem.unfit, on="job", how="anti")).stats()
         return Scenario(
             name=name,
             kind="scheduling" if same_hardware else "capacity",

@@ -8,7 +8,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from fallow.model.cluster import UNTYPED, Cluster, Node, Resource, is_mig
-from fallow.model.jobs import has
+from fallow.model.jobs import all_take_whole_nodes, has
 from fallow.replay.engine.workload import Int64s
 
 _UNLIMITED = 2**30
@@ -34,15 +34,15 @@ class Demands:
     island: Int64s
     weightless: NDArray[np.bool_]
 
-    def fits(self) -> NDArray[np.bool_]:
-        """For each shape, whether the empty cluster has room for it."""
+    def too_large(self) -> NDArray[np.bool_]:
+        """For each job, whether even the empty cluster lacks room for it."""
         share = -(-self.demand // self.width[:, None])
         hosts = np.zeros(len(share), np.int64)
         kinds, kind_of_node = np.unique(self.capacity, axis=0, return_inverse=True)
         for kind, capacity in enumerate(kinds):
             of_kind = self.allowed[:, kind_of_node.ravel() == kind].sum(axis=1)
             hosts += (share <= capacity).all(axis=1) * of_kind[self.group]
-        return hosts >= self.width
+        return ((hosts < self.width) & ~self.weightless)[self.shape_of_job]
 
 
 def has_only_counts(jobs: pl.DataFrame) -> bool:
@@ -65,9 +65,7 @@ def pool_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
 
     gpu_units = held("gpus") * unit + (pl.col("shards").fill_null(0) if cluster.shards_per_gpu else 0)
     on_gpus = (gpu_units > 0) & (gpus > 0)
-    counts_other = totals[1] > 0 and (
-        other == "cpus" or "nodes" in cluster.pool or jobs["whole_nodes"].fill_null(False).all()
-    )
+    counts_other = totals[1] > 0 and (other == "cpus" or "nodes" in cluster.pool or all_take_whole_nodes(jobs))
     asked = jobs.select(
         pool=(~on_gpus).cast(pl.Int64), size=pl.when(on_gpus).then(gpu_units).otherwise(held(other) * counts_other)
     )

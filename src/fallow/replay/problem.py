@@ -111,11 +111,12 @@ def never_fitting(jobs: pl.DataFrame, cluster: Cluster | None) -> tuple[pl.Serie
     if cluster is None or unrun.is_empty():
         return marks, []
     demands = (pool_demands if not cluster.nodes or has_only_counts(jobs) else node_demands)(unrun, cluster)
-    unfit = unrun.filter((~demands.fits() & ~demands.weightless)[demands.shape_of_job])
+    unfit = unrun.filter(demands.too_large())
     if unfit.is_empty():
         return marks, []
-    text = f"{counted(unfit.height, 'job')} that never ran can never fit this cluster, and is not counted as waiting."
-    text = text if unfit.height == 1 else text.replace("and is", "and are")
+    verb = "is" if unfit.height == 1 else "are"
+    text = f"{counted(unfit.height, 'job')} that never ran can never fit this cluster"
+    text += f", and {verb} not counted as waiting."
     notice = Notice("note" if cluster.origin == "inferred" else "warning", text, _requests(unfit))
     return marks.scatter(unfit["job"], True), [notice]
 
@@ -123,7 +124,7 @@ def never_fitting(jobs: pl.DataFrame, cluster: Cluster | None) -> tuple[pl.Serie
 def _placed(jobs: pl.DataFrame, cluster: Cluster, pooled: bool, notices: list[Notice]) -> Problem:
     demands = (pool_demands if pooled else node_demands)(jobs, cluster)
     weightless = demands.weightless[demands.shape_of_job]
-    too_large = ~demands.fits()[demands.shape_of_job] & ~weightless
+    too_large = demands.too_large()
     unfit = jobs.filter(too_large)
     if weightless.any():
         text = f"{counted(weightless.sum(), 'job')} held nothing that the cluster's description counts"
