@@ -285,6 +285,7 @@ def test_the_demo_is_seeded_sized_and_labelled(tmp_path):
     first, again, other = (run_json("demo", "--seed", seed, "--out", tmp_path / "d.html") for seed in (1, 1, 2))
     assert first["waits"] == again["waits"] != other["waits"] and first["comparison"] == again["comparison"]
     assert (first["jobs"], first["users"], len(first["by_account"]), first["use"]["capacity"]) == (7400, 150, 12, 320)
+    assert first == again
     assert first["traits"] == ["generated"] and first["warnings"] == []
     page = (tmp_path / "d.html").read_text()
     assert "This data is generated" in page and 'class="tag measured"' not in page

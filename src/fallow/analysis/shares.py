@@ -78,5 +78,6 @@ def _shares(scope: Scope, group: pl.Expr) -> pl.DataFrame:
     jobs = _with_hours(scope)
     hours = pl.sum("hours") if has(jobs, "hours") else pl.lit(None, pl.Float64)
     shares = jobs.group_by(group).agg(jobs=pl.len(), hours=hours, mean_wait_s=WAIT.filter("counted").mean())
-    shares = shares.with_columns(hours_pct=(100 * pl.col("hours") / pl.sum("hours")).fill_nan(None))
-    return shares.sort("hours", "jobs", pl.first(), descending=[True, True, False])
+    # Sorted before the sum, so that its last digit is the same on every run.
+    shares = shares.sort("hours", "jobs", pl.first(), descending=[True, True, False])
+    return shares.with_columns(hours_pct=(100 * pl.col("hours") / pl.sum("hours")).fill_nan(None))
