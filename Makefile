@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-ENGINE := $(wildcard src/fallow/replay/engine/*.py src/fallow/replay/engine/*.pxd)
+ENGINE := $(shell find src/fallow/replay/engine -name '*.py' -o -name '*.pxd')
 
 .PHONY: setup demo test test-full lint bench lock clean
 
@@ -43,4 +43,5 @@ lock:
 	build/lock/bin/pip freeze --all --exclude fallow --exclude pip > requirements.lock
 
 clean:
-	rm -rf .venv build src/*.egg-info src/fallow/replay/engine/*.so fallow-demo.html
+	rm -rf .venv build src/*.egg-info fallow-demo.html
+	find src -name '*.so' -delete

@@ -12,8 +12,8 @@ CHECK_BOUNDS = os.environ.get("FALLOW_CHECK_BOUNDS") == "1"
 FLAGS = ["-O3", "-g0", "-fno-wrapv"]
 
 extensions = [
-    Extension(f"fallow.replay.engine.{pxd.stem}", [str(pxd.with_suffix(".py"))], extra_compile_args=FLAGS)
-    for pxd in sorted(ENGINE.glob("*.pxd"))
+    Extension(".".join(pxd.with_suffix("").parts[1:]), [str(pxd.with_suffix(".py"))], extra_compile_args=FLAGS)
+    for pxd in sorted(ENGINE.rglob("*.pxd"))
     if pxd.stem != "__init__"
 ]
 setup(

@@ -13,15 +13,15 @@ import pytest
 from support import ROOT
 
 TOOL = str(ROOT / "tests/tools/slurm-cluster")
-INSTALL = "apt-get install --no-install-recommends slurmctld slurmd slurmdbd slurm-client munge mariadb-server iproute2"
+INSTALL = "apt-get install slurmctld slurmd slurmdbd slurm-client munge mariadb-server faketime iproute2"
 
 
 class Slurm:
     def __init__(self, folder):
         self.folder = folder
 
-    def __call__(self, *command):
-        done = subprocess.run([TOOL, "run", self.folder, *command], capture_output=True, timeout=60)
+    def __call__(self, *command, timeout=60):
+        done = subprocess.run([TOOL, "run", self.folder, *command], capture_output=True, timeout=timeout)
         assert done.returncode == 0, done.stderr
         return done.stdout
 
@@ -49,15 +49,17 @@ class Slurm:
 
 
 @contextmanager
-def running_slurm(extra=""):
-    if not all(map(shutil.which, ("slurmctld", "slurmd", "slurmdbd", "sacct", "munged", "mariadbd", "ip"))):
+def running_slurm(extra="", *, speed="", a100_nodes=0):
+    """`extra` is more lines for slurm.conf, and `speed` makes the cluster's clock run that many times as fast."""
+    if not all(map(shutil.which, ("slurmctld", "slurmd", "slurmdbd", "sacct", "munged", "mariadbd", "ip", "faketime"))):
         pytest.skip(f"needs Slurm: {INSTALL}")
     if os.geteuid() != 0:
         pytest.skip("starting the test Slurm needs root: sudo make test")
     # Short, because it holds sockets, and open to the user that Slurm runs as.
     folder = Path(tempfile.mkdtemp(prefix="slurm-"))
     folder.chmod(0o755)
-    environment = os.environ | {"EXTRA": extra, "ROOT": os.environ.get("FALLOW_TEST_SLURM_ROOT", "")}
+    root = os.environ.get("FALLOW_TEST_SLURM_ROOT", "")
+    environment = os.environ | {"EXTRA": extra, "ROOT": root, "SPEED": str(speed), "A100_NODES": str(a100_nodes)}
     try:
         with tempfile.TemporaryFile() as log:
             started = subprocess.run([TOOL, "up", folder], env=environment, stdout=log, stderr=log, timeout=240)

@@ -64,6 +64,7 @@ def make_scope(history: History, cluster: Cluster | None, where: Filter, resourc
         cluster,
         resource or _main_resource(jobs, cluster),
         covers,
+        bool(history.covers or where.since),
         history.traits,
         tuple(notices),
     )

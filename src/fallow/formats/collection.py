@@ -20,8 +20,11 @@ from fallow.model.notices import Notice
 from fallow.model.options import ReadOptions
 
 FORMAT_VERSION = 1
+SNAPSHOT_TIME = "%Y%m%dT%H%M%SZ"
 MANIFEST = "fallow-collection.json"
 JOBS, NODES, EVENTS, CONFIG = "sacct.txt", "scontrol-nodes.txt", "sacctmgr-events.txt", "scontrol-config.txt"
+PARTITIONS, RESERVATIONS = "scontrol-partitions.txt", "sacctmgr-reservations.txt"
+QOS, ASSOCIATIONS = "sacctmgr-qos.txt", "sacctmgr-associations.txt"
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -57,7 +60,7 @@ def collected_history(manifest: Manifest, files: Mapping[str, bytes], source: st
     history = combine(
         [History(), *(read_text_table(files[name], source, ReadOptions(timezone="UTC")) for name in tables)]
     )
-    taken = manifest.collected.astimezone(UTC).strftime("%Y%m%dT%H%M%SZ")
+    taken = manifest.collected.astimezone(UTC).strftime(SNAPSHOT_TIME)
     snapshots = {taken: {name: decode(content) for name, content in files.items() if name not in (JOBS, EVENTS)}}
     return replace(
         history,

@@ -1,22 +1,16 @@
-"""Nodes and partitions from slurm.conf or `scontrol show nodes`, which share the Key=Value notation."""
+"""Nodes and partitions from slurm.conf or `scontrol show nodes`."""
 
 import math
-import re
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from fallow.formats.files import read_text
+from fallow.formats.slurm_conf import RECORDS, Entry, conf_entries
 from fallow.model.cluster import Node
 from fallow.model.errors import InputError
 from fallow.model.units import parse_mib
 from fallow.slurm.hostlist import expand_hosts
 from fallow.slurm.tres import parse_gres
-
-MAX_INCLUDE_DEPTH = 10
-_PAIR = re.compile(r'(?:^|\s)([A-Za-z_]+)=("[^"]*"|\S*)')
-Entry = dict[str, str]
 
 
 def parse_slurm_nodes(text: str, path: Path) -> tuple[Node, ...]:
@@ -24,8 +18,10 @@ def parse_slurm_nodes(text: str, path: Path) -> tuple[Node, ...]:
     features: dict[str, set[str]] = defaultdict(set)
     node_sets: dict[str, set[str]] = {}
     members: dict[str, str] = {}
-    defaults: dict[str, Entry] = {"nodename": {}, "partitionname": {}, "nodeset": {}}
-    for where, kind, entry in _entries(text, path, 0):
+    defaults: dict[str, Entry] = {kind: {} for kind in RECORDS}
+    for where, kind, entry in conf_entries(text, path):
+        if kind not in RECORDS:
+            continue
         if entry[kind].upper() == "DEFAULT":
             defaults[kind] |= entry
             continue
@@ -54,38 +50,6 @@ def parse_slurm_nodes(text: str, path: Path) -> tuple[Node, ...]:
     nodes = [replace(n, partitions=n.partitions or tuple(p for p in hosts if n.name in hosts[p])) for n in nodes]
     # A node in no partition, such as a login node, runs no jobs.
     return tuple([node for node in nodes if node.partitions] or nodes)
-
-
-def _entries(text: str, path: Path, depth: int) -> Iterator[tuple[str, str, Entry]]:
-    """(where, kind, lower-case keys) for each node, node set and partition. scontrol indents a record's rest."""
-    current: tuple[str, str, Entry] | None = None
-    continued = False
-    for number, line in enumerate(text.split("\n"), 1):
-        # In scontrol's one-line form, a # belongs to the kernel's version and starts no comment.
-        line = (line if " CPUTot=" in line else re.sub(r"(?<!\\)#.*", "", line)).rstrip()
-        pairs = [(key.lower(), value.strip('"')) for key, value in _PAIR.findall(line.removesuffix("\\"))]
-        opens = bool(pairs) and pairs[0][0] in ("nodename", "partitionname", "nodeset") and not continued
-        if current and (opens or (line and not continued and not line[0].isspace())):
-            yield current
-            current = None
-        if opens:
-            current = f"{path}, line {number}", pairs[0][0], {}
-        if current:
-            for key, value in pairs:
-                current[2].setdefault(key, value)
-        elif included := re.match(r"(?i)\s*include\s+(\S+)", line):
-            yield from _included(path.parent / included[1].strip('"'), f"{path}, line {number}", depth)
-        continued = line.endswith("\\")
-    if current:
-        yield current
-
-
-def _included(path: Path, where: str, depth: int) -> Iterator[tuple[str, str, Entry]]:
-    if depth >= MAX_INCLUDE_DEPTH:
-        raise InputError(f"{where}: Include lines nest more than {MAX_INCLUDE_DEPTH} deep.")
-    if not path.is_file():
-        raise InputError(f"{where}: the included file {path} is not there. Copy it too, or use `scontrol show nodes`.")
-    yield from _entries(read_text(path), path, depth + 1)
 
 
 def _node(entry: Entry) -> Node:

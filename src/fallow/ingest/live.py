@@ -3,8 +3,9 @@
 import os
 import re
 from datetime import datetime, timedelta
+from functools import partial
 
-from fallow.formats.collection import CONFIG, EVENTS, JOBS, NODES, Manifest
+from fallow.formats.collection import ASSOCIATIONS, CONFIG, EVENTS, JOBS, NODES, PARTITIONS, QOS, RESERVATIONS, Manifest
 from fallow.formats.files import decode
 from fallow.model.errors import FallowError, InputError
 from fallow.model.notices import Notice
@@ -15,6 +16,11 @@ from fallow.slurm.commands import installed, run
 
 DEFAULT_SPAN = timedelta(days=30)
 _QUICK_S = 120
+# sacctmgr's usual fields, and the parent, without which fair share has no tree.
+_ASSOCIATION_FIELDS = (
+    "Cluster,Account,User,Partition,ParentName,Share,Priority,GrpJobs,GrpTRES,GrpSubmit,GrpWall,GrpTRESMins,MaxJobs,"
+    "MaxTRES,MaxTRESPerNode,MaxSubmit,MaxWall,MaxTRESMins,QOS,DefaultQOS,GrpTRESRunMins"
+)
 
 
 def ask_slurm(where: Filter, *, now: datetime) -> tuple[Manifest, dict[str, bytes]]:
@@ -30,15 +36,7 @@ def ask_slurm(where: Filter, *, now: datetime) -> tuple[Manifest, dict[str, byte
         raise InputError("--since lies in the future.")
     notices: list[Notice] = []
 
-    def attempt(*command: str) -> bytes:
-        try:
-            return run(list(command), _QUICK_S)
-        except FallowError as error:
-            notices.append(
-                Notice("note", f"`{' '.join(command[:4])}` failed, so its output is missing.", (str(error),))
-            )
-            return b""
-
+    attempt = partial(_attempt, notices)
     offered = decode(run(["sacct", "--helpformat"])).split()
     # sacct leaves out the second at which a period ends.
     commands = list(sacct.history_commands(offered, since, until + timedelta(seconds=1)))
@@ -52,18 +50,33 @@ def ask_slurm(where: Filter, *, now: datetime) -> tuple[Manifest, dict[str, byte
     period = f"Start={sacct.slurm_time(since)}", f"End={sacct.slurm_time(until)}"
     files = {
         JOBS: b"".join(replies),
-        CONFIG: attempt("scontrol", "show", "config"),
-        NODES: attempt("scontrol", "-a", "show", "nodes"),
-        "scontrol-partitions.txt": attempt("scontrol", "-a", "show", "partitions"),
+        **ask_configuration(notices),
         "scontrol-reservations.txt": attempt("scontrol", "show", "reservations"),
         EVENTS: attempt("sacctmgr", "-P", "show", "event", *period, "format=NodeName,TimeStart,TimeEnd,State,Reason"),
-        "sacctmgr-reservations.txt": attempt("sacctmgr", "-P", "show", "reservation", *period),
-        "sacctmgr-qos.txt": attempt("sacctmgr", "-P", "show", "qos"),
-        "sacctmgr-associations.txt": attempt("sacctmgr", "-P", "show", "assoc"),
+        RESERVATIONS: attempt("sacctmgr", "-P", "show", "reservation", *period),
     }
     settings = decode(files[CONFIG] + attempt("sacctmgr", "show", "config"))
     notices += privacy_notices(settings, user_id=os.getuid())
     return Manifest(now, since, until, tuple(notices)), {name: content for name, content in files.items() if content}
+
+
+def ask_configuration(notices: list[Notice]) -> dict[str, bytes]:
+    attempt = partial(_attempt, notices)
+    return {
+        CONFIG: attempt("scontrol", "show", "config"),
+        NODES: attempt("scontrol", "-a", "show", "nodes"),
+        PARTITIONS: attempt("scontrol", "-a", "show", "partitions"),
+        QOS: attempt("sacctmgr", "-P", "show", "qos"),
+        ASSOCIATIONS: attempt("sacctmgr", "-P", "show", "assoc", f"format={_ASSOCIATION_FIELDS}"),
+    }
+
+
+def _attempt(notices: list[Notice], *command: str) -> bytes:
+    try:
+        return run(list(command), _QUICK_S)
+    except FallowError as error:
+        notices.append(Notice("note", f"`{' '.join(command[:4])}` failed, so its output is missing.", (str(error),)))
+        return b""
 
 
 def privacy_notices(settings: str, *, user_id: int) -> list[Notice]:

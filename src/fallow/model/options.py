@@ -83,3 +83,18 @@ class ClusterOptions:
         ):
             if value is not None and not least <= value <= 1_000_000:
                 raise InputError(f"{flag} must be from {least} to 1,000,000, not {value}.")
+
+
+@dataclass(frozen=True)
+class SlurmOptions:
+    """More of the site's configuration than the source holds.
+
+    With `calibrate`, capacity over time and per-user caps are estimated from the record where they are not given.
+    """
+
+    files: tuple[Path | str, ...] = ()
+    version: str | None = None
+    calibrate: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "files", (self.files,) if isinstance(self.files, str | Path) else tuple(self.files))

@@ -16,6 +16,7 @@ class Scope:
 
     Of those, `counted` marks the ones that arrived in the period asked for.
     `never_fits` marks jobs that never ran and are too large to. `covers` is when use is measured.
+    It begins at a time that was asked for if `opening_is_known`, and otherwise at an estimate.
     """
 
     jobs: pl.DataFrame
@@ -23,6 +24,7 @@ class Scope:
     cluster: Cluster | None
     resource: Resource
     covers: tuple[Span, ...]
+    opening_is_known: bool
     traits: frozenset[Trait]
     notices: tuple[Notice, ...]
 

@@ -22,7 +22,8 @@ class Demands:
     """Jobs that ask for the same share a shape. The arrays are those of the engine's `Layout`, for the whole cluster.
 
     Nodes with different `island` numbers never serve the same partition, so each island is scheduled on its own.
-    A shape that asks for nothing that the cluster counts is `weightless`.
+    A shape that asks for nothing that the cluster counts is `weightless`. A shape queues in a `partition`, whose
+    nodes are its row of `members`. `cpu_resource` is the column for CPUs, or 0 if they are not counted.
     """
 
     shape_of_job: Int64s
@@ -33,6 +34,12 @@ class Demands:
     allowed: NDArray[np.bool_]
     island: Int64s
     weightless: NDArray[np.bool_]
+    partition: Int64s
+    members: NDArray[np.bool_]
+    cpu_resource: int
+
+    def island_of_job(self) -> Int64s:
+        return self.island[self.allowed.argmax(axis=1)][self.group[self.shape_of_job]]
 
     def too_large(self) -> NDArray[np.bool_]:
         """For each job, whether even the empty cluster lacks room for it."""
@@ -69,7 +76,7 @@ def pool_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
     asked = jobs.select(
         pool=(~on_gpus).cast(pl.Int64), size=pl.when(on_gpus).then(gpu_units).otherwise(held(other) * counts_other)
     )
-    shapes, shape_of_job = _distinct(asked)
+    shapes, shape_of_job = distinct_rows(asked)
     size = shapes["size"].to_numpy()
     return Demands(
         shape_of_job,
@@ -80,6 +87,9 @@ def pool_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
         allowed=np.eye(2, dtype=np.bool_),
         island=np.arange(2),
         weightless=size == 0,
+        partition=shapes["pool"].to_numpy(),
+        members=np.eye(2, dtype=np.bool_),
+        cpu_resource=0,
     )
 
 
@@ -91,7 +101,7 @@ def node_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
         pl.col("partition").fill_null("") if cluster.partitions else pl.lit("").alias("partition"),
         gpu_type=pl.col("required_gpu_type").fill_null(UNTYPED),
     )
-    shapes, shape_of_job = _distinct(asked)
+    shapes, shape_of_job = distinct_rows(asked)
     resources = _resources(shapes, cluster)
     capacity = np.array([amounts for amounts, _ in resources], np.int64).reshape(-1, len(nodes)).T
     demand = np.array([wanted for _, wanted in resources], np.int64).reshape(-1, shapes.height).T
@@ -107,7 +117,7 @@ def node_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
     needs = shapes.select(
         "partition", pl.when(wants_type).then("gpu_type").otherwise(pl.lit(UNTYPED)), pl.col("shards") > 0
     )
-    groups, group = _distinct(needs)
+    groups, group = distinct_rows(needs)
     members = {listed: _members(listed, nodes) for listed in groups["partition"].unique().sort()}
     allowed = [
         members[listed] & _equipped(gpu_type, shards, cluster) for listed, gpu_type, shards in groups.iter_rows()
@@ -115,10 +125,15 @@ def node_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
     island = np.arange(len(nodes))
     for member in members.values():
         island[np.isin(island, island[member])] = island[member].min()
-    return Demands(shape_of_job, capacity, demand, width, group, np.array(allowed), island, weightless)
+    return Demands(
+        *(shape_of_job, capacity, demand, width, group, np.array(allowed), island, weightless),
+        partition=shapes["partition"].replace_strict(list(members), range(len(members))).to_numpy(),
+        members=np.array(list(members.values())),
+        cpu_resource=int(bool(cluster.total("gpus")) and any(node.cpus for node in nodes)),
+    )
 
 
-def _distinct(frame: pl.DataFrame) -> tuple[pl.DataFrame, Int64s]:
+def distinct_rows(frame: pl.DataFrame) -> tuple[pl.DataFrame, Int64s]:
     """The distinct rows, and each row's index among them."""
     distinct = frame.unique(maintain_order=True)
     index = frame.join(distinct.with_row_index("index"), on=frame.columns, how="left", maintain_order="left")["index"]

@@ -136,9 +136,8 @@ def _placed(jobs: pl.DataFrame, cluster: Cluster, pooled: bool, notices: list[No
     jobs = jobs.filter(kept)
     if not jobs["counted"].any():
         raise NotReplayableError("none of the chosen jobs can be replayed", notices)
-    return Problem(
-        jobs, unfit, cluster, pooled, _islands(jobs, demands, demands.shape_of_job[kept]), False, tuple(notices)
-    )
+    islands = _islands(jobs, replace(demands, shape_of_job=demands.shape_of_job[kept]))
+    return Problem(jobs, unfit, cluster, pooled, islands, False, tuple(notices))
 
 
 def _requests(jobs: pl.DataFrame) -> tuple[str, ...]:
@@ -149,10 +148,10 @@ def _requests(jobs: pl.DataFrame) -> tuple[str, ...]:
     )
 
 
-def _islands(jobs: pl.DataFrame, demands: Demands, shape: Int64s) -> tuple[Island, ...]:
+def _islands(jobs: pl.DataFrame, demands: Demands) -> tuple[Island, ...]:
     arrival, run, limit = (jobs[name].to_numpy() for name in ("arrival_s", "run_s", "limit_s"))
     user = (jobs["user"].rank("dense").cast(pl.Int32) - 1).fill_null(-1).to_numpy()
-    island_of_job = demands.island[demands.allowed.argmax(axis=1)][demands.group[shape]]
+    shape, island_of_job = demands.shape_of_job, demands.island_of_job()
     islands = []
     for island in np.unique(island_of_job):
         rows = np.flatnonzero(island_of_job == island)

@@ -20,6 +20,7 @@ from fallow.replay.problem import Island, Problem
 
 # Passes between two looks at the clock, which is also when Ctrl-C takes effect.
 _STEPS = 4096
+TOO_LONG = "the replay runs for over 1,000 years. Check the log's run times and their unit."
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,7 @@ def replay(problem: Problem, policy: Policy) -> Replay:
             while engine.advance(_STEPS):
                 report_progress(task, (done + engine.finished) / len(start))
         except OverflowError as error:
-            raise InputError(
-                "the replay runs for over 1,000 years. Check the log's run times and their unit."
-            ) from error
+            raise InputError(TOO_LONG) from error
         engine_s += time.perf_counter() - began
         if engine.finished != len(island.rows):
             raise AssertionError(f"the engine left {len(island.rows) - engine.finished} jobs waiting")

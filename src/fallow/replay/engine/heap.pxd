@@ -7,7 +7,7 @@ cdef class Heap:
     cdef Py_ssize_t count
     cdef int64_t[::1] items
 
-    cdef void push(self, int64_t item) noexcept
-    cdef inline void _rise(self, Py_ssize_t hole, int64_t item) noexcept
+    cdef void push(self, int64_t item) noexcept nogil
+    cdef inline void _rise(self, Py_ssize_t hole, int64_t item) noexcept nogil
     @cython.locals(child=Py_ssize_t)
-    cdef int64_t pop(self) noexcept
+    cdef int64_t pop(self) noexcept nogil

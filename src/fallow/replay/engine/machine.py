@@ -26,6 +26,12 @@ class Layout:
         self.group = group
         self.allowed = allowed
 
+    def held(self, shape: int, resource: int, nth: int) -> int:
+        """What a job holds on its nth node. Where a total does not divide evenly, the first nodes hold more."""
+        share: int = self.share[shape, resource]
+        larger: int = self.demand[shape, resource] - (share - 1) * self.width[shape]
+        return share - (nth >= larger)
+
 
 class Machine:
     """`free` is what is unused of the first resource. A job's nodes are `assigned[offset[job]:offset[job + 1]]`."""

@@ -112,14 +112,11 @@ class Nodes(Machine):
         return False
 
     def _add(self, when: int, job: int, sign: int) -> None:
-        """Where a total does not divide evenly, the job's first nodes hold the larger share."""
         shape = self.jobs.shape[job]
-        width = self.layout.width[shape]
-        for resource in range(self.layout.resources):
-            share = self.layout.share[shape, resource]
-            larger = width - (share * width - self.layout.demand[shape, resource])
-            for nth in range(width):
-                self.room[when, self.assigned[self.offset[job] + nth], resource] += sign * (share - (nth >= larger))
+        for nth in range(self.layout.width[shape]):
+            node = self.assigned[self.offset[job] + nth]
+            for resource in range(self.layout.resources):
+                self.room[when, node, resource] += sign * self.layout.held(shape, resource, nth)
 
     def _add_then(self, job: int, sign: int) -> None:
         for at in range(self.offset[job], self.offset[job + 1]):

@@ -1,0 +1,34 @@
+cimport cython
+from libc.stdint cimport int32_t, int64_t, uint8_t
+
+from fallow.replay.engine.heap cimport Heap
+from fallow.replay.engine.machine cimport Layout
+from fallow.replay.engine.slurm.bookings cimport Bookings
+from fallow.replay.engine.slurm.hardware cimport Hardware
+from fallow.replay.engine.slurm.occupancy cimport Occupancy
+from fallow.replay.engine.slurm.planner cimport Planner
+from fallow.replay.engine.slurm.selection cimport Selector
+
+
+@cython.final
+cdef class Nodes(Hardware):
+    cdef readonly Occupancy occupancy
+    cdef Bookings bookings
+    cdef Selector selector
+    cdef Heap heap
+    cdef Planner planner
+    cdef const uint8_t[:, ::1] members
+    cdef const int64_t[::1] least_share
+    cdef int32_t[::1] roomy
+    cdef int roomy_count
+    cdef bint roomy_known
+    cdef int64_t pass_number
+    cdef bint any_closed
+    cdef int64_t[::1] closed_in
+    cdef int64_t freeings
+    cdef int64_t[::1] refused_after
+
+    cdef void _freed(self) noexcept nogil
+    @cython.locals(fits=bint)
+    cdef void _list_roomy(self) noexcept nogil
+    cdef void _seat(self, int job) noexcept nogil

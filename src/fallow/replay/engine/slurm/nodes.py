@@ -1,0 +1,132 @@
+"""Real nodes. A job shares a node with others, but a reservation takes all of it."""
+
+import numpy as np
+
+from fallow.replay.engine.heap import Heap
+from fallow.replay.engine.machine import Layout
+from fallow.replay.engine.slurm.hardware import Hardware
+from fallow.replay.engine.slurm.inputs import Flags, Jobs
+from fallow.replay.engine.slurm.occupancy import Occupancy
+from fallow.replay.engine.slurm.planner import Planner
+from fallow.replay.engine.slurm.selection import Selector
+from fallow.slurm.scheduling import Scheduling
+
+
+class Nodes(Hardware):
+    """`members[partition, node]` says who has which nodes. `cpus` is the resource by which a best fit is judged."""
+
+    def __init__(
+        self, jobs: Jobs, layout: Layout, settings: Scheduling, members: Flags, cpus: int, modern: bool
+    ) -> None:
+        Hardware.__init__(self, jobs, layout, settings)
+        self.occupancy = Occupancy(jobs, layout, self.running)
+        self.selector = Selector(layout, cpus, settings.least_loaded)
+        self.planner = Planner(self.occupancy, self.selector, settings, modern)
+        self.bookings = self.planner.bookings
+        self.heap = Heap(layout.nodes)
+        self.members = members
+        # Only the `roomy` nodes can host anything now, and on a busy cluster they are few.
+        self.least_share = np.asarray(layout.share).min(axis=0)
+        self.roomy = np.zeros(layout.nodes, np.int32)
+        self.roomy_count = 0
+        self.roomy_known = False
+        self.pass_number = 0
+        self.any_closed = False
+        self.closed_in = np.zeros(layout.nodes, np.int64)
+        # A refused shape stays refused until something is freed.
+        self.freeings = 1
+        self.refused_after = np.zeros(layout.width.shape[0], np.int64)
+
+    def withdraw(self, node: int, amount: int) -> None:
+        self.occupancy.down[node] += amount
+        self._freed()
+
+    def release(self, job: int) -> None:
+        self.occupancy.add(job, 1)
+        self._freed()
+
+    def begin_pass(self) -> None:
+        self.pass_number += 1
+        self.any_closed = False
+
+    def take(self, job: int) -> bool:
+        shape = self.shape[job]
+        if self.refused_after[shape] == self.freeings:
+            return False
+        self._list_roomy()
+        self.selector.begin(shape)
+        for at in range(self.roomy_count):
+            node = self.roomy[at]
+            if self.closed_in[node] != self.pass_number and self.occupancy.hosts(node, shape):
+                self.selector.offer(node, self.occupancy.room[node, self.selector.cpus])
+        if self.selector.count < self.layout.width[shape]:
+            self.refused_after[shape] = 0 if self.any_closed else self.freeings
+            return False
+        self._seat(job)
+        return True
+
+    def close(self, partition: int) -> None:
+        self.any_closed = True
+        self._list_roomy()
+        for at in range(self.roomy_count):
+            if self.members[partition, self.roomy[at]]:
+                self.closed_in[self.roomy[at]] = self.pass_number
+
+    def take_planned(self, job: int, planned_end: int) -> None:
+        self.version += 1
+        self.selector.begin(self.shape[job])
+        for at in range(self.roomy_count):
+            node = self.roomy[at]
+            unbooked = self.bookings.first_begin(node) - self.now
+            if unbooked > self.length[job] and self.occupancy.hosts(node, self.shape[job]):
+                self.selector.offer(node, self.occupancy.room[node, self.selector.cpus])
+        self._seat(job)
+
+    def plan_stands_until(self) -> int:
+        return self.planner.stands_until
+
+    def _freed(self) -> None:
+        self.freeings += 1
+        self.roomy_known = False
+
+    def _list_roomy(self) -> None:
+        if self.roomy_known:
+            return
+        self.roomy_known = True
+        self.roomy_count = 0
+        for node in range(self.layout.nodes):
+            fits = self.occupancy.down[node] == 0
+            for resource in range(self.layout.resources):
+                fits &= self.occupancy.room[node, resource] >= self.least_share[resource]
+            self.roomy[self.roomy_count] = node
+            self.roomy_count += fits
+
+    def _seat(self, job: int) -> None:
+        width = self.layout.width[self.shape[job]]
+        self.selector.choose(width)
+        for nth in range(width):
+            self.occupancy.assigned[self.occupancy.offset[job] + nth] = self.selector.chosen[nth]
+        self.occupancy.add(job, -1)
+
+    def _begin_plan(self) -> bool:
+        self.roomy_known = False
+        self._list_roomy()
+        # Planned ends may have moved since the last cycle.
+        self.occupancy.listed = False
+        self.planner.begin(self.now, self.window_end)
+        return self.roomy_count > 0
+
+    def _longest_now(self, shape: int) -> int:
+        self.heap.count = 0
+        for at in range(self.roomy_count):
+            if self.occupancy.hosts(self.roomy[at], shape):
+                self.heap.push(self.now + 1 - self.bookings.first_begin(self.roomy[at]))
+        if self.heap.count < self.layout.width[shape]:
+            return 0
+        for _ in range(self.layout.width[shape] - 1):
+            self.heap.pop()
+        longest: int = -self.heap.items[0]
+        return longest
+
+    def _book(self, shape: int, length: int) -> int:
+        return self.planner.book(shape, length)

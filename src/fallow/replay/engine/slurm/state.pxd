@@ -1,0 +1,36 @@
+cimport cython
+from libc.stdint cimport INT64_MAX, int32_t, int64_t
+
+from fallow.replay.engine.heap cimport Heap
+from fallow.replay.engine.slurm.caps cimport Caps
+from fallow.replay.engine.slurm.hardware cimport Hardware
+from fallow.replay.engine.slurm.priorities cimport Priorities
+from fallow.replay.engine.slurm.ranking cimport Ranking
+from fallow.replay.engine.state cimport JOB_BITS
+
+
+@cython.final
+cdef class State:
+    cdef int64_t now
+    cdef readonly Hardware hardware
+    cdef readonly Priorities priorities
+    cdef Ranking queue
+    cdef Caps caps
+    cdef Heap ends
+    cdef bint soft_ends
+    cdef const int64_t[::1] accrued
+    cdef const int64_t[::1] run
+    cdef const int64_t[::1] limit
+    cdef const int64_t[::1] length
+    cdef const int32_t[::1] user
+    cdef const int32_t[::1] partition
+    cdef readonly int64_t[::1] start
+    cdef int32_t[::1] waiting_in
+
+    cdef void admit(self, int job) noexcept nogil
+    cdef void dequeue(self, int job) noexcept nogil
+    cdef int64_t planned_end(self, int job) noexcept nogil
+    cdef void launch(self, int job) noexcept nogil
+    cdef void finish(self) noexcept nogil
+    @cython.locals(first=int64_t)
+    cdef int64_t revise_ends(self) noexcept nogil

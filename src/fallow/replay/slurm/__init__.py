@@ -1,0 +1,1 @@
+"""Replaying a log as the site's own Slurm would schedule it."""

@@ -1,0 +1,143 @@
+"""Running the Slurm model."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import polars as pl
+
+from fallow.model.errors import InputError
+from fallow.replay.demands import Demands
+from fallow.replay.engine.machine import Layout
+from fallow.replay.engine.slurm.caps import Caps
+from fallow.replay.engine.slurm.controller import Controller
+from fallow.replay.engine.slurm.inputs import Downtime, Jobs
+from fallow.replay.engine.slurm.nodes import Nodes
+from fallow.replay.engine.slurm.pools import Pools
+from fallow.replay.engine.slurm.priorities import Priorities
+from fallow.replay.engine.slurm.state import State
+from fallow.replay.engine.workload import Int64s
+from fallow.replay.runner import TOO_LONG, Replay
+from fallow.replay.slurm.limits import as_counters, user_caps
+from fallow.replay.slurm.priority import PARTITION, QOS, fixed_priority, looked_up
+from fallow.replay.slurm.submit import SubmitRule
+from fallow.replay.slurm.world import NEVER, World
+from fallow.slurm.scheduling import Scheduling
+
+_STEPS = 8192
+# Above every partition's tier, so that jobs which were running when the period opened are placed first.
+_RESUMING_TIER = 2**16
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a site can change. `user_cap` is the most of the main resource that any user holds at once."""
+
+    scheduling: Scheduling
+    submit: SubmitRule = field(default_factory=SubmitRule)
+    user_cap: int | None = None
+
+
+def replay_slurm(world: World, setup: Setup | None = None, progress: Callable[[float], None] | None = None) -> Replay:
+    """By default under the site's own settings. `progress` gets the share that is done, and may raise to stop."""
+    began = time.perf_counter()
+    controller = build_controller(world, setup or Setup(world.site.scheduling))
+    try:
+        while controller.advance(_STEPS):
+            if progress:
+                progress(controller.arrived / world.jobs.height)
+    except OverflowError as error:
+        raise InputError(TOO_LONG) from error
+    engine_s = time.perf_counter() - began
+    start = pl.Series(np.asarray(controller.state.start))
+    jobs = world.jobs.with_columns(start_s=start).filter(pl.col("job").is_not_null())
+    if left := jobs.filter(pl.col("start_s") < 0).height:
+        raise AssertionError(f"the model left {left} jobs waiting")
+    start_s = pl.col("start_s") + world.jobs["enters_s"][0]
+    return Replay(jobs.with_columns(start_s, wait_s=start_s - pl.col("arrival_s")), engine_s, ())
+
+
+def build_controller(world: World, setup: Setup) -> Controller:
+    settings = setup.scheduling
+    demands, shape = _with_short_pool(world, setup.submit)
+    layout = Layout(
+        capacity=np.ascontiguousarray(demands.capacity),
+        demand=np.ascontiguousarray(demands.demand),
+        width=demands.width.astype(np.int32),
+        group=demands.group.astype(np.int32),
+        allowed=np.ascontiguousarray(demands.allowed, np.uint8),
+    )
+    jobs = _jobs(world, setup, shape, demands.partition[shape])
+    factors = {name: qos.usage_factor for name, qos in world.site.qos.items()}
+    billing = world.jobs.select(pl.col("billing") * looked_up(QOS, factors, 1)).to_series().to_numpy()
+    tree = replace(world.tree, leaf=world.jobs["leaf"].to_numpy(), billing=billing)
+    caps = [world.caps]
+    caps += [user_caps(world.jobs, world.user_caps, tested=False)] if world.user_caps else []
+    caps += [user_caps(world.jobs, setup.user_cap, tested=True)] if setup.user_cap else []
+    members = np.ascontiguousarray(demands.members, np.uint8)
+    modern = world.site.has_modern_backfill
+    hardware = (
+        Pools(jobs, layout, settings)
+        if world.pooled
+        else Nodes(jobs, layout, settings, members, demands.cpu_resource, modern)
+    )
+    state = State(jobs, hardware, Priorities(jobs, tree, settings), Caps(as_counters(world.jobs, pl.concat(caps))))
+    return Controller(state, jobs, _downtime(world), settings)
+
+
+def _jobs(world: World, setup: Setup, shape: Int64s, partition: Int64s) -> Jobs:
+    settings, origin = setup.scheduling, world.jobs["enters_s"][0]
+    tiers = {name: found.tier for name, found in world.site.partitions.items()}
+    accrued = pl.col("submit_s" if "ACCRUE_ALWAYS" in settings.priority_flags else "arrival_s")
+    soft = settings.time_min_as_soft_limit and setup.submit.soft_margin is not None
+    priority = fixed_priority(world, settings) - setup.submit.nice()
+    if not (settings.has_weights or setup.submit.head_start):
+        # Order of submission, which is not that of arrival where jobs wait for others.
+        priority = pl.len() + 1.0 - pl.col("submit_s").rank("ordinal")
+    columns = world.jobs.select(
+        arrival=pl.col("enters_s") - origin,
+        accrued=accrued - origin,
+        cancelled=(pl.col("cancelled_s").clip(lower_bound=pl.col("enters_s")) - origin).fill_null(NEVER),
+        run="run_s",
+        limit=pl.col("limit_s").clip(lower_bound=1),
+        length=(setup.submit.soft_limit_s() if soft else pl.col("limit_s")).clip(lower_bound=1),
+        user=pl.col("user").rank("dense").fill_null(0).cast(pl.Int32)
+        if settings.bf_max_job_user
+        else pl.lit(0, pl.Int32),
+        tier=pl.when("resumes").then(_RESUMING_TIER).otherwise(looked_up(PARTITION, tiers, 1)).cast(pl.Int32),
+        fixed_priority=priority,
+    )
+    return Jobs(
+        **{column.name: column.to_numpy() for column in columns},
+        soft_ends=soft and world.site.plans_soft_ends,
+        shape=shape.astype(np.int32),
+        partition=partition.astype(np.int32),
+    )
+
+
+def _with_short_pool(world: World, rule: SubmitRule) -> tuple[Demands, Int64s]:
+    """Long one-node jobs get a copy of their shape that may not use the pool's nodes."""
+    demands, shape = world.demands, world.jobs["shape"].to_numpy()
+    if not rule.short_nodes:
+        return demands, shape
+    outside = ~np.isin([node.name for node in world.cluster.nodes], rule.short_nodes)
+    long = world.jobs.select((pl.col("limit_s") > rule.short_s) & ~pl.col("resumes")).to_series().to_numpy()
+    doubled = replace(
+        demands,
+        demand=np.tile(demands.demand, (2, 1)),
+        width=np.tile(demands.width, 2),
+        partition=np.tile(demands.partition, 2),
+        group=np.append(demands.group, demands.group + len(demands.allowed)),
+        allowed=np.vstack([demands.allowed, demands.allowed & outside]),
+    )
+    return doubled, shape + len(demands.width) * (long & (demands.width[shape] == 1))
+
+
+def _downtime(world: World) -> Downtime:
+    changes = pl.concat(
+        world.outages.select("node", pl.col("amount") * sign, time=pl.col(edge) - world.jobs["enters_s"][0])
+        for edge, sign in (("start", 1), ("end", -1))
+    ).sort("time")
+    time, node, amount = (changes[name].to_numpy() for name in ("time", "node", "amount"))
+    return Downtime(time.clip(min=0), node.astype(np.int32), amount)

@@ -1,0 +1,70 @@
+"""The part of a job's multifactor priority that does not change while it waits."""
+
+from collections.abc import Iterable, Mapping
+
+import polars as pl
+
+from fallow.model.cluster import Node
+from fallow.model.units import MINUTE
+from fallow.replay.slurm.limits import TRES_COLUMNS
+from fallow.replay.slurm.world import World
+from fallow.slurm.scheduling import Scheduling
+
+# A job that never ran may name several partitions.
+PARTITION = pl.col("partition").str.extract(r"^([^,]*)")
+QOS = pl.col("qos").str.to_lowercase()
+
+
+def looked_up(key: pl.Expr, values: Mapping[str, float], default: float) -> pl.Expr:
+    numbers = pl.Series(list(values.values()), dtype=pl.Float64)
+    return key.replace_strict(pl.Series(list(values), dtype=pl.String), numbers, default=None).fill_null(default)
+
+
+def fixed_priority(world: World, settings: Scheduling) -> pl.Expr:
+    site = world.site
+
+    def is_scaled(what: str) -> bool:
+        return {"NO_NORMAL_ALL", f"NO_NORMAL_{what}"}.isdisjoint(settings.priority_flags)
+
+    def scaled(value: pl.Expr, values: Iterable[int], what: str) -> pl.Expr:
+        return value / max([1, *values]) if is_scaled(what) else value
+
+    factors = {name: partition.job_factor for name, partition in site.partitions.items()}
+    levels = {name: qos.priority for name, qos in site.qos.items()}
+    ranks = [found.priority for found in site.associations]
+    terms = [
+        (settings.weight_partition, scaled(looked_up(PARTITION, factors, 1), factors.values(), "PART")),
+        (settings.weight_qos, scaled(looked_up(QOS, levels, 0), levels.values(), "QOS")),
+        (settings.weight_association, scaled(pl.col("association_priority"), ranks, "ASSOC")),
+        (settings.weight_size, _size_factor(world, settings)),
+        *(
+            (weight, pl.col(TRES_COLUMNS[name]) / (_partition_total(world, name) if is_scaled("TRES") else 1))
+            for name, weight in settings.weight_tres
+        ),
+    ]
+    return sum((weight * factor.fill_null(0) for weight, factor in terms if weight), pl.lit(0.0))
+
+
+def _size_factor(world: World, settings: Scheduling) -> pl.Expr:
+    """Slurm's: the mean of the job's shares of all nodes and of all CPUs. A share that is unknown is the other one."""
+    cluster = world.cluster
+    by_cpus, by_nodes, by_size = (
+        pl.col(column) / total if (total := cluster.total(resource)) else pl.lit(None, pl.Float64)
+        for column, resource in (("cpus", "cpus"), ("nodes", "nodes"), ("size", world.resource))
+    )
+    by_cpus = pl.coalesce(by_cpus, by_size)
+    if "SMALL_RELATIVE_TO_TIME" in settings.priority_flags:
+        share = pl.max_horizontal(by_cpus, by_nodes) / (pl.col("limit_s") / MINUTE).ceil()
+    else:
+        share = pl.mean_horizontal(by_cpus, by_nodes)
+    return (1 - share if settings.favor_small else share).clip(0, 1)
+
+
+def _partition_total(world: World, tres: str) -> pl.Expr:
+    def total(nodes: Iterable[Node]) -> float:
+        amounts = ({"cpu": node.cpus, "mem": node.mem_mib, "node": 1, "gres/gpu": node.gpus}[tres] for node in nodes)
+        pooled = {"cpu": world.cluster.pool.get("cpus"), "gres/gpu": world.cluster.pool.get("gpus")}.get(tres)
+        return sum(filter(None, amounts)) or pooled or float("inf")
+
+    totals = {name: total(world.cluster.within((name,)).nodes) for name in world.cluster.partitions}
+    return looked_up(PARTITION, totals, total(world.cluster.nodes))

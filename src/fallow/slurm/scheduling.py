@@ -1,0 +1,86 @@
+"""The settings of Slurm's scheduler that Fallow models, with Slurm's defaults, and their names in slurm.conf."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fallow.model.units import DAY, MINUTE
+
+Version = tuple[int, ...]
+SOFT_LIMITS_SINCE: Version = (23, 11)
+# Before this, backfill expects a running job to last until its hard limit, whatever its soft one.
+SOFT_ENDS_SINCE: Version = (25, 5, 4)
+MODERN_BACKFILL_SINCE: Version = (24, 11)
+MULTIFACTOR_BY_DEFAULT_SINCE: Version = (23, 11)
+
+
+@dataclass(frozen=True)
+class Scheduling:
+    """A count of 0 means no limit. `weight_tres` pairs a resource's name in Slurm with its weight."""
+
+    multifactor: bool = False
+    weight_age: int = 0
+    weight_association: int = 0
+    weight_fair_share: int = 0
+    weight_size: int = 0
+    weight_partition: int = 0
+    weight_qos: int = 0
+    weight_tres: tuple[tuple[str, float], ...] = ()
+    favor_small: bool = False
+    priority_flags: tuple[str, ...] = ()
+    max_age_s: int = 7 * DAY
+    half_life_s: int = 7 * DAY
+    calc_period_s: int = 5 * MINUTE
+
+    backfill: bool = True
+    bf_interval_s: int = 30
+    bf_window_s: int = DAY
+    bf_window_linear_s: int = 0
+    bf_resolution_s: int = 60
+    bf_max_job_test: int = 500
+    bf_max_job_user: int = 0
+    bf_max_job_part: int = 0
+    bf_max_job_start: int = 0
+    bf_job_part_count_reserve: int = 0
+    bf_min_age_reserve_s: int = 0
+    bf_busy_nodes: bool = False
+    default_queue_depth: int = 100
+    partition_job_depth: int = 0
+    sched_interval_s: int = 60
+    time_min_as_soft_limit: bool = False
+    least_loaded: bool = False
+
+    @property
+    def has_weights(self) -> bool:
+        return self.multifactor and any([self.weight_tres, *(getattr(self, field) for field in WEIGHTS.values())])
+
+
+# For each option of SchedulerParameters: its field, what one of its units is worth there, and its least value.
+NUMBER_PARAMETERS: Mapping[str, tuple[str, int, int]] = {
+    "bf_interval": ("bf_interval_s", 1, 1),
+    "bf_window": ("bf_window_s", MINUTE, 1),
+    "bf_window_linear": ("bf_window_linear_s", 1, 0),
+    "bf_resolution": ("bf_resolution_s", 1, 1),
+    "bf_max_job_test": ("bf_max_job_test", 1, 1),
+    "bf_max_job_user": ("bf_max_job_user", 1, 0),
+    "bf_max_job_part": ("bf_max_job_part", 1, 0),
+    "bf_max_job_start": ("bf_max_job_start", 1, 0),
+    "bf_job_part_count_reserve": ("bf_job_part_count_reserve", 1, 0),
+    "bf_min_age_reserve": ("bf_min_age_reserve_s", 1, 0),
+    "default_queue_depth": ("default_queue_depth", 1, 1),
+    "partition_job_depth": ("partition_job_depth", 1, 0),
+    "sched_interval": ("sched_interval_s", 1, 1),
+}
+FLAG_PARAMETERS = ("bf_busy_nodes", "time_min_as_soft_limit")
+WEIGHTS: Mapping[str, str] = {
+    "PriorityWeightAge": "weight_age",
+    "PriorityWeightAssoc": "weight_association",
+    "PriorityWeightFairshare": "weight_fair_share",
+    "PriorityWeightJobSize": "weight_size",
+    "PriorityWeightPartition": "weight_partition",
+    "PriorityWeightQOS": "weight_qos",
+}
+PERIODS: Mapping[str, str] = {
+    "PriorityMaxAge": "max_age_s",
+    "PriorityDecayHalfLife": "half_life_s",
+    "PriorityCalcPeriod": "calc_period_s",
+}

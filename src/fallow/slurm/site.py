@@ -1,0 +1,86 @@
+"""What a site has configured: its scheduler, partitions, QOS and associations."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from fallow.slurm.scheduling import MODERN_BACKFILL_SINCE, SOFT_ENDS_SINCE, SOFT_LIMITS_SINCE, Scheduling, Version
+
+JOBS = "jobs"
+# The most that may run at once, by the name of a resource in Slurm, or JOBS.
+Caps = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Partition:
+    tier: int = 1
+    job_factor: int = 1
+    qos: str | None = None
+
+
+@dataclass(frozen=True)
+class Qos:
+    """With `over_partition`, its caps go before those of the partition's QOS."""
+
+    priority: int = 0
+    usage_factor: float = 1.0
+    total: Caps = field(default_factory=dict)
+    per_user: Caps = field(default_factory=dict)
+    per_account: Caps = field(default_factory=dict)
+    over_partition: bool = False
+
+
+@dataclass(frozen=True)
+class Association:
+    """An account, or with `user` one of its members. With no `shares`, it competes as part of its parent."""
+
+    account: str
+    user: str | None = None
+    parent: str | None = None
+    shares: int | None = 1
+    priority: int = 0
+    total: Caps = field(default_factory=dict)
+    max_jobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """From `start` to `end` in Unix seconds, it holds `tres`, in Slurm's notation."""
+
+    start: int
+    end: int
+    tres: str
+
+
+@dataclass(frozen=True)
+class Site:
+    """With nothing given, Slurm's defaults. `lines` has the configuration as it was given, by lower-case key.
+
+    `unmodelled` names the settings that bear on scheduling but that the model lacks.
+    """
+
+    scheduling: Scheduling = field(default_factory=Scheduling)
+    version: Version | None = None
+    lines: Mapping[str, str] = field(default_factory=dict)
+    partitions: Mapping[str, Partition] = field(default_factory=dict)
+    qos: Mapping[str, Qos] = field(default_factory=dict)
+    associations: tuple[Association, ...] = ()
+    reservations: tuple[Reservation, ...] = ()
+    unmodelled: tuple[str, ...] = ()
+
+    @property
+    def enforces_limits(self) -> bool:
+        """Limits that come without the configuration are taken to be in force."""
+        enforced = self.lines.get("accountingstorageenforce", "" if self.lines else "limits").lower().split(",")
+        return not {"limits", "safe", "all"}.isdisjoint(enforced)
+
+    @property
+    def offers_soft_limits(self) -> bool:
+        return self.version is not None and self.version >= SOFT_LIMITS_SINCE
+
+    @property
+    def plans_soft_ends(self) -> bool:
+        return self.version is not None and self.version >= SOFT_ENDS_SINCE
+
+    @property
+    def has_modern_backfill(self) -> bool:
+        return self.version is None or self.version >= MODERN_BACKFILL_SINCE
