@@ -33,8 +33,9 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Each part runs even if another misses its target. The last needs root and Slurm.
 bench: setup
-	$(BIN)/python bench/run.py
+	missed=0; for part in run advice real_slurm; do $(BIN)/python bench/$$part.py || missed=1; done; exit $$missed
 
 # Pins the newest versions that pyproject.toml allows. Run it with the oldest supported Python.
 lock:

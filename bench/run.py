@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import cache
 from pathlib import Path
 
 import plain_easy
@@ -22,6 +23,7 @@ from fallow.replay.policies import Policy
 from fallow.replay.problem import prepare
 from fallow.replay.runner import replay
 
+LOGS = Path(__file__).resolve().parents[2] / "shared/data/logs"
 ROUNDS = 15
 KTH = "KTH-SP2-filtered.swf.gz"
 AAIC = ClusterOptions(nodes=40, gpus_per_node=8)
@@ -50,10 +52,20 @@ def verdict(met):
     return "met" if met else "MISSED"
 
 
-def bench_engine(logs):
+@cache
+def plain_jobs(logs):
     with gzip.open(logs / KTH, "rt") as log:
         rows = [line.split() for line in log if line.strip() and not line.lstrip().startswith(";")]
-    jobs = sorted(plain_easy.Job(int(r[1]), int(r[0]), min(int(r[3]), int(r[8])), int(r[7]), int(r[8])) for r in rows)
+    return sorted(plain_easy.Job(int(r[1]), int(r[0]), min(int(r[3]), int(r[8])), int(r[7]), int(r[8])) for r in rows)
+
+
+def plain_rate(logs):
+    """The yardstick's jobs a second."""
+    jobs = plain_jobs(logs)
+    return len(jobs) / seconds(lambda: plain_easy.easy(jobs, 100))
+
+
+def bench_engine(logs):
     print(f"EASY, against plain_easy.py on KTH. Medians of {ROUNDS} rounds; the two alternate within each.")
     results = []
     for name, log, cluster, placement, target in REPLAYS:
@@ -61,12 +73,11 @@ def bench_engine(logs):
         problem = prepare(scope.jobs, scope.cluster, placement)
         plain, engine = [], []
         for _ in range(ROUNDS):
-            plain_s = seconds(lambda: plain_easy.easy(jobs, 100))
+            plain.append(plain_rate(logs))
             # The engine runs for as long as the yardstick did, so that a noisy machine hits both alike.
             runs = []
-            while sum(runs) < plain_s:
+            while sum(runs) < len(plain_jobs(logs)) / plain[-1]:
                 runs.append(replay(problem, Policy(placement=placement)).engine_s)
-            plain.append(len(jobs) / plain_s)
             engine.append(problem.jobs.height / statistics.mean(runs))
         ratios = [fast / slow for fast, slow in zip(engine, plain, strict=True)]
         results.append(statistics.median(ratios) >= target)
@@ -117,7 +128,7 @@ if __name__ == "__main__":
         read(Path(sys.argv[2]))
         print(own_peak_gib())
     else:
-        logs = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).resolve().parents[2] / "shared/data/logs"
+        logs = Path(sys.argv[1]) if sys.argv[1:] else LOGS
         if not (logs / KTH).exists():
             print(f"{logs} lacks the public logs, so the engine is not timed. See docs/benchmarks.md.")
         engine_met = not (logs / KTH).exists() or bench_engine(logs)

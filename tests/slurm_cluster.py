@@ -49,8 +49,11 @@ class Slurm:
 
 
 @contextmanager
-def running_slurm(extra="", *, speed="", a100_nodes=0):
-    """`extra` is more lines for slurm.conf, and `speed` makes the cluster's clock run that many times as fast."""
+def running_slurm(extra="", *, speed="", a100_nodes=0, advice=None):
+    """`extra` is more lines for slurm.conf, and `speed` makes the cluster's clock run that many times as fast.
+
+    `advice` is a folder from `fallow recommend`, which is installed as its note says.
+    """
     if not all(map(shutil.which, ("slurmctld", "slurmd", "slurmdbd", "sacct", "munged", "mariadbd", "ip", "faketime"))):
         pytest.skip(f"needs Slurm: {INSTALL}")
     if os.geteuid() != 0:
@@ -58,6 +61,7 @@ def running_slurm(extra="", *, speed="", a100_nodes=0):
     # Short, because it holds sockets, and open to the user that Slurm runs as.
     folder = Path(tempfile.mkdtemp(prefix="slurm-"))
     folder.chmod(0o755)
+    extra += _install(advice, folder / "etc") if advice else ""
     root = os.environ.get("FALLOW_TEST_SLURM_ROOT", "")
     environment = os.environ | {"EXTRA": extra, "ROOT": root, "SPEED": str(speed), "A100_NODES": str(a100_nodes)}
     try:
@@ -65,7 +69,18 @@ def running_slurm(extra="", *, speed="", a100_nodes=0):
             started = subprocess.run([TOOL, "up", folder], env=environment, stdout=log, stderr=log, timeout=240)
             log.seek(0)
             assert started.returncode == 0, log.read()
-        yield Slurm(folder)
+        slurm = Slurm(folder)
+        if advice and (advice / "sacctmgr.sh").exists():
+            slurm("sh", "-e", folder / "etc/sacctmgr.sh")
+        yield slurm
     finally:
         subprocess.run([TOOL, "down", folder], capture_output=True, timeout=180)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _install(advice, etc):
+    """Returns the lines for slurm.conf."""
+    etc.mkdir()
+    for file in advice.iterdir():
+        (etc / file.name).write_text(file.read_text().replace("/etc/slurm", str(etc)))
+    return "".join(file.read_text() for file in advice.glob("slurm-changes.conf"))

@@ -78,8 +78,8 @@ def workload(seed, count=100, *, load=2.0, mean_run_s=300, urgent=False):
 
 
 @contextmanager
-def fast_slurm(extra=""):
-    with running_slurm(DEFAULTS + extra, speed=SPEED, a100_nodes=NODES) as slurm:
+def fast_slurm(extra="", advice=None):
+    with running_slurm(DEFAULTS + extra, speed=SPEED, a100_nodes=NODES, advice=advice) as slurm:
         accounts = ",".join(ACCOUNTS[2:])
         setup = (
             f"add account {accounts}", f"add user slurm account={accounts}", "add qos high priority=10",

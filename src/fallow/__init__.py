@@ -7,6 +7,10 @@ if TYPE_CHECKING:
     from fallow.api.collect import Collected as Collected
     from fallow.api.collect import collect_history as collect_history
     from fallow.api.jobs import read_jobs as read_jobs
+    from fallow.api.predict import Predicted as Predicted
+    from fallow.api.predict import predict_run_times as predict_run_times
+    from fallow.api.recommend import recommend_changes as recommend_changes
+    from fallow.api.recommend import write_recommendation as write_recommendation
     from fallow.api.report import study_cluster as study_cluster
     from fallow.api.report import study_demo as study_demo
     from fallow.api.report import write_report as write_report
@@ -21,6 +25,8 @@ if TYPE_CHECKING:
     from fallow.model.options import ClusterOptions as ClusterOptions
     from fallow.model.options import Filter as Filter
     from fallow.model.options import ReadOptions as ReadOptions
+    from fallow.model.options import SlurmOptions as SlurmOptions
+    from fallow.recommend.advice import Recommendation as Recommendation
     from fallow.recommend.study import Study as Study
     from fallow.replay.policies import Policy as Policy
 
@@ -47,6 +53,12 @@ _HOMES = {
     "Filter": "model.options",
     "ReadOptions": "model.options",
     "Study": "recommend.study",
+    "Predicted": "api.predict",
+    "predict_run_times": "api.predict",
+    "recommend_changes": "api.recommend",
+    "write_recommendation": "api.recommend",
+    "SlurmOptions": "model.options",
+    "Recommendation": "recommend.advice",
     "Policy": "replay.policies",
 }
 __all__ = list(_HOMES)

@@ -1,4 +1,4 @@
-"""Slurm's loops as docs/slurm-model.md describes them, with no shortcut: every timer fires, and every job is planned."""
+"""Slurm's loops as docs/slurm-model.md describes them, with no shortcut: each timer fires, each job is planned."""
 
 from dataclasses import dataclass, field
 from itertools import groupby

@@ -71,7 +71,8 @@ def compiled_starts(jobs, sizes, settings, *, modern, soft_ends, down, caps, poo
         return np.array([value(job) for job in jobs], dtype)
 
     names = sorted({job.partition for job in jobs})
-    members = np.array([[node in next(j for j in jobs if j.partition == name).nodes for node in range(len(sizes))] for name in names], np.uint8)  # fmt: skip
+    nodes_of = {job.partition: job.nodes for job in jobs}
+    members = np.array([[node in nodes_of[name] for node in range(len(sizes))] for name in names], np.uint8)
     asked = column(lambda job: (job.gpus * job.width, job.cpus * job.width, job.width, names.index(job.partition)))
     shapes, shape = np.unique(asked, axis=0, return_inverse=True)
     layout = Layout(

@@ -12,16 +12,10 @@ from fallow.model.scope import Scope
 def anonymized(scope: Scope) -> Scope:
     """Users, accounts and partitions are numbered in order of appearance. Partitions are often named for owners."""
     jobs = scope.jobs
-    aliases = {}
-    for column in ("user", "account", "partition"):
-        names = (
-            jobs[column].drop_nulls().str.split(",").explode() if column == "partition" else jobs[column].drop_nulls()
-        )
-        aliases[column] = {name: f"{column}{nth:03}" for nth, name in enumerate(names.unique(maintain_order=True), 1)}
-    partitions = aliases["partition"]
+    partitions = aliases(scope, "partition")
     jobs = jobs.with_columns(
-        user=pl.col("user").replace(aliases["user"]),
-        account=pl.col("account").replace(aliases["account"]),
+        user=pl.col("user").replace(aliases(scope, "user")),
+        account=pl.col("account").replace(aliases(scope, "account")),
         partition=pl.col("partition").str.split(",").list.eval(pl.element().replace(partitions)).list.join(","),
         name=pl.lit(None, pl.String),
     )
@@ -32,6 +26,12 @@ def anonymized(scope: Scope) -> Scope:
         )
         cluster = replace(cluster, nodes=tuple(nodes))
     return replace(scope, jobs=jobs, cluster=cluster)
+
+
+def aliases(scope: Scope, column: str) -> dict[str, str]:
+    names = scope.jobs[column].drop_nulls()
+    names = names.str.split(",").explode() if column == "partition" else names
+    return {name: f"{column}{nth:03}" for nth, name in enumerate(names.unique(maintain_order=True), 1)}
 
 
 def without_names(notice: Notice) -> Notice:

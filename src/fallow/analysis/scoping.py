@@ -61,6 +61,7 @@ def make_scope(history: History, cluster: Cluster | None, where: Filter, resourc
     return Scope(
         jobs,
         history.outages,
+        bool(history.snapshots or history.outages.height),
         cluster,
         resource or _main_resource(jobs, cluster),
         covers,

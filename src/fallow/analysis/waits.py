@@ -34,10 +34,7 @@ def measure_waits(scope: Scope) -> Waits | None:
     holders = jobs.filter(pl.col("size") > 0)
     by_size = by_partition = None
     if scope.resource != "jobs" and holders.height:
-        # Classes double in size, or quadruple where that would make too many.
-        step = 2 if holders.select(pl.max("size") > 256).item() else 1
-        size_class = ((pl.col("size").clip(lower_bound=0.1).log(2) - 1e-9) / step).ceil().alias("class")
-        by_size = _table(jobs.drop_nulls("size"), size_class, smallest=pl.min("size"), largest=pl.max("size"))
+        by_size = _table(jobs.drop_nulls("size"), size_class(jobs), smallest=pl.min("size"), largest=pl.max("size"))
         by_size = by_size.sort("class").drop("class")
     if has(jobs, "partition"):
         by_partition = _table(jobs, pl.col("partition").alias("name"))
@@ -47,6 +44,12 @@ def measure_waits(scope: Scope) -> Waits | None:
     so_far = queued.select(((scope.period[1] if scope.period else 0) - ARRIVAL).clip(lower_bound=0).mean()).item()
     with_resource = wait_stats(holders) if 0 < holders.height < jobs.height else None
     return Waits(wait_stats(jobs), with_resource, queued.height, so_far, by_size, by_partition)
+
+
+def size_class(jobs: pl.DataFrame) -> pl.Expr:
+    """Classes of the column `size` double, or quadruple where that would make too many."""
+    step = 2 if jobs.select(pl.max("size") > 256).item() else 1
+    return ((pl.col("size").clip(lower_bound=0.1).log(2) - 1e-9) / step).ceil().alias("class")
 
 
 def _table(jobs: pl.DataFrame, group: pl.Expr, **more: pl.Expr) -> pl.DataFrame:

@@ -1,37 +1,57 @@
 """Assembling the parts of a report."""
 
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fallow.analysis.anonymize import anonymized, filter_without_names, without_names
+from fallow.analysis.anonymize import aliases, anonymized, filter_without_names, without_names
 from fallow.analysis.capacity import check_capacity
 from fallow.analysis.gaps import left_out_of_record
 from fallow.analysis.limits import measure_limits
 from fallow.analysis.shares import by_outcome, by_owner, measure_lost
 from fallow.analysis.use import measure_use
 from fallow.analysis.waits import measure_waits
+from fallow.api.baseline import as_policy, site_of
 from fallow.api.inputs import Sources, read_history, scope_of
-from fallow.demo.cluster import generate_history
+from fallow.demo.cluster import SITE, generate_history
 from fallow.model.cluster import Resource
+from fallow.model.errors import InputError
 from fallow.model.files import replacing
 from fallow.model.history import History
 from fallow.model.jobs import has
 from fallow.model.notices import Notice
-from fallow.model.options import ClusterOptions, Filter, ReadOptions
+from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
 from fallow.model.progress import report_progress
 from fallow.model.scope import Scope
+from fallow.recommend import verdict
+from fallow.recommend.caveats import inference_notices
+from fallow.recommend.delivery import Delivery, measure_delivery
+from fallow.recommend.lab import Lab
 from fallow.recommend.study import Study
-from fallow.recommend.verdict import Comparison, compare
+from fallow.recommend.verdict import Comparison
 from fallow.replay.policies import Policy
+from fallow.replay.prediction import REFRESH_S
 from fallow.replay.problem import NotReplayableError, prepare
+from fallow.replay.slurm.baseline import establish
 from fallow.report.page import render_page
+from fallow.slurm.site import Site
+
+
+@dataclass(frozen=True)
+class _Replays:
+    policy: Policy
+    site: Site
+    calibrated: bool
+    changed: datetime | None
 
 
 def study_cluster(
     sources: Sources = None,
     *,
     baseline: Policy | str | None = None,
+    compare: datetime | None = None,
     cluster: ClusterOptions | None = None,
+    slurm: SlurmOptions | None = None,
     where: Filter | None = None,
     reading: ReadOptions | None = None,
     resource: Resource | None = None,
@@ -40,18 +60,23 @@ def study_cluster(
 ) -> Study:
     """Where the hours and the waiting went, and which change to `baseline` would help.
 
-    The default baseline is the closest model of the site's scheduler that Fallow has.
+    The default baseline is the model of the site's Slurm. With `compare`, the time of a past change, the study says
+    instead whether that change delivered.
     """
-    policy = Policy.named(baseline) if isinstance(baseline, str) else baseline or Policy()
-    where = where or Filter()
+    policy, where, slurm = as_policy(baseline), where or Filter(), slurm or SlurmOptions()
+    if compare is not None and not (isinstance(compare, datetime) and compare.tzinfo):
+        raise InputError("compare is a datetime with a zone, as in datetime(2026, 1, 1, tzinfo=UTC).")
     history = read_history(sources, reading, where, now)
-    return _study(history, scope_of(history, cluster, where, resource), where, policy, anonymize=anonymize)
+    scope = scope_of(history, cluster, where, resource)
+    site = site_of(history, scope, slurm, cluster, reading, before=compare)
+    return _study(history, scope, where, _Replays(policy, site, slurm.calibrate, compare), anonymize=anonymize)
 
 
 def study_demo(seed: int = 1) -> Study:
     """The same for a generated cluster."""
     history = generate_history(seed)
-    return _study(history, scope_of(history, None, Filter()), Filter(), Policy(), anonymize=False)
+    replays = _Replays(as_policy(None), SITE, calibrated=False, changed=None)
+    return _study(history, scope_of(history, None, Filter()), Filter(), replays, anonymize=False)
 
 
 def write_report(result: Study, out: Path | str) -> None:
@@ -61,11 +86,14 @@ def write_report(result: Study, out: Path | str) -> None:
         stream.write(page.encode(errors="backslashreplace"))
 
 
-def _study(history: History, scope: Scope, where: Filter, policy: Policy, *, anonymize: bool) -> Study:
-    scope = anonymized(scope) if anonymize else scope
+def _study(history: History, scope: Scope, where: Filter, replays: _Replays, *, anonymize: bool) -> Study:
     report_progress("Measuring use and waits")
     check = check_capacity(scope)
-    comparison, replay_notices = _comparison(scope, policy, contradicted=check.contradicted)
+    # Replays come before anonymising, because the site's limits and shares go by the real names.
+    comparison, delivery, replay_notices = _replayed(scope, replays, contradicted=check.contradicted)
+    if anonymize:
+        comparison = comparison and comparison.with_users_renamed(aliases(scope, "user"))
+        scope = anonymized(scope)
     notices = tuple(dict.fromkeys([*check.warnings, *scope.notices, *left_out_of_record(scope), *replay_notices]))
     other: Resource = "cpus" if scope.resource == "gpus" else "gpus"
     has_other = scope.cluster is not None and scope.cluster.total(other) and has(scope.jobs, other)
@@ -88,15 +116,26 @@ def _study(history: History, scope: Scope, where: Filter, policy: Policy, *, ano
         by_user=by_owner(scope, "user"),
         by_account=by_owner(scope, "account"),
         comparison=comparison,
+        delivery=delivery,
         notices=tuple(map(without_names, notices)) if anonymize else notices,
     )
 
 
-def _comparison(scope: Scope, policy: Policy, *, contradicted: bool) -> tuple[Comparison | None, list[Notice]]:
+def _replayed(
+    scope: Scope, replays: _Replays, *, contradicted: bool
+) -> tuple[Comparison | None, Delivery | None, list[Notice]]:
     try:
-        problem = prepare(scope.jobs, scope.cluster, policy.placement)
+        problem = prepare(scope.jobs, scope.cluster, replays.policy.placement)
     except NotReplayableError as error:
-        return None, [*error.notices, Notice("note", f"Nothing was replayed: {error.reason}.")]
-    comparison = compare(problem, policy, scope, contradicted=contradicted)
-    scenarios = (comparison.baseline, *comparison.scenarios)
-    return comparison, [*problem.notices, *(notice for scenario in scenarios for notice in scenario.notices)]
+        if replays.changed:
+            raise
+        return None, None, [*error.notices, Notice("note", f"Nothing was replayed: {error.reason}.")]
+    changed = int(replays.changed.timestamp()) if replays.changed else None
+    calibrated = replays.calibrated and not contradicted
+    today = establish(problem, scope, replays.site, replays.policy, calibrated=calibrated, split=changed)
+    lab = Lab(today, scope, REFRESH_S)
+    notices = [*problem.notices, *today.notices, *inference_notices(today.model, scope.resource)]
+    if changed is not None:
+        return None, measure_delivery(lab), notices
+    comparison, searched = verdict.compare(lab, verdict.QUICK, contradicted=contradicted)
+    return comparison, None, notices + searched

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fallow import __version__
-from fallow.cli import collect, demo, import_, jobs, report, simulate, sql
+from fallow.cli import collect, demo, import_, jobs, predict, recommend, report, simulate, sql
 from fallow.cli.command import as_command
 
 MAX_THREADS = 8
@@ -21,6 +21,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
     "jobs": jobs.jobs,
     "simulate": simulate.simulate,
+    "recommend": recommend.recommend,
+    "predict": predict.predict,
     "collect": collect.collect,
     "import": import_.import_,
     "sql": sql.sql,

@@ -10,10 +10,10 @@ from typer import Argument, Option
 
 from fallow.config import load_settings
 from fallow.model.errors import InputError
-from fallow.model.options import ClusterOptions, Filter, ReadOptions
-from fallow.model.units import parse_moment, time_zone
+from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
+from fallow.model.units import parse_duration, parse_moment, time_zone
 
-_CLUSTER, _FILTER, _READING = "The cluster", "Which jobs", "Reading files"
+_CLUSTER, _SLURM, _FILTER, _READING = "The cluster", "The Slurm model", "Which jobs", "Reading files"
 
 
 class Format(StrEnum):
@@ -33,6 +33,9 @@ Sources = Annotated[
 FormatOption = Annotated[Format, Option("--format", case_sensitive=False, help="What to print.")]
 Store = Annotated[Path | None, Option(metavar="DIR", help="The store. Default: the configured one.")]
 Page = Annotated[Path, Option(metavar="FILE.html", help="The page to write.")]
+Baseline = Annotated[
+    str | None, Option(metavar="POLICY", help="The policy that stands in for today's scheduler. Default: slurm.")
+]
 Since = Annotated[
     str | None, Option(metavar="TIME", help="From 2026-01-31, 2026-01-31T08:00, or 30d ago.", rich_help_panel=_FILTER)
 ]
@@ -53,6 +56,19 @@ def listed(values: list[str] | None) -> tuple[str, ...]:
     return tuple(item.strip() for value in values or [] for item in value.split(",") if item.strip())
 
 
+def seconds(text: str, flag: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}.") from error
+
+
+def moment(text: str | None, timezone: str | None) -> datetime | None:
+    if not text:
+        return None
+    return parse_moment(text, time_zone(timezone or load_settings().timezone), now=datetime.now(UTC))
+
+
 def chosen_jobs(
     since: Since = None,
     until: Until = None,
@@ -61,12 +77,27 @@ def chosen_jobs(
     partition: _Names = None,
     timezone: Timezone = None,
 ) -> Filter:
-    now = datetime.now(UTC)
+    return Filter(moment(since, timezone), moment(until, timezone), listed(user), listed(account), listed(partition))
 
-    def moment(text: str | None) -> datetime | None:
-        return parse_moment(text, time_zone(timezone or load_settings().timezone), now=now) if text else None
 
-    return Filter(moment(since), moment(until), listed(user), listed(account), listed(partition))
+def _slurm(
+    slurm_config: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE",
+            help="slurm.conf, `scontrol show config` or `partitions`, or `sacctmgr -P show qos`, `assoc` or "
+            "`reservation`. May be repeated.",
+            rich_help_panel=_SLURM,
+        ),
+    ] = None,
+    slurm_version: Annotated[
+        str | None, Option(metavar="24.11", help="If the configuration does not say.", rich_help_panel=_SLURM)
+    ] = None,
+    calibrate: Annotated[
+        bool, Option(help="Infer capacity and caps that are not given from the record.", rich_help_panel=_SLURM)
+    ] = True,
+) -> SlurmOptions:
+    return SlurmOptions(tuple(slurm_config or ()), slurm_version, calibrate)
 
 
 def _described_cluster(
@@ -117,5 +148,6 @@ def _reading(
 OPTION_GROUPS: dict[type, Callable[..., object]] = {
     Filter: chosen_jobs,
     ClusterOptions: _described_cluster,
+    SlurmOptions: _slurm,
     ReadOptions: _reading,
 }

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from fallow.cli.options import Format, FormatOption, Page, Sources
+from fallow.cli.options import Baseline, Format, FormatOption, Page, Sources, moment
 from fallow.model.files import check_writable
-from fallow.model.options import ClusterOptions, Filter, ReadOptions
+from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
 
 if TYPE_CHECKING:
     from fallow.recommend.study import Study
@@ -17,8 +17,9 @@ def report(
     sources: Sources = None,
     *,
     out: Page = Path("fallow-report.html"),
-    baseline: Annotated[
-        str | None, Option(metavar="POLICY", help="The policy that stands in for today's scheduler. Default: easy.")
+    baseline: Baseline = None,
+    compare: Annotated[
+        str | None, Option(metavar="DATE", help="Say whether a change made at this time delivered.")
     ] = None,
     resource: Annotated[
         Literal["gpus", "cpus", "nodes"] | None, Option(help="What to count use in. Default: GPUs, if jobs use them.")
@@ -28,17 +29,20 @@ def report(
     ] = False,
     form: FormatOption = Format.TABLE,
     described: ClusterOptions,
+    slurm: SlurmOptions,
     where: Filter,
     reading: ReadOptions,
 ) -> None:
     """Write a page on where the hours and the waiting went, and which scheduling change would help."""
     from fallow.api.report import study_cluster
 
-    check_writable(out, inputs=[*(sources or []), described.file])
+    check_writable(out, inputs=[*(sources or []), described.file, *slurm.files])
     result = study_cluster(
         sources or None,
         baseline=baseline,
+        compare=moment(compare, reading.timezone),
         cluster=described,
+        slurm=slurm,
         where=where,
         reading=reading,
         resource=resource,

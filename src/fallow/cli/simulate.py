@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from fallow.cli.options import Format, FormatOption, Sources
+from fallow.cli.options import Format, FormatOption, Sources, seconds
 from fallow.model.cluster import RESOURCE_NOUNS
-from fallow.model.errors import InputError
 from fallow.model.files import check_writable, replacing
-from fallow.model.options import ClusterOptions, Filter, ReadOptions
-from fallow.model.units import counted, parse_duration
+from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
+from fallow.model.units import counted
 
 if TYPE_CHECKING:
     from fallow.api.simulate import Simulation
@@ -21,7 +20,7 @@ _PARTS = "Changing the policy's parts"
 def simulate(
     sources: Sources = None,
     *,
-    policy: Annotated[str, Option(metavar="NAME", help="fcfs, easy, conservative or easy++.")] = "easy",
+    policy: Annotated[str, Option(metavar="NAME", help="slurm, fcfs, easy, conservative or easy++.")] = "easy",
     schedule: Annotated[
         Path | None, Option(metavar="FILE.csv", help="Write job_id,submit,start,end in Unix seconds.")
     ] = None,
@@ -48,6 +47,7 @@ def simulate(
     ] = None,
     form: FormatOption = Format.TABLE,
     described: ClusterOptions,
+    slurm: SlurmOptions,
     where: Filter,
     reading: ReadOptions,
 ) -> None:
@@ -57,26 +57,26 @@ def simulate(
     from fallow.replay.policies import Policy
     from fallow.report.output import as_record, frame_csv
 
-    try:
-        ageing_s = round(parse_duration(ageing)) if ageing else None
-    except ValueError as error:
-        raise InputError(f"--ageing: {error}.") from error
+    ageing_s = round(seconds(ageing, "--ageing")) if ageing else None
     chosen = Policy.named(
         policy, order=order, estimate=estimate, placement=placement, ageing_s=ageing_s, backfill_depth=backfill_depth
     )
     if schedule:
-        check_writable(schedule, inputs=[*(sources or []), described.file])
-    result = simulate_policy(sources or None, policy=chosen, cluster=described, where=where, reading=reading)
+        check_writable(schedule, inputs=[*(sources or []), described.file, *slurm.files])
+    result = simulate_policy(
+        sources or None, policy=chosen, cluster=described, slurm=slurm, where=where, reading=reading
+    )
     if schedule:
         with replacing(schedule) as stream:
             stream.write(frame_csv(result.schedule).encode())
     print_notices(result.notices)
-    print_record({"name": chosen.name, **as_record(result, without="schedule")}, form, _summary(result))
+    print_record({"name": chosen.name, **as_record(result, without=("schedule",))}, form, _summary(result))
 
 
 def _summary(result: "Simulation") -> str:
+    from fallow.recommend.caveats import fit_figures
+    from fallow.report.figures import duration, number, percent
     from fallow.report.terminal import labelled
-    from fallow.report.wording import duration, number, percent
 
     stats = result.stats
     size = counted(result.capacity, RESOURCE_NOUNS[result.resource]) if result.capacity else "the cluster"
@@ -88,5 +88,7 @@ def _summary(result: "Simulation") -> str:
         ("Use", percent(result.used_pct)),
         ("Mean wait in the log", duration(result.recorded_mean_wait_s)),
     ]
+    if fit := result.fit:
+        rows.append(("Fit" + (" in the later half" if fit.since else ""), f"{fit.grade}: {fit_figures(fit)}"))
     how = "as one pool" if result.pooled else "node by node"
     return f"{result.policy.name}: {counted(stats.jobs, 'job')} on {size}, {how}  [{result.basis}]\n\n{labelled(rows)}"

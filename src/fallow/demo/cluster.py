@@ -8,13 +8,17 @@ import polars as pl
 from fallow.model.cluster import Cluster, Node
 from fallow.model.history import History
 from fallow.model.jobs import TIME, conform
+from fallow.model.scope import Scope
 from fallow.model.units import DAY, HOUR, MINUTE
-from fallow.replay.policies import Policy
 from fallow.replay.problem import prepare
-from fallow.replay.runner import replay
+from fallow.replay.slurm.model import replay_slurm
+from fallow.replay.slurm.world import build_world
+from fallow.slurm.site import Site
 
 JOBS, USERS, DAYS = 7400, 150, 10
 START = datetime(2026, 3, 2, tzinfo=UTC)
+# Slurm's defaults, as a site's own settings.
+SITE = Site(lines={"clustername": "generated"})
 DEPARTMENTS = (
     "computer-science", "physics", "chemistry", "neuroscience", "astronomy", "engineering",
     "biology", "mathematics", "geoscience", "economics", "linguistics", "medicine",
@@ -27,18 +31,20 @@ _LOAD = 0.8
 
 
 def generate_history(seed: int) -> History:
-    """The "recorded" starts come from a replay with conservative backfill, the closest policy to Slurm's."""
+    """The "recorded" starts come from the Slurm model."""
     nodes = tuple(
         Node(f"{gpu_type}-{nth + 1:02}", 96, 1024 * 1024, {gpu_type: 8}, partitions=(gpu_type,))
         for gpu_type, count in _PARTITIONS.items()
         for nth in range(count)
     )
     cluster = Cluster("generated", nodes)
-    submitted = _submissions(np.random.default_rng(seed)).with_columns(counted=True)
-    scheduled = replay(prepare(submitted, cluster), Policy.named("conservative")).jobs
-    start = pl.col("start_s")
-    jobs = scheduled.with_columns(start=(start * 1000).cast(TIME), end=((start + pl.col("run_s")) * 1000).cast(TIME))
+    submitted = _submissions(np.random.default_rng(seed)).with_columns(counted=True, selected=True, never_fits=False)
     covers = ((int(START.timestamp()), int(START.timestamp()) + DAYS * DAY),)
+    scope = Scope(submitted, History().outages, True, cluster, "gpus", covers, True, frozenset(), ())
+    starts = replay_slurm(build_world(prepare(submitted, cluster), scope, SITE)).jobs.select("job_id", "start_s")
+    start = pl.col("start_s")
+    jobs = submitted.join(starts, on="job_id", maintain_order="left")
+    jobs = jobs.with_columns(start=(start * 1000).cast(TIME), end=((start + pl.col("run_s")) * 1000).cast(TIME))
     sources = (f"generated, seed {seed}",)
     return History(conform(jobs), cluster=cluster, covers=covers, traits=frozenset(["generated"]), sources=sources)
 

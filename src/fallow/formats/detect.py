@@ -10,6 +10,8 @@ from fallow.formats.collection import MANIFEST, read_collection
 from fallow.formats.files import DAMAGE, STANDARD_INPUT, Content, as_utf8, decode, read_content
 from fallow.formats.header import HEAD_BYTES, SURROUNDINGS
 from fallow.formats.slurm_json import read_json
+from fallow.formats.slurm_limits import is_listing
+from fallow.formats.slurm_settings import is_settings
 from fallow.formats.swf import is_swf, read_swf
 from fallow.formats.tables import read_parquet, read_text_table
 from fallow.model.errors import InputError
@@ -46,6 +48,8 @@ def _read_data(data: Content, source: str, options: ReadOptions) -> History:
         return read_swf(data[:], source)
     if describes_nodes(decode(head)):
         raise InputError(f"{source} describes nodes, not jobs. Give it as --cluster {source}.")
+    if is_listing(decode(head)) or (is_settings(decode(head)) and b"|" not in head):
+        raise InputError(f"{source} holds Slurm's configuration, not jobs. Give it as --slurm-config {source}.")
     return read_text_table(data, source, options)
 
 

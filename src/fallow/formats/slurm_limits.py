@@ -70,9 +70,9 @@ def _header(text: str) -> list[str]:
 
 def _reader(header: list[str]) -> Callable[[Row, list[str], ZoneInfo], object] | None:
     names = set(header)
-    if any(name.startswith("job") for name in names):
+    if any(name.startswith(("job", "submit", "elapsed")) for name in names):
         return None
-    if {"account", "user"} <= names:
+    if {"account", "user"} <= names and names & {"share", "grptres", "grpjobs", "maxjobs", "parentname"}:
         return _association
     if {"name", "tres", "start", "end"} <= names:
         return _reservation

@@ -39,6 +39,8 @@ _INERT = {
     "SuspendProgram": "",
     "SelectType": "select/cons_t?res",
 }
+# Their values are the site's own words, which an anonymised report must not hold.
+_PRIVATE = ("Licenses", "SuspendProgram")
 _INERT_IN_PARTITIONS = {
     "OverSubscribe": "no",
     "ExclusiveUser": "no",
@@ -159,7 +161,7 @@ def _partition(entry: Entry, where: str) -> Partition:
 def _active(entry: Entry, inert: Mapping[str, str]) -> list[str]:
     values = {name: entry.get(name.lower(), "") for name in inert}
     return [
-        f"{name}={value}"
+        f"{name}={value}" if name not in _PRIVATE else name
         for name, value in values.items()
         if value.lower() not in _UNSET and not re.fullmatch(inert[name], value.lower())
     ]

@@ -13,10 +13,11 @@ from fallow.formats.slurm_limits import is_listing, read_listing
 from fallow.formats.slurm_settings import is_settings, parse_version, read_settings
 from fallow.ingest.live import ask_configuration
 from fallow.model.cluster import Cluster
-from fallow.model.errors import InputError
+from fallow.model.errors import FallowError, InputError
 from fallow.model.history import History
 from fallow.model.options import ClusterOptions, SlurmOptions
 from fallow.model.units import time_zone
+from fallow.slurm.commands import run
 from fallow.slurm.site import Site
 
 _KINDS = "slurm.conf, or the output of `scontrol show config`, `scontrol show partitions` or `sacctmgr -P show qos`"
@@ -31,10 +32,18 @@ def stated_site(
     timezone: str | None,
     before: datetime | None = None,
 ) -> Site:
-    """Named files go before the source's newest snapshot, or its newest one from `before` or earlier."""
-    recorded = _snapshot(history.snapshots, before)
-    if not history.snapshots and cluster and cluster.origin == "slurm" and before is None:
-        recorded = {name: decode(content) for name, content in ask_configuration([]).items()}
+    """Named files go before the source's newest snapshot. With `before`, the settings must be from before that time."""
+    latest = before.astimezone(UTC).strftime(SNAPSHOT_TIME) if before else max(history.snapshots, default="")
+    recorded = _snapshot(history.snapshots, latest)
+    if not recorded:
+        recorded = _snapshot(history.snapshots, max(history.snapshots, default=""))
+        if not recorded and cluster and cluster.origin == "slurm":
+            recorded = {name: decode(content) for name, content in ask_configuration([]).items()}
+        if before and recorded.get(CONFIG) and not options.files:
+            raise InputError(
+                "--compare needs the settings from before the change, and the source has only later ones. Give "
+                "--slurm-config with the old slurm.conf, or with undo.txt from `fallow recommend`."
+            )
     named = {Path(file): read_text(file) for file in options.files}
     for path, text in named.items():
         if not (is_listing(text) or is_settings(text)):
@@ -59,6 +68,13 @@ def stated_site(
     return replace(site, reservations=tuple(sorted(site.reservations, key=lambda held: (held.start, held.tres))))
 
 
-def _snapshot(snapshots: Mapping[str, Mapping[str, str]], before: datetime | None) -> dict[str, str]:
-    latest = before.astimezone(UTC).strftime(SNAPSHOT_TIME) if before else max(snapshots, default="")
+def running_site() -> Site:
+    """The settings of this machine's Slurm as it runs now, or none if it cannot be asked."""
+    try:
+        return read_settings({Path("scontrol"): decode(run(["scontrol", "show", "config"], timeout_s=30))})
+    except FallowError:
+        return Site()
+
+
+def _snapshot(snapshots: Mapping[str, Mapping[str, str]], latest: str) -> dict[str, str]:
     return {name: text for taken in sorted(snapshots) if taken <= latest for name, text in snapshots[taken].items()}

@@ -34,6 +34,11 @@ class Node:
         """Whole GPUs: MIG slices do not count."""
         return sum(count for gpu_type, count in self.gres.items() if not is_mig(gpu_type))
 
+    @property
+    def kind(self) -> object:
+        """Equal for nodes that differ only in name."""
+        return self.partitions, tuple(self.gres.items()), self.shards, self.cpus, self.mem_mib
+
     def amount(self, resource: Resource) -> int:
         return {"gpus": self.gpus, "cpus": self.cpus or 0, "nodes": 1, "jobs": 0}[resource]
 
@@ -69,7 +74,7 @@ class Cluster:
         kinds: dict[object, list[Node]] = defaultdict(list)
         for node in self.nodes:
             if node.amount(resource):
-                kinds[node.partitions, tuple(node.gres.items()), node.cpus, node.mem_mib].append(node)
+                kinds[node.kind].append(node)
         listed = [node for kind in kinds.values() for node in kind]
         count = max(1, round(abs(factor - 1) * len(listed))) if listed else 0
         changed = [listed[int((nth + 0.5) * len(listed) / count)] for nth in range(count)]

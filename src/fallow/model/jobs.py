@@ -49,6 +49,7 @@ LIVE_STATES = ("PENDING", "RUNNING", "SUSPENDED", "COMPLETING", "CONFIGURING")
 
 # A job's wait starts when it becomes eligible, or at submission if the log does not say when that was.
 ARRIVAL = pl.max_horizontal("eligible", "submit").dt.epoch("s")
+SUBMITTED = pl.coalesce("submit", "eligible").dt.epoch("s")
 WAIT = (pl.col("start").dt.epoch("s") - ARRIVAL).clip(lower_bound=0)
 RAN = pl.col("run_s").is_not_null()
 # Where the log has no start times, a job is taken to have started as it arrived.

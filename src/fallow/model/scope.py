@@ -17,10 +17,12 @@ class Scope:
     Of those, `counted` marks the ones that arrived in the period asked for.
     `never_fits` marks jobs that never ran and are too large to. `covers` is when use is measured.
     It begins at a time that was asked for if `opening_is_known`, and otherwise at an estimate.
+    With `knows_outages`, Slurm was asked for down time, so an empty `outages` means that there was none.
     """
 
     jobs: pl.DataFrame
     outages: pl.DataFrame
+    knows_outages: bool
     cluster: Cluster | None
     resource: Resource
     covers: tuple[Span, ...]

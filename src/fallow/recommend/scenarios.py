@@ -1,94 +1,106 @@
-"""The changes that a report tries, each replayed beside the baseline."""
+"""A change's results on the later part of the log, beside the baseline's."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
-from fallow.model.cluster import Resource
-from fallow.model.notices import Notice
-from fallow.model.units import DAY, HOUR
-from fallow.model.waits import WaitStats
-from fallow.replay.policies import POLICIES, Policy
-from fallow.replay.problem import NotReplayableError, Problem
-from fallow.replay.runner import Replay, replay
+import polars as pl
 
-CAPACITY_STEP = 0.1
-# Conservative backfill costs time in proportion to its depth, which long logs cannot afford in a report.
-_LONG_LOG_JOBS, _LONG_LOG_DEPTH = 100_000, 100
+from fallow.model.notices import Notice
+from fallow.model.waits import WaitStats
+from fallow.recommend.changes import Change
+from fallow.recommend.lab import Lab, Trial
+from fallow.recommend.outcome import Harm, Outcome, change_pct, harm
+from fallow.recommend.worth import Equivalent, Headroom
+
+MIN_GAIN_PCT = 5
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """Changes are against the baseline on the same jobs, and None where the baseline is 0.
+    """Figures are means over `replays` replays, and changes are against the baseline's, negative for less.
 
-    `capacity` is the amount of the main resource, and `unfit_jobs` counts those that a smaller cluster cannot hold.
+    `mean_wait_change_range_pct` spans the single replays. `refused` names the harm that rules the change out.
+    `by_user` and `by_size` have `jobs`, `baseline_mean_wait_s` and `mean_wait_s`; users who lose most come first.
+    `unfit_jobs` counts those that a smaller cluster cannot hold.
     """
 
     name: str
     kind: Literal["scheduling", "capacity"]
     basis: Literal["simulated", "assumed"]
-    policy: Policy
+    change: Change | None
     capacity: int | None
     stats: WaitStats
-    unfit_jobs: int
-    mean_wait_change_pct: float | None
-    p99_wait_change_pct: float | None
-    mean_user_wait_change_pct: float | None
-    notices: tuple[Notice, ...]
+    used_pct: float | None
+    replays: int
+    engine_s: float
+    unfit_jobs: int = 0
+    mean_wait_change_pct: float | None = None
+    mean_wait_change_range_pct: tuple[float, float] | None = None
+    earlier_mean_wait_change_pct: float | None = None
+    slowdown_change_pct: float | None = None
+    p99_wait_change_pct: float | None = None
+    mean_user_wait_change_pct: float | None = None
+    refused: Harm | None = None
+    top_user_gain_pct: float | None = None
+    by_user: pl.DataFrame | None = None
+    by_size: pl.DataFrame | None = None
+    equivalent: Equivalent | None = None
+    headroom: Headroom | None = None
+    notices: tuple[Notice, ...] = ()
+
+    @property
+    def beats_noise(self) -> bool:
+        spread = self.mean_wait_change_range_pct
+        return spread is not None and spread[1] < 0 and (self.mean_wait_change_pct or 0) <= -MIN_GAIN_PCT
 
 
-def affordable(policy: Policy, problem: Problem) -> Policy:
-    costly = policy.backfill == "conservative" and policy.backfill_depth is None
-    return (
-        replace(policy, backfill_depth=_LONG_LOG_DEPTH) if costly and problem.jobs.height > _LONG_LOG_JOBS else policy
+def scenario_of(lab: Lab, name: str, trials: list[Trial], before: Outcome | None = None) -> Scenario | None:
+    """Against `before`, if given. None if time ran out, or if no job fits."""
+    if (after := lab.mean(trials)) is None:
+        return None
+    trial, problem = trials[0], lab.baseline.problem
+    cluster = problem.cluster if trial.capacity == 1 else problem.cluster.scaled(trial.capacity, lab.scope.resource)
+    unfit = before.stats.jobs - after.stats.jobs if before else 0
+    compared = {}
+    # Without its largest jobs a cluster waits less, which says nothing about its size.
+    if before and not unfit:
+        compared = _compared(before, after) | {"mean_wait_change_range_pct": _spread(lab, trials)}
+        compared["refused"] = harm(before, after) if trial.capacity == 1 else None
+    return Scenario(
+        name=name,
+        kind="scheduling" if trial.capacity == 1 else "capacity",
+        basis="assumed" if problem.assumed else "simulated",
+        change=trial.subject if isinstance(trial.subject, Change) else None,
+        capacity=cluster.total(lab.scope.resource),
+        stats=after.stats,
+        used_pct=after.used_pct,
+        replays=len(trials),
+        engine_s=after.engine_s,
+        unfit_jobs=unfit,
+        **compared,  # type: ignore[arg-type]
     )
 
 
-def try_scenarios(problem: Problem, policy: Policy, baseline: Replay, resource: Resource) -> list[Scenario]:
-    """The baseline first, then other policies, then more and less hardware."""
-
-    baseline_stats = baseline.stats()
-
-    def scenario(name: str, changed: Policy, changed_problem: Problem) -> Scenario:
-        same_hardware = changed_problem is problem
-        result = baseline if same_hardware and changed == policy else replay(changed_problem, changed)
-        before, after = baseline_stats, result.stats()
-        if not same_hardware:
-            before = replace(baseline, jobs=baseline.jobs.join(changed_problem.unfit, on="job", how="anti")).stats()
-        return Scenario(
-            name=name,
-            kind="scheduling" if same_hardware else "capacity",
-            basis="assumed" if problem.assumed else "simulated",
-            policy=changed,
-            capacity=changed_problem.cluster.total(resource),
-            stats=after,
-            unfit_jobs=0 if same_hardware else changed_problem.unfit.height,
-            mean_wait_change_pct=change_pct(before.mean_wait_s, after.mean_wait_s),
-            p99_wait_change_pct=change_pct(before.p99_wait_s, after.p99_wait_s),
-            mean_user_wait_change_pct=change_pct(before.mean_user_wait_s, after.mean_user_wait_s),
-            notices=result.notices,
-        )
-
-    scenarios = [scenario(changed.name, changed, problem) for changed in _policies(policy, problem)]
-    for step in (CAPACITY_STEP, -CAPACITY_STEP):
-        cluster = problem.cluster.scaled(1 + step, resource)
-        if change := change_pct(problem.cluster.total(resource), cluster.total(resource)):
-            try:
-                scenarios.append(scenario(f"capacity {change:+.0f}%", policy, problem.on(cluster)))
-            except NotReplayableError:
-                continue
-    return scenarios
+def _compared(before: Outcome, after: Outcome) -> dict[str, object]:
+    old, new = before.stats, after.stats
+    by_user, by_size = (
+        table.insert_column(table.width - 1, earlier["mean_wait_s"].alias("baseline_mean_wait_s"))
+        for table, earlier in ((after.by_user.clone(), before.by_user), (after.by_size.clone(), before.by_size))
+    )
+    saved = (pl.col("baseline_mean_wait_s") - pl.col("mean_wait_s")) * pl.col("jobs")
+    top, total = by_user.select(top=saved.max(), total=saved.sum()).row(0)
+    return {
+        "mean_wait_change_pct": change_pct(old.mean_wait_s, new.mean_wait_s),
+        "slowdown_change_pct": change_pct(old.mean_bounded_slowdown, new.mean_bounded_slowdown),
+        "p99_wait_change_pct": change_pct(old.p99_wait_s, new.p99_wait_s),
+        "mean_user_wait_change_pct": change_pct(old.mean_user_wait_s, new.mean_user_wait_s),
+        "top_user_gain_pct": min(100, 100 * top / total) if by_user.height > 1 and total > 0 else None,
+        "by_user": by_user.sort(saved, "name") if by_user.height else None,
+        "by_size": by_size,
+    }
 
 
-def change_pct(before: float | None, after: float | None) -> float | None:
-    return 100 * (after / before - 1) if before and after is not None else None
-
-
-def _policies(baseline: Policy, problem: Problem) -> list[Policy]:
-    policies = [baseline, *(replace(policy, placement=baseline.placement) for policy in POLICIES.values())]
-    policies += [
-        Policy.named(name, order="smallest-first", ageing_s=ageing_s, placement=baseline.placement)
-        for name, ageing_s in (("easy", 4 * HOUR), ("easy", DAY), ("easy++", DAY))
-    ]
-    if not problem.pooled:
-        policies.append(replace(baseline, placement="best-fit"))
-    return list(dict.fromkeys(affordable(policy, problem) for policy in policies))
+def _spread(lab: Lab, trials: list[Trial]) -> tuple[float, float] | None:
+    pairs = ((lab.outcome(Trial(seed=trial.seed)), lab.outcome(trial)) for trial in trials)
+    changes = [change_pct(old.stats.mean_wait_s, new.stats.mean_wait_s) or 0.0 for old, new in pairs if old and new]
+    return (min(changes), max(changes)) if len(changes) > 1 else None

@@ -13,6 +13,7 @@ from fallow.model.cluster import Resource
 from fallow.model.history import Trait
 from fallow.model.notices import Notice
 from fallow.model.options import Filter
+from fallow.recommend.delivery import Delivery
 from fallow.recommend.verdict import Comparison
 
 
@@ -21,7 +22,7 @@ class Study:
     """A part is None if the log cannot support it; `notices` then says why. Hours are hours of `resource`.
 
     `other_use` is the use of CPUs beside that of GPUs, or the reverse. `covers` lists the stretches of time in which
-    use is measured.
+    use is measured. A study that judges a past change has a `delivery` in place of a `comparison`.
     """
 
     sources: tuple[str, ...]
@@ -41,6 +42,7 @@ class Study:
     by_user: pl.DataFrame | None
     by_account: pl.DataFrame | None
     comparison: Comparison | None
+    delivery: Delivery | None
     notices: tuple[Notice, ...]
 
     @property

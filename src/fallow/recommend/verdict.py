@@ -1,146 +1,235 @@
-"""Choosing the best change, or saying why there is none."""
+"""Choosing the best change on the earlier part of a log and scoring it on the later, or saying why there is none."""
 
-from dataclasses import dataclass
-from statistics import fmean
-from typing import Literal, NamedTuple
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Literal
 
 import polars as pl
 
-from fallow.model.scope import Scope
+from fallow.model.notices import Notice
 from fallow.model.units import MINUTE
-from fallow.recommend.scenarios import Scenario, affordable, change_pct, try_scenarios
+from fallow.recommend.caveats import caveats
+from fallow.recommend.changes import Change
+from fallow.recommend.lab import Lab, Trial
+from fallow.recommend.levers import levers, shortlist
+from fallow.recommend.outcome import Outcome
+from fallow.recommend.predictors import compare_predictors
+from fallow.recommend.scenarios import MIN_GAIN_PCT, Scenario, scenario_of
+from fallow.recommend.search import Candidate, rank, search
+from fallow.recommend.support import Doubt, doubt_after, doubt_before
+from fallow.recommend.worth import equivalent_capacity, measure_headroom
 from fallow.replay.fit import Fit, measure_fit
-from fallow.replay.policies import Policy
-from fallow.replay.problem import Problem
-from fallow.replay.runner import Replay, replay
+from fallow.replay.policies import POLICIES
+from fallow.replay.slurm.baseline import Model
 
-MIN_JOBS = 200
-MIN_GAIN_PCT = 5
-MAX_TAIL_RISE_PCT = 20
-MAX_USER_RISE_PCT = 5
-PERTURBED_REPLAYS = 5
-_MAX_CANDIDATES = 3
-# A replay that waits this many times longer than the record is not a replay of this cluster.
-_MAX_OVERSHOOT = 5
-
-Reason = Literal[
-    "gain", "contradicted", "too_few_jobs", "no_waiting", "unexplained_waits", "unknown_waits", "no_clear_gain"
-]  # fmt: skip
+Reason = Literal["gain", "no_clear_gain", "out_of_time"] | Doubt
+# Conservative backfill costs time in proportion to its depth, which long logs cannot afford.
+_LONG_LOG_JOBS, _LONG_LOG_DEPTH = 100_000, 100
+_SEARCH_SHARE = 0.5
 
 
 @dataclass(frozen=True)
-class Repeated:
-    """The scenario called `name`, over the replay itself and the perturbed ones, since any one may be lucky.
+class Effort:
+    """Up to `finalists` candidates are replayed `repeats` times, and only they can win. Capacities are factors."""
 
-    Changes are means over those, and negative for a shorter wait. `top_user_gain_pct` is the largest share of the
-    waiting saved that goes to one user.
-    """
+    searches: bool
+    finalists: int
+    repeats: int
+    capacities: tuple[float, ...]
+    more_capacities: tuple[float, ...]
+    textbook: tuple[str, ...]
 
-    name: str
-    replays: int
-    mean_wait_change_pct: float
-    mean_wait_change_range_pct: tuple[float, float]
-    p99_wait_change_pct: float | None
-    mean_user_wait_change_pct: float | None
-    top_user_gain_pct: float | None
+
+QUICK = Effort(False, 2, 5, (1.1, 0.9), (1.3,), ("fcfs", "easy", "conservative", "easy++"))
+THOROUGH = Effort(True, 99, 10, (1.05, 1.1, 1.2), (1.02, 1.15, 1.3, 1.5, 2.0), ("easy",))
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`repeated` has the most promising scenarios. `best` is one of them, and is set only if `reason` is "gain"."""
+    """Results are for the jobs that arrived from `since` on. `best` names the first scenario if `reason` is "gain".
+
+    `textbook` has other policies on the same jobs, without the site's limits or anything inferred.
+    """
 
     reason: Reason
-    best: Repeated | None
-    repeated: tuple[Repeated, ...]
+    best: str | None
+    since: datetime | None
     pooled: bool
+    replays: int
     baseline: Scenario
     scenarios: tuple[Scenario, ...]
+    textbook: tuple[Scenario, ...]
+    predictors: pl.DataFrame | None
+    model: Model
     fit: Fit | None
 
+    @property
+    def winner(self) -> Scenario | None:
+        return self.scenarios[0] if self.best else None
 
-def compare(problem: Problem, policy: Policy, scope: Scope, *, contradicted: bool) -> Comparison:
-    policy = affordable(policy, problem)
-    replayed = replay(problem, policy)
-    fit = measure_fit(replayed, scope.period)
-    baseline, *scenarios = try_scenarios(problem, policy, replayed, scope.resource)
-    reason: Reason
-    best = None
-    repeated: list[Repeated] = []
-    if contradicted or _much_is_unfit(problem, scope) or (fit and _overshoots(fit)):
-        reason = "contradicted"
-    elif baseline.stats.jobs < MIN_JOBS:
-        reason = "too_few_jobs"
-    elif baseline.stats.mean_wait_s < MINUTE:
-        # Some logs without waits give the start as the submit time, and then no replay can show a queue.
-        reason = "unknown_waits" if fit is None else "no_waiting" if fit.grade == "good" else "unexplained_waits"
-    else:
-        repeated = _repeat_the_promising(problem, policy, scenarios)
-        sound = (result for result in repeated if is_steady(result) and is_harmless(result))
-        best = min(sound, key=lambda result: result.mean_wait_change_pct, default=None)
-        reason = "gain" if best else "no_clear_gain"
-    return Comparison(reason, best, tuple(repeated), problem.pooled, baseline, tuple(scenarios), fit)
+    def with_users_renamed(self, names: Mapping[str, str]) -> "Comparison":
+        def renamed(rows: pl.DataFrame) -> pl.DataFrame:
+            return (
+                rows.with_columns(pl.col("name").replace_strict(names, return_dtype=pl.String)) if rows.height else rows
+            )
+
+        inferred = self.model.inferred
+        inferred = inferred and replace(inferred, user_caps=renamed(inferred.user_caps))
+        scenarios = (s if s.by_user is None else replace(s, by_user=renamed(s.by_user)) for s in self.scenarios)
+        return replace(self, scenarios=tuple(scenarios), model=replace(self.model, inferred=inferred))
 
 
-def is_steady(result: Repeated) -> bool:
-    return result.mean_wait_change_range_pct[1] <= -MIN_GAIN_PCT
+def compare(
+    lab: Lab, effort: Effort, *, contradicted: bool, deadline: float = float("inf")
+) -> tuple[Comparison, list[Notice]]:
+    """`deadline` is a reading of time.monotonic. The baseline's first replay runs whatever the time."""
+    baseline = lab.baseline
+    first, last = baseline.world.jobs.filter("counted").select(a=pl.min("arrival_s"), b=pl.max("arrival_s")).row(0)
+    reason: Reason | None = doubt_before(baseline, lab.scope, contradicted=contradicted)
+    since = None if reason else baseline.split
+    whole = lab.first_replay(first if since is None else since)
+    fit = measure_fit(whole, lab.scope, since)
+    reason = reason or doubt_after(whole, baseline.split, fit)
+    del whole
+    notices: list[Notice] = []
+    scenarios: list[Scenario] = []
+    predictors = None
+    repeats = 1
+    if reason is None:
+        lab.deadline = min(deadline, time.monotonic() + _SEARCH_SHARE * (deadline - time.monotonic()))
+        candidates = _candidates(lab, effort, notices)
+        lab.deadline = deadline
+        repeats, scenarios = _scored(lab, effort, candidates)
+        reason = "gain" if scenarios and _wins(scenarios[0]) else "out_of_time" if lab.ran_out else "no_clear_gain"
+    lab.deadline = deadline
+    today = Trial().repeated(repeats)
+    before, stand_in = lab.mean(today), scenario_of(lab, baseline.policy.name, today)
+    assert before and stand_in
+    textbook = _textbook(lab, effort) if reason != "contradicted" else []
+    if scenarios:
+        scenarios = _with_worth(lab, effort, before, scenarios)
+        predictors = _predictors(lab, before, scenarios) if effort.searches else None
+    if lab.ran_out:
+        text = "The time budget ran out, so some changes were not tried or some figures are missing. Raise --budget."
+        notices.append(Notice("warning", text))
+    said = caveats(fit, baseline.model, last - first)
+    return Comparison(
+        reason=reason,
+        best=scenarios[0].name if reason == "gain" else None,
+        since=None if since is None else datetime.fromtimestamp(since, UTC),
+        pooled=baseline.problem.pooled,
+        replays=lab.replays,
+        baseline=replace(stand_in, notices=said),
+        scenarios=tuple(replace(scenario, notices=said) for scenario in scenarios),
+        textbook=tuple(textbook),
+        predictors=predictors,
+        model=baseline.model,
+        fit=fit,
+    ), notices
 
 
-def is_harmless(scenario: Scenario | Repeated) -> bool:
-    """A shorter mean must not come from starving large jobs, or from favouring one user's many jobs."""
-    tail, users = scenario.p99_wait_change_pct, scenario.mean_user_wait_change_pct
-    return (tail or 0) <= MAX_TAIL_RISE_PCT and (users or 0) <= MAX_USER_RISE_PCT
+def _few_repeats(lab: Lab) -> int:
+    """For the many replays that only steer. A long log averages out more by itself."""
+    return max(1, min(3, 500_000 // lab.world.jobs.height))
 
 
-def _repeat_the_promising(problem: Problem, baseline: Policy, scenarios: list[Scenario]) -> list[Repeated]:
-    candidates = [
-        scenario
-        for scenario in scenarios
-        if scenario.kind == "scheduling"
-        and (scenario.mean_wait_change_pct or 0) <= -MIN_GAIN_PCT
-        and is_harmless(scenario)
+def _candidates(lab: Lab, effort: Effort, notices: list[Notice]) -> list[Candidate]:
+    lab.run([Trial(earlier=True)], "Replaying the earlier part")
+    if (today := lab.outcome(Trial(earlier=True))) is None:
+        return []
+    long_wait_s = max(today.stats.p99_wait_s, MINUTE)
+    # The shortlist comes first, so that a small budget still gives an answer.
+    repeats = _few_repeats(lab) if effort.searches else 1
+    quick = rank(lab, shortlist(lab.earlier, long_wait_s), repeats, "Trying the usual changes")
+    if not effort.searches:
+        return quick
+    found = levers(lab.earlier, long_wait_s)
+    notices += [
+        Notice("note", f"Not tried: {lever.name}, because {lever.obstacle}.") for lever in found if lever.obstacle
     ]
-    candidates = sorted(candidates, key=lambda scenario: scenario.stats.mean_wait_s)[:_MAX_CANDIDATES]
-    trials: list[list[_Trial]] = [[] for _ in candidates]
-    for seed in (None, *range(PERTURBED_REPLAYS)) if candidates else ():
-        perturbed = problem if seed is None else problem.perturbed(seed)
-        before = replay(perturbed, baseline)
-        for candidate, seen in zip(candidates, trials, strict=True):
-            seen.append(_trial(before, replay(perturbed, candidate.policy)))
-    return [_summary(candidate.name, seen) for candidate, seen in zip(candidates, trials, strict=True)]
+    return search(lab, found, repeats, quick)
 
 
-class _Trial(NamedTuple):
-    change_pct: float
-    tail_change_pct: float | None
-    user_change_pct: float | None
-    top_user_gain_pct: float | None
+def _scored(lab: Lab, effort: Effort, candidates: list[Candidate]) -> tuple[int, list[Scenario]]:
+    """How often the baseline was replayed, and the scenarios in the earlier part's order, but for a winner first."""
+    today = Trial().repeated(effort.repeats)
+    trials = {candidate: [Trial(candidate.change)] for candidate in candidates}
 
+    def score() -> list[Scenario]:
+        lab.run([*today, *(trial for repeated in trials.values() for trial in repeated)], "Scoring on the later part")
+        before = lab.mean(today)
+        return [
+            replace(
+                found, earlier_mean_wait_change_pct=earlier.mean_wait_change_pct, refused=earlier.harm or found.refused
+            )
+            for earlier, repeated in trials.items()
+            if before and (found := scenario_of(lab, earlier.change.name, repeated, before))
+        ]
 
-def _trial(before: Replay, after: Replay) -> _Trial:
-    old, new = before.stats(), after.stats()
-    saved = before.jobs.select("user", "counted", saved=pl.col("wait_s") - after.jobs["wait_s"]).filter("counted")
-    by_user = saved.drop_nulls("user").group_by("user").agg(pl.sum("saved"))
-    top, total = by_user.select(top=pl.max("saved"), total=pl.sum("saved")).row(0)
-    return _Trial(
-        change_pct(old.mean_wait_s, new.mean_wait_s) or 0.0,
-        change_pct(old.p99_wait_s, new.p99_wait_s),
-        change_pct(old.mean_user_wait_s, new.mean_user_wait_s),
-        min(100, 100 * top / total) if by_user.height > 1 and total > 0 else None,
+    finalists = [candidate.change for candidate in candidates]
+    if effort.finalists < len(candidates):
+        promising = (
+            found for found in score() if not found.refused and (found.mean_wait_change_pct or 0) <= -MIN_GAIN_PCT
+        )
+        finalists = [found.change for found in promising if found.change][: effort.finalists]
+    trials |= {
+        earlier: Trial(earlier.change).repeated(effort.repeats) for earlier in trials if earlier.change in finalists
+    }
+    if not (scenarios := score()):
+        return 1, []
+    winner = next(filter(_wins, scenarios), None)
+    return effort.repeats, sorted(
+        scenarios, key=lambda scenario: (scenario is not winner, scenario.refused is not None)
     )
 
 
-def _summary(name: str, trials: list[_Trial]) -> Repeated:
-    changes, *others = zip(*trials, strict=True)
-    tail, per_user, top_user = (None if None in values else fmean(values) for values in others)
-    return Repeated(name, len(trials), fmean(changes), (min(changes), max(changes)), tail, per_user, top_user)
+def _wins(scenario: Scenario) -> bool:
+    """The later part can only veto a change. It must have gained in the earlier part too."""
+    return scenario.beats_noise and not scenario.refused and (scenario.earlier_mean_wait_change_pct or 0) < 0
 
 
-def _much_is_unfit(problem: Problem, scope: Scope) -> bool:
-    unfit, replayed = (
-        jobs.select((scope.size * pl.col("run_s")).sum()).item() for jobs in (problem.unfit, problem.jobs)
-    )
-    return bool(unfit * 20 > unfit + replayed)
+def _with_worth(lab: Lab, effort: Effort, before: Outcome, scenarios: list[Scenario]) -> list[Scenario]:
+    """Adds the scenarios with other capacities, and what each change is worth in capacity and in load."""
+    cluster, resource = lab.baseline.problem.cluster, lab.scope.resource
+    today, repeats = cluster.total(resource) or 0, _few_repeats(lab) if effort.searches else 1
+    factors: dict[int, float] = {}
+    for factor in (*effort.capacities, *effort.more_capacities):
+        factors.setdefault(cluster.scaled(factor, resource).total(resource) or today, factor)
+    factors.pop(today, None)
+    trials = {size: Trial(capacity=factor).repeated(repeats) for size, factor in factors.items()}
+    lab.run((trial for repeated in trials.values() for trial in repeated), "Trying other capacities")
+    sized = {
+        size: scenario
+        for size, repeated in trials.items()
+        if (scenario := scenario_of(lab, f"capacity {size / today - 1:+.0%}", repeated, before))
+    }
+    waits = {today: before.stats.mean_wait_s} | {size: sized[size].stats.mean_wait_s for size in sized if size > today}
+    room = {}
+    if effort.searches:
+        outcomes = {
+            s.change: lab.mean(Trial(s.change).repeated(s.replays)) for s in scenarios if s.change and s.beats_noise
+        }
+        room = measure_headroom(lab, before, {change: mean for change, mean in outcomes.items() if mean}, repeats)
+    valued = [
+        replace(s, equivalent=equivalent_capacity(s.stats.mean_wait_s, waits), headroom=room.get(s.change or Change()))
+        if s.beats_noise
+        else s
+        for s in scenarios
+    ]
+    return valued + [scenario for size, scenario in sized.items() if factors[size] in effort.capacities]
 
 
-def _overshoots(fit: Fit) -> bool:
-    return fit.replayed.mean_wait_s > _MAX_OVERSHOOT * max(fit.recorded.mean_wait_s, MINUTE)
+def _predictors(lab: Lab, before: Outcome, scenarios: list[Scenario]) -> pl.DataFrame | None:
+    user = next((s.change for s in scenarios if s.change and (s.change.head_start_s or s.change.soft_margin)), None)
+    return compare_predictors(lab, user, before, scenarios[0].replays) if user else None
+
+
+def _textbook(lab: Lab, effort: Effort) -> list[Scenario]:
+    placement = lab.baseline.policy.placement
+    policies = [replace(POLICIES[name], placement=placement) for name in effort.textbook]
+    if lab.baseline.problem.jobs.height > _LONG_LOG_JOBS:
+        policies = [replace(p, backfill_depth=_LONG_LOG_DEPTH) if p.backfill == "conservative" else p for p in policies]
+    lab.run(map(Trial, policies), "Replaying textbook policies")
+    return [scenario for policy in policies if (scenario := scenario_of(lab, policy.name, [Trial(policy)]))]

@@ -39,7 +39,8 @@ class Demands:
     cpu_resource: int
 
     def island_of_job(self) -> Int64s:
-        return self.island[self.allowed.argmax(axis=1)][self.group[self.shape_of_job]]
+        island_of_group: Int64s = self.island[self.allowed.argmax(axis=1)]
+        return island_of_group[self.group[self.shape_of_job]]
 
     def too_large(self) -> NDArray[np.bool_]:
         """For each job, whether even the empty cluster lacks room for it."""

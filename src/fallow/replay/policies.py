@@ -1,4 +1,7 @@
-"""A policy is a choice of four parts: queue order, backfill, run-time estimate and placement."""
+"""A policy is a choice of four parts: queue order, backfill, run-time estimate and placement.
+
+The Slurm model stands apart: `replay.slurm` runs it, and the site's configuration supplies its parts.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -16,6 +19,7 @@ from fallow.replay.engine.workload import Workload
 
 T = TypeVar("T")
 POOL = "pool"
+SLURM = "slurm"
 DEFAULT_DEPTH = 500
 
 # A new part is one class and one line here.
@@ -51,7 +55,12 @@ class Policy:
 
     def __post_init__(self) -> None:
         _choose(ORDERS, self.order, "queue order")
-        _choose(BACKFILLS, self.backfill, "backfill")
+        _choose({**BACKFILLS, SLURM: None}, self.backfill, "backfill")
+        parts = self.order, self.estimate, self.placement or POOL, self.ageing_s, self.backfill_depth
+        if self.is_slurm and parts != ("arrival", "limit", POOL, DAY, None):
+            raise InputError(
+                "the policy slurm takes its parts from --slurm-config. Only `--placement pool` changes it."
+            )
         _choose(ESTIMATES, self.estimate, "estimate")
         _choose(PLACEMENTS, self.placement or POOL, "placement")
         if not 0 <= self.ageing_s <= 3650 * DAY:
@@ -64,6 +73,10 @@ class Policy:
         """A standard policy, with each change that is not None."""
         policy = _choose(POLICIES, name.lower(), "policy")
         return replace(policy, **{part: value for part, value in changes.items() if value is not None})
+
+    @property
+    def is_slurm(self) -> bool:
+        return self.backfill == SLURM
 
     @property
     def name(self) -> str:
@@ -91,4 +104,5 @@ POLICIES = {
     "easy": Policy(),
     "conservative": Policy(backfill="conservative"),
     "easy++": Policy(backfill="shortest-first", estimate="last-two"),
+    SLURM: Policy(backfill=SLURM),
 }

@@ -10,12 +10,14 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fallow.model.jobs import ARRIVAL, RAN, STOPPED, UNFINISHED
+from fallow.model.jobs import RAN, STOPPED, SUBMITTED, UNFINISHED
 from fallow.model.units import DAY, HOUR, MINUTE
 from fallow.replay.demands import distinct_rows
 
 REFRESH_S = HOUR
 MEMORY_S = 30 * DAY
+# What backfill itself assumes of a job without a limit.
+UNLIMITED_S = 365 * DAY
 PREDICTORS = ("limit", "last-two", "learned")
 KEYS = ("user", "name", "minutes", "request")
 # From the broadest to the narrowest. Each level pulls the estimate towards what its own jobs used of their limits.
@@ -36,8 +38,8 @@ def requested(column: str, tres: str) -> pl.Expr:
 def features(jobs: pl.DataFrame) -> pl.DataFrame:
     """For each job: its KEYS, when it was `submitted`, and if it has ended, when and after how long."""
     gpus, cpus = pl.col("gpus").fill_null(0), requested("cpus", "cpu")
-    limit = pl.col("time_limit_s")
-    timed_out = (pl.col("run_s") >= limit) | ((pl.col("state") == "TIMEOUT") & limit.is_not_null())
+    limit = pl.col("time_limit_s").fill_null(UNLIMITED_S)
+    timed_out = (pl.col("run_s") >= limit) | ((pl.col("state") == "TIMEOUT") & (limit < UNLIMITED_S))
     return jobs.select(
         user=pl.col("user").fill_null(""),
         # Jobs of one series differ by a number in their names.
@@ -45,14 +47,14 @@ def features(jobs: pl.DataFrame) -> pl.DataFrame:
         minutes=(limit / MINUTE).ceil().cast(pl.Int64).cast(pl.String),
         request=pl.when(gpus > 0).then(pl.format("{} gpus", gpus)).otherwise(pl.format("{} cpus", cpus)),
         limit=limit,
-        submitted=pl.coalesce(pl.col("submit").dt.epoch("s"), ARRIVAL),
+        submitted=SUBMITTED,
         ended=pl.when(RAN & ~UNFINISHED).then(pl.coalesce(pl.col("end").dt.epoch("s"), STOPPED)),
         needed=pl.when(timed_out).then(_TIMED_OUT_FACTOR * limit).otherwise("run_s").clip(lower_bound=1),
     )
 
 
 def predict(jobs: pl.DataFrame, refresh_s: int = REFRESH_S) -> pl.DataFrame:
-    """Each job's seconds by `last-two` and by `learned`, from the jobs that had ended by the last refresh before it."""
+    """Each job's seconds by each of PREDICTORS, from the jobs that had ended by the last refresh before it."""
     known = features(jobs)
     asked = known.with_columns(moment=pl.col("submitted").fill_null(0) // refresh_s * refresh_s)
     estimate = np.zeros(jobs.height)
@@ -64,7 +66,7 @@ def predict(jobs: pl.DataFrame, refresh_s: int = REFRESH_S) -> pl.DataFrame:
     last_two = pl.lit(pl.Series(_last_two(known, asked)).fill_nan(None)).clip(upper_bound=limit)
     return known.select(
         pl.coalesce(seconds, limit).clip(lower_bound=1).cast(pl.Int64).alias(name)
-        for name, seconds in (("last-two", last_two), ("learned", learned))
+        for name, seconds in zip(PREDICTORS, (limit, last_two, learned), strict=True)
     )
 
 
@@ -104,7 +106,7 @@ def _recall(
     """
     ended = known.select(*level, "ended", "submitted", value=value).drop_nulls([*level, "ended", "value"])
     ended = ended.filter(pl.col("value").is_finite())
-    _, keys = distinct_rows(pl.concat([ended.select(level), asked.select(pl.col(level).fill_null("?"))]))
+    _, keys = distinct_rows(pl.concat([ended.select(level), asked.select(level)]))
     ended = ended.with_columns(key=keys[: ended.height]).sort("key", "ended", "submitted", "value")
     key, moment = keys[ended.height :], asked["moment"].to_numpy()
     # One sorted number for each job: its key, and under that its end.

@@ -8,7 +8,7 @@ import polars as pl
 
 from fallow.model.cluster import Cluster
 from fallow.model.errors import InputError
-from fallow.model.jobs import ARRIVAL, RAN, WAIT, by_submission, has
+from fallow.model.jobs import ARRIVAL, RAN, SUBMITTED, WAIT, by_submission, has
 from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.units import counted, format_duration
 from fallow.replay.demands import Demands, has_only_counts, node_demands, pool_demands
@@ -41,7 +41,7 @@ class Island:
 
 @dataclass(frozen=True)
 class Problem:
-    """`jobs` gains `arrival_s`, `limit_s` and `recorded_wait_s`, and its `run_s` is cut at the limit.
+    """`jobs` gains `submit_s`, `arrival_s`, `limit_s` and `recorded_wait_s`, and its `run_s` is cut at the limit.
 
     `unfit` holds the jobs that no placement can hold. `assumed` is true if some input had to be made up.
     """
@@ -57,6 +57,13 @@ class Problem:
     def on(self, cluster: Cluster) -> "Problem":
         """The same jobs on other hardware."""
         return replace(_placed(self.jobs, cluster, self.pooled, []), assumed=self.assumed)
+
+    def until(self, moment: int) -> "Problem":
+        return replace(self, jobs=self.jobs.filter(pl.col("arrival_s") < moment)).on(self.cluster)
+
+    def counting_from(self, moment: int) -> "Problem":
+        """Earlier jobs still run, but results leave them out."""
+        return replace(self, jobs=self.jobs.with_columns(pl.col("counted") & (pl.col("arrival_s") >= moment)))
 
     def perturbed(self, seed: int, shift_s: int = 60) -> "Problem":
         """Each arrival up to `shift_s` later. How much results move shows how much of a difference is chance."""
@@ -92,7 +99,11 @@ def prepare(jobs: pl.DataFrame, cluster: Cluster | None, placement: str | None =
         )
     limit = pl.col("time_limit_s").fill_null(longest)
     ran = by_submission(ran, first=ARRIVAL).with_columns(
-        arrival_s=ARRIVAL, limit_s=limit, run_s=pl.min_horizontal("run_s", limit), recorded_wait_s=WAIT
+        submit_s=SUBMITTED,
+        arrival_s=ARRIVAL,
+        limit_s=limit,
+        run_s=pl.min_horizontal("run_s", limit),
+        recorded_wait_s=WAIT,
     )
     pooled = not cluster.nodes or placement == POOL or (placement is None and has_only_counts(ran))
     if not pooled and cluster.partitions and has(ran, "partition"):

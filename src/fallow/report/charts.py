@@ -25,8 +25,8 @@ def figures(study: Study) -> dict[str, Figure]:
         found["queue-chart"] = _queue(study.use)
     if study.limits:
         found["limits-chart"] = _limits(study.limits)
-    if study.comparison and study.comparison.fit:
-        found["fit-chart"] = _fit(study.comparison.fit)
+    if (replayed := study.comparison or study.delivery) and replayed.fit:
+        found["fit-chart"] = _fit(replayed.fit)
     return found
 
 

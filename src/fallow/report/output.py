@@ -18,6 +18,7 @@ from fallow.recommend.verdict import Comparison
 _ISO = "%Y-%m-%dT%H:%M:%SZ"
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _WIDEST_CELL = 40
+_NESTED = ("change", "mean_wait_change_range_pct", "by_user", "by_size", "equivalent", "headroom")
 
 
 def printable(text: str) -> str:
@@ -25,13 +26,13 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
-def as_record(result: object, without: str | None = None) -> dict[str, Any]:
+def as_record(result: object, without: tuple[str, ...] = ()) -> dict[str, Any]:
     """A result as plain data. Wait figures stand beside their owner's fields, and notices become two lists of text."""
     assert is_dataclass(result)
     record: dict[str, Any] = {}
     for field in fields(result):
         value = getattr(result, field.name)
-        if field.name == without:
+        if field.name in without:
             continue
         if field.name == "stats" and isinstance(value, WaitStats):
             record |= as_record(value)
@@ -75,10 +76,22 @@ def flattened(records: list[dict[str, Any]]) -> pl.DataFrame:
 
 def scenario_table(comparison: Comparison | None) -> pl.DataFrame:
     """The baseline and then the scenarios. The columns are the same if nothing was replayed."""
-    if comparison:
-        return flattened([as_record(scenario) for scenario in (comparison.baseline, *comparison.scenarios)])
-    parts = {"policy": [], "stats": [field.name for field in fields(WaitStats)], "notices": ["warnings", "notes"]}
-    return pl.DataFrame(schema=[name for field in fields(Scenario) for name in parts.get(field.name, [field.name])])
+    rows = []
+    for scenario in (comparison.baseline, *comparison.scenarios) if comparison else ():
+        low, high = scenario.mean_wait_change_range_pct or (None, None)
+        record = as_record(scenario, without=_NESTED) | {"lowest_change_pct": low, "highest_change_pct": high}
+        record["equivalent_extra"] = scenario.equivalent and scenario.equivalent.extra
+        record["headroom_load_pct"] = scenario.headroom and scenario.headroom.load_pct
+        rows.append(record)
+    if rows:
+        return flattened(rows)
+    parts = {"stats": [field.name for field in fields(WaitStats)], "notices": ["warnings", "notes"]}
+    own = [
+        name for field in fields(Scenario) if field.name not in _NESTED for name in parts.get(field.name, [field.name])
+    ]
+    return pl.DataFrame(
+        schema=[*own, "lowest_change_pct", "highest_change_pct", "equivalent_extra", "headroom_load_pct"]
+    )
 
 
 def frame_json(frame: pl.DataFrame) -> str:

@@ -9,10 +9,10 @@ from plotly.offline import get_plotlyjs
 from fallow import __version__
 from fallow.model.cluster import RESOURCE_NOUNS
 from fallow.model.units import counted
-from fallow.recommend import verdict
+from fallow.recommend import scenarios
+from fallow.recommend.caveats import fit_figures
 from fallow.recommend.study import Study
-from fallow.report import wording
-from fallow.report.charts import figures
+from fallow.report import advice, charts, figures, wording
 
 OUTCOME_LABELS = {
     "completed": "Completed",
@@ -43,16 +43,20 @@ def render_page(study: Study) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "number": wording.number,
-        "percent": wording.percent,
-        "change": wording.change,
-        "duration": wording.duration,
+        "number": figures.number,
+        "percent": figures.percent,
+        "change": figures.change,
+        "duration": figures.duration,
         "counted": counted,
     }
+    replayed = study.comparison.baseline if study.comparison else study.delivery
     return environment.get_template("report.html").render(
         study=study,
         wording=wording,
-        verdict=verdict,
+        advice=advice,
+        scenarios=scenarios,
+        fit_figures=fit_figures,
+        replay_basis=replayed.basis if replayed else None,
         noun=RESOURCE_NOUNS[study.resource],
         nouns=RESOURCE_NOUNS,
         basis=wording.record_basis(study),
@@ -60,7 +64,7 @@ def render_page(study: Study) -> str:
         notes=[notice for notice in study.notices if notice.level == "note"],
         slices=_slices(study),
         outcome_labels=OUTCOME_LABELS,
-        figures=figures(study),
+        figures=charts.figures(study),
         plotly=Markup(get_plotlyjs()),
         version=__version__,
     )

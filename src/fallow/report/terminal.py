@@ -9,18 +9,22 @@ import polars as pl
 from fallow.model.units import counted
 from fallow.recommend.study import Study
 from fallow.report import wording
+from fallow.report.figures import Answer, duration
 from fallow.report.output import frame_table
 
 
 def study_summary(study: Study) -> str:
-    lines = [_wrapped(wording.BANNERS[trait]) + "\n" for trait in sorted(study.traits)]
+    lines = [wrapped(wording.BANNERS[trait]) + "\n" for trait in sorted(study.traits)]
     period = f", {study.period[0]:%Y-%m-%d} to {study.period[1]:%Y-%m-%d} (UTC)" if study.period else ""
     users = f" of {counted(study.users, 'user')}" if study.users else ""
     lines.append(f"{counted(study.jobs, 'job')}{users}{period}\n")
-    for answer in wording.answers(study):
-        lines.append(f"{answer.question}  {answer.figure}" + (f"  [{answer.basis}]" if answer.basis else ""))
-        lines.append(_wrapped(f"{answer.text} {answer.caveat or ''}", indent="  ") + "\n")
-    return "\n".join(lines) + "\n"
+    return "\n".join([*lines, *map(answer_lines, wording.answers(study))]) + "\n"
+
+
+def answer_lines(answer: Answer) -> str:
+    heading = f"{answer.question}  {answer.figure}" + (f"  [{answer.basis}]" if answer.basis else "")
+    text = f"{answer.text} {answer.caveat or ''}"
+    return f"{heading}\n{wrapped(text, '  ')}\n"
 
 
 def job_lines(jobs: pl.DataFrame) -> Iterable[str]:
@@ -30,7 +34,7 @@ def job_lines(jobs: pl.DataFrame) -> Iterable[str]:
         *("job_id", "user", "partition", "state"),
         pl.col("submit").dt.strftime("%Y-%m-%d %H:%M").alias("submit (UTC)"),
         *(
-            pl.Series(name, [None if s is None else wording.duration(s) for s in jobs[column]], pl.String)
+            pl.Series(name, [None if s is None else duration(s) for s in jobs[column]], pl.String)
             for name, column in durations.items()
         ),
         *("nodes", "cpus", "gpus"),
@@ -47,7 +51,7 @@ def labelled(rows: Iterable[tuple[str, str]]) -> str:
     return "".join(f"{label:<{width}}  {value}\n" for label, value in rows)
 
 
-def _wrapped(text: str, indent: str = "") -> str:
+def wrapped(text: str, indent: str = "", hanging: str | None = None) -> str:
     return textwrap.fill(
-        text, min(100, shutil.get_terminal_size().columns), initial_indent=indent, subsequent_indent=indent
+        text, min(100, shutil.get_terminal_size().columns), initial_indent=indent, subsequent_indent=hanging or indent
     )

@@ -12,6 +12,7 @@ from fallow.replay.slurm.associations import ROOT, Key, by_key, lineage
 from fallow.slurm.site import JOBS, Association, Caps, Partition, Site
 
 TRES_COLUMNS = {"cpu": "cpus", "mem": "mem_mib", "node": "nodes", "gres/gpu": "gpus"}
+TRES_NAMES = {column: name for name, column in TRES_COLUMNS.items()}
 _CAPS = pl.Schema(
     {"kind": pl.Int64(), "counter": pl.String(), "cap": pl.Int64(), "amount": pl.Int64(), "tested": pl.Boolean()}
 )
@@ -23,7 +24,7 @@ def site_caps(jobs: pl.DataFrame, site: Site) -> tuple[pl.DataFrame, pl.DataFram
         any(qos.total or qos.per_user or qos.per_account for qos in site.qos.values())
         or any(found.total or found.max_jobs is not None for found in site.associations)
     )
-    texts = ["user", "account", "partition", "qos", "gpu_type"] if capped else ["user"]
+    texts = ["user", "account", "partition", "qos", "gpu_type"] if capped else ["user", "qos"]
     numbers = ["size", "mig_slices", *TRES_COLUMNS.values()] if capped else ["size"]
     kinds, kind = distinct_rows(jobs.select(pl.col(texts).fill_null(""), pl.col(numbers).fill_null(0)))
     known = by_key(site)
@@ -37,17 +38,18 @@ def site_caps(jobs: pl.DataFrame, site: Site) -> tuple[pl.DataFrame, pl.DataFram
     return jobs.with_columns(kind=kind), pl.DataFrame(rows, _CAPS, orient="row")
 
 
-def user_caps(jobs: pl.DataFrame, caps: Mapping[str, int] | int, *, tested: bool) -> pl.DataFrame:
-    """Rows like those of `site_caps`, for a cap on the size that each user, or each of some users, holds."""
+def user_caps(jobs: pl.DataFrame, caps: Mapping[str, int] | int) -> pl.DataFrame:
+    """Rows like those of `site_caps`, for the size that a user holds: some users' own caps, or one in every QOS."""
+    in_qos = isinstance(caps, int)
     cap = pl.lit(caps) if isinstance(caps, int) else pl.col("user").replace_strict(caps, default=None)
-    kinds = jobs.select("kind", "user", "size").unique("kind").filter(pl.col("size") > 0)
+    kinds = jobs.select("kind", "user", "qos", "size").unique("kind").filter(pl.col("size") > 0)
     # Shards are parts of a GPU, so sizes count in hundredths.
     return kinds.select(
         "kind",
-        counter=f"{tested} " + pl.col("user"),
+        counter=pl.format("in {} {}", pl.col("qos").fill_null(""), "user") if in_qos else "of " + pl.col("user"),
         cap=cap.cast(pl.Int64) * 100,
         amount=(pl.col("size") * 100).round().cast(pl.Int64),
-        tested=pl.lit(tested),
+        tested=pl.lit(in_qos),
     ).drop_nulls()
 
 

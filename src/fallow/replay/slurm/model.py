@@ -32,7 +32,7 @@ _RESUMING_TIER = 2**16
 
 @dataclass(frozen=True)
 class Setup:
-    """What a site can change. `user_cap` is the most of the main resource that any user holds at once."""
+    """What a site can change. `user_cap` is the most of the main resource that a user holds in one QOS."""
 
     scheduling: Scheduling
     submit: SubmitRule = field(default_factory=SubmitRule)
@@ -42,7 +42,7 @@ class Setup:
 def replay_slurm(world: World, setup: Setup | None = None, progress: Callable[[float], None] | None = None) -> Replay:
     """By default under the site's own settings. `progress` gets the share that is done, and may raise to stop."""
     began = time.perf_counter()
-    controller = build_controller(world, setup or Setup(world.site.scheduling))
+    controller = build_controller(world, setup or Setup(world.scheduling))
     try:
         while controller.advance(_STEPS):
             if progress:
@@ -73,8 +73,8 @@ def build_controller(world: World, setup: Setup) -> Controller:
     billing = world.jobs.select(pl.col("billing") * looked_up(QOS, factors, 1)).to_series().to_numpy()
     tree = replace(world.tree, leaf=world.jobs["leaf"].to_numpy(), billing=billing)
     caps = [world.caps]
-    caps += [user_caps(world.jobs, world.user_caps, tested=False)] if world.user_caps else []
-    caps += [user_caps(world.jobs, setup.user_cap, tested=True)] if setup.user_cap else []
+    caps += [user_caps(world.jobs, world.user_caps)] if world.user_caps else []
+    caps += [user_caps(world.jobs, setup.user_cap)] if setup.user_cap else []
     members = np.ascontiguousarray(demands.members, np.uint8)
     modern = world.site.has_modern_backfill
     hardware = (

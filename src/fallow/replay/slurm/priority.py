@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import polars as pl
 
-from fallow.model.cluster import Node
+from fallow.model.cluster import Node, Resource
 from fallow.model.units import MINUTE
 from fallow.replay.slurm.limits import TRES_COLUMNS
 from fallow.replay.slurm.world import World
@@ -47,11 +47,12 @@ def fixed_priority(world: World, settings: Scheduling) -> pl.Expr:
 
 def _size_factor(world: World, settings: Scheduling) -> pl.Expr:
     """Slurm's: the mean of the job's shares of all nodes and of all CPUs. A share that is unknown is the other one."""
-    cluster = world.cluster
-    by_cpus, by_nodes, by_size = (
-        pl.col(column) / total if (total := cluster.total(resource)) else pl.lit(None, pl.Float64)
-        for column, resource in (("cpus", "cpus"), ("nodes", "nodes"), ("size", world.resource))
-    )
+
+    def part(column: str, resource: Resource) -> pl.Expr:
+        total = world.cluster.total(resource)
+        return pl.col(column) / total if total else pl.lit(None, pl.Float64)
+
+    by_cpus, by_nodes, by_size = part("cpus", "cpus"), part("nodes", "nodes"), part("size", world.resource)
     by_cpus = pl.coalesce(by_cpus, by_size)
     if "SMALL_RELATIVE_TO_TIME" in settings.priority_flags:
         share = pl.max_horizontal(by_cpus, by_nodes) / (pl.col("limit_s") / MINUTE).ceil()

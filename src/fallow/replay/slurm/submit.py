@@ -11,14 +11,14 @@ from fallow.model.units import MINUTE
 class SubmitRule:
     """`predictor` gives a job's expected run time, and that times its share of the cluster is its area.
 
-    The smallest jobs get a nice value of -`head_start`, which shrinks to 0 at an area of `large_s`. A job's soft limit
-    is `soft_margin` times its expected run time. One-node jobs whose limit passes `short_s` stay off `short_nodes`.
+    The smallest jobs get a nice value of -`head_start`, which shrinks with the area's square root, to 0 at `large_s`.
+    A job's soft limit is `soft_margin` times its expected run time. One-node jobs whose limit passes `short_s` stay
+    off `short_nodes`.
     """
 
     predictor: str = "limit"
     head_start: int = 0
     large_s: float = 1.0
-    power: float = 0.25
     soft_margin: float | None = None
     short_nodes: tuple[str, ...] = ()
     short_s: int = 0
@@ -32,14 +32,13 @@ class SubmitRule:
         return self.predictor != "limit" and bool(self.head_start or self.soft_margin)
 
     def expected_s(self) -> pl.Expr:
-        own = {"limit": "limit_s", "exact": "run_s"}.get(self.predictor, self.predictor)
-        return pl.coalesce(own, "limit_s").clip(lower_bound=1)
+        return pl.coalesce("run_s" if self.predictor == "exact" else self.predictor, "limit_s").clip(lower_bound=1)
 
     def nice(self) -> pl.Expr:
         if not self.head_start:
             return pl.lit(0.0)
         area = pl.col("share") * self.expected_s()
-        return -(self.head_start * (1 - (area / self.large_s).clip(upper_bound=1) ** self.power)).floor()
+        return -(self.head_start * (1 - (area / self.large_s).clip(upper_bound=1).sqrt())).floor()
 
     def soft_limit_s(self) -> pl.Expr:
         """In whole minutes, as Slurm takes it."""

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from fallow.model.cluster import Cluster, Resource
-from fallow.model.jobs import ARRIVAL, BEGAN, RAN, has
+from fallow.model.jobs import ARRIVAL, BEGAN, RAN, SUBMITTED, has
 from fallow.model.scope import Scope
 from fallow.model.units import HOUR
 from fallow.replay.demands import Demands, node_demands, pool_demands
@@ -16,6 +16,7 @@ from fallow.replay.prediction import requested
 from fallow.replay.problem import Problem
 from fallow.replay.slurm.associations import association_tree
 from fallow.replay.slurm.limits import site_caps
+from fallow.slurm.scheduling import Scheduling
 from fallow.slurm.site import Site
 
 NEVER = 2**63 - 1
@@ -35,6 +36,7 @@ class World:
     opened later. A job that was running then `resumes` at its recorded start. One that never ran has no `job` number,
     and waits until `cancelled_s`. `shape` is its row in `demands`, `kind` its rows in `caps`, and `leaf` its place in
     `tree`. In `outages`, `node` is a row of `demands.capacity`. `user_caps` are in units of `size`.
+    `scheduling` is the site's, with anything that has been inferred.
     """
 
     jobs: pl.DataFrame
@@ -42,6 +44,7 @@ class World:
     pooled: bool
     resource: Resource
     site: Site
+    scheduling: Scheduling
     demands: Demands
     tree: Tree
     caps: pl.DataFrame
@@ -63,7 +66,7 @@ class World:
 
     def loaded(self, factor: float) -> "World":
         """The same jobs and outages, coming `factor` times as fast."""
-        first = self.jobs["enters_s"][0]
+        first: int = self.jobs["enters_s"][0]
 
         def sooner(*names: str) -> pl.Expr:
             return ((pl.col(names) - first) / factor).round().cast(pl.Int64) + first
@@ -93,7 +96,6 @@ def build_world(problem: Problem, scope: Scope, site: Site) -> World:
         size=size,
         share=_share(problem.cluster, size / (scope.capacity or 1)),
         billing=pl.coalesce(billed, "cpus", size),
-        submit_s=pl.min_horizontal(pl.col("submit").dt.epoch("s"), "arrival_s"),
     ).select(*_COLUMNS, began=BEGAN)
     opening = _opening(scope, jobs)
     resumes = (pl.col("began") < opening) & pl.col("job").is_not_null()
@@ -107,7 +109,9 @@ def build_world(problem: Problem, scope: Scope, site: Site) -> World:
     jobs, tree = association_tree(jobs, site)
     jobs, caps = site_caps(jobs, site)
     outages = _outages(scope, problem)
-    return World(jobs, problem.cluster, problem.pooled, scope.resource, site, demands, tree, caps, outages)
+    return World(
+        jobs, problem.cluster, problem.pooled, scope.resource, site, site.scheduling, demands, tree, caps, outages
+    )
 
 
 def _share(cluster: Cluster, otherwise: pl.Expr) -> pl.Expr:
@@ -124,6 +128,7 @@ def _waited_in_vain(scope: Scope, problem: Problem) -> pl.DataFrame:
     last = problem.jobs.select(pl.max("arrival_s")).item()
     released = pl.col("eligible").is_not_null() | (not has(scope.jobs, "eligible"))
     unrun = scope.jobs.filter(~RAN, released, ~pl.col("never_fits"), ARRIVAL.is_not_null()).with_columns(
+        submit_s=SUBMITTED,
         arrival_s=ARRIVAL,
         cancelled_s=pl.col("end").dt.epoch("s").fill_null(last),
         limit_s=pl.col("time_limit_s").fill_null(problem.jobs["limit_s"].max()),

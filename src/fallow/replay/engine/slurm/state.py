@@ -68,7 +68,7 @@ class State:
         self.priorities.charge(job, self.now, -1)
 
     def revise_ends(self) -> int:
-        """A job past its soft limit is expected to use half of the time that it has left. Returns the first such limit."""
+        """A job past its soft limit is expected to use half of the time that is left. Returns the first such limit."""
         first = INT64_MAX
         for at in range(self.hardware.running.head, self.hardware.running.tail):
             job = self.hardware.running.jobs[at]

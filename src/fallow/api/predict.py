@@ -1,0 +1,60 @@
+"""Refreshing the run-time table."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from fallow.api.inputs import Sources, as_list, current, read_history
+from fallow.ingest.site import running_site
+from fallow.model.errors import InputError
+from fallow.model.files import check_writable, replacing
+from fallow.model.jobs import has, in_period, owned_by
+from fallow.model.notices import Notice
+from fallow.model.options import Filter, ReadOptions
+from fallow.model.units import DAY, format_duration
+from fallow.recommend.table import make_table
+
+
+@dataclass(frozen=True)
+class Predicted:
+    """The table has `rows` rows, from the jobs that had ended by `as_of`.
+
+    With `soft_limits`, this machine's Slurm runs with time_min_as_soft_limit, so the module may set TimeMin.
+    """
+
+    path: str
+    rows: int
+    as_of: datetime
+    soft_limits: bool
+    notices: tuple[Notice, ...]
+
+
+def predict_run_times(
+    sources: Sources = None,
+    *,
+    out: Path | str,
+    where: Filter | None = None,
+    reading: ReadOptions | None = None,
+    now: datetime | None = None,
+) -> Predicted:
+    """Write the table that the submit module reads. If anything fails, the old one stays."""
+    check_writable(Path(out), inputs=as_list(sources))
+    where, moment = where or Filter(), int(current(now).timestamp())
+    history = read_history(sources, reading, where, now)
+    site = running_site()
+    soft_limits = site.offers_soft_limits and site.scheduling.time_min_as_soft_limit
+    jobs = history.jobs.filter(in_period(where), owned_by(where))
+    table = make_table(jobs, now=moment, soft_limits=soft_limits)
+    if table.as_of is None or not table.rows:
+        raise InputError(f"{', '.join(history.sources)}: no job has ended, so there is nothing to predict from.")
+    notices = list(history.notices)
+    if moment - table.as_of > DAY:
+        text = (
+            f"The last job in the log ended {format_duration(moment - table.as_of)} ago, so predictions are that old."
+        )
+        notices.append(Notice("warning", text))
+    if missing := [name for name in ("user", "time_limit_s") if not has(jobs, name)]:
+        notices.append(Notice("warning", f"The log has no {' or '.join(missing)}, so the table will match few jobs."))
+    with replacing(Path(out)) as stream:
+        stream.write(table.text.encode())
+    return Predicted(str(out), table.rows, datetime.fromtimestamp(table.as_of, UTC), soft_limits, tuple(notices))

@@ -1,0 +1,95 @@
+"""Searching for the best change, and writing it down for Slurm."""
+
+import time
+from datetime import datetime
+from pathlib import Path
+
+from fallow.analysis.capacity import check_capacity
+from fallow.api.baseline import as_policy, site_of
+from fallow.api.inputs import Sources, current, read_history, scope_of
+from fallow.model.errors import FallowError, InputError
+from fallow.model.files import check_writable, replacing
+from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
+from fallow.model.units import DAY, MINUTE
+from fallow.recommend.advice import Recommendation
+from fallow.recommend.caveats import inference_notices
+from fallow.recommend.changes import setup_for
+from fallow.recommend.configuration import configuration_for
+from fallow.recommend.lab import Lab
+from fallow.recommend.table import make_table
+from fallow.recommend.verdict import THOROUGH, compare
+from fallow.replay.policies import Policy
+from fallow.replay.prediction import REFRESH_S
+from fallow.replay.problem import prepare
+from fallow.replay.slurm.baseline import establish
+from fallow.report.folder import DATA, FILE_NAMES, folder_files
+
+DEFAULT_BUDGET_S = 10 * MINUTE
+
+
+def recommend_changes(
+    sources: Sources = None,
+    *,
+    baseline: Policy | str | None = None,
+    budget_s: float = DEFAULT_BUDGET_S,
+    refresh_s: int = REFRESH_S,
+    cluster: ClusterOptions | None = None,
+    slurm: SlurmOptions | None = None,
+    where: Filter | None = None,
+    reading: ReadOptions | None = None,
+    now: datetime | None = None,
+) -> Recommendation:
+    """Choose changes on the earlier half of the jobs, and score them on the later.
+
+    Predictions are scored as if `fallow predict` ran every `refresh_s`.
+    """
+    if not budget_s > 0:
+        raise InputError("--budget must be more than 0.")
+    if not MINUTE <= refresh_s <= 3 * DAY:
+        raise InputError("--refresh must be from 1 minute to 3 days.")
+    deadline = time.monotonic() + budget_s
+    policy, where, slurm = as_policy(baseline), where or Filter(), slurm or SlurmOptions()
+    history = read_history(sources, reading, where, now)
+    scope = scope_of(history, cluster, where)
+    site = site_of(history, scope, slurm, cluster, reading)
+    problem = prepare(scope.jobs, scope.cluster, policy.placement)
+    check = check_capacity(scope)
+    today = establish(problem, scope, site, policy, calibrated=slurm.calibrate and not check.contradicted)
+    lab = Lab(today, scope, refresh_s)
+    comparison, searched = compare(lab, THOROUGH, contradicted=check.contradicted, deadline=deadline)
+    configuration = table = None
+    if comparison.winner and comparison.winner.change:
+        configuration = configuration_for(setup_for(comparison.winner.change, lab.earlier), lab.world)
+    if configuration and configuration.module:
+        table = make_table(history.jobs, now=int(current(now).timestamp()), soft_limits=False)
+    notices = (
+        *(*check.warnings, *scope.notices, *problem.notices),
+        *(*today.notices, *inference_notices(today.model, scope.resource), *searched),
+    )
+    return Recommendation(comparison, scope.resource, scope.traits, refresh_s, configuration, table, notices)
+
+
+def check_folder(out: Path) -> None:
+    """Fail now, and not after the search. Only a folder that an earlier run wrote may have its files replaced."""
+    if out.exists() and not out.is_dir():
+        raise InputError(f"{out} is a file. Name a folder to write.")
+    check_writable(out / DATA if out.is_dir() else out)
+    if not (out / DATA).exists() and (taken := [name for name in FILE_NAMES if (out / name).exists()]):
+        raise InputError(f"{out} already holds a {taken[0]} that is not from `fallow recommend`. Name another folder.")
+
+
+def write_recommendation(result: Recommendation, out: Path | str) -> None:
+    """Write the note, and the files for Slurm if a change won. Those of an earlier run in the folder go."""
+    out = Path(out)
+    check_folder(out)
+    texts = folder_files(result)
+    try:
+        out.mkdir(exist_ok=True)
+        for name in FILE_NAMES:
+            if name in texts:
+                with replacing(out / name) as stream:
+                    stream.write(texts[name].encode(errors="backslashreplace"))
+            else:
+                (out / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise FallowError(f"cannot write to {out}: {error.strerror}.") from error

@@ -1,0 +1,30 @@
+"""fallow predict"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from fallow.cli.options import Format, FormatOption, Sources
+from fallow.model.options import Filter, ReadOptions
+from fallow.model.units import counted
+
+
+def predict(
+    sources: Sources = None,
+    *,
+    out: Annotated[Path, Option(metavar="FILE", help="The table to write.")] = Path("fallow-table.tsv"),
+    form: FormatOption = Format.TABLE,
+    where: Filter,
+    reading: ReadOptions,
+) -> None:
+    """Refresh the run-time table that the submit module reads."""
+    from fallow.api.predict import predict_run_times
+    from fallow.cli.printing import print_notices, print_record
+    from fallow.report.output import as_record
+
+    result = predict_run_times(sources or None, out=out, where=where, reading=reading)
+    print_notices(notice for notice in result.notices if notice.level == "warning")
+    soft = " It allows soft limits." if result.soft_limits else ""
+    text = f"Wrote {counted(result.rows, 'row')} to {out}, from jobs up to {result.as_of:%Y-%m-%d %H:%M} UTC.{soft}\n"
+    print_record(as_record(result), form, text)

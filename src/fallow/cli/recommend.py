@@ -1,0 +1,49 @@
+"""fallow recommend"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from fallow.cli.options import Baseline, Format, FormatOption, Sources, seconds
+from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
+
+
+def recommend(
+    sources: Sources = None,
+    *,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the note and Slurm's files.")] = Path(
+        "fallow-advice"
+    ),
+    baseline: Baseline = None,
+    budget: Annotated[str, Option(metavar="DURATION", help="How long the search may take.")] = "10m",
+    refresh: Annotated[str, Option(metavar="DURATION", help="How often `fallow predict` will run.")] = "1h",
+    form: FormatOption = Format.TABLE,
+    described: ClusterOptions,
+    slurm: SlurmOptions,
+    where: Filter,
+    reading: ReadOptions,
+) -> None:
+    """Search the changes that Slurm can apply, rank them, and write the best one's configuration."""
+    from fallow.api.recommend import check_folder, recommend_changes, write_recommendation
+    from fallow.cli.printing import print_notices, print_record
+    from fallow.report.folder import NOTE, recommendation_record
+    from fallow.report.output import scenario_table
+    from fallow.report.ranking import ranking
+
+    budget_s, refresh_s = seconds(budget, "--budget"), round(seconds(refresh, "--refresh"))
+    check_folder(out)
+    result = recommend_changes(
+        sources or None,
+        baseline=baseline,
+        budget_s=budget_s,
+        refresh_s=refresh_s,
+        cluster=described,
+        slurm=slurm,
+        where=where,
+        reading=reading,
+    )
+    write_recommendation(result, out)
+    print_notices(result.notices)
+    where_to = f"How to apply it, its risks and how to undo it are in {out / NOTE}\n" if result.configuration else ""
+    print_record(recommendation_record(result), form, ranking(result) + where_to, scenario_table(result.comparison))

@@ -1,0 +1,23 @@
+"""Everything that `fallow recommend` says, as data."""
+
+from dataclasses import dataclass
+
+from fallow.model.cluster import Resource
+from fallow.model.history import Trait
+from fallow.model.notices import Notice
+from fallow.recommend.configuration import Configuration
+from fallow.recommend.table import Table
+from fallow.recommend.verdict import Comparison
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    """`configuration` applies the winner, and `table` starts its module. Scores assume a new table each `refresh_s`."""
+
+    comparison: Comparison
+    resource: Resource
+    traits: frozenset[Trait]
+    refresh_s: int
+    configuration: Configuration | None
+    table: Table | None
+    notices: tuple[Notice, ...]

@@ -1,0 +1,99 @@
+"""Whether a change delivered: the record after it, against a replay of the same jobs under the old settings."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Literal
+
+import polars as pl
+
+from fallow.model.errors import InputError
+from fallow.model.units import MINUTE
+from fallow.model.waits import WaitStats, wait_stats
+from fallow.recommend.lab import Lab, Trial
+from fallow.recommend.outcome import change_pct
+from fallow.recommend.scenarios import MIN_GAIN_PCT
+from fallow.replay.fit import Fit, measure_fit
+
+Verdict = Literal["delivered", "worse", "unclear", "too_few_jobs", "no_waiting"]
+MIN_JOBS_AFTER = 100
+_REPEATS = 10
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """`recorded` and `replayed` cover the jobs that arrived from `since` on. Changes are from the replay to the record.
+
+    `fit` is the replay's before `since`. If it waited too long or too briefly then, it will have after too:
+    `corrected_change_pct` allows for that. The range spans the single replays, with and without the correction.
+    """
+
+    verdict: Verdict
+    basis: Literal["simulated", "assumed"]
+    since: datetime
+    recorded: WaitStats
+    replayed: WaitStats
+    replays: int
+    mean_wait_change_pct: float | None
+    corrected_change_pct: float | None
+    mean_wait_change_range_pct: tuple[float, float] | None
+    fit: Fit | None
+
+
+def measure_delivery(lab: Lab) -> Delivery:
+    """The change was made at the baseline's split."""
+    since = lab.baseline.split
+    arrivals = lab.baseline.world.jobs.filter("counted").drop_nulls("recorded_wait_s")["arrival_s"]
+    if arrivals.is_empty():
+        raise InputError("--compare needs recorded waits, and the log has no job with both a submit and a start time.")
+    if since > arrivals[-1]:
+        last = datetime.fromtimestamp(arrivals[-1], UTC)
+        raise InputError(
+            f"--compare: no job arrived after that time. The log's last came on {last:%Y-%m-%d %H:%M} UTC."
+        )
+    whole = lab.first_replay(since)
+    is_after = pl.col("arrival_s") >= since
+    recorded = wait_stats(
+        whole.jobs.filter("counted", is_after).with_columns(wait_s="recorded_wait_s").drop_nulls("wait_s")
+    )
+    fit = measure_fit(whole, lab.scope, until=since)
+    trials = Trial().repeated(_REPEATS)
+    lab.run(trials, "Replaying the old settings")
+    mean = lab.mean(trials)
+    assert mean
+    replayed = mean.stats
+    bias = None
+    if (
+        fit
+        and fit.recorded.jobs >= MIN_JOBS_AFTER
+        and min(fit.recorded.mean_wait_s, fit.replayed.mean_wait_s) >= MINUTE
+    ):
+        bias = fit.replayed.mean_wait_s / fit.recorded.mean_wait_s
+    waits = [
+        outcome.stats.mean_wait_s / scale
+        for trial in trials
+        if (outcome := lab.outcome(trial))
+        for scale in (1, bias or 1)
+    ]
+    changes = [change for wait_s in waits if (change := change_pct(wait_s, recorded.mean_wait_s)) is not None]
+    spread = (min(changes), max(changes)) if changes and replayed.mean_wait_s >= MINUTE else None
+    verdict: Verdict = "unclear"
+    if recorded.jobs < MIN_JOBS_AFTER:
+        verdict = "too_few_jobs"
+    elif spread is None:
+        verdict = "no_waiting"
+    elif bias and spread[1] <= -MIN_GAIN_PCT:
+        verdict = "delivered"
+    elif bias and spread[0] >= MIN_GAIN_PCT:
+        verdict = "worse"
+    return Delivery(
+        verdict=verdict,
+        basis="assumed" if lab.baseline.problem.assumed else "simulated",
+        since=datetime.fromtimestamp(since, UTC),
+        recorded=recorded,
+        replayed=replayed,
+        replays=len(trials),
+        mean_wait_change_pct=change_pct(replayed.mean_wait_s, recorded.mean_wait_s),
+        corrected_change_pct=change_pct(replayed.mean_wait_s / bias, recorded.mean_wait_s) if bias else None,
+        mean_wait_change_range_pct=spread,
+        fit=fit,
+    )

@@ -1,0 +1,79 @@
+"""Choosing changes on the earlier part of the log. Nothing here looks at the later part."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fallow.recommend.changes import Change
+from fallow.recommend.lab import Lab, Trial
+from fallow.recommend.levers import Lever
+from fallow.recommend.outcome import Harm, Outcome, change_pct, harm
+
+# A choice must keep well inside the limits on harm, because the later part will differ.
+_ALLOWANCE = 0.7
+# Each further lever is one more thing to run, and must earn its place.
+_STEP = 0.98
+_MOST_STEPS = 7
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """`score` is the geometric mean of the mean wait and the slowdown, each over the baseline's. Lower is better."""
+
+    change: Change
+    score: float
+    mean_wait_change_pct: float | None
+    harm: Harm | None
+
+
+def rank(lab: Lab, changes: Iterable[Change], repeats: int, task: str) -> list[Candidate]:
+    """The best first, and the harmful last. Those for which time ran out are left out."""
+    trials = {change: Trial(change, earlier=True).repeated(repeats) for change in changes}
+    baseline = Trial(earlier=True).repeated(repeats)
+    lab.run([*baseline, *(trial for repeated in trials.values() for trial in repeated)], task)
+    before = lab.mean(baseline)
+    outcomes = ((change, lab.mean(repeated)) for change, repeated in trials.items())
+    return in_order(_judged(change, before, after) for change, after in outcomes if before and after)
+
+
+def in_order(candidates: Iterable[Candidate]) -> list[Candidate]:
+    return sorted(dict.fromkeys(candidates), key=lambda candidate: (candidate.harm is not None, candidate.score))
+
+
+def search(lab: Lab, levers: list[Lever], repeats: int, known: list[Candidate]) -> list[Candidate]:
+    """Each lever's best setting alone, then a climb, one lever at a time, from the best of those and of `known`."""
+    alone = rank(lab, (change for lever in levers for change in lever.moves(Change())), repeats, "Trying each change")
+    found = []
+    for lever in levers:
+        found += [candidate for candidate in alone if candidate.change in lever.moves(Change())][:1]
+    tried = in_order([*alone, *known])
+    path = [candidate for candidate in tried[:1] if not candidate.harm]
+    # The greediest change, if it was refused, shows what the limits on harm cost.
+    found += sorted(tried, key=lambda candidate: candidate.score)[:1]
+    while 0 < len(path) < _MOST_STEPS:
+        moves = (change for lever in levers for change in lever.moves(path[-1].change))
+        ranked = rank(lab, moves, repeats, f"Combining changes, step {len(path)}")
+        tried += ranked
+        if not ranked or ranked[0].harm or ranked[0].score > _STEP * path[-1].score:
+            break
+        path.append(ranked[0])
+    return in_order([*found, *path, *(_gentler(path[-1], tried) if path else ())])
+
+
+def _gentler(best: Candidate, tried: list[Candidate]) -> list[Candidate]:
+    """Shorter head starts, each in its best company. If the later part vetoes the best, one of these may pass."""
+    by_head_start = {
+        candidate.change.head_start_s or 0: candidate for candidate in reversed(in_order(tried)) if not candidate.harm
+    }
+    shorter = sorted(
+        (seconds for seconds in by_head_start if 0 < seconds < (best.change.head_start_s or 0)), reverse=True
+    )
+    return [by_head_start[seconds] for seconds in shorter[:1] + shorter[1::2]]
+
+
+def _judged(change: Change, before: Outcome, after: Outcome) -> Candidate:
+    old, new = before.stats, after.stats
+    waits = (new.mean_wait_s + 1) / (old.mean_wait_s + 1)
+    slowdowns = (new.mean_bounded_slowdown or 1) / (old.mean_bounded_slowdown or 1)
+    gain = change_pct(old.mean_wait_s, new.mean_wait_s)
+    return Candidate(change, math.sqrt(waits * slowdowns), gain, harm(before, after, _ALLOWANCE))

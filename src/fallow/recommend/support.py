@@ -1,0 +1,48 @@
+"""Whether a log can support any advice."""
+
+from typing import Literal
+
+import polars as pl
+
+from fallow.model.scope import Scope
+from fallow.model.units import MINUTE
+from fallow.replay.fit import Fit
+from fallow.replay.runner import Replay
+from fallow.replay.slurm.baseline import Baseline
+
+Doubt = Literal["contradicted", "too_few_jobs", "too_short", "no_waiting", "unexplained_waits", "unknown_waits"]
+MIN_JOBS = 200
+MIN_WAITING_JOBS = 20
+# Over a shorter span, the log is one burst, and its halves say nothing about each other.
+MIN_SPAN_IN_RUNS = 20
+# A replay that waits this many times longer than the record is not a replay of this cluster.
+_MAX_OVERSHOOT = 5
+
+
+def doubt_before(baseline: Baseline, scope: Scope, *, contradicted: bool) -> Doubt | None:
+    """What can be told without a replay."""
+    problem, jobs = baseline.problem, baseline.world.jobs.filter("counted")
+    unfit, replayed = (
+        part.select((scope.size * pl.col("run_s")).sum()).item() for part in (problem.unfit, problem.jobs)
+    )
+    if contradicted or unfit * 20 > unfit + replayed:
+        return "contradicted"
+    if jobs.height < MIN_JOBS:
+        return "too_few_jobs"
+    arrival = pl.col("arrival_s")
+    span_s, run_s, earlier = jobs.select(
+        span=arrival.max() - arrival.min(), run=pl.mean("run_s"), earlier=(arrival < baseline.split).sum()
+    ).row(0)
+    return "too_short" if span_s < MIN_SPAN_IN_RUNS * run_s or earlier * 4 < MIN_JOBS else None
+
+
+def doubt_after(whole: Replay, split: int, fit: Fit | None) -> Doubt | None:
+    """From the baseline's replay. Each half must have a queue: one to choose on, and one to score on."""
+    if fit and fit.replayed.mean_wait_s > _MAX_OVERSHOOT * max(fit.recorded.mean_wait_s, MINUTE):
+        return "contradicted"
+    halves = whole.jobs.filter("counted").group_by(pl.col("arrival_s") < split)
+    queues = halves.agg(queues=(pl.mean("wait_s") >= MINUTE) & ((pl.col("wait_s") >= MINUTE).sum() >= MIN_WAITING_JOBS))
+    if queues["queues"].all():
+        return None
+    # Some logs without waits give the start as the submit time, and then no replay can show a queue.
+    return "unknown_waits" if fit is None else "no_waiting" if fit.grade == "good" else "unexplained_waits"

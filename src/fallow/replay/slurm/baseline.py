@@ -1,0 +1,114 @@
+"""The stand-in for today's scheduler, and what is known of its limits."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from fallow.model.cluster import Resource
+from fallow.model.jobs import RAN, SUSPENDED, has
+from fallow.model.notices import Notice
+from fallow.model.scope import Scope
+from fallow.model.units import counted
+from fallow.replay.policies import Policy
+from fallow.replay.problem import Problem
+from fallow.replay.slurm.calibration import Inferred, calibrate
+from fallow.replay.slurm.world import World, build_world
+from fallow.slurm.site import Site
+from fallow.slurm.tres import parse_tres
+
+
+@dataclass(frozen=True)
+class Model:
+    """How the Slurm model was set up. The shares of hours that it does not model are None if the log cannot tell."""
+
+    slurm_version: str | None
+    configured: bool
+    unmodelled: tuple[str, ...]
+    reserved_pct: float | None
+    preempted_pct: float | None
+    inferred: Inferred | None
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """Jobs that arrive before `split` are the earlier part, on which estimates and choices rest.
+
+    `policy` is the Slurm model or a textbook policy. Changes always run in the model, on `world`.
+    """
+
+    policy: Policy
+    problem: Problem
+    world: World
+    model: Model
+    split: int
+    replays: int
+
+    @property
+    def notices(self) -> list[Notice]:
+        model, notes = self.model, []
+        if not model.configured:
+            text = "Slurm's configuration was not given, so the model assumes its defaults."
+            notes.append(Notice("note", f"{text} Give --slurm-config FILE, or study a file from `fallow collect`."))
+        if model.unmodelled:
+            text = f"The model lacks {counted(len(model.unmodelled), 'setting')} that this site has."
+            notes.append(Notice("note", text, model.unmodelled))
+        if early := int(self.problem.jobs["counted"].sum()) - int(self.world.jobs["counted"].sum()):
+            text = f"{counted(early, 'job')} arrived before the period, and count in no result of the Slurm model."
+            notes.append(Notice("note", f"{text} Those that were running as it opened keep their recorded starts."))
+        if waited := self.world.jobs["job"].null_count():
+            text = f"In the Slurm model, {counted(waited, 'job')} that never ran queue until their turn or their end."
+            notes.append(Notice("note", text))
+        return notes
+
+
+def establish(
+    problem: Problem, scope: Scope, site: Site, policy: Policy, *, calibrated: bool, split: int | None = None
+) -> Baseline:
+    """By default the earlier part is the first half of the jobs."""
+    world = build_world(problem, scope, site)
+    arrivals = world.jobs.filter("counted")["arrival_s"].sort()
+    split = arrivals[len(arrivals) // 2] if split is None else split
+    inferred, replays = None, 0
+    if calibrated and policy.is_slurm:
+        world, inferred, replays = calibrate(world, scope, split)
+    version = ".".join(f"{part:02}" if nth == 1 else str(part) for nth, part in enumerate(site.version or ()))
+    model = Model(
+        version or None, bool(site.lines), site.unmodelled, _reserved(scope, site), _preempted(scope, site), inferred
+    )
+    return Baseline(policy, problem, world, model, split, replays)
+
+
+def _reserved(scope: Scope, site: Site) -> float | None:
+    """Of the cluster's hours: the larger of what reservations held, and what jobs in reservations used."""
+    if not (scope.cluster and scope.capacity and scope.covers):
+        return None
+    held_s = 0.0
+    for reservation in site.reservations:
+        try:
+            held = parse_tres(reservation.tres)
+        except ValueError:
+            continue
+        amounts: dict[Resource, int | None] = {"gpus": held.gpus, "cpus": held.cpus, "nodes": held.nodes}
+        shares = (amount / total for name, amount in amounts.items() if amount and (total := scope.cluster.total(name)))
+        share = min(1, next(shares, 0))
+        held_s += share * sum(
+            max(0, min(end, reservation.end) - max(begin, reservation.start)) for begin, end in scope.covers
+        )
+    if not (held_s or has(scope.jobs, "reservation")):
+        return 0.0 if scope.knows_outages and site.lines else None
+    used_s = _held(scope, pl.col("reservation").is_not_null()) / scope.capacity
+    return min(100, 100 * max(held_s, used_s) / sum(end - begin for begin, end in scope.covers))
+
+
+def _preempted(scope: Scope, site: Site) -> float | None:
+    """Of the hours that jobs held, those of runs that were preempted."""
+    if not has(scope.jobs, "state") or not (total := _held(scope, RAN)):
+        return None
+    preempted = pl.col("state") == "PREEMPTED"
+    if site.lines.get("preempttype", "").lower() not in ("", "preempt/none"):
+        preempted |= (pl.col("state") == "REQUEUED") | SUSPENDED
+    return 100 * _held(scope, preempted) / total
+
+
+def _held(scope: Scope, which: pl.Expr) -> float:
+    return float(scope.jobs.filter(which).select((scope.size * pl.col("run_s")).sum()).item())

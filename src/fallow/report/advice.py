@@ -1,0 +1,204 @@
+"""The sentences about changes, which the page, the terminal and the note share."""
+
+from fallow.model.cluster import RESOURCE_NOUNS, Resource
+from fallow.model.units import counted
+from fallow.recommend import outcome, support
+from fallow.recommend.caveats import fit_figures
+from fallow.recommend.changes import Change, span
+from fallow.recommend.delivery import MIN_JOBS_AFTER, Delivery
+from fallow.recommend.scenarios import MIN_GAIN_PCT, Scenario
+from fallow.recommend.verdict import Comparison
+from fallow.report.figures import UNKNOWN, Answer, change, duration, number, percent
+
+POLICY_LABELS = {
+    "slurm": "Slurm as it is today",
+    "fcfs": "First come, first served",
+    "easy": "EASY backfill",
+    "conservative": "Conservative backfill",
+    "easy++": "EASY++",
+}
+_EXPECTED = {
+    "limit": "time limit",
+    "last-two": "the user's last two run times",
+    "learned": "predicted run time",
+}
+_HARMS = {
+    "large_jobs": f"jobs of one size would wait much longer (the limit is +{outcome.MAX_SIZE_RISE_PCT}%)",
+    "longest_wait": "the longest wait would grow too much (the limit is twice today's)",
+    "tail": f"the 1-in-100 wait would grow too much (the limit is +{outcome.MAX_TAIL_RISE_PCT}%)",
+    "users": "the gain would go to users with many jobs, and the typical user would wait longer",
+}
+_NO_GAIN = {
+    "contradicted": "The log and the cluster as described do not agree, so the replays support no conclusion.",
+    "too_few_jobs": f"The log is too short to support a conclusion: fewer than {support.MIN_JOBS} jobs ran.",
+    "too_short": "The log is too short to support a conclusion: its jobs arrived in less time than "
+    f"{support.MIN_SPAN_IN_RUNS} average runs take, or nearly all at once.",
+    "no_waiting": "The cluster is too idle to support a conclusion: in at least half of the log, jobs hardly wait.",
+    "unexplained_waits": "Hardly any job waits in the replay, for at least half of the log. The recorded waits "
+    "come from something that it lacks, such as limits, reservations or jobs missing from the log.",
+    "unknown_waits": "The log records no waits and the replay shows hardly any, so there is nothing to judge by.",
+    "no_clear_gain": "Nothing beats the noise. No change that was tried cut the mean wait in every replay, by "
+    f"{MIN_GAIN_PCT}% on average, without hurting other jobs.",
+    "out_of_time": "The time budget ran out before any change was shown to help. Raise --budget.",
+}
+
+
+def actions(found: Change, resource: Resource) -> list[str]:
+    """What the change does, in plain words."""
+    by, noun = _EXPECTED[found.predictor], RESOURCE_NOUNS[resource]
+    reserving = found.bf_job_part_count_reserve
+    parts = [
+        found.head_start_s
+        and f"give small, short jobs a head start of up to {span(found.head_start_s)} (by size and {by})",
+        found.soft_margin
+        and f"plan with {'' if found.soft_margin == 1 else f'{found.soft_margin:g} times '}{by} as a soft limit",
+        found.age_factor and f"make age count {found.age_factor} times as much",
+        found.fair_share_s and f"make fair share worth up to {span(found.fair_share_s)} of waiting",
+        found.small_first_s and f"make a small size worth up to {span(found.small_first_s)} of waiting",
+        reserving and f"reserve nodes only for a partition's first {'job' if reserving == 1 else f'{reserving} jobs'}",
+        found.bf_min_age_reserve_s
+        and f"reserve nodes only for jobs that have waited {span(found.bf_min_age_reserve_s)}",
+        found.bf_window_s and f"let backfill look {span(found.bf_window_s)} ahead",
+        found.bf_interval_s and f"run backfill every {span(found.bf_interval_s)}",
+        found.bf_max_job_test and f"let backfill test {found.bf_max_job_test:,} jobs",
+        found.bf_max_job_user and f"let backfill test at most {found.bf_max_job_user} jobs of each user",
+        found.packing and "pack jobs and reservations onto nodes that are in use",
+        found.short_pool_s
+        and f"keep {found.short_pool_pct}% of the nodes for jobs of up to {span(found.short_pool_s)}",
+        found.user_cap and f"cap each user at {counted(found.user_cap, noun)}",
+    ]
+    return [part for part in parts if isinstance(part, str)]
+
+
+def label(scenario: Scenario, comparison: Comparison, resource: Resource) -> str:
+    if scenario.change:
+        *others, last = actions(scenario.change, resource)
+        text = f"{', '.join(others)}, and {last}" if others else last
+        return text[0].upper() + text[1:]
+    if scenario.kind == "capacity" and scenario.capacity and (now := comparison.baseline.capacity):
+        direction = "more" if scenario.capacity > now else "fewer"
+        return f"{abs(scenario.capacity / now - 1):.0%} {direction} {RESOURCE_NOUNS[resource]}s ({scenario.capacity:,})"
+    if scenario.name.startswith("slurm") and not comparison.model.configured:
+        return "Slurm with its default settings" + (", calibrated" if comparison.model.inferred else "")
+    return POLICY_LABELS.get(scenario.name, scenario.name)
+
+
+def interval(scenario: Scenario | Delivery) -> str:
+    spread = scenario.mean_wait_change_range_pct
+    return " to ".join(map(change, spread)) if spread else UNKNOWN
+
+
+def remark(scenario: Scenario) -> str | None:
+    """What a scenario's figures do not show: whom it hurts, and whether it is luck."""
+    if scenario.unfit_jobs:
+        return f"Without {counted(scenario.unfit_jobs, 'job')} that would no longer fit."
+    if scenario.refused:
+        return f"Refused: {_HARMS[scenario.refused]}."
+    if scenario.kind != "scheduling" or not scenario.mean_wait_change_range_pct:
+        return None
+    spread = f"{interval(scenario)} over {scenario.replays} replays."
+    return spread if scenario.beats_noise else f"No clear gain: {spread}"
+
+
+def caveat(comparison: Comparison) -> str | None:
+    return " ".join(notice.text for notice in comparison.baseline.notices) or None
+
+
+def best_change(comparison: Comparison | None, resource: Resource) -> Answer:
+    question = "Which change would help most?"
+    if comparison is None:
+        return Answer(question, "Unknown", "The log lacks what is needed to try other scheduling on it.", None)
+    best, baseline = comparison.winner, comparison.baseline
+    if best is None:
+        if comparison.reason == "no_clear_gain":
+            return Answer(question, "No clear gain", _NO_GAIN[comparison.reason], baseline.basis, caveat(comparison))
+        return Answer(question, "No advice", _NO_GAIN[comparison.reason], None)
+    text = f"{label(best, comparison, resource)}. {gain(best, baseline)} {who_gains(best)}"
+    figure = f"{percent(-(best.mean_wait_change_pct or 0))} less waiting"
+    return Answer(question, figure, text.strip(), baseline.basis, caveat(comparison))
+
+
+def gain(best: Scenario, baseline: Scenario) -> str:
+    most, least = (round(-value) for value in best.mean_wait_change_range_pct or (0, 0))
+    return (
+        f"In {best.replays} replays of the log's later half, that cut a mean wait of "
+        f"{duration(baseline.stats.mean_wait_s)} by {f'{least} to {most}' if least != most else least}%."
+    )
+
+
+def who_gains(best: Scenario) -> str:
+    per_user = best.mean_user_wait_change_pct
+    if per_user is None or best.by_user is None or best.by_user.height < 2:
+        return ""
+    lopsided = "Most of the gain goes to one user: counting" if (best.top_user_gain_pct or 0) > 50 else "Counting"
+    moves = f"{'falls' if per_user < 0 else 'rises'} by {abs(per_user):.0f}%"
+    return f"{lopsided} users equally, the wait {moves if abs(per_user) >= 1 else 'hardly changes'}."
+
+
+def who_loses(best: Scenario, resource: Resource) -> str:
+    """By user and by size. A change of under a tenth, or under a minute, is none."""
+    texts = []
+    for rows in (best.by_user, best.by_size):
+        moved = [row for row in (rows.iter_rows(named=True) if rows is not None else ()) if _moved(row)]
+        worse = [row for row in moved if row["mean_wait_s"] > row["baseline_mean_wait_s"]]
+        if rows is best.by_user and rows is not None and rows.height > 1:
+            texts.append(
+                f"Of {rows.height:,} users, {len(moved) - len(worse):,} wait less and {len(worse):,} wait longer."
+            )
+        elif rows is best.by_size and worse:
+            row = max(worse, key=lambda row: (row["mean_wait_s"] - row["baseline_mean_wait_s"]) * row["jobs"])
+            before, after = duration(row["baseline_mean_wait_s"]), duration(row["mean_wait_s"])
+            texts.append(f"Jobs of {sizes(row, resource)} lose most: their mean wait goes from {before} to {after}.")
+        elif rows is best.by_size:
+            texts.append("No size of job waits clearly longer.")
+    return " ".join(texts)
+
+
+def _moved(row: dict[str, float]) -> bool:
+    return abs(row["mean_wait_s"] - row["baseline_mean_wait_s"]) > max(60, row["baseline_mean_wait_s"] / 10)
+
+
+def sizes(row: dict[str, float], resource: Resource) -> str:
+    largest = counted(row["largest"], RESOURCE_NOUNS[resource])
+    return largest if row["smallest"] == row["largest"] else f"{row['smallest']:,}–{largest}"
+
+
+def worth(best: Scenario, baseline: Scenario, resource: Resource) -> str:
+    noun, texts = RESOURCE_NOUNS[resource], []
+    if same := best.equivalent:
+        extra = f"{'over' if same.at_least else 'about'} {number(max(1, round(same.extra)))} more {noun}s"
+        texts.append(f"Under today's settings, the same mean wait would take {extra} ({change(same.extra_pct)}).")
+    texts.append(f"A new order adds no {noun}-hours: it changes who waits.")
+    if (room := best.headroom) and room.load_pct >= 0.5:
+        use = f", at {percent(room.used_pct)} use where today has {percent(baseline.used_pct)}" if room.used_pct else ""
+        more = f"{'Over' if room.at_least else 'About'} {room.load_pct:.0f}% more load"
+        texts.append(f"{more} would fit at today's mean and 1-in-20 wait{use}.")
+    elif room:
+        texts.append("No more load would fit at today's mean and 1-in-20 wait.")
+    return " ".join(texts)
+
+
+def delivered(delivery: Delivery) -> Answer:
+    basis = delivery.basis
+    question = f"Did the change of {delivery.since:%-d %b %Y} deliver?"
+    if delivery.verdict == "too_few_jobs":
+        return Answer(question, "Too early", f"Fewer than {MIN_JOBS_AFTER} jobs have arrived and started since.", None)
+    text = (
+        f"Since then, jobs have waited {duration(delivery.recorded.mean_wait_s)} on average. Replayed under the old "
+        f"settings, they wait {duration(delivery.replayed.mean_wait_s)}."
+    )
+    if delivery.verdict == "no_waiting":
+        return Answer(question, "Cannot tell", f"{text} So there was no queue for the change to shorten.", basis)
+    warning = None
+    if delivery.corrected_change_pct is None or delivery.fit is None:
+        warning = (
+            "The log has too little waiting before the change to check the replay against, so there is no verdict."
+        )
+    else:
+        text += f" With chance and the replay's error before the change, the difference is {interval(delivery)}."
+        if delivery.fit.grade != "good":
+            warning = f"Before the change, the replay's fit is {delivery.fit.grade}: {fit_figures(delivery.fit)}."
+    # The smaller of the two estimates, so that the replay's error never adds to the claim.
+    least = min((delivery.mean_wait_change_pct or 0, delivery.corrected_change_pct or 0), key=abs)
+    figures = {"delivered": f"Yes: {percent(-least)} less waiting", "worse": f"No: {percent(least)} more waiting"}
+    return Answer(question, figures.get(delivery.verdict, "Cannot tell"), text, basis, warning)

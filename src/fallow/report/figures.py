@@ -1,0 +1,40 @@
+"""Figures as people read them."""
+
+from dataclasses import dataclass
+
+from fallow.model.units import format_duration
+
+UNKNOWN = "–"
+
+
+@dataclass(frozen=True)
+class Answer:
+    question: str
+    figure: str
+    text: str
+    basis: str | None
+    caveat: str | None = None
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return f"{value:,.0f}" if value >= 10 or value == int(value) else f"{value:.1f}" if value >= 0.1 else f"{value:.1g}"
+
+
+def percent(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    if 0 < value < 0.1:
+        return "<0.1%"
+    return f"{value:.1f}%" if 0 < value < 9.95 or 99.5 <= value < 100 else f"{value:,.0f}%"
+
+
+def change(value: float | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return "0%" if abs(value) < 0.5 else f"{value:+,.0f}%".replace("-", "−")
+
+
+def duration(seconds: float | None) -> str:
+    return UNKNOWN if seconds is None else format_duration(seconds)

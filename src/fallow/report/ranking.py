@@ -1,0 +1,94 @@
+"""A recommendation on the terminal."""
+
+import polars as pl
+
+from fallow.model.cluster import RESOURCE_NOUNS
+from fallow.model.units import counted
+from fallow.recommend.advice import Recommendation
+from fallow.recommend.scenarios import Scenario
+from fallow.report import advice
+from fallow.report.figures import UNKNOWN, change, duration, number, percent
+from fallow.report.output import frame_table, printable
+from fallow.report.terminal import answer_lines, wrapped
+from fallow.report.wording import BANNERS
+
+_REFUSALS = {"large_jobs": "starves a size", "longest_wait": "longest wait", "tail": "tail", "users": "unfair to users"}
+_USERS_NAMED = 3
+
+
+def ranking(result: Recommendation) -> str:
+    comparison, resource = result.comparison, result.resource
+    parts = [wrapped(BANNERS[trait]) + "\n" for trait in sorted(result.traits)]
+    parts.append(answer_lines(advice.best_change(comparison, resource)))
+    if best := comparison.winner:
+        parts.append(wrapped(advice.worth(best, comparison.baseline, resource), "  ") + "\n")
+        parts.append(wrapped(f"{advice.who_loses(best, resource)} {_losers(best)}", "  ") + "\n")
+    if comparison.scenarios:
+        parts.append(_scenarios(result))
+    if comparison.predictors is not None:
+        parts.append(_predictors(comparison.predictors))
+    return "\n".join(parts) + "\n"
+
+
+def _losers(best: Scenario) -> str:
+    if best.by_user is None or best.by_user.height < 2:
+        return ""
+    rows = best.by_user.filter(pl.col("mean_wait_s") > 1.1 * pl.col("baseline_mean_wait_s") + 60).head(_USERS_NAMED)
+    named = [
+        f"{printable(name)} ({duration(before)} to {duration(after)})" for name, _, before, after in rows.iter_rows()
+    ]
+    return f"Users who lose most: {', '.join(named)}." if named else ""
+
+
+def _scenarios(result: Recommendation) -> str:
+    comparison, noun = result.comparison, RESOURCE_NOUNS[result.resource]
+    rows, names = [], []
+    for nth, scenario in enumerate((comparison.baseline, *comparison.scenarios, *comparison.textbook)):
+        same, room = scenario.equivalent, scenario.headroom
+        is_reference = nth == 0 or nth > len(comparison.scenarios)
+        mark = "now" if nth == 0 else "ref" if is_reference else str(nth)
+        rows.append(
+            {
+                "mean wait": duration(scenario.stats.mean_wait_s),
+                "change": "" if is_reference else change(scenario.mean_wait_change_pct),
+                "range": advice.interval(scenario) if scenario.mean_wait_change_range_pct else "",
+                "1 in 100": duration(scenario.stats.p99_wait_s),
+                "slowdown": number(scenario.stats.mean_bounded_slowdown),
+                "use": percent(scenario.used_pct),
+                f"= {noun}s": f"{'>' * same.at_least}+{max(1, same.extra):,.0f}" if same else "",
+                "headroom": f"{'>' * room.at_least}{change(room.load_pct)}" if room else "",
+            }
+        )
+        name = scenario.name if scenario.change else advice.label(scenario, comparison, result.resource)
+        verdict = _verdict(scenario, is_best=scenario is comparison.winner)
+        names.append(wrapped(f"{mark:>3}  {name}{f'  [{verdict}]' if verdict else ''}", hanging="     "))
+    jobs, since = counted(comparison.baseline.stats.jobs, "job"), comparison.since
+    heading = (
+        f"Chosen on the earlier half, scored on the {jobs} from {since:%Y-%m-%d} on  [{comparison.baseline.basis}]"
+    )
+    table = pl.DataFrame(rows)
+    header, *lines = frame_table(table, right=tuple(table.columns))
+    body = "".join(f"{name}\n     {line}" for name, line in zip(names, lines, strict=True))
+    return f"{wrapped(heading)}\n\n     {header}{body}"
+
+
+def _verdict(scenario: Scenario, *, is_best: bool) -> str:
+    if scenario.refused:
+        return f"refused: {_REFUSALS[scenario.refused]}"
+    return "best" if is_best else "no clear gain" if scenario.change and not scenario.beats_noise else ""
+
+
+def _predictors(predictors: pl.DataFrame) -> str:
+    rows = [
+        {
+            "run time by": "true value (ceiling)" if row["predictor"] == "exact" else row["predictor"],
+            "typically off by": f"{row['typical_error_factor']:,.1f}×" if row["typical_error_factor"] else UNKNOWN,
+            "too short": percent(row["too_short_pct"]),
+            "mean wait": change(row["mean_wait_change_pct"]),
+            "slowdown": change(row["slowdown_change_pct"]),
+        }
+        for row in predictors.iter_rows(named=True)
+    ]
+    table = pl.DataFrame(rows)
+    heading = "The first change that uses run times, under each way of knowing them"
+    return f"{heading}\n\n{''.join(frame_table(table, right=tuple(table.columns[1:])))}"
