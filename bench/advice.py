@@ -30,7 +30,8 @@ def bench_speed(logs):
         ratios.append((rate / plain_rate(logs), rate))
     ratio, rate = statistics.median_low(ratios)
     print(
-        f"AAIC 2018Q4: {rate:,.0f} jobs/s, {ratio:.1f}× the yardstick  target {SPEED_RATIO}×: {verdict(ratio >= SPEED_RATIO)}"
+        f"AAIC 2018Q4: {rate:,.0f} jobs/s, {ratio:.1f}× the yardstick  "
+        f"target {SPEED_RATIO}×: {verdict(ratio >= SPEED_RATIO)}"
     )
     with tempfile.TemporaryDirectory() as folder:
         took = seconds(

@@ -71,7 +71,8 @@ def bench_model(folder):
             )
     for name, side in zip(("model", "Slurm again"), zip(*errors, strict=True), strict=True):
         print(
-            f"  {name}: off by {statistics.mean(map(abs, side)):.1f}% on average, with a bias of {statistics.mean(side):+.1f}%"
+            f"  {name}: off by {statistics.mean(map(abs, side)):.1f}% on average, "
+            f"with a bias of {statistics.mean(side):+.1f}%"
         )
     return len(met) >= 3 and "multifactor" in met
 

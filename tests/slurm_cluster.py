@@ -52,7 +52,7 @@ class Slurm:
 def running_slurm(extra="", *, speed="", a100_nodes=0, advice=None):
     """`extra` is more lines for slurm.conf, and `speed` makes the cluster's clock run that many times as fast.
 
-    `advice` is a folder from `fallow recommend`, which is installed as its note says.
+    `advice` is a folder from `fallow recommend`, whose files and lines are installed as its note says.
     """
     if not all(map(shutil.which, ("slurmctld", "slurmd", "slurmdbd", "sacct", "munged", "mariadbd", "ip", "faketime"))):
         pytest.skip(f"needs Slurm: {INSTALL}")
@@ -69,10 +69,7 @@ def running_slurm(extra="", *, speed="", a100_nodes=0, advice=None):
             started = subprocess.run([TOOL, "up", folder], env=environment, stdout=log, stderr=log, timeout=240)
             log.seek(0)
             assert started.returncode == 0, log.read()
-        slurm = Slurm(folder)
-        if advice and (advice / "sacctmgr.sh").exists():
-            slurm("sh", "-e", folder / "etc/sacctmgr.sh")
-        yield slurm
+        yield Slurm(folder)
     finally:
         subprocess.run([TOOL, "down", folder], capture_output=True, timeout=180)
         shutil.rmtree(folder, ignore_errors=True)

@@ -86,6 +86,8 @@ def fast_slurm(extra="", advice=None):
             "modify account ml set fairshare=2", "modify user slurm set qos+=high",
         )  # fmt: skip
         slurm("sh", "-c", "; ".join(f"sacctmgr -i {command}" for command in setup))
+        for script in slurm.folder.glob("etc/sacctmgr.sh"):
+            slurm("sh", "-e", script)
         with patch.dict(os.environ, PATH=f"{slurm.clients()}:{os.environ['PATH']}"):
             yield slurm
 

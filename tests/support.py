@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -42,6 +44,18 @@ def refusal(*arguments):
     result = run(*arguments, status=2)
     assert result.stdout == ""
     return result.stderr
+
+
+def undocumented(printed):
+    """The names of fields in some JSON that docs/output.md does not mention."""
+    fields = set(printed) if isinstance(printed, dict) else set()
+    items = printed.values() if isinstance(printed, dict) else printed if isinstance(printed, list) else ()
+    return (fields - _documented()).union(*map(undocumented, items))
+
+
+@cache
+def _documented():
+    return set(re.findall(r"`(\w+)`", (ROOT / "docs/output.md").read_text()))
 
 
 def sacct_row(number, submit=0, wait=0, run=HOUR, gpus=1, nodes=1, **changes):

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
 
 import pytest
-from support import CAPTURES, HOUR, ROOT, T0, refusal, run, run_json, sacct_row, write_sacct
+from support import CAPTURES, HOUR, ROOT, T0, refusal, run, run_json, sacct_row, undocumented, write_sacct
 
 import fallow
 from fallow.model.jobs import SCHEMA
@@ -39,15 +39,7 @@ def test_output_has_the_agreed_fields():
 
 
 def test_the_reports_json_is_as_documented(tmp_path):
-    def names(value):
-        if isinstance(value, dict):
-            yield from value
-        for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-            yield from names(item)
-
-    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/output.md").read_text()))
-    printed = set(names([run_json("demo", "--out", tmp_path / "d.html"), run_json("simulate", LOG)]))
-    assert printed - documented == set()
+    assert undocumented([run_json("demo", "--out", tmp_path / "d.html"), run_json("simulate", LOG)]) == set()
 
 
 def test_a_lone_name_is_one_name():

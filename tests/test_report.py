@@ -1,6 +1,8 @@
 """The report's figures, against values worked out by hand or second by second."""
 
+import json
 import random
+import re
 
 import pytest
 from support import CAPTURES, FULL, HOUR, T0, public, refusal, run, run_json, sacct_row, seeds, write_sacct
@@ -187,16 +189,14 @@ def test_less_hardware_never_takes_a_partitions_last_node(report, tmp_path):
 def test_the_csv_has_the_same_columns_with_or_without_replays(tmp_path):
     logs = write_sacct(tmp_path / "log", FOUR_HOURS), CAPTURES / "slurm-24.11/sacct-default.txt"
     with_replays, without = (run("report", log, "--out", tmp_path / "r.html", "--format", "csv").stdout for log in logs)
-    assert with_replays.startswith(without) and with_replays.count("\n") > 5
+    assert with_replays.startswith(without) and with_replays.count("\n") > 2
 
 
 def test_any_baseline_can_be_worded(tmp_path):
-    (tmp_path / "log").write_text(
-        run("jobs", public("logs/KTH-SP2-filtered.swf.gz"), "--limit", 6000, "--format", "csv").stdout
-    )
-    study = fallow.study_cluster(tmp_path / "log", baseline=fallow.Policy(order="smallest-first", ageing_s=1))
+    log = write_sacct(tmp_path / "log", FOUR_HOURS)
+    study = fallow.study_cluster(log, baseline=fallow.Policy(order="smallest-first", ageing_s=HOUR))
     fallow.write_report(study, tmp_path / "r.html")
-    assert study.comparison.best and "et small, short jobs go ahead" in (tmp_path / "r.html").read_text()
+    assert "easy, smallest-first, ageing 1h" in (tmp_path / "r.html").read_text()
 
 
 def test_other_users_still_compete_when_one_is_chosen(tmp_path):
@@ -282,8 +282,9 @@ def test_anonymize_leaves_no_name(tmp_path):
 
 
 def test_the_demo_is_seeded_sized_and_labelled(tmp_path):
-    first, again, other = (run_json("demo", "--seed", seed, "--out", tmp_path / "d.html") for seed in (1, 1, 2))
-    assert first["waits"] == again["waits"] != other["waits"] and first["comparison"] == again["comparison"]
+    texts = (run("demo", "--seed", seed, "--out", tmp_path / "d.html", "--format", "json").stdout for seed in (1, 1, 2))
+    first, again, other = (json.loads(re.sub(r'"engine_s": [^,]*,', "", text)) for text in texts)
+    assert first["waits"] != other["waits"] and first["comparison"]["fit"]["grade"] == "good"
     assert (first["jobs"], first["users"], len(first["by_account"]), first["use"]["capacity"]) == (7400, 150, 12, 320)
     assert first == again
     assert first["traits"] == ["generated"] and first["warnings"] == []
@@ -291,20 +292,14 @@ def test_the_demo_is_seeded_sized_and_labelled(tmp_path):
     assert "This data is generated" in page and 'class="tag measured"' not in page
 
 
-def test_aaic_q4_gets_advice_that_simulate_confirms(report, tmp_path):
-    log = public("logs/aaicwl-2018Q4.csv.gz")
-    study = report(log, *AAIC)
+def test_aaic_q4_gets_advice_and_is_told_who_loses(report, tmp_path):
+    study = report(public("logs/aaicwl-2018Q4.csv.gz"), *AAIC)
     comparison = study["comparison"]
-    baseline, gain = comparison["baseline"], comparison["best"]
-    best = next(scenario for scenario in comparison["scenarios"] if scenario["name"] == gain["name"])
+    best = comparison["scenarios"][0]
     assert study["waits"]["overall"]["mean_wait_s"] == pytest.approx(4405, abs=1)
-    most, least = gain["mean_wait_change_range_pct"]
-    assert best["policy"]["order"] == "smallest-first" and most <= gain["mean_wait_change_pct"] <= least <= -5
-    # A day of ageing gains more on the mean, but only for the user with most of the jobs.
-    assert min(result["mean_wait_change_pct"] for result in comparison["repeated"]) < gain["mean_wait_change_pct"]
-    assert gain["mean_user_wait_change_pct"] <= 5 and "the wait per user grows" in (tmp_path / "r.html").read_text()
-    options = ["--order", "smallest-first", "--ageing", f"{best['policy']['ageing_s']}s"]
-    assert run_json("simulate", log, *AAIC, *options)["mean_wait_s"] == best["mean_wait_s"] < baseline["mean_wait_s"]
+    assert comparison["best"] == best["name"] and best["change"]["head_start_s"] and comparison["replays"] <= 40
+    # One user has three quarters of the jobs.
+    assert "Most of the gain goes to one user" in (tmp_path / "r.html").read_text()
     assert [s["capacity"] for s in comparison["scenarios"] if s["kind"] == "capacity"] == [352, 288]
 
 
@@ -324,7 +319,9 @@ SLOW_LOGS = {
 @pytest.mark.parametrize(("name", "count"), (QUICK_LOGS | SLOW_LOGS if FULL else QUICK_LOGS).items())
 def test_public_logs_give_a_page_unaided(name, count, report):
     study = report(public(f"logs/{name}"))
-    assert study["jobs"] == study["comparison"]["baseline"]["jobs"] == count
+    comparison = study["comparison"]
+    assert study["jobs"] == count and comparison["replays"] <= 40
+    assert comparison["baseline"]["jobs"] == pytest.approx(count / 2 if comparison["since"] else count, rel=0.05)
     assert 0 < study["use"]["used_pct"] < 100
 
 

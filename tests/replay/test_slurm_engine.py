@@ -117,3 +117,29 @@ def test_every_start_equals_the_plain_models(seed):
     jobs, sizes, settings, more = drawn(seed)
     starts = compiled_starts(jobs, sizes, settings, **more)
     assert starts == plain_slurm.Controller(jobs, sizes, settings, **more).starts()
+
+
+@pytest.mark.parametrize("seed", seeds(6, 100))
+def test_a_pool_backfills_only_what_delays_no_earlier_job(seed):
+    """With exact limits and no rounding, that is conservative backfill with the plan made afresh each time."""
+    chance, capacity = random.Random(seed), 16
+    jobs = []
+    for arrival in [0, *sorted(chance.randrange(600) for _ in range(40))]:
+        run = chance.randint(1, 120)
+        jobs.append(
+            plain_slurm.Job(arrival, run, run + chance.randrange(100), 1, chance.randint(1, 12), 1, {0}, "a", "p")
+        )
+    settings = Scheduling(bf_interval_s=1, bf_resolution_s=1, bf_window_s=10**6)
+    starts = compiled_starts(
+        jobs, [(capacity, 99)], settings, modern=True, soft_ends=False, down=[], caps={}, pooled=True
+    )
+    for now in range(max(starts) + 1):
+        free = np.full(12_000, capacity)
+        for job, start in zip(jobs, starts, strict=True):
+            free[: start + job.limit - now if start < now < start + job.run else 0] -= job.gpus
+        for job, start in zip(jobs, starts, strict=True):
+            if job.arrival <= now <= start:
+                blocked = np.flatnonzero(np.append(-1, free) < job.gpus) - 1
+                slot = 1 + blocked[np.argmax(np.diff(blocked, append=10**6) > job.limit + 1)]
+                assert (slot == 0) == (start == now)
+                free[slot : slot + job.limit] -= job.gpus

@@ -23,7 +23,7 @@ _SUSTAINED_S = 14 * DAY
 
 @dataclass(frozen=True)
 class CapacityCheck:
-    """`contradicted` means that replays on this cluster support no conclusion."""
+    """`contradicted` means that replays on this cluster are suspect."""
 
     warnings: tuple[Notice, ...]
     contradicted: bool
@@ -51,7 +51,7 @@ def check_capacity(scope: Scope) -> CapacityCheck:
             extent = (
                 f"{over_s / HOUR:,.0f} of {span_s / HOUR:,.0f} hours" if over_s >= 2 * HOUR else format_duration(over_s)
             )
-            effect = "Replays on this size are no guide: check it" if ruinous else "Check that size"
+            effect = "Replays on this size may be no guide: check it" if ruinous else "Check that size"
             if over_s < _BRIEF_SHARE * span_s:
                 effect = "So brief an excess may be a fault in the log"
             text = f"The log shows more {noun}s in use than the cluster's {capacity:,} for {extent}"

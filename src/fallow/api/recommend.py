@@ -54,7 +54,7 @@ def recommend_changes(
     site = site_of(history, scope, slurm, cluster, reading)
     problem = prepare(scope.jobs, scope.cluster, policy.placement)
     check = check_capacity(scope)
-    today = establish(problem, scope, site, policy, calibrated=slurm.calibrate and not check.contradicted)
+    today = establish(problem, scope, site, policy, calibrated=slurm.calibrate)
     lab = Lab(today, scope, refresh_s)
     comparison, searched = compare(lab, THOROUGH, contradicted=check.contradicted, deadline=deadline)
     configuration = table = None

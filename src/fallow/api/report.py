@@ -131,8 +131,7 @@ def _replayed(
             raise
         return None, None, [*error.notices, Notice("note", f"Nothing was replayed: {error.reason}.")]
     changed = int(replays.changed.timestamp()) if replays.changed else None
-    calibrated = replays.calibrated and not contradicted
-    today = establish(problem, scope, replays.site, replays.policy, calibrated=calibrated, split=changed)
+    today = establish(problem, scope, replays.site, replays.policy, calibrated=replays.calibrated, changed=changed)
     lab = Lab(today, scope, REFRESH_S)
     notices = [*problem.notices, *today.notices, *inference_notices(today.model, scope.resource)]
     if changed is not None:

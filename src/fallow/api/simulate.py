@@ -70,7 +70,7 @@ def simulate_policy(
     model = since = None
     if policy.is_slurm:
         site = site_of(history, scope, slurm, cluster, reading)
-        today = establish(problem, scope, site, policy, calibrated=slurm.calibrate and not check.contradicted)
+        today = establish(problem, scope, site, policy, calibrated=slurm.calibrate)
         result = replay_slurm(today.world, progress=lambda done: report_progress("Replaying Slurm", done))
         # What was fitted to the earlier half is graded on the later.
         model, since = today.model, today.split if today.model.inferred else None

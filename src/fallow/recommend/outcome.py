@@ -15,7 +15,7 @@ Harm = Literal["large_jobs", "longest_wait", "tail", "users"]
 MAX_SIZE_RISE_PCT = 50
 MAX_LONGEST_RISE_PCT = 100
 MAX_TAIL_RISE_PCT = 20
-MAX_USER_RISE_PCT = 10
+MAX_USER_RISE_PCT = 20
 _FEWEST_IN_A_CLASS = 20
 
 

@@ -19,13 +19,13 @@ MIN_SPAN_IN_RUNS = 20
 _MAX_OVERSHOOT = 5
 
 
-def doubt_before(baseline: Baseline, scope: Scope, *, contradicted: bool) -> Doubt | None:
+def doubt_before(baseline: Baseline, scope: Scope) -> Doubt | None:
     """What can be told without a replay."""
     problem, jobs = baseline.problem, baseline.world.jobs.filter("counted")
     unfit, replayed = (
         part.select((scope.size * pl.col("run_s")).sum()).item() for part in (problem.unfit, problem.jobs)
     )
-    if contradicted or unfit * 20 > unfit + replayed:
+    if unfit * 20 > unfit + replayed:
         return "contradicted"
     if jobs.height < MIN_JOBS:
         return "too_few_jobs"
@@ -36,9 +36,12 @@ def doubt_before(baseline: Baseline, scope: Scope, *, contradicted: bool) -> Dou
     return "too_short" if span_s < MIN_SPAN_IN_RUNS * run_s or earlier * 4 < MIN_JOBS else None
 
 
-def doubt_after(whole: Replay, split: int, fit: Fit | None) -> Doubt | None:
+def doubt_after(whole: Replay, split: int, fit: Fit | None, *, contradicted: bool) -> Doubt | None:
     """From the baseline's replay. Each half must have a queue: one to choose on, and one to score on."""
     if fit and fit.replayed.mean_wait_s > _MAX_OVERSHOOT * max(fit.recorded.mean_wait_s, MINUTE):
+        return "contradicted"
+    # More in use than the cluster has does no harm where the replay still waits as the record did.
+    if contradicted and not (fit and 0.5 <= fit.replayed.mean_wait_s / max(fit.recorded.mean_wait_s, 1) <= 2):
         return "contradicted"
     halves = whole.jobs.filter("counted").group_by(pl.col("arrival_s") < split)
     queues = halves.agg(queues=(pl.mean("wait_s") >= MINUTE) & ((pl.col("wait_s") >= MINUTE).sum() >= MIN_WAITING_JOBS))

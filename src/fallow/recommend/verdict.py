@@ -87,11 +87,11 @@ def compare(
     """`deadline` is a reading of time.monotonic. The baseline's first replay runs whatever the time."""
     baseline = lab.baseline
     first, last = baseline.world.jobs.filter("counted").select(a=pl.min("arrival_s"), b=pl.max("arrival_s")).row(0)
-    reason: Reason | None = doubt_before(baseline, lab.scope, contradicted=contradicted)
+    reason: Reason | None = doubt_before(baseline, lab.scope)
     since = None if reason else baseline.split
     whole = lab.first_replay(first if since is None else since)
     fit = measure_fit(whole, lab.scope, since)
-    reason = reason or doubt_after(whole, baseline.split, fit)
+    reason = reason or doubt_after(whole, baseline.split, fit, contradicted=contradicted)
     del whole
     notices: list[Notice] = []
     scenarios: list[Scenario] = []
@@ -108,7 +108,8 @@ def compare(
     before, stand_in = lab.mean(today), scenario_of(lab, baseline.policy.name, today)
     assert before and stand_in
     textbook = _textbook(lab, effort) if reason != "contradicted" else []
-    if scenarios:
+    # What more or less hardware would do is worth a report's space even where there is no advice.
+    if scenarios or not (effort.searches or reason == "contradicted"):
         scenarios = _with_worth(lab, effort, before, scenarios)
         predictors = _predictors(lab, before, scenarios) if effort.searches else None
     if lab.ran_out:

@@ -62,15 +62,18 @@ class Baseline:
 
 
 def establish(
-    problem: Problem, scope: Scope, site: Site, policy: Policy, *, calibrated: bool, split: int | None = None
+    problem: Problem, scope: Scope, site: Site, policy: Policy, *, calibrated: bool, changed: int | None = None
 ) -> Baseline:
-    """By default the earlier part is the first half of the jobs."""
+    """The earlier part is the first half of the jobs, or what came before the settings were `changed`.
+
+    After a change, use reflects the new settings, and so says nothing of the capacity that the old ones would have had.
+    """
     world = build_world(problem, scope, site)
     arrivals = world.jobs.filter("counted")["arrival_s"].sort()
-    split = arrivals[len(arrivals) // 2] if split is None else split
+    split = arrivals[len(arrivals) // 2] if changed is None else changed
     inferred, replays = None, 0
     if calibrated and policy.is_slurm:
-        world, inferred, replays = calibrate(world, scope, split)
+        world, inferred, replays = calibrate(world, scope, split, daily=changed is None)
     version = ".".join(f"{part:02}" if nth == 1 else str(part) for nth, part in enumerate(site.version or ()))
     model = Model(
         version or None, bool(site.lines), site.unmodelled, _reserved(scope, site), _preempted(scope, site), inferred

@@ -13,12 +13,17 @@ from fallow.replay.slurm.evidence import daily_shortages, user_ceilings
 from fallow.replay.slurm.model import replay_slurm
 from fallow.replay.slurm.world import World
 
-_FEWEST_JOBS, _SHORTEST_S = 200, 4 * DAY
+_FEWEST_JOBS, _SHORTEST_S = 100, 2 * DAY
 # Fair share's weight, as a multiple of that of a week's age.
 _FAIR_SHARE_WORTH, _WEEKS_AGE = (1, 4), 10_080
-# An estimate is kept if it leaves the error at most this many times as large. The record shows capacity directly,
-# so that needs only to do no harm. Fair share is a guess at the configuration, and must explain much.
-_FAIR_SHARE_BAR, _CAPS_BAR, _CAPACITY_BAR = 0.75, 0.98, 1.1
+# An estimate is kept if it leaves the error below this many times what it was. Fair share is a guess at the
+# configuration, and must explain much. Missing capacity shows in the record itself, and must only do little harm.
+_FAIR_SHARE_BAR, _CAPS_BAR, _CAPACITY_BAR = 0.75, 1.0, 1.2
+# A model whose error is smaller has nothing left to explain.
+_NOISE = 0.1
+_SLACK_S = 10 * MINUTE
+# Gaps between jobs look like missing capacity too. The record must show this many times as much as the model's own.
+_CLEARLY_MORE = 2
 
 
 @dataclass(frozen=True)
@@ -31,35 +36,40 @@ class Inferred:
     mean_capacity_pct: float | None
 
 
-def calibrate(world: World, scope: Scope, split: int) -> tuple[World, Inferred | None, int]:
-    """The world with the estimates, what they are, and the replays used. Only jobs before `split` judge them."""
-    recorded = world.jobs.filter("counted").drop_nulls("recorded_wait_s")
-    if scope.traits or scope.period is None or scope.period[1] - scope.period[0] < _SHORTEST_S:
-        return world, None, 0
-    if split <= scope.period[0] or recorded.filter(pl.col("arrival_s") < split).height * 2 < _FEWEST_JOBS:
+def calibrate(world: World, scope: Scope, split: int, *, daily: bool) -> tuple[World, Inferred | None, int]:
+    """The world with the estimates, what they are, and the replays used. Only jobs before `split` judge them.
+
+    Capacity is estimated only if `daily`, and then for every day, from that day's record.
+    """
+    earlier = world.jobs.filter("counted", pl.col("arrival_s") < split).drop_nulls("recorded_wait_s")
+    if scope.traits or scope.period is None or split - scope.period[0] < _SHORTEST_S or earlier.height < _FEWEST_JOBS:
         return world, None, 0
     report_progress("Calibrating the model")
     given, site = world, world.site
-    errors: list[float] = []
+    replayed, replays = _earlier_jobs(world, split), 1
+    if _error(replayed) < _NOISE:
+        return world, None, replays
 
-    def better(current: World, candidates: list[World], bar: float) -> World:
-        if not candidates:
-            return current
-        if not errors:
-            errors.append(_error(current, split))
-        tried = [_error(candidate, split) for candidate in candidates]
-        kept = min(tried) <= bar * errors[0]
-        errors[0] = min(tried) if kept else errors[0]
-        errors.extend(tried)
-        return candidates[int(np.argmin(tried))] if kept else current
+    def consider(candidates: list[World], bar: float) -> None:
+        nonlocal world, replayed, replays
+        replays += len(candidates)
+        best, jobs = min(
+            ((other, _earlier_jobs(other, split)) for other in candidates), key=lambda pair: _error(pair[1])
+        )
+        if _error(jobs) < bar * _error(replayed):
+            world, replayed = best, jobs
 
-    if not site.lines and recorded["user"].n_unique() > 1:
-        world = better(world, [_with_fair_share(world, worth) for worth in _FAIR_SHARE_WORTH], _FAIR_SHARE_BAR)
+    if not site.lines and earlier["user"].n_unique() > 1:
+        consider([_with_fair_share(world, worth) for worth in _FAIR_SHARE_WORTH], _FAIR_SHARE_BAR)
     if not (site.qos or site.associations) and (caps := user_ceilings(world, (scope.period[0], split))):
-        world = better(world, [replace(world, user_caps=caps)], _CAPS_BAR)
-    if not scope.knows_outages and (outages := daily_shortages(world, scope.covers)).height:
-        world = better(world, [replace(world, outages=outages)], _CAPACITY_BAR)
-    return world, None if world is given else _describe(given, world, scope), len(errors)
+        consider([replace(world, user_caps=caps)], _CAPS_BAR)
+    if daily and not scope.knows_outages:
+        outages = daily_shortages(world, scope.covers)
+        apparent = daily_shortages(replace(world, jobs=replayed.with_columns(recorded_wait_s="wait_s")), scope.covers)
+        missing, seemingly = (found.filter(pl.col("end") <= split)["amount"].sum() for found in (outages, apparent))
+        if missing > _CLEARLY_MORE * seemingly:
+            consider([replace(world, outages=outages)], _CAPACITY_BAR)
+    return world, None if world is given else _describe(given, world, scope), replays
 
 
 def _with_fair_share(world: World, worth: int) -> World:
@@ -67,13 +77,14 @@ def _with_fair_share(world: World, worth: int) -> World:
     return replace(world, scheduling=settings)
 
 
-def _error(world: World, split: int) -> float:
+def _earlier_jobs(world: World, split: int) -> pl.DataFrame:
+    return replay_slurm(world.until(split)).jobs
+
+
+def _error(jobs: pl.DataFrame) -> float:
     """By what factor a typical job's wait is off, as a logarithm. Unlike the mean wait, it cannot be right by luck."""
-    jobs = replay_slurm(world.until(split)).jobs.filter("counted")
-    slack = 10 * MINUTE
-    return float(
-        jobs.select(((pl.col("wait_s") + slack) / (pl.col("recorded_wait_s") + slack)).log().abs().mean()).item()
-    )
+    ratio = (pl.col("wait_s") + _SLACK_S) / (pl.col("recorded_wait_s") + _SLACK_S)
+    return float(jobs.select(ratio.log().abs().filter("counted").mean()).item())
 
 
 def _describe(given: World, world: World, scope: Scope) -> Inferred:
