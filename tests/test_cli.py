@@ -162,6 +162,8 @@ def test_the_docs_link_to_what_exists_and_cover_the_job_table():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text().lower()
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (
+                page.parent / target
+            ).read_text().lower().replace("-", " ")
     assert SAVE_COMMAND in (ROOT / "docs/sources.md").read_text()
     assert all(f"`{column}`" in (ROOT / "docs/formats.md").read_text() for column in SCHEMA)

@@ -189,7 +189,7 @@ def test_less_hardware_never_takes_a_partitions_last_node(report, tmp_path):
 def test_the_csv_has_the_same_columns_with_or_without_replays(tmp_path):
     logs = write_sacct(tmp_path / "log", FOUR_HOURS), CAPTURES / "slurm-24.11/sacct-default.txt"
     with_replays, without = (run("report", log, "--out", tmp_path / "r.html", "--format", "csv").stdout for log in logs)
-    assert with_replays.startswith(without) and with_replays.count("\n") > 2
+    assert with_replays.startswith(without) and with_replays.count("\n") > 1
 
 
 def test_any_baseline_can_be_worded(tmp_path):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from fallow.model.cluster import Cluster, Node
-from fallow.model.units import MINUTE, format_duration
+from fallow.model.units import MINUTE, counted, format_duration
 from fallow.replay.slurm.model import Setup
 from fallow.replay.slurm.submit import SubmitRule
 from fallow.replay.slurm.world import World
@@ -15,6 +15,7 @@ _MOST_POINTS = 2**29
 # The head start falls to nothing at this quantile of area.
 _LARGE = 0.99
 _FEWEST_ALIKE_FOR_A_POOL = 4
+_BY = {"limit": "time limit", "last-two": "last two runs", "learned": "prediction", "exact": "true run time"}
 
 
 @dataclass(frozen=True)
@@ -50,14 +51,16 @@ class Change:
     @property
     def name(self) -> str:
         parts = [
-            self.head_start_s and f"head start {span(self.head_start_s)} by {self.predictor}",
-            self.soft_margin and f"soft limits {self.soft_margin:g}x {self.predictor}",
+            self.head_start_s and f"head start {span(self.head_start_s)} by {_BY[self.predictor]}",
+            self.soft_margin and f"soft limits {self.soft_margin:g}x {_BY[self.predictor]}",
             self.age_factor and f"age weight {self.age_factor}x",
             self.fair_share_s and f"fair share worth {span(self.fair_share_s)}",
             self.small_first_s and f"size weight worth {span(self.small_first_s)}",
+            self.bf_job_part_count_reserve and counted(self.bf_job_part_count_reserve, "reservation"),
             *(
                 f"{name.removesuffix('_s')} {span(value) if name.endswith('_s') else value}"
                 for name, value in self.backfill.items()
+                if name != "bf_job_part_count_reserve"
             ),
             self.packing and "packing",
             self.short_pool_s and f"{self.short_pool_pct}% of nodes for jobs up to {span(self.short_pool_s)}",

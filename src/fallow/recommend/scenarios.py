@@ -1,6 +1,7 @@
 """A change's results on the later part of the log, beside the baseline's."""
 
 from dataclasses import dataclass
+from statistics import stdev
 from typing import Literal
 
 import polars as pl
@@ -13,13 +14,16 @@ from fallow.recommend.outcome import Harm, Outcome, change_pct, harm
 from fallow.recommend.worth import Equivalent, Headroom
 
 MIN_GAIN_PCT = 5
+MIN_REPLAYS = 6
+_STANDARD_ERRORS = 2
 
 
 @dataclass(frozen=True)
 class Scenario:
     """Figures are means over `replays` replays, and changes are against the baseline's, negative for less.
 
-    `mean_wait_change_range_pct` spans the single replays. `refused` names the harm that rules the change out.
+    `mean_wait_change_range_pct` spans the single replays, and `mean_wait_change_error_pct` is the standard error of
+    their mean. `refused` names the harm that rules the change out.
     `by_user` and `by_size` have `jobs`, `baseline_mean_wait_s` and `mean_wait_s`; users who lose most come first.
     `unfit_jobs` counts those that a smaller cluster cannot hold.
     """
@@ -36,6 +40,7 @@ class Scenario:
     unfit_jobs: int = 0
     mean_wait_change_pct: float | None = None
     mean_wait_change_range_pct: tuple[float, float] | None = None
+    mean_wait_change_error_pct: float | None = None
     earlier_mean_wait_change_pct: float | None = None
     slowdown_change_pct: float | None = None
     p99_wait_change_pct: float | None = None
@@ -50,8 +55,9 @@ class Scenario:
 
     @property
     def beats_noise(self) -> bool:
-        spread = self.mean_wait_change_range_pct
-        return spread is not None and spread[1] < 0 and (self.mean_wait_change_pct or 0) <= -MIN_GAIN_PCT
+        if self.mean_wait_change_pct is None or self.mean_wait_change_error_pct is None or self.replays < MIN_REPLAYS:
+            return False
+        return -self.mean_wait_change_pct >= max(MIN_GAIN_PCT, _STANDARD_ERRORS * self.mean_wait_change_error_pct)
 
 
 def scenario_of(lab: Lab, name: str, trials: list[Trial], before: Outcome | None = None) -> Scenario | None:
@@ -64,7 +70,7 @@ def scenario_of(lab: Lab, name: str, trials: list[Trial], before: Outcome | None
     compared = {}
     # Without its largest jobs a cluster waits less, which says nothing about its size.
     if before and not unfit:
-        compared = _compared(before, after) | {"mean_wait_change_range_pct": _spread(lab, trials)}
+        compared = _compared(before, after) | _chance(lab, trials, before)
         compared["refused"] = harm(before, after) if trial.capacity == 1 else None
     return Scenario(
         name=name,
@@ -100,7 +106,16 @@ def _compared(before: Outcome, after: Outcome) -> dict[str, object]:
     }
 
 
-def _spread(lab: Lab, trials: list[Trial]) -> tuple[float, float] | None:
+def _chance(lab: Lab, trials: list[Trial], before: Outcome) -> dict[str, object]:
     pairs = ((lab.outcome(Trial(seed=trial.seed)), lab.outcome(trial)) for trial in trials)
-    changes = [change_pct(old.stats.mean_wait_s, new.stats.mean_wait_s) or 0.0 for old, new in pairs if old and new]
-    return (min(changes), max(changes)) if len(changes) > 1 else None
+    waits = [
+        (old.stats.mean_wait_s, new.stats.mean_wait_s) for old, new in pairs if old and new and old.stats.mean_wait_s
+    ]
+    if len(waits) < 2:
+        return {}
+    changes = [100 * (new / old - 1) for old, new in waits]
+    error_s = stdev(new - old for old, new in waits) / len(waits) ** 0.5
+    return {
+        "mean_wait_change_range_pct": (min(changes), max(changes)),
+        "mean_wait_change_error_pct": 100 * error_s / before.stats.mean_wait_s,
+    }

@@ -16,7 +16,8 @@ from fallow.recommend.lab import Lab, Trial
 from fallow.recommend.levers import levers, shortlist
 from fallow.recommend.outcome import Outcome
 from fallow.recommend.predictors import compare_predictors
-from fallow.recommend.scenarios import MIN_GAIN_PCT, Scenario, scenario_of
+from fallow.recommend.scenarios import Scenario, scenario_of
+from fallow.recommend.scoring import score_all, score_until_one_wins, wins
 from fallow.recommend.search import Candidate, rank, search
 from fallow.recommend.support import Doubt, doubt_after, doubt_before
 from fallow.recommend.worth import equivalent_capacity, measure_headroom
@@ -28,22 +29,22 @@ Reason = Literal["gain", "no_clear_gain", "out_of_time"] | Doubt
 # Conservative backfill costs time in proportion to its depth, which long logs cannot afford.
 _LONG_LOG_JOBS, _LONG_LOG_DEPTH = 100_000, 100
 _SEARCH_SHARE = 0.5
+REPORT_REPLAYS = 40
 
 
 @dataclass(frozen=True)
 class Effort:
-    """Up to `finalists` candidates are replayed `repeats` times, and only they can win. Capacities are factors."""
+    """`capacities` are factors that get a scenario, and `more_capacities` only serve to find equivalents."""
 
     searches: bool
-    finalists: int
     repeats: int
     capacities: tuple[float, ...]
     more_capacities: tuple[float, ...]
     textbook: tuple[str, ...]
 
 
-QUICK = Effort(False, 2, 5, (1.1, 0.9), (1.3,), ("fcfs", "easy", "conservative", "easy++"))
-THOROUGH = Effort(True, 99, 10, (1.05, 1.1, 1.2), (1.02, 1.15, 1.3, 1.5, 2.0), ("easy",))
+QUICK = Effort(False, 6, (1.1, 0.9), (), ("fcfs", "easy", "conservative", "easy++"))
+THOROUGH = Effort(True, 10, (1.05, 1.1, 1.2), (1.02, 1.15, 1.3, 1.5, 2.0), ("easy",))
 
 
 @dataclass(frozen=True)
@@ -101,8 +102,13 @@ def compare(
         lab.deadline = min(deadline, time.monotonic() + _SEARCH_SHARE * (deadline - time.monotonic()))
         candidates = _candidates(lab, effort, notices)
         lab.deadline = deadline
-        repeats, scenarios = _scored(lab, effort, candidates)
-        reason = "gain" if scenarios and _wins(scenarios[0]) else "out_of_time" if lab.ran_out else "no_clear_gain"
+        if effort.searches:
+            scenarios = score_all(lab, candidates, effort.repeats)
+        else:
+            spare = REPORT_REPLAYS - len(effort.capacities) - len(effort.textbook)
+            scenarios = score_until_one_wins(lab, candidates, effort.repeats, spare)
+        repeats = effort.repeats if scenarios else 1
+        reason = "gain" if scenarios and wins(scenarios[0]) else "out_of_time" if lab.ran_out else "no_clear_gain"
     lab.deadline = deadline
     today = Trial().repeated(repeats)
     before, stand_in = lab.mean(today), scenario_of(lab, baseline.policy.name, today)
@@ -151,44 +157,6 @@ def _candidates(lab: Lab, effort: Effort, notices: list[Notice]) -> list[Candida
         Notice("note", f"Not tried: {lever.name}, because {lever.obstacle}.") for lever in found if lever.obstacle
     ]
     return search(lab, found, repeats, quick)
-
-
-def _scored(lab: Lab, effort: Effort, candidates: list[Candidate]) -> tuple[int, list[Scenario]]:
-    """How often the baseline was replayed, and the scenarios in the earlier part's order, but for a winner first."""
-    today = Trial().repeated(effort.repeats)
-    trials = {candidate: [Trial(candidate.change)] for candidate in candidates}
-
-    def score() -> list[Scenario]:
-        lab.run([*today, *(trial for repeated in trials.values() for trial in repeated)], "Scoring on the later part")
-        before = lab.mean(today)
-        return [
-            replace(
-                found, earlier_mean_wait_change_pct=earlier.mean_wait_change_pct, refused=earlier.harm or found.refused
-            )
-            for earlier, repeated in trials.items()
-            if before and (found := scenario_of(lab, earlier.change.name, repeated, before))
-        ]
-
-    finalists = [candidate.change for candidate in candidates]
-    if effort.finalists < len(candidates):
-        promising = (
-            found for found in score() if not found.refused and (found.mean_wait_change_pct or 0) <= -MIN_GAIN_PCT
-        )
-        finalists = [found.change for found in promising if found.change][: effort.finalists]
-    trials |= {
-        earlier: Trial(earlier.change).repeated(effort.repeats) for earlier in trials if earlier.change in finalists
-    }
-    if not (scenarios := score()):
-        return 1, []
-    winner = next(filter(_wins, scenarios), None)
-    return effort.repeats, sorted(
-        scenarios, key=lambda scenario: (scenario is not winner, scenario.refused is not None)
-    )
-
-
-def _wins(scenario: Scenario) -> bool:
-    """The later part can only veto a change. It must have gained in the earlier part too."""
-    return scenario.beats_noise and not scenario.refused and (scenario.earlier_mean_wait_change_pct or 0) < 0
 
 
 def _with_worth(lab: Lab, effort: Effort, before: Outcome, scenarios: list[Scenario]) -> list[Scenario]:

@@ -2,11 +2,11 @@
 
 from fallow.model.cluster import RESOURCE_NOUNS, Resource
 from fallow.model.units import counted
-from fallow.recommend import outcome, support
+from fallow.recommend import support
 from fallow.recommend.caveats import fit_figures
 from fallow.recommend.changes import Change, span
 from fallow.recommend.delivery import MIN_JOBS_AFTER, Delivery
-from fallow.recommend.scenarios import MIN_GAIN_PCT, Scenario
+from fallow.recommend.scenarios import MIN_GAIN_PCT, MIN_REPLAYS, Scenario
 from fallow.recommend.verdict import Comparison
 from fallow.report.figures import UNKNOWN, Answer, change, duration, number, percent
 
@@ -22,11 +22,11 @@ _EXPECTED = {
     "last-two": "the user's last two run times",
     "learned": "predicted run time",
 }
-_HARMS = {
-    "large_jobs": f"jobs of one size would wait much longer (the limit is +{outcome.MAX_SIZE_RISE_PCT}%)",
-    "longest_wait": "the longest wait would grow too much (the limit is twice today's)",
-    "tail": f"the 1-in-100 wait would grow too much (the limit is +{outcome.MAX_TAIL_RISE_PCT}%)",
-    "users": "the gain would go to users with many jobs, and the typical user would wait longer",
+HARMS = {
+    "large_jobs": "starves jobs of one size",
+    "longest_wait": "the longest wait grows too much",
+    "tail": "the 1-in-100 wait grows too much",
+    "users": "the typical user waits longer",
 }
 _NO_GAIN = {
     "contradicted": "The log and the cluster as described do not agree, so the replays support no conclusion.",
@@ -37,8 +37,8 @@ _NO_GAIN = {
     "unexplained_waits": "Hardly any job waits in the replay, for at least half of the log. The recorded waits "
     "come from something that it lacks, such as limits, reservations or jobs missing from the log.",
     "unknown_waits": "The log records no waits and the replay shows hardly any, so there is nothing to judge by.",
-    "no_clear_gain": "Nothing beats the noise. No change that was tried cut the mean wait in every replay, by "
-    f"{MIN_GAIN_PCT}% on average, without hurting other jobs.",
+    "no_clear_gain": f"Nothing beats the noise. No change was shown to cut the mean wait by {MIN_GAIN_PCT}% or more, "
+    "and by more than chance would, without hurting other jobs.",
     "out_of_time": "The time budget ran out before any change was shown to help. Raise --budget.",
 }
 
@@ -93,9 +93,11 @@ def remark(scenario: Scenario) -> str | None:
     if scenario.unfit_jobs:
         return f"Without {counted(scenario.unfit_jobs, 'job')} that would no longer fit."
     if scenario.refused:
-        return f"Refused: {_HARMS[scenario.refused]}."
-    if scenario.kind != "scheduling" or not scenario.mean_wait_change_range_pct:
+        return f"Refused: {HARMS[scenario.refused]}."
+    if scenario.kind != "scheduling" or not scenario.change:
         return None
+    if scenario.replays < MIN_REPLAYS:
+        return f"Only {counted(scenario.replays, 'replay')}, so it may be chance."
     spread = f"{interval(scenario)} over {scenario.replays} replays."
     return spread if scenario.beats_noise else f"No clear gain: {spread}"
 
@@ -119,10 +121,10 @@ def best_change(comparison: Comparison | None, resource: Resource) -> Answer:
 
 
 def gain(best: Scenario, baseline: Scenario) -> str:
-    most, least = (round(-value) for value in best.mean_wait_change_range_pct or (0, 0))
     return (
-        f"In {best.replays} replays of the log's later half, that cut a mean wait of "
-        f"{duration(baseline.stats.mean_wait_s)} by {f'{least} to {most}' if least != most else least}%."
+        f"In {best.replays} replays of the log's later half, the mean wait fell from "
+        f"{duration(baseline.stats.mean_wait_s)} to {duration(best.stats.mean_wait_s)}. "
+        f"Single replays gave {interval(best)}."
     )
 
 

@@ -12,7 +12,6 @@ from fallow.report.output import frame_table, printable
 from fallow.report.terminal import answer_lines, wrapped
 from fallow.report.wording import BANNERS
 
-_REFUSALS = {"large_jobs": "starves a size", "longest_wait": "longest wait", "tail": "tail", "users": "unfair to users"}
 _USERS_NAMED = 3
 
 
@@ -74,7 +73,7 @@ def _scenarios(result: Recommendation) -> str:
 
 def _verdict(scenario: Scenario, *, is_best: bool) -> str:
     if scenario.refused:
-        return f"refused: {_REFUSALS[scenario.refused]}"
+        return f"refused: {advice.HARMS[scenario.refused]}"
     return "best" if is_best else "no clear gain" if scenario.change and not scenario.beats_noise else ""
 
 
