@@ -77,6 +77,12 @@ def bench_gain(logs):
         )
         name = comparison.best or f"none: {comparison.reason}"
         print(f"  {log:<24}{' '.join(f'{ratio:.2f}' for ratio in ratios[-1])}  {name}", flush=True)
+        # The later half can veto a change, and one limit for that is the target's own. So show what it vetoed.
+        for first in (s for s in comparison.scenarios if s.name == comparison.first_choice != comparison.best):
+            changes = first.mean_wait_change_pct, first.slowdown_change_pct, first.p99_wait_change_pct
+            print(
+                f"  {'  first choice, vetoed':<24}{' '.join(f'{1 + pct / 100:.2f}' for pct in changes)}  {first.name}"
+            )
     means = [statistics.geometric_mean(column) for column in zip(*ratios, strict=True)]
     met = means[0] <= MEAN and means[1] <= SLOWDOWN and max(row[2] for row in ratios) <= TAIL
     figures = " ".join(f"{mean:.2f}" for mean in means)

@@ -117,6 +117,7 @@ def test_the_choice_does_not_depend_on_the_later_half_or_the_cores(advice, log, 
     other = fallow.recommend_changes(write_sacct(tmp_path / "log", rows), cluster=OPTIONS).comparison
     chosen = {s["name"]: s["earlier_mean_wait_change_pct"] for s in advice[0]["scenarios"]}
     assert {s.name: s.earlier_mean_wait_change_pct for s in other.scenarios} == chosen
+    assert other.first_choice == advice[0]["first_choice"]
     assert other.baseline.stats.mean_wait_s < advice[0]["baseline"]["mean_wait_s"]
 
 
@@ -139,7 +140,7 @@ def test_the_json_is_as_documented(advice):
 def test_the_lines_give_the_settings_that_were_scored_and_can_be_undone(log):
     site = replace(read_settings({Path("conf"): SITE}, (24, 11)), qos={"normal": Qos(per_user={"gres/gpu": 20})})
     lab = lab_for(log, site)
-    found = levers(lab.earlier, 4 * HOUR)
+    found = levers(lab.earlier, 4 * HOUR, lab.scope)
     assert len([lever for lever in found if lever.options]) == 10
     for change in (change for lever in found for change in lever.moves(Change())):
         setup = setup_for(change, lab.earlier)
@@ -154,14 +155,59 @@ def test_the_lines_give_the_settings_that_were_scored_and_can_be_undone(log):
         assert written.lines or written.commands
 
 
+def test_no_cap_is_below_any_job_or_for_part_of_a_cluster(log):
+    lab = lab_for(log, read_settings({}))
+
+    def caps(scope):
+        return [option["user_cap"] for option in levers(lab.earlier, HOUR, scope)[-1].options]
+
+    one_wide = lab.scope.jobs.with_columns(gpus=pl.when(pl.col("job_id") == "1499").then(14).otherwise("gpus"))
+    assert (caps(lab.scope), caps(replace(lab.scope, jobs=one_wide))) == ([12, 18], [18])
+    assert caps(replace(lab.scope, only_partitions=("gpu",))) == []
+
+
+def test_a_small_age_weight_is_scaled_up_with_all_the_others(log):
+    lab = lab_for(log, read_settings({Path("conf"): "PriorityWeightAge=10\nPriorityWeightQOS=30"}))
+    setup = setup_for(Change(head_start_s=4 * HOUR), lab.earlier)
+    assert (setup.scheduling.weight_age, setup.scheduling.weight_qos, setup.submit.head_start) == (1000, 3000, 24)
+
+
+def test_more_hardware_goes_where_jobs_wait(log, tmp_path):
+    nodes = "NodeName=a[1-30] CPUs=8 Gres=gpu:8 Partitions=idle\nNodeName=b[1-6] CPUs=8 Gres=gpu:4 Partitions=gpu\n"
+    (tmp_path / "nodes").write_text(nodes)
+    study = run_json("report", log, "--cluster", tmp_path / "nodes", "--out", tmp_path / "r.html")
+    more = next(scenario for scenario in study["comparison"]["scenarios"] if scenario["kind"] == "capacity")
+    assert more["capacity"] == 264 + 4 * 4 and more["mean_wait_change_pct"] < -80
+
+
+def test_a_log_without_starts_gets_advice_with_a_caveat(tmp_path):
+    rows = [{name: value for name, value in row.items() if name not in ("Start", "End")} for row in submissions(1)]
+    study = run_json("report", write_sacct(tmp_path / "log", rows), *CLUSTER, "--out", tmp_path / "r.html")
+    assert study["comparison"]["best"] and "records no waits" in study["comparison"]["baseline"]["warnings"][0]
+
+
+def test_compare_gives_no_verdict_on_a_log_whose_error_drifts(tmp_path):
+    options = [
+        "--since",
+        "1997-06-01",
+        "--compare",
+        "1997-07-01",
+        "--until",
+        "1997-08-01",
+        "--out",
+        tmp_path / "r.html",
+    ]
+    assert run_json("report", public("logs/KTH-SP2-1996.swf.gz"), *options)["delivery"]["verdict"] == "unclear"
+
+
 def outcome(mean=1000, p99=9000, longest=20_000, per_user=1000, wide=4000):
-    sizes = pl.DataFrame({"jobs": [900, 100, 3], "mean_wait_s": [500, wide, 10 * wide**2]})
+    sizes = pl.DataFrame({"class": [0, 1, 2, 3], "jobs": [900, 94, 5, 4], "mean_wait_s": [500, 500, wide, wide]})
     return Outcome(WaitStats(1003, mean, 0, 0, p99, longest, 1, per_user), None, 0, sizes, sizes)
 
 
 def test_a_gain_that_hurts_is_refused():
     hurts = {
-        "large_jobs": {"wide": 6100},
+        "size_class": {"wide": 6100},
         "longest_wait": {"longest": 41_000},
         "tail": {"p99": 11_000},
         "users": {"per_user": 1210},
@@ -193,7 +239,7 @@ def test_a_log_that_supports_no_advice_gets_a_sentence(rows, reason, said, advic
     record = json.loads((out / "recommendation.json").read_text())
     assert (record["reason"], record["best"], bool(record["scenarios"])) == (reason, None, reason == "no_clear_gain")
     assert said in " ".join(shown.split()) and said in (out / "NOTE.md").read_text()
-    assert sorted(file.name for file in out.iterdir()) == ["NOTE.md", "recommendation.json"]
+    assert sorted(file.name for file in out.iterdir()) == ["NOTE.md", "recommendation.json", "undo-1.txt"]
 
 
 def test_a_spent_budget_is_said(log, tmp_path):

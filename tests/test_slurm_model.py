@@ -147,7 +147,7 @@ def test_a_higher_tier_goes_first_and_closes_only_its_own_nodes(starts):
 def test_limits_hold_jobs_back_without_blocking_others(listing, expected, starts):
     rows = [job(1, 0, 60, 1, QOS="normal"), job(2, 1, 60, 1, QOS="normal"), job(3, 2, 60, 1, QOS="normal", User="u2")]
     assert starts(rows, NODE + "AccountingStorageEnforce=limits\n", listing) == {1: 0} | expected
-    assert starts(rows, NODE + "AccountingStorageEnforce=associations\n", listing) == {1: 0, 2: 1, 3: 2}
+    assert starts(rows, NODE + "ClusterName=lab\n", listing) == {1: 0, 2: 1, 3: 2}
 
 
 def test_a_partitions_qos_goes_before_the_jobs_unless_that_overrides_it(starts):

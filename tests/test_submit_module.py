@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import subprocess
 import time
@@ -60,21 +61,21 @@ class Controller:
         (folder / "job_submit.lua").write_text("\n".join([own, *HOOK]).replace("/etc/slurm", str(folder)))
         self.learn(history(0))
 
-    def learn(self, rows, rule=RULE, mode="apply"):
+    def learn(self, rows, rule=RULE, mode="apply", partitions=()):
         found = read_history(write_sacct(self.folder / "log", rows), None, fallow.Filter(), None)
         scope = scope_of(found, fallow.ClusterOptions(self.folder / "slurm.conf"), fallow.Filter())
         self.jobs, world = found.jobs, build_world(prepare(scope.jobs, scope.cluster), scope, Site())
         self.shares = dict(world.jobs.select("job_id", "share").iter_rows())
-        module = configuration_for(Setup(world.scheduling, rule), world).module
+        module = configuration_for(Setup(world.scheduling, rule), world, partitions).module
         assert module.count('mode = "log"') == 1
         module = module.replace('mode = "log"', f'mode = "{mode}"').replace("/etc/slurm", str(self.folder))
         (self.folder / "fallow.lua").write_text(module)
         self.refresh()
 
-    def refresh(self, as_of=None, *, written=None, soft_limits=True):
-        now = int(time.time())
-        header, rest = make_table(self.jobs, now=as_of or now, soft_limits=soft_limits).text.split("\n", 1)
-        self.table.write_text(header.replace(str(as_of or now), str(written or now)) + "\n" + rest)
+    def refresh(self, as_of=None, *, age_s=0, soft_limits=True):
+        """The table as of that moment, but dated `age_s` before now."""
+        text = make_table(self.jobs, now=as_of or 2**40, soft_limits=soft_limits).text
+        self.table.write_text(re.sub(r"\d{10}", str(int(time.time()) - age_s), text, count=1))
 
     def submit(self, *jobs):
         (self.folder / "jobs.lua").write_text(f"return {as_lua(list(jobs))}")
@@ -128,6 +129,9 @@ def test_predictions_by_hand(tmp_path):
     # A job that timed out after an hour needs more than that.
     timed_out = [sacct_row(n, n * HOUR, TimelimitRaw=60, State="TIMEOUT") for n in range(3)]
     assert min(last(*timed_out)) > HOUR
+    # A requeued job keeps its first prediction, and its broken runs teach nothing.
+    assert last(*two, sacct_row(9, -HOUR, run=50, State="REQUEUED")) == (36_000, 36_000, 36_000)
+    assert last(*two, sacct_row(3, 2 * HOUR, run=5, State="NODE_FAIL")) == last(*two)
 
 
 @pytest.mark.parametrize("predictor", ["limit", "last-two", "learned"])
@@ -192,11 +196,21 @@ def test_time_min_is_set_only_where_it_is_safe(controller):
     controller.refresh()
     for conf in ("", f"# {SOFT}", SOFT + "SchedulerParameters=bf_continue\n"):
         (controller.folder / "slurm.conf").write_text(NODES + conf)
-        assert set(controller.changes()) == {"nice"}
+        assert set(controller.changes()) == {"nice"} and "no soft limits until" in controller.log
+    (controller.folder / "slurm.conf").write_text(SOFT + "Include more.conf\n")
+    for more, expected in (("SchedulerParameters=defer", {"nice"}), (SOFT.replace(",", ",\\\n"), {"nice", "time_min"})):
+        (controller.folder / "more.conf").write_text(more)
+        assert set(controller.changes()) == expected
+
+
+def test_only_the_partitions_that_were_replayed_are_touched(controller):
+    controller.learn(history(0), partitions=("gpu",))
+    assert controller.changes() and controller.changes(partition="gpu")
+    assert controller.changes(partition="open") == controller.changes(partition="gpu,open") == {}
 
 
 def test_long_one_node_jobs_stay_off_the_short_pool(controller):
-    controller.learn(history(0), SubmitRule(short_nodes=("n4",), short_s=HOUR))
+    controller.learn(history(0), SubmitRule(short_nodes=("n4",), short_s=HOUR, node_cpus=16))
     assert controller.changes() == controller.changes(time_limit=4294967294) == {"exc_nodes": "n4"}
     for job in ({"time_limit": 60}, {"min_nodes": 2}, {"min_cpus": 17}, {"req_nodes": "n4"}, {"exc_nodes": "n1"}):
         assert controller.changes(**job) == {}
@@ -207,6 +221,7 @@ DAMAGE = {
     "cut": lambda text: text[: len(text) // 2],
     "a row lost": lambda text: text.replace(text.split("\n")[3] + "\n", ""),
     "a number spoilt": lambda text: text.replace("\t1.0000\n", "\tnan\n", 1),
+    "a digit changed": lambda text: text.replace(".0000\t1.0000\n", "1.0000\t1.0000\n", 1),
     "code": lambda text: "os.exit(3)\n" + text,
     "binary": lambda text: "\0\1\2" * 1000,
     "newer": lambda text: text.replace("fallow-table\t1", "fallow-table\t2"),
@@ -218,7 +233,7 @@ def test_without_a_sound_table_or_module_jobs_pass_untouched(controller):
     for damage in DAMAGE.values():
         controller.table.write_text(damage(whole))
         assert controller.changes() == {} and "missing, damaged" in controller.log
-    controller.refresh(written=int(time.time()) - 8 * 24 * HOUR)
+    controller.refresh(age_s=8 * 24 * HOUR)
     assert controller.changes() == {}
     controller.table.unlink()
     assert controller.changes() == {}
@@ -238,3 +253,5 @@ def test_predict_writes_the_table_or_leaves_the_old_one(tmp_path):
     running = write_sacct(tmp_path / "running", [sacct_row(1, State="RUNNING", End="Unknown")])
     assert "no job has ended" in refusal("predict", running, "--out", out) and out.read_text().splitlines() == lines
     assert "is an input" in refusal("predict", log, "--out", log)
+    (tmp_path / "slurm.conf").write_text(NODES)
+    assert "not a run-time table" in refusal("predict", log, "--out", tmp_path / "slurm.conf")

@@ -60,6 +60,16 @@ def test_another_sites_output():
     assert (qos.per_user["gres/gpu"], qos.total["mem"], qos.over_partition) == (1024, 1800 * 2**20, True)
 
 
+def test_a_whole_file_replaces_earlier_ones_and_a_part_adds_to_them():
+    new = (CAPTURES / "slurm-24.11/scontrol-config.txt").read_text()
+    whole, part = (
+        read_settings({Path("new"): new, Path("old"): f"{name}\nPriorityWeightAge=5"}) for name in ("ClusterName=a", "")
+    )
+    assert (whole.scheduling.weight_qos, part.scheduling.weight_qos, whole.version) == (0, 1000, (24, 11, 5))
+    assert settings("PriorityWeightAge=5").enforces_limits and not whole.enforces_limits
+    assert settings("SchedulerParameters=bf_window=50000,bf_resolution=7200").scheduling == Scheduling()
+
+
 def test_the_default_priority_plugin_follows_the_version():
     conf = "PriorityWeightAge=10\n"
     assert [settings(conf, version).scheduling.has_weights for version in ((23, 2), (23, 11), None)] == [

@@ -43,7 +43,8 @@ def check_capacity(scope: Scope) -> CapacityCheck:
         held = Steps.of(jobs, BEGAN, STOPPED, size)
         demand = Steps.of(jobs, ARRIVAL, ARRIVAL + pl.col("run_s"), size)
         time = Stretches.of(scope.covers, held, demand)
-        used = time.levels(held) * (time.lengths > 0)
+        # Without start times, the log does not say what was in use.
+        used = time.levels(held) * (time.lengths > 0) * has(jobs, "start")
         over_s, span_s = float(time.lengths[used > capacity].sum()), float(time.lengths.sum())
         inferred = scope.cluster is not None and scope.cluster.origin == "inferred"
         ruinous = over_s > _RUINOUS_SHARE * span_s

@@ -68,6 +68,7 @@ def make_scope(history: History, cluster: Cluster | None, where: Filter, resourc
         bool(history.covers or where.since),
         history.traits,
         tuple(notices),
+        where.partitions,
     )
 
 

@@ -12,7 +12,7 @@ from fallow.model.jobs import has, in_period, owned_by
 from fallow.model.notices import Notice
 from fallow.model.options import Filter, ReadOptions
 from fallow.model.units import DAY, format_duration
-from fallow.recommend.table import make_table
+from fallow.recommend.table import FILE_NAME, MARK, make_table
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,8 @@ def predict_run_times(
 ) -> Predicted:
     """Write the table that the submit module reads. If anything fails, the old one stays."""
     check_writable(Path(out), inputs=as_list(sources))
+    if Path(out).is_file() and Path(out).stat().st_size and not _is_table(Path(out)):
+        raise InputError(f"{out} exists and is not a run-time table. Name another file, or delete it first.")
     where, moment = where or Filter(), int(current(now).timestamp())
     history = read_history(sources, reading, where, now)
     site = running_site()
@@ -52,9 +54,17 @@ def predict_run_times(
         text = (
             f"The last job in the log ended {format_duration(moment - table.as_of)} ago, so predictions are that old."
         )
-        notices.append(Notice("warning", text))
-    if missing := [name for name in ("user", "time_limit_s") if not has(jobs, name)]:
+        notices.append(Notice("warning", f"{text} The module ignores those over a week old."))
+    if missing := [
+        words for name, words in (("user", "users"), ("time_limit_s", "time limits")) if not has(jobs, name)
+    ]:
         notices.append(Notice("warning", f"The log has no {' or '.join(missing)}, so the table will match few jobs."))
     with replacing(Path(out)) as stream:
         stream.write(table.text.encode())
     return Predicted(str(out), table.rows, datetime.fromtimestamp(table.as_of, UTC), soft_limits, tuple(notices))
+
+
+def _is_table(path: Path) -> bool:
+    """A damaged one under the usual name counts, so that cron mends it."""
+    with path.open("rb") as stream:
+        return path.name == FILE_NAME or stream.read(len(MARK)) == MARK.encode()

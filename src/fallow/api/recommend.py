@@ -2,6 +2,7 @@
 
 import time
 from datetime import datetime
+from itertools import count
 from pathlib import Path
 
 from fallow.analysis.capacity import check_capacity
@@ -22,7 +23,7 @@ from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
 from fallow.replay.problem import prepare
 from fallow.replay.slurm.baseline import establish
-from fallow.report.folder import DATA, FILE_NAMES, folder_files
+from fallow.report.folder import DATA, FILE_NAMES, UNDO, folder_files
 
 DEFAULT_BUDGET_S = 10 * MINUTE
 
@@ -59,7 +60,7 @@ def recommend_changes(
     comparison, searched = compare(lab, THOROUGH, contradicted=check.contradicted, deadline=deadline)
     configuration = table = None
     if comparison.winner and comparison.winner.change:
-        configuration = configuration_for(setup_for(comparison.winner.change, lab.earlier), lab.world)
+        configuration = configuration_for(setup_for(comparison.winner.change, lab.earlier), lab.world, where.partitions)
     if configuration and configuration.module:
         table = make_table(history.jobs, now=int(current(now).timestamp()), soft_limits=False)
     notices = (
@@ -79,12 +80,13 @@ def check_folder(out: Path) -> None:
 
 
 def write_recommendation(result: Recommendation, out: Path | str) -> None:
-    """Write the note, and the files for Slurm if a change won. Those of an earlier run in the folder go."""
+    """Write the note, and the files for Slurm if a change won. Those of an earlier run go, but for its undo."""
     out = Path(out)
     check_folder(out)
     texts = folder_files(result)
     try:
         out.mkdir(exist_ok=True)
+        _keep_undo(out, texts.get(UNDO))
         for name in FILE_NAMES:
             if name in texts:
                 with replacing(out / name) as stream:
@@ -93,3 +95,9 @@ def write_recommendation(result: Recommendation, out: Path | str) -> None:
                 (out / name).unlink(missing_ok=True)
     except OSError as error:
         raise FallowError(f"cannot write to {out}: {error.strerror}.") from error
+
+
+def _keep_undo(out: Path, new: str | None) -> None:
+    """The earlier change may be in force, and this is the record of what came before it."""
+    if (out / UNDO).exists() and (out / UNDO).read_text(errors="replace") != new:
+        (out / UNDO).rename(next(path for nth in count(1) if not (path := out / f"undo-{nth}.txt").exists()))

@@ -18,7 +18,7 @@ from fallow.slurm.scheduling import (
     Scheduling,
     Version,
 )
-from fallow.slurm.site import Partition, Site
+from fallow.slurm.site import WHOLE_FILE_KEYS, Partition, Site
 
 _UNSET = ("", "(null)", "n/a", "none")
 _MODELLED_FLAGS = (
@@ -63,14 +63,17 @@ def parse_version(text: str) -> Version:
 
 
 def read_settings(files: Mapping[Path, str], version: Version | None = None) -> Site:
-    """Where files disagree, the later one holds. So does `version`, if given."""
+    """Where files disagree, the later one holds, and a whole slurm.conf also in what it leaves out."""
     lines: Entry = {}
     origins: dict[str, str] = {}
     partitions: dict[str, Partition] = {}
     unmodelled: list[str] = []
     for path, text in files.items():
         default: Entry = {}
-        for where, kind, entry in conf_entries(text, path):
+        entries = list(conf_entries(text, path))
+        if any(kind == "setting" and key in entry for _, kind, entry in entries for key in WHOLE_FILE_KEYS):
+            lines = {key: value for key, value in lines.items() if key == "slurm_version"}
+        for where, kind, entry in entries:
             if kind == "partitionname" and entry[kind].upper() == "DEFAULT":
                 default |= entry
             elif kind == "partitionname":
@@ -137,10 +140,10 @@ def _parameters(items: list[str], unmodelled: list[str]) -> Iterator[tuple[str, 
         elif name == "bf_interval" and value == "-1":
             yield "backfill", False
         elif name in NUMBER_PARAMETERS and value != "-1":
-            field, unit, least = NUMBER_PARAMETERS[name]
-            # Slurm keeps its default in place of a value that is too small.
-            if (number := _whole(name, value)) >= least:
-                yield field, min(number, 10**7) * unit
+            parameter = NUMBER_PARAMETERS[name]
+            # Slurm keeps its default in place of a value that is out of range.
+            if parameter.least <= (number := _whole(name, value)) <= parameter.most:
+                yield parameter.field, number * parameter.unit
         elif name != "bf_continue":
             # A modelled cycle is never interrupted, which is what bf_continue asks for.
             unmodelled.append(f"SchedulerParameters={item}")

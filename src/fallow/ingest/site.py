@@ -42,7 +42,7 @@ def stated_site(
         if before and recorded.get(CONFIG) and not options.files:
             raise InputError(
                 "--compare needs the settings from before the change, and the source has only later ones. Give "
-                "--slurm-config with the old slurm.conf, or with undo.txt from `fallow recommend`."
+                "--slurm-config with the old slurm.conf."
             )
     named = {Path(file): read_text(file) for file in options.files}
     for path, text in named.items():

@@ -1,9 +1,11 @@
 """A cluster's hardware."""
 
 import re
+from bisect import bisect
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Literal
 
 # What use is counted in. "jobs" is the last resort, for a log that gives no sizes.
@@ -66,10 +68,10 @@ class Cluster:
     def within(self, partitions: tuple[str, ...]) -> "Cluster":
         return replace(self, nodes=tuple(node for node in self.nodes if set(node.partitions) & set(partitions)))
 
-    def scaled(self, factor: float, resource: Resource) -> "Cluster":
-        """About `factor` times as many of the nodes that have `resource`, in the same mix, and at least one apart.
+    def scaled(self, factor: float, resource: Resource, need: Mapping[str, float] | None = None) -> "Cluster":
+        """About `factor` times as many of the nodes that have `resource`, and at least one apart.
 
-        No partition loses its last node.
+        They are drawn in proportion to each node's `need`, or else in the same mix. No partition loses its last.
         """
         kinds: dict[object, list[Node]] = defaultdict(list)
         for node in self.nodes:
@@ -77,7 +79,9 @@ class Cluster:
                 kinds[node.kind].append(node)
         listed = [node for kind in kinds.values() for node in kind]
         count = max(1, round(abs(factor - 1) * len(listed))) if listed else 0
-        changed = [listed[int((nth + 0.5) * len(listed) / count)] for nth in range(count)]
+        weights = [(need or {}).get(node.name, 0) for node in listed]
+        sums = list(accumulate(weights if any(weights) else [1] * len(listed)))
+        changed = [listed[bisect(sums, (nth + 0.5) * sums[-1] / count)] for nth in range(count)]
         nodes = list(self.nodes)
         left = Counter(partition for node in listed for partition in (None, *node.partitions))
         for node in changed:

@@ -29,6 +29,7 @@ class Scope:
     opening_is_known: bool
     traits: frozenset[Trait]
     notices: tuple[Notice, ...]
+    only_partitions: tuple[str, ...] = ()
 
     @property
     def period(self) -> Span | None:

@@ -2,17 +2,22 @@
 
 from fallow.model.cluster import RESOURCE_NOUNS, Resource
 from fallow.model.notices import Notice
+from fallow.model.scope import Scope
 from fallow.model.units import DAY, counted, format_duration
 from fallow.replay.fit import Fit
-from fallow.replay.slurm.baseline import Model
+from fallow.replay.slurm.baseline import Baseline, Model
 
 SHORT_LOG_S = 14 * DAY
 _WORTH_SAYING_PCT = 0.05
 _FIGURES = {"mean_wait_s": "mean wait", "p95_wait_s": "1-in-20 wait", "median_wait_s": "median wait"}
 
 
-def caveats(fit: Fit | None, model: Model, span_s: int) -> tuple[Notice, ...]:
-    texts = []
+def caveats(fit: Fit | None, baseline: Baseline, scope: Scope, span_s: int) -> tuple[Notice, ...]:
+    model, texts = baseline.model, []
+    if not baseline.policy.is_slurm:
+        texts.append(f"Gains are against {baseline.policy.name}, so they include how Slurm already differs from that.")
+    if scope.only_partitions:
+        texts.append("Only the chosen partitions were replayed, but settings in slurm.conf apply to the others too.")
     if fit is None:
         texts.append("The log records no waits to check the replay against.")
     elif fit.grade != "good":

@@ -12,6 +12,7 @@ from fallow.replay.slurm.world import World
 from fallow.slurm.scheduling import WEIGHTS, Scheduling
 
 _MOST_POINTS = 2**29
+_COARSEST_S = 15 * MINUTE
 # The head start falls to nothing at this quantile of area.
 _LARGE = 0.99
 _FEWEST_ALIKE_FOR_A_POOL = 4
@@ -89,7 +90,13 @@ def setup_for(change: Change, earlier: World) -> Setup:
         settings = replace(settings, bf_busy_nodes=True, least_loaded=False)
     if change.short_pool_pct and change.short_pool_s:
         nodes = pool_nodes(earlier.cluster, change.short_pool_pct)
-        rule = replace(rule, short_nodes=tuple(node.name for node in nodes), short_s=change.short_pool_s)
+        rule = replace(
+            rule,
+            short_nodes=tuple(node.name for node in nodes),
+            short_s=change.short_pool_s,
+            node_cpus=min((node.cpus for node in nodes if node.cpus), default=None),
+            node_gpus=min((node.gpus for node in nodes if node.gpus), default=None),
+        )
     return Setup(settings, rule, change.user_cap)
 
 
@@ -99,7 +106,14 @@ def with_age(settings: Scheduling) -> Scheduling:
         # Weights that the basic plugin ignores would come to life.
         settings = replace(settings, multifactor=True, weight_tres=(), **dict.fromkeys(WEIGHTS.values(), 0))  # type: ignore[arg-type]
     weight = settings.weight_age or max(settings.max_age_s // MINUTE, settings.weight_fair_share, settings.weight_size)
-    return replace(settings, weight_age=weight)
+    settings = replace(settings, weight_age=weight)
+    # Priorities are whole numbers. Scaling every weight alike keeps today's order, and lets a head start count.
+    while settings.weight_age * _COARSEST_S < settings.max_age_s:
+        weights = {field: 10 * getattr(settings, field) for field in WEIGHTS.values()}
+        if max(weights.values()) > _MOST_POINTS:
+            break
+        settings = replace(settings, weight_tres=tuple((name, 10 * w) for name, w in settings.weight_tres), **weights)
+    return settings
 
 
 def pool_nodes(cluster: Cluster, pct: int) -> list[Node]:

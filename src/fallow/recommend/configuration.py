@@ -17,7 +17,6 @@ HOOK = (
     'local fallow_loaded, fallow = pcall(dofile, "/etc/slurm/fallow.lua")',
     'if fallow_loaded and type(fallow) == "table" then slurm_job_submit = fallow.after(slurm_job_submit) end',
 )
-_UNCOUNTED_CPUS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,8 @@ class Configuration:
     names_nodes: bool
 
 
-def configuration_for(setup: Setup, world: World) -> Configuration:
+def configuration_for(setup: Setup, world: World, partitions: tuple[str, ...] = ()) -> Configuration:
+    """`partitions` are those that were replayed, if not all were."""
     site, rule = world.site, setup.submit
     # What was inferred is no part of the site's file. It is written only with priorities that were tuned against it.
     priorities_stay = _priorities(setup.scheduling) == _priorities(world.scheduling) and not rule.head_start
@@ -49,7 +49,10 @@ def configuration_for(setup: Setup, world: World) -> Configuration:
         changed = list(dict.fromkeys(["PriorityType", *changed]))
     plugins = site.lines.get("jobsubmitplugins", "")
     lines = [f"{key}={new[key]}" for key in changed]
+    unset = "was not set" if site.is_complete else "Slurm's default, since the site's own value was not given"
+    undo_lines = [f"{key}={old[key]}" + ("" if key.lower() in site.lines else f"  # {unset}") for key in changed]
     if rule.acts and "lua" not in plugins.lower():
+        undo_lines.append(f"JobSubmitPlugins={plugins}" if plugins else f"# JobSubmitPlugins: none  # {unset}")
         lines.append(f"JobSubmitPlugins={','.join(filter(None, [plugins, 'lua']))}")
     commands, undo_commands = _cap_commands(setup, world)
     real_names = world.cluster.origin != "flags" and not any(
@@ -57,10 +60,10 @@ def configuration_for(setup: Setup, world: World) -> Configuration:
     )
     return Configuration(
         lines=tuple(lines),
-        undo_lines=tuple(f"{key}={old[key]}" for key in changed),
+        undo_lines=tuple(undo_lines),
         commands=commands,
         undo_commands=undo_commands,
-        module=_module(setup, world, real_names) if rule.acts else None,
+        module=_module(setup, world, partitions, real_names) if rule.acts else None,
         predicts=rule.predicts,
         soft_limits=rule.soft_margin is not None,
         names_nodes=bool(rule.short_nodes) and not real_names,
@@ -71,7 +74,7 @@ def _priorities(settings: Scheduling) -> dict[str, str]:
     return {
         "PriorityType": "priority/multifactor" if settings.multifactor else "priority/basic",
         **{key: str(getattr(settings, field)) for key, field in WEIGHTS.items()},
-        "PriorityWeightTRES": ",".join(f"{name}={weight:g}" for name, weight in settings.weight_tres) or "cpu=0",
+        "PriorityWeightTRES": ",".join(f"{name}={weight:.12g}" for name, weight in settings.weight_tres) or "cpu=0",
         "PriorityFavorSmall": "YES" if settings.favor_small else "NO",
     }
 
@@ -79,7 +82,7 @@ def _priorities(settings: Scheduling) -> dict[str, str]:
 def _values(settings: Scheduling, site: Site) -> dict[str, str]:
     """Lists keep the site's other options, since the line is replaced whole."""
     options = {item.partition("=")[0].lower(): item for item in _items(site, "schedulerparameters")}
-    for name, (field, unit, _) in NUMBER_PARAMETERS.items():
+    for name, (field, unit, *_) in NUMBER_PARAMETERS.items():
         if getattr(settings, field) != getattr(site.scheduling, field):
             options[name] = f"{name}={getattr(settings, field) // unit}"
     options |= {name: name for name in FLAG_PARAMETERS if getattr(settings, name)}
@@ -113,7 +116,7 @@ def _cap_commands(setup: Setup, world: World) -> tuple[tuple[str, ...], tuple[st
     return tuple(command(name, setup.user_cap) for name in looser), tuple(command(*item) for item in looser.items())
 
 
-def _module(setup: Setup, world: World, real_names: bool) -> str:
+def _module(setup: Setup, world: World, partitions: tuple[str, ...], real_names: bool) -> str:
     rule, cluster = setup.submit, world.cluster
     values: dict[str, tuple[object, str]] = {"predictor": (rule.predictor, "limit, last-two or learned")}
     if rule.head_start:
@@ -125,15 +128,13 @@ def _module(setup: Setup, world: World, real_names: bool) -> str:
     if rule.soft_margin:
         values["soft_margin"] = rule.soft_margin, "TimeMin is this times the expected run time"
     if rule.short_nodes:
-        pool = [node for node in cluster.nodes if node.name in rule.short_nodes]
         listed = ",".join(rule.short_nodes) if real_names else None
-        values["short_nodes"] = listed, f"{len(pool)} of the nodes, as a host list in quotes"
+        values["short_nodes"] = listed, f"{len(rule.short_nodes)} of the nodes, as a host list in quotes"
         values["short_s"] = rule.short_s, "one-node jobs with a longer limit stay off them"
-        values["node_cpus"] = (
-            max(node.cpus or _UNCOUNTED_CPUS for node in pool),
-            "a job with more is not a one-node job",
-        )
-        values["node_gpus"] = max(node.gpus for node in pool), "likewise"
+        values["node_cpus"] = rule.node_cpus, "a job with more may need several nodes"
+        values["node_gpus"] = rule.node_gpus, "likewise"
+    if partitions:
+        values["partitions"] = ",".join(partitions), "other partitions' jobs are left alone; totals are for these"
     return _with_settings(values)
 
 

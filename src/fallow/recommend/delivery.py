@@ -17,6 +17,7 @@ from fallow.replay.fit import Fit, measure_fit
 Verdict = Literal["delivered", "worse", "unclear", "too_few_jobs", "no_waiting"]
 MIN_JOBS_AFTER = 100
 _REPEATS = 10
+_STRETCHES = 4
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Delivery:
     """`recorded` and `replayed` cover the jobs that arrived from `since` on. Changes are from the replay to the record.
 
     `fit` is the replay's before `since`. If it waited too long or too briefly then, it will have after too:
-    `corrected_change_pct` allows for that. The range spans the single replays, with and without the correction.
+    `corrected_change_pct` allows for that. The range spans the single replays, uncorrected and corrected by the error
+    in each of several stretches before, since that error drifts.
     """
 
     verdict: Verdict
@@ -68,11 +70,9 @@ def measure_delivery(lab: Lab) -> Delivery:
         and min(fit.recorded.mean_wait_s, fit.replayed.mean_wait_s) >= MINUTE
     ):
         bias = fit.replayed.mean_wait_s / fit.recorded.mean_wait_s
+    scales = [1, bias, *_drift(whole.jobs.filter("counted", ~is_after))] if bias else [1]
     waits = [
-        outcome.stats.mean_wait_s / scale
-        for trial in trials
-        if (outcome := lab.outcome(trial))
-        for scale in (1, bias or 1)
+        outcome.stats.mean_wait_s / scale for trial in trials if (outcome := lab.outcome(trial)) for scale in scales
     ]
     changes = [change for wait_s in waits if (change := change_pct(wait_s, recorded.mean_wait_s)) is not None]
     spread = (min(changes), max(changes)) if changes and replayed.mean_wait_s >= MINUTE else None
@@ -81,9 +81,11 @@ def measure_delivery(lab: Lab) -> Delivery:
         verdict = "too_few_jobs"
     elif spread is None:
         verdict = "no_waiting"
-    elif bias and spread[1] <= -MIN_GAIN_PCT:
+    elif not (bias and fit and fit.grade == "good"):
+        verdict = "unclear"
+    elif spread[1] <= -MIN_GAIN_PCT:
         verdict = "delivered"
-    elif bias and spread[0] >= MIN_GAIN_PCT:
+    elif spread[0] >= MIN_GAIN_PCT:
         verdict = "worse"
     return Delivery(
         verdict=verdict,
@@ -97,3 +99,11 @@ def measure_delivery(lab: Lab) -> Delivery:
         mean_wait_change_range_pct=spread,
         fit=fit,
     )
+
+
+def _drift(before: pl.DataFrame) -> list[float]:
+    """Replayed over recorded waits, in stretches of equally many jobs. Those with hardly any waiting tell nothing."""
+    jobs = before.drop_nulls("recorded_wait_s").sort("arrival_s")
+    means = jobs.group_by(pl.int_range(pl.len()) * _STRETCHES // pl.len()).agg(pl.mean("wait_s", "recorded_wait_s"))
+    waits = means.select(pl.col("wait_s", "recorded_wait_s").clip(lower_bound=MINUTE))
+    return (waits["wait_s"] / waits["recorded_wait_s"]).to_list()

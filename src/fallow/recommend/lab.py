@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import polars as pl
 
+from fallow.model.cluster import Cluster
 from fallow.model.progress import report_progress
 from fallow.model.scope import Scope
 from fallow.recommend.changes import Change, setup_for
@@ -58,6 +59,7 @@ class Lab:
         self.deadline = float("inf")
         self.ran_out = False
         self.replays = baseline.replays
+        self._need: dict[str, float] = {}
         self._outcomes: dict[Trial, Outcome | None] = {}
 
     @cached_property
@@ -82,7 +84,12 @@ class Lab:
             pl.col("counted") & (pl.col("arrival_s") >= split), size=self.scope.size.fill_null(0)
         )
         self._outcomes[Trial()] = outcome_of(later, self.scope.capacity, whole.engine_s)
+        self._need = self.baseline.world.waiting_by_node(later)
         return whole
+
+    def resized(self, factor: float) -> Cluster:
+        """New nodes go where the baseline's jobs wait, as a buyer would put them."""
+        return self.baseline.problem.cluster.scaled(factor, self.scope.resource, self._need if factor > 1 else None)
 
     def run(self, trials: Iterable[Trial], task: str) -> None:
         fresh = [trial for trial in dict.fromkeys(trials) if trial not in self._outcomes]
@@ -135,7 +142,7 @@ class Lab:
         split = self.baseline.split
         inputs = inputs.until(split) if trial.earlier else inputs.counting_from(split)
         if trial.capacity != 1:
-            inputs = inputs.on(inputs.cluster.scaled(trial.capacity, self.scope.resource))
+            inputs = inputs.on(self.resized(trial.capacity))
         if not inputs.jobs["counted"].any():
             raise NotReplayableError("no job fits")
         if trial.load != 1 and isinstance(inputs, World):

@@ -6,6 +6,8 @@ from typing import Any
 
 import polars as pl
 
+from fallow.model.jobs import RAN
+from fallow.model.scope import Scope
 from fallow.model.units import DAY, HOUR, MINUTE
 from fallow.recommend.changes import Change, pool_nodes, with_age
 from fallow.replay.prediction import PREDICTORS
@@ -42,8 +44,8 @@ class Lever:
         return [change for change in dict.fromkeys(tidied) if change not in (current, Change())]
 
 
-def levers(earlier: World, long_wait_s: float) -> list[Lever]:
-    """`long_wait_s` is today's 99th-percentile wait."""
+def levers(earlier: World, long_wait_s: float, scope: Scope) -> list[Lever]:
+    """`long_wait_s` is today's 99th-percentile wait. `scope` is consulted only for what would be unsafe."""
     settings = earlier.scheduling
     aged = with_age(settings)
     has_users = earlier.jobs["user"].n_unique() > 1
@@ -75,7 +77,7 @@ def levers(earlier: World, long_wait_s: float) -> list[Lever]:
         Lever(
             "backfill's depth",
             (
-                *_options("bf_max_job_test", [4 * settings.bf_max_job_test]),
+                *_options("bf_max_job_test", [min(10**6, 4 * settings.bf_max_job_test)]),
                 *_options("bf_max_job_user", [10, 50] if has_users else []),
             ),
         ),
@@ -84,7 +86,7 @@ def levers(earlier: World, long_wait_s: float) -> list[Lever]:
             _options("bf_interval_s", [settings.bf_interval_s // 2] if settings.bf_interval_s >= 30 else []),
         ),
         *_node_levers(earlier),
-        _user_caps(earlier, has_users),
+        _user_caps(earlier, scope, has_users),
     ]
     return [lever for lever in found if lever.options or lever.obstacle]
 
@@ -176,18 +178,20 @@ def _node_levers(earlier: World) -> list[Lever]:
     ]
 
 
-def _user_caps(earlier: World, has_users: bool) -> Lever:
+def _user_caps(earlier: World, scope: Scope, has_users: bool) -> Lever:
     name, site = "a cap for each user", earlier.site
     tres = TRES_NAMES.get(earlier.resource)
     if not (has_users and tres):
         return Lever(name, ())
+    if scope.only_partitions:
+        return Lever(name, (), "it would also bind in the partitions that were left out")
     if not site.enforces_limits:
         return Lever(name, (), "AccountingStorageEnforce does not include limits")
     if any(tres in site.qos.get(part.qos or "", Qos()).per_user for part in site.partitions.values()):
         return Lever(name, (), "a partition's QOS already sets one")
     capacity = earlier.cluster.total(earlier.resource) or 0
     # Slurm would never start a job that is larger than the cap.
-    largest = earlier.jobs.select(pl.max("size")).item()
+    largest = scope.jobs.filter(RAN).select(scope.size.max()).item() or 0
     if caps := [cap for share in (0.25, 0.5, 0.75) if (cap := int(share * capacity)) >= largest]:
         return Lever(name, _options("user_cap", caps))
     return Lever(name, (), "single jobs take over three quarters of the cluster")

@@ -1,6 +1,6 @@
 """What a replay comes to, and whether a change does harm."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 from statistics import fmean
 from typing import Any, Literal
@@ -11,12 +11,12 @@ from fallow.analysis.waits import size_class
 from fallow.model.units import MINUTE
 from fallow.model.waits import WaitStats, wait_stats
 
-Harm = Literal["large_jobs", "longest_wait", "tail", "users"]
+Harm = Literal["size_class", "longest_wait", "tail", "users"]
 MAX_SIZE_RISE_PCT = 50
 MAX_LONGEST_RISE_PCT = 100
 MAX_TAIL_RISE_PCT = 20
 MAX_USER_RISE_PCT = 20
-_FEWEST_IN_A_CLASS = 20
+_FEWEST_IN_A_CLASS, _HANDFUL = 20, 5
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ def outcome_of(jobs: pl.DataFrame, capacity: int | None, engine_s: float) -> Out
         used_pct=100 * used / capacity / (end - begin) if capacity and end > begin else None,
         engine_s=engine_s,
         by_user=counted.drop_nulls("user").group_by(name="user").agg(**figures).sort("name"),
-        by_size=by_size.sort("class").drop("class"),
+        by_size=by_size.sort("class"),
     )
 
 
@@ -77,16 +77,31 @@ def harm(before: Outcome, after: Outcome, allowance: float = 1.0) -> Harm | None
     `allowance` scales how much each figure may rise.
     """
 
-    def too_high(old: float | None, new: float | None, most_pct: float, slack_s: float = 0) -> bool:
-        return old is not None and new is not None and new > max(old * (1 + allowance * most_pct / 100), old + slack_s)
+    def too_high(old: float | None, new: float | None, most_pct: float, floor_s: float = 0) -> bool:
+        return old is not None and new is not None and new > max(old * (1 + allowance * most_pct / 100), floor_s)
 
-    # A class that hardly waited is not starved by a wait that is short for this cluster.
-    slack_s = allowance * max(10 * MINUTE, before.stats.mean_wait_s / 2)
-    classes = zip(before.by_size["jobs"], before.by_size["mean_wait_s"], after.by_size["mean_wait_s"], strict=True)
-    if any(jobs >= _FEWEST_IN_A_CLASS and too_high(old, new, MAX_SIZE_RISE_PCT, slack_s) for jobs, old, new in classes):
-        return "large_jobs"
+    # A class is not starved while it waits no longer than 1 job in 20 does today.
+    usual_s = max(10 * MINUTE, before.stats.p95_wait_s)
+    if any(too_high(old, new, MAX_SIZE_RISE_PCT, usual_s) for old, new in _size_groups(before, after)):
+        return "size_class"
     if too_high(before.stats.max_wait_s, after.stats.max_wait_s, MAX_LONGEST_RISE_PCT):
         return "longest_wait"
     if too_high(before.stats.p99_wait_s, after.stats.p99_wait_s, MAX_TAIL_RISE_PCT):
         return "tail"
     return "users" if too_high(before.stats.mean_user_wait_s, after.stats.mean_user_wait_s, MAX_USER_RISE_PCT) else None
+
+
+def _size_groups(before: Outcome, after: Outcome) -> Iterator[tuple[float, float]]:
+    """Mean waits before and after. The largest jobs are the rarest, so classes are joined from the top until they
+    hold enough jobs to judge. Joining them to far commoner jobs would hide them, so a handful is then enough.
+    """
+    classes = before.by_size.join(after.by_size, on="class").sort("class", descending=True)
+    count = old_s = new_s = 0
+    for jobs, old, new in classes.select("jobs", "mean_wait_s", "mean_wait_s_right").iter_rows():
+        if count >= _HANDFUL and jobs >= _FEWEST_IN_A_CLASS:
+            yield old_s / count, new_s / count
+            count = old_s = new_s = 0
+        count, old_s, new_s = count + jobs, old_s + jobs * old, new_s + jobs * new
+        if count >= _FEWEST_IN_A_CLASS:
+            yield old_s / count, new_s / count
+            count = old_s = new_s = 0

@@ -65,7 +65,7 @@ def scenario_of(lab: Lab, name: str, trials: list[Trial], before: Outcome | None
     if (after := lab.mean(trials)) is None:
         return None
     trial, problem = trials[0], lab.baseline.problem
-    cluster = problem.cluster if trial.capacity == 1 else problem.cluster.scaled(trial.capacity, lab.scope.resource)
+    cluster = problem.cluster if trial.capacity == 1 else lab.resized(trial.capacity)
     unfit = before.stats.jobs - after.stats.jobs if before else 0
     compared = {}
     # Without its largest jobs a cluster waits less, which says nothing about its size.
@@ -102,7 +102,7 @@ def _compared(before: Outcome, after: Outcome) -> dict[str, object]:
         "mean_user_wait_change_pct": change_pct(old.mean_user_wait_s, new.mean_user_wait_s),
         "top_user_gain_pct": min(100, 100 * top / total) if by_user.height > 1 and total > 0 else None,
         "by_user": by_user.sort(saved, "name") if by_user.height else None,
-        "by_size": by_size,
+        "by_size": by_size.drop("class"),
     }
 
 
@@ -111,7 +111,8 @@ def _chance(lab: Lab, trials: list[Trial], before: Outcome) -> dict[str, object]
     waits = [
         (old.stats.mean_wait_s, new.stats.mean_wait_s) for old, new in pairs if old and new and old.stats.mean_wait_s
     ]
-    if len(waits) < 2:
+    # With fewer replays than the baseline, the range would not be that of the figure beside it.
+    if len(waits) < 2 or lab.outcome(Trial(seed=len(trials))):
         return {}
     changes = [100 * (new / old - 1) for old, new in waits]
     error_s = stdev(new - old for old, new in waits) / len(waits) ** 0.5

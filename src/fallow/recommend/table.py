@@ -1,7 +1,6 @@
 """The run-time table that the submit module reads. docs/formats.md describes it."""
 
 import re
-import zlib
 from dataclasses import dataclass
 
 import polars as pl
@@ -9,7 +8,7 @@ import polars as pl
 from fallow.model.jobs import RAN, STOPPED, UNFINISHED
 from fallow.replay.prediction import table_at
 
-FORMAT_VERSION = 1
+MARK, FORMAT_VERSION = "fallow-table", 1
 FILE_NAME = "fallow-table.tsv"
 
 
@@ -26,12 +25,14 @@ def make_table(jobs: pl.DataFrame, *, now: int, soft_limits: bool) -> Table:
     """A log that ended a while ago gives the table as of its end. `soft_limits` lets the module set TimeMin."""
     last = jobs.filter(RAN, ~UNFINISHED).select(pl.coalesce(pl.col("end").dt.epoch("s"), STOPPED).max()).item()
     as_of = None if last is None else min(now, last)
-    rows = [
-        "\t".join([level, *map(_encoded, key), f"{value:.4f}", f"{pull:.4f}"]) + "\n"
-        for level, key, value, pull in (() if as_of is None else table_at(jobs, as_of))
-    ]
+    rows, checksum = [], 0
+    for level, names, value, pull in () if as_of is None else table_at(jobs, as_of):
+        key = "\t".join([level, *map(_encoded, names)])
+        rows.append(f"{key}\t{value:.4f}\t{pull:.4f}\n")
+        # Simple enough for Lua 5.1, which has no operations on bits.
+        checksum = (checksum * 31 + round(value * 10_000) + 7 * round(pull * 10_000) + len(key)) % (2**31 - 1)
     body = "".join(rows)
-    header = f"fallow-table\t{FORMAT_VERSION}\t{now}\t{soft_limits:d}\t{zlib.crc32(body.encode()):08x}\n"
+    header = f"{MARK}\t{FORMAT_VERSION}\t{as_of or now}\t{soft_limits:d}\t{checksum}\n"
     return Table(f"{header}{body}end\t{len(rows)}\n", len(rows), as_of)
 
 

@@ -22,7 +22,7 @@ from fallow.recommend.search import Candidate, rank, search
 from fallow.recommend.support import Doubt, doubt_after, doubt_before
 from fallow.recommend.worth import equivalent_capacity, measure_headroom
 from fallow.replay.fit import Fit, measure_fit
-from fallow.replay.policies import POLICIES
+from fallow.replay.policies import POLICIES, SLURM, Policy
 from fallow.replay.slurm.baseline import Model
 
 Reason = Literal["gain", "no_clear_gain", "out_of_time"] | Doubt
@@ -51,11 +51,13 @@ THOROUGH = Effort(True, 10, (1.05, 1.1, 1.2), (1.02, 1.15, 1.3, 1.5, 2.0), ("eas
 class Comparison:
     """Results are for the jobs that arrived from `since` on. `best` names the first scenario if `reason` is "gain".
 
-    `textbook` has other policies on the same jobs, without the site's limits or anything inferred.
+    `first_choice` names the earlier part's best, which the later part may have vetoed. `textbook` has other policies
+    on the same jobs, without the site's limits or anything inferred.
     """
 
     reason: Reason
     best: str | None
+    first_choice: str | None
     since: datetime | None
     pooled: bool
     replays: int
@@ -96,16 +98,17 @@ def compare(
     del whole
     notices: list[Notice] = []
     scenarios: list[Scenario] = []
-    predictors = None
+    predictors = first_choice = None
     repeats = 1
     if reason is None:
         lab.deadline = min(deadline, time.monotonic() + _SEARCH_SHARE * (deadline - time.monotonic()))
         candidates = _candidates(lab, effort, notices)
         lab.deadline = deadline
+        first_choice = next((candidate.change.name for candidate in candidates if not candidate.harm), None)
         if effort.searches:
             scenarios = score_all(lab, candidates, effort.repeats)
         else:
-            spare = REPORT_REPLAYS - len(effort.capacities) - len(effort.textbook)
+            spare = REPORT_REPLAYS - len(effort.capacities) - len(_references(lab, effort))
             scenarios = score_until_one_wins(lab, candidates, effort.repeats, spare)
         repeats = effort.repeats if scenarios else 1
         reason = "gain" if scenarios and wins(scenarios[0]) else "out_of_time" if lab.ran_out else "no_clear_gain"
@@ -121,10 +124,11 @@ def compare(
     if lab.ran_out:
         text = "The time budget ran out, so some changes were not tried or some figures are missing. Raise --budget."
         notices.append(Notice("warning", text))
-    said = caveats(fit, baseline.model, last - first)
+    said = caveats(fit, baseline, lab.scope, last - first)
     return Comparison(
         reason=reason,
         best=scenarios[0].name if reason == "gain" else None,
+        first_choice=first_choice,
         since=None if since is None else datetime.fromtimestamp(since, UTC),
         pooled=baseline.problem.pooled,
         replays=lab.replays,
@@ -152,7 +156,7 @@ def _candidates(lab: Lab, effort: Effort, notices: list[Notice]) -> list[Candida
     quick = rank(lab, shortlist(lab.earlier, long_wait_s), repeats, "Trying the usual changes")
     if not effort.searches:
         return quick
-    found = levers(lab.earlier, long_wait_s)
+    found = levers(lab.earlier, long_wait_s, lab.scope)
     notices += [
         Notice("note", f"Not tried: {lever.name}, because {lever.obstacle}.") for lever in found if lever.obstacle
     ]
@@ -165,9 +169,13 @@ def _with_worth(lab: Lab, effort: Effort, before: Outcome, scenarios: list[Scena
     today, repeats = cluster.total(resource) or 0, _few_repeats(lab) if effort.searches else 1
     factors: dict[int, float] = {}
     for factor in (*effort.capacities, *effort.more_capacities):
-        factors.setdefault(cluster.scaled(factor, resource).total(resource) or today, factor)
+        factors.setdefault(lab.resized(factor).total(resource) or today, factor)
     factors.pop(today, None)
-    trials = {size: Trial(capacity=factor).repeated(repeats) for size, factor in factors.items()}
+    shown = effort.repeats if effort.searches else 1
+    trials = {
+        size: Trial(capacity=factor).repeated(shown if factor in effort.capacities else repeats)
+        for size, factor in factors.items()
+    }
     lab.run((trial for repeated in trials.values() for trial in repeated), "Trying other capacities")
     sized = {
         size: scenario
@@ -195,10 +203,16 @@ def _predictors(lab: Lab, before: Outcome, scenarios: list[Scenario]) -> pl.Data
     return compare_predictors(lab, user, before, scenarios[0].replays) if user else None
 
 
-def _textbook(lab: Lab, effort: Effort) -> list[Scenario]:
-    placement = lab.baseline.policy.placement
-    policies = [replace(POLICIES[name], placement=placement) for name in effort.textbook]
+def _references(lab: Lab, effort: Effort) -> list[Policy]:
+    """Beside a textbook baseline, Slurm as it is shows how much of a gain needs no change at all."""
+    baseline = lab.baseline.policy
+    policies = [replace(POLICIES[name], placement=baseline.placement) for name in effort.textbook]
     if lab.baseline.problem.jobs.height > _LONG_LOG_JOBS:
         policies = [replace(p, backfill_depth=_LONG_LOG_DEPTH) if p.backfill == "conservative" else p for p in policies]
+    return policies if baseline.is_slurm else [*policies, POLICIES[SLURM]]
+
+
+def _textbook(lab: Lab, effort: Effort) -> list[Scenario]:
+    policies = _references(lab, effort)
     lab.run(map(Trial, policies), "Replaying textbook policies")
     return [scenario for policy in policies if (scenario := scenario_of(lab, policy.name, [Trial(policy)]))]

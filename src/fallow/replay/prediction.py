@@ -40,6 +40,7 @@ def features(jobs: pl.DataFrame) -> pl.DataFrame:
     gpus, cpus = pl.col("gpus").fill_null(0), requested("cpus", "cpu")
     limit = pl.col("time_limit_s").fill_null(UNLIMITED_S)
     timed_out = (pl.col("run_s") >= limit) | ((pl.col("state") == "TIMEOUT") & (limit < UNLIMITED_S))
+    interrupted = pl.col("state").is_in(["PREEMPTED", "REQUEUED", "NODE_FAIL"]).fill_null(False)
     return jobs.select(
         user=pl.col("user").fill_null(""),
         # Jobs of one series differ by a number in their names.
@@ -47,8 +48,11 @@ def features(jobs: pl.DataFrame) -> pl.DataFrame:
         minutes=(limit / MINUTE).ceil().cast(pl.Int64).cast(pl.String),
         request=pl.when(gpus > 0).then(pl.format("{} gpus", gpus)).otherwise(pl.format("{} cpus", cpus)),
         limit=limit,
-        submitted=SUBMITTED,
-        ended=pl.when(RAN & ~UNFINISHED).then(pl.coalesce(pl.col("end").dt.epoch("s"), STOPPED)),
+        # The module sees a job once, however often it is requeued.
+        submitted=pl.when(interrupted.any().over("job_id", "user") & pl.col("job_id").is_not_null())
+        .then(SUBMITTED.min().over("job_id", "user"))
+        .otherwise(SUBMITTED),
+        ended=pl.when(RAN & ~UNFINISHED & ~interrupted).then(pl.coalesce(pl.col("end").dt.epoch("s"), STOPPED)),
         needed=pl.when(timed_out).then(_TIMED_OUT_FACTOR * limit).otherwise("run_s").clip(lower_bound=1),
     )
 

@@ -8,7 +8,7 @@ from fallow.recommend.changes import Change, span
 from fallow.recommend.delivery import MIN_JOBS_AFTER, Delivery
 from fallow.recommend.scenarios import MIN_GAIN_PCT, MIN_REPLAYS, Scenario
 from fallow.recommend.verdict import Comparison
-from fallow.report.figures import UNKNOWN, Answer, change, duration, number, percent
+from fallow.report.figures import UNKNOWN, Answer, change, duration, percent
 
 POLICY_LABELS = {
     "slurm": "Slurm as it is today",
@@ -23,11 +23,12 @@ _EXPECTED = {
     "learned": "predicted run time",
 }
 HARMS = {
-    "large_jobs": "starves jobs of one size",
+    "size_class": "starves jobs of one size",
     "longest_wait": "the longest wait grows too much",
     "tail": "the 1-in-100 wait grows too much",
     "users": "the typical user waits longer",
 }
+VETOED = "It was not the earlier half's first choice: that failed in the later half, so this gain is less certain."
 _NO_GAIN = {
     "contradicted": "The log and the cluster as described do not agree, so the replays support no conclusion.",
     "too_few_jobs": f"The log is too short to support a conclusion: fewer than {support.MIN_JOBS} jobs ran.",
@@ -79,7 +80,7 @@ def label(scenario: Scenario, comparison: Comparison, resource: Resource) -> str
         direction = "more" if scenario.capacity > now else "fewer"
         return f"{abs(scenario.capacity / now - 1):.0%} {direction} {RESOURCE_NOUNS[resource]}s ({scenario.capacity:,})"
     if scenario.name.startswith("slurm") and not comparison.model.configured:
-        return "Slurm with its default settings" + (", calibrated" if comparison.model.inferred else "")
+        return "Slurm, with defaults for what was not given" + (", calibrated" if comparison.model.inferred else "")
     return POLICY_LABELS.get(scenario.name, scenario.name)
 
 
@@ -116,6 +117,7 @@ def best_change(comparison: Comparison | None, resource: Resource) -> Answer:
             return Answer(question, "No clear gain", _NO_GAIN[comparison.reason], baseline.basis, caveat(comparison))
         return Answer(question, "No advice", _NO_GAIN[comparison.reason], None)
     text = f"{label(best, comparison, resource)}. {gain(best, baseline)} {who_gains(best)}"
+    text = f"{text.strip()} {VETOED}" if comparison.first_choice != best.name else text
     figure = f"{percent(-(best.mean_wait_change_pct or 0))} less waiting"
     return Answer(question, figure, text.strip(), baseline.basis, caveat(comparison))
 
@@ -168,8 +170,8 @@ def sizes(row: dict[str, float], resource: Resource) -> str:
 def worth(best: Scenario, baseline: Scenario, resource: Resource) -> str:
     noun, texts = RESOURCE_NOUNS[resource], []
     if same := best.equivalent:
-        extra = f"{'over' if same.at_least else 'about'} {number(max(1, round(same.extra)))} more {noun}s"
-        texts.append(f"Under today's settings, the same mean wait would take {extra} ({change(same.extra_pct)}).")
+        extra = f"{'over' if same.at_least else 'about'} {counted(max(1, same.extra), f'more {noun}')}"
+        texts.append(f"With no change, that mean wait would take {extra} ({change(same.extra_pct)}) where jobs wait.")
     texts.append(f"A new order adds no {noun}-hours: it changes who waits.")
     if (room := best.headroom) and room.load_pct >= 0.5:
         use = f", at {percent(room.used_pct)} use where today has {percent(baseline.used_pct)}" if room.used_pct else ""
@@ -199,7 +201,7 @@ def delivered(delivery: Delivery) -> Answer:
     else:
         text += f" With chance and the replay's error before the change, the difference is {interval(delivery)}."
         if delivery.fit.grade != "good":
-            warning = f"Before the change, the replay's fit is {delivery.fit.grade}: {fit_figures(delivery.fit)}."
+            warning = f"A verdict needs a good fit before the change. The replay gives {fit_figures(delivery.fit)}."
     # The smaller of the two estimates, so that the replay's error never adds to the claim.
     least = min((delivery.mean_wait_change_pct or 0, delivery.corrected_change_pct or 0), key=abs)
     figures = {"delivered": f"Yes: {percent(-least)} less waiting", "worse": f"No: {percent(least)} more waiting"}

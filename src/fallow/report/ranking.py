@@ -89,5 +89,5 @@ def _predictors(predictors: pl.DataFrame) -> str:
         for row in predictors.iter_rows(named=True)
     ]
     table = pl.DataFrame(rows)
-    heading = "The first change that uses run times, under each way of knowing them"
-    return f"{heading}\n\n{''.join(frame_table(table, right=tuple(table.columns[1:])))}"
+    heading = "The first change that uses run times, under each way of knowing them. Small differences are chance."
+    return f"{wrapped(heading)}\n\n{''.join(frame_table(table, right=tuple(table.columns[1:])))}"

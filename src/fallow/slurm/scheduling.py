@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fallow.model.units import DAY, MINUTE
 
@@ -54,21 +55,29 @@ class Scheduling:
         return self.multifactor and any([self.weight_tres, *(getattr(self, field) for field in WEIGHTS.values())])
 
 
-# For each option of SchedulerParameters: its field, what one of its units is worth there, and its least value.
-NUMBER_PARAMETERS: Mapping[str, tuple[str, int, int]] = {
-    "bf_interval": ("bf_interval_s", 1, 1),
-    "bf_window": ("bf_window_s", MINUTE, 1),
-    "bf_window_linear": ("bf_window_linear_s", 1, 0),
-    "bf_resolution": ("bf_resolution_s", 1, 1),
-    "bf_max_job_test": ("bf_max_job_test", 1, 1),
-    "bf_max_job_user": ("bf_max_job_user", 1, 0),
-    "bf_max_job_part": ("bf_max_job_part", 1, 0),
-    "bf_max_job_start": ("bf_max_job_start", 1, 0),
-    "bf_job_part_count_reserve": ("bf_job_part_count_reserve", 1, 0),
-    "bf_min_age_reserve": ("bf_min_age_reserve_s", 1, 0),
-    "default_queue_depth": ("default_queue_depth", 1, 1),
-    "partition_job_depth": ("partition_job_depth", 1, 0),
-    "sched_interval": ("sched_interval_s", 1, 1),
+class Parameter(NamedTuple):
+    """An option of SchedulerParameters: its field, what one of its units is worth there, and its valid range."""
+
+    field: str
+    unit: int = 1
+    least: int = 0
+    most: int = 2**31 - 1
+
+
+NUMBER_PARAMETERS: Mapping[str, Parameter] = {
+    "bf_interval": Parameter("bf_interval_s", least=1, most=10_800),
+    "bf_window": Parameter("bf_window_s", MINUTE, least=1, most=43_200),
+    "bf_window_linear": Parameter("bf_window_linear_s"),
+    "bf_resolution": Parameter("bf_resolution_s", least=1, most=3600),
+    "bf_max_job_test": Parameter("bf_max_job_test", least=1, most=1_000_000),
+    "bf_max_job_user": Parameter("bf_max_job_user"),
+    "bf_max_job_part": Parameter("bf_max_job_part"),
+    "bf_max_job_start": Parameter("bf_max_job_start", most=10_000),
+    "bf_job_part_count_reserve": Parameter("bf_job_part_count_reserve", most=100_000),
+    "bf_min_age_reserve": Parameter("bf_min_age_reserve_s", most=30 * DAY),
+    "default_queue_depth": Parameter("default_queue_depth", least=1),
+    "partition_job_depth": Parameter("partition_job_depth"),
+    "sched_interval": Parameter("sched_interval_s", least=1),
 }
 FLAG_PARAMETERS = ("bf_busy_nodes", "time_min_as_soft_limit")
 WEIGHTS: Mapping[str, str] = {

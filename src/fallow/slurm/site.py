@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fallow.slurm.scheduling import MODERN_BACKFILL_SINCE, SOFT_ENDS_SINCE, SOFT_LIMITS_SINCE, Scheduling, Version
 
 JOBS = "jobs"
+WHOLE_FILE_KEYS = ("clustername", "slurmctldhost", "controlmachine")
 # The most that may run at once, by the name of a resource in Slurm, or JOBS.
 Caps = Mapping[str, int]
 
@@ -68,9 +69,14 @@ class Site:
     unmodelled: tuple[str, ...] = ()
 
     @property
+    def is_complete(self) -> bool:
+        """Whether the whole configuration was given, so that a key that it lacks is at its default."""
+        return not self.lines.keys().isdisjoint(WHOLE_FILE_KEYS)
+
+    @property
     def enforces_limits(self) -> bool:
-        """Limits that come without the configuration are taken to be in force."""
-        enforced = self.lines.get("accountingstorageenforce", "" if self.lines else "limits").lower().split(",")
+        """Limits that come without the whole configuration are taken to be in force."""
+        enforced = self.lines.get("accountingstorageenforce", "" if self.is_complete else "limits").lower().split(",")
         return not {"limits", "safe", "all"}.isdisjoint(enforced)
 
     @property

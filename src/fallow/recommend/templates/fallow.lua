@@ -8,7 +8,7 @@ local settings = {
 
 local UNLIMITED_MINUTES = 365 * 24 * 60
 local CHECK_EVERY_S, STALE_AFTER_S = 60, 7 * 24 * 3600
-local known, checked_at, soft_limits_configured
+local known, checked_at, soft_limits_are_safe
 
 local function say(text)
   slurm.log_info("%s", "fallow: " .. text)
@@ -20,42 +20,51 @@ end
 
 -- The table is read as text and never run. Its first line ends in a checksum, and its last line counts the rows.
 local function read_table(file, header)
-  local written, soft = header:match("^fallow%-table\t1\t(%d+)\t([01])\t%x+$")
-  if not written then return nil end
-  local rows, count = {}, 0
+  local as_of, soft, checksum = header:match("^fallow%-table\t1\t(%d+)\t([01])\t(%d+)$")
+  if not as_of then return nil end
+  local rows, count, sum = {}, 0, 0
   for line in file:lines() do
-    if line == "end\t" .. count then
-      return {header = header, written = tonumber(written), soft = soft == "1", rows = rows}
+    if line == "end\t" .. count and sum == tonumber(checksum) then
+      return {header = header, as_of = tonumber(as_of), soft = soft == "1", rows = rows}
     end
     local key, value, pull = line:match("^(%d\t.*)\t(%-?%d+%.%d+)\t([01]%.%d+)$")
     if not key then return nil end
-    rows[key], count = {tonumber(value), tonumber(pull)}, count + 1
+    value, pull = tonumber(value), tonumber(pull)
+    rows[key], count = {value, pull}, count + 1
+    sum = (sum * 31 + math.floor(value * 10000 + 0.5) + 7 * math.floor(pull * 10000 + 0.5) + #key) % 2147483647
   end
 end
 
--- Without this option, Slurm would cut a job's real limit to its TimeMin. The last such line holds.
-local function configures_soft_limits()
-  local file, found = io.open(settings.folder .. "/slurm.conf"), false
-  if not file then return false end
-  for line in file:lines() do
-    local options = line:lower():gsub("#.*", ""):match("^%s*schedulerparameters%s*=(.*)")
-    if options then found = options:find("time_min_as_soft_limit", 1, true) ~= nil end
-  end
+-- The last SchedulerParameters in a file or those that it includes, or else `options`.
+local function scheduler_parameters(path, options, depth)
+  local file = depth < 10 and io.open(path:sub(1, 1) == "/" and path or settings.folder .. "/" .. path)
+  if not file then return options end
+  local text = (file:read("*a") or ""):gsub("#[^\n]*", ""):gsub("\\%s*\n", "")
   file:close()
-  return found
+  for line in text:gmatch("[^\r\n]+") do
+    local included = line:match('^%s*[Ii][Nn][Cc][Ll][Uu][Dd][Ee]%s+"?([^%s"]+)')
+    if included then options = scheduler_parameters(included, options, depth + 1) end
+    options = line:lower():match("schedulerparameters%s*=(.*)") or options
+  end
+  return options
 end
 
 local function refresh()
   local now = os.time()
   if checked_at and math.abs(now - checked_at) < CHECK_EVERY_S then return end
   checked_at = now
-  soft_limits_configured = settings.soft_margin and configures_soft_limits()
   local file = io.open(settings.folder .. "/fallow-table.tsv", "rb")
   local header = file and file:read("*l")
   if not (known and known.header == header) then known = header and read_table(file, header) end
   if file then file:close() end
-  if known and settings.predictor ~= "limit" and now - known.written > STALE_AFTER_S then known = nil end
+  if known and settings.predictor ~= "limit" and now - known.as_of > STALE_AFTER_S then known = nil end
   if not known then say("fallow-table.tsv is missing, damaged or over a week old, so jobs are left as they are") end
+  -- Without this option, Slurm would cut a job's real limit to its TimeMin.
+  soft_limits_are_safe = known and settings.soft_margin and known.soft
+    and scheduler_parameters("slurm.conf", "", 0):find("time_min_as_soft_limit", 1, true)
+  if known and settings.soft_margin and not soft_limits_are_safe then
+    say("no soft limits until slurm.conf has time_min_as_soft_limit, and `fallow predict` has seen Slurm run with it")
+  end
 end
 
 local function gpus_in(tres)
@@ -79,13 +88,29 @@ local function request(job)
   return nodes, math.max(cpus, gpus * (per_gpu or 0)), gpus
 end
 
+local function lists(names, name)
+  return ("," .. names .. ","):find("," .. name .. ",", 1, true) ~= nil
+end
+
+local function asks_for(job, name, partition)
+  return job.partition and lists(job.partition, name) or (not job.partition and partition.flag_default == 1)
+end
+
+local function is_covered(job, partitions)
+  for name, partition in pairs(partitions or {}) do
+    if settings.partitions and asks_for(job, name, partition) and not lists(settings.partitions, name) then
+      return false
+    end
+  end
+  return true
+end
+
 -- The job's limit in minutes, and whether it is the user's own and within its partitions' maximum.
 local function limit_of(job, partitions)
   local minutes = given(job.time_limit, slurm.NO_VAL)
   local is_own = minutes ~= nil
   for name, partition in pairs(partitions or {}) do
-    local named = job.partition and ("," .. job.partition .. ","):find("," .. name .. ",", 1, true)
-    if named or (not job.partition and partition.flag_default == 1) then
+    if asks_for(job, name, partition) then
       minutes = minutes or given(partition.default_time, slurm.NO_VAL) or partition.max_time
       is_own = is_own and minutes <= partition.max_time
     end
@@ -127,14 +152,14 @@ local function changes_for(job, partitions)
     local points = math.floor(settings.head_start * (1 - math.sqrt(math.min(1, share * expected / settings.large_s))))
     if points > 0 then changes.nice = slurm.NICE_OFFSET - points end
   end
-  if soft_limits_configured and known.soft and is_own_limit and not given(job.time_min, slurm.NO_VAL) then
+  if soft_limits_are_safe and is_own_limit and not given(job.time_min, slurm.NO_VAL) then
     local soft = math.ceil(settings.soft_margin * expected / 60)
     if soft < minutes and not job.reservation then changes.time_min = soft end
   end
   if settings.short_nodes and minutes * 60 > settings.short_s and nodes == 1 then
     -- A job that is tied to certain nodes, or spreads over several, might no longer fit.
     local is_free = not (job.exc_nodes or job.req_nodes or job.features or job.reservation)
-    if is_free and cpus <= settings.node_cpus and gpus <= settings.node_gpus then
+    if is_free and cpus <= (settings.node_cpus or cpus) and gpus <= (settings.node_gpus or gpus) then
       changes.exc_nodes = settings.short_nodes
     end
   end
@@ -143,7 +168,7 @@ end
 
 local function submit(job, partitions)
   refresh()
-  if not known then return end
+  if not known or not is_covered(job, partitions) then return end
   local changes, expected = changes_for(job, partitions)
   if settings.mode == "apply" then
     for field, value in pairs(changes) do job[field] = value end

@@ -47,8 +47,12 @@ class Baseline:
     def notices(self) -> list[Notice]:
         model, notes = self.model, []
         if not model.configured:
-            text = "Slurm's configuration was not given, so the model assumes its defaults."
+            text = "The site's whole slurm.conf was not given, so the model assumes Slurm's defaults for the rest."
             notes.append(Notice("note", f"{text} Give --slurm-config FILE, or study a file from `fallow collect`."))
+        site = self.world.site
+        if site.scheduling.has_weights and not (site.version or "prioritytype" in site.lines):
+            text = "The priority weights are taken to be in force, but without PriorityType that needs Slurm 23.11."
+            notes.append(Notice("warning", f"{text} Give --slurm-version."))
         if model.unmodelled:
             text = f"The model lacks {counted(len(model.unmodelled), 'setting')} that this site has."
             notes.append(Notice("note", text, model.unmodelled))
@@ -76,7 +80,7 @@ def establish(
         world, inferred, replays = calibrate(world, scope, split, daily=changed is None)
     version = ".".join(f"{part:02}" if nth == 1 else str(part) for nth, part in enumerate(site.version or ()))
     model = Model(
-        version or None, bool(site.lines), site.unmodelled, _reserved(scope, site), _preempted(scope, site), inferred
+        version or None, site.is_complete, site.unmodelled, _reserved(scope, site), _preempted(scope, site), inferred
     )
     return Baseline(policy, problem, world, model, split, replays)
 
@@ -98,7 +102,7 @@ def _reserved(scope: Scope, site: Site) -> float | None:
             max(0, min(end, reservation.end) - max(begin, reservation.start)) for begin, end in scope.covers
         )
     if not (held_s or has(scope.jobs, "reservation")):
-        return 0.0 if scope.knows_outages and site.lines else None
+        return 0.0 if scope.knows_outages and site.is_complete else None
     used_s = _held(scope, pl.col("reservation").is_not_null()) / scope.capacity
     return min(100, 100 * max(held_s, used_s) / sum(end - begin for begin, end in scope.covers))
 

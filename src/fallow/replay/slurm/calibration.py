@@ -59,7 +59,10 @@ def calibrate(world: World, scope: Scope, split: int, *, daily: bool) -> tuple[W
         if _error(jobs) < bar * _error(replayed):
             world, replayed = best, jobs
 
-    if not site.lines and earlier["user"].n_unique() > 1:
+    if (
+        not (site.is_complete or any(key.startswith("priority") for key in site.lines))
+        and earlier["user"].n_unique() > 1
+    ):
         consider([_with_fair_share(world, worth) for worth in _FAIR_SHARE_WORTH], _FAIR_SHARE_BAR)
     if not (site.qos or site.associations) and (caps := user_ceilings(world, (scope.period[0], split))):
         consider([replace(world, user_caps=caps)], _CAPS_BAR)

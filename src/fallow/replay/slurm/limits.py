@@ -43,12 +43,12 @@ def user_caps(jobs: pl.DataFrame, caps: Mapping[str, int] | int) -> pl.DataFrame
     in_qos = isinstance(caps, int)
     cap = pl.lit(caps) if isinstance(caps, int) else pl.col("user").replace_strict(caps, default=None)
     kinds = jobs.select("kind", "user", "qos", "size").unique("kind").filter(pl.col("size") > 0)
-    # Shards are parts of a GPU, so sizes count in hundredths.
+    # Shards are parts of a GPU, so sizes count in hundredths. A cap on GPUs in Slurm does not count them.
     return kinds.select(
         "kind",
         counter=pl.format("in {} {}", pl.col("qos").fill_null(""), "user") if in_qos else "of " + pl.col("user"),
         cap=cap.cast(pl.Int64) * 100,
-        amount=(pl.col("size") * 100).round().cast(pl.Int64),
+        amount=((pl.col("size").floor() if in_qos else pl.col("size")) * 100).round().cast(pl.Int64),
         tested=pl.lit(in_qos),
     ).drop_nulls()
 

@@ -122,7 +122,7 @@ def _with_short_pool(world: World, rule: SubmitRule) -> tuple[Demands, Int64s]:
     if not rule.short_nodes:
         return demands, shape
     outside = ~np.isin([node.name for node in world.cluster.nodes], rule.short_nodes)
-    long = world.jobs.select((pl.col("limit_s") > rule.short_s) & ~pl.col("resumes")).to_series().to_numpy()
+    long = world.jobs.select(rule.avoids_short_nodes() & ~pl.col("resumes")).to_series().to_numpy()
     doubled = replace(
         demands,
         demand=np.tile(demands.demand, (2, 1)),

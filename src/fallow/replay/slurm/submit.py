@@ -13,7 +13,7 @@ class SubmitRule:
 
     The smallest jobs get a nice value of -`head_start`, which shrinks with the area's square root, to 0 at `large_s`.
     A job's soft limit is `soft_margin` times its expected run time. One-node jobs whose limit passes `short_s` stay
-    off `short_nodes`.
+    off `short_nodes`, unless they ask for more than `node_cpus` or `node_gpus`, and so might have needed two nodes.
     """
 
     predictor: str = "limit"
@@ -22,6 +22,8 @@ class SubmitRule:
     soft_margin: float | None = None
     short_nodes: tuple[str, ...] = ()
     short_s: int = 0
+    node_cpus: int | None = None
+    node_gpus: int | None = None
 
     @property
     def acts(self) -> bool:
@@ -46,3 +48,8 @@ class SubmitRule:
             return pl.col("limit_s")
         minutes = (self.soft_margin * self.expected_s() / MINUTE).ceil().cast(pl.Int64)
         return pl.min_horizontal(minutes * MINUTE, "limit_s")
+
+    def avoids_short_nodes(self) -> pl.Expr:
+        most = {"cpus": self.node_cpus, "gpus": self.node_gpus}
+        small = (pl.col(name).fill_null(0) <= amount for name, amount in most.items() if amount)
+        return pl.all_horizontal(pl.col("limit_s") > self.short_s, *small)

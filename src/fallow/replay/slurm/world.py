@@ -77,6 +77,16 @@ class World:
         )
         return replace(self, jobs=jobs, outages=self.outages.with_columns(sooner("start", "end")))
 
+    def waiting_by_node(self, replayed: pl.DataFrame) -> dict[str, float]:
+        """The counted jobs' waits in a replay, each spread over the nodes that the job could have used."""
+        if self.pooled:
+            return {}
+        waits = replayed.filter("counted").select("job", "wait_s").join(self.jobs.select("job", "shape"), on="job")
+        allowed = self.demands.allowed
+        by_group = np.bincount(self.demands.group[waits["shape"].to_numpy()], waits["wait_s"].to_numpy(), len(allowed))
+        by_node = (by_group / allowed.sum(axis=1).clip(1)) @ allowed
+        return {node.name: float(wait_s) for node, wait_s in zip(self.cluster.nodes, by_node, strict=True)}
+
     def on(self, cluster: Cluster) -> "World":
         """On more or less of the same hardware. Jobs that no longer fit are left out."""
         jobs, demands = _placed(self.jobs, cluster, self.pooled)

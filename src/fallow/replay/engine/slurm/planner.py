@@ -173,8 +173,10 @@ class Planner:
                 following = self.occupancy.running.key[self.occupancy.running.jobs[at + 1]]
                 if following > base + batch and last >= needed:
                     break
+                if self.batch_step and following > base + batch:
+                    batch += (following - base - batch + self.batch_step - 1) // self.batch_step * self.batch_step
                 while following > base + batch:
-                    batch += self.batch_step if self.batch_step else batch
+                    batch *= 2
         return last
 
     def _is_on_unbooked(self, job: int) -> bool:
