@@ -25,7 +25,7 @@ test: setup
 test-full: setup
 	FALLOW_TEST_FULL=1 $(BIN)/pytest
 	FALLOW_CHECK_BOUNDS=1 $(BIN)/python setup.py --quiet build --build-base build/checked --build-lib build/checked/lib
-	FALLOW_TEST_FULL=1 PYTHONPATH=build/checked/lib $(BIN)/pytest tests/replay
+	FALLOW_TEST_FULL=1 PYTHONPATH=build/checked/lib $(BIN)/pytest tests/replay tests/test_slurm_model.py
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,10 +1,12 @@
 """The Slurm model as a user meets it: small cases worked out by hand, and calibration on logs with a known truth."""
 
 import csv
+import random
 
+import polars as pl
 import pytest
-from busy_log import CLUSTER, model_starts, scheduled, submissions
-from support import FULL, HOUR, T0, public, refusal, run_json, sacct_row, write_sacct
+from busy_log import CLUSTER, OPTIONS, model_starts, scheduled, submissions
+from support import FULL, HOUR, T0, public, refusal, run_json, sacct_row, seeds, write_sacct
 
 import fallow
 
@@ -241,3 +243,47 @@ FITTED = {"KTH-SP2-1996.swf.gz": None, "aaicwl-2018Q4.csv.gz": fallow.ClusterOpt
 def test_public_logs_fit_within_a_quarter_in_their_later_half(name, cluster):
     fit = fallow.simulate_policy(public(f"logs/{name}"), policy="slurm", cluster=cluster).fit
     assert fit.since and fit.replayed.mean_wait_s == pytest.approx(fit.recorded.mean_wait_s, rel=0.25)
+
+
+@pytest.mark.parametrize("seed", seeds(3, 60))
+def test_any_site_runs_every_job_within_its_hardware_and_caps(seed, tmp_path):
+    """With jobs that never ran, down time, caps and every kind of priority at once."""
+    chance = random.Random(seed)
+    pick, rows = chance.choice, submissions(seed, 250, load=1.2)
+    for row in rows:
+        row |= {
+            "QOS": pick(["normal", "high"]),
+            "Account": pick(["a1", "a2"]),
+            "Partition": pick(["gpu", "gpu", "top"]),
+        }
+        if chance.random() < 0.1:
+            row |= {
+                "State": "CANCELLED",
+                "Start": "None",
+                "End": row["Submit"] + chance.randrange(9000),
+                "ElapsedRaw": 0,
+            }
+    options = [
+        f"bf_window={pick([5, 600, 2880])}",
+        f"bf_resolution={pick([1, 60, 900])}",
+        f"partition_job_depth={pick([0, 2])}",
+    ]
+    options += [f"bf_max_job_{what}={pick([0, 1, 7])}" for what in ("test", "user", "part", "start")]
+    (tmp_path / "conf").write_text(
+        "NodeName=n[1-6] CPUs=8 Gres=gpu:4\nPartitionName=gpu Nodes=ALL\n"
+        "PartitionName=top Nodes=n[1-3] PriorityTier=2\n"
+        + "".join(f"PriorityWeight{factor}={pick([0, 1000])}\n" for factor in ("Age", "Fairshare", "JobSize", "QOS"))
+        + f"PriorityDecayHalfLife={pick([0, 60])}\nSchedulerParameters={','.join(options)}\n"
+    )
+    (tmp_path / "qos").write_text("Name|Priority|MaxTRESPU\nnormal|0|gres/gpu=8\nhigh|9|gres/gpu=8\n")
+    (tmp_path / "events").write_text(f"NodeName|TimeStart|TimeEnd|State\nn{pick([1, 6])}|{T0 + HOUR}|Unknown|DOWN\n")
+    sources = [write_sacct(tmp_path / "log", rows), tmp_path / "events"]
+    cluster = pick([fallow.ClusterOptions(tmp_path / "conf"), OPTIONS])
+    slurm = fallow.SlurmOptions([tmp_path / "conf", tmp_path / "qos"], pick(["22.05", "25.11"]), calibrate=False)
+    policy = fallow.Policy.named("slurm", placement=pick([None, None, "pool"]))
+    schedule = fallow.simulate_policy(sources, policy=policy, cluster=cluster, slurm=slurm).schedule
+    jobs = schedule.join(fallow.read_jobs(sources[0]).select("job_id", "user", "qos", "gpus"), on="job_id")
+    assert jobs.height >= 0.8 * sum(row["Start"] != "None" for row in rows) and (jobs["start"] >= jobs["submit"]).all()
+    for moment in jobs["start"]:
+        running = jobs.filter(pl.col("start") <= moment, pl.col("end") > moment)
+        assert running["gpus"].sum() <= 24 and running.group_by("user", "qos").agg(pl.sum("gpus"))["gpus"].max() <= 8
