@@ -57,7 +57,7 @@ class Change:
             self.age_factor and f"age weight {self.age_factor}x",
             self.fair_share_s and f"fair share worth {span(self.fair_share_s)}",
             self.small_first_s and f"size weight worth {span(self.small_first_s)}",
-            self.bf_job_part_count_reserve and counted(self.bf_job_part_count_reserve, "reservation"),
+            self.bf_job_part_count_reserve and f"reserve for {counted(self.bf_job_part_count_reserve, 'job')}",
             *(
                 f"{name.removesuffix('_s')} {span(value) if name.endswith('_s') else value}"
                 for name, value in self.backfill.items()
