@@ -78,7 +78,7 @@ def bench_model(folder):
 
 
 def bench_advice(folder):
-    jobs = workload(1, 300, load=1.15)
+    jobs = workload(2, 600, load=0.95, mean_run_s=200, careless=True)
     with fast_slurm() as slurm:
         before = run_workload(slurm, jobs, folder / "before.zip")
     result = fallow.recommend_changes(before, refresh_s=REFRESH_S)

@@ -54,10 +54,14 @@ class Job:
     options: tuple[str, ...]
 
 
-def workload(seed, count=100, *, load=2.0, mean_run_s=300, urgent=False):
-    """Jobs of 1 to 8 GPUs, offering `load` times what the cluster can do. Jobs of one name run about equally long."""
+def workload(seed, count=100, *, load=2.0, mean_run_s=300, urgent=False, careless=False):
+    """Jobs of 1 to 8 GPUs, offering `load` times what the cluster can do. Jobs of one name run about equally long.
+
+    If users are `careless`, as real ones are, run times differ far more and all jobs ask for the same limit.
+    """
     chance = random.Random(seed)
-    lengths = {f"task{nth}": scale * mean_run_s for nth, scale in enumerate((0.2, 0.4, 0.8, 1.4, 2.2))}
+    scales = (0.1, 0.15, 0.25, 1, 3.5) if careless else (0.2, 0.4, 0.8, 1.4, 2.2)
+    lengths = {f"task{nth}": scale * mean_run_s for nth, scale in enumerate(scales)}
     drawn = []
     for _ in range(count):
         name = chance.choice(list(lengths))
@@ -69,7 +73,7 @@ def workload(seed, count=100, *, load=2.0, mean_run_s=300, urgent=False):
             *("-p", "urgent" if chance.random() < 0.15 and urgent and gpus < 4 else "a100"),
             *("--qos", "high" if chance.random() < 0.2 else "normal"),
             *(f"-N{nodes}", f"-c{gpus // nodes * chance.choice((4, 6, 8))}", f"--gres=gpu:{gpus // nodes}"),
-            f"-t{int(run_s * chance.uniform(1.2, 4) / 60) + 2}",
+            f"-t{60 if careless else int(run_s * chance.uniform(1.2, 4) / 60) + 2}",
         )
         drawn.append((run_s, gpus, options))
     span_s = sum(run_s * gpus for run_s, gpus, _ in drawn) / (NODES * GPUS_PER_NODE * load)
