@@ -48,7 +48,7 @@ def recorded(tmp_path_factory):
     with fast_slurm(LOG_PLANS) as slurm:
         steady = run_workload(slurm, STEADY, folder / "steady.zip")
         (slurm.folder / "log/slurmctld.log").write_text("")
-        mixed = run_workload(slurm, workload(1, 40, load=3, mean_run_s=200), folder / "mixed.zip")
+        mixed = run_workload(slurm, workload(1, 30, load=5, mean_run_s=500), folder / "mixed.zip")
         return steady, mixed, (slurm.folder / "log/slurmctld.log").read_text()
 
 

@@ -19,7 +19,8 @@ _USERS_FOR_A_SHORTAGE, _SHORTAGE_S = 2, HOUR
 _USUAL_LEVEL = 0.75
 _DAYS_OF_GRACE = 1
 _CAP_LEVEL, _AT_CAP_SHARE, _OVER_CAP_SHARE, _CAP_EVIDENCE_S = 0.9, 0.5, 0.02, DAY
-_MOST_USERS_EXAMINED = 200
+# Each user costs a pass over the whole record, so a long one has only those who waited most examined.
+_MOST_USERS_EXAMINED, _MOST_STEPS_EXAMINED = 200, 30_000_000
 
 
 def daily_shortages(world: World, covers: tuple[Span, ...]) -> pl.DataFrame:
@@ -57,7 +58,7 @@ def user_ceilings(world: World, span: Span) -> dict[str, int]:
     waits = jobs.drop_nulls("user").group_by("user").agg(pl.sum("recorded_wait_s"))
     waits = waits.filter(pl.col("recorded_wait_s") >= _CAP_EVIDENCE_S).sort("recorded_wait_s", "user")
     ceilings = {}
-    for user in waits["user"].tail(_MOST_USERS_EXAMINED):
+    for user in waits["user"].tail(min(_MOST_USERS_EXAMINED, 1 + _MOST_STEPS_EXAMINED // (1 + len(used.times)))):
         own = jobs.filter(pl.col("user") == user)
         held = Steps.of(own, _BEGAN, _ENDED, pl.col("size"))
         stuck, wanted = (Steps.of(own, _STUCK_FROM, _BEGAN, amount) for amount in (pl.lit(1), pl.col("size")))
