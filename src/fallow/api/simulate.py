@@ -83,7 +83,7 @@ def simulate_policy(
     jobs = result.jobs.filter("counted")
     return Simulation(
         policy=policy,
-        basis="assumed" if problem.assumed else "simulated",
+        basis=problem.basis,
         pooled=problem.pooled,
         resource=scope.resource,
         capacity=scope.capacity,

@@ -89,7 +89,7 @@ def measure_delivery(lab: Lab) -> Delivery:
         verdict = "worse"
     return Delivery(
         verdict=verdict,
-        basis="assumed" if lab.baseline.problem.assumed else "simulated",
+        basis=lab.baseline.problem.basis,
         since=datetime.fromtimestamp(since, UTC),
         recorded=recorded,
         replayed=replayed,

@@ -75,7 +75,7 @@ def scenario_of(lab: Lab, name: str, trials: list[Trial], before: Outcome | None
     return Scenario(
         name=name,
         kind="scheduling" if trial.capacity == 1 else "capacity",
-        basis="assumed" if problem.assumed else "simulated",
+        basis=problem.basis,
         change=trial.subject if isinstance(trial.subject, Change) else None,
         capacity=cluster.total(lab.scope.resource),
         stats=after.stats,

@@ -58,6 +58,10 @@ def has_only_counts(jobs: pl.DataFrame) -> bool:
     return not has(jobs, "nodes") and not (has(jobs, "cpus") and has(jobs, "gpus"))
 
 
+def demands_of(jobs: pl.DataFrame, cluster: Cluster, *, pooled: bool) -> Demands:
+    return (pool_demands if pooled else node_demands)(jobs, cluster)
+
+
 def pool_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
     """One pool for jobs with GPUs and one for the others, each a node with a single resource."""
     unit = cluster.shards_per_gpu or 1

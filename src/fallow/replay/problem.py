@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 import polars as pl
@@ -11,7 +12,7 @@ from fallow.model.errors import InputError
 from fallow.model.jobs import ARRIVAL, RAN, SUBMITTED, WAIT, by_submission, has
 from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.units import counted, format_duration
-from fallow.replay.demands import Demands, has_only_counts, node_demands, pool_demands
+from fallow.replay.demands import Demands, demands_of, has_only_counts
 from fallow.replay.engine.machine import Layout
 from fallow.replay.engine.workload import Int64s, Workload
 from fallow.replay.policies import POOL
@@ -53,6 +54,10 @@ class Problem:
     islands: tuple[Island, ...]
     assumed: bool
     notices: tuple[Notice, ...]
+
+    @property
+    def basis(self) -> Literal["simulated", "assumed"]:
+        return "assumed" if self.assumed else "simulated"
 
     def on(self, cluster: Cluster) -> "Problem":
         """The same jobs on other hardware."""
@@ -121,7 +126,7 @@ def never_fitting(jobs: pl.DataFrame, cluster: Cluster | None) -> tuple[pl.Serie
     unrun = jobs.with_row_index("job").filter(~RAN, pl.col("start").is_null())
     if cluster is None or unrun.is_empty():
         return marks, []
-    demands = (pool_demands if not cluster.nodes or has_only_counts(jobs) else node_demands)(unrun, cluster)
+    demands = demands_of(unrun, cluster, pooled=not cluster.nodes or has_only_counts(jobs))
     unfit = unrun.filter(demands.too_large())
     if unfit.is_empty():
         return marks, []
@@ -133,7 +138,7 @@ def never_fitting(jobs: pl.DataFrame, cluster: Cluster | None) -> tuple[pl.Serie
 
 
 def _placed(jobs: pl.DataFrame, cluster: Cluster, pooled: bool, notices: list[Notice]) -> Problem:
-    demands = (pool_demands if pooled else node_demands)(jobs, cluster)
+    demands = demands_of(jobs, cluster, pooled=pooled)
     weightless = demands.weightless[demands.shape_of_job]
     too_large = demands.too_large()
     unfit = jobs.filter(too_large)

@@ -10,7 +10,7 @@ from fallow.model.cluster import Cluster, Resource
 from fallow.model.jobs import ARRIVAL, BEGAN, RAN, SUBMITTED, has
 from fallow.model.scope import Scope
 from fallow.model.units import HOUR
-from fallow.replay.demands import Demands, node_demands, pool_demands
+from fallow.replay.demands import Demands, demands_of
 from fallow.replay.engine.slurm.inputs import Tree
 from fallow.replay.prediction import requested
 from fallow.replay.problem import Problem
@@ -160,7 +160,7 @@ def _opening(scope: Scope, jobs: pl.DataFrame) -> int:
 
 
 def _placed(jobs: pl.DataFrame, cluster: Cluster, pooled: bool) -> tuple[pl.DataFrame, Demands]:
-    demands = (pool_demands if pooled else node_demands)(jobs, cluster)
+    demands = demands_of(jobs, cluster, pooled=pooled)
     kept = ~(demands.weightless[demands.shape_of_job] | demands.too_large())
     return jobs.with_columns(shape=demands.shape_of_job, island=demands.island_of_job()).filter(kept), demands
 
