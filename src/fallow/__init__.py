@@ -4,9 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fallow.analysis.watched import Watched as Watched
     from fallow.api.collect import Collected as Collected
     from fallow.api.collect import collect_history as collect_history
+    from fallow.api.doctor import Diagnosis as Diagnosis
+    from fallow.api.doctor import check_machine as check_machine
     from fallow.api.jobs import read_jobs as read_jobs
+    from fallow.api.monitor import run_monitor as run_monitor
+    from fallow.api.monitor import write_monitor_setup as write_monitor_setup
     from fallow.api.predict import Predicted as Predicted
     from fallow.api.predict import predict_run_times as predict_run_times
     from fallow.api.recommend import recommend_changes as recommend_changes
@@ -19,13 +24,18 @@ if TYPE_CHECKING:
     from fallow.api.store import Imported as Imported
     from fallow.api.store import import_history as import_history
     from fallow.api.store import query_store as query_store
+    from fallow.api.watch import summarise_recording as summarise_recording
+    from fallow.api.watch import watch_command as watch_command
     from fallow.model.errors import FallowError as FallowError
     from fallow.model.errors import InputError as InputError
+    from fallow.model.keeping import Keeping as Keeping
     from fallow.model.notices import Notice as Notice
     from fallow.model.options import ClusterOptions as ClusterOptions
     from fallow.model.options import Filter as Filter
     from fallow.model.options import ReadOptions as ReadOptions
+    from fallow.model.options import SampleOptions as SampleOptions
     from fallow.model.options import SlurmOptions as SlurmOptions
+    from fallow.monitor.options import MonitorOptions as MonitorOptions
     from fallow.recommend.advice import Recommendation as Recommendation
     from fallow.recommend.study import Study as Study
     from fallow.replay.policies import Policy as Policy
@@ -60,6 +70,16 @@ _HOMES = {
     "SlurmOptions": "model.options",
     "Recommendation": "recommend.advice",
     "Policy": "replay.policies",
+    "run_monitor": "api.monitor",
+    "write_monitor_setup": "api.monitor",
+    "watch_command": "api.watch",
+    "summarise_recording": "api.watch",
+    "check_machine": "api.doctor",
+    "Diagnosis": "api.doctor",
+    "Watched": "analysis.watched",
+    "MonitorOptions": "monitor.options",
+    "Keeping": "model.keeping",
+    "SampleOptions": "model.options",
 }
 __all__ = list(_HOMES)
 

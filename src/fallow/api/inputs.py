@@ -33,6 +33,16 @@ def current(now: datetime | None) -> datetime:
 
 
 def read_history(sources: Sources, reading: ReadOptions | None, where: Filter, now: datetime | None) -> History:
+    """For commands that study jobs."""
+    history = read_sources(sources, reading, where, now)
+    if history.recordings:
+        raise InputError(
+            "a source holds GPU samples, not jobs. Add it to a store with: fallow import SOURCE --store DIR"
+        )
+    return history
+
+
+def read_sources(sources: Sources, reading: ReadOptions | None, where: Filter, now: datetime | None) -> History:
     reading = reading or ReadOptions()
     reading = replace(reading, timezone=reading.timezone or load_settings().timezone)
     if reading.timezone:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fallow import __version__
-from fallow.cli import collect, demo, import_, jobs, predict, recommend, report, simulate, sql
+from fallow.cli import collect, demo, doctor, import_, jobs, monitor, predict, recommend, report, simulate, sql, watch
 from fallow.cli.command import as_command
 
 MAX_THREADS = 8
@@ -26,9 +26,13 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "collect": collect.collect,
     "import": import_.import_,
     "sql": sql.sql,
+    "watch": watch.watch,
+    "monitor": monitor.monitor,
+    "doctor": doctor.doctor,
 }
 for _name, _function in _COMMANDS.items():
-    app.command(_name)(as_command(_function))
+    # What follows the first word of a wrapped command is that command's own, even without `--`.
+    app.command(_name, context_settings={"allow_interspersed_args": _name != "watch"})(as_command(_function))
 
 
 def _show_version(wanted: bool) -> None:

@@ -10,8 +10,11 @@ import typer
 
 from fallow.cli.options import OPTION_GROUPS
 from fallow.cli.progress import showing_progress
+from fallow.cli.sampling import sampling
 from fallow.model.errors import FallowError
+from fallow.monitor.messages import SamplerOptions
 
+_GROUPS = OPTION_GROUPS | {SamplerOptions: sampling}
 _DEBUG = inspect.Parameter(
     "debug",
     inspect.Parameter.KEYWORD_ONLY,
@@ -21,9 +24,9 @@ _DEBUG = inspect.Parameter(
 
 
 def as_command(function: Callable[..., None]) -> Callable[..., None]:
-    """A parameter whose type is in OPTION_GROUPS becomes that group's options, and receives what the group builds."""
+    """A parameter whose type is in _GROUPS becomes that group's options, and receives what the group builds."""
     own = inspect.signature(function).parameters
-    groups = {name: OPTION_GROUPS[p.annotation] for name, p in own.items() if _is_group(p)}
+    groups = {name: _GROUPS[p.annotation] for name, p in own.items() if _is_group(p)}
     options = {name: parameter for name, parameter in own.items() if name not in groups}
     for build in groups.values():
         options |= inspect.signature(build).parameters
@@ -53,7 +56,7 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def _is_group(parameter: inspect.Parameter) -> bool:
-    return isinstance(parameter.annotation, type) and parameter.annotation in OPTION_GROUPS
+    return isinstance(parameter.annotation, type) and parameter.annotation in _GROUPS
 
 
 def _explain(error: Exception) -> int:

@@ -2,31 +2,54 @@
 
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from fallow.cli.options import Format, FormatOption, Store
-from fallow.model.options import ClusterOptions, Filter, ReadOptions
+from fallow.model.errors import InputError
+from fallow.model.options import ClusterOptions, Filter, ReadOptions, SampleOptions
 from fallow.model.units import counted
+
+_SOURCES = "Job logs, other stores, nvidia-smi logs, recordings of `watch`, or a Prometheus URL. Default: live sacct."
+_SAMPLES = "Samples"
 
 
 def import_(
     sources: Annotated[
         list[str] | None,
-        Argument(metavar="SOURCE", help="Job logs or other stores. Default: live sacct.", show_default=False),
+        Argument(metavar="SOURCE", help=_SOURCES, show_default=False),
     ] = None,
     *,
     store: Store = None,
+    node: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="The node of an nvidia-smi log, or those to take: g[1-4].", rich_help_panel=_SAMPLES
+        ),
+    ] = None,
+    job: Annotated[
+        str | None, Option(metavar="ID", help="The job whose GPUs an nvidia-smi log shows.", rich_help_panel=_SAMPLES)
+    ] = None,
     form: FormatOption = Format.TABLE,
     described: ClusterOptions,
     where: Filter,
     reading: ReadOptions,
 ) -> None:
-    """Add history to a store. Repeating it changes nothing."""
+    """Add history or samples to a store. Repeating it changes nothing."""
     from fallow.api.store import import_history
     from fallow.cli.printing import print_notices, print_record
     from fallow.report.output import as_record
+    from fallow.slurm.hostlist import expand_hosts
 
-    result = import_history(sources or None, store=store, cluster=described, where=where, reading=reading)
+    try:
+        samples = SampleOptions(expand_hosts(node or ""), job)
+    except ValueError as error:
+        raise InputError(f"--node: {error}.") from error
+    result = import_history(
+        sources or None, store=store, cluster=described, where=where, reading=reading, samples=samples
+    )
     print_notices(result.notices)
     text = f"Read {counted(result.read, 'run')}: {result.new:,} new, {result.updated:,} updated."
-    print_record(as_record(result), form, f"{text} {result.store} holds {result.total:,}.\n")
+    text = f"{text} {result.store} holds {result.total:,}.\n" if result.read or not result.samples_read else ""
+    if result.samples_read:
+        text += f"Read {counted(result.samples_read, 'GPU sample')}: {result.samples_new:,} new in {result.store}.\n"
+    print_record(as_record(result), form, text)

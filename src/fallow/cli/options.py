@@ -11,7 +11,7 @@ from typer import Argument, Option
 from fallow.config import load_settings
 from fallow.model.errors import InputError
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
-from fallow.model.units import parse_duration, parse_moment, time_zone
+from fallow.model.units import parse_duration, parse_mib, parse_moment, time_zone
 
 _CLUSTER, _SLURM, _FILTER, _READING = "The cluster", "The Slurm model", "Which jobs", "Reading files"
 
@@ -59,6 +59,13 @@ def listed(values: list[str] | None) -> tuple[str, ...]:
 def seconds(text: str, flag: str) -> float:
     try:
         return parse_duration(text)
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}.") from error
+
+
+def mebibytes(text: str, flag: str) -> int:
+    try:
+        return parse_mib(text)
     except ValueError as error:
         raise InputError(f"{flag}: {error}.") from error
 

@@ -12,7 +12,7 @@ def sql(
     store: Store = None,
     form: FormatOption = Format.TABLE,
 ) -> None:
-    """Query a store's tables, jobs and outages."""
+    """Query a store's tables: jobs, outages, usage, summaries, timeline, samples, host_samples, processes and gaps."""
     from fallow.api.store import query_store
     from fallow.cli.printing import print_frame
 

@@ -7,8 +7,10 @@ from pathlib import Path
 
 from fallow.formats.clusters import describes_nodes
 from fallow.formats.collection import MANIFEST, read_collection
-from fallow.formats.files import DAMAGE, STANDARD_INPUT, Content, as_utf8, decode, read_content
+from fallow.formats.files import DAMAGE, STANDARD_INPUT, Content, as_utf8, decode, decompressed, read_raw
 from fallow.formats.header import HEAD_BYTES, SURROUNDINGS
+from fallow.formats.nvidia_smi import is_gpu_log, read_gpu_log
+from fallow.formats.recordings import is_recording, read_takes
 from fallow.formats.slurm_json import read_json
 from fallow.formats.slurm_limits import is_listing
 from fallow.formats.slurm_settings import is_settings
@@ -28,7 +30,11 @@ _JSON_START = re.compile(rb'(?:[^\n"]*\n){0,20}?\s*(?=\{\s*["}]|\[\s*[{\]])')
 def read_file(path: Path | str, options: ReadOptions) -> History:
     source = "standard input" if str(path) == STANDARD_INPUT else str(path)
     report_progress(f"Reading {source}")
-    return _read_data(read_content(path), source, options)
+    data = read_raw(path)
+    if is_recording(data):
+        takes = read_takes(data, source)
+        return History(recordings=tuple(takes), sources=(source,), notices=tuple(n for t in takes for n in t.notices))
+    return _read_data(decompressed(data, path), source, options)
 
 
 def _read_data(data: Content, source: str, options: ReadOptions) -> History:
@@ -44,6 +50,8 @@ def _read_data(data: Content, source: str, options: ReadOptions) -> History:
         raise InputError(f"{source} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text or CSV.")
     if (start := _JSON_START.match(head)) and head.count(b"|", 0, start.end()) < 3:
         return read_json(_without_last_prompt(data[start.end() :]), source, options)
+    if is_gpu_log(head, options):
+        return read_gpu_log(data, source, options)
     if is_swf(data[:HEAD_BYTES]) and not options.columns:
         return read_swf(data[:], source)
     if describes_nodes(decode(head)):

@@ -57,6 +57,8 @@ _NAMES = {
     "cpu_time_s": "totalcpu",
     "constraints": "",
     "submit_line": "",
+    "admin_comment": "",
+    "tres_usage": "tresusageintot",
 }
 TIME_FIELDS = ("submit", "eligible", "start", "end")
 _OWN_EXPORT = {"jobid", "jobidraw", "runs", "timelimits", "requiredgputype", "sibling"}

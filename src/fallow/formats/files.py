@@ -30,11 +30,14 @@ _DECOMPRESSORS: dict[bytes, Callable[[bytes], bytes]] = {
 DAMAGE = (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error, zstandard.ZstdError, zipfile.BadZipFile)
 
 
-def read_content(path: Path | str) -> Content:
+def read_raw(path: Path | str) -> Content:
     try:
-        data = sys.stdin.buffer.read() if str(path) == STANDARD_INPUT else _mapped(Path(path))
+        return sys.stdin.buffer.read() if str(path) == STANDARD_INPUT else _mapped(Path(path))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
+
+
+def decompressed(data: Content, path: Path | str) -> Content:
     for magic, decompress in _DECOMPRESSORS.items():
         if data[: len(magic)] == magic:
             try:
@@ -61,7 +64,7 @@ def decode(data: bytes) -> str:
 
 
 def read_text(path: Path | str) -> str:
-    return decode(as_utf8(read_content(path))[:])
+    return decode(as_utf8(decompressed(read_raw(path), path))[:])
 
 
 def _mapped(path: Path) -> Content:

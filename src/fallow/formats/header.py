@@ -32,10 +32,16 @@ class Shape:
     delimiter: str | None = None
     spans: tuple[tuple[int, int], ...] = ()
 
+    def body_offset(self, data: Content) -> int:
+        start = 0
+        for _ in range(self.first_line - 1):
+            start = data.find(b"\n", start) + 1 or len(data)
+        return start
 
-def find_shape(data: Content, options: ReadOptions, ledger: Ledger) -> Shape:
+
+def find_shape(data: Content, options: ReadOptions, ledger: Ledger, names: frozenset[str] = KNOWN_NAMES) -> Shape:
     lines = [decode(line) for line in data[:HEAD_BYTES].split(b"\n")[:HEAD_LINES]]
-    known = KNOWN_NAMES | {plain(column) for column in options.mapping.values()}
+    known = names | {plain(column) for column in options.mapping.values()}
     shape = _fixed_width(lines, known) or _delimited(lines, known, strict=bool(options.columns))
     if shape is None and options.columns:
         shape = _headless(lines, options.columns, ledger)

@@ -7,13 +7,14 @@ from operator import or_
 
 import polars as pl
 
+from fallow.formats.accounted_use import with_accounted_use, with_step_use
 from fallow.formats.fields import Dialect
 from fallow.formats.ledger import Ledger
 from fallow.formats.resources import read_resources
 from fallow.formats.timing import NOT_PLACED, with_timing
-from fallow.formats.values import Cells
+from fallow.formats.values import Cells, parse_number
 from fallow.model.history import History
-from fallow.model.jobs import conform, has
+from fallow.model.jobs import ACCOUNTED_USE, conform, has
 from fallow.model.options import ReadOptions
 from fallow.model.runs import merge_runs, number_siblings
 from fallow.model.units import counted
@@ -30,7 +31,7 @@ def normalise(table: pl.DataFrame, dialect: Dialect, ledger: Ledger, options: Re
     if "nodes" in table.columns and table["nodes"].head(1000).str.contains(r"^[A-Za-z].*[0-9]").any():
         # Some exports list the nodes under that name, and do not count them.
         table = table.drop("nodes") if "node_list" in table.columns else table.rename({"nodes": "node_list"})
-    cells = Cells(_job_rows(_without_decimal_points(table, dialect), dialect, ledger), ledger)
+    cells = Cells(_job_rows(with_step_use(_without_decimal_points(table, dialect)), dialect, ledger), ledger)
     if dialect.from_slurm and "job_id" in cells and not dialect.from_fallow:
         is_id = cells.text("job_id").str.contains(f"^{JOB_ID}$").fill_null(False)
         # Other schedulers' exports may use sacct's column names with ids of their own.
@@ -50,6 +51,7 @@ def normalise(table: pl.DataFrame, dialect: Dialect, ledger: Ledger, options: Re
         # Without its steps, as under `sacct -X`, a job's CPU time reads 0.
         cpu_time_s=pl.when((pl.col("cpu_time_s") > 0).any() & pl.col("end").is_not_null()).then("cpu_time_s"),
     )
+    jobs = with_accounted_use(jobs, cells)
     if dialect.from_slurm:
         jobs = _with_slurm_ids(jobs, cells)
     if dialect.from_fallow:
@@ -143,6 +145,7 @@ def _with_own_columns(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
         required_gpu_type=cells.text("required_gpu_type"),
         whole_nodes=cells.convert("whole_nodes", lambda text: text.lower() == "true", pl.Boolean(), "true or false"),
         **{name: cells.counts(name) for name in ("gpus", "mig_slices", "shards", "pending_tasks", "sibling")},
+        **{name: cells.convert(name, parse_number, pl.Float64(), "a number") for name in ACCOUNTED_USE},
     )
 
 

@@ -43,6 +43,7 @@ _PATHS = {
     "alloc_tres": ("tres.allocated", "tres_alloc_str"),
     "req_tres": ("tres.requested", "tres_req_str"),
     "state": ("state.current", "job_state"),
+    "admin_comment": ("comment.administrator", "admin_comment"),
 }
 _ID_PATHS = (
     ("array.job_id", "array.task_id", "array.task", "array.limits.max.running.tasks", "het.job_id", "het.job_offset"),
@@ -112,7 +113,7 @@ def _read_slurm_jobs(records: list[msgspec.Raw], ledger: Ledger, options: ReadOp
             ledger.reject([(number, f"is not a job as Slurm writes one ({error})")])
     if live:
         ledger.warn("This is the controller's queue, which forgets jobs minutes after they end. For history use sacct.")
-    names = (*_PATHS, "job_id", "exit_code", "cpu_time_s")
+    names = (*_PATHS, "job_id", "exit_code", "cpu_time_s", "tres_usage")
     table = pl.DataFrame(rows, {"line": pl.Int64(), **dict.fromkeys(names, pl.String())})
     return normalise(table, Dialect(from_slurm=True), ledger, options)
 
@@ -132,6 +133,7 @@ def _fields(job: Record) -> dict[str, str | None]:
     values["job_id"] = _printed_id(job, _ID_PATHS[side])
     values["exit_code"] = _exit_code(job)
     if not side:
+        values["tres_usage"] = _gpu_peaks(job.get("steps") or [])
         values["cpu_time_s"] = round(
             (_get(job, "time.total.seconds") or 0) + (_get(job, "time.total.microseconds") or 0) / 1e6
         )
@@ -159,6 +161,13 @@ def _tres_text(items: Iterable[Record]) -> str:
     return ",".join(
         f"{name}={count}" for name, count in amounts.items() if count is not None and 0 <= count < 2**63 - 2
     )
+
+
+def _gpu_peaks(steps: Iterable[Record]) -> str | None:
+    """The largest of the steps' TRESUsageInTot, which JSON calls requested."""
+    items = [item for step in steps for item in _get(step, "tres.requested.total") or ()]
+    gpu_items = (item for item in items if item.get("name") in ("gpumem", "gpuutil") and item.get("count") is not None)
+    return _tres_text(sorted(gpu_items, key=lambda item: item["count"])) or None
 
 
 def _printed_id(job: Record, paths: tuple[str, ...]) -> str:

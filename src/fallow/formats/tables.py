@@ -33,9 +33,7 @@ def read_text_table(data: Content, source: str, options: ReadOptions) -> History
 
 
 def _split(data: Content, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
-    start = 0
-    for _ in range(shape.first_line - 1):
-        start = data.find(b"\n", start) + 1 or len(data)
+    start = shape.body_offset(data)
     table = (split_delimited if shape.delimiter else split_fixed)(data, start, shape, dialect, ledger)
     return _without_filler(table, shape, dialect, ledger)
 

@@ -25,16 +25,12 @@ _SPREADSHEET_EPOCH_DAYS = 25569
 
 def read_times(cells: Cells, lasted: pl.Series, options: ReadOptions) -> dict[str, pl.Series]:
     """Each time field in Unix seconds. `lasted` (end minus start) settles times that a clock change makes ambiguous."""
-    reader = _TimeReader(cells, options)
+    reader = _TimeReader(cells, options, TIME_FIELDS)
     times, later = {}, {}
     for name in TIME_FIELDS:
         times[name], later[name] = reader.read(name)
     if reader.zone:
-        if options.timezone is None:
-            text = (
-                f"The log's times carry no zone and were read as {reader.zone.key}. If that is wrong, give --timezone."
-            )
-            cells.ledger.note(text)
+        reader.note_assumed_zone()
         times = _settle_repeated_hour(times, later, lasted, cells)
     if reader.lacks_seconds:
         cells.ledger.warn(
@@ -43,14 +39,35 @@ def read_times(cells: Cells, lasted: pl.Series, options: ReadOptions) -> dict[st
     return times
 
 
+def read_instants(cells: Cells, name: str, options: ReadOptions) -> pl.Series:
+    """A column of a log in order of time, in Unix milliseconds. Autumn's hour repeats where the times jump back."""
+    text = cells.text(name)
+    fraction = r"(:[0-9]{2}|^[0-9]{10})[.,]([0-9]+)"
+    millis = text.str.extract(fraction, 2).str.pad_end(3, "0").str.head(3).cast(pl.Int64).fill_null(0)
+    whole = Cells(cells.table.select("line", text.str.replace(fraction, "$1")), cells.ledger)
+    reader = _TimeReader(whole, options, (name,))
+    earlier, later = reader.read(name)
+    if reader.lacks_seconds:
+        raise cells.ledger.error(
+            "its times have no seconds, as a spreadsheet saves them. Give the log as it was written."
+        )
+    if reader.zone:
+        reader.note_assumed_zone()
+    repeats = (earlier.fill_null(strategy="forward").diff() < -HOUR // 2).fill_null(False) & (earlier != later)
+    frame = pl.DataFrame({"earlier": earlier, "later": later, "repeats": repeats.fill_null(False)})
+    second_time = pl.col("repeats").cum_max().over(pl.col("earlier") // (7 * DAY))
+    return frame.select(pl.when(second_time).then("later").otherwise("earlier")).to_series() * 1000 + millis
+
+
 class _TimeReader:
-    def __init__(self, cells: Cells, options: ReadOptions) -> None:
+    def __init__(self, cells: Cells, options: ReadOptions, names: tuple[str, ...]) -> None:
+        self.names = [name for name in names if name in cells]
         self.cells = cells
         self.options = options
         self.zone: ZoneInfo | None = None
         self.lacks_seconds = False
         # sacct's two spellings, for all columns at once so that the cores share the work.
-        text = pl.col([name for name in TIME_FIELDS if name in cells])
+        text = pl.col(self.names)
         self.usual = (
             cells.table.lazy()
             .select(
@@ -86,6 +103,11 @@ class _TimeReader:
         # Slurm writes "never" as 0 or as the largest 32-bit value. In a log of relative times, 0 is a time.
         never = (earlier >= _YEAR_2106 - DAY) | ((earlier <= DAY) & (earlier > 10**8).any())
         return (earlier.set(never, None), later.set(never, None)) if never.any() else (earlier, later)
+
+    def note_assumed_zone(self) -> None:
+        if self.zone and self.options.timezone is None:
+            advice = "If that is wrong, give --timezone."
+            self.cells.ledger.note(f"The log's times carry no zone and were read as {self.zone.key}. {advice}")
 
     def _other_spellings(self, distinct: pl.Series) -> pl.DataFrame:
         value = pl.col("value")
@@ -138,9 +160,7 @@ class _TimeReader:
         if self.options.date_order:
             return self.options.date_order == "dmy"
         cells = self.cells
-        dates = pl.concat(
-            cells.table.select("line", text=pl.col(n).str.strip_chars()) for n in TIME_FIELDS if n in cells
-        )
+        dates = pl.concat(cells.table.select("line", text=pl.col(n).str.strip_chars()) for n in self.names)
         dates = dates.filter(pl.col("text").str.contains(_NUMERIC_DATE))
         first, second = (dates["text"].str.extract(_NUMERIC_DATE, group).cast(pl.Int64) for group in (1, 2))
         if (first > 12).any() != (second > 12).any():

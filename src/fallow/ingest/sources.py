@@ -9,6 +9,7 @@ from fallow.config import load_settings
 from fallow.formats.collection import collected_history
 from fallow.formats.detect import read_file
 from fallow.ingest.live import ask_slurm
+from fallow.ingest.prometheus import is_url, prometheus_history
 from fallow.model.coverage import estimate_coverage
 from fallow.model.history import History, combine
 from fallow.model.options import Filter, ReadOptions
@@ -23,13 +24,17 @@ def load_history(sources: Sequence[Source], options: ReadOptions, where: Filter,
         return read_store(Path(store))
     if not sources:
         return live_history(where, now=now)
-    return combine([read_store(Path(s)) if Path(s).is_dir() else _file_history(s, options) for s in sources])
+    return combine([_history_of(source, options, where, now) for source in sources])
 
 
 def live_history(where: Filter, *, now: datetime) -> History:
     return collected_history(*ask_slurm(where, now=now), "live Slurm")
 
 
-def _file_history(path: Source, options: ReadOptions) -> History:
-    history = read_file(path, options)
+def _history_of(source: Source, options: ReadOptions, where: Filter, now: datetime) -> History:
+    if is_url(source):
+        return prometheus_history(str(source), where, now=now)
+    if Path(source).is_dir():
+        return read_store(Path(source))
+    history = read_file(source, options)
     return history if history.covers else replace(history, estimated_covers=estimate_coverage(history.jobs))

@@ -1,6 +1,6 @@
 """Everything that one or more sources say about a cluster's past."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -10,6 +10,7 @@ from fallow.model.cluster import Cluster
 from fallow.model.coverage import Span, union
 from fallow.model.jobs import OUTAGE_SCHEMA, SCHEMA, is_dated
 from fallow.model.notices import Notice
+from fallow.model.recording import Recording
 from fallow.model.runs import merge_runs, shifted_twins
 from fallow.model.units import counted
 
@@ -22,7 +23,8 @@ SHIFTED = "{runs} would count twice, some hours apart. One source seems to be in
 class History:
     """It holds every job in `covers`, which Slurm was asked for, and seems to in `estimated_covers`.
 
-    `snapshots` has Slurm's other output, by when it was taken and by name.
+    `snapshots` has Slurm's other output, by when it was taken and by name. Each of `recordings` reads one source's
+    samples as they are asked for.
     """
 
     jobs: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=SCHEMA))
@@ -34,6 +36,7 @@ class History:
     snapshots: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     sources: tuple[str, ...] = ()
     notices: tuple[Notice, ...] = ()
+    recordings: tuple[Iterable[Recording], ...] = ()
 
 
 def combine(parts: Sequence[History]) -> History:
@@ -62,4 +65,5 @@ def combine(parts: Sequence[History]) -> History:
         snapshots={taken: files for part in parts for taken, files in part.snapshots.items()},
         sources=tuple(source for part in parts for source in part.sources),
         notices=tuple(notices),
+        recordings=tuple(found for part in parts for found in part.recordings),
     )

@@ -6,6 +6,17 @@ from fallow.model.options import Filter
 from fallow.model.units import DAY
 
 TIME = pl.Datetime("ms", "UTC")
+# From Jobstats' summaries, and then from Slurm's own counters.
+ACCOUNTED_USE = {
+    "gpu_busy_pct": pl.Float64(),
+    "measured_gpus": pl.Int64(),
+    "unused_gpus": pl.Int64(),
+    "gpu_memory_peak_mib": pl.Int64(),
+    "gpu_memory_total_mib": pl.Int64(),
+    "host_memory_peak_mib": pl.Int64(),
+    "gpu_busy_peak_pct": pl.Float64(),
+    "gpu_memory_sum_mib": pl.Int64(),
+}
 SCHEMA = pl.Schema(
     {
         "job_id": pl.String(),
@@ -42,6 +53,7 @@ SCHEMA = pl.Schema(
         "cluster": pl.String(),
         "job_id_raw": pl.String(),
         "sibling": pl.Int64(),
+        **ACCOUNTED_USE,
     }
 )
 OUTAGE_SCHEMA = pl.Schema({"node": pl.String(), "start": TIME, "end": TIME, "state": pl.String()})

@@ -1,5 +1,6 @@
 """What a caller says about reading a log, choosing its jobs and describing the cluster."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -98,3 +99,19 @@ class SlurmOptions:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "files", (self.files,) if isinstance(self.files, str | Path) else tuple(self.files))
+
+
+@dataclass(frozen=True)
+class SampleOptions:
+    """For imported samples. `nodes` names the node of a log that does not, or picks some of a source that does.
+
+    `job` is the job that a log's GPUs belonged to.
+    """
+
+    nodes: tuple[str, ...] = ()
+    job: str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "nodes", as_names(self.nodes))
+        if self.job is not None and not re.fullmatch(r"[0-9]+([_+][0-9]+)?", self.job):
+            raise InputError(f"--job takes an id such as 1234 or 1234_5, not {self.job!r}.")

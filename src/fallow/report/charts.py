@@ -43,11 +43,11 @@ def _use(use: Use) -> Figure:
         traces.append(
             {**level, "name": f"All {use.capacity:,} {noun}s", "mode": "lines", "line": line, "hoverinfo": "skip"}
         )
-    return _figure(traces, f"{noun[0].upper()}{noun[1:]}s")
+    return figure(traces, f"{noun[0].upper()}{noun[1:]}s")
 
 
 def _queue(use: Use) -> Figure:
-    return _figure([_area(use.timeline, "waiting_jobs", "Jobs waiting", BLUE)], "Jobs waiting", showlegend=False)
+    return figure([_area(use.timeline, "waiting_jobs", "Jobs waiting", BLUE)], "Jobs waiting", showlegend=False)
 
 
 def _limits(limits: Limits) -> Figure:
@@ -63,7 +63,7 @@ def _limits(limits: Limits) -> Figure:
         for name, x, y, colour in groups
     ]
     across = {"type": "category", "title": {"text": "Run time as a share of the time limit"}}
-    return _figure(traces, "% of jobs", across, barmode="stack")
+    return figure(traces, "% of jobs", across, barmode="stack")
 
 
 def _fit(fit: Fit) -> Figure:
@@ -80,7 +80,7 @@ def _fit(fit: Fit) -> Figure:
             ("replayed_waiting_jobs", "Baseline (simulated)", {"color": BLUE, "width": 1.5}),
         )
     ]
-    return _figure(traces, "Jobs waiting")
+    return figure(traces, "Jobs waiting")
 
 
 def _area(timeline: pl.DataFrame, column: str, name: str, colour: str) -> Figure:
@@ -100,7 +100,7 @@ def _times(timeline: pl.DataFrame) -> list[str]:
     return timeline["time"].dt.strftime("%Y-%m-%d %H:%M:%S").to_list()
 
 
-def _figure(traces: list[Figure], upward: str, across: Figure | None = None, **layout: object) -> Figure:
+def figure(traces: list[Figure], upward: str, across: Figure | None = None, **layout: object) -> Figure:
     # Fixed axes let a finger scroll the page and not the chart.
     axis = {"fixedrange": True, "automargin": True, "gridcolor": "#e9ebe7", "zeroline": False}
     return {

@@ -1,4 +1,4 @@
-"""The report as one HTML file."""
+"""Pages as one HTML file each, and the report's."""
 
 from dataclasses import dataclass
 
@@ -34,7 +34,7 @@ class Slice:
     pct: float
 
 
-def render_page(study: Study) -> str:
+def render(template: str, **values: object) -> str:
     environment = Environment(
         loader=PackageLoader("fallow.report"),
         autoescape=True,
@@ -49,8 +49,13 @@ def render_page(study: Study) -> str:
         "duration": figures.duration,
         "counted": counted,
     }
+    return environment.get_template(template).render(plotly=Markup(get_plotlyjs()), version=__version__, **values)
+
+
+def render_page(study: Study) -> str:
     replayed = study.comparison.baseline if study.comparison else study.delivery
-    return environment.get_template("report.html").render(
+    return render(
+        "report.html",
         study=study,
         wording=wording,
         advice=advice,
@@ -65,8 +70,6 @@ def render_page(study: Study) -> str:
         slices=_slices(study),
         outcome_labels=OUTCOME_LABELS,
         figures=charts.figures(study),
-        plotly=Markup(get_plotlyjs()),
-        version=__version__,
     )
 
 

@@ -2,15 +2,17 @@
 
 import shutil
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 import polars as pl
 
 from fallow.model.units import counted
+from fallow.monitor.checkup import Check
 from fallow.recommend.study import Study
 from fallow.report import wording
 from fallow.report.figures import Answer, duration
-from fallow.report.output import frame_table
+from fallow.report.output import frame_table, printable
 
 
 def study_summary(study: Study) -> str:
@@ -45,6 +47,18 @@ def job_lines(jobs: pl.DataFrame) -> Iterable[str]:
     return frame_table(shown.select(known), right=tuple(durations))
 
 
+def check_lines(checks: Sequence[Check]) -> str:
+    width = max(len(check.name) for check in checks)
+    lines = []
+    for area, found in groupby(checks, key=lambda check: check.area):
+        lines += ["", "GPUs" if area == "gpus" else area.capitalize()]
+        for check in found:
+            start = f"  {check.status:<8} {check.name:<{width}}  "
+            mark = "[experimental] " if check.experimental and area == "probes" else ""
+            lines.append(wrapped(printable(mark + check.detail), start, " " * len(start)))
+    return "\n".join(lines[1:]) + "\n"
+
+
 def labelled(rows: Iterable[tuple[str, str]]) -> str:
     rows = list(rows)
     width = max(len(label) for label, _ in rows)
@@ -53,5 +67,9 @@ def labelled(rows: Iterable[tuple[str, str]]) -> str:
 
 def wrapped(text: str, indent: str = "", hanging: str | None = None) -> str:
     return textwrap.fill(
-        text, min(100, shutil.get_terminal_size().columns), initial_indent=indent, subsequent_indent=hanging or indent
+        text,
+        min(100, shutil.get_terminal_size().columns),
+        initial_indent=indent,
+        subsequent_indent=hanging or indent,
+        break_on_hyphens=False,
     )

@@ -1,27 +1,36 @@
 """SQL over a store."""
 
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import polars as pl
 
 from fallow.model.errors import InputError
+from fallow.model.history import History
 from fallow.model.jobs import with_derived
 from fallow.store.history import read_store
+from fallow.store.measurements import DAILY, RAW, files_of, scan
 
 _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|--.*|\w+|\S""")
 _BEFORE_A_VALUE = re.compile(r"case|when|then|else|and|or|not|between|[^\w)'\"]")
 
 
-def run_query(folder: Path, query: str) -> pl.DataFrame:
-    history = read_store(folder)
+def run_query(store: Path, query: str, derived: Mapping[str, Callable[[History], pl.DataFrame]]) -> pl.DataFrame:
+    """`derived` makes further tables. Only those that the query names are opened, since some have many files."""
+    history = read_store(store)
+    words = {word.strip('"').lower() for word in _TOKEN.findall(query)}
     tables = {"jobs": with_derived(history.jobs.lazy()), "outages": history.outages.lazy()}
+    tables |= {name: scan(files_of(store, name), schema) for name, schema in (RAW | DAILY).items() if name in words}
+    tables |= {name: make(history).lazy() for name, make in derived.items() if name in words}
     try:
         return pl.SQLContext(tables).execute(_quoting_columns(query)).collect()
-    except pl.exceptions.PolarsError as error:
+    except (pl.exceptions.PolarsError, OSError) as error:
         problem = str(error).split("\n")[0]
-        listed = "; ".join(f"{name} ({', '.join(table.collect_schema())})" for name, table in tables.items())
-        raise InputError(f"the query failed: {problem}\nThe tables are: {listed}.") from error
+        named = {name: table for name, table in tables.items() if name in words} or {"jobs": tables["jobs"]}
+        columns = "; ".join(f"{name} ({', '.join(table.collect_schema())})" for name, table in named.items())
+        others = ", ".join(name for name in ("jobs", "outages", *derived, *RAW, *DAILY) if name not in named)
+        raise InputError(f"the query failed: {problem}\nThe tables are: {columns}; {others}.") from error
 
 
 def _quoting_columns(query: str) -> str:

@@ -1,0 +1,76 @@
+"""One row for each run of a job, from the summaries of its GPUs and nodes."""
+
+import polars as pl
+
+from fallow.model.devices import METRICS
+from fallow.model.recording import SOURCES
+from fallow.model.units import DAY, HOUR
+from fallow.model.usage import merged, total
+
+# Nodes' clocks and the controller's can differ a little, and a prolog runs before the job starts.
+_SLACK = pl.duration(seconds=30)
+
+
+def job_usage(summaries: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """Where several sources measured a run, only the best counts."""
+    rows = with_runs(summaries.filter(holder="job"), jobs)
+    rank = pl.col("source").replace_strict(SOURCES, range(len(SOURCES)), default=len(SOURCES))
+    has_samples = (pl.col("measured_s") > 0).any().over("run", "source")
+    rows = rows.with_columns(rank=rank + (~has_samples) * len(SOURCES)).filter(
+        pl.col("rank") == pl.min("rank").over("run")
+    )
+    counts = (
+        rows.sort("start")
+        .group_by("run", maintain_order=True)
+        .agg(
+            nodes=pl.col("node").n_unique(),
+            gpus=pl.col("gpu_uuid").drop_nulls().n_unique(),
+            cpu_time_s=total(pl.col("cpu_s")).round(1),
+        )
+    )
+    of_held = 100 / pl.col("held_s")
+    return pl.concat([merged(rows, ["run"]), counts], how="horizontal").select(
+        *("job_id", "job_id_raw", "restart", "user", "source", "start", "end", "nodes", "gpus", "gpu_model"),
+        (pl.col("gpu_s") / HOUR).alias("gpu_hours"),
+        (pl.col("measured_s") * of_held).round(1).alias("measured_pct"),
+        (pl.col("shared_s") * of_held).round(1).alias("shared_pct"),
+        (100 * pl.col("idle_s") / pl.col("measured_s")).round(1).alias("idle_pct"),
+        pl.col(METRICS).cast(pl.Float64).round(2),
+        *("memory_peak_mib", "gpu_memory_total_mib"),
+        (pl.col("energy_j") / 3.6e6).alias("energy_kwh"),
+        *("cpu_time_s", "host_memory_peak_mib"),
+    )
+
+
+def with_runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """Adds `run`, which is the same for the rows of one run. Slurm's record, where the store has it, says which run a
+    row is of and what it is called. Without it, runs differ in id or restart count, or lie more than a day apart."""
+    rows = rows.with_row_index("row").with_columns(middle=pl.col("start") + (pl.col("end") - pl.col("start")) / 2)
+    runs = jobs.drop_nulls("start").select("job_id", "job_id_raw", "user", "start", "end").with_row_index("run")
+    runs = runs.rename(lambda name: f"slurm_{name}")
+    inside = (pl.col("middle") >= pl.col("slurm_start") - _SLACK) & (
+        pl.col("middle") <= pl.col("slurm_end") + _SLACK
+    ).fill_null(True)
+    exactly = (pl.col("middle") >= pl.col("slurm_start")).cast(pl.Int8)
+    candidates = [
+        rows.select("row", "middle", id=column).join(runs.with_columns(id=f"slurm_{column}"), on="id")
+        for column in ("job_id_raw", "job_id")
+    ]
+    # The raw id comes first, because a job can forge the other.
+    matches = pl.concat(c.filter(inside).sort(exactly, "slurm_start", descending=True) for c in candidates)
+    rows = rows.join(matches.unique("row", keep="first").drop("middle", "id"), on="row", how="left").sort("start")
+    own_id = pl.coalesce("job_id_raw", "job_id", "sluid")
+    rows = rows.with_columns(own_id=own_id).with_columns(
+        pl.col("restart").fill_null(strategy="forward").fill_null(strategy="backward").over("own_id"),
+        apart=(pl.col("start") - pl.col("end").cum_max().shift()).over("own_id") > pl.duration(seconds=DAY),
+    )
+    episode = pl.col("apart").fill_null(False).cum_sum().over("own_id")
+    return rows.with_columns(
+        run=pl.coalesce(
+            pl.col("slurm_run").cast(pl.String),
+            pl.format("{} {} {}", "own_id", pl.col("restart").fill_null(0), episode),
+        ),
+        job_id=pl.coalesce("slurm_job_id", "job_id", "job_id_raw"),
+        job_id_raw=pl.coalesce("slurm_job_id_raw", "job_id_raw"),
+        user=pl.coalesce("slurm_user", "user"),
+    )

@@ -1,0 +1,41 @@
+"""The node daemon. Nothing here may load Polars."""
+
+from pathlib import Path
+
+import msgspec
+
+from fallow.config import store_folder
+from fallow.model.errors import InputError
+from fallow.model.files import replacing
+from fallow.monitor.daemon import Daemon
+from fallow.monitor.installation import HOOK, installation_files
+from fallow.monitor.options import MonitorOptions, this_node
+from fallow.monitor.supervisor import python_command
+
+
+def run_monitor(store: Path | str | None = None, options: MonitorOptions | None = None) -> None:
+    """Sample this node into a store until SIGTERM or SIGINT. Call it from the main thread."""
+    # Resolving the path would touch the shared file system.
+    folder, options = store_folder(store).absolute(), options or MonitorOptions()
+    spool = options.spool_folder().absolute()
+    if spool.is_relative_to(folder):
+        raise InputError(f"the spool must be on a local disk, outside the store {folder}.")
+    keeping = msgspec.json.encode(options.keeping).decode()
+    writer = python_command("fallow.ingest.writer", str(spool), str(folder), options.node or this_node(), keeping)
+    Daemon(folder, options, writer).run()
+
+
+def write_monitor_setup(
+    folder: Path | str, store: Path | str | None = None, options: MonitorOptions | None = None
+) -> list[Path]:
+    """Write a systemd unit that runs the monitor with these options, Slurm's hook, and a Grafana dashboard."""
+    files = installation_files(store_folder(store).absolute(), options or MonitorOptions())
+    try:
+        Path(folder).mkdir(exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {folder}: {error.strerror}.") from error
+    for name, text in files.items():
+        with replacing(Path(folder, name)) as stream:
+            stream.write(text.encode(errors="surrogateescape"))
+    Path(folder, HOOK).chmod(0o755)
+    return [Path(folder, name) for name in files]

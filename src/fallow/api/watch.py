@@ -1,0 +1,151 @@
+"""Watching one command. Polars loads only when the command has ended, so that it takes none of a job's memory."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+import msgspec
+
+from fallow.config import Thresholds, load_settings
+from fallow.model.errors import FallowError, InputError
+from fallow.model.files import check_writable, replacing
+from fallow.model.notices import Notice
+from fallow.monitor.messages import SamplerOptions
+from fallow.monitor.tasks import Meeting, task_of
+from fallow.monitor.watcher import Outcome, record_command
+
+if TYPE_CHECKING:
+    from fallow.analysis.watched import Watched
+
+_LIST_CLIENTS_MS = 1000
+
+
+@dataclass(frozen=True)
+class WatchOptions:
+    """`record` keeps every sample in that file. Tasks that srun starts are summarised together, unless `alone`."""
+
+    record: Path | None = None
+    alone: bool = False
+    sampler: SamplerOptions | None = None
+
+
+class Watch:
+    """A command's run, and then its summary. Only `run` can fail before the command has had its turn."""
+
+    def __init__(self, options: WatchOptions, environment: Mapping[bytes, bytes], outputs: Sequence[Path] = ()) -> None:
+        self._options, self._environment = options, environment
+        self._variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+        self._limits = load_settings().findings
+        outputs = [*outputs, *filter(None, [options.record])]
+        for nth, path in enumerate(outputs):
+            check_writable(path)
+            if path.resolve() in map(Path.resolve, outputs[:nth]):
+                raise InputError(f"{path} is named for two outputs. Give each its own file.")
+        self.task = None if options.alone else task_of(self._variables)
+        self.meeting = self.task and Meeting(self.task, outputs[0].parent if outputs else Path())
+        # False for a task that could not reach the others, and must not write over their results.
+        self.speaks_for_all = True
+
+    def run(self, command: Sequence[str], *, pass_signals: bool) -> int:
+        """The command's exit status, negative for a signal."""
+        if not command:
+            raise InputError("no command was given. Write: fallow watch -- COMMAND")
+        sampler = msgspec.structs.replace(
+            self._options.sampler or SamplerOptions(), clients_interval_ms=_LIST_CLIENTS_MS
+        )
+        self._command, self._file = command, self._open(command)
+        try:
+            self._outcome = record_command(
+                command, self._environment, self._file, sampler, self.task, pass_signals=pass_signals
+            )
+        except FallowError:
+            self._file.close()
+            raise
+        return self._outcome.status
+
+    def summarise(self) -> "Watched | None":
+        """None for a task that others outlast."""
+        with self._file:
+            notices = self._notices(self._outcome)
+            if self.meeting:
+                try:
+                    parts = self.meeting.leave(self._file)
+                except OSError as error:
+                    self.speaks_for_all = False
+                    text = f"Cannot write to {self.meeting.folder} ({error.strerror}), so each task speaks for itself."
+                    notices.append(Notice("warning", text))
+                else:
+                    return self._summarise_all(parts, notices) if parts else None
+            if not os.fstat(self._file.fileno()).st_size:
+                raise FallowError(f"there is no summary: {self._outcome.problem or 'nothing was recorded'}.")
+            return _summary(Path(f"/proc/self/fd/{self._file.fileno()}"), "the recording", self._limits, notices)
+
+    def _open(self, command: Sequence[str]) -> IO[bytes]:
+        record = self._options.record
+        if record and not self.task:
+            check_writable(record, command)
+            try:
+                return record.open("w+b", buffering=0)
+            except OSError as error:
+                raise InputError(f"cannot write {record}: {error.strerror}.") from error
+        try:
+            return tempfile.TemporaryFile(buffering=0)
+        except OSError:
+            return os.fdopen(os.memfd_create("fallow-recording"), "w+b", buffering=0)
+
+    def _summarise_all(self, parts: list[Path], notices: list[Notice]) -> "Watched":
+        assert self.meeting
+        whole = self._options.record or self.meeting.folder / "all.fallow"
+        with replacing(whole) as stream:
+            for part in parts:
+                with part.open("rb") as file:
+                    shutil.copyfileobj(file, stream)
+        watched = _summary(whole, "the recording", self._limits, notices)
+        self.meeting.clear()
+        return watched
+
+    def _notices(self, outcome: Outcome) -> list[Notice]:
+        notices = [Notice("warning", f"The command ran to its end, but {outcome.problem}.")] if outcome.problem else []
+        probes = (self._options.sampler or SamplerOptions()).probes
+        if probes.pause_dcgm and "dcgm" in outcome.declined:
+            notices.append(Notice("warning", f"DCGM was not paused. {outcome.declined['dcgm']}"))
+        if probes.probe and probes.probe in outcome.declined:
+            notices.append(
+                Notice("warning", f"The probe {probes.probe} is not in use. {outcome.declined[probes.probe]}")
+            )
+        nodes = self._variables.get("SLURM_JOB_NUM_NODES", "1")
+        if nodes != "1" and not self.task and not self._options.alone:
+            text = f"The job has {nodes} nodes, but only this one was sampled. Write: srun fallow watch -- COMMAND"
+            notices.append(Notice("warning", text))
+        return notices
+
+
+def watch_command(command: Sequence[str], *, record: Path | str | None = None) -> "Watched":
+    """Run a command on this process's streams, sample it, and summarise it. Signals are left to the caller."""
+    if isinstance(command, str):
+        raise InputError('the command is a list of words, such as ["python", "train.py"].')
+    watch = Watch(WatchOptions(Path(record) if record else None, alone=True), os.environb)
+    watch.run([os.fspath(word) for word in command], pass_signals=False)
+    watched = watch.summarise()
+    assert watched
+    return watched
+
+
+def summarise_recording(path: Path | str) -> "Watched":
+    """The summary of a file from `watch_command` or `fallow watch --record`."""
+    return _summary(Path(path), str(path), load_settings().findings, [])
+
+
+def _summary(path: Path, name: str, limits: Thresholds, notices: Sequence[Notice]) -> "Watched":
+    from fallow.analysis.watched import summarise_takes
+    from fallow.formats.files import read_raw
+    from fallow.formats.recordings import is_recording, read_takes
+
+    if not is_recording(data := read_raw(path)):
+        raise InputError(f"{name} is not a recording of `fallow watch --record`.")
+    watched = summarise_takes(read_takes(data, name), limits)
+    return replace(watched, notices=(*notices, *watched.notices))

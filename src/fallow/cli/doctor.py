@@ -1,0 +1,27 @@
+"""fallow doctor"""
+
+from fallow.cli.options import Format, FormatOption, Store
+from fallow.cli.sampling import GresConf, HooksFolder, Node
+from fallow.monitor.messages import SamplerOptions
+from fallow.monitor.options import DEFAULT_HOOKS, MonitorOptions
+
+
+def doctor(
+    *,
+    store: Store = None,
+    form: FormatOption = Format.TABLE,
+    node: Node = None,
+    hooks: HooksFolder = DEFAULT_HOOKS,
+    gres_conf: GresConf = None,
+    sampler: SamplerOptions,
+) -> None:
+    """Say which probes, metrics and ways of attribution work on this machine, and how to mend the rest."""
+    from fallow.api.doctor import check_machine
+    from fallow.cli.printing import print_notices, print_record
+    from fallow.report.output import as_record, flattened
+    from fallow.report.terminal import check_lines
+
+    diagnosis = check_machine(store, MonitorOptions(node=node, hooks=hooks, gres_conf=gres_conf, sampler=sampler))
+    record = as_record(diagnosis)
+    print_record(record, form, check_lines(diagnosis.checks), flattened(record["checks"]))
+    print_notices(diagnosis.notices)

@@ -1,0 +1,77 @@
+"""fallow watch"""
+
+import logging
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+from typer import Argument, Option
+
+from fallow.model.errors import FallowError
+from fallow.model.files import check_writable, replacing
+from fallow.monitor.messages import SamplerOptions
+
+if TYPE_CHECKING:
+    from fallow.api.watch import Watch
+
+
+def watch(
+    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="The command to run.", show_default=False)],
+    *,
+    out: Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page with timelines.")] = None,
+    summary: Annotated[Path | None, Option(metavar="FILE.json", help="Also write the summary as JSON.")] = None,
+    record: Annotated[Path | None, Option(metavar="FILE", help="Keep every sample, for `fallow import`.")] = None,
+    quiet: Annotated[bool, Option("--quiet", help="Print no summary.")] = False,
+    alone: Annotated[bool, Option("--alone", help="Under srun, summarise this task by itself.")] = False,
+    pause_dcgm: Annotated[
+        bool, Option("--pause-dcgm", help="Pause DCGM's counters on this node while a profiler runs.")
+    ] = False,
+    sampler: SamplerOptions,
+) -> None:
+    """Run a command, sample its GPUs, and say how well it used them. It keeps its streams, signals and exit status."""
+    from fallow.api.watch import Watch, WatchOptions
+    from fallow.monitor.command import exit_like, starting_environment
+
+    # What goes wrong with the sampler is told in the summary, and never in the middle of the command's output.
+    logging.getLogger("fallow.monitor").disabled = True
+    outputs = [path for path in (out, summary) if path]
+    for path in outputs:
+        check_writable(path, command[:1])
+    sampler = msgspec.structs.replace(sampler, probes=msgspec.structs.replace(sampler.probes, pause_dcgm=pause_dcgm))
+    watching = Watch(WatchOptions(record, alone, sampler), starting_environment(), outputs)
+    status = watching.run(command, pass_signals=True)
+    try:
+        _report(watching, out, summary, quiet)
+    except BaseException as error:
+        # Even a closed terminal or a Ctrl-C here must leave the command's exit status as it is.
+        with suppress(OSError):
+            problem = error if isinstance(error, FallowError) else f"the summary failed: {error!r}"
+            print(f"warning: {problem}", file=sys.stderr, flush=True)
+    sys.exit(exit_like(status))
+
+
+def _report(watching: "Watch", out: Path | None, summary: Path | None, quiet: bool) -> None:
+    watched = watching.summarise()
+    if not watched:
+        if watching.meeting and watching.task and not watching.task.rank and not quiet:
+            print(
+                f"fallow watch: the last task to end sums up all that are in {watching.meeting.folder}", file=sys.stderr
+            )
+        return
+    from fallow.cli.printing import print_notices
+    from fallow.report.output import record_json
+    from fallow.report.watched import watched_page, watched_record, watched_summary
+
+    try:
+        if summary and watching.speaks_for_all:
+            with replacing(summary) as stream:
+                stream.write(record_json(watched_record(watched)).encode())
+        if out and watching.speaks_for_all:
+            with replacing(out) as stream:
+                stream.write(watched_page(watched).encode())
+    finally:
+        if not quiet:
+            sys.stderr.write(watched_summary(watched))
+        print_notices(notice for notice in watched.notices if notice.level == "warning" or not quiet)

@@ -1,0 +1,232 @@
+"""The monitor's spool files and `watch`'s recordings."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from fallow.formats.files import Content
+from fallow.model.devices import METRICS
+from fallow.model.errors import InputError
+from fallow.model.frames import MAGIC, Unframer
+from fallow.model.notices import Notice
+from fallow.model.recording import SCHEMAS, Recording, table
+from fallow.model.records import (
+    FORMAT_VERSION,
+    Began,
+    Checkup,
+    Clients,
+    Ended,
+    Gap,
+    Header,
+    Holder,
+    Holding,
+    HostUse,
+    Record,
+    Ticks,
+    Traffic,
+    Trouble,
+)
+from fallow.model.units import counted
+
+_GZIP = b"\x1f\x8b"
+_CHUNK_BYTES = 1 << 16
+
+
+def is_recording(data: Content) -> bool:
+    try:
+        head = zlib.decompressobj(31).decompress(data[:4096], 4) if data[:2] == _GZIP else data[:4]
+    except zlib.error:
+        return False
+    return head == MAGIC
+
+
+def read_takes(data: Content, source: str) -> list["Take"]:
+    """A file from `watch` under srun has a take for each task."""
+    takes = [Take(data, 0, source)]
+    while data[(offset := takes[-1].end_offset) : offset + 2] == _GZIP:
+        takes.append(Take(data, offset, source))
+    return takes
+
+
+class Take:
+    """What one recorder wrote. It is read once for who held what, which later records can change, and then gives one
+    segment at a time, so that a week's samples are never in memory together."""
+
+    def __init__(self, data: Content, offset: int, source: str) -> None:
+        self._data, self._offset, self._source = data, offset, source
+        self.end_offset = len(data)
+        self.headers: list[Header] = []
+        self.began: Began | None = None
+        self.ended: Ended | None = None
+        self.until_ns = 0
+        self.holders: dict[str, Holder] = {}
+        self._holdings: dict[tuple[str, str, int], Holding] = {}
+        for record in self._records():
+            self._note(record)
+        if not self.headers:
+            problem = "comes from a newer Fallow" if self._unframer.unknown else "has lost its header"
+            raise InputError(f"{source}: the recording {problem}, and cannot be read.")
+        if (version := max(header.format_version for header in self.headers)) > FORMAT_VERSION:
+            raise InputError(f"{source} has format version {version}. Upgrade Fallow to read it.")
+
+    @property
+    def notices(self) -> tuple[Notice, ...]:
+        texts = []
+        if damaged := self._unframer.damaged_bytes:
+            texts.append(f"Skipped {counted(damaged, 'damaged byte')}. The samples in them count as missing.")
+        if unknown := self._unframer.unknown:
+            texts.append(f"Skipped {counted(unknown, 'record')} from a newer Fallow.")
+        if self.began and not self.ended:
+            texts.append("The recording stops before the command did.")
+        return tuple(Notice("warning", text, source=self._source) for text in texts)
+
+    def span_ns(self) -> tuple[int, int]:
+        """The command's run, or else all that was recorded."""
+        start_ns = self.began.start_ns if self.began else self.headers[0].start_ns
+        return start_ns, max(start_ns, self.ended.end_ns if self.ended else self.until_ns)
+
+    def __iter__(self) -> Iterator[Recording]:
+        header, found = None, defaultdict[type, list[Any]](list)
+        for record in self._records():
+            if isinstance(record, Header):
+                if header:
+                    yield self._segment(header, found)
+                header, found = record, defaultdict(list)
+            else:
+                found[type(record)].append(record)
+        if header:
+            yield self._segment(header, found)
+
+    def _note(self, record: Record) -> None:
+        match record:
+            case Ticks():
+                self.until_ns = max(self.until_ns, record.until_ns)
+            case Header():
+                self.headers.append(record)
+            case Holder():
+                self.holders[record.key] = record
+            case Holding():
+                self._holdings[record.gpu_uuid, record.holder, record.start_ns] = record
+            case Began():
+                self.began = record
+            case Ended():
+                self.ended = record
+
+    def _records(self) -> Iterator[Record]:
+        self._unframer: Unframer[Record] = Unframer(Record)
+        inflater = zlib.decompressobj(31) if self._data[self._offset : self._offset + 2] == _GZIP else None
+        for at in range(self._offset, len(self._data), _CHUNK_BYTES):
+            chunk = self._data[at : at + _CHUNK_BYTES]
+            if not inflater:
+                yield from self._unframer.feed(chunk)
+                continue
+            plain, sound = _inflate(inflater, chunk)
+            yield from self._unframer.feed(plain)
+            self._unframer.damaged_bytes += 0 if sound else len(self._data) - at
+            if inflater.eof:
+                self.end_offset = at + len(chunk) - len(inflater.unused_data)
+            if inflater.eof or not sound:
+                break
+        yield from self._unframer.feed(b"", last=True)
+
+    def _segment(self, header: Header, found: Mapping[type, Sequence[Any]]) -> Recording:
+        def ms(time_ns: int) -> int:
+            return (time_ns + header.clock_ns + 500_000) // 1_000_000
+
+        first_ns, last_ns = self.span_ns()
+        start = ms(max(header.start_ns, first_ns))
+        end = ms(min(last_ns, max((ticks.until_ns for ticks in found[Ticks]), default=header.start_ns)))
+        holdings = self._holdings.values()
+        devices = header.devices
+        if header.source == "watch":
+            # It samples every GPU in sight, but speaks only for those of its command.
+            own = {
+                h.gpu_uuid for h in holdings if h.holder in self.holders and self.holders[h.holder].kind != "unknown"
+            }
+            devices = tuple(device for device in devices if device.uuid in own)
+        slow = {name: table(name, rows) for name, rows in _slow_rows(found, ms).items()}
+        return Recording(
+            node=header.node,
+            source=header.source,
+            devices=devices,
+            spans=table("spans", ((device.uuid, start, end) for device in devices if start < end)),
+            samples=_samples(header, found[Ticks]),
+            unheld="none" if header.source == "monitor" else "unknown",
+            slow_interval_ms=header.slow_interval_ms,
+            holders=table(
+                "holders",
+                (
+                    (h.key, h.kind, h.start_ns and ms(h.start_ns), h.job_id, h.job_id_raw, h.sluid, h.restart, h.user)
+                    for h in self.holders.values()
+                ),
+            ),
+            holdings=table(
+                "holdings",
+                ((h.gpu_uuid, h.holder, h.evidence, ms(h.start_ns), ms(h.end_ns or last_ns)) for h in holdings),
+            ),
+            **slow,
+        )
+
+
+def _inflate(inflater: Any, chunk: bytes) -> tuple[bytes, bool]:
+    """As much as comes before any damage, and whether there was none."""
+    spare = inflater.copy()
+    try:
+        return inflater.decompress(chunk), True
+    except zlib.error:
+        pieces = []
+        try:
+            for at in range(0, len(chunk), 64):
+                pieces.append(spare.decompress(chunk[at : at + 64]))
+        except zlib.error:
+            pass
+        return b"".join(pieces), False
+
+
+def _slow_rows(found: Mapping[type, Sequence[Any]], ms: Any) -> dict[str, Iterable[tuple[Any, ...]]]:
+    return {
+        "clients": (
+            (c.gpu_uuid, ms(r.time_ns), c.pid, c.memory_mib, c.holder, c.command)
+            for r in found[Clients]
+            for c in r.clients
+        ),
+        "health": (
+            (gpu, ms(r.time_ns), h.sm_clock_mhz, h.temperature_c, reasons, h.corrected_errors, h.uncorrected_errors)
+            for r in found[Checkup]
+            for gpu, h in r.health.items()
+            for reasons in [None if h.throttled_by is None else ",".join(h.throttled_by)]
+        ),
+        "host_use": ((r.holder, ms(r.start_ns), ms(r.end_ns), r.cpu_s, r.memory_mib) for r in found[HostUse]),
+        "traffic": (
+            (ms(r.start_ns), ms(r.end_ns), r.infiniband_tx, r.infiniband_rx, r.ethernet_tx, r.ethernet_rx)
+            for r in found[Traffic]
+        ),
+        "troubles": ((ms(r.time_ns), r.reason, r.card) for r in found[Trouble]),
+        "gaps": ((ms(r.start_ns), ms(r.end_ns), r.reason) for r in found[Gap]),
+    }
+
+
+def _samples(header: Header, frames: Sequence[Ticks]) -> pl.DataFrame:
+    """By GPU and then time, without the ticks at which a GPU gave nothing."""
+    gpus, width = len(header.devices), len(header.metrics)
+    # Ticks of another shape belong to a header that was damaged.
+    frames = [ticks for ticks in frames if len(ticks.values) * 2 == len(ticks.times) * gpus * width]
+    times = np.frombuffer(b"".join(ticks.times for ticks in frames), "<i8")
+    values = np.frombuffer(b"".join(ticks.values for ticks in frames), "<f4").reshape(len(times), gpus, width)
+    names = pl.Series([device.uuid for device in header.devices], dtype=pl.String)
+    columns = {name: values[:, :, at].T.ravel() for at, name in enumerate(header.metrics) if name in METRICS}
+    samples = pl.DataFrame(
+        {
+            "gpu_uuid": names.gather(np.arange(gpus).repeat(len(times))),
+            "time": np.tile((times + header.clock_ns + 500_000) // 1_000_000, gpus),
+            **{name: np.where(column >= 0, column, np.float32("nan")) for name, column in columns.items()},
+        },
+        nan_to_null=True,
+    )
+    absent = {name: None for name in METRICS if name not in columns}
+    samples = samples.with_columns(interval_ms=header.interval_ms, **absent).cast(pl.Schema(SCHEMAS["samples"]))
+    return samples.select(*SCHEMAS["samples"]).filter(pl.any_horizontal(pl.col(METRICS).is_not_null()))

@@ -1,0 +1,88 @@
+"""The short-lived process that moves the spool's closed segments into the store."""
+
+import fcntl
+import logging
+import os
+import sys
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+
+from fallow.analysis.digest import digest
+from fallow.formats.recordings import Take
+from fallow.model.errors import FallowError, InputError
+from fallow.model.keeping import FILE_MODES, Keeping
+from fallow.monitor.spool import DAMAGED, closed_segments
+from fallow.store.expiry import expire
+from fallow.store.folder import MARKER, check_store, locked_store
+from fallow.store.measurements import add_digest
+
+_log = logging.getLogger("fallow.writer")
+
+
+def deliver(spool: Path, store: Path, node: str, keeping: Keeping, *, now: datetime) -> None:
+    """A segment leaves the spool only when all of it is in the store, and storing it again changes nothing."""
+    with (spool / "writer.lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        _open_store(spool, store)
+        # Before as well as after, because the store may be full of samples that are due to go.
+        expire(store, node, keeping, now=now)
+        segments = closed_segments(spool)
+        for path in segments:
+            _store_segment(path, store)
+        if segments and (keeping.raw_mib is not None or len(segments) > 1):
+            expire(store, node, keeping, now=now)
+
+
+def _store_segment(path: Path, store: Path) -> None:
+    try:
+        data = path.read_bytes()
+        take = Take(data, 0, str(path)) if data else None
+    except FileNotFoundError:
+        return
+    except InputError as error:
+        _log.warning("%s It is kept as %s.", error, path.rename(path.with_suffix(DAMAGED)).name)
+        return
+    for notice in take.notices if take else ():
+        _log.warning("%s", notice)
+    for nth, recording in enumerate(take or ()):
+        assert recording.node
+        part = path.stem.rpartition("-")[2] + (f"-{nth}" if nth else "")
+        add_digest(store, recording.node, recording.source, part, digest(recording))
+    path.unlink(missing_ok=True)
+
+
+def _open_store(spool: Path, store: Path) -> None:
+    """A store is made only the first time. Later, its absence means that the file system is not mounted, and samples
+    written there would vanish under the mount."""
+    reached = spool / "store"
+    known = reached.exists() and reached.read_bytes() == os.fsencode(store)
+    if not (store / MARKER).exists():
+        if known or not store.parent.is_dir():
+            advice = f" To start a new store there, remove {reached}." if known else ""
+            raise FallowError(f"there is no store at {store}. Is its file system mounted?{advice}")
+        with locked_store(store):
+            pass
+    check_store(store)
+    if not known:
+        reached.write_bytes(os.fsencode(store))
+
+
+def main(spool: str, store: str, node: str, keeping: str) -> int:
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    settings = msgspec.json.decode(keeping, type=Keeping)
+    mode = FILE_MODES[settings.readers]
+    os.umask(0o777 & ~(mode | (mode & 0o444) >> 2))
+    # Behind the jobs, whatever the monitor's own priority.
+    os.nice(max(0, 10 - os.nice(0)))
+    try:
+        deliver(Path(spool), Path(store), node, settings, now=datetime.now(UTC))
+    except (FallowError, OSError) as error:
+        _log.warning("Samples wait in the spool: %s", error)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

@@ -1,0 +1,45 @@
+"""GPUs, and what is measured on them. docs/monitor.md gives the window of each metric."""
+
+import msgspec
+
+# What the hardware's counters give, and then what every driver gives. A reading has its values in this order.
+COUNTER_METRICS = (
+    "sm_active_pct",
+    "sm_occupancy_pct",
+    "tensor_pct",
+    "memory_bandwidth_pct",
+    "pcie_tx_mib_s",
+    "pcie_rx_mib_s",
+    "nvlink_tx_mib_s",
+    "nvlink_rx_mib_s",
+)
+METRICS = (*COUNTER_METRICS, "busy_pct", "memory_used_mib", "power_w")
+MIB = 1 << 20
+
+
+class Device(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A card, or one MIG instance of it, which has `card_share` of its compute slices.
+
+    `index` is the driver's number for the card, and `minor` that of its device file. `slow_metrics` are those of
+    `metrics` that cost too much to read at every tick.
+    """
+
+    uuid: str
+    index: int | None = None
+    model: str | None = None
+    memory_total_mib: int | None = None
+    minor: int | None = None
+    card_share: float = 1.0
+    probe: str | None = None
+    metrics: tuple[str, ...] = ()
+    slow_metrics: tuple[str, ...] = ()
+
+
+class Health(msgspec.Struct, frozen=True):
+    """At one moment. `throttled_by` is empty if nothing holds the clocks down. Errors count from the driver's start."""
+
+    sm_clock_mhz: int | None = None
+    temperature_c: int | None = None
+    throttled_by: tuple[str, ...] | None = None
+    corrected_errors: int | None = None
+    uncorrected_errors: int | None = None

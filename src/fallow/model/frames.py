@@ -1,0 +1,50 @@
+"""Checksummed frames around records, so that a cut or damaged file loses only the records that were hit."""
+
+import struct
+import zlib
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+MAGIC = b"\xfaFLW"
+_HEAD = struct.Struct("<4sII")
+_LONGEST = 1 << 22
+_encode = msgspec.msgpack.Encoder().encode
+T = TypeVar("T")
+
+
+def framed(record: msgspec.Struct) -> bytes:
+    payload = _encode(record)
+    return _HEAD.pack(MAGIC, len(payload), zlib.crc32(payload)) + payload
+
+
+class Unframer(Generic[T]):
+    """Takes bytes as they come. `damaged_bytes` were skipped, and `unknown` sound frames held no record of `kind`."""
+
+    def __init__(self, kind: Any) -> None:
+        self._decode = msgspec.msgpack.Decoder(kind).decode
+        self._rest = b""
+        self.damaged_bytes = 0
+        self.unknown = 0
+
+    def feed(self, data: bytes, *, last: bool = False) -> list[T]:
+        """The records that are now whole. A cut frame at the very end is what a kill leaves, and is no damage."""
+        data, at = self._rest + data, 0
+        records: list[T] = []
+        while len(data) - at >= _HEAD.size:
+            magic, length, checksum = _HEAD.unpack_from(data, at)
+            end = at + _HEAD.size + length
+            plausible = magic == MAGIC and 0 < length <= _LONGEST
+            if plausible and end > len(data) and not (last and data.find(MAGIC, at + 1) >= 0):
+                break
+            if plausible and zlib.crc32(payload := data[at + _HEAD.size : end]) == checksum:
+                try:
+                    records.append(self._decode(payload))
+                except msgspec.DecodeError:
+                    self.unknown += 1
+            else:
+                end = found if (found := data.find(MAGIC, at + 1)) >= 0 else len(data) - len(MAGIC) + 1
+                self.damaged_bytes += end - at
+            at = end
+        self._rest = data[at:]
+        return records

@@ -1,0 +1,142 @@
+"""The store's tables of measurements, and how rows of use add up. docs/formats.md describes the columns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from fallow.model.devices import COUNTER_METRICS, METRICS
+from fallow.model.jobs import TIME
+from fallow.model.recording import NETWORK
+
+_TEXT, _WHOLE, _REAL, _SMALL = pl.String(), pl.Int64(), pl.Float64(), pl.Float32()
+_ORIGIN = {"node": _TEXT, "source": _TEXT}
+_HOLDER = {"holder": _TEXT, "job_id": _TEXT, "job_id_raw": _TEXT, "user": _TEXT}
+_SPAN = {"start": TIME, "end": TIME}
+_FACTS = {
+    "gpu_index": _WHOLE,
+    "gpu_model": _TEXT,
+    "gpu_memory_total_mib": _WHOLE,
+    "card_share": _REAL,
+    "probe": _TEXT,
+    "sluid": _TEXT,
+    "restart": _WHOLE,
+    "job_start": TIME,
+    "attributed_by": _TEXT,
+}
+_SUMS = (
+    *("held_s", "gpu_s", "shared_s", "measured_s", "sm_measured_s", "idle_s", "throttled_s", "energy_j"),
+    *("host_measured_s", "cpu_s", *(f"{name}_mib" for name in NETWORK)),
+)
+_MEANS = (*METRICS, "sm_clock_mhz")
+_PEAKS = ("memory_peak_mib", "temperature_peak_c", "corrected_errors", "uncorrected_errors", "host_memory_peak_mib")
+
+USAGE = pl.Schema(
+    {
+        **_ORIGIN,
+        "gpu_uuid": _TEXT,
+        **_HOLDER,
+        **_SPAN,
+        **_FACTS,
+        **dict.fromkeys(_SUMS, _REAL),
+        **dict.fromkeys(_MEANS, _SMALL),
+        **dict.fromkeys(_PEAKS, _WHOLE),
+        "throttled_by": _TEXT,
+        "first_active": TIME,
+        "last_active": TIME,
+    }
+)
+SAMPLES = pl.Schema(
+    {
+        **_ORIGIN,
+        "gpu_uuid": _TEXT,
+        "time": TIME,
+        "interval_ms": _WHOLE,
+        "job_ids": _TEXT,
+        "holders": _WHOLE,
+        **dict.fromkeys(METRICS, _SMALL),
+    }
+)
+HOST_SAMPLES = pl.Schema(
+    {
+        **_ORIGIN,
+        "job_id": _TEXT,
+        "job_id_raw": _TEXT,
+        "time": TIME,
+        "interval_ms": _WHOLE,
+        **dict.fromkeys(("cpu_cores", "host_memory_mib", *(f"{name}_mib_s" for name in NETWORK)), _SMALL),
+    }
+)
+PROCESSES = pl.Schema(
+    {**_ORIGIN, "gpu_uuid": _TEXT, **_HOLDER, "pid": _WHOLE, "command": _TEXT, **_SPAN, "memory_peak_mib": _WHOLE}
+)
+GAPS = pl.Schema({**_ORIGIN, "gpu_uuid": _TEXT, **_SPAN, "reason": _TEXT})
+# The rows of one holder on one GPU, or on the host's side where `gpu_uuid` is null.
+_SAME_HOLDING = ("node", "source", "gpu_uuid", "holder", "job_id_raw", "job_start")
+SAME_HOLDING = (
+    *map(pl.col, _SAME_HOLDING),
+    pl.when(pl.col("job_id_raw").is_null()).then(pl.coalesce("job_id", "user")),
+)
+
+
+@dataclass(frozen=True)
+class Digest:
+    """What a store keeps of a recording."""
+
+    samples: pl.DataFrame
+    host_samples: pl.DataFrame
+    timeline: pl.DataFrame
+    processes: pl.DataFrame
+    gaps: pl.DataFrame
+
+
+def shaped(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
+    """Exactly the schema's columns. Those that `frame` lacks are null, and whole numbers become times where due."""
+    return frame.with_columns(
+        (pl.col(name) if name in frame.columns else pl.lit(None)).cast(dtype).alias(name)
+        for name, dtype in schema.items()
+        if frame.schema.get(name) != dtype
+    ).select(schema.names())
+
+
+def merged(rows: pl.DataFrame, keys: Sequence[pl.Expr | str]) -> pl.DataFrame:
+    """One row of USAGE for each group. Times add, means are weighted by the time measured, and facts are the latest."""
+    named = [(pl.col(key) if isinstance(key, str) else key).alias(f"key {nth}") for nth, key in enumerate(keys)]
+    sums = {name: total(pl.col(name)) for name in _SUMS}
+    # A sample counts in the stretch that holds its middle, so a stretch can have a little more than its length.
+    sums |= {name: sums[name].clip(upper_bound=sums["held_s"]) for name in ("measured_s", "sm_measured_s", "idle_s")}
+    groups = rows.sort("start").group_by(named, maintain_order=True)
+    result = groups.agg(
+        pl.col(*_ORIGIN, "gpu_uuid", *_HOLDER, *_FACTS).drop_nulls().last(),
+        pl.col("start", "first_active").min(),
+        pl.col("end", "last_active", *_PEAKS).max(),
+        throttled_by=all_reasons(pl.col("throttled_by")),
+        **sums,
+        **{name: weighted_mean(pl.col(name), _weight(name)) for name in _MEANS},
+    )
+    return shaped(result, USAGE)
+
+
+def total(values: pl.Expr) -> pl.Expr:
+    """Null, not 0, if none is known."""
+    return pl.when(values.count() > 0).then(values.sum())
+
+
+def weighted_mean(values: pl.Expr, weights: pl.Expr) -> pl.Expr:
+    known = weights.filter(values.is_not_null()).sum()
+    return pl.when(known > 0).then((values.cast(pl.Float64) * weights).sum() / known)
+
+
+def all_reasons(lists: pl.Expr) -> pl.Expr:
+    """The names in some lists with commas, as one such list."""
+    return lists.str.join(",").str.extract_all(r"\w+").list.unique().list.sort().list.join(",").replace("", None)
+
+
+def _weight(name: str) -> pl.Expr:
+    """The counters are read together, so they are missing together. A log may have neither them nor busy time."""
+    weight = pl.when(pl.col("measured_s") > 0).then("measured_s").otherwise("held_s")
+    return (
+        pl.when(pl.col("sm_measured_s") > 0).then("sm_measured_s").otherwise(weight)
+        if name in COUNTER_METRICS
+        else weight
+    )

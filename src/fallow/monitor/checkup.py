@@ -1,0 +1,195 @@
+"""Trying the probes, and the ways of telling whose a GPU is, on this machine."""
+
+import math
+import os
+import socket
+import time
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from fallow.model.devices import METRICS, Device
+from fallow.model.records import Ticks, Trouble
+from fallow.model.units import counted
+from fallow.monitor.daemon import CLAIM_PREFIX
+from fallow.monitor.hooks import Hooks
+from fallow.monitor.messages import Found, SamplerOptions
+from fallow.monitor.processes import ProcessTable
+from fallow.monitor.supervisor import Supervisor
+from fallow.probes.base import EXPERIMENTAL, PROBES
+from fallow.probes.cgroups import read_cgroup_use
+from fallow.probes.network import Network
+from fallow.probes.processes import Proc, read_small
+from fallow.slurm.gres import Numbering
+
+Status = Literal["works", "absent", "problem"]
+_PATIENCE_S = 40
+# The inode of the machine's own namespace of process ids.
+_HOST_PIDS = 0xEFFFFFFC
+
+
+@dataclass(frozen=True)
+class Check:
+    """`absent` is something that this machine lacks or does not need. `detail` ends with how to mend it."""
+
+    area: str
+    name: str
+    status: Status
+    detail: str
+    experimental: bool = False
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`answered` has, for each device's UUID, the metrics that gave a value."""
+
+    found: Found
+    answered: dict[str, set[str]]
+    troubles: tuple[str, ...]
+
+
+def try_sampler(options: SamplerOptions) -> Trial:
+    """Samples for a second, in a process that may hang or crash."""
+    supervisor, values = Supervisor(options), array("f")
+    troubles: list[str] = []
+    never, unused = socket.socketpair()
+    deadline, frames = time.monotonic() + _PATIENCE_S, 0
+    with never, unused:
+        while not frames and len(troubles) < 4 and time.monotonic() < deadline:
+            for event in supervisor.poll(never.fileno()):
+                if isinstance(event, Found):
+                    supervisor.choose(event.devices)
+                    frames += not event.devices
+                elif isinstance(event, Trouble):
+                    troubles.append(event.reason)
+                elif isinstance(event, Ticks):
+                    values, frames = array("f", event.values), 1
+        supervisor.stop()
+    devices, width = supervisor.found.devices, len(METRICS)
+    answered = {
+        device.uuid: {
+            name
+            for at, name in enumerate(METRICS)
+            if not all(map(math.isnan, values[nth * width + at :: width * len(devices)]))
+        }
+        for nth, device in enumerate(devices)
+    }
+    return Trial(supervisor.found, answered, tuple(dict.fromkeys(troubles)))
+
+
+def probe_checks(trial: Trial) -> Iterator[Check]:
+    devices, declined = trial.found.devices, trial.found.declined
+    for reason in trial.troubles:
+        yield Check(
+            "probes", "sampler", "problem", f"While sampling, {reason}. See: nvidia-smi, and dmesg for Xid errors."
+        )
+    for probe in PROBES:
+        if users := sum(device.probe == probe for device in devices):
+            yield Check("probes", probe, "works", f"In use on {counted(users, 'GPU')}.", probe in EXPERIMENTAL)
+        else:
+            needs_nvml = probe != "amd-smi" and "nvml" in declined
+            unused = "Needs NVML." if needs_nvml else "Not needed here." if devices else "Not tried."
+            yield Check("probes", probe, "absent", declined.get(probe, unused), probe in EXPERIMENTAL)
+    for device in devices:
+        yield _device_check(device, trial.answered[device.uuid])
+
+
+def _device_check(device: Device, answered: set[str]) -> Check:
+    name = f"GPU {device.index}" + (f" {device.uuid[:12]}" if device.card_share < 1 else "")
+    if not answered:
+        return Check("gpus", name, "problem", f"{device.model or 'This card'} gives no reading. See: nvidia-smi")
+    fast = [metric for metric in device.metrics if metric not in device.slow_metrics]
+    lists = {
+        "At every tick": [metric for metric in fast if metric in answered],
+        "Less often": device.slow_metrics,
+        "Offered, but blank now, as when DCGM is paused": [metric for metric in fast if metric not in answered],
+        "Not measured": [metric for metric in METRICS if metric not in device.metrics],
+    }
+    detail = " ".join(f"{label}: {', '.join(metrics)}." for label, metrics in lists.items() if metrics)
+    return Check(
+        "gpus", name, "works", f"{device.model}, through {device.probe}. {detail}", device.probe in EXPERIMENTAL
+    )
+
+
+def attribution_checks(devices: Sequence[Device], numbering: Numbering, hooks: Path) -> Iterator[Check]:
+    table = ProcessTable(Proc())
+    table.refresh()
+    members = [process for process in table.processes.values() if process.step]
+    jobs = {process.step.job for process in members if process.step}
+
+    def check(name: str, status: Status, detail: str) -> Check:
+        return Check("attribution", name, status, detail)
+
+    if 1 not in table.processes:
+        yield check(
+            "processes", "problem", "/proc hides other users' processes. Run the monitor in the group of hidepid."
+        )
+    elif Path("/proc/self/ns/pid").stat().st_ino != _HOST_PIDS:
+        yield check(
+            "processes",
+            "problem",
+            "This is a container, whose process ids are not the driver's. Run the monitor on the host.",
+        )
+    else:
+        yield check("processes", "works", "All processes are visible, under the ids that the driver gives.")
+    idle = "No job runs here now. Run this again while one does."
+    steps = sum(process.is_stepd for process in members)
+    yield check(
+        "ancestry",
+        *(("works", f"Found {counted(len(jobs), 'job')} through slurmstepd.") if steps else ("absent", idle)),
+    )
+    if cgroup := next((process.cgroup for process in members if process.cgroup), None):
+        kind = f"Version {2 if '' in cgroup.paths else 1}, named by {'SLUID' if cgroup.sluid else 'job id'}."
+        counts = read_cgroup_use(cgroup.paths, Path("/sys/fs/cgroup"))
+        yield check(
+            "cgroups", "works", f"{kind} CPU time and memory come from {'them' if counts else 'the processes'}."
+        )
+    else:
+        advice = (
+            "Jobs have none, so a process that leaves its parent can be missed. Set ProctrackType=proctrack/cgroup."
+        )
+        yield check("cgroups", "absent", advice if jobs else idle)
+    tasks = [process for process in members if process.stat.name != "slurmstepd"]
+    if any(table.proc.environment(process.pid) is None and table.proc.stat(process.pid) for process in tasks):
+        advice = "Run the monitor from its systemd unit, or install the prolog."
+        yield check("environment", "problem", f"This user cannot read which GPUs other users' jobs hold. {advice}")
+    else:
+        yield check(
+            "environment", *(("works", "Jobs' environments say which GPUs they hold.") if tasks else ("absent", idle))
+        )
+    if notes := sum(note.is_start for note in Hooks(hooks).new_notes()):
+        yield check("prolog", "works", f"{hooks} has notes of {counted(notes, 'job')}.")
+    else:
+        seen = (
+            "has no note of a job"
+            if os.access(hooks, os.R_OK) or not os.path.lexists(hooks)
+            else "is closed to this user"
+        )
+        yield check("prolog", "absent", f"{hooks} {seen}. The prolog is optional: fallow monitor --write-setup DIR")
+    if devices:
+        yield check("numbering", *_numbering(devices, numbering))
+
+
+def _numbering(devices: Sequence[Device], numbering: Numbering) -> tuple[Status, str]:
+    if numbering.file and None in numbering.arrange(devices):
+        return "problem", f"{numbering.file} lists device files that no GPU here has. Inside a job that is expected."
+    if numbering.file:
+        return "works", f"Slurm's GPU numbers follow {numbering.file}."
+    minors = [device.minor for device in devices if device.minor is not None]
+    if minors == sorted(minors):
+        return "works", "The driver and the device files number the GPUs alike."
+    return "problem", "The driver and the device files number the GPUs differently. Name gres.conf with --gres-conf."
+
+
+def host_checks() -> Iterator[Check]:
+    kinds = Network(time.monotonic_ns()).kinds
+    for kind in ("infiniband", "ethernet"):
+        yield Check(
+            "host", kind, *(("works", "Its bytes are counted.") if kind in kinds else ("absent", "No such port."))
+        )
+    if f"@{CLAIM_PREFIX}".encode() in (read_small("/proc/net/unix") or b""):
+        yield Check("host", "monitor", "works", "A monitor runs here.")
+    else:
+        yield Check("host", "monitor", "absent", "None runs here. Start one with: fallow monitor --store DIR")

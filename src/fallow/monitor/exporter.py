@@ -1,0 +1,146 @@
+"""The Prometheus endpoint. Means are worked out when someone asks, so that it costs nothing otherwise."""
+
+import math
+import time
+from array import array
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from fallow.model.devices import METRICS, MIB, Device, Health
+from fallow.model.records import NS, Checkup, Header, Holder, Holding, Record, Ticks
+
+WINDOW_S = 30
+# Each metric in Prometheus's base units: its name, its scale and its meaning.
+_SERIES = {
+    "sm_active_pct": ("sm_active_ratio", 0.01, "Share of the SMs that had work"),
+    "sm_occupancy_pct": ("sm_occupancy_ratio", 0.01, "Share of the warp slots in use"),
+    "tensor_pct": ("tensor_active_ratio", 0.01, "Share of the time that tensor cores worked"),
+    "memory_bandwidth_pct": ("memory_bandwidth_ratio", 0.01, "Share of the memory bandwidth in use"),
+    "pcie_tx_mib_s": ("pcie_tx_bytes_per_second", MIB, "PCIe traffic from the GPU"),
+    "pcie_rx_mib_s": ("pcie_rx_bytes_per_second", MIB, "PCIe traffic to the GPU"),
+    "nvlink_tx_mib_s": ("nvlink_tx_bytes_per_second", MIB, "NVLink traffic from the GPU"),
+    "nvlink_rx_mib_s": ("nvlink_rx_bytes_per_second", MIB, "NVLink traffic to the GPU"),
+    "busy_pct": ("busy_ratio", 0.01, "Share of the time that anything ran, however small"),
+    "memory_used_mib": ("memory_used_bytes", MIB, "Memory in use"),
+    "power_w": ("power_watts", 1, "Power drawn"),
+}
+_HEALTH = {
+    "sm_clock_mhz": ("sm_clock_hertz", 1e6, "The SMs' clock."),
+    "temperature_c": ("temperature_celsius", 1, "The GPU's temperature."),
+    "uncorrected_errors": ("uncorrected_errors", 1, "Uncorrected memory errors since the driver was loaded."),
+}
+_LABELS = ["node", "gpu", "uuid"]
+
+
+class Recent:
+    """The last half minute of records."""
+
+    def __init__(self) -> None:
+        self.node = ""
+        self.devices: Sequence[Device] = ()
+        self.ticks: deque[Ticks] = deque(maxlen=2 * WINDOW_S)
+        self.checkup = Checkup(0, {})
+
+    def take(self, records: Sequence[Record]) -> None:
+        for record in records:
+            if isinstance(record, Ticks):
+                self.ticks.append(record)
+            elif isinstance(record, Checkup):
+                self.checkup = record
+            elif isinstance(record, Header):
+                if record.devices != self.devices:
+                    self.ticks.clear()
+                self.node, self.devices = record.node, record.devices
+
+
+class State:
+    """A copy of what the endpoint shows, taken under the recorder's lock. `figures` are about the monitor itself."""
+
+    def __init__(self, recent: Recent, standing: Sequence[Record], figures: dict[str, tuple[float, str]]) -> None:
+        oldest_ns = time.monotonic_ns() - WINDOW_S * NS
+        self.node, self.devices, self.figures = recent.node, recent.devices, figures
+        self.values = array("f", b"".join(ticks.values for ticks in recent.ticks if ticks.until_ns > oldest_ns))
+        self.health = recent.checkup.health if recent.checkup.time_ns > oldest_ns else {}
+        self.holders = {record.key: record for record in standing if isinstance(record, Holder)}
+        self.holdings = [record for record in standing if isinstance(record, Holding)]
+
+
+def serve(host: str, port: int, state: Callable[[], State]) -> tuple[int, Callable[[], None]]:
+    """The port, and a function that closes it."""
+    registry = CollectorRegistry()
+    registry.register(_Collector(state))
+    server, _ = start_http_server(port, host, registry)
+
+    def close() -> None:
+        server.shutdown()
+        server.server_close()
+
+    return server.server_port, close
+
+
+class _Collector(Collector):
+    def __init__(self, state: Callable[[], State]) -> None:
+        self._state = state
+
+    def collect(self) -> Iterator[Metric]:
+        state = self._state()
+        labels = {device.uuid: [state.node, str(device.index), device.uuid] for device in state.devices}
+        yield from _means(state, labels)
+        yield from _facts(state, labels)
+        yield _holders(state, labels)
+        for name, (value, meaning) in state.figures.items():
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"fallow_{name}", meaning, labels=["node"])
+            family.add_metric([state.node], value)
+            yield family
+
+
+def _means(state: State, labels: dict[str, list[str]]) -> Iterator[Metric]:
+    """What a card does not give is absent, not zero."""
+    for column, metric in enumerate(METRICS):
+        name, scale, meaning = _SERIES[metric]
+        family = GaugeMetricFamily(f"fallow_gpu_{name}", f"{meaning}: the mean of {WINDOW_S} s.", labels=_LABELS)
+        for nth, device in enumerate(state.devices):
+            series = state.values[nth * len(METRICS) + column :: len(METRICS) * len(state.devices)]
+            known = series if not math.isnan(sum(series)) else [value for value in series if value == value]
+            if known:
+                family.add_metric(labels[device.uuid], sum(known) / len(known) * scale)
+        yield family
+
+
+def _facts(state: State, labels: dict[str, list[str]]) -> Iterator[Metric]:
+    info = GaugeMetricFamily("fallow_gpu_info", "The GPU's model and probe.", labels=[*_LABELS, "model", "probe"])
+    memory = GaugeMetricFamily("fallow_gpu_memory_total_bytes", "The GPU's memory.", labels=_LABELS)
+    throttled = GaugeMetricFamily("fallow_gpu_throttled", "1 if power or heat holds the clocks down.", labels=_LABELS)
+    readings = {
+        key: GaugeMetricFamily(f"fallow_gpu_{n}", text, labels=_LABELS) for key, (n, _, text) in _HEALTH.items()
+    }
+    for device in state.devices:
+        own, health = labels[device.uuid], state.health.get(device.uuid, Health())
+        info.add_metric([*own, device.model or "", device.probe or ""], 1)
+        if device.memory_total_mib:
+            memory.add_metric(own, device.memory_total_mib * MIB)
+        if health.throttled_by is not None:
+            throttled.add_metric(own, bool(health.throttled_by))
+        for key, family in readings.items():
+            if (value := getattr(health, key)) is not None:
+                family.add_metric(own, value * _HEALTH[key][1])
+    yield from (info, memory, throttled, *readings.values())
+
+
+def _holders(state: State, labels: dict[str, list[str]]) -> Metric:
+    """Users are not named, because anyone on the node can read the endpoint."""
+    meaning = "A job's share of a GPU. The shares of one GPU add up to 1."
+    family = GaugeMetricFamily("fallow_gpu_job_share", meaning, labels=[*_LABELS, "job_id"])
+    holdings = [holding for holding in state.holdings if holding.gpu_uuid in labels]
+    sharers = Counter(holding.gpu_uuid for holding in holdings)
+    holders = ((holding.gpu_uuid, state.holders[holding.holder]) for holding in holdings)
+    for (gpu, job), count in Counter(
+        (gpu, h.job_id or h.job_id_raw or h.sluid or h.kind) for gpu, h in holders
+    ).items():
+        family.add_metric([*labels[gpu], job], count / sharers[gpu])
+    return family

@@ -1,0 +1,130 @@
+"""What is known of one run of a job on this node."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fallow.model.records import Holder
+from fallow.monitor.hooks import Note
+from fallow.monitor.processes import Process, user_name
+from fallow.probes.cgroups import read_cgroup_use
+from fallow.probes.processes import Proc, text
+
+# These steps last as long as the job does, and inherit the GPUs of the whole job on its first node.
+_FIRST_STEPS = ("batch", "interactive")
+_LASTING_STEPS = (*_FIRST_STEPS, "extern")
+_VARIABLES = (b"SLURM", b"CUDA_VISIBLE_DEVICES")
+
+
+def printed_id(variables: Mapping[str, str]) -> str | None:
+    """`4_0` for an array's task, `7+1` for a part of a heterogeneous job, else the raw id."""
+    raw, array, task, leader = (
+        variables.get(f"SLURM_{name}", "") for name in ("JOB_ID", "ARRAY_JOB_ID", "ARRAY_TASK_ID", "HET_JOB_ID")
+    )
+    leader = leader or variables.get("SLURM_JOB_ID_HET_GROUP_0", "")
+    if not raw.isdecimal():
+        return None
+    if array.isdecimal() and task.isdecimal():
+        return f"{array}_{task}"
+    return f"{leader}+{int(raw) - int(leader)}" if leader.isdecimal() and int(raw) >= int(leader) else raw
+
+
+def restart_count(variables: Mapping[str, str]) -> int | None:
+    count = variables.get("SLURM_JOB_RESTART_COUNT") or variables.get("SLURM_RESTART_COUNT", "0")
+    return int(count) if count.isdecimal() and len(count) < 6 else None
+
+
+def gpu_listing(variables: Mapping[str, str], name: str) -> str:
+    """Slurm's numbers, unless it gives UUIDs, as it does for MIG. CUDA's own numbers are no use: they restart at 0."""
+    visible = variables.get("CUDA_VISIBLE_DEVICES", "")
+    return visible if name in variables and visible.startswith(("MIG-", "GPU-")) else variables.get(name, "")
+
+
+class ProcessMeter:
+    """CPU time and memory of a changing set of processes. Pages that several of them share count once for each."""
+
+    def __init__(self, proc: Proc) -> None:
+        self._proc = proc
+        self._cpu_s: dict[object, float] = {}
+
+    def read(self, groups: Mapping[object, list[int]]) -> tuple[float, float]:
+        """CPU seconds so far, and MiB now. A group's time never falls, though it leaves with an orphan that ends."""
+        memory_mib = 0.0
+        for group, pids in groups.items():
+            stats = [stat for pid in pids if (stat := self._proc.stat(pid))]
+            self._cpu_s[group] = max(self._cpu_s.get(group, 0), sum(stat.cpu_s for stat in stats))
+            memory_mib += sum(stat.memory_mib for stat in stats)
+        return sum(self._cpu_s.values()), memory_mib
+
+
+@dataclass
+class Run:
+    """`listings` are lists of its GPUs from the environment, which the prolog's note overrules."""
+
+    job: str
+    start_ns: int
+    meter: ProcessMeter
+    members: dict[int, Process] = field(default_factory=dict)
+    note: Note | None = None
+    listings: set[str] = field(default_factory=set)
+    touched: set[str] = field(default_factory=set)
+    job_id: str | None = None
+    sluid: str | None = None
+    restart: int | None = None
+    user: str | None = None
+    node: str | None = None
+    end_ns: int | None = None
+    had_lasting_step: bool = False
+    cgroup_paths: dict[str, str] = field(default_factory=dict)
+    metered: tuple[int, float] | None = None
+    _described_steps: set[str | None] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.key = f"{self.job}@{self.start_ns}"
+
+    def holder(self) -> Holder:
+        raw = self.job if self.job.isdecimal() else None
+        return Holder(self.key, "job", self.start_ns, self.job_id, raw, self.sluid, self.restart, self.user)
+
+    def take_note(self, note: Note) -> None:
+        self.note = note
+        self.sluid = note.fields.get("SLURM_JOB_SLUID", self.sluid)
+        self.user = note.fields.get("SLURM_JOB_USER", self.user)
+        if "SLURM_JOB_RESTART_COUNT" in note.fields:
+            self.restart = restart_count(note.fields)
+
+    def add(self, process: Process, proc: Proc, *, is_task: bool) -> None:
+        """`is_task` says that slurmstepd started it, so that its environment is as Slurm made it."""
+        assert process.step
+        self.members[process.pid] = process
+        self.had_lasting_step |= process.step.name in _LASTING_STEPS
+        if cgroup := process.cgroup:
+            self.cgroup_paths |= cgroup.paths
+            self.sluid, self.node = cgroup.sluid or self.sluid, cgroup.node or self.node
+        if process.is_stepd or process.stat.name == "slurmstepd":
+            return
+        if not self.user and (uid := (cgroup and cgroup.uid) or proc.uid(process.pid)):
+            self.user = user_name(uid)
+        if is_task or process.step.name not in self._described_steps:
+            found = proc.environment(process.pid) or {}
+            variables = {text(name): text(value) for name, value in found.items() if name.startswith(_VARIABLES)}
+            if variables.get("SLURM_JOB_ID") and self.job in (variables["SLURM_JOB_ID"], self.sluid):
+                self._describe(process.step.name, variables)
+
+    def use(self, cgroups: Path) -> tuple[float, float]:
+        """CPU seconds so far, and MiB of memory now."""
+        if self.cgroup_paths and (counted := read_cgroup_use(self.cgroup_paths, cgroups)):
+            return counted
+        steps: dict[object, list[int]] = {}
+        for process in self.members.values():
+            steps.setdefault(process.step, []).append(process.pid)
+        return self.meter.read(steps)
+
+    def _describe(self, step: str | None, variables: Mapping[str, str]) -> None:
+        self._described_steps.add(step)
+        self.job_id = self.job_id or printed_id(variables)
+        self.node = variables.get("SLURMD_NODENAME", self.node)
+        if self.restart is None:
+            self.restart = restart_count(variables)
+        if listing := gpu_listing(variables, "SLURM_JOB_GPUS" if step in _FIRST_STEPS else "SLURM_STEP_GPUS"):
+            self.listings.add(listing)

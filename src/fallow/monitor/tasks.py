@@ -1,0 +1,91 @@
+"""`watch` as one of many tasks that srun starts: sharing a node's GPUs out, and putting the recordings together."""
+
+import os
+import shutil
+import socket
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from fallow.monitor.options import this_node
+
+# Slurm numbers the batch, external and interactive steps from here up.
+_SPECIAL_STEPS = 0xFFFFFFF0
+
+
+@dataclass(frozen=True)
+class Task:
+    """`step` names the job step, and is the same for all of its `count` tasks."""
+
+    step: str
+    rank: int
+    count: int
+    first_on_node: bool
+
+
+def task_of(variables: Mapping[str, str]) -> Task | None:
+    """None unless srun started several."""
+    job, step, rank, count = (
+        variables.get(f"SLURM_{name}", "") for name in ("JOB_ID", "STEP_ID", "PROCID", "STEP_NUM_TASKS")
+    )
+    if not all(text.isdecimal() for text in (job, step, rank, count)) or int(count) < 2 or int(step) >= _SPECIAL_STEPS:
+        return None
+    restart = variables.get("SLURM_RESTART_COUNT", "")
+    name = f"{job}.{step}" + (f".{restart}" if restart.isdecimal() else "")
+    return Task(name, int(rank), int(count), variables.get("SLURM_LOCALID", "0") == "0")
+
+
+class Claims:
+    """Lets only one task sample a GPU that several can see. When it ends, another takes over."""
+
+    def __init__(self, task: Task | None) -> None:
+        self._task = task
+        self._held: dict[str, socket.socket] = {}
+
+    def take(self, uuid: str) -> bool:
+        if not self._task or uuid in self._held:
+            return True
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0fallow-watch-{os.getuid()}-{self._task.step}-{zlib.crc32(f'{this_node()} {uuid}'.encode())}")
+        except OSError:
+            claim.close()
+            return False
+        self._held[uuid] = claim
+        return True
+
+    def release(self) -> None:
+        for claim in self._held.values():
+            claim.close()
+
+
+class Meeting:
+    """A folder that all tasks can reach. No task waits for another: the last to leave its recording gets them all."""
+
+    def __init__(self, task: Task, parent: Path) -> None:
+        self._task = task
+        self.folder = parent.absolute() / f"fallow-watch-{task.step}"
+
+    def leave(self, recording: IO[bytes]) -> list[Path] | None:
+        """The recordings of all tasks, if this was the last."""
+        self.folder.mkdir(exist_ok=True)
+        partial = self.folder / f".{self._task.rank}"
+        recording.seek(0)
+        with partial.open("wb") as copy:
+            shutil.copyfileobj(recording, copy)
+        partial.rename(self.folder / f"task-{self._task.rank:06}.fallow")
+        parts = sorted(self.folder.glob("task-*.fallow"))
+        if len(parts) < self._task.count:
+            return None
+        # Two may finish at once, and only one can take the first part away.
+        try:
+            return [parts[0].rename(self.folder / "first.fallow"), *parts[1:]]
+        except FileNotFoundError:
+            return None
+
+    def clear(self) -> None:
+        with suppress(OSError):
+            shutil.rmtree(self.folder)

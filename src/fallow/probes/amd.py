@@ -1,0 +1,123 @@
+"""AMD's cards, through the amdsmi package that comes with ROCm. It offers busy time, but nothing like SM activity."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fallow.model.devices import METRICS, MIB, Device, Health
+from fallow.probes.base import NAN, Library, LinkRates, ProbeOptions, Reader, Unavailable, Values, unanswering
+
+_BINDINGS = "/opt/rocm/share/amd_smi"
+# For each call, the metrics that it gives and the keys that may hold them. Only newer cards have the current power.
+_CALLS: dict[str, dict[str, tuple[str, ...]]] = {
+    "amdsmi_get_gpu_activity": {"busy_pct": ("gfx_activity",), "memory_bandwidth_pct": ("umc_activity",)},
+    "amdsmi_get_gpu_vram_usage": {"memory_used_mib": ("vram_used",)},
+    "amdsmi_get_power_info": {"power_w": ("current_socket_power", "average_socket_power")},
+}
+Ask = Callable[..., Any]
+
+
+class AmdSmi(Library):
+    def __init__(self, options: ProbeOptions, touching: Callable[[int], None]) -> None:
+        super().__init__()
+        if _BINDINGS not in sys.path and Path(_BINDINGS).is_dir():
+            sys.path.append(_BINDINGS)
+        try:
+            self._smi = importlib.import_module("amdsmi")
+        except (ImportError, OSError, KeyError, AttributeError) as error:
+            raise Unavailable("AMD SMI is not installed. It comes with ROCm, in the package amd-smi-lib.") from error
+        try:
+            self._smi.amdsmi_init()
+            self._handles = self._smi.amdsmi_get_processor_handles()
+        except self._smi.AmdSmiException as error:
+            raise Unavailable(f"AMD SMI did not start ({' '.join(str(error).split())}). See: amd-smi list") from error
+        if not self._handles:
+            raise Unavailable("AMD SMI shows no GPU. Join the groups render and video, or ask Slurm for one.")
+        self.add_cards(len(self._handles), options, touching, self._open_card)
+
+    def outdated(self) -> bool:
+        return len(self._ask("amdsmi_get_processor_handles") or ()) != len(self._handles)
+
+    def close(self) -> None:
+        self._ask("amdsmi_shut_down")
+
+    def _ask(self, name: str, *arguments: object) -> Any:
+        """The gate for every call. None if the card or this version cannot answer."""
+        try:
+            return getattr(self._smi, name)(*arguments) if hasattr(self._smi, name) else None
+        except self._smi.AmdSmiException:
+            return None
+
+    def _open_card(self, index: int) -> list[Reader]:
+        def ask(name: str) -> Any:
+            return self._ask(name, self._handles[index])
+
+        uuid = ask("amdsmi_get_gpu_device_uuid")
+        return [_AmdReader(uuid, index, ask) if uuid else Reader(unanswering(index))]
+
+
+class _AmdReader(Reader):
+    def __init__(self, uuid: str, index: int, ask: Ask) -> None:
+        self._ask = ask
+        self._keys: dict[str, dict[str, str]] = {}
+        for call, metrics in _CALLS.items():
+            answer = ask(call)
+            for metric, keys in metrics.items():
+                if working := [key for key in keys if _number(answer, key) is not None]:
+                    self._keys.setdefault(call, {})[metric] = working[0]
+        self._links = LinkRates(self._count_links)
+        given = {*self._links.names, *(metric for keys in self._keys.values() for metric in keys)}
+        device = Device(
+            uuid=uuid,
+            index=index,
+            model=(ask("amdsmi_get_gpu_asic_info") or {}).get("market_name"),
+            memory_total_mib=_number(ask("amdsmi_get_gpu_vram_usage"), "vram_total"),
+            minor=_number(ask("amdsmi_get_gpu_enumeration_info"), "drm_render"),
+            probe="amd-smi",
+            metrics=tuple(name for name in METRICS if name in given),
+            slow_metrics=self._links.names,
+        )
+        super().__init__(device)
+
+    def read(self) -> Values:
+        values: dict[str, float] = {}
+        for call, keys in self._keys.items():
+            answer = self._ask(call)
+            values |= {metric: value for metric, key in keys.items() if (value := _number(answer, key)) is not None}
+        return tuple(values.get(name, NAN) for name in METRICS)
+
+    def read_slow(self) -> dict[str, float]:
+        return self._links.read()
+
+    def health(self) -> Health:
+        metrics, errors = self._ask("amdsmi_get_gpu_metrics_info"), self._ask("amdsmi_get_gpu_total_ecc_count")
+        throttled = _number(metrics, "throttle_status")
+        return Health(
+            sm_clock_mhz=_number(metrics, "current_gfxclk"),
+            temperature_c=_number(metrics, "temperature_hotspot"),
+            throttled_by=None if throttled is None else ("hardware",) if throttled else (),
+            corrected_errors=_number(errors, "correctable_count"),
+            uncorrected_errors=_number(errors, "uncorrectable_count"),
+        )
+
+    def processes(self) -> dict[int, int | None]:
+        found = self._ask("amdsmi_get_gpu_process_list") or ()
+        # A process that has the driver open is listed for every card, with no memory on those that it does not use.
+        held = {process["pid"]: _number(process.get("memory_usage"), "vram_mem") for process in found}
+        return {pid: size and size // MIB for pid, size in held.items() if size != 0}
+
+    def _count_links(self) -> list[int] | None:
+        metrics = self._ask("amdsmi_get_gpu_metrics_info") or {}
+        sides = [
+            [count for count in metrics.get(key, ()) if isinstance(count, int)]
+            for key in ("xgmi_write_data_acc", "xgmi_read_data_acc")
+        ]
+        return [sum(side) for side in sides] if all(sides) else None
+
+
+def _number(answer: Any, key: str) -> int | None:
+    """The library writes "N/A" for what a card lacks."""
+    value = answer.get(key) if answer else None
+    return round(value) if isinstance(value, int | float) else None

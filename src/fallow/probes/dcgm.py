@@ -1,0 +1,134 @@
+"""Profiling counters from a running DCGM host engine, for NVIDIA cards before Hopper."""
+
+import importlib
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fallow.model.devices import COUNTER_METRICS, MIB
+from fallow.probes.base import NAN, Unavailable, Values
+
+_BINDINGS = ("/usr/share/datacenter-gpu-manager-4/bindings/python3", "/usr/local/dcgm/bindings/python3")
+# Ids, because DCGM 4 renamed the constants. Ratios run from 0 to 1, and links are in bytes a second.
+_FIELDS = dict(zip(COUNTER_METRICS, (1002, 1003, 1004, 1005, 1009, 1010, 1011, 1012), strict=True))
+_UUID_FIELD, _GPU, _GPU_INSTANCE = 54, 1, 4
+# Missing values are sentinels from here up, as while the engine starts or is paused for a profiler.
+_BLANK = 140737488355328
+_INTERVAL_US, _OLDEST_US = 100_000, 1_000_000
+
+
+class Engine:
+    """A connection. Fallow never starts an engine of its own, which would fight the site's over the counters."""
+
+    def __init__(self, address: str) -> None:
+        sys.path += [folder for folder in _BINDINGS if folder not in sys.path and Path(folder).is_dir()]
+        try:
+            self._agent, self._structs = map(importlib.import_module, ("dcgm_agent", "dcgm_structs"))
+        except ImportError as error:
+            advice = "Install datacenter-gpu-manager, or put its Python bindings on PYTHONPATH."
+            raise Unavailable(f"DCGM is not installed. {advice}") from error
+        self.lost = self._paused = False
+        self._names = 0
+        self._field_groups: dict[str, Any] = {}
+        try:
+            self._structs._dcgmInit()
+            self._agent.dcgmInit()
+            settings = self._structs.c_dcgmConnectV2Params_v2()
+            settings.timeoutMs, settings.addressIsUnixSocket = 2000, int(address.startswith("/"))
+            self._handle = self._agent.dcgmConnect_v2(address, settings)
+            self._entities = self._find_entities()
+        except self._structs.DCGMError as error:
+            advice = "Start it with: systemctl start nvidia-dcgm"
+            raise Unavailable(f"No DCGM host engine answers at {address} ({error}). {advice}") from error
+
+    def watch(
+        self, card_uuid: str, instance: int | None, names: list[str]
+    ) -> tuple[tuple[str, ...], Callable[[], Values]]:
+        """The metrics that the engine grants for a card or MIG instance, and a function that reads them."""
+        if (entity := self._entities.get((card_uuid, instance))) is None:
+            raise Unavailable(f"The DCGM host engine does not list {card_uuid}. See: dcgmi discovery -l")
+        granted, refusal = [], None
+        try:
+            group = self._group_of(entity)
+            for name in names:
+                try:
+                    self._agent.dcgmWatchFields(self._handle, group, self._field_group(name), _INTERVAL_US, 2.0, 0)
+                    granted.append(name)
+                except self._structs.DCGMError as error:
+                    refusal = error
+        except self._structs.DCGMError as error:
+            refusal = error
+        if not granted:
+            raise Unavailable(f"DCGM gives no profiling metrics for {card_uuid} ({refusal}). See: dcgmi profile -l")
+        return tuple(granted), lambda: self._read(entity, granted)
+
+    def pause(self) -> None:
+        """Let Nsight have the counters. This holds for the whole node, until `close`."""
+        try:
+            self._agent.dcgmProfPause(self._handle)
+        except self._structs.DCGMError as error:
+            raise Unavailable(f"DCGM refused to pause ({error}). Ask an operator for: dcgmi profile --pause") from error
+        self._paused = True
+
+    def close(self) -> None:
+        """The engine drops a connection's groups and watches with it."""
+        with suppress(self._structs.DCGMError):
+            if self._paused:
+                self._agent.dcgmProfResume(self._handle)
+            self._agent.dcgmDisconnect(self._handle)
+
+    def _read(self, entity: Any, names: list[str]) -> Values:
+        try:
+            found = self._agent.dcgmEntitiesGetLatestValues(self._handle, [entity], [_FIELDS[n] for n in names], 0)
+        except self._structs.DCGMError:
+            self.lost, found = True, []
+        oldest = time.time() * 1e6 - _OLDEST_US
+        by_id = {value.fieldId: value for value in found if not value.status and value.ts >= oldest}
+        return tuple(_scaled(name, by_id.get(field)) for name, field in _FIELDS.items())
+
+    def _find_entities(self) -> dict[tuple[str, int | None], Any]:
+        """By the card's UUID and the MIG instance. DCGM's own numbers need not be NVML's."""
+        cards = [self._entity(_GPU, number) for number in self._agent.dcgmGetAllSupportedDevices(self._handle)]
+        live = self._structs.DCGM_FV_FLAG_LIVE_DATA
+        uuids = self._agent.dcgmEntitiesGetLatestValues(self._handle, cards, [_UUID_FIELD], live) if cards else []
+        entities: dict[tuple[str, int | None], Any] = {
+            (found.value.str, None): self._entity(_GPU, found.entityId) for found in uuids
+        }
+        with suppress(self._structs.DCGMError):
+            tree = self._agent.dcgmGetGpuInstanceHierarchy(self._handle)
+            for item in tree.entityList[: tree.count]:
+                if item.entity.entityGroupId == _GPU_INSTANCE:
+                    key = item.info.gpuUuid, item.info.nvmlInstanceId
+                    entities[key] = self._entity(_GPU_INSTANCE, item.entity.entityId)
+        return entities
+
+    def _entity(self, kind: int, number: int) -> Any:
+        entity = self._structs.c_dcgmGroupEntityPair_t()
+        entity.entityGroupId, entity.entityId = kind, number
+        return entity
+
+    def _group_of(self, entity: Any) -> Any:
+        group = self._agent.dcgmGroupCreate(self._handle, self._structs.DCGM_GROUP_EMPTY, self._new_name())
+        self._agent.dcgmGroupAddEntity(self._handle, group, entity.entityGroupId, entity.entityId)
+        return group
+
+    def _field_group(self, name: str) -> Any:
+        """One for each metric, so that a refusal costs only that metric. Cards share them: the engine allows 64."""
+        if name not in self._field_groups:
+            self._field_groups[name] = self._agent.dcgmFieldGroupCreate(self._handle, [_FIELDS[name]], self._new_name())
+        return self._field_groups[name]
+
+    def _new_name(self) -> str:
+        self._names += 1
+        return f"fallow-{os.getpid()}-{self._names}"
+
+
+def _scaled(name: str, found: Any) -> float:
+    if found is None:
+        return NAN
+    value = found.value.dbl if found.fieldType == ord("d") else found.value.i64
+    return NAN if value >= _BLANK else float(value * 100 if name.endswith("_pct") else value / MIB)

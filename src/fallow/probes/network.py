@@ -1,0 +1,47 @@
+"""The node's InfiniBand and Ethernet byte counters."""
+
+from pathlib import Path
+
+from fallow.model.records import Traffic
+from fallow.probes.processes import read_small
+
+_ETHERNET = b"1"
+
+
+class Network:
+    """Only real ports count, because bonds, VLANs and IP over InfiniBand repeat their bytes.
+
+    RDMA over Ethernet bypasses the Ethernet counters, and counts as InfiniBand.
+    """
+
+    def __init__(self, now_ns: int, classes: Path = Path("/sys/class")) -> None:
+        cards = [
+            port
+            for port in classes.glob("net/*")
+            if (port / "device").exists() and (read_small(f"{port}/type") or b"").strip() == _ETHERNET
+        ]
+        ports = list(classes.glob("infiniband/*/ports/*/counters"))
+        # InfiniBand counts words of four bytes.
+        self._files = {
+            "infiniband_tx": (4, [f"{port}/port_xmit_data" for port in ports]),
+            "infiniband_rx": (4, [f"{port}/port_rcv_data" for port in ports]),
+            "ethernet_tx": (1, [f"{card}/statistics/tx_bytes" for card in cards]),
+            "ethernet_rx": (1, [f"{card}/statistics/rx_bytes" for card in cards]),
+        }
+        self._then, self._before = now_ns, self._count()
+        self.kinds = tuple(dict.fromkeys(name.partition("_")[0] for name in self._before))
+
+    def read(self, now_ns: int) -> Traffic | None:
+        """Since the last call. A counter that was reset gives nothing."""
+        then, before = self._then, self._before
+        self._then, self._before = now_ns, self._count()
+        moved = {name: n - before[name] for name, n in self._before.items() if n >= before.get(name, n + 1)}
+        return Traffic(then, now_ns, **moved) if moved and now_ns > then else None
+
+    def _count(self) -> dict[str, int]:
+        counts = {}
+        for name, (scale, files) in self._files.items():
+            values = [(read_small(file) or b"").strip() for file in files]
+            if values and all(value.isdigit() for value in values):
+                counts[name] = scale * sum(map(int, values))
+        return counts

@@ -1,0 +1,135 @@
+"""Finding NVIDIA's cards and MIG instances, and the best source of counters for each."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from fallow.model.devices import COUNTER_METRICS, MIB, Device
+from fallow.probes import gpm
+from fallow.probes.base import Library, ProbeOptions, Reader, Unavailable, unanswering
+from fallow.probes.dcgm import Engine
+from fallow.probes.nvml_calls import ask
+from fallow.probes.nvml_reader import Counters, NvmlReader
+
+_ADVICE = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "NVIDIA's driver is not installed: there is no libnvidia-ml.so.1. "
+    "In a container, start it with --nv or --gpus.",
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "NVIDIA's driver is not loaded. See: nvidia-smi",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "NVIDIA's library and kernel module differ in version. Reboot the node.",
+}
+
+
+class Nvml(Library):
+    def __init__(self, options: ProbeOptions, touching: Callable[[int], None]) -> None:
+        super().__init__()
+        self._options, self._touching = options, touching
+        self._engine: Engine | None = None
+        self._wants_engine = False
+        try:
+            pynvml.nvmlInit()
+            self._count = pynvml.nvmlDeviceGetCount()
+        except pynvml.NVMLError as error:
+            raise Unavailable(_ADVICE.get(error.value, f"NVML did not start ({error}). See: nvidia-smi")) from error
+        if not self._count:
+            raise Unavailable("NVIDIA's driver shows no GPU. In a Slurm job, ask for one with --gpus=1.")
+        if options.pause_dcgm:
+            self._pause_engine()
+        self.add_cards(self._count, options, touching, self._open_card)
+        self._layout = self._read_layout()
+
+    def outdated(self) -> bool:
+        if self._engine and self._engine.lost:
+            return True
+        if self._wants_engine and not self._engine:
+            self.declined.pop("dcgm", None)
+            if self._attached():
+                return True
+        return ask(pynvml.nvmlDeviceGetCount) != self._count or self._read_layout() != self._layout
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.close()
+        ask(pynvml.nvmlShutdown)
+
+    def _read_layout(self) -> list[list[str | None]]:
+        layout = []
+        for index in sorted(set(range(self._count)) - {device.index for device in self._options.skipped}):
+            self._touching(index)
+            card = ask(pynvml.nvmlDeviceGetHandleByIndex, index)
+            layout.append([ask(pynvml.nvmlDeviceGetUUID, handle) for handle in _parts(card)] if card else [])
+        return layout
+
+    def _open_card(self, index: int) -> list[Reader]:
+        card = ask(pynvml.nvmlDeviceGetHandleByIndex, index)
+        if not (card and (card_uuid := ask(pynvml.nvmlDeviceGetUUID, card))):
+            return [Reader(unanswering(index))]
+        readers: list[Reader] = []
+        for handle in _parts(card):
+            share, instance, owns_counters = 1.0, None, True
+            if handle is not card:
+                instance = ask(pynvml.nvmlDeviceGetGpuInstanceId, handle)
+                size = ask(pynvml.nvmlDeviceGetAttributes, handle)
+                slices = ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card)
+                share = (size.computeInstanceSliceCount if size else 1) / slices
+                # Counters are kept for each GPU instance, which several compute instances may share.
+                owns_counters = (
+                    instance is not None and size and size.computeInstanceSliceCount == size.gpuInstanceSliceCount
+                )
+            memory = ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+            device = Device(
+                uuid=ask(pynvml.nvmlDeviceGetUUID, handle) or f"{card_uuid}/{len(readers)}",
+                index=index,
+                model=ask(pynvml.nvmlDeviceGetName, handle),
+                memory_total_mib=memory.total // MIB if memory else None,
+                minor=ask(pynvml.nvmlDeviceGetMinorNumber, card),
+                card_share=share,
+            )
+            counters = self._counters(card, card_uuid, instance) if owns_counters else Counters()
+            readers.append(NvmlReader(device, handle, card, counters))
+        return readers
+
+    def _counters(self, card: Any, card_uuid: str, instance: int | None) -> Counters:
+        # A MIG instance's link rates are nonsense.
+        wanted = [name for name in COUNTER_METRICS if instance is None or not name.endswith("_mib_s")]
+        if self._options.probe in (None, "nvml-gpm"):
+            take = gpm.sample_taker(card, instance)
+            if take and "sm_active_pct" in (names := gpm.supported(take, wanted)):
+                slow = () if self._options.all_metrics else tuple(name for name in names if name in gpm.COSTLY)
+                fast = tuple(name for name in names if name not in slow)
+                if not slow:
+                    return Counters("nvml-gpm", fast, gpm.Window(take, fast).read)
+                return Counters("nvml-gpm", fast, gpm.Window(take, fast).read, slow, gpm.Window(take, slow).read)
+            self.declined["nvml-gpm"] = "A card gives no GPM counters. They need Hopper or later, and driver 520."
+        if self._options.probe in (None, "dcgm") and not self._options.pause_dcgm:
+            self._wants_engine = True
+            try:
+                if engine := self._attached():
+                    return Counters("dcgm", *engine.watch(card_uuid, instance, wanted))
+            except Unavailable as error:
+                self.declined["dcgm"] = str(error)
+        return Counters()
+
+    def _attached(self) -> Engine | None:
+        if not self._engine and "dcgm" not in self.declined:
+            try:
+                self._engine = Engine(self._options.dcgm_address)
+            except Unavailable as error:
+                self.declined["dcgm"] = str(error)
+        return self._engine
+
+    def _pause_engine(self) -> None:
+        try:
+            if engine := self._attached():
+                engine.pause()
+        except Unavailable as error:
+            self.declined["dcgm"] = str(error)
+
+
+def _parts(card: Any) -> list[Any]:
+    """The card's MIG instances, or else the card."""
+    mode = ask(pynvml.nvmlDeviceGetMigMode, card)
+    if not (mode and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE):
+        return [card]
+    places = range(ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0)
+    return [handle for place in places if (handle := ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, place))]

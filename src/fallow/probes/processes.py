@@ -1,0 +1,92 @@
+"""The host's processes, from /proc.
+
+psutil knows no cgroups, and its start times move when the clock is stepped, so these few files are read directly.
+"""
+
+import os
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from fallow.model.devices import MIB
+from fallow.model.records import NS
+
+_TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
+_PAGE_MIB = os.sysconf("SC_PAGE_SIZE") / MIB
+_KERNEL_THREAD = 0x00200000
+
+
+class Stat(NamedTuple):
+    """`start_ns` is on the monotonic clock. `cpu_s` includes the children that the process has waited for."""
+
+    name: str
+    parent: int
+    start_ns: int
+    cpu_s: float
+    memory_mib: float
+    in_kernel: bool
+
+
+def read_small(path: str) -> bytes | None:
+    """A kernel file's content, or None if it is gone or forbidden. Buffered files cost much more."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return None
+    try:
+        content = chunk = os.read(descriptor, 4096)
+        while len(chunk) >= 4096:
+            content += (chunk := os.read(descriptor, 65536))
+        return content
+    except OSError:
+        return None
+    finally:
+        os.close(descriptor)
+
+
+def text(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
+
+
+class Proc:
+    def __init__(self, root: Path = Path("/proc")) -> None:
+        self._root = str(root)
+        self._suspended_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - time.monotonic_ns()
+
+    def names(self) -> set[str]:
+        """The process ids as text, among a few other names."""
+        return set(os.listdir(self._root))  # noqa: PTH208
+
+    def stat(self, pid: int) -> Stat | None:
+        head, closed, tail = (read_small(f"{self._root}/{pid}/stat") or b"").rpartition(b")")
+        fields = tail.split(None, 22)
+        if not closed or len(fields) < 22:
+            return None
+        return Stat(
+            name=text(head.partition(b"(")[2]),
+            parent=int(fields[1]),
+            start_ns=int(fields[19]) * NS // _TICKS_A_SECOND - self._suspended_ns,
+            cpu_s=sum(map(int, fields[11:15])) / _TICKS_A_SECOND,
+            memory_mib=int(fields[21]) * _PAGE_MIB,
+            in_kernel=bool(int(fields[6]) & _KERNEL_THREAD),
+        )
+
+    def uid(self, pid: int) -> int | None:
+        """The real one, which running a set-user-id program does not change."""
+        fields = (read_small(f"{self._root}/{pid}/status") or b"").partition(b"\nUid:")[2].split(None, 1)
+        return int(fields[0]) if fields else None
+
+    def title(self, pid: int) -> str:
+        return text((read_small(f"{self._root}/{pid}/cmdline") or b"").partition(b"\0")[0])
+
+    def cgroups(self, pid: int) -> str:
+        return text(read_small(f"{self._root}/{pid}/cgroup") or b"")
+
+    def environment(self, pid: int) -> dict[bytes, bytes] | None:
+        """As the process was started. Another user's needs privilege."""
+        content = read_small(f"{self._root}/{pid}/environ")
+        if content is None:
+            return None
+        return {
+            name: value for item in content.split(b"\0") for name, equals, value in [item.partition(b"=")] if equals
+        }

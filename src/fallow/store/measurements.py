@@ -1,0 +1,127 @@
+"""Measurements in a store. Each node has a folder, and each source its own files in it."""
+
+import io
+import logging
+import time
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from pathlib import Path
+from urllib.parse import quote
+
+import polars as pl
+
+from fallow.model import usage
+from fallow.model.errors import InputError
+from fallow.model.recording import table
+from fallow.model.usage import Digest, merged, shaped
+from fallow.store.folder import write_if_changed
+
+RAW = {"samples": usage.SAMPLES, "host_samples": usage.HOST_SAMPLES}
+DAILY = {"timeline": usage.USAGE, "summaries": usage.USAGE, "processes": usage.PROCESSES, "gaps": usage.GAPS}
+_DAY_MS = 86_400_000
+_log = logging.getLogger("fallow.store")
+
+
+def node_folder(store: Path, node: str) -> Path:
+    return store / "nodes" / quote(node, safe="").replace(".", "%2E", int(node.startswith(".")))
+
+
+def add_digest(store: Path, node: str, source: str, part: str, digest: Digest) -> None:
+    """Adding the same `part` again replaces it, so that whatever was interrupted can be repeated."""
+    folder = node_folder(store, node)
+    for name, rows in (("samples", digest.samples), ("host_samples", digest.host_samples)):
+        for day, found in _by_day(rows, "time"):
+            first, last = found.select(first=pl.min("time"), last=pl.max("time")).row(0)
+            path = folder / name / day / f"{first:%H%M%S}-{last:%H%M%S}.{source}.{part}.parquet"
+            write_if_changed(path, encoded(_rounded(found)))
+    for name, rows in (("processes", digest.processes), ("gaps", digest.gaps), ("timeline", digest.timeline)):
+        for day, found in _by_day(rows, "start"):
+            path = folder / name / f"{day}.{source}.parquet"
+            kept = _read_own(path, DAILY[name]).filter(pl.col("part") != part)
+            both = pl.concat([kept, found.with_columns(part=pl.lit(part))])
+            both = both.sort("gpu_uuid", "start", "part", maintain_order=True)
+            # The summary goes first: a timeline that has a stretch says that all else about it is stored.
+            if name == "timeline":
+                write_if_changed(folder / "summaries" / path.name, encoded(merged(both, usage.SAME_HOLDING)))
+            write_if_changed(path, encoded(both))
+
+
+def encoded(frame: pl.DataFrame) -> bytes:
+    """Files are found by their names, so statistics would only add bytes."""
+    buffer = io.BytesIO()
+    frame.write_parquet(buffer, compression_level=9, statistics=False)
+    return buffer.getvalue()
+
+
+def covered(store: Path, node: str, spans: pl.DataFrame) -> pl.DataFrame:
+    """The spans, on the same days as `spans`, in which some source has measured the node's GPUs."""
+    days = {_day(ms) for _, start, end in spans.iter_rows() for ms in (*range(start, end, _DAY_MS), end)}
+    paths = [path for day in sorted(days) for path in (node_folder(store, node) / "timeline").glob(f"{day}.*.parquet")]
+    rows = scan(paths, usage.USAGE).filter(pl.col("gpu_uuid").is_not_null())
+    found = rows.select("gpu_uuid", pl.col("start", "end").dt.epoch("ms"))
+    try:
+        return pl.concat([table("spans"), found.collect()])
+    except (OSError, pl.exceptions.PolarsError) as error:
+        raise InputError(f"cannot read the timeline of {node} in {store}: {error}") from error
+
+
+def files_of(store: Path, name: str) -> list[Path]:
+    """Fails if this user may not see them, which would otherwise look like an empty table."""
+    try:
+        nodes = sorted((store / "nodes").iterdir()) if (store / "nodes").exists() else []
+        folders = [node / name for node in nodes if node.is_dir() and (node / name).exists()]
+        folders = [day for folder in folders for day in sorted(folder.iterdir())] if name in RAW else folders
+        return [path for folder in folders for path in sorted(folder.iterdir()) if path.suffix == ".parquet"]
+    except PermissionError as error:
+        advice = "Ask an operator for its group, or for a monitor with --readable-by all."
+        raise InputError(f"cannot read {error.filename}: permission denied. {advice}") from error
+
+
+def read_summaries(store: Path) -> pl.DataFrame:
+    try:
+        return scan(files_of(store, "summaries"), usage.USAGE).collect()
+    except (OSError, pl.exceptions.PolarsError) as error:
+        raise InputError(f"cannot read the summaries in {store}: {error}") from error
+
+
+def scan(paths: Iterable[Path], schema: pl.Schema) -> pl.LazyFrame:
+    if not (paths := list(paths)):
+        return pl.LazyFrame(schema=schema)
+    return pl.scan_parquet(paths, schema=schema, glob=False, missing_columns="insert", extra_columns="ignore")
+
+
+def _rounded(rows: pl.DataFrame) -> pl.DataFrame:
+    """To half a percent: of the scale for percentages, and of the value for rates. Memory and power are whole."""
+    rates = pl.selectors.ends_with("_mib_s")
+    step = pl.lit(2.0, pl.Float32).pow((rates.clip(lower_bound=1).log(2).floor() - 7).clip(lower_bound=0))
+    return rows.with_columns(
+        (pl.selectors.ends_with("_pct") * 2).round() / 2,
+        (rates / step).round() * step,
+        pl.selectors.ends_with("_mib", "_w").round(),
+        pl.selectors.ends_with("_cores").round(2),
+    ).cast(rows.schema)
+
+
+def _by_day(rows: pl.DataFrame, column: str) -> list[tuple[str, pl.DataFrame]]:
+    days = rows.with_columns(day=pl.col(column).dt.date()).partition_by("day", as_dict=True, include_key=False)
+    return [(str(day), found) for (day,), found in days.items()]
+
+
+def _day(unix_ms: int) -> str:
+    return f"{datetime.fromtimestamp(unix_ms // 1000, UTC):%Y-%m-%d}"
+
+
+def _read_own(path: Path, schema: pl.Schema) -> pl.DataFrame:
+    """A damaged file is put aside, because the rest of the day must still be stored."""
+    schema = pl.Schema({**schema, "part": pl.String()})
+    try:
+        found = pl.read_parquet(path.read_bytes())
+    except FileNotFoundError:
+        return pl.DataFrame(schema=schema)
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        aside = path.rename(path.with_suffix(f".damaged-{time.time_ns()}"))
+        _log.warning("%s is damaged (%s). It is now %s, and its rows are missing.", path, error, aside.name)
+        return pl.DataFrame(schema=schema)
+    if unknown := [name for name in found.columns if name not in schema]:
+        raise InputError(f"{path} has columns from a newer Fallow ({', '.join(unknown)}). Upgrade Fallow to add to it.")
+    return shaped(found, schema)
