@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-ENGINE := $(shell find src/fallow/replay/engine -name '*.py' -o -name '*.pxd')
+TYPES := $(shell find src -name '*.pxd')
+COMPILED := $(TYPES) $(TYPES:.pxd=.py)
 
 .PHONY: setup demo test test-full lint bench lock clean
 
@@ -11,7 +12,7 @@ setup: .venv/built
 	$(BIN)/pip install --quiet --no-deps -r requirements.lock
 	touch $@
 
-.venv/built: .venv/installed pyproject.toml setup.py $(ENGINE)
+.venv/built: .venv/installed pyproject.toml setup.py $(COMPILED)
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e .
 	touch $@
 

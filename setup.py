@@ -1,4 +1,4 @@
-"""Compiles the replay engine: each module that has a .pxd beside it. The rest is in pyproject.toml."""
+"""Compiles the replay engine and the sampler's tick: each module that has a .pxd beside it."""
 
 import os
 from pathlib import Path
@@ -6,14 +6,13 @@ from pathlib import Path
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-ENGINE = Path("src/fallow/replay/engine")
 # FALLOW_CHECK_BOUNDS=1 builds an engine that reports any index outside its array.
 CHECK_BOUNDS = os.environ.get("FALLOW_CHECK_BOUNDS") == "1"
 FLAGS = ["-O3", "-g0", "-fno-wrapv"]
 
 extensions = [
     Extension(".".join(pxd.with_suffix("").parts[1:]), [str(pxd.with_suffix(".py"))], extra_compile_args=FLAGS)
-    for pxd in sorted(ENGINE.rglob("*.pxd"))
+    for pxd in sorted(Path("src/fallow").rglob("*.pxd"))
     if pxd.stem != "__init__"
 ]
 setup(

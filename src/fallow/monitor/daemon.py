@@ -88,12 +88,12 @@ class Daemon:
     def _listen(self, cleanup: ExitStack) -> None:
         host, port = self._options.address()
         try:
-            port, close = exporter.serve(host, port, self._state)
+            endpoint = exporter.Endpoint(host, port, self._state)
         except OSError as error:
             _log.warning("No Prometheus endpoint: cannot listen on %s (%s).", self._options.listen, error.strerror)
         else:
-            cleanup.callback(close)
-            _log.info("Metrics are at http://%s:%d/metrics", f"[{host}]" if ":" in host else host, port)
+            cleanup.callback(endpoint.close)
+            _log.info("Metrics are at http://%s:%d/metrics", f"[{host}]" if ":" in host else host, endpoint.server_port)
 
     def _state(self) -> exporter.State:
         figures = {

@@ -1,13 +1,18 @@
 """The Prometheus endpoint. Means are worked out when someone asks, so that it costs nothing otherwise."""
 
 import math
+import socket
+import threading
 import time
 from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from wsgiref.simple_server import WSGIRequestHandler
 
-from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.exposition import ThreadingWSGIServer
 from prometheus_client.registry import Collector
 
 from fallow.model.devices import METRICS, MIB, Device, Health
@@ -69,17 +74,39 @@ class State:
         self.holdings = [record for record in standing if isinstance(record, Holding)]
 
 
-def serve(host: str, port: int, state: Callable[[], State]) -> tuple[int, Callable[[], None]]:
-    """The port, and a function that closes it."""
-    registry = CollectorRegistry()
-    registry.register(_Collector(state))
-    server, _ = start_http_server(port, host, registry)
+class Endpoint(ThreadingWSGIServer):
+    """The library's own server would wake twice a second to ask whether it should stop."""
 
-    def close() -> None:
-        server.shutdown()
-        server.server_close()
+    def __init__(self, host: str, port: int, state: Callable[[], State]) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _Handler)
+        registry = CollectorRegistry()
+        registry.register(_Collector(state))
+        self.set_app(make_wsgi_app(registry))
+        self._closing = False
+        self._thread = threading.Thread(target=self._serve, daemon=True)
+        self._thread.start()
 
-    return server.server_port, close
+    def close(self) -> None:
+        self._closing = True
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self._thread.join(1)
+        self.server_close()
+
+    def handle_error(self, *_: object) -> None:
+        """A client that hangs up is not worth a line in the log."""
+
+    def _serve(self) -> None:
+        while not self._closing:
+            self.handle_request()
+
+
+class _Handler(WSGIRequestHandler):
+    timeout = 10
+
+    def log_message(self, *_: object) -> None:
+        pass
 
 
 class _Collector(Collector):

@@ -3,17 +3,19 @@
 import os
 import pwd
 import re
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
 from fallow.probes.cgroups import JobCgroup, parse_job_cgroup
-from fallow.probes.processes import Proc, Stat
+from fallow.probes.processes import Proc, Stat, is_alive
 
 _STEPD = "slurmstepd"
 _TITLE = re.compile(r"slurmstepd: \[(?:(\d+)|(s[0-9A-Z]{13}))\.(\w+)")
 # A new process may not have its program, title or cgroup yet, so it is looked at again.
 _LOOKS, _LOOKS_AT_A_STEPD = 2, 30
+_MOST_TRIED, _LIST_EVERY_S = 100, 60
 
 
 @dataclass(frozen=True)
@@ -43,13 +45,20 @@ def user_name(uid: int) -> str:
 
 
 class ProcessTable:
-    """Each process is read only while it is new, so a look at a quiet node costs one listing of /proc."""
+    """Each process is read only while it is new.
+
+    Listing /proc takes milliseconds on a large node. So most looks try only the ids that were given out since the last,
+    and notice only the end of processes that are `followed`: those of jobs, and any that the caller adds.
+    """
 
     def __init__(self, proc: Proc) -> None:
         self.proc = proc
         self.processes: dict[int, Process] = {}
         self.job_of_sluid: dict[str, str] = {}
-        self._names: set[str] = set()
+        self.followed: set[int] = set()
+        self._known: set[int] = set()
+        self._last_pid: int | None = None
+        self._list_at = 0.0
         self._young: list[int] = []
         # Anyone can give a process slurmstepd's title.
         self._slurm_uids = {0}
@@ -59,24 +68,46 @@ class ProcessTable:
 
     def refresh(self) -> tuple[list[Process], list[Process]]:
         """The processes that were read this time, parents first, and those that have gone."""
-        names = self.proc.names()
-        before, self._names = self._names, names
-        if names == before and not self._young:
+        new, ended = self._changes()
+        if not (new or ended or self._young):
             return [], []
-        gone = [found for name in before - names if name.isdecimal() and (found := self.processes.pop(int(name), None))]
-        stats = (
-            (pid, self.proc.stat(pid)) for pid in {*self._young, *(int(n) for n in names - before if n.isdecimal())}
-        )
-        read = [
-            self._examine(pid, stat)
-            for _, pid, stat in sorted((stat.start_ns, pid, stat) for pid, stat in stats if stat and not stat.in_kernel)
-        ]
+        self.followed -= ended
+        self._known -= ended
+        gone = [found for pid in ended if (found := self.processes.pop(pid, None))]
+        stats = {pid: stat for pid in {*self._young, *new} if (stat := self.proc.stat(pid))}
+        self._known |= stats.keys()
+        in_order = sorted((stat.start_ns, pid) for pid, stat in stats.items() if not stat.is_thread)
+        read = [self._examine(pid, stats[pid]) for _, pid in in_order]
+        self.followed |= {process.pid for process in read if process.step}
         self._young = [
             process.pid
             for process in read
             if process.looks < (_LOOKS_AT_A_STEPD if process.stat.name == _STEPD and not process.is_stepd else _LOOKS)
         ]
         return read, gone
+
+    def _changes(self) -> tuple[set[int], set[int]]:
+        """The ids that may be new, and those whose process has ended. An id that was used again is in both."""
+        before = self._last_pid
+        last = self._last_pid = self.proc.last_pid()
+        if before and last and 0 <= last - before <= _MOST_TRIED and time.monotonic() < self._list_at:
+            given = set(range(before + 1, last + 1))
+            # The last one may not have been visible yet.
+            new = given | ({before} - self._known)
+            return new, {pid for pid in self.followed if not is_alive(pid)} | self._replaced(given)
+        self._list_at = time.monotonic() + _LIST_EVERY_S
+        pids = self.proc.pids()
+        given = (
+            {pid for pid in pids if (before < pid <= last if before <= last else not last < pid <= before)}
+            if before and last
+            else set()
+        )
+        return (pids - self._known) | given, (self._known - pids) | self._replaced(given)
+
+    def _replaced(self, given: set[int]) -> set[int]:
+        """The kernel skips ids that are in use, so the start time decides."""
+        known = (self.processes[pid] for pid in given & self.processes.keys())
+        return {p.pid for p in known if not (stat := self.proc.stat(p.pid)) or stat.start_ns != p.stat.start_ns}
 
     def _examine(self, pid: int, stat: Stat) -> Process:
         process = self.processes.setdefault(pid, Process(pid, stat))

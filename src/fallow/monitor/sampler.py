@@ -2,41 +2,31 @@
 
 import mmap
 import os
-import select
-import struct
 import sys
 import time
-from collections.abc import Callable
+from array import array
 from contextlib import suppress
+from itertools import count
 
 import msgspec
 
 from fallow.model.devices import METRICS
 from fallow.model.frames import framed
-from fallow.model.records import NS, Checkup, Client, Clients, Ticks
+from fallow.model.records import Checkup, Client, Clients, Ticks
 from fallow.monitor.messages import NO_CARD, SLOW_INTERVAL_MS, Failed, Found, SamplerOptions, Sampling
+from fallow.monitor.ticker import Ticker
 from fallow.probes.base import Library, Reader
 from fallow.probes.gpus import open_library
 
-_LOOK_AGAIN_NS = 60 * NS
+_LOOK_AGAIN_FRAMES = 60
 _ORDERS = 0
-
-
-def next_due(due_ns: int, began_ns: int, now_ns: int, interval_ns: int) -> int:
-    """The next time on the grid. One that is past, or too soon after a late tick, is skipped and never made up for:
-    counters that are read twice in 50 ms give zeros."""
-    earliest = max(now_ns, began_ns + interval_ns * 3 // 4)
-    return due_ns + max(1, -((due_ns - earliest) // interval_ns)) * interval_ns
 
 
 class _Loop:
     def __init__(self, options: SamplerOptions, out: int, board: mmap.mmap) -> None:
         self.options, self.out, self.board = options, out, board
         self.library: Library | None = None
-        self.readers: list[tuple[int, Reader]] = []
-        self.times: list[int] = []
-        self.values: list[float] = []
-        self.outbox: list[msgspec.Struct] = []
+        self.readers: list[Reader] = []
 
     def run(self) -> None:
         self.library, declined = open_library(self.options.probes, self.touch)
@@ -45,81 +35,54 @@ class _Loop:
         self.send(Found(tuple(reader.device for reader in readers), declined))
         while orders := _read_orders():
             wanted = msgspec.json.decode(orders[-1], type=set[str])
-            self.readers = [(r.device.index or 0, r) for r in readers if r.device.uuid in wanted]
-            self.send(Sampling(tuple(reader.device for _, reader in self.readers)))
+            self.readers = [reader for reader in readers if reader.device.uuid in wanted]
+            self.send(Sampling(tuple(reader.device for reader in self.readers)))
             if not self.sample():
                 break
 
     def sample(self) -> bool:
         """Until there are new orders (True), or until the devices have changed and a new sampler must find them."""
         interval_ms = self.options.interval_ms if self.readers else 1000
-        interval_ns, ticks_a_frame = interval_ms * 1_000_000, 1000 // interval_ms
-        clients_every = ticks_a_frame * max(1, self.options.clients_interval_ms // 1000)
-        slow_every = SLOW_INTERVAL_MS // interval_ms
-        board, times, values, clock = self.board, self.times, self.values, time.monotonic_ns
-        reads: list[tuple[int, Callable[[], tuple[float, ...]]]] = [(card, r.read) for card, r in self.readers]
-        # The first reading only opens the window of the second.
-        due = clock() + interval_ns
-        for card, read in reads:
-            board[0] = card
-            read()
-        self.list_clients()
-        self.flush()
-        look_again, tick, orders = due + _LOOK_AGAIN_NS, 0, [_ORDERS]
-        while not select.select(orders, (), (), max(0, due - clock()) / NS)[0]:
-            began = clock()
-            times.append(began)
-            for card, read in reads:
-                board[0] = card
-                values += read()
-            tick += 1
-            # Slow work follows the readings, so that it delays none of them.
-            if not tick % slow_every:
-                self.read_slow()
-            if not tick % clients_every:
-                self.list_clients()
-            board[0] = NO_CARD
-            if not tick % ticks_a_frame:
-                self.flush()
-                if began > look_again:
-                    if self.outdated():
-                        return False
-                    look_again = began + _LOOK_AGAIN_NS
-            due = next_due(due, began, clock(), interval_ns)
-        self.flush()
-        return True
+        ticks_a_frame, width = 1000 // interval_ms, len(self.readers) * len(METRICS)
+        ticker = Ticker(self.readers, interval_ms * 1_000_000, ticks_a_frame, self.board, _ORDERS)
+        self.send(self.list_clients())
+        for frame in count(1):
+            if ticks := ticker.run():
+                # Slow work follows a frame's last tick, so that it delays no reading.
+                slow: list[msgspec.Struct] = []
+                if not frame % (SLOW_INTERVAL_MS // 1000):
+                    slow.append(self.read_slow(ticker.values, (ticks - 1) * width, ticker.times[ticks - 1]))
+                if not frame % (self.options.clients_interval_ms // 1000):
+                    slow.append(self.list_clients())
+                times, values = ticker.times[:ticks], ticker.values[: ticks * width]
+                self.send(*slow, Ticks(times[-1], times.tobytes(), values.tobytes()))
+            if ticks < ticks_a_frame or (not frame % _LOOK_AGAIN_FRAMES and self.outdated()):
+                break
+        return ticks < ticks_a_frame
 
-    def read_slow(self) -> None:
+    def read_slow(self, values: "array[float]", start: int, time_ns: int) -> Checkup:
+        """Puts the slow metrics into the rows of the tick at `start`."""
         health = {}
-        for nth, (card, reader) in enumerate(self.readers, -len(self.readers)):
-            self.touch(card)
+        for nth, reader in enumerate(self.readers):
+            self.touch(reader.device.index or 0)
             for name, value in reader.read_slow().items():
-                self.values[nth * len(METRICS) + METRICS.index(name)] = value
+                values[start + nth * len(METRICS) + METRICS.index(name)] = value
             health[reader.device.uuid] = reader.health()
-        self.outbox.append(Checkup(self.times[-1], health))
+        self.touch(NO_CARD)
+        return Checkup(time_ns, health)
 
-    def list_clients(self) -> None:
+    def list_clients(self) -> Clients:
         clients = []
-        for card, reader in self.readers:
-            self.touch(card)
+        for reader in self.readers:
+            self.touch(reader.device.index or 0)
             clients += [Client(reader.device.uuid, pid, mib) for pid, mib in reader.processes().items()]
-        self.outbox.append(Clients(time.monotonic_ns(), tuple(clients)))
+        self.touch(NO_CARD)
+        return Clients(time.monotonic_ns(), tuple(clients))
 
     def outdated(self) -> bool:
         found = self.library.outdated() if self.library else open_library(self.options.probes, self.touch)[0]
         self.touch(NO_CARD)
         return bool(found)
-
-    def flush(self) -> None:
-        self.touch(NO_CARD)
-        if self.times:
-            times, values = self.times, self.values
-            packed = struct.pack(f"<{len(times)}q", *times), struct.pack(f"<{len(values)}f", *values)
-            self.outbox.append(Ticks(times[-1], *packed))
-            times.clear()
-            values.clear()
-        self.send(*self.outbox)
-        self.outbox.clear()
 
     def touch(self, card: int) -> None:
         self.board[0] = card

@@ -57,6 +57,7 @@ class CommandCensus:
         for process in read:
             if process.pid == pid or process.stat.parent in self._members or self._was_launched(process, start_ns):
                 self._members.add(process.pid)
+                self._table.followed.add(process.pid)
         survey.holders = {_OWN: self._holder(start_ns), _OTHERS.key: _OTHERS}
         if named := tuple(found for client in clients if (found := self._claim_used(client, start_ns, survey))):
             survey.records.append(Clients(survey.time_ns, named))

@@ -8,6 +8,7 @@ from typing import Any
 
 from fallow.model.devices import METRICS, MIB, Device, Health
 from fallow.probes.base import NAN, Library, LinkRates, ProbeOptions, Reader, Unavailable, Values, unanswering
+from fallow.probes.sources import Polled
 
 _BINDINGS = "/opt/rocm/share/amd_smi"
 # For each call, the metrics that it gives and the keys that may hold them. Only newer cards have the current power.
@@ -79,9 +80,9 @@ class _AmdReader(Reader):
             metrics=tuple(name for name in METRICS if name in given),
             slow_metrics=self._links.names,
         )
-        super().__init__(device)
+        super().__init__(device, [Polled(self._read)])
 
-    def read(self) -> Values:
+    def _read(self) -> Values:
         values: dict[str, float] = {}
         for call, keys in self._keys.items():
             answer = self._ask(call)

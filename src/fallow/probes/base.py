@@ -8,7 +8,8 @@ from typing import Literal, get_args
 
 import msgspec
 
-from fallow.model.devices import METRICS, MIB, Device, Health
+from fallow.model.devices import MIB, Device, Health
+from fallow.probes.sources import Source
 
 ProbeName = Literal["nvml-gpm", "dcgm", "nvml", "amd-smi"]
 PROBES: tuple[ProbeName, ...] = get_args(ProbeName)
@@ -16,7 +17,6 @@ PROBES: tuple[ProbeName, ...] = get_args(ProbeName)
 EXPERIMENTAL = frozenset(PROBES)
 NAN = math.nan
 Values = tuple[float, ...]
-NOTHING: Values = (NAN,) * len(METRICS)
 
 
 class Unavailable(Exception):
@@ -37,14 +37,13 @@ class ProbeOptions(msgspec.Struct, frozen=True):
 
 
 class Reader:
-    """Reads one device. A failed call gives NaN or None, never an exception. This one stands for a card that is out."""
+    """Reads one device. A failed call gives NaN or None, never an exception. This one stands for a card that is out.
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    At each tick, `sources` fill a row of METRICS. Rates and activities cover the time since the last tick.
+    """
 
-    def read(self) -> Values:
-        """A value for each of METRICS. Rates and activities cover the time since the last call."""
-        return NOTHING
+    def __init__(self, device: Device, sources: Sequence[Source] = ()) -> None:
+        self.device, self.sources = device, sources
 
     def read_slow(self) -> dict[str, float]:
         """The device's slow metrics, over the time since the last call."""

@@ -1,17 +1,15 @@
 """NVML's performance counters (GPM), on Hopper and later cards."""
 
 import ctypes
-import struct
 from collections.abc import Callable, Collection
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import pynvml
 
-from fallow.model.devices import COUNTER_METRICS
-from fallow.probes.base import NAN, Values
-from fallow.probes.nvml_calls import ask, direct
+from fallow.model.devices import METRICS
+from fallow.probes.nvml_calls import ask, direct, view
+from fallow.probes.sources import Call, Turn, Window
 
 _IDS = {
     "sm_active_pct": pynvml.NVML_GPM_METRIC_SM_UTIL,
@@ -25,8 +23,8 @@ _IDS = {
 }
 # On an H200 at 100 ms, these took the cost from 0.5% of a core to 2.5%.
 COSTLY = ("sm_occupancy_pct", "tensor_pct")
-NO_COUNTERS: Values = (NAN,) * len(COUNTER_METRICS)
-TakeSample = Callable[[Any], int]
+# Given a sample, the call that takes it.
+TakeSample = Callable[[Any], Call | None]
 
 
 def sample_taker(card: Any, instance: int | None) -> TakeSample | None:
@@ -35,14 +33,14 @@ def sample_taker(card: Any, instance: int | None) -> TakeSample | None:
     if not (support and support.isSupportedDevice):
         return None
     if instance is None:
-        return partial(direct("nvmlGpmSampleGet"), card)
-    return partial(direct("nvmlGpmMigSampleGet"), card, instance)
+        return partial(direct, "nvmlGpmSampleGet", card)
+    return partial(direct, "nvmlGpmMigSampleGet", card, instance)
 
 
 def supported(take: TakeSample, names: Collection[str]) -> tuple[str, ...]:
     """Each is asked for alone, because one unknown metric can fail the whole call."""
     samples = [ask(pynvml.nvmlGpmSampleAlloc) for _ in range(2)]
-    if None in samples or any(map(take, samples)):
+    if None in samples or not all(call and not call.fails() for call in map(take, samples)):
         return ()
     answers = {name: ask(pynvml.nvmlGpmMetricsGet, _request((name,), *samples)) for name in names}
     for sample in samples:
@@ -50,43 +48,21 @@ def supported(take: TakeSample, names: Collection[str]) -> tuple[str, ...]:
     return tuple(name for name, answer in answers.items() if answer and not answer.metrics[0].nvmlReturn)
 
 
-class Window:
-    """Some metrics between one call of `read` and the next."""
-
-    def __init__(self, take: TakeSample, names: tuple[str, ...]) -> None:
-        first, second = pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()
-        self._turn, self._other_turn = (
-            (new, request := _request(names, old, new), ctypes.byref(request))
-            for old, new in ((first, second), (second, first))
-        )
-        self._take, self._compute = take, direct("nvmlGpmMetricsGet")
-        self._has_start = not take(first)
-        # Each metric is an id, a status, a value and a description.
-        metric = f"4xId{ctypes.sizeof(pynvml.c_nvmlGpmMetric_t) - 16}x"
-        self._unpack = struct.Struct(
-            f"={pynvml.c_nvmlGpmMetricsGet_t.metrics.offset}x{metric * len(names)}"
-        ).unpack_from
-        self._arrange = itemgetter(*(names.index(name) if name in names else -1 for name in COUNTER_METRICS))
-        # Even an idle card has some PCIe traffic, which tells a stale reading where there is no NaN to do so.
-        self._zeros_are_stale = "pcie_tx_mib_s" in names and "memory_bandwidth_pct" not in names
-
-    def read(self) -> Values:
-        """A value for each of COUNTER_METRICS."""
-        sample, request, reference = self._turn
-        self._turn, self._other_turn = self._other_turn, self._turn
-        had_start, self._has_start = self._has_start, not self._take(sample)
-        if not (had_start and self._has_start) or self._compute(reference):
-            return NO_COUNTERS
-        fields = self._unpack(request)
-        statuses, values = fields[::2], fields[1::2]
-        total = sum(values)
-        # When the driver's counters have not moved on, it reports success, zeros and a NaN memory bandwidth.
-        if not total > 0 and (total != total or self._zeros_are_stale) and not any(value > 0 for value in values):
-            return NO_COUNTERS
-        if any(statuses):
-            values = tuple(NAN if status else value for status, value in zip(statuses, values, strict=True))
-        arranged: Values = self._arrange((*values, NAN))
-        return arranged
+def window(take: TakeSample, names: tuple[str, ...]) -> Window:
+    """For metrics that are `supported`."""
+    samples = pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()
+    turns = []
+    for old, new in (samples, samples[::-1]):
+        request = _request(names, old, new)
+        sample, compute = take(new), direct("nvmlGpmMetricsGet", request)
+        assert sample and compute
+        metric = pynvml.c_nvmlGpmMetric_t
+        statuses = view(request, "metrics", "I")[metric.nvmlReturn.offset // 4 :]
+        results = view(request, "metrics", "d")[metric.value.offset // 8 :]
+        turns.append(Turn(sample, compute, statuses, results, ctypes.sizeof(metric)))
+    # Even an idle card has some PCIe traffic, which tells a stale reading where there is no NaN to do so.
+    zeros_are_stale = "pcie_tx_mib_s" in names and "memory_bandwidth_pct" not in names
+    return Window(turns[0], turns[1], bytes(map(METRICS.index, names)), zeros_are_stale)
 
 
 def _request(names: tuple[str, ...], old: Any, new: Any) -> Any:

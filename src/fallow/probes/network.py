@@ -1,5 +1,8 @@
 """The node's InfiniBand and Ethernet byte counters."""
 
+import os
+from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
 from fallow.model.records import Traffic
@@ -22,12 +25,16 @@ class Network:
         ]
         ports = list(classes.glob("infiniband/*/ports/*/counters"))
         # InfiniBand counts words of four bytes.
-        self._files = {
+        files = {
             "infiniband_tx": (4, [f"{port}/port_xmit_data" for port in ports]),
             "infiniband_rx": (4, [f"{port}/port_rcv_data" for port in ports]),
             "ethernet_tx": (1, [f"{card}/statistics/tx_bytes" for card in cards]),
             "ethernet_rx": (1, [f"{card}/statistics/rx_bytes" for card in cards]),
         }
+        self._files: dict[str, tuple[int, list[FileIO]]] = {}
+        for name, (scale, paths) in files.items():
+            with suppress(OSError):
+                self._files |= {name: (scale, [FileIO(path) for path in paths])} if paths else {}
         self._then, self._before = now_ns, self._count()
         self.kinds = tuple(dict.fromkeys(name.partition("_")[0] for name in self._before))
 
@@ -41,7 +48,6 @@ class Network:
     def _count(self) -> dict[str, int]:
         counts = {}
         for name, (scale, files) in self._files.items():
-            values = [(read_small(file) or b"").strip() for file in files]
-            if values and all(value.isdigit() for value in values):
-                counts[name] = scale * sum(map(int, values))
+            with suppress(OSError, ValueError):
+                counts[name] = scale * sum([int(os.pread(file.fileno(), 32, 0)) for file in files])
         return counts

@@ -11,6 +11,7 @@ from fallow.probes.base import Library, ProbeOptions, Reader, Unavailable, unans
 from fallow.probes.dcgm import Engine
 from fallow.probes.nvml_calls import ask
 from fallow.probes.nvml_reader import Counters, NvmlReader
+from fallow.probes.sources import Polled
 
 _ADVICE = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "NVIDIA's driver is not installed: there is no libnvidia-ml.so.1. "
@@ -97,15 +98,16 @@ class Nvml(Library):
             if take and "sm_active_pct" in (names := gpm.supported(take, wanted)):
                 slow = () if self._options.all_metrics else tuple(name for name in names if name in gpm.COSTLY)
                 fast = tuple(name for name in names if name not in slow)
-                if not slow:
-                    return Counters("nvml-gpm", fast, gpm.Window(take, fast).read)
-                return Counters("nvml-gpm", fast, gpm.Window(take, fast).read, slow, gpm.Window(take, slow).read)
+                return Counters(
+                    "nvml-gpm", fast, gpm.window(take, fast), slow, gpm.window(take, slow) if slow else None
+                )
             self.declined["nvml-gpm"] = "A card gives no GPM counters. They need Hopper or later, and driver 520."
         if self._options.probe in (None, "dcgm") and not self._options.pause_dcgm:
             self._wants_engine = True
             try:
                 if engine := self._attached():
-                    return Counters("dcgm", *engine.watch(card_uuid, instance, wanted))
+                    names, read = engine.watch(card_uuid, instance, wanted)
+                    return Counters("dcgm", names, Polled(read))
             except Unavailable as error:
                 self.declined["dcgm"] = str(error)
         return Counters()

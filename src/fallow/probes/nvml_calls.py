@@ -5,7 +5,7 @@ from typing import Any
 
 import pynvml
 
-FAILED = pynvml.NVML_ERROR_NOT_SUPPORTED
+from fallow.probes.sources import Call
 
 
 def ask(function: Callable[..., Any], *arguments: object) -> Any:
@@ -16,16 +16,11 @@ def ask(function: Callable[..., Any], *arguments: object) -> Any:
         return None
 
 
-def direct(name: str) -> Callable[..., int]:
-    """The library's own function, which returns a status. The wrappers build new structs at every call, which costs
-    more than the rest of a tick."""
-    return getattr(pynvml.nvmlLib, name, refuse)
-
-
-def refuse(*_: object) -> int:
-    return int(FAILED)
+def direct(name: str, *arguments: object) -> Call | None:
+    """A call of the library's own function, on nvidia-ml-py's handles and structs. None if the driver lacks it."""
+    return Call(getattr(pynvml.nvmlLib, name), *arguments) if hasattr(pynvml.nvmlLib, name) else None
 
 
 def view(struct: Any, field: str, code: Any) -> Any:
-    """Item 0 is the struct's field, read without nvidia-ml-py's slow attribute access."""
+    """The struct's memory from a field on, as numbers of one type."""
     return memoryview(struct).cast("B")[getattr(type(struct), field).offset :].cast(code)

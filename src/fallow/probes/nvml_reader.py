@@ -1,6 +1,7 @@
 """Reading one NVIDIA card or MIG instance."""
 
 import ctypes
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,18 +9,14 @@ from typing import Any
 import msgspec
 import pynvml
 
-from fallow.model.devices import COUNTER_METRICS, METRICS, MIB, Device, Health
-from fallow.probes.base import NAN, LinkRates, Reader, Values
-from fallow.probes.gpm import NO_COUNTERS
-from fallow.probes.nvml_calls import ask, direct, refuse, view
+from fallow.model.devices import METRICS, MIB, Device, Health
+from fallow.probes.base import NAN, LinkRates, Reader
+from fallow.probes.nvml_calls import ask, direct, view
+from fallow.probes.sources import Gauge, Source
 
 # Idling and clocks that an operator has set are not throttling.
 _THROTTLING = {0x04: "power_cap", 0x08: "hardware", 0x10: "sync_boost", 0x60: "thermal", 0x80: "power_brake"}
 _ALL_LINKS = 2**32 - 1
-
-
-def _no_counters() -> Values:
-    return NO_COUNTERS
 
 
 @dataclass(frozen=True)
@@ -28,9 +25,9 @@ class Counters:
 
     probe: str = "nvml"
     names: tuple[str, ...] = ()
-    read: Callable[[], Values] = _no_counters
+    source: Source | None = None
     slow_names: tuple[str, ...] = ()
-    read_slow: Callable[[], Values] = _no_counters
+    slow_source: Source | None = None
 
 
 class NvmlReader(Reader):
@@ -39,35 +36,26 @@ class NvmlReader(Reader):
     def __init__(self, device: Device, handle: Any, card: Any, counters: Counters) -> None:
         self._handle, self._counters = handle, counters
         whole = handle is card
-        busy = pynvml.c_nvmlUtilization_t()
-        self._busy = _first_working(whole, ("nvmlDeviceGetUtilizationRates", (handle,), busy, "gpu", "I"))
-        self._memory = self._choose_memory_call()
-        self._power = self._choose_power_call(whole)
+        gauges = {"memory_used_mib": _memory(handle)}
+        gauges |= {"busy_pct": _busy(card), "power_w": _power(card)} if whole else {}
         self._links = LinkRates(self._count_links if whole and counters.probe == "nvml" else lambda: None)
         self._health_calls = {name: call for name, call in _HEALTH_CALLS.items() if ask(call, card) is not None}
         self._card = card
         lists = (pynvml.nvmlDeviceGetComputeRunningProcesses, pynvml.nvmlDeviceGetMPSComputeRunningProcesses)
         self._process_calls = [call for call in lists if ask(call, handle) is not None]
-        plain = zip(METRICS[len(COUNTER_METRICS) :], (self._busy, self._memory, self._power), strict=True)
         slow = (*counters.slow_names, *self._links.names)
-        given = {*counters.names, *slow, *(name for name, call in plain if call[0] is not refuse)}
+        given = {*counters.names, *slow, *(name for name, gauge in gauges.items() if gauge)}
         metrics = tuple(name for name in METRICS if name in given)
-        super().__init__(msgspec.structs.replace(device, probe=counters.probe, metrics=metrics, slow_metrics=slow))
-
-    def read(self) -> Values:
-        ask_busy, busy_arguments, busy = self._busy
-        ask_memory, memory_arguments, memory = self._memory
-        ask_power, power_arguments, power = self._power
-        return (
-            *self._counters.read(),
-            NAN if ask_busy(*busy_arguments) else busy[0],
-            NAN if ask_memory(*memory_arguments) else memory[0] / MIB,
-            NAN if ask_power(*power_arguments) or self._power_status[0] else power[0] / 1000,
+        super().__init__(
+            msgspec.structs.replace(device, probe=counters.probe, metrics=metrics, slow_metrics=slow),
+            [source for source in (counters.source, *gauges.values()) if source],
         )
 
     def read_slow(self) -> dict[str, float]:
-        values = dict(zip(COUNTER_METRICS, self._counters.read_slow(), strict=True))
-        return {name: values[name] for name in self._counters.slow_names} | self._links.read()
+        row = array("f", [NAN]) * len(METRICS)
+        if self._counters.slow_source:
+            self._counters.slow_source.fill(row, 0)
+        return {name: row[METRICS.index(name)] for name in self._counters.slow_names} | self._links.read()
 
     def health(self) -> Health:
         return Health(**{name: ask(call, self._card) for name, call in self._health_calls.items()})
@@ -75,27 +63,6 @@ class NvmlReader(Reader):
     def processes(self) -> dict[int, int | None]:
         found = (process for call in self._process_calls for process in ask(call, self._handle) or ())
         return {process.pid: process.usedGpuMemory and process.usedGpuMemory // MIB for process in found}
-
-    def _choose_memory_call(self) -> "_Call":
-        """Version 1 counts what the driver reserves as used, so it comes second."""
-        memory = pynvml.c_nvmlMemory_v2_t()
-        memory.version = pynvml.nvmlMemory_v2
-        return _first_working(
-            True,
-            ("nvmlDeviceGetMemoryInfo_v2", (self._handle,), memory, "used", "Q"),
-            ("nvmlDeviceGetMemoryInfo", (self._handle,), pynvml.c_nvmlMemory_t(), "used", "Q"),
-        )
-
-    def _choose_power_call(self, whole: bool) -> "_Call":
-        """The plain call averages over a second on newer cards, so it comes second."""
-        field = pynvml.c_nvmlFieldValue_t()
-        field.fieldId = pynvml.NVML_FI_DEV_POWER_INSTANT
-        instant = _first_working(whole, ("nvmlDeviceGetFieldValues", (self._handle, 1), field, "value", "I"))
-        self._power_status = view(field, "nvmlReturn", "I")
-        if instant[0] is not refuse and not self._power_status[0]:
-            return instant
-        self._power_status = (0,)
-        return _first_working(whole, ("nvmlDeviceGetPowerUsage", (self._handle,), _Number(), "value", "I"))
 
     def _count_links(self) -> list[int] | None:
         ids = (pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX)
@@ -107,16 +74,39 @@ class _Number(ctypes.Structure):
     _fields_ = (("value", ctypes.c_uint),)
 
 
-# A function, its arguments, and a view of its result.
-_Call = tuple[Callable[..., int], tuple[Any, ...], Any]
+def _gauge(
+    metric: str, name: str, arguments: tuple[Any, ...], result: Any, scale: float, status: Any = None
+) -> Gauge | None:
+    """None unless the call works now."""
+    call, status = direct(name, *arguments), status or array("I", [0])
+    return (
+        Gauge(METRICS.index(metric), call, result, scale, status)
+        if call and not call.fails() and not status[0]
+        else None
+    )
 
 
-def _first_working(applies: bool, *choices: tuple[str, tuple[Any, ...], Any, str, str]) -> _Call:
-    for name, leading, result, field, code in choices if applies else ():
-        arguments = (*leading, ctypes.byref(result))
-        if not direct(name)(*arguments):
-            return direct(name), arguments, view(result, field, code)
-    return refuse, (), None
+def _busy(card: Any) -> Gauge | None:
+    rates = pynvml.c_nvmlUtilization_t()
+    return _gauge("busy_pct", "nvmlDeviceGetUtilizationRates", (card, rates), view(rates, "gpu", "I"), 1)
+
+
+def _memory(handle: Any) -> Gauge | None:
+    """Version 1 counts what the driver reserves as used, so it comes second."""
+    new, old = pynvml.c_nvmlMemory_v2_t(), pynvml.c_nvmlMemory_t()
+    new.version = pynvml.nvmlMemory_v2
+    calls = (("nvmlDeviceGetMemoryInfo_v2", new), ("nvmlDeviceGetMemoryInfo", old))
+    gauges = (_gauge("memory_used_mib", name, (handle, out), view(out, "used", "Q"), 1 / MIB) for name, out in calls)
+    return next(filter(None, gauges), None)
+
+
+def _power(card: Any) -> Gauge | None:
+    """The plain call averages over a second on newer cards, so it comes second."""
+    field, number = pynvml.c_nvmlFieldValue_t(), _Number()
+    field.fieldId = pynvml.NVML_FI_DEV_POWER_INSTANT
+    value, status = view(field, "value", "I"), view(field, "nvmlReturn", "I")
+    instant = _gauge("power_w", "nvmlDeviceGetFieldValues", (card, 1, field), value, 0.001, status)
+    return instant or _gauge("power_w", "nvmlDeviceGetPowerUsage", (card, number), view(number, "value", "I"), 0.001)
 
 
 def _throttled_by(card: Any) -> tuple[str, ...]:

@@ -24,7 +24,7 @@ class Stat(NamedTuple):
     start_ns: int
     cpu_s: float
     memory_mib: float
-    in_kernel: bool
+    is_thread: bool
 
 
 def read_small(path: str) -> bytes | None:
@@ -44,6 +44,16 @@ def read_small(path: str) -> bytes | None:
         os.close(descriptor)
 
 
+def is_alive(pid: int) -> bool:
+    try:
+        os.getpgid(pid)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True
+
+
 def text(data: bytes) -> str:
     return data.decode(errors="backslashreplace")
 
@@ -53,14 +63,18 @@ class Proc:
         self._root = str(root)
         self._suspended_ns = time.clock_gettime_ns(time.CLOCK_BOOTTIME) - time.monotonic_ns()
 
-    def names(self) -> set[str]:
-        """The process ids as text, among a few other names."""
-        return set(os.listdir(self._root))  # noqa: PTH208
+    def pids(self) -> set[int]:
+        return {int(name) for name in os.listdir(self._root) if name.isdecimal()}  # noqa: PTH208
+
+    def last_pid(self) -> int | None:
+        """The id that the kernel gave out last, if it tells."""
+        found = (read_small(f"{self._root}/sys/kernel/ns_last_pid") or b"").strip()
+        return int(found) if found.isdigit() else None
 
     def stat(self, pid: int) -> Stat | None:
         head, closed, tail = (read_small(f"{self._root}/{pid}/stat") or b"").rpartition(b")")
-        fields = tail.split(None, 22)
-        if not closed or len(fields) < 22:
+        fields = tail.split(None, 36)
+        if not closed or len(fields) < 36:
             return None
         return Stat(
             name=text(head.partition(b"(")[2]),
@@ -68,7 +82,7 @@ class Proc:
             start_ns=int(fields[19]) * NS // _TICKS_A_SECOND - self._suspended_ns,
             cpu_s=sum(map(int, fields[11:15])) / _TICKS_A_SECOND,
             memory_mib=int(fields[21]) * _PAGE_MIB,
-            in_kernel=bool(int(fields[6]) & _KERNEL_THREAD),
+            is_thread=bool(int(fields[6]) & _KERNEL_THREAD) or fields[35] == b"-1",
         )
 
     def uid(self, pid: int) -> int | None:
