@@ -4,6 +4,8 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
+import sysconfig
 import tempfile
 import time
 from contextlib import contextmanager
@@ -35,6 +37,20 @@ class Slurm:
             assert time.monotonic() < deadline, (job_id, found)
             time.sleep(0.3)
 
+    def fallow(self):
+        """A command that runs Fallow in a job. Slurm's user may be shut out of the folders that hold this Python, so
+        they are mounted under the cluster's folder, which only the cluster sees."""
+        places = {"python": sys.base_prefix, "packages": sysconfig.get_path("purelib"), "source": ROOT / "src"}
+        for name, place in places.items():
+            (self.folder / name).mkdir(exist_ok=True)
+            inside = ["nsenter", "-m", "-t", (self.folder / "run/ns.pid").read_text().strip()]
+            subprocess.run([*inside, "mount", "--bind", "-o", "ro", place, self.folder / name], check=True)
+        return (
+            f"env LD_LIBRARY_PATH={self.folder}/python/lib:$LD_LIBRARY_PATH "
+            f"PYTHONPATH={self.folder}/source:{self.folder}/packages "
+            f"{self.folder}/python/bin/python{sysconfig.get_python_version()} -m fallow"
+        )
+
     def clients(self):
         """A folder of commands that reach this cluster, to put on the PATH."""
         folder = self.folder / "clients"
@@ -49,10 +65,11 @@ class Slurm:
 
 
 @contextmanager
-def running_slurm(extra="", *, speed="", a100_nodes=0, advice=None):
+def running_slurm(extra="", *, speed="", a100_nodes=0, advice=None, hook=""):
     """`extra` is more lines for slurm.conf, and `speed` makes the cluster's clock run that many times as fast.
 
     `advice` is a folder from `fallow recommend`, whose files and lines are installed as its note says.
+    `hook` is a prolog and epilog.
     """
     if not all(map(shutil.which, ("slurmctld", "slurmd", "slurmdbd", "sacct", "munged", "mariadbd", "ip", "faketime"))):
         pytest.skip(f"needs Slurm: {INSTALL}")
@@ -64,6 +81,7 @@ def running_slurm(extra="", *, speed="", a100_nodes=0, advice=None):
     extra += _install(advice, folder / "etc") if advice else ""
     root = os.environ.get("FALLOW_TEST_SLURM_ROOT", "")
     environment = os.environ | {"EXTRA": extra, "ROOT": root, "SPEED": str(speed), "A100_NODES": str(a100_nodes)}
+    environment["HOOK"] = str(hook)
     try:
         with tempfile.TemporaryFile() as log:
             started = subprocess.run([TOOL, "up", folder], env=environment, stdout=log, stderr=log, timeout=240)

@@ -1,9 +1,12 @@
 """The page in a real browser."""
 
 import shutil
+import subprocess
 
 import pytest
+from monitors import FALLOW, JOB, until
 from playwright.sync_api import sync_playwright
+from standin.gpus import Gpus
 from support import CAPTURES, HOUR, run, sacct_row, write_sacct
 
 LAPTOP, PHONE = {"width": 1280, "height": 720}, {"width": 375, "height": 740}
@@ -88,3 +91,27 @@ def test_names_stay_text_and_warnings_come_first(visit, tmp_path):
 def test_a_log_without_times_still_opens(visit, tmp_path):
     run("report", CAPTURES / "slurm-24.11/sacct-default.txt", "--out", tmp_path / "r.html")
     assert "How jobs ended" in visit(tmp_path / "r.html", LAPTOP).locator("#outcomes").inner_text()
+
+
+@pytest.mark.parametrize("viewport", [LAPTOP, PHONE], ids=["laptop", "phone"])
+def test_a_watched_commands_page_zooms_together_and_keeps_text_as_text(viewport, watched, visit):
+    page = visit(watched, viewport)
+    assert MARKUP.replace("'", "'\"'\"'") in page.locator("header code").inner_text() and page.title() != "ran"
+    assert page.locator("#gpus tbody tr").count() == 2 and page.locator(".chart").count() == 8
+    assert "Busy, but almost no SMs work" in page.locator("#findings").inner_text()
+    chart = page.locator("#gpu0-activity")
+    chart.scroll_into_view_if_needed()
+    chart.drag_to(chart, source_position={"x": 120, "y": 90}, target_position={"x": 200, "y": 90}, steps=5)
+    until(lambda: page.evaluate("document.getElementById('host-cpu').layout.xaxis.range[0]") > 0)
+    assert (
+        len(set(page.evaluate("[...document.querySelectorAll('.chart')].map(c => String(c.layout.xaxis.range))"))) == 1
+    )
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("watched")
+    gpus = Gpus(folder / "n", "one_block", "exchange")
+    command = [*FALLOW, "watch", "--out", folder / "page.html", "--", "env", f"TEXT={MARKUP}", *JOB, "6", "0", "1"]
+    subprocess.run(command, env=gpus.environment, check=True)
+    return folder / "page.html"

@@ -92,7 +92,7 @@ def _gpu_timeline(recording: Recording, held: pl.DataFrame, samples: pl.DataFram
 
 def _activity(samples: pl.DataFrame, index: pl.DataFrame, grain_ms: int) -> pl.DataFrame:
     samples = samples.select("gpu_uuid", "time", "interval_ms", *METRICS)
-    if (samples["interval_ms"] > 1000).any():
+    if (samples["interval_ms"] > 100).any():
         # A long sample is shared out among the pieces that it covers.
         parts = cut(samples.with_columns(start=pl.col("time") - pl.col("interval_ms"), end="time"), grain_ms)
         samples = parts.with_columns(time="end", interval_ms=pl.col("end") - pl.col("start")).drop("start", "end")

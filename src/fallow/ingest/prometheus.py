@@ -7,11 +7,13 @@ import os
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime, timedelta
 from typing import Any, Generic, TypeVar
 from urllib.parse import unquote, urlencode, urlsplit
 
 import msgspec
+import polars as pl
 
 from fallow.formats.dcgm_exporter import SERIES, Series, read_series
 from fallow.model.errors import FallowError, InputError
@@ -65,7 +67,10 @@ def _fetch(server: "_Server", targets: list[str], since: int, until: int) -> Ite
             query = f"{{{_NAMES},instance={json.dumps(target, ensure_ascii=False)}}}[{max(1, end - start)}s]"
             found = server.ask("query", _Matrix, {"query": query, "time": end}).result
             # The last scrape of the slice before says how long the first of this one stands for.
-            yield from read_series([*carried, *found]) if found else ()
+            done_ms = round(carried[0].values[0][0] * 1000) if carried else 0
+            for recording in read_series([*carried, *found]) if found else ():
+                spans = recording.spans.filter(pl.col("end") > done_ms)
+                yield replace(recording, spans=spans.with_columns(pl.col("start").clip(lower_bound=done_ms)))
             last = max((series.values[-1][0] for series in found if series.values), default=None)
             carried = [Series(s.metric, s.values[-1:]) for s in found if s.values and s.values[-1][0] == last]
 

@@ -4,60 +4,80 @@ import time
 
 from fallow.model.records import NS
 from fallow.monitor.hooks import Hooks, Note
-from fallow.monitor.processes import Process, ProcessTable
+from fallow.monitor.processes import Process, ProcessTable, Step
 from fallow.monitor.recorder import clock_offset_ns
-from fallow.monitor.runs import ProcessMeter, Run
+from fallow.monitor.runs import ProcessMeter, Run, slurm_variables
 
 # An epilog follows the job's last process within moments. A job that has ended is remembered for longer than that.
 _REMEMBERED_NS = 600 * NS
 
 
 class JobTable:
-    """With `only_node`, jobs that Slurm runs here under another node's name are left out."""
+    """With `only_node`, steps that Slurm runs here under another node's name are left out."""
 
     def __init__(self, table: ProcessTable, hooks: Hooks, only_node: str | None) -> None:
         self._table, self._hooks, self._only_node = table, hooks, only_node
         self._runs: dict[str, Run] = {}
         self._run_of: dict[int, Run] = {}
         self._ended_ns: dict[str, int] = {}
+        # Each step whose environment has been read, and whether it is this node's.
+        self._is_here: dict[Step, bool] = {}
 
     def run_of(self, pid: int) -> Run | None:
         return self._run_of.get(pid)
 
-    def is_here(self, run: Run) -> bool:
-        return self._only_node is None or run.node in (None, self._only_node)
-
     def refresh(self) -> list[Run]:
         """The runs that go on, and once more those whose epilog has given them an `end_ns`."""
+        notes = self._hooks.new_notes()
+        for fields in (note.fields for note in notes if note.is_start):
+            if {"SLURM_JOB_SLUID", "SLURM_JOB_ID"} <= fields.keys():
+                self._table.job_of_sluid[fields["SLURM_JOB_SLUID"]] = fields["SLURM_JOB_ID"]
         read, gone = self._table.refresh()
         for process in gone:
             if run := self._run_of.pop(process.pid, None):
                 del run.members[process.pid]
-        finished = [run for note in self._hooks.new_notes() if (run := self._take_note(note))]
+        finished = [run for note in notes if (run := self._take_note(note))]
         now_ns = time.monotonic_ns()
         # First, so that a requeued job that is already back starts a run of its own.
-        for run in [run for run in self._runs.values() if not run.members and _is_over(run)]:
+        for run in [run for run in self._runs.values() if not run.has_work() and _is_over(run)]:
             self._forget(run)
+        variables = {process.pid: self._read_variables(process) for process in read if process.step}
         for process in read:
-            if process.step:
-                self._add(process)
+            if process.step and self._is_here.get(process.step, True):
+                self._add(process, variables[process.pid])
+            elif run := self._run_of.pop(process.pid, None):
+                del run.members[process.pid]
+        if gone:
+            steps = {self._table.processes[pid].step for pid in self._table.followed}
+            self._is_here = {step: is_here for step, is_here in self._is_here.items() if step in steps}
         if self._ended_ns:
             self._ended_ns = {job: end for job, end in self._ended_ns.items() if now_ns - end < _REMEMBERED_NS}
-        return [run for run in (*finished, *self._runs.values()) if self.is_here(run)]
+        return [*finished, *self._runs.values()]
 
-    def _add(self, process: Process) -> None:
+    def _read_variables(self, process: Process) -> dict[str, str]:
+        """A task's environment is as Slurm made it. Other processes are read only until one of the step has served."""
+        assert process.step
+        is_task = process.stat.parent == process.step.stepd
+        if process.stat.name == "slurmstepd" or (process.step in self._is_here and not is_task):
+            return {}
+        if variables := slurm_variables(process, self._table.proc):
+            node = (process.cgroup and process.cgroup.node) or variables.get("SLURMD_NODENAME")
+            self._is_here[process.step] = self._only_node is None or node in (None, self._only_node)
+        return variables
+
+    def _add(self, process: Process, variables: dict[str, str]) -> None:
         assert process.step
         job, start_ns = process.step.job, process.stat.start_ns
         if job not in self._runs:
-            if start_ns < self._ended_ns.get(job, 0):
+            # What is left of a run that has ended starts no new one.
+            if start_ns < self._ended_ns.get(job, 0) or (process.is_stepd and process.looks > 1):
                 return
             self._runs[job] = Run(job, start_ns, ProcessMeter(self._table.proc))
         run = self._runs[job]
         if (earlier := self._run_of.get(process.pid, run)) is not run:
             del earlier.members[process.pid]
         self._run_of[process.pid] = run
-        parent = self._table.processes.get(process.stat.parent)
-        run.add(process, self._table.proc, is_task=bool(parent and parent.is_stepd))
+        run.add(process, self._table.proc, variables)
 
     def _take_note(self, note: Note) -> Run | None:
         """Returns the run that the note ends."""
@@ -72,8 +92,6 @@ class JobTable:
             self._forget(ended)
         if note.is_start and job.isdecimal():
             self._runs.setdefault(job, Run(job, time_ns, ProcessMeter(self._table.proc))).take_note(note)
-            if sluid := note.fields.get("SLURM_JOB_SLUID"):
-                self._table.job_of_sluid[sluid] = job
         else:
             self._hooks.discard(note)
         return ended

@@ -24,6 +24,7 @@ class Step:
 
     job: str
     name: str | None
+    stepd: int | None = None
 
 
 @dataclass
@@ -71,12 +72,13 @@ class ProcessTable:
         new, ended = self._changes()
         if not (new or ended or self._young):
             return [], []
+        ended |= self._zombies(ended)
         self.followed -= ended
         self._known -= ended
         gone = [found for pid in ended if (found := self.processes.pop(pid, None))]
         stats = {pid: stat for pid in {*self._young, *new} if (stat := self.proc.stat(pid))}
         self._known |= stats.keys()
-        in_order = sorted((stat.start_ns, pid) for pid, stat in stats.items() if not stat.is_thread)
+        in_order = sorted((stat.start_ns, pid) for pid, stat in stats.items() if not (stat.is_thread or stat.is_zombie))
         read = [self._examine(pid, stats[pid]) for _, pid in in_order]
         self.followed |= {process.pid for process in read if process.step}
         self._young = [
@@ -104,6 +106,13 @@ class ProcessTable:
         )
         return (pids - self._known) | given, (self._known - pids) | self._replaced(given)
 
+    def _zombies(self, ended: set[int]) -> set[int]:
+        """Of the jobs that have just lost a task. What a job leaves to init can lie unreaped for seconds."""
+        known = (self.processes[pid] for pid in ended & self.followed)
+        jobs = {p.step.job for p in known if p.step and p.step.stepd in (p.pid, p.stat.parent)}
+        others = (pid for pid in self.followed if jobs and (step := self.processes[pid].step) and step.job in jobs)
+        return {pid for pid in others if (stat := self.proc.stat(pid)) and stat.is_zombie}
+
     def _replaced(self, given: set[int]) -> set[int]:
         """The kernel skips ids that are in use, so the start time decides."""
         known = (self.processes[pid] for pid in given & self.processes.keys())
@@ -117,7 +126,9 @@ class ProcessTable:
         step = (parent and parent.step) or process.step
         if step is None and stat.name == _STEPD and (title := _TITLE.match(self.proc.title(pid))):
             process.is_stepd = self.proc.uid(pid) in self._slurm_uids
-            step = Step(title[1] or self.job_of_sluid.get(title[2], title[2]), title[3]) if process.is_stepd else None
+            step = (
+                Step(title[1] or self.job_of_sluid.get(title[2], title[2]), title[3], pid) if process.is_stepd else None
+            )
         cgroup = process.cgroup = parse_job_cgroup(self.proc.cgroups(pid))
         if cgroup:
             if cgroup.sluid and process.is_stepd and step:

@@ -40,6 +40,13 @@ def gpu_listing(variables: Mapping[str, str], name: str) -> str:
     return visible if name in variables and visible.startswith(("MIG-", "GPU-")) else variables.get(name, "")
 
 
+def slurm_variables(process: Process, proc: Proc) -> dict[str, str]:
+    """Empty unless the process has the environment of its own job."""
+    found = proc.environment(process.pid) or {}
+    variables = {text(name): text(value) for name, value in found.items() if name.startswith(_VARIABLES)}
+    return variables if process.step and process.step.job == variables.get("SLURM_JOB_ID") else {}
+
+
 class ProcessMeter:
     """CPU time and memory of a changing set of processes. Pages that several of them share count once for each."""
 
@@ -72,12 +79,11 @@ class Run:
     sluid: str | None = None
     restart: int | None = None
     user: str | None = None
-    node: str | None = None
     end_ns: int | None = None
+    had_task: bool = False
     had_lasting_step: bool = False
     cgroup_paths: dict[str, str] = field(default_factory=dict)
     metered: tuple[int, float] | None = None
-    _described_steps: set[str | None] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.key = f"{self.job}@{self.start_ns}"
@@ -93,23 +99,26 @@ class Run:
         if "SLURM_JOB_RESTART_COUNT" in note.fields:
             self.restart = restart_count(note.fields)
 
-    def add(self, process: Process, proc: Proc, *, is_task: bool) -> None:
-        """`is_task` says that slurmstepd started it, so that its environment is as Slurm made it."""
+    def add(self, process: Process, proc: Proc, variables: Mapping[str, str]) -> None:
         assert process.step
         self.members[process.pid] = process
+        self.had_task |= not process.is_stepd
         self.had_lasting_step |= process.step.name in _LASTING_STEPS
         if cgroup := process.cgroup:
             self.cgroup_paths |= cgroup.paths
-            self.sluid, self.node = cgroup.sluid or self.sluid, cgroup.node or self.node
-        if process.is_stepd or process.stat.name == "slurmstepd":
-            return
-        if not self.user and (uid := (cgroup and cgroup.uid) or proc.uid(process.pid)):
+            self.sluid = cgroup.sluid or self.sluid
+        if (
+            not self.user
+            and process.stat.name != "slurmstepd"
+            and (uid := (cgroup and cgroup.uid) or proc.uid(process.pid))
+        ):
             self.user = user_name(uid)
-        if is_task or process.step.name not in self._described_steps:
-            found = proc.environment(process.pid) or {}
-            variables = {text(name): text(value) for name, value in found.items() if name.startswith(_VARIABLES)}
-            if variables.get("SLURM_JOB_ID") and self.job in (variables["SLURM_JOB_ID"], self.sluid):
-                self._describe(process.step.name, variables)
+        if variables:
+            self._describe(process.step.name, variables)
+
+    def has_work(self) -> bool:
+        """A slurmstepd can outlast its tasks, and the job."""
+        return any(not (self.had_task and process.is_stepd) for process in self.members.values())
 
     def use(self, cgroups: Path) -> tuple[float, float]:
         """CPU seconds so far, and MiB of memory now."""
@@ -121,9 +130,7 @@ class Run:
         return self.meter.read(steps)
 
     def _describe(self, step: str | None, variables: Mapping[str, str]) -> None:
-        self._described_steps.add(step)
         self.job_id = self.job_id or printed_id(variables)
-        self.node = variables.get("SLURMD_NODENAME", self.node)
         if self.restart is None:
             self.restart = restart_count(variables)
         if listing := gpu_listing(variables, "SLURM_JOB_GPUS" if step in _FIRST_STEPS else "SLURM_STEP_GPUS"):

@@ -34,11 +34,15 @@ class Spool:
         self._lock = _locked(folder)
         self._last_alive_ns = self._recover()
         # A name opens that file, and None closes it.
-        self._waiting: deque[bytes | str | None] = deque()
+        self._waiting: deque[bytearray | str | None] = deque()
         self._file: IO[bytes] | None = None
         self._header: Header | None = None
         self._until_ns = self._waiting_bytes = self._segment_bytes = 0
         self._lost_since_ns: int | None = None
+        # In Unix time: dropped segments that no file tells of yet, and those that each waiting file tells of.
+        self._untold: list[tuple[int, int]] = []
+        self._told: dict[str, list[tuple[int, int]]] = {}
+        self._name = ""
         self._failing = False
         self.closed_count = self.dropped_count = 0
 
@@ -59,8 +63,15 @@ class Spool:
             if isinstance(record, Ticks):
                 self._until_ns = record.until_ns
         self._drain()
+        if self._untold and self._header:
+            for start_ns, end_ns in self._untold:
+                self._add(Gap(start_ns - self._header.clock_ns, end_ns - self._header.clock_ns, "the spool was full"))
+            self._told.setdefault(self._name, []).extend(self._untold)
+            self._untold = []
 
     def close(self) -> None:
+        self.write([])
+        self._header = None
         self._waiting.append(None)
         self._drain()
         if self._waiting:
@@ -71,7 +82,8 @@ class Spool:
         if self._waiting_bytes >= 2 * _MOST_WAITING_BYTES:
             return
         self._header, self._segment_bytes = header, 0
-        self._waiting += (None, f"{(header.start_ns + header.clock_ns) // 1_000_000:013}-{secrets.token_hex(4)}")
+        self._name = f"{(header.start_ns + header.clock_ns) // 1_000_000:013}-{secrets.token_hex(4)}"
+        self._waiting += (None, self._name)
         self._add(header)
         if self._last_alive_ns:
             since_ns = min(self._last_alive_ns - header.clock_ns, header.start_ns)
@@ -80,7 +92,10 @@ class Spool:
 
     def _add(self, record: Record) -> None:
         frame = framed(record)
-        self._waiting.append(frame)
+        if self._waiting and isinstance(last := self._waiting[-1], bytearray):
+            last += frame
+        else:
+            self._waiting.append(bytearray(frame))
         self._waiting_bytes += len(frame)
         self._segment_bytes += len(frame)
 
@@ -98,7 +113,7 @@ class Spool:
                     written = self._file.write(item)
                     self._waiting_bytes -= written
                     if written < len(item):
-                        self._waiting[0] = item[written:]
+                        del item[:written]
                         continue
                 self._waiting.popleft()
         except OSError as error:
@@ -111,7 +126,7 @@ class Spool:
         if self._failing:
             _log.info("Writing to %s again.", self.folder)
             self._failing = False
-        if self._lost_since_ns is not None:
+        if self._lost_since_ns is not None and self._header:
             self._add(Gap(self._lost_since_ns, self._until_ns, "the spool's disk was full"))
             self._lost_since_ns = None
 
@@ -125,7 +140,8 @@ class Spool:
         self._file = None
         self.closed_count += 1
         os.utime(self._lock)
-        self._make_room()
+        if self._header:
+            self._make_room()
 
     def _make_room(self) -> None:
         """Leaves a quarter of the size for the open segment."""
@@ -141,9 +157,8 @@ class Spool:
             excess -= found.st_size
             self.dropped_count += 1
             _log.warning("The spool is full, so %s was dropped. Is the store out of reach?", path.name)
-            if self._header and path.suffix == CLOSED and (began := path.name.partition("-")[0]).isdecimal():
-                clock_ns = self._header.clock_ns
-                self._add(Gap(int(began) * NS // 1000 - clock_ns, found.st_mtime_ns - clock_ns, "the spool was full"))
+            if path.suffix == CLOSED and (began := path.name.partition("-")[0]).isdecimal():
+                self._untold += [*self._told.pop(path.stem, ()), (int(began) * NS // 1000, found.st_mtime_ns)]
 
     def _recover(self) -> int | None:
         """Closes what a killed monitor left open. Returns the Unix time at which it last wrote."""

@@ -25,6 +25,7 @@ class Stat(NamedTuple):
     cpu_s: float
     memory_mib: float
     is_thread: bool
+    is_zombie: bool
 
 
 def read_small(path: str) -> bytes | None:
@@ -83,6 +84,8 @@ class Proc:
             cpu_s=sum(map(int, fields[11:15])) / _TICKS_A_SECOND,
             memory_mib=int(fields[21]) * _PAGE_MIB,
             is_thread=bool(int(fields[6]) & _KERNEL_THREAD) or fields[35] == b"-1",
+            # A process whose first thread has ended shows as a zombie too, but has more threads.
+            is_zombie=fields[0] == b"Z" and int(fields[17]) <= 1,
         )
 
     def uid(self, pid: int) -> int | None:

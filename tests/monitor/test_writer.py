@@ -1,0 +1,274 @@
+"""From spool segments, written by hand, to the store's tables."""
+
+import contextlib
+import random
+import shutil
+from collections import defaultdict
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from standin.gpus import recording
+from standin.segments import T0, as_bytes, header, job, ns, recorded, steady, ticks
+from support import CAPTURES, ROOT, refusal, run, run_json, sacct_row, seeds, write_sacct
+
+from fallow import FallowError, Keeping, query_store
+from fallow.ingest.writer import deliver
+from fallow.model.devices import METRICS
+from fallow.model.frames import Unframer, framed
+from fallow.model.records import Client, Clients, Holder, Holding, HostUse, Record, Trouble
+from fallow.store import folder as store_folder
+
+NOW = datetime.fromtimestamp(T0, UTC)
+BUSY = {"sm_active_pct": 40, "busy_pct": 100, "memory_used_mib": 9000, "power_w": 360}
+DAY = 86_400
+
+
+class Node:
+    def __init__(self, folder):
+        self.spool, self.store = folder / "spool", folder / "store"
+        self.spool.mkdir()
+        self._count = 0
+
+    def add(self, *records):
+        self._count += 1
+        (path := self.spool / f"{self._count:013}-{self._count:08x}.spool").write_bytes(as_bytes(*records))
+        return path
+
+    def deliver(self, now=NOW, **keeping):
+        deliver(self.spool, self.store, "g1", Keeping(**keeping), now=now)
+        return self
+
+    def sql(self, query):
+        return query_store(query, store=self.store).rows()
+
+
+@pytest.fixture
+def node(tmp_path):
+    return Node(tmp_path)
+
+
+@pytest.mark.parametrize("seed", seeds(4, 60))
+def test_usage_equals_a_plain_calculation(seed, node):
+    """Random jobs that overlap, on two GPUs, with missing values, across midnight and three segments."""
+    rng, first = random.Random(seed), DAY - 100
+    jobs = {
+        n: (rng.sample((0, 1), rng.randint(1, 2)), *sorted(rng.sample(range(first - 9, first + 220), 2)))
+        for n in range(1, 6)
+    }
+    expected = defaultdict(lambda: defaultdict(float))
+    for start in range(first, first + 210, 70):
+        times = [start + n / 10 for n in range(1, 701)]
+        readings = [
+            [
+                {name: rng.uniform(0, 100) for name in BUSY if rng.random() > 0.1} if rng.random() > 0.05 else {}
+                for _ in range(2)
+            ]
+            for _ in times
+        ]
+        holdings = [record for n, (gpus, began, ended) in jobs.items() for record in job(n, began, ended, gpus)]
+        node.add(header(2, start), *holdings, ticks(times, readings))
+        for moment, gpus in zip(times, readings, strict=True):
+            for gpu, reading in enumerate(gpus):
+                holders = [
+                    n for n, (held, began, ended) in jobs.items() if gpu in held and began < moment - 0.05 < ended
+                ]
+                for totals in (expected[str(n)] for n in holders):
+                    totals["held"] += 0.1
+                    totals["hours"] += 0.1 / 3600 / len(holders)
+                    totals["shared"] += 0.1 * (len(holders) > 1)
+                    totals["measured"] += 0.1 * bool({"busy_pct", "sm_active_pct"} & reading.keys())
+                    totals["kwh"] += reading.get("power_w", 0) * 0.1 / len(holders) / 3.6e6
+                    totals["sm"] += reading.get("sm_active_pct", 0)
+                    totals["sm samples"] += "sm_active_pct" in reading
+    node.deliver()
+    found = node.sql("SELECT job_id, gpu_hours, shared_pct, measured_pct, energy_kwh, sm_active_pct FROM usage")
+    assert {row[0] for row in found} == set(expected)
+    for job_id, hours, shared, measured, kwh, sm in found:
+        totals = expected[job_id]
+        assert hours == pytest.approx(totals["hours"]) and kwh == pytest.approx(totals["kwh"], rel=2e-3)
+        assert (shared, measured) == pytest.approx(
+            [100 * totals[n] / totals["held"] for n in ("shared", "measured")], abs=0.06
+        )
+        assert sm == pytest.approx(totals["sm"] / totals["sm samples"], abs=0.01)
+    for table in ("timeline", "summaries"):
+        assert node.sql(f"SELECT sum(gpu_s) FROM {table}") == [(pytest.approx(2 * 210),)]
+
+
+def test_a_shared_card_is_stored_once_and_each_job_has_its_own_memory(node):
+    clients = (
+        Client("GPU-0", 10, 2000, "1@0", "a"),
+        Client("GPU-0", 11, 1000, "1@0", "a"),
+        Client("GPU-0", 12, 6000, "2@0", "b"),
+    )
+    use = HostUse("1@0", ns(0), ns(10), 25, 700)
+    node.add(header(), *job(1, 0), *job(2, 0), Clients(ns(4), clients), use, *steady(0, 10, BUSY))
+    assert node.deliver().sql("SELECT job_ids, holders, count(*) FROM samples GROUP BY 1, 2") == [("1,2", 2, 100)]
+    found = node.sql(
+        "SELECT job_id, shared_pct, sm_active_pct, memory_peak_mib, energy_kwh, cpu_time_s FROM usage ORDER BY 1"
+    )
+    assert found == [("1", 100, 40, 3000, 0.0005, 25), ("2", 100, 40, 6000, 0.0005, None)]
+    assert node.sql("SELECT pid, job_id, memory_peak_mib FROM processes ORDER BY 1")[2] == (12, "2", 6000)
+    assert node.sql("SELECT cpu_cores, host_memory_mib FROM host_samples") == [(2.5, 700)]
+
+
+def test_work_outside_slurm_and_free_time_are_nobodys_job(node):
+    outside = Holder("user 7", "outside", user="bob"), Holding("GPU-0", "user 7", "process", ns(2), ns(5))
+    node.add(header(), *outside, *steady(0, 10, BUSY))
+    assert node.deliver().sql("SELECT holder, user, gpu_s FROM summaries ORDER BY 1") == [
+        ("none", None, 7),
+        ("outside", "bob", 3),
+    ]
+    assert node.sql("SELECT * FROM usage") == []
+
+
+def test_a_slow_reading_that_began_under_another_job_is_dropped(node):
+    slow = [ticks([second], [[BUSY | {"tensor_pct": value}]]) for second, value in ((5, 80), (10, 48), (15, 0))]
+    node.add(header(slow=("tensor_pct",)), *job(1, -60, 8), *job(2, 8), *slow)
+    assert node.deliver().sql("SELECT job_id, tensor_pct FROM usage") == [("1", 80), ("2", 0)]
+
+
+def test_missing_time_is_a_gap_with_its_reason_and_never_idle(node):
+    node.add(
+        header(),
+        *job(1, 0),
+        *steady(0, 3, BUSY),
+        Trouble(ns(8), "a call hung"),
+        *steady(9, 12, BUSY),
+        *steady(12, 14, {}),
+    )
+    gaps = [
+        (start - NOW, end - NOW, why) for start, end, why in node.deliver().sql("SELECT start, end, reason FROM gaps")
+    ]
+    assert [(a.seconds, b.seconds, why) for a, b, why in gaps] == [
+        (3, 9, "a call hung"),
+        (12, 14, "the GPU gave no reading"),
+    ]
+    assert node.sql("SELECT measured_pct, idle_pct, sm_active_pct FROM usage") == [(42.9, 0, 40)]
+
+
+def test_runs_are_told_apart_and_named_by_slurms_record(node, tmp_path):
+    runs = (*job(7, 0, 10), *job(7, 100, 110, restart=1), *job(8, 200, 210))
+    node.add(header(), *runs, *steady(0, 210, BUSY))
+    node.add(header(start=90 * DAY), *job(8, 90 * DAY), *steady(90 * DAY, 90 * DAY + 5, BUSY))
+    query = "SELECT job_id, restart, user, round(gpu_hours * 3600) FROM usage"
+    assert node.deliver().sql(query) == [
+        ("7", 0, "ann", 10),
+        ("7", 1, "ann", 10),
+        ("8", 0, "ann", 10),
+        ("8", 0, "ann", 5),
+    ]
+    rows = [sacct_row("6_1", submit, run=10, JobIDRaw=7) for submit in (0, 100)]
+    run("import", write_sacct(tmp_path / "jobs.txt", rows), "--store", node.store)
+    assert node.sql(query)[:3] == [("6_1", 0, "u1", 10), ("6_1", 1, "u1", 10), ("8", 0, "ann", 10)]
+
+
+def test_stored_samples_are_within_half_a_percent(node):
+    rows = [recorded(row) for row in recording()]
+    node.add(header(), ticks([n / 10 for n in range(1, len(rows) + 1)], [[row] for row in rows]))
+    for stored, row in zip(node.deliver().sql(f"SELECT {', '.join(METRICS)} FROM samples"), rows, strict=True):
+        for name, value in zip(METRICS, stored, strict=True):
+            assert value == (
+                pytest.approx(row[name], abs=0.2501 if "pct" in name else 0.501, rel=0.005 * ("pct" not in name))
+                if name in row
+                else None
+            )
+
+
+def test_a_writer_that_dies_at_any_file_stores_everything_once(tmp_path, monkeypatch):
+    def tables(folder, dies_at):
+        folder.mkdir()
+        node, written, replacing = Node(folder), [], store_folder.replacing
+        for start in (0, 5):
+            node.add(
+                header(start=start),
+                *job(1, 0),
+                HostUse("1@0", ns(start), ns(start + 5), 1, 1),
+                *steady(start, start + 4, BUSY),
+            )
+
+        def dying(path):
+            written.append(path)
+            if len(written) == dies_at:
+                raise KeyboardInterrupt
+            return replacing(path)
+
+        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+            patch.setattr(store_folder, "replacing", dying)
+            node.deliver()
+        node.deliver()
+        return len(written), [
+            node.sql(f"SELECT * FROM {name}") for name in ("samples", "host_samples", "timeline", "usage")
+        ]
+
+    files, whole = tables(tmp_path / "whole", None)
+    assert files == 9 and len(whole[0]) == 80
+    for dies_at in range(1, files + 1):
+        assert tables(tmp_path / str(dies_at), dies_at)[1] == whole
+
+
+@pytest.mark.parametrize("seed", seeds(30, 1000))
+def test_damage_costs_only_the_frames_that_it_hits(seed):
+    rng, records = random.Random(seed), [header(), *steady(0, 8, BUSY)]
+    data = bytearray(as_bytes(*records))
+    cut, hit = rng.randrange(len(data) + 1), rng.randrange(len(data))
+    data[hit] ^= rng.randrange(1, 256)
+    ends = [sum(len(framed(record)) for record in records[: n + 1]) for n in range(len(records))]
+    sound = [r for r, end in zip(records, ends, strict=True) if end <= cut and not end - len(framed(r)) <= hit < end]
+    unframer, size = Unframer(Record), rng.randrange(1, 900)
+    found = [record for at in range(0, cut, size) for record in unframer.feed(bytes(data[:cut][at : at + size]))]
+    assert found + unframer.feed(b"", last=True) == sound
+
+
+def test_damaged_files_are_put_aside_and_the_rest_goes_on(node, caplog):
+    node.add(header(), *steady(0, 2, BUSY))
+    (timeline,) = node.deliver().store.glob("nodes/g1/timeline/*")
+    timeline.write_bytes(b"PAR1 rubbish")
+    node.add(*steady(2, 4, BUSY))
+    node.add(header(start=4), *steady(4, 6, BUSY))
+    assert node.deliver().sql("SELECT count(*) FROM samples") == [(40,)]
+    assert len(list(node.spool.glob("*.damaged"))) == len(list(timeline.parent.glob("*.damaged-*"))) == 1
+    assert "lost its header" in caplog.text and "is damaged" in caplog.text
+
+
+def test_raw_samples_expire_by_age_and_by_size_but_summaries_stay(node):
+    for day in range(4):
+        node.add(header(start=day * DAY), *job(day + 1, day * DAY), *steady(day * DAY, day * DAY + 5, BUSY))
+    assert node.deliver().sql("SELECT count(*) FROM samples") == [(200,)]
+    later = NOW + timedelta(days=3, seconds=10)
+    assert node.deliver(later, raw_s=2 * DAY + 60).sql("SELECT DISTINCT job_ids FROM samples ORDER BY 1") == [
+        ("2",),
+        ("3",),
+        ("4",),
+    ]
+    size = max(path.stat().st_size for path in node.store.glob("nodes/g1/samples/*/*"))
+    assert node.deliver(later, raw_mib=1.5 * size / 2**20).sql("SELECT DISTINCT job_ids FROM samples") == [("4",)]
+    assert len(node.sql("SELECT * FROM usage")) == len(node.sql("SELECT * FROM timeline")) == 4
+    assert len(list(node.store.glob("nodes/g1/samples/*"))) == 1
+
+
+def test_an_unmounted_store_is_not_made_again(node, tmp_path):
+    node.deliver()
+    node.store.rename(tmp_path / "mounted")
+    segment = node.add(header(), *steady(0, 2, BUSY))
+    with pytest.raises(FallowError, match="Is its file system mounted"):
+        node.deliver()
+    assert segment.exists() and not node.store.exists()
+
+
+def test_a_store_and_a_recording_of_format_1_open(tmp_path):
+    store = CAPTURES / "format-1/measured"
+    assert query_store("SELECT job_id, sm_active_pct, shared_pct FROM usage", store=store).rows() == [
+        ("1", 40, 50),
+        ("2", 40, 100),
+    ]
+    assert query_store("SELECT count(*) FROM samples", store=store).item() == 100
+    shutil.copytree(store, tmp_path / "store")
+    assert run_json("import", CAPTURES / "format-1/watch.fallow", "--store", tmp_path / "store")["samples_new"] == 20
+
+
+def test_every_column_is_documented(node):
+    text = (ROOT / "docs/formats.md").read_text()
+    for table in ("jobs", "usage", "summaries", "samples", "host_samples", "processes", "gaps"):
+        columns = query_store(f"SELECT * FROM {table}", store=node.deliver().store).columns
+        assert [name for name in columns if f"`{name}`" not in text] == []
+    assert "timeline" in refusal("sql", "SELECT * FROM nothing", "--store", node.store)
