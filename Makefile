@@ -3,7 +3,7 @@ BIN := .venv/bin
 TYPES := $(shell find src -name '*.pxd')
 COMPILED := $(TYPES) $(TYPES:.pxd=.py)
 
-.PHONY: setup demo test test-full lint bench lock clean
+.PHONY: setup demo test test-full lint bench gpu-check lock clean
 
 setup: .venv/built
 
@@ -26,7 +26,8 @@ test: setup
 test-full: setup
 	FALLOW_TEST_FULL=1 $(BIN)/pytest
 	FALLOW_CHECK_BOUNDS=1 $(BIN)/python setup.py --quiet build --build-base build/checked --build-lib build/checked/lib
-	FALLOW_TEST_FULL=1 PYTHONPATH=build/checked/lib $(BIN)/pytest tests/replay tests/test_slurm_model.py
+	FALLOW_TEST_FULL=1 PYTHONPATH=build/checked/lib $(BIN)/pytest tests/replay tests/test_slurm_model.py \
+		tests/monitor/test_probes.py
 
 lint: setup
 	$(BIN)/ruff check .
@@ -36,7 +37,10 @@ lint: setup
 
 # Each part runs even if another misses its target. The last needs root and Slurm.
 bench: setup
-	missed=0; for part in run advice real_slurm; do $(BIN)/python bench/$$part.py || missed=1; done; exit $$missed
+	missed=0; for part in run monitor advice real_slurm; do $(BIN)/python bench/$$part.py || missed=1; done; exit $$missed
+
+gpu-check: setup
+	$(BIN)/python bench/gpu_check.py
 
 # Pins the newest versions that pyproject.toml allows. Run it with the oldest supported Python.
 lock:

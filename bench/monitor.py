@@ -15,6 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
+from costs import children_of, cpu_s, peak_mib
 from run import verdict
 from standin.gpus import Gpus, recording
 from standin.segments import segment_of_recording
@@ -33,18 +34,8 @@ FLUSH_S = MonitorOptions().flush_s
 NICE = ["nice", "-n", "-10"] if os.geteuid() == 0 else []
 
 
-def cpu_s(pid):
-    """The process's CPU clock, which includes the threads that answered scrapes and ended."""
-    return time.clock_gettime((~pid << 3) | 2)
-
-
-def peak_mib(pid):
-    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
-
-
 def sampler_of(pid):
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return next(int(child) for child in children if b"sampler" in Path(f"/proc/{child}/cmdline").read_bytes())
+    return next(child for child in children_of(pid) if b"sampler" in Path(f"/proc/{child}/cmdline").read_bytes())
 
 
 def sample(folder, seconds):

@@ -101,7 +101,7 @@ def test_a_watched_commands_page_zooms_together_and_keeps_text_as_text(viewport,
     assert "Busy, but almost no SMs work" in page.locator("#findings").inner_text()
     chart = page.locator("#gpu0-activity")
     chart.scroll_into_view_if_needed()
-    chart.drag_to(chart, source_position={"x": 120, "y": 90}, target_position={"x": 200, "y": 90}, steps=5)
+    chart.drag_to(chart, source_position={"x": 120, "y": 90}, target_position={"x": 200, "y": 90}, steps=5, force=True)
     until(lambda: page.evaluate("document.getElementById('host-cpu').layout.xaxis.range[0]") > 0)
     assert (
         len(set(page.evaluate("[...document.querySelectorAll('.chart')].map(c => String(c.layout.xaxis.range))"))) == 1

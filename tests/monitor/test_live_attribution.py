@@ -132,7 +132,7 @@ def test_each_job_gets_the_gpus_that_the_controller_gave_it(way, stores):
     assert {row["attributed_by"] for row in rows if not row["restart"]} == {way}
     for row in rows:
         assert row["sm_active_pct"] == pytest.approx(SM_ACTIVE_PCT[row["gpu_uuid"]], rel=0.2, abs=0.3)
-        assert (row["shared_s"] > 0) == (row["gpu_uuid"] == "GPU-g2-0")
+        assert (row["shared_s"] > 0) == (row["job_id"] in (jobs["shard a"], jobs["shard b"]))
 
 
 @pytest.mark.parametrize("way", ["prolog", "environment"])
