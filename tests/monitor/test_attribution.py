@@ -1,6 +1,7 @@
 """Whose GPU is whose, with real processes that look like Slurm's, and with /proc written out for cgroups."""
 
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -158,6 +159,43 @@ def test_a_missed_epilog_does_not_hold_a_gpu_for_ever(node):
     assert node.look() == ["a 31 prolog"]
     step.end()
     assert node.look() == []
+
+
+def test_a_later_prolog_for_its_gpu_ends_a_job_whose_epilog_was_missed(node):
+    node.hook("prolog", 31, SLURM_JOB_GPUS="0,1")
+    node.hook("prolog", 32, SLURM_JOB_GPUS="2")
+    assert len(node.look()) == 3
+    node.hook("prolog", 33, SLURM_JOB_GPUS="1")
+    assert node.look() == ["b 33 prolog", "c 32 prolog"]
+
+
+def test_an_extern_step_without_a_task_keeps_a_job_between_its_steps(tmp_path):
+    node = Node(tmp_path, proc=tmp_path / "proc")
+    node.hook("prolog", 31, SLURM_JOB_GPUS="0,1")
+    write_process(tmp_path / "proc", 50, 1, "slurmstepd", "", "slurmstepd: [31.extern]", uid=0)
+    write_process(tmp_path / "proc", 60, 1, "slurmstepd", "", "slurmstepd: [31.0]", uid=0)
+    write_process(tmp_path / "proc", 61, 60, "python", "")
+    node.look()
+    shutil.rmtree(tmp_path / "proc/60"), shutil.rmtree(tmp_path / "proc/61")
+    assert node.look() == node.look() == ["a 31 prolog", "b 31 prolog"]
+
+
+def test_steps_in_one_cgroup_count_its_cpu_time_once(tmp_path):
+    node = Node(tmp_path, proc=tmp_path / "proc")
+    (folder := tmp_path / "sys/fs/cgroup/system.slice/slurmstepd.scope/job_31").mkdir(parents=True)
+    (folder / "memory.stat").write_text("anon 0")
+    for pid, cpu_s in ((60, 400), (70, 1000)):
+        (folder / "cpu.stat").write_text(f"usage_usec {cpu_s * 10**6}")
+        write_process(tmp_path / "proc", pid, 1, "python", CGROUPS["v2"])
+        time.sleep(0.05)
+        node.look()
+        shutil.rmtree(tmp_path / f"proc/{pid}")
+    assert [record.cpu_s for record in node.records if isinstance(record, HostUse)] == [400, 600]
+
+
+def test_one_jobs_odd_environment_does_not_disturb_the_others(node):
+    node.step(31, SLURM_JOB_GPUS="9" * 5000 + ",²,1", SLURM_HET_JOB_ID="9" * 5000, SLURM_RESTART_COUNT="9" * 30)
+    assert node.look() == ["b 31 environment"] and node.holders()[-1].restart is None
 
 
 def test_a_restarted_monitor_finds_the_prologs_notes(node, tmp_path):

@@ -268,6 +268,7 @@ def test_the_unit_is_valid_and_runs_the_monitor_with_the_given_options(tmp_path)
     [
         ("--interval=50ms", "from 100ms to 1s"),
         ("--flush=soon", "--flush: 'soon' is not a duration"),
+        ("--keep=14", "needs a unit"),
         ("--keep-size=lots", "--keep-size"),
         ("--listen=somewhere", "HOST:PORT"),
         ("--node=../x", "not a node's name"),

@@ -153,8 +153,45 @@ def test_a_log_as_people_save_it(spelling, tmp_path):
 def test_unknown_values_a_cut_row_and_a_pause_are_not_zeros(tmp_path):
     lines = [line.replace("61.50 W", "[N/A]") for line in smi_lines(range(5), [1])] + smi_lines(range(100, 105), [1])
     (tmp_path / "log").write_text("\n".join([HEADER, *lines, smi_lines([105], [1])[0][:-6]]))
-    assert "cut short" in imported(tmp_path / "log", tmp_path / "store")["notes"][-2]
+    assert "cut short" in " ".join(imported(tmp_path / "log", tmp_path / "store")["notes"])
     assert query_store("SELECT held_s, power_w FROM summaries", store=tmp_path / "store").rows() == [(10, 61.5)]
+
+
+def test_a_hole_is_held_but_not_measured(tmp_path):
+    log = write(tmp_path / "log", [HEADER, *smi_lines([*range(600), *range(3000, 3600)], [1])])
+    assert "holes: 40 min" in imported(log, tmp_path / "store", "--job=1")["notes"][-1]
+    assert query_store("SELECT gpu_hours, measured_pct FROM usage", store=tmp_path / "store").rows() == [(1, 33.3)]
+
+
+@pytest.mark.parametrize(
+    "seconds",
+    [[*range(600), *range(600, 3600, 10)], [n + late for n in range(0, 3600, 30) for late in (0, 7)]],
+    ids=["the rate changes", "two take turns"],
+)
+def test_uneven_steps_are_no_holes(seconds, tmp_path):
+    imported(write(tmp_path / "log", [HEADER, *smi_lines(seconds, [1])]), tmp_path / "store")
+    assert query_store("SELECT sum(measured_s) FROM summaries", store=tmp_path / "store").item() == pytest.approx(
+        3600, abs=25
+    )
+
+
+def test_importing_again_can_say_whose_the_samples_were(tmp_path):
+    log = write(tmp_path / "log", [HEADER, *smi_lines()])
+    assert [imported(log, tmp_path / "store", *job)["samples_new"] for job in ([], ["--job=999"], ["--job=12"])] == [
+        20,
+        0,
+        0,
+    ]
+    assert query_store("SELECT job_id, gpus FROM usage", store=tmp_path / "store").rows() == [("12", 2)]
+    assert query_store("SELECT job_ids_raw, count(*) FROM samples GROUP BY 1", store=tmp_path / "store").rows() == [
+        ("12", 20)
+    ]
+
+
+def test_options_that_do_not_apply_are_named(tmp_path):
+    recording = CAPTURES / "format-1/watch.fallow"
+    assert "(g2)" in imported(recording, tmp_path)["warnings"][0]
+    assert "--job was not used" in run_json("import", recording, "--store", tmp_path, "--job=7")["warnings"][0]
 
 
 def test_overlapping_logs_count_once(tmp_path):
@@ -184,8 +221,8 @@ def test_a_job_that_had_the_whole_node_gets_its_samples(tmp_path):
         "import", write_sacct(tmp_path / "jobs", rows), log, "--store", tmp_path / "store", "--node", "g1"
     )
     assert query_store(
-        "SELECT job_id, user, busy_pct, round(gpu_hours * 3600) FROM usage", store=tmp_path / "store"
-    ).rows() == [("1", "u1", 45, 40)]
+        "SELECT job_id, user, busy_pct, round(gpu_hours * 3600), measured_pct FROM usage", store=tmp_path / "store"
+    ).rows() == [("1", "u1", 45, 80, 50)]
     assert "80 samples could not be tied to a job" in result["notes"][-1]
 
 

@@ -79,7 +79,7 @@ def server(tmp_path_factory):
         "gpu": 0,
         "UUID": "GPU-a",
     }
-    new = {"instance": "10.0.0.2:9400", "hostname": "g2", "modelName": "NVIDIA H100", "gpu": 0, "UUID": "GPU-b"}
+    new = {"hostname": "g2", "modelName": "NVIDIA H100", "gpu": 0, "UUID": "GPU-b"}
     busy = {
         "DEV_GPU_UTIL": 98,
         "DEV_FB_USED": 1000,

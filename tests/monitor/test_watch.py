@@ -18,7 +18,10 @@ from standin.segments import as_bytes, header, job, ns, recorded, ticks
 from support import FULL, refusal, run_json, undocumented
 
 import fallow
-from fallow.model.records import Began, Ended
+from fallow.model.devices import Device
+from fallow.model.records import Began, Client, Ended, HostUse
+from fallow.monitor.watched import CommandCensus
+from fallow.probes.processes import Proc
 from fallow.report.watched import sparkline, watched_summary
 
 COUNTS_SIGNALS = """
@@ -42,8 +45,8 @@ def gpus(tmp_path):
 
 @pytest.fixture
 def watch(gpus, tmp_path):
-    def start(*arguments, variables=(), **options):
-        command = [*FALLOW, "watch", "--summary", "summary.json", *map(str, arguments)]
+    def start(*arguments, variables=(), inside=(), **options):
+        command = [*inside, *FALLOW, "watch", "--summary", "summary.json", *map(str, arguments)]
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
         return subprocess.Popen(command, env=gpus.environment | dict(variables), cwd=tmp_path, **streams)
 
@@ -69,19 +72,39 @@ def test_it_reports_the_commands_gpus_and_nobody_elses(watch, gpus, tmp_path):
 
 def test_a_named_gpu_counts_though_it_is_never_touched_and_a_shared_one_is_marked(watch, gpus):
     gpus[2].run(os.getpid(), 25_000)
-    process = watch("--", *JOB, 2.5, 2, variables={"CUDA_VISIBLE_DEVICES": "0,GPU-n-2"})
+    process = watch("--", *JOB, 2.5, 2, variables={"CUDA_VISIBLE_DEVICES": "0,GPU-n-2,-1,1"})
     assert b"Others also used 1 GPU" in process.communicate()[1]
     found = [(gpu["gpu_index"], gpu["shared_pct"], gpu["memory_peak_mib"]) for gpu in watch.summary()["gpus"]]
     assert found == [(0, 0, 0), (2, 100, 1000)]
 
 
 def test_in_a_container_a_new_process_with_the_hosts_id_is_the_commands(watch, gpus):
+    if os.geteuid():
+        pytest.skip("making a container needs root: sudo make test")
     gpus[2].run(5_000_001)
-    process = watch("--", "sh", "-c", "echo; sleep 2.5")
+    process = watch("--", "sh", "-c", "echo; sleep 2.5", inside=["unshare", "--pid", "--fork", "--mount-proc"])
     process.stdout.readline()
     gpus[0].run(5_000_002)
     process.communicate()
     assert [gpu["gpu_index"] for gpu in watch.summary()["gpus"]] == [0]
+
+
+def test_a_process_that_proc_hides_is_somebody_elses(tmp_path, monkeypatch):
+    monkeypatch.setattr("fallow.monitor.watched.in_container", lambda: False)
+    monkeypatch.setattr("fallow.monitor.watched.Proc", lambda: Proc(tmp_path))
+    census = CommandCensus({}, None)
+    census.follow(os.getpid(), 0)
+    assert list(census.survey([Device("GPU-0", 0)], [Client("GPU-0", 1, 100)]).claims) == [("GPU-0", "others")]
+
+
+def test_it_runs_with_its_streams_closed(watch, tmp_path):
+    process = watch(
+        "--", "sh", "-c", "ls /proc/$$/fd > open; exit 3", inside=["sh", "-c", 'exec "$@" <&- >&- 2>&-', "-"]
+    )
+    process.communicate()
+    assert (
+        process.returncode == watch.summary()["exit_status"] == 3 and "2" not in (tmp_path / "open").read_text().split()
+    )
 
 
 def test_with_no_gpu_it_says_so_and_reports_cpu_and_memory(watch, gpus):
@@ -154,6 +177,8 @@ def test_an_output_that_cannot_be_written_is_refused_before_the_command_runs(tmp
     assert "two outputs" in refusal(
         "watch", "--out", tmp_path / "a", "--record", tmp_path / "a", "--", "touch", tmp_path / "ran"
     )
+    (tmp_path / "train.py").write_text("precious")
+    assert "would destroy it" in refusal("watch", "--record", tmp_path / "train.py", "--", "touch", tmp_path / "ran")
     assert not (tmp_path / "ran").exists()
 
 
@@ -252,6 +277,11 @@ def test_findings_are_ranked_by_hours(tmp_path):
 def test_too_little_data_gives_no_finding(readings, extra, tmp_path):
     watched = summary_of(tmp_path, readings, extra=extra)
     assert watched.findings == () and "Not enough data" in watched_summary(watched)
+
+
+def test_a_reading_of_no_length_is_left_out_of_the_curves(tmp_path):
+    uses = [HostUse("1@0", ns(start), ns(end), end - start, 50) for start, end in ((0, 1), (1, 2), (2, 2))]
+    assert "CPU         ███" in watched_summary(summary_of(tmp_path, played("stencil", 3), extra=uses))
 
 
 def test_busy_time_is_never_passed_off_as_sm_activity(tmp_path):

@@ -52,7 +52,7 @@ def test_usage_equals_a_plain_calculation(seed, node):
     """Random jobs that overlap, on two GPUs, with missing values, across midnight and three segments."""
     rng, first = random.Random(seed), DAY - 100
     jobs = {
-        n: (rng.sample((0, 1), rng.randint(1, 2)), *sorted(rng.sample(range(first - 9, first + 220), 2)))
+        n: (rng.sample((0, 1), rng.randint(1, 2)), *sorted(rng.sample(range(first, first + 210), 2)))
         for n in range(1, 6)
     }
     expected = defaultdict(lambda: defaultdict(float))
@@ -102,7 +102,7 @@ def test_a_shared_card_is_stored_once_and_each_job_has_its_own_memory(node):
     )
     use = HostUse("1@0", ns(0), ns(10), 25, 700)
     node.add(header(), *job(1, 0), *job(2, 0), Clients(ns(4), clients), use, *steady(0, 10, BUSY))
-    assert node.deliver().sql("SELECT job_ids, holders, count(*) FROM samples GROUP BY 1, 2") == [("1,2", 2, 100)]
+    assert node.deliver().sql("SELECT job_ids_raw, holders, count(*) FROM samples GROUP BY 1, 2") == [("1,2", 2, 100)]
     found = node.sql(
         "SELECT job_id, shared_pct, sm_active_pct, memory_peak_mib, energy_kwh, cpu_time_s FROM usage ORDER BY 1"
     )
@@ -144,6 +144,36 @@ def test_missing_time_is_a_gap_with_its_reason_and_never_idle(node):
         (12, 14, "the GPU gave no reading"),
     ]
     assert node.sql("SELECT measured_pct, idle_pct, sm_active_pct FROM usage") == [(42.9, 0, 40)]
+
+
+def test_time_without_a_monitor_is_held_and_not_measured(node, tmp_path):
+    node.add(header(), *job(1, 0), *steady(0, 4, BUSY))
+    node.add(header(start=10), *job(1, 0, 14), *steady(10, 20, BUSY))
+    query = "SELECT round(gpu_hours * 3600), measured_pct FROM usage"
+    assert node.deliver().sql(query) == [(14, 57.1)]
+    # Slurm knows of a second node, which has no monitor.
+    run("import", write_sacct(tmp_path / "jobs.txt", [sacct_row(1, run=14, gpus=2, nodes=2)]), "--store", node.store)
+    assert node.sql(query) == [(28, 28.6)]
+
+
+def test_an_import_fills_what_the_monitor_lacks_and_leaves_it_what_is_yet_to_come(node, tmp_path):
+    node.add(header(), *job(1, 0), *steady(0, 10, BUSY))
+    node.add(header(start=40), *job(1, 0), *steady(40, 50, BUSY))
+    rows = "".join(f"2026/01/01 00:00:{second:02}.000, GPU-0, 0 %\n" for second in range(1, 60))
+    (tmp_path / "log").write_text(f"timestamp, uuid, utilization.gpu [%]\n{rows}")
+    result = run_json("import", tmp_path / "log", "--store", node.deliver().store, "--node=g1.example.org", "--job=1")
+    assert result["samples_new"] == 30 and "9 samples of times that a monitor has yet to deliver" in result["notes"][-1]
+    node.add(header(start=50), *job(1, 0), *steady(50, 60, BUSY))
+    found = node.deliver().sql("SELECT sources, round(gpu_hours * 3600), measured_pct, busy_pct FROM usage")
+    assert found == [("monitor,nvidia-smi", 60, 100, 50)] and node.sql("SELECT sum(gpu_s) FROM timeline") == [(60,)]
+
+
+def test_sql_shows_milliseconds_and_knows_the_time(node):
+    node.add(header(), *steady(0, 1, BUSY))
+    query = "SELECT time, 'now()' AS text FROM samples WHERE time < now() - interval '1 hour' LIMIT 1"
+    assert run_json("sql", query, "--store", node.deliver().store) == [
+        {"time": "2026-01-01T00:00:00.100Z", "text": "now()"}
+    ]
 
 
 def test_runs_are_told_apart_and_named_by_slurms_record(node, tmp_path):
@@ -224,9 +254,10 @@ def test_damaged_files_are_put_aside_and_the_rest_goes_on(node, caplog):
     (timeline,) = node.deliver().store.glob("nodes/g1/timeline/*")
     timeline.write_bytes(b"PAR1 rubbish")
     node.add(*steady(2, 4, BUSY))
+    node.add(header(start=2), Clients(ns(3), (Client("GPU-0", 2**63, 1),)), *steady(2, 4, BUSY))
     node.add(header(start=4), *steady(4, 6, BUSY))
     assert node.deliver().sql("SELECT count(*) FROM samples") == [(40,)]
-    assert len(list(node.spool.glob("*.damaged"))) == len(list(timeline.parent.glob("*.damaged-*"))) == 1
+    assert len(list(node.spool.glob("*.damaged"))) == 2 and len(list(timeline.parent.glob("*.damaged-*"))) == 1
     assert "lost its header" in caplog.text and "is damaged" in caplog.text
 
 
@@ -235,13 +266,13 @@ def test_raw_samples_expire_by_age_and_by_size_but_summaries_stay(node):
         node.add(header(start=day * DAY), *job(day + 1, day * DAY), *steady(day * DAY, day * DAY + 5, BUSY))
     assert node.deliver().sql("SELECT count(*) FROM samples") == [(200,)]
     later = NOW + timedelta(days=3, seconds=10)
-    assert node.deliver(later, raw_s=2 * DAY + 60).sql("SELECT DISTINCT job_ids FROM samples ORDER BY 1") == [
+    assert node.deliver(later, raw_s=2 * DAY + 60).sql("SELECT DISTINCT job_ids_raw FROM samples ORDER BY 1") == [
         ("2",),
         ("3",),
         ("4",),
     ]
     size = max(path.stat().st_size for path in node.store.glob("nodes/g1/samples/*/*"))
-    assert node.deliver(later, raw_mib=1.5 * size / 2**20).sql("SELECT DISTINCT job_ids FROM samples") == [("4",)]
+    assert node.deliver(later, raw_mib=1.5 * size / 2**20).sql("SELECT DISTINCT job_ids_raw FROM samples") == [("4",)]
     assert len(node.sql("SELECT * FROM usage")) == len(node.sql("SELECT * FROM timeline")) == 4
     assert len(list(node.store.glob("nodes/g1/samples/*"))) == 1
 

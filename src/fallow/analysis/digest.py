@@ -42,12 +42,12 @@ def digest(recording: Recording, grain_ms: int = MINUTE_MS) -> Digest:
 def _attributed(recording: Recording, held: pl.DataFrame) -> pl.DataFrame:
     """Each sample once, with its jobs."""
     jobs = recording.holders.filter(holder="job")
-    ids = dict(jobs.select("key", pl.coalesce("job_id", "job_id_raw", "sluid")).iter_rows())
+    ids = dict(jobs.select("key", pl.coalesce("job_id_raw", "job_id", "sluid")).iter_rows())
     listed = [",".join(ids[key] for key in keys if key in ids) or None for keys in held["key"].to_list()]
     count = pl.col("key").list.len()
     labels = held.select(
         *("gpu_uuid", "start", "end", "changed"),
-        job_ids=pl.Series(listed, dtype=pl.String),
+        job_ids_raw=pl.Series(listed, dtype=pl.String),
         holders=count if recording.unheld == "none" else pl.when(count > 0).then(count),
     )
     # A slow reading covers the seconds before it, which just after a change were somebody else's.

@@ -12,13 +12,12 @@ _SLACK = pl.duration(seconds=30)
 
 
 def job_usage(summaries: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
-    """Where several sources measured a run, only the best counts."""
-    rows = with_runs(summaries.filter(holder="job"), jobs)
-    rank = pl.col("source").replace_strict(SOURCES, range(len(SOURCES)), default=len(SOURCES))
-    has_samples = (pl.col("measured_s") > 0).any().over("run", "source")
-    rows = rows.with_columns(rank=rank + (~has_samples) * len(SOURCES)).filter(
-        pl.col("rank") == pl.min("rank").over("run")
-    )
+    """Time of which there is no record at all, as while a monitor was down, counts as held and not measured."""
+    rows = _each_second_once(with_runs(summaries.filter(holder="job"), jobs))
+    span_s = (pl.max("end") - pl.min_horizontal(pl.min("start"), pl.min("job_start"))).dt.total_milliseconds() / 1000
+    # A job may only have strayed onto a GPU that is known by its process.
+    had_s = pl.when((pl.col("attributed_by") == "process").all()).then(pl.sum("held_s")).otherwise(span_s)
+    each_gpu = rows.drop_nulls("gpu_uuid").group_by("run", "node", "gpu_uuid").agg(had_s=had_s)
     counts = (
         rows.sort("start")
         .group_by("run", maintain_order=True)
@@ -26,14 +25,17 @@ def job_usage(summaries: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
             nodes=pl.col("node").n_unique(),
             gpus=pl.col("gpu_uuid").drop_nulls().n_unique(),
             cpu_time_s=total(pl.col("cpu_s")).round(1),
+            sources=pl.col("source").sort_by("rank").unique(maintain_order=True).str.join(","),
+            allocated_s=pl.max("slurm_gpu_s"),
         )
+        .join(each_gpu.group_by("run").agg(pl.sum("had_s")), on="run", how="left", maintain_order="left")
     )
-    of_held = 100 / pl.col("held_s")
+    whole_s = pl.max_horizontal("held_s", "had_s", "allocated_s")
     return pl.concat([merged(rows, ["run"]), counts], how="horizontal").select(
-        *("job_id", "job_id_raw", "restart", "user", "source", "start", "end", "nodes", "gpus", "gpu_model"),
-        (pl.col("gpu_s") / HOUR).alias("gpu_hours"),
-        (pl.col("measured_s") * of_held).round(1).alias("measured_pct"),
-        (pl.col("shared_s") * of_held).round(1).alias("shared_pct"),
+        *("job_id", "job_id_raw", "restart", "user", "sources", "start", "end", "nodes", "gpus", "gpu_model"),
+        (pl.col("gpu_s") * whole_s / pl.col("held_s") / HOUR).alias("gpu_hours"),
+        (100 * pl.col("measured_s") / whole_s).round(1).alias("measured_pct"),
+        (100 * pl.col("shared_s") / pl.col("held_s")).round(1).alias("shared_pct"),
         (100 * pl.col("idle_s") / pl.col("measured_s")).round(1).alias("idle_pct"),
         pl.col(METRICS).cast(pl.Float64).round(2),
         *("memory_peak_mib", "gpu_memory_total_mib"),
@@ -42,11 +44,25 @@ def job_usage(summaries: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def _each_second_once(rows: pl.DataFrame) -> pl.DataFrame:
+    """An import leaves out what the store has of a GPU, so sources add up. That cannot be done for the host's side, or
+    for a GPU whose name is not its UUID. Of those, only the best source on the node counts."""
+    rows = rows.with_columns(rank=pl.col("source").replace_strict(SOURCES, range(len(SOURCES)), default=len(SOURCES)))
+    is_host = pl.col("gpu_uuid").is_null()
+    is_best = pl.col("rank") == pl.min("rank").over("run", "node", is_host)
+    may_repeat = (is_host | pl.col("gpu_uuid").str.contains("/")).any().over("run", "node", is_host)
+    return rows.filter(is_best | ~may_repeat)
+
+
 def with_runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
     """Adds `run`, which is the same for the rows of one run. Slurm's record, where the store has it, says which run a
     row is of and what it is called. Without it, runs differ in id or restart count, or lie more than a day apart."""
     rows = rows.with_row_index("row").with_columns(middle=pl.col("start") + (pl.col("end") - pl.col("start")) / 2)
-    runs = jobs.drop_nulls("start").select("job_id", "job_id_raw", "user", "start", "end").with_row_index("run")
+    runs = (
+        jobs.drop_nulls("start")
+        .select("job_id", "job_id_raw", "user", "start", "end", gpu_s=pl.col("gpus") * pl.col("run_s"))
+        .with_row_index("run")
+    )
     runs = runs.rename(lambda name: f"slurm_{name}")
     inside = (pl.col("middle") >= pl.col("slurm_start") - _SLACK) & (
         pl.col("middle") <= pl.col("slurm_end") + _SLACK

@@ -137,8 +137,10 @@ def _curves(rows: pl.DataFrame, after_s: pl.Expr) -> pl.DataFrame:
 def _host_curve(host: pl.DataFrame, after_s: pl.Expr, grain_ms: int) -> pl.DataFrame:
     """All tasks together. Each looks at its own moments, about once a second."""
     step_s = 2 * max(1, grain_ms / 1000) if host["task"].n_unique() > 1 else grain_ms / 1000
-    by_task = host.group_by("task", after_s=after_s // step_s * step_s).agg(
-        cpu_cores=pl.sum("cpu_s") / pl.sum("host_measured_s"), memory_mib=pl.max("host_memory_peak_mib")
+    by_task = (
+        host.filter(pl.col("host_measured_s") > 0)
+        .group_by("task", after_s=after_s // step_s * step_s)
+        .agg(cpu_cores=pl.sum("cpu_s") / pl.sum("host_measured_s"), memory_mib=pl.max("host_memory_peak_mib"))
     )
     return by_task.group_by("after_s").agg(total(pl.col("cpu_cores")), total(pl.col("memory_mib"))).sort("after_s")
 

@@ -45,6 +45,9 @@ def _site_checks(store: Path | str | None) -> Iterator[Check]:
     if not store:
         yield Check("site", "store", "absent", "None is configured. Name one with --store.")
         return
+    if not os.path.lexists(store) and os.access(Path(store).parent, os.W_OK):
+        yield Check("site", "store", "absent", f"{store} does not exist yet. The monitor or an import will make it.")
+        return
     try:
         check_store(Path(store))
     except (FallowError, OSError) as error:

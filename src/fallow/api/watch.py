@@ -1,5 +1,6 @@
 """Watching one command. Polars loads only when the command has ended, so that it takes none of a job's memory."""
 
+import io
 import os
 import shutil
 import tempfile
@@ -13,6 +14,7 @@ import msgspec
 from fallow.config import Thresholds, load_settings
 from fallow.model.errors import FallowError, InputError
 from fallow.model.files import check_writable, replacing
+from fallow.model.frames import is_recording
 from fallow.model.notices import Notice
 from fallow.monitor.messages import SamplerOptions
 from fallow.monitor.tasks import Meeting, task_of
@@ -45,6 +47,8 @@ class Watch:
             check_writable(path)
             if path.resolve() in map(Path.resolve, outputs[:nth]):
                 raise InputError(f"{path} is named for two outputs. Give each its own file.")
+        if options.record and _holds_something_else(options.record):
+            raise InputError(f"{options.record} is not a recording, and --record would destroy it. Name another file.")
         self.task = None if options.alone else task_of(self._variables)
         self.meeting = self.task and Meeting(self.task, outputs[0].parent if outputs else Path())
         # False for a task that could not reach the others, and must not write over their results.
@@ -57,7 +61,7 @@ class Watch:
         sampler = msgspec.structs.replace(
             self._options.sampler or SamplerOptions(), clients_interval_ms=_LIST_CLIENTS_MS
         )
-        self._command, self._file = command, self._open(command)
+        self._file = self._open()
         try:
             self._outcome = record_command(
                 command, self._environment, self._file, sampler, self.task, pass_signals=pass_signals
@@ -84,10 +88,9 @@ class Watch:
                 raise FallowError(f"there is no summary: {self._outcome.problem or 'nothing was recorded'}.")
             return _summary(Path(f"/proc/self/fd/{self._file.fileno()}"), "the recording", self._limits, notices)
 
-    def _open(self, command: Sequence[str]) -> IO[bytes]:
+    def _open(self) -> IO[bytes]:
         record = self._options.record
         if record and not self.task:
-            check_writable(record, command)
             try:
                 return record.open("w+b", buffering=0)
             except OSError as error:
@@ -140,10 +143,19 @@ def summarise_recording(path: Path | str) -> "Watched":
     return _summary(Path(path), str(path), load_settings().findings, [])
 
 
+def _holds_something_else(path: Path) -> bool:
+    try:
+        with path.open("rb") if path.is_file() else io.BytesIO() as file:
+            head = file.read(4096)
+    except OSError:
+        return False
+    return bool(head) and not is_recording(head)
+
+
 def _summary(path: Path, name: str, limits: Thresholds, notices: Sequence[Notice]) -> "Watched":
     from fallow.analysis.watched import summarise_takes
     from fallow.formats.files import read_raw
-    from fallow.formats.recordings import is_recording, read_takes
+    from fallow.formats.recordings import read_takes
 
     if not is_recording(data := read_raw(path)):
         raise InputError(f"{name} is not a recording of `fallow watch --record`.")

@@ -54,6 +54,10 @@ def main() -> None:
     # Login nodes have hundreds of cores and a limit on processes.
     os.environ.setdefault("POLARS_MAX_THREADS", str(min(MAX_THREADS, len(os.sched_getaffinity(0)))))
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A closed standard stream's number would go to the next file that is opened.
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), "r" if name == "stdin" else "w"))
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")

@@ -8,6 +8,7 @@ from typer import Option
 
 from fallow.cli.options import Store, mebibytes, seconds
 from fallow.cli.sampling import GresConf, HooksFolder, Node
+from fallow.model.errors import InputError
 from fallow.model.keeping import Keeping, Readers
 from fallow.monitor.messages import SamplerOptions
 from fallow.monitor.options import DEFAULT_HOOKS, DEFAULT_LISTEN, MonitorOptions
@@ -38,6 +39,16 @@ def monitor(
     """Sample this node's GPUs ten times a second, with the job that holds each, into a store."""
     from fallow.api.monitor import run_monitor, write_monitor_setup
 
+    # As Slurm reads it, `--keep 14` would be 14 minutes.
+    amounts = (
+        ("keep", keep, "14d"),
+        ("keep-size", keep_size, "2G"),
+        ("spool-size", spool_size, "1G"),
+        ("flush", flush, "15m"),
+    )
+    for flag, text, example in amounts:
+        if text and text.strip("0").isdecimal():
+            raise InputError(f"--{flag} {text} needs a unit, as in {example}.")
     options = MonitorOptions(
         node=node,
         spool=spool,

@@ -10,6 +10,7 @@ import polars as pl
 from fallow.formats.series import as_recording
 from fallow.model.devices import METRICS, MIB, Device
 from fallow.model.recording import Recording
+from fallow.slurm.hostlist import short_name
 
 # Each series' metric and scale. The graphics engine's activity is busy time, and all that a MIG instance has of it.
 SERIES = {
@@ -40,7 +41,7 @@ class Series(msgspec.Struct):
 
 def node_of(labels: dict[str, str]) -> str:
     host = labels.get("Hostname") or labels.get("hostname") or labels.get("instance", "").rpartition(":")[0]
-    return host if re.fullmatch(r"[\d.]+", host) else host.partition(".")[0]
+    return short_name(host)
 
 
 def read_series(found: Iterable[Series]) -> list[Recording]:

@@ -10,13 +10,14 @@ from fallow.formats.collection import MANIFEST, read_collection
 from fallow.formats.files import DAMAGE, STANDARD_INPUT, Content, as_utf8, decode, decompressed, read_raw
 from fallow.formats.header import HEAD_BYTES, SURROUNDINGS
 from fallow.formats.nvidia_smi import is_gpu_log, read_gpu_log
-from fallow.formats.recordings import is_recording, read_takes
+from fallow.formats.recordings import read_takes
 from fallow.formats.slurm_json import read_json
 from fallow.formats.slurm_limits import is_listing
 from fallow.formats.slurm_settings import is_settings
 from fallow.formats.swf import is_swf, read_swf
 from fallow.formats.tables import read_parquet, read_text_table
 from fallow.model.errors import InputError
+from fallow.model.frames import is_recording
 from fallow.model.history import History
 from fallow.model.options import ReadOptions
 from fallow.model.progress import report_progress

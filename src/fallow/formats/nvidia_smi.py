@@ -16,6 +16,7 @@ from fallow.formats.values import Cells, parse_number
 from fallow.model.devices import METRICS, Device
 from fallow.model.history import History
 from fallow.model.options import ReadOptions
+from fallow.slurm.hostlist import short_name
 
 SAVE_COMMAND = (
     "nvidia-smi --query-gpu=timestamp,uuid,name,utilization.gpu,memory.used,memory.total,power.draw "
@@ -65,7 +66,7 @@ def read_gpu_log(data: Content, source: str, options: ReadOptions) -> History:
     cells.fault((rows["busy_pct"] > 100).fill_null(False), "busy_pct", "is over 100")
     rows = _named(cells.without_faults(rows), ledger)
     recordings = [
-        as_recording(node and str(node).partition(".")[0], "nvidia-smi", _devices(part), part)
+        as_recording(node and short_name(node), "nvidia-smi", _devices(part), part)
         for (node,), part in rows.partition_by("node", as_dict=True).items()
     ]
     notices = ledger.close(rows.height)

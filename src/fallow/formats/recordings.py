@@ -11,7 +11,7 @@ import polars as pl
 from fallow.formats.files import Content
 from fallow.model.devices import METRICS
 from fallow.model.errors import InputError
-from fallow.model.frames import MAGIC, Unframer
+from fallow.model.frames import GZIP, Unframer
 from fallow.model.notices import Notice
 from fallow.model.recording import SCHEMAS, Recording, table
 from fallow.model.records import (
@@ -32,22 +32,13 @@ from fallow.model.records import (
 )
 from fallow.model.units import counted
 
-_GZIP = b"\x1f\x8b"
 _CHUNK_BYTES = 1 << 16
-
-
-def is_recording(data: Content) -> bool:
-    try:
-        head = zlib.decompressobj(31).decompress(data[:4096], 4) if data[:2] == _GZIP else data[:4]
-    except zlib.error:
-        return False
-    return head == MAGIC
 
 
 def read_takes(data: Content, source: str) -> list["Take"]:
     """A file from `watch` under srun has a take for each task."""
     takes = [Take(data, 0, source)]
-    while data[(offset := takes[-1].end_offset) : offset + 2] == _GZIP:
+    while data[(offset := takes[-1].end_offset) : offset + 2] == GZIP:
         takes.append(Take(data, offset, source))
     return takes
 
@@ -118,7 +109,7 @@ class Take:
 
     def _records(self) -> Iterator[Record]:
         self._unframer: Unframer[Record] = Unframer(Record)
-        inflater = zlib.decompressobj(31) if self._data[self._offset : self._offset + 2] == _GZIP else None
+        inflater = zlib.decompressobj(31) if self._data[self._offset : self._offset + 2] == GZIP else None
         for at in range(self._offset, len(self._data), _CHUNK_BYTES):
             chunk = self._data[at : at + _CHUNK_BYTES]
             if not inflater:

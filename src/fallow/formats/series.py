@@ -17,9 +17,7 @@ def as_recording(node: str | None, source: str, devices: Sequence[Device], rows:
     since nothing else says how long one stands for."""
     step = pl.col("time").diff().over("gpu_uuid")
     rows = rows.unique(["gpu_uuid", "time"], keep="first").sort("gpu_uuid", "time").with_columns(step=step)
-    usual = pl.col("step").quantile(0.5, "lower").over("gpu_uuid")
-    interval = pl.when(pl.col("step") <= usual * _LONGEST_STEP).then("step").otherwise(usual).cast(pl.Int64)
-    rows = rows.with_columns(interval_ms=interval).drop_nulls("interval_ms")
+    rows = rows.with_columns(interval_ms=_interval().over("gpu_uuid")).drop_nulls("interval_ms")
     known = pl.any_horizontal(pl.col([name for name in METRICS if name in rows.columns]).is_not_null())
     rows = rows.filter(known).with_columns(start=pl.col("time") - pl.col("interval_ms"))
     jobs = rows.select(
@@ -37,6 +35,21 @@ def as_recording(node: str | None, source: str, devices: Sequence[Device], rows:
         holders=job_holders(holdings["key"].unique().sort()),
         holdings=shaped(holdings, pl.Schema(SCHEMAS["holdings"])),
     )
+
+
+def _interval() -> pl.Expr:
+    """The step before each row, unless that is a gap: far longer than most, and than those on either side of it.
+
+    Steps are compared with their neighbours because a log's rate can change, and two scrapers can take turns.
+    """
+    step = pl.col("step")
+
+    def like_neighbours(side: int) -> pl.Expr:
+        return pl.sum_horizontal(step <= step.shift(side * away) * _LONGEST_STEP for away in range(1, 5)) >= 2
+
+    is_usual = (step <= step.quantile(0.5, "lower") * _LONGEST_STEP) | like_neighbours(1) | like_neighbours(-1)
+    usual = pl.when(is_usual).then(step)
+    return pl.min_horizontal(step, usual.fill_null(strategy="backward").fill_null(strategy="forward"))
 
 
 def job_holders(ids: pl.Series) -> pl.DataFrame:

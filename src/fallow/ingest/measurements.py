@@ -1,8 +1,8 @@
 """Adding other tools' samples, and `watch`'s recordings, to a store."""
 
 import hashlib
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -16,11 +16,14 @@ from fallow.model.jobs import BEGAN, STOPPED
 from fallow.model.notices import Notice
 from fallow.model.options import Filter, SampleOptions
 from fallow.model.recording import Recording, table
-from fallow.model.units import counted
-from fallow.slurm.hostlist import expand_hosts
+from fallow.model.units import DAY, counted, format_duration
+from fallow.slurm.hostlist import expand_hosts, short_name
 from fallow.store.folder import locked_store
 from fallow.store.history import read_store
-from fallow.store.measurements import add_digest, covered
+from fallow.store.measurements import add_digest, covered, monitored_until
+
+# A spool of the default size holds this much, so for so long after its last delivery a monitor may bring more.
+_SPOOLED_MS = 3 * DAY * 1000
 
 
 @dataclass
@@ -28,47 +31,79 @@ class AddedSamples:
     read: int = 0
     new: int = 0
     unattributed: int = 0
+    left_to_monitor: int = 0
+    missing_s: float = 0
+    other_nodes: set[str] = field(default_factory=set)
+    job_ignored: bool = False
 
-    def notices(self) -> tuple[Notice, ...]:
-        advice = "Import the job history first, give --job ID, or turn on dcgm-exporter's hpc_job label."
-        text = f"Of the new samples, {counted(self.unattributed, 'sample')} could not be tied to a job. {advice}"
-        return (Notice("note", text),) if self.unattributed else ()
+    def notices(self) -> Iterator[Notice]:
+        if self.other_nodes and not self.read:
+            yield Notice(
+                "warning", "No samples are of the nodes that --node names.", tuple(sorted(self.other_nodes)[:5])
+            )
+        if self.job_ignored:
+            yield Notice("warning", "--job was not used where the source itself says who had the GPUs.")
+        if self.missing_s >= 1:
+            text = (
+                f"The samples have holes: {format_duration(self.missing_s)} over all GPUs. Those count as unmeasured."
+            )
+            yield Notice("note", text)
+        if self.left_to_monitor:
+            text = f"Left out {counted(self.left_to_monitor, 'sample')} of times that a monitor has yet to deliver."
+            yield Notice("note", f"{text} If it has stopped for good, import what lies over 3 days after its last.")
+        if self.unattributed:
+            advice = "Import the job history or give --job ID, and import the same samples again."
+            yield Notice("note", f"{counted(self.unattributed, 'sample')} could not be tied to a job. {advice}")
 
 
 def add_recordings(store: Path, recordings: Iterable[Recording], options: SampleOptions, where: Filter) -> AddedSamples:
-    """Time that the store already has for a GPU is left out, so that nothing counts twice."""
+    """Time that the store has for a GPU is left out, so that nothing counts twice. But the same samples replace
+    themselves, which lets a second import say whose they were."""
     added = AddedSamples()
     with locked_store(store):
         jobs = _GpuJobs(store)
-        for found in recordings:
-            if not (recording := _on_its_node(found, options)):
-                continue
-            node = recording.node
-            assert node
-            recording = _in_period(recording, where)
-            added.read += _count_inside(recording)
-            if recording.spans.height:
-                recording = replace(recording, spans=without(recording.spans, covered(store, node, recording.spans)))
-                if recording.spans.is_empty():
-                    continue
-            result = digest(_with_jobs(recording, options.job, jobs))
-            if result.timeline.height:
-                add_digest(store, node, recording.source, _part(recording), result)
-            added.new += result.samples.height
-            added.unattributed += result.samples["holders"].null_count()
+        for recording in recordings:
+            node = _node_of(recording, options)
+            if node:
+                _add(store, node, _in_period(recording, where), options.job, jobs, added)
+            else:
+                added.other_nodes.add(str(recording.node))
     return added
 
 
-def _on_its_node(recording: Recording, options: SampleOptions) -> Recording | None:
+def _add(store: Path, node: str, recording: Recording, job: str | None, jobs: "_GpuJobs", added: AddedSamples) -> None:
+    part = _part(recording)
+    recording = _on_node(recording, node, job)
+    spans, length = recording.spans, pl.col("end") - pl.col("start")
+    added.read += (count := _count_inside(recording, spans))
+    holes = spans.group_by("gpu_uuid").agg(ms=pl.max("end") - pl.min("start") - length.sum())
+    added.missing_s += float(holes["ms"].sum()) / 1000
+    added.job_ignored |= bool(job and recording.holders.height)
+    if until := monitored_until(store, node):
+        spans = without(
+            spans, table("spans", ((device.uuid, until, until + _SPOOLED_MS) for device in recording.devices))
+        )
+        added.left_to_monitor += count - _count_inside(recording, spans)
+    taken = covered(store, node, spans)
+    spans = without(spans, taken.filter(pl.col("part") != part).drop("part"))
+    added.new += 0 if part in taken["part"] else _count_inside(recording, spans)
+    if spans.height or recording.spans.is_empty():
+        result = digest(_with_jobs(replace(recording, spans=spans), job, jobs))
+        add_digest(store, node, recording.source, part, result)
+        added.unattributed += result.samples["holders"].null_count()
+
+
+def _node_of(recording: Recording, options: SampleOptions) -> str | None:
     """None if other nodes were asked for."""
-    nodes = options.nodes
+    nodes = [short_name(node) for node in options.nodes]
     if recording.node is None and len(nodes) != 1:
-        raise InputError("the log does not say which node it is from. Name one with --node NAME.")
-    if recording.node is not None and nodes and recording.node not in nodes:
-        return None
-    node = recording.node or nodes[0]
+        raise InputError("the log does not say which node it is from. Name that one node with --node NAME.")
+    return nodes[0] if recording.node is None else recording.node if recording.node in nodes or not nodes else None
+
+
+def _on_node(recording: Recording, node: str, job: str | None) -> Recording:
     # Inside a job, GPUs are numbered from 0 again.
-    prefix = f"{node}/job-{options.job}" if options.job else node
+    prefix = f"{node}/job-{job}" if job else node
     names = {d.uuid: prefix + d.uuid if d.uuid.startswith("/") else d.uuid for d in recording.devices}
     named = pl.col("gpu_uuid").replace(names)
     return replace(
@@ -90,12 +125,12 @@ def _in_period(recording: Recording, where: Filter) -> Recording:
     return replace(recording, spans=spans, host_use=inside(recording.host_use), traffic=inside(recording.traffic))
 
 
-def _count_inside(recording: Recording) -> int:
-    return placed(recording.samples.select("gpu_uuid", "time", "interval_ms"), MIDDLE, recording.spans).height
+def _count_inside(recording: Recording, spans: pl.DataFrame) -> int:
+    return placed(recording.samples.select("gpu_uuid", "time", "interval_ms"), MIDDLE, spans).height
 
 
 def _part(recording: Recording) -> str:
-    content = repr((recording.spans.rows(), recording.holders.rows(), recording.host_use.head(1).rows()))
+    content = repr((recording.spans.rows(), recording.samples.head(50).rows(), recording.host_use.head(1).rows()))
     return hashlib.sha256(content.encode()).hexdigest()[:12]
 
 

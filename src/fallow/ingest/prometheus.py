@@ -47,9 +47,11 @@ def prometheus_history(url: str, where: Filter, *, now: datetime) -> History:
     server = _Server(url)
     until = int(min(where.until or now, now).timestamp())
     since = int(where.since.timestamp()) if where.since else until - int(_DEFAULT_PERIOD.total_seconds())
-    targets = server.ask("label/instance/values", list[str], {"match[]": f"{{{_NAMES}}}", "start": since, "end": until})
+    chosen = {"match[]": f"{{{_NAMES}}}", "start": since, "end": until}
+    # Series that lack the label match an empty one.
+    targets = [*server.ask("label/instance/values", list[str], chosen), ""]
     notices = []
-    if not targets:
+    if not server.ask("label/__name__/values", list[str], chosen):
         text = (
             "It has no dcgm-exporter series, such as DCGM_FI_DEV_GPU_UTIL, in this period. Check --since and --until."
         )

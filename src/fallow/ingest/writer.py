@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
+from polars.exceptions import PanicException
 
 from fallow.analysis.digest import digest
 from fallow.formats.recordings import Take
@@ -27,29 +28,42 @@ def deliver(spool: Path, store: Path, node: str, keeping: Keeping, *, now: datet
         fcntl.flock(lock, fcntl.LOCK_EX)
         _open_store(spool, store)
         # Before as well as after, because the store may be full of samples that are due to go.
-        expire(store, node, keeping, now=now)
+        _expire(store, node, keeping, now)
         segments = closed_segments(spool)
         for path in segments:
             _store_segment(path, store)
         if segments and (keeping.raw_mib is not None or len(segments) > 1):
-            expire(store, node, keeping, now=now)
+            _expire(store, node, keeping, now)
+
+
+def _expire(store: Path, node: str, keeping: Keeping, now: datetime) -> None:
+    try:
+        expire(store, node, keeping, now=now)
+    except OSError as error:
+        _log.warning("Old samples could not be removed: %s", error)
 
 
 def _store_segment(path: Path, store: Path) -> None:
+    """One that cannot be understood is put aside, so that it does not hold up the rest."""
     try:
         data = path.read_bytes()
-        take = Take(data, 0, str(path)) if data else None
     except FileNotFoundError:
         return
-    except InputError as error:
-        _log.warning("%s It is kept as %s.", error, path.rename(path.with_suffix(DAMAGED)).name)
+    try:
+        take = Take(data, 0, str(path)) if data else None
+        digests = [(recording, digest(recording)) for recording in take or ()]
+    except (MemoryError, OSError):
+        raise
+    except (Exception, PanicException) as error:
+        problem = error if isinstance(error, InputError) else f"{path} cannot be read ({error!r})."
+        _log.warning("%s It is kept as %s.", problem, path.rename(path.with_suffix(DAMAGED)).name)
         return
     for notice in take.notices if take else ():
         _log.warning("%s", notice)
-    for nth, recording in enumerate(take or ()):
+    for nth, (recording, found) in enumerate(digests):
         assert recording.node
         part = path.stem.rpartition("-")[2] + (f"-{nth}" if nth else "")
-        add_digest(store, recording.node, recording.source, part, digest(recording))
+        add_digest(store, recording.node, recording.source, part, found)
     path.unlink(missing_ok=True)
 
 

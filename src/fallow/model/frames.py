@@ -2,15 +2,25 @@
 
 import struct
 import zlib
+from mmap import mmap
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
-MAGIC = b"\xfaFLW"
+MAGIC, GZIP = b"\xfaFLW", b"\x1f\x8b"
 _HEAD = struct.Struct("<4sII")
 _LONGEST = 1 << 22
 _encode = msgspec.msgpack.Encoder().encode
 T = TypeVar("T")
+
+
+def is_recording(data: bytes | mmap) -> bool:
+    """Whether a file that starts so holds frames, compressed or not."""
+    try:
+        head = zlib.decompressobj(31).decompress(data[:4096], len(MAGIC)) if data[:2] == GZIP else data[: len(MAGIC)]
+    except zlib.error:
+        return False
+    return head == MAGIC
 
 
 def framed(record: msgspec.Struct) -> bytes:

@@ -9,7 +9,7 @@ import polars as pl
 
 from fallow.model.devices import METRICS, Device
 
-# Best first: where several have measured a job, its figures come from the first.
+# Best first.
 SOURCES = ("monitor", "watch", "prometheus", "nvidia-smi")
 NETWORK = ("infiniband_tx", "infiniband_rx", "ethernet_tx", "ethernet_rx")
 _TEXT, _WHOLE, _REAL = pl.String(), pl.Int64(), pl.Float64()

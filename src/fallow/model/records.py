@@ -11,7 +11,7 @@ from fallow.model.devices import Device, Health
 
 FORMAT_VERSION = 1
 NS = 1_000_000_000
-# A Slurm job, work outside Slurm, or somebody else's work seen by `watch`.
+# A Slurm job, work outside Slurm, or a holder that could not be told.
 HolderKind = Literal["job", "outside", "unknown"]
 Evidence = Literal["prolog", "environment", "process"]
 

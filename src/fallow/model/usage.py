@@ -52,7 +52,7 @@ SAMPLES = pl.Schema(
         "gpu_uuid": _TEXT,
         "time": TIME,
         "interval_ms": _WHOLE,
-        "job_ids": _TEXT,
+        "job_ids_raw": _TEXT,
         "holders": _WHOLE,
         **dict.fromkeys(METRICS, _SMALL),
     }

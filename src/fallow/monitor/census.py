@@ -17,7 +17,9 @@ from fallow.slurm.gres import Numbering, named_devices
 
 # They have a card open on behalf of others, and the kernel cuts their names at 15 letters.
 SERVICES = ("nvidia-cuda-mps", "nv-hostengine", "dcgm-exporter")
-_HOST_USE_EVERY_NS = 9 * NS
+# What a job uses after the last reading is lost, which matters most to short ones.
+_HOST_USE_EVERY_NS, _YOUNG_NS = 9 * NS, 30 * NS
+_MOST_REMEMBERED = 1000
 
 
 class NodeCensus:
@@ -29,6 +31,7 @@ class NodeCensus:
         self._devices: Sequence[Device] = ()
         self._named: dict[str, list[str]] = {}
         self._outsiders: dict[int, Holder] = {}
+        self._cgroup_cpu_s: dict[tuple[str, int | None], float] = {}
 
     def choose(self, devices: Sequence[Device]) -> Sequence[Device]:
         return devices
@@ -49,10 +52,17 @@ class NodeCensus:
         is_due = survey.time_ns - self._metered_ns > _HOST_USE_EVERY_NS
         self._metered_ns = survey.time_ns if is_due else self._metered_ns
         for run in runs:
-            if run.members and run.end_ns is None and (is_due or not run.metered):
+            if (
+                run.members
+                and run.end_ns is None
+                and (is_due or not run.metered or survey.time_ns - run.start_ns < _YOUNG_NS)
+            ):
                 self._meter(run, survey)
         if traffic := self._network.read(survey.time_ns):
             survey.records.append(traffic)
+        for memory in (self._named, self._cgroup_cpu_s):
+            if len(memory) > _MOST_REMEMBERED:
+                memory.clear()
         self._looked_ns = survey.time_ns
         return survey
 
@@ -103,8 +113,15 @@ class NodeCensus:
 
     def _meter(self, run: Run, survey: Survey) -> None:
         cpu_s, memory_mib = run.use(self._cgroups)
+        # A job that is known only by its steps is a new run at each, but its cgroup may have gone on counting.
+        counted_s = self._cgroup_cpu_s.pop((run.job, run.restart), 0)
+        if run.cgroup_paths:
+            self._cgroup_cpu_s[run.job, run.restart] = cpu_s
         # What a job used before the monitor started belongs to no sampled time.
-        then_ns, before_s = run.metered or ((run.start_ns, 0) if run.start_ns > self._started_ns else (None, cpu_s))
+        first = (
+            (run.start_ns, counted_s if counted_s <= cpu_s else 0) if run.start_ns > self._started_ns else (None, cpu_s)
+        )
+        then_ns, before_s = run.metered or first
         if then_ns is not None and then_ns < survey.time_ns:
             survey.records.append(HostUse(run.key, then_ns, survey.time_ns, max(0.0, cpu_s - before_s), memory_mib))
         run.metered = survey.time_ns, cpu_s

@@ -21,13 +21,11 @@ from fallow.monitor.supervisor import Supervisor
 from fallow.probes.base import EXPERIMENTAL, PROBES
 from fallow.probes.cgroups import read_cgroup_use
 from fallow.probes.network import Network
-from fallow.probes.processes import Proc, read_small
+from fallow.probes.processes import Proc, in_container, read_small
 from fallow.slurm.gres import Numbering
 
 Status = Literal["works", "absent", "problem"]
 _PATIENCE_S = 40
-# The inode of the machine's own namespace of process ids.
-_HOST_PIDS = 0xEFFFFFFC
 
 
 @dataclass(frozen=True)
@@ -126,7 +124,7 @@ def attribution_checks(devices: Sequence[Device], numbering: Numbering, hooks: P
         yield check(
             "processes", "problem", "/proc hides other users' processes. Run the monitor in the group of hidepid."
         )
-    elif Path("/proc/self/ns/pid").stat().st_ino != _HOST_PIDS:
+    elif in_container():
         yield check(
             "processes",
             "problem",

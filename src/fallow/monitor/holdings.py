@@ -1,11 +1,16 @@
 """From what each look at the node finds, to when each holder had each GPU."""
 
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from fallow.model.devices import Device
 from fallow.model.records import Evidence, Holder, Holding, Record
+
+UNKNOWN = Holder("others", "unknown")
 
 
 class Claim(NamedTuple):
@@ -25,6 +30,13 @@ class Survey:
     claims: dict[tuple[str, str], Claim] = field(default_factory=dict)
     ends: dict[str, int] = field(default_factory=dict)
     records: list[Record] = field(default_factory=list)
+
+    @classmethod
+    def of_unknown_holders(cls, devices: Sequence[Device]) -> "Survey":
+        """For a look that failed. The GPUs must neither stay with jobs that may have ended, nor count as free."""
+        now_ns = time.monotonic_ns()
+        claims = {(device.uuid, UNKNOWN.key): Claim(now_ns, "process") for device in devices}
+        return cls(now_ns, {UNKNOWN.key: UNKNOWN}, claims)
 
 
 class Holdings:

@@ -19,6 +19,10 @@ class Note:
     fields: dict[str, str]
 
     @property
+    def gpus(self) -> set[str]:
+        return set(self.fields.get("SLURM_JOB_GPUS", "").split(",")) - {""}
+
+    @property
     def is_start(self) -> bool:
         return self.fields.get("SLURM_SCRIPT_CONTEXT") == "prolog_slurmd"
 

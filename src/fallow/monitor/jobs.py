@@ -7,6 +7,7 @@ from fallow.monitor.hooks import Hooks, Note
 from fallow.monitor.processes import Process, ProcessTable, Step
 from fallow.monitor.recorder import clock_offset_ns
 from fallow.monitor.runs import ProcessMeter, Run, slurm_variables
+from fallow.slurm.ids import is_number
 
 # An epilog follows the job's last process within moments. A job that has ended is remembered for longer than that.
 _REMEMBERED_NS = 600 * NS
@@ -39,7 +40,7 @@ class JobTable:
         finished = [run for note in notes if (run := self._take_note(note))]
         now_ns = time.monotonic_ns()
         # First, so that a requeued job that is already back starts a run of its own.
-        for run in [run for run in self._runs.values() if not run.has_work() and _is_over(run)]:
+        for run in [run for run in self._runs.values() if not run.has_work() and self._is_over(run)]:
             self._forget(run)
         variables = {process.pid: self._read_variables(process) for process in read if process.step}
         for process in read:
@@ -104,10 +105,13 @@ class JobTable:
         if run.note:
             self._hooks.discard(run.note)
 
+    def _is_over(self, run: Run) -> bool:
+        """For a run with no process here. Between steps, only the prolog's note shows that it still has the node.
 
-def _is_over(run: Run) -> bool:
-    """For a run with no process here. Between steps, only the prolog's note shows that it still has the node."""
-    if not run.note or run.had_lasting_step:
-        return True
-    limit = run.note.fields.get("SLURM_JOB_END_TIME", "")
-    return limit.isdecimal() and int(limit) < time.time()
+        If its epilog was missed, its time limit ends it, or a later job's prolog for one of its GPUs.
+        """
+        if not run.note or run.had_lasting_step:
+            return True
+        limit = run.note.fields.get("SLURM_JOB_END_TIME", "")
+        later = (other.note for other in self._runs.values() if other.note and other.start_ns > run.start_ns)
+        return (is_number(limit) and int(limit) < time.time()) or any(note.gpus & run.note.gpus for note in later)

@@ -6,7 +6,6 @@ import re
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 
 from fallow.probes.cgroups import JobCgroup, parse_job_cgroup
 from fallow.probes.processes import Proc, Stat, is_alive
@@ -37,8 +36,8 @@ class Process:
     looks: int = 0
 
 
-@lru_cache(maxsize=4096)
 def user_name(uid: int) -> str:
+    """It is asked once for each run, and not cached: the directory may only be down for a while."""
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:

@@ -160,11 +160,13 @@ class Recorder:
                 clients = next((item.clients for item in reversed(news) if item), clients)
             try:
                 survey = self._census.survey(self.supervisor.found.devices, clients)
-                with self.lock:
-                    if not self._stopped:
-                        self._write(self.holdings.apply(survey))
+                failed = False
             except Exception as error:
                 if not failed:
                     _log.warning("Cannot tell whose GPUs these are: %r", error)
                 failed = True
+                survey = Survey.of_unknown_holders(self.supervisor.found.devices)
+            with self.lock:
+                if not self._stopped:
+                    self._write(self.holdings.apply(survey))
             self.ready.set()

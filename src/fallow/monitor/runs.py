@@ -9,6 +9,7 @@ from fallow.monitor.hooks import Note
 from fallow.monitor.processes import Process, user_name
 from fallow.probes.cgroups import read_cgroup_use
 from fallow.probes.processes import Proc, text
+from fallow.slurm.ids import is_number
 
 # These steps last as long as the job does, and inherit the GPUs of the whole job on its first node.
 _FIRST_STEPS = ("batch", "interactive")
@@ -22,16 +23,16 @@ def printed_id(variables: Mapping[str, str]) -> str | None:
         variables.get(f"SLURM_{name}", "") for name in ("JOB_ID", "ARRAY_JOB_ID", "ARRAY_TASK_ID", "HET_JOB_ID")
     )
     leader = leader or variables.get("SLURM_JOB_ID_HET_GROUP_0", "")
-    if not raw.isdecimal():
+    if not is_number(raw):
         return None
-    if array.isdecimal() and task.isdecimal():
+    if is_number(array) and is_number(task):
         return f"{array}_{task}"
-    return f"{leader}+{int(raw) - int(leader)}" if leader.isdecimal() and int(raw) >= int(leader) else raw
+    return f"{leader}+{int(raw) - int(leader)}" if is_number(leader) and int(raw) >= int(leader) else raw
 
 
 def restart_count(variables: Mapping[str, str]) -> int | None:
     count = variables.get("SLURM_JOB_RESTART_COUNT") or variables.get("SLURM_RESTART_COUNT", "0")
-    return int(count) if count.isdecimal() and len(count) < 6 else None
+    return int(count) if is_number(count) else None
 
 
 def gpu_listing(variables: Mapping[str, str], name: str) -> str:
@@ -117,8 +118,11 @@ class Run:
             self._describe(process.step.name, variables)
 
     def has_work(self) -> bool:
-        """A slurmstepd can outlast its tasks, and the job."""
-        return any(not (self.had_task and process.is_stepd) for process in self.members.values())
+        """A slurmstepd can outlast its tasks, and the job. But from Slurm 25.05 the extern step has no task."""
+        return any(
+            not (self.had_task and process.is_stepd) or (process.step and process.step.name == "extern")
+            for process in self.members.values()
+        )
 
     def use(self, cgroups: Path) -> tuple[float, float]:
         """CPU seconds so far, and MiB of memory now."""

@@ -56,10 +56,10 @@ class Spool:
                 self._begin(record)
             elif self._waiting_bytes < _MOST_WAITING_BYTES:
                 self._add(record)
-            elif self._lost_since_ns is None:
-                self._lost_since_ns = self._until_ns
-            elif isinstance(record, Holder | Holding) and self._waiting_bytes < 2 * _MOST_WAITING_BYTES:
-                self._add(record)
+            else:
+                self._lost_since_ns = self._lost_since_ns or self._until_ns
+                if isinstance(record, Holder | Holding) and self._waiting_bytes < 2 * _MOST_WAITING_BYTES:
+                    self._add(record)
             if isinstance(record, Ticks):
                 self._until_ns = record.until_ns
         self._drain()

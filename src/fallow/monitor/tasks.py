@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from fallow.monitor.options import this_node
+from fallow.slurm.ids import is_number
 
 # Slurm numbers the batch, external and interactive steps from here up.
 _SPECIAL_STEPS = 0xFFFFFFF0
@@ -31,10 +32,10 @@ def task_of(variables: Mapping[str, str]) -> Task | None:
     job, step, rank, count = (
         variables.get(f"SLURM_{name}", "") for name in ("JOB_ID", "STEP_ID", "PROCID", "STEP_NUM_TASKS")
     )
-    if not all(text.isdecimal() for text in (job, step, rank, count)) or int(count) < 2 or int(step) >= _SPECIAL_STEPS:
+    if not all(is_number(text) for text in (job, step, rank, count)) or int(count) < 2 or int(step) >= _SPECIAL_STEPS:
         return None
     restart = variables.get("SLURM_RESTART_COUNT", "")
-    name = f"{job}.{step}" + (f".{restart}" if restart.isdecimal() else "")
+    name = f"{job}.{step}" + (f".{restart}" if is_number(restart) else "")
     return Task(name, int(rank), int(count), variables.get("SLURM_LOCALID", "0") == "0")
 
 

@@ -1,22 +1,25 @@
 """`watch`'s look at the node: the command's own processes and GPUs, and whoever else is on those."""
 
 import os
+import re
 import time
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 
 from fallow.model.devices import Device
 from fallow.model.records import Client, Clients, Holder, HostUse
 from fallow.monitor.census import SERVICES
-from fallow.monitor.holdings import Claim, Survey
+from fallow.monitor.holdings import UNKNOWN, Claim, Survey
 from fallow.monitor.processes import Process, ProcessTable, user_name
 from fallow.monitor.runs import ProcessMeter, printed_id, restart_count
 from fallow.monitor.tasks import Claims, Task
 from fallow.probes.network import Network
-from fallow.probes.processes import Proc
+from fallow.probes.processes import Proc, in_container, is_alive
 from fallow.slurm.gres import named_devices
 
 _OWN = "watched"
-_OTHERS = Holder("others", "unknown")
+# The kernel counts CPU time in steps of 10 ms.
+_SHORTEST_READING_NS = 250_000_000
 _VISIBLE = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
@@ -25,7 +28,11 @@ class CommandCensus:
 
     def __init__(self, variables: Mapping[str, str], task: Task | None) -> None:
         self._variables, self._task = variables, task
-        self._listing = next((variables[name] for name in _VISIBLE if variables.get(name)), "")
+        listing = next((variables[name] for name in _VISIBLE if variables.get(name)), "")
+        # CUDA stops at the first entry that names no device, such as -1.
+        self._listing = ",".join(takewhile(re.compile(r"\s*(\d+\s*$|GPU-|MIG-)").match, listing.split(",")))
+        self._user = user_name(os.getuid())
+        self._in_container = in_container()
         self._job = variables.get("SLURM_JOB_ID") if printed_id(variables) else None
         self.claims = Claims(task)
         self._table = ProcessTable(Proc())
@@ -58,15 +65,15 @@ class CommandCensus:
             if process.pid == pid or process.stat.parent in self._members or self._was_launched(process, start_ns):
                 self._members.add(process.pid)
                 self._table.followed.add(process.pid)
-        survey.holders = {_OWN: self._holder(start_ns), _OTHERS.key: _OTHERS}
+        survey.holders = {_OWN: self._holder(start_ns), UNKNOWN.key: UNKNOWN}
         if named := tuple(found for client in clients if (found := self._claim_used(client, start_ns, survey))):
             survey.records.append(Clients(survey.time_ns, named))
         for gpu in self._touched:
             survey.claims[gpu, _OWN] = Claim(start_ns, "process", exact=True)
         for device in self._named(devices):
             survey.claims[device.uuid, _OWN] = Claim(start_ns, "environment", exact=True)
-        if pid in self._members:
-            then_ns, before_s = self._metered or (start_ns, 0)
+        then_ns, before_s = self._metered or (start_ns, 0)
+        if pid in self._members and survey.time_ns - then_ns >= _SHORTEST_READING_NS:
             cpu_s, memory_mib = self._meter.read(self._by_step())
             survey.records.append(HostUse(_OWN, then_ns, survey.time_ns, cpu_s - before_s, memory_mib))
             self._metered = survey.time_ns, cpu_s
@@ -91,13 +98,13 @@ class CommandCensus:
     def _claim_used(self, client: Client, start_ns: int, survey: Survey) -> Client | None:
         process = self._table.processes.get(client.pid)
         name = process.stat.name if process else None
-        if name in SERVICES:
+        if name in SERVICES or not (process or self._in_container or is_alive(client.pid)):
             return None
         if self._is_own(client.pid, process):
             self._touched.add(client.gpu_uuid)
             return Client(client.gpu_uuid, client.pid, client.memory_mib, _OWN, name)
         since_ns = start_ns if client.pid in self._there_before else self._looked_ns
-        survey.claims.setdefault((client.gpu_uuid, _OTHERS.key), Claim(since_ns, "process"))
+        survey.claims.setdefault((client.gpu_uuid, UNKNOWN.key), Claim(since_ns, "process"))
         return None
 
     def _is_own(self, pid: int, process: Process | None) -> bool:
@@ -105,7 +112,7 @@ class CommandCensus:
             return False
         # In a container the driver gives the host's ids, which mean nothing here. A newcomer is taken for our own.
         if process is None:
-            return pid not in self._there_before or bool(self._task)
+            return self._in_container
         own = self._table.processes.get(os.getpid())
         return pid in self._members or bool(self._task and own and own.step == process.step)
 
@@ -116,8 +123,7 @@ class CommandCensus:
         return steps
 
     def _holder(self, start_ns: int) -> Holder:
-        user = user_name(os.getuid())
         if not self._job:
-            return Holder(_OWN, "outside", start_ns, user=user)
+            return Holder(_OWN, "outside", start_ns, user=self._user)
         restart = restart_count(self._variables)
-        return Holder(_OWN, "job", start_ns, printed_id(self._variables), self._job, restart=restart, user=user)
+        return Holder(_OWN, "job", start_ns, printed_id(self._variables), self._job, restart=restart, user=self._user)

@@ -33,6 +33,7 @@ class Engine:
             raise Unavailable(f"DCGM is not installed. {advice}") from error
         self.lost = self._paused = False
         self._names = 0
+        self._handle = None
         self._field_groups: dict[str, Any] = {}
         try:
             self._structs._dcgmInit()
@@ -42,6 +43,8 @@ class Engine:
             self._handle = self._agent.dcgmConnect_v2(address, settings)
             self._entities = self._find_entities()
         except self._structs.DCGMError as error:
+            if self._handle:
+                self.close()
             advice = "Start it with: systemctl start nvidia-dcgm"
             raise Unavailable(f"No DCGM host engine answers at {address} ({error}). {advice}") from error
 

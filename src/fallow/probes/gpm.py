@@ -1,6 +1,7 @@
 """NVML's performance counters (GPM), on Hopper and later cards."""
 
 import ctypes
+import time
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
@@ -40,12 +41,21 @@ def sample_taker(card: Any, instance: int | None) -> TakeSample | None:
 def supported(take: TakeSample, names: Collection[str]) -> tuple[str, ...]:
     """Each is asked for alone, because one unknown metric can fail the whole call."""
     samples = [ask(pynvml.nvmlGpmSampleAlloc) for _ in range(2)]
-    if None in samples or not all(call and not call.fails() for call in map(take, samples)):
+    if None in samples:
         return ()
-    answers = {name: ask(pynvml.nvmlGpmMetricsGet, _request((name,), *samples)) for name in names}
+    found: tuple[str, ...] = ()
+    # The manual wants 100 ms between two samples. The H100's driver does not insist, which makes a start faster.
+    for wait_s in (0, 0.11):
+        first, second = map(take, samples)
+        if found or not (first and second) or first.fails():
+            break
+        time.sleep(wait_s)
+        if not second.fails():
+            answers = {name: ask(pynvml.nvmlGpmMetricsGet, _request((name,), *samples)) for name in names}
+            found = tuple(name for name, answer in answers.items() if answer and not answer.metrics[0].nvmlReturn)
     for sample in samples:
         ask(pynvml.nvmlGpmSampleFree, sample)
-    return tuple(name for name, answer in answers.items() if answer and not answer.metrics[0].nvmlReturn)
+    return found
 
 
 def window(take: TakeSample, names: tuple[str, ...]) -> Window:

@@ -13,6 +13,8 @@ from fallow.model.records import NS
 
 _TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
 _PAGE_MIB = os.sysconf("SC_PAGE_SIZE") / MIB
+# The inode of the machine's own namespace of process ids.
+_HOST_PIDS = 0xEFFFFFFC
 _KERNEL_THREAD = 0x00200000
 
 
@@ -43,6 +45,14 @@ def read_small(path: str) -> bytes | None:
         return None
     finally:
         os.close(descriptor)
+
+
+def in_container() -> bool:
+    """Whether process ids here differ from the host's, which are those that the driver gives."""
+    try:
+        return Path("/proc/self/ns/pid").stat().st_ino != _HOST_PIDS
+    except OSError:
+        return False
 
 
 def is_alive(pid: int) -> bool:

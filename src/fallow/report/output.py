@@ -16,6 +16,7 @@ from fallow.recommend.scenarios import Scenario
 from fallow.recommend.verdict import Comparison
 
 _ISO = "%Y-%m-%dT%H:%M:%SZ"
+_ISO_MS = "%Y-%m-%dT%H:%M:%S%.3fZ"
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _WIDEST_CELL = 40
 _NESTED = ("change", "mean_wait_change_range_pct", "by_user", "by_size", "equivalent", "headroom")
@@ -136,4 +137,10 @@ def _cell(value: object) -> str:
 
 
 def _with_iso_times(frame: pl.DataFrame) -> pl.DataFrame:
-    return frame.with_columns(pl.selectors.datetime().dt.strftime(_ISO), pl.selectors.duration().dt.total_seconds())
+    """A column has milliseconds only if it needs them."""
+    times = frame.select(pl.selectors.datetime())
+    spans = frame.select(pl.selectors.duration().dt.total_milliseconds())
+    return frame.with_columns(
+        *(column.dt.strftime(_ISO_MS if (column.dt.millisecond() != 0).any() else _ISO) for column in times),
+        *(ms / 1000 if (ms % 1000 != 0).any() else ms // 1000 for ms in spans),
+    )

@@ -9,6 +9,7 @@ from pathlib import Path
 from fallow.model.devices import Device
 from fallow.model.errors import InputError
 from fallow.slurm.hostlist import expand_hosts
+from fallow.slurm.ids import is_number
 
 _FOLDERS = ("/etc/slurm", "/run/slurm/conf", "/etc/slurm-llnl", "/usr/local/etc")
 
@@ -72,7 +73,7 @@ def named_devices(listing: str, numbered: Sequence[Device | None], devices: Sequ
     """The devices in a list such as SLURM_JOB_GPUS or CUDA_VISIBLE_DEVICES: numbers, or UUIDs or their beginnings."""
     found: list[Device | None] = []
     for name in filter(None, (name.strip() for name in listing.split(","))):
-        if name.isdecimal():
+        if is_number(name):
             found += numbered[int(name) : int(name) + 1]
         else:
             found += [device for device in devices if device.uuid.startswith(name)][:1]

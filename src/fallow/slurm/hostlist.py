@@ -27,3 +27,8 @@ def _size(pattern: str) -> int:
         sum(abs(int(last or first) - int(first)) + 1 for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranges))
         for ranges in re.findall(r"\[([^\]]*)\]", pattern)
     )
+
+
+def short_name(host: str) -> str:
+    """Without its domain, as Slurm names nodes. An address stays whole."""
+    return host if re.fullmatch(r"[\d.]+", host) else host.partition(".")[0]

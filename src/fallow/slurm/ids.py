@@ -18,6 +18,11 @@ _SPELLINGS = {
 }  # fmt: skip
 
 
+def is_number(text: str) -> bool:
+    """One of Slurm's, which have 32 bits. A job can put anything in its environment."""
+    return len(text) <= 10 and text.isascii() and text.isdecimal()
+
+
 def parse_state(text: str) -> str:
     """`CANCELLED by 64030`, `CANCELLED+` and `CA` are all CANCELLED. An unknown state is kept, in capitals."""
     state = re.sub(r"[\s-]+", "_", re.sub(r"\s+BY\b.*", "", text.strip().upper()))

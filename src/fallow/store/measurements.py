@@ -12,7 +12,6 @@ import polars as pl
 
 from fallow.model import usage
 from fallow.model.errors import InputError
-from fallow.model.recording import table
 from fallow.model.usage import Digest, merged, shaped
 from fallow.store.folder import write_if_changed
 
@@ -34,6 +33,8 @@ def add_digest(store: Path, node: str, source: str, part: str, digest: Digest) -
             first, last = found.select(first=pl.min("time"), last=pl.max("time")).row(0)
             path = folder / name / day / f"{first:%H%M%S}-{last:%H%M%S}.{source}.{part}.parquet"
             write_if_changed(path, encoded(_rounded(found)))
+            for earlier in set(path.parent.glob(f"*.{source}.{part}.parquet")) - {path}:
+                earlier.unlink()
     for name, rows in (("processes", digest.processes), ("gaps", digest.gaps), ("timeline", digest.timeline)):
         for day, found in _by_day(rows, "start"):
             path = folder / name / f"{day}.{source}.parquet"
@@ -54,15 +55,29 @@ def encoded(frame: pl.DataFrame) -> bytes:
 
 
 def covered(store: Path, node: str, spans: pl.DataFrame) -> pl.DataFrame:
-    """The spans, on the same days as `spans`, in which some source has measured the node's GPUs."""
+    """On the days of `spans`, what the node's timeline has of its GPUs, with the part that each row came in."""
     days = {_day(ms) for _, start, end in spans.iter_rows() for ms in (*range(start, end, _DAY_MS), end)}
-    paths = [path for day in sorted(days) for path in (node_folder(store, node) / "timeline").glob(f"{day}.*.parquet")]
-    rows = scan(paths, usage.USAGE).filter(pl.col("gpu_uuid").is_not_null())
-    found = rows.select("gpu_uuid", pl.col("start", "end").dt.epoch("ms"))
+    folder = node_folder(store, node) / "timeline"
+    rows = _timeline([path for day in sorted(days) for path in folder.glob(f"{day}.*.parquet")])
+    return rows.drop_nulls("gpu_uuid").select("gpu_uuid", pl.col("start", "end").dt.epoch("ms"), "part")
+
+
+def monitored_until(store: Path, node: str) -> int | None:
+    """The end of what the node's monitor has delivered, in Unix milliseconds."""
+    latest = sorted((node_folder(store, node) / "timeline").glob("*.monitor.parquet"))[-1:]
+    end: int | None = _timeline(latest).drop_nulls("gpu_uuid").select(pl.max("end").dt.epoch("ms")).item()
+    return end
+
+
+def _timeline(paths: list[Path]) -> pl.DataFrame:
     try:
-        return pl.concat([table("spans"), found.collect()])
+        return (
+            scan(paths, pl.Schema({**usage.USAGE, "part": pl.String()}))
+            .select("gpu_uuid", "start", "end", "part")
+            .collect()
+        )
     except (OSError, pl.exceptions.PolarsError) as error:
-        raise InputError(f"cannot read the timeline of {node} in {store}: {error}") from error
+        raise InputError(f"cannot read the timeline in {paths[0].parent}: {error}") from error
 
 
 def files_of(store: Path, name: str) -> list[Path]:

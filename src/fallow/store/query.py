@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 
 import polars as pl
@@ -13,6 +14,7 @@ from fallow.store.history import read_store
 from fallow.store.measurements import DAILY, RAW, files_of, scan
 
 _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|--.*|\w+|\S""")
+_NOW = re.compile(r"""('[^']*'|"[^"]*")|\bnow\s*\(\s*\)|\bcurrent_timestamp\b""", re.IGNORECASE)
 _BEFORE_A_VALUE = re.compile(r"case|when|then|else|and|or|not|between|[^\w)'\"]")
 
 
@@ -24,13 +26,19 @@ def run_query(store: Path, query: str, derived: Mapping[str, Callable[[History],
     tables |= {name: scan(files_of(store, name), schema) for name, schema in (RAW | DAILY).items() if name in words}
     tables |= {name: make(history).lazy() for name, make in derived.items() if name in words}
     try:
-        return pl.SQLContext(tables).execute(_quoting_columns(query)).collect()
+        return pl.SQLContext(tables).execute(_quoting_columns(_with_now(query))).collect()
     except (pl.exceptions.PolarsError, OSError) as error:
         problem = str(error).split("\n")[0]
         named = {name: table for name, table in tables.items() if name in words} or {"jobs": tables["jobs"]}
         columns = "; ".join(f"{name} ({', '.join(table.collect_schema())})" for name, table in named.items())
         others = ", ".join(name for name in ("jobs", "outages", *derived, *RAW, *DAILY) if name not in named)
         raise InputError(f"the query failed: {problem}\nThe tables are: {columns}; {others}.") from error
+
+
+def _with_now(query: str) -> str:
+    """Polars' own now() has no zone, and so cannot be compared with any column."""
+    moment = f"CAST('{datetime.now(UTC):%Y-%m-%dT%H:%M:%S}Z' AS timestamptz)"
+    return _NOW.sub(lambda found: found[1] or moment, query)
 
 
 def _quoting_columns(query: str) -> str:
