@@ -152,6 +152,14 @@ def test_the_prolog_overrules_the_environment_and_times_a_job_that_no_look_sees(
     assert node.holders()[-2].user == "ann"
 
 
+def test_what_a_job_leaves_on_a_gpu_is_work_outside_slurm(node):
+    node.hook("prolog", 31, SLURM_JOB_GPUS="0")
+    node.uses("a", node.step(31).pids[0])
+    assert node.look() == ["a 31 prolog"]
+    node.hook("epilog", 31)
+    assert node.look() == [f"a {user_name(os.getuid())} process"]
+
+
 def test_a_missed_epilog_does_not_hold_a_gpu_for_ever(node):
     node.hook("prolog", 31, SLURM_JOB_GPUS="0")
     node.hook("prolog", 32, SLURM_JOB_GPUS="1", SLURM_JOB_END_TIME=str(int(time.time()) - 1))

@@ -226,6 +226,13 @@ def test_a_job_that_had_the_whole_node_gets_its_samples(tmp_path):
     assert "80 samples could not be tied to a job" in result["notes"][-1]
 
 
+def test_a_log_of_one_of_a_nodes_gpus_goes_to_no_job(tmp_path):
+    rows = [sacct_row(1, run=60, gpus=1, NodeList="g1"), sacct_row(2, 9000, gpus=4, NodeList="g1")]
+    run("import", write_sacct(tmp_path / "jobs", rows), "--store", tmp_path / "store")
+    imported(write(tmp_path / "log", [HEADER, *smi_lines(gpus=[1])]), tmp_path / "store")
+    assert query_store("SELECT holder FROM summaries", store=tmp_path / "store").item() == "unknown"
+
+
 def test_a_log_that_cannot_be_placed_is_refused_with_the_reason(tmp_path):
     def without(column):
         return [

@@ -279,6 +279,17 @@ def test_too_little_data_gives_no_finding(readings, extra, tmp_path):
     assert watched.findings == () and "Not enough data" in watched_summary(watched)
 
 
+def test_nothing_is_said_of_the_whole_job_while_one_gpu_cannot_be_judged(tmp_path):
+    watched = summary_of(tmp_path, played("stencil"), played("empty"), extra=job(2, 0, gpus=[0]))
+    assert watched.findings == () and "not enough data on 1 GPU" in watched_summary(watched)
+
+
+def test_a_driver_that_hangs_from_the_start_is_named(watch, gpus):
+    gpus[0].fail(standin.HANG)
+    process = watch("--", "sh", "-c", "exit 4")
+    assert b"the GPU driver never answered" in process.communicate()[1] and process.returncode == 4
+
+
 def test_a_reading_of_no_length_is_left_out_of_the_curves(tmp_path):
     uses = [HostUse("1@0", ns(start), ns(end), end - start, 50) for start, end in ((0, 1), (1, 2), (2, 2))]
     assert "CPU         ███" in watched_summary(summary_of(tmp_path, played("stencil", 3), extra=uses))

@@ -38,8 +38,9 @@ def judged(gpus: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
 
 def find(gpus: pl.DataFrame, limits: Thresholds) -> tuple[Finding, ...]:
     """Most hours first."""
-    gpus = judged(gpus, limits)
-    found = (rule(gpus, limits) for rule in _RULES if gpus.height)
+    known = judged(gpus, limits)
+    rules = (*_RULES_FOR_ANY_GPU, *(_RULES_FOR_ALL_GPUS if known.height == gpus.height else ()))
+    found = (rule(known, limits) for rule in rules if known.height)
     return tuple(sorted((finding for finding in found if finding), key=lambda finding: -finding.gpu_hours))
 
 
@@ -120,7 +121,9 @@ def _would_share(gpus: pl.DataFrame, limits: Thresholds) -> Finding | None:
     )
 
 
-_RULES: tuple[Rule, ...] = (_never_used, _unused_gpus, _idle_memory, _idle_head, _idle_tail, _few_sms, _would_share)
+_RULES_FOR_ANY_GPU: tuple[Rule, ...] = (_idle_memory, _few_sms)
+# These speak of the whole job, and a GPU that cannot be judged may have done the work.
+_RULES_FOR_ALL_GPUS: tuple[Rule, ...] = (_never_used, _unused_gpus, _idle_head, _idle_tail, _would_share)
 
 
 def _mostly_idle(limits: Thresholds) -> pl.Expr:

@@ -11,15 +11,14 @@ import polars as pl
 from fallow.analysis.digest import MIDDLE, digest
 from fallow.analysis.stretches import placed, without
 from fallow.formats.series import job_holders
+from fallow.ingest.whole_nodes import WholeNodeJobs
 from fallow.model.errors import InputError
-from fallow.model.jobs import BEGAN, STOPPED
 from fallow.model.notices import Notice
 from fallow.model.options import Filter, SampleOptions
 from fallow.model.recording import Recording, table
 from fallow.model.units import DAY, counted, format_duration
-from fallow.slurm.hostlist import expand_hosts, short_name
+from fallow.slurm.hostlist import short_name
 from fallow.store.folder import locked_store
-from fallow.store.history import read_store
 from fallow.store.measurements import add_digest, covered, monitored_until
 
 # A spool of the default size holds this much, so for so long after its last delivery a monitor may bring more.
@@ -61,7 +60,7 @@ def add_recordings(store: Path, recordings: Iterable[Recording], options: Sample
     themselves, which lets a second import say whose they were."""
     added = AddedSamples()
     with locked_store(store):
-        jobs = _GpuJobs(store)
+        jobs = WholeNodeJobs(store)
         for recording in recordings:
             node = _node_of(recording, options)
             if node:
@@ -71,7 +70,9 @@ def add_recordings(store: Path, recordings: Iterable[Recording], options: Sample
     return added
 
 
-def _add(store: Path, node: str, recording: Recording, job: str | None, jobs: "_GpuJobs", added: AddedSamples) -> None:
+def _add(
+    store: Path, node: str, recording: Recording, job: str | None, jobs: WholeNodeJobs, added: AddedSamples
+) -> None:
     part = _part(recording)
     recording = _on_node(recording, node, job)
     spans, length = recording.spans, pl.col("end") - pl.col("start")
@@ -134,50 +135,16 @@ def _part(recording: Recording) -> str:
     return hashlib.sha256(content.encode()).hexdigest()[:12]
 
 
-def _with_jobs(recording: Recording, job: str | None, jobs: "_GpuJobs") -> Recording:
+def _with_jobs(recording: Recording, job: str | None, jobs: WholeNodeJobs) -> Recording:
     """For a source that names no jobs: the given one, or else those that had all of the node's GPUs."""
     if recording.holders.height or recording.spans.is_empty():
         return recording
     first, last = recording.spans.select(pl.min("start"), pl.max("end")).row(0)
-    held = [(job, "given", first, last)] if job else jobs.sole_holders(recording, first, last)
+    held = (
+        [(job, "given", first, last)] if job else jobs.holders(str(recording.node), len(recording.devices), first, last)
+    )
     return replace(
         recording,
         holders=job_holders(pl.Series(sorted({key for key, *_ in held}), dtype=pl.String)),
         holdings=table("holdings", ((device.uuid, *row) for device in recording.devices for row in held)),
     )
-
-
-class _GpuJobs:
-    """The store's runs with GPUs, read when first needed."""
-
-    def __init__(self, store: Path) -> None:
-        self._store = store
-        self._runs: pl.DataFrame | None = None
-
-    def sole_holders(self, recording: Recording, first: int, last: int) -> list[tuple[str, str, int, int]]:
-        """Runs that had as many GPUs on each of their nodes as this one has, and no other GPU job beside them."""
-        if self._runs is None:
-            jobs = read_store(self._store).jobs.filter(pl.sum_horizontal("gpus", "shards", "mig_slices") > 0)
-            self._runs = jobs.select(
-                "node_list",
-                "nodes",
-                "gpus",
-                key=pl.coalesce("job_id_raw", "job_id"),
-                start=BEGAN * 1000,
-                end=STOPPED * 1000,
-            ).drop_nulls()
-        runs = self._runs.filter(pl.col("start") < last, pl.col("end") > first)
-        here = [hosts for hosts in runs["node_list"].unique() if recording.node in _hosts(hosts)]
-        runs = runs.filter(pl.col("node_list").is_in(here)).sort("start")
-        alone = (pl.col("start") >= pl.col("end").cum_max().shift()).fill_null(True) & (
-            pl.col("end") <= pl.col("start").shift(-1)
-        ).fill_null(True)
-        whole = runs.filter(alone & (pl.col("gpus") == pl.col("nodes") * len(recording.devices)))
-        return whole.select("key", pl.lit("whole node"), "start", "end").rows()
-
-
-def _hosts(node_list: str) -> tuple[str, ...]:
-    try:
-        return expand_hosts(node_list)
-    except ValueError:
-        return ()

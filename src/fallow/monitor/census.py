@@ -93,15 +93,12 @@ class NodeCensus:
         since_ns = max(process.stat.start_ns, self._looked_ns)
         if run := self._jobs.run_of(client.pid):
             key = run.key
-            if key not in survey.holders:
-                survey.holders[key] = run.holder()
             # Where nothing lists a job's GPUs, one that it has used is taken to be its own from start to end.
-            elif not (run.note or run.listings):
+            if not (run.note or run.listings):
                 run.touched.add(client.gpu_uuid)
                 since_ns = run.start_ns
-        elif process.step:
-            return None
         else:
+            # That includes what a job has left behind.
             if client.pid not in self._outsiders:
                 uid = self._table.proc.uid(client.pid)
                 user = None if uid is None else user_name(uid)

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from fallow.model.devices import Device
 from fallow.model.frames import Unframer
 from fallow.model.records import Ticks, Trouble
-from fallow.monitor.messages import NO_CARD, Failed, Found, Message, SamplerOptions
+from fallow.monitor.messages import NO_CARD, Failed, Found, Message, SamplerOptions, Sampling
 from fallow.probes.base import unanswering
 
 # Silence is counted in waits and not by the clock, so that a suspended job's sampler is not taken for hung.
@@ -133,7 +133,7 @@ class Supervisor:
         child.orders.close()
         events: list[Event] = []
         while select.select([child.pipe], (), (), 1)[0] and (messages := child.read()) is not None:
-            events += [message for message in messages if isinstance(message, Ticks)]
+            events += [message for message in messages if isinstance(message, Ticks | Sampling)]
         child.end(0.5)
         return events
 

@@ -91,7 +91,10 @@ class _Recording:
         self._recorder.stop()
         self._thread.join(_LONGEST_DELAY_S)
         self._census.claims.release()
-        self.declined = self._recorder.supervisor.found.declined
+        found = self._recorder.supervisor.found
+        self.declined = found.declined
+        if not (found.devices or found.declined):
+            self.problem = self.problem or "the GPU driver never answered"
         if self._thread.is_alive():
             self.problem = "the recording did not end in time"
             return

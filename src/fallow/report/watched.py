@@ -102,12 +102,13 @@ def gpu_label(watched: Watched, gpu: dict[str, Any]) -> str:
 def no_gpu(watched: Watched) -> str:
     if watched.gpus_in_sight:
         return f"The command was not seen on any of the {counted(watched.gpus_in_sight, 'GPU')} here."
-    return "No GPU was found, so only CPU and memory were measured."
+    return "No GPU was found, so only CPU and memory were measured. See: fallow doctor"
 
 
 def no_findings(watched: Watched) -> str:
     if watched.judged_gpus:
-        return "None."
+        unjudged = watched.gpus.height - watched.judged_gpus
+        return f"None, but there is not enough data on {counted(unjudged, 'GPU')}." if unjudged else "None."
     return "Not enough data: the run was too short, too much of it is missing, or others used its GPUs."
 
 

@@ -1,0 +1,43 @@
+"""Whose samples are, where the source does not say but one job had all of the node's GPUs."""
+
+from functools import cached_property
+from pathlib import Path
+
+import polars as pl
+
+from fallow.model.jobs import BEGAN, STOPPED
+from fallow.slurm.hostlist import expand_hosts
+from fallow.store.history import read_store
+
+
+class WholeNodeJobs:
+    def __init__(self, store: Path) -> None:
+        self._store = store
+
+    def holders(self, node: str, gpus: int, first_ms: int, last_ms: int) -> list[tuple[str, str, int, int]]:
+        """Rows of holdings: runs that had `gpus` on each of their nodes, and no other GPU job beside them."""
+        runs = self._runs.filter(node=node).sort("start")
+        # A job with more shows that the samples are of only some of the node's GPUs.
+        if (runs.filter(nodes=1)["gpus"] > gpus).any():
+            return []
+        after_all_before = (pl.col("start") >= pl.col("end").cum_max().shift()).fill_null(True)
+        before_the_next = (pl.col("end") <= pl.col("start").shift(-1)).fill_null(True)
+        whole = runs.filter(after_all_before & before_the_next & (pl.col("gpus") == pl.col("nodes") * gpus))
+        whole = whole.filter(pl.col("start") < last_ms, pl.col("end") > first_ms)
+        return whole.select("key", pl.lit("whole node"), "start", "end").rows()
+
+    @cached_property
+    def _runs(self) -> pl.DataFrame:
+        """A row for each node of each run with GPUs."""
+        jobs = read_store(self._store).jobs.filter(pl.sum_horizontal("gpus", "shards", "mig_slices") > 0)
+        key = pl.coalesce("job_id_raw", "job_id")
+        runs = jobs.select("node_list", "nodes", "gpus", key=key, start=BEGAN * 1000, end=STOPPED * 1000).drop_nulls()
+        pairs = [(hosts, node) for hosts in runs["node_list"].unique() for node in _nodes(hosts)]
+        return runs.join(pl.DataFrame(pairs, {"node_list": pl.String, "node": pl.String}, orient="row"), on="node_list")
+
+
+def _nodes(node_list: str) -> tuple[str, ...]:
+    try:
+        return expand_hosts(node_list)
+    except ValueError:
+        return ()
