@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from fallow.formats.files import Content
@@ -13,7 +12,7 @@ from fallow.model.devices import METRICS
 from fallow.model.errors import InputError
 from fallow.model.frames import GZIP, Unframer
 from fallow.model.notices import Notice
-from fallow.model.recording import SCHEMAS, Recording, table
+from fallow.model.recording import Recording, table
 from fallow.model.records import (
     FORMAT_VERSION,
     Began,
@@ -206,18 +205,25 @@ def _samples(header: Header, frames: Sequence[Ticks]) -> pl.DataFrame:
     gpus, width = len(header.devices), len(header.metrics)
     # Ticks of another shape belong to a header that was damaged.
     frames = [ticks for ticks in frames if len(ticks.values) * 2 == len(ticks.times) * gpus * width]
-    times = np.frombuffer(b"".join(ticks.times for ticks in frames), "<i8")
-    values = np.frombuffer(b"".join(ticks.values for ticks in frames), "<f4").reshape(len(times), gpus, width)
-    names = pl.Series([device.uuid for device in header.devices], dtype=pl.String)
-    columns = {name: values[:, :, at].T.ravel() for at, name in enumerate(header.metrics) if name in METRICS}
-    samples = pl.DataFrame(
-        {
-            "gpu_uuid": names.gather(np.arange(gpus).repeat(len(times))),
-            "time": np.tile((times + header.clock_ns + 500_000) // 1_000_000, gpus),
-            **{name: np.where(column >= 0, column, np.float32("nan")) for name, column in columns.items()},
-        },
-        nan_to_null=True,
+    times = (_numbers([ticks.times for ticks in frames], pl.Int64()) + header.clock_ns + 500_000) // 1_000_000
+    values = _numbers([ticks.values for ticks in frames], pl.Float32()).fill_nan(None)
+    values = values.set((values < 0).fill_null(False), None)
+    names = [name for name in METRICS if name in header.metrics]
+    parts = [
+        pl.DataFrame(
+            {"time": times}
+            | {name: values.gather_every(gpus * width, nth * width + header.metrics.index(name)) for name in names}
+        ).with_columns(gpu_uuid=pl.lit(device.uuid), interval_ms=header.interval_ms)
+        for nth, device in enumerate(header.devices)
+    ]
+    samples = pl.concat([table("samples"), *parts], how="diagonal_relaxed", rechunk=True)
+    return samples.filter(pl.any_horizontal(pl.col(METRICS).is_not_null()))
+
+
+def _numbers(packed: list[bytes], dtype: pl.DataType) -> pl.Series:
+    """Without NumPy, whose import would be a sixth of the writer's cost."""
+    data = b"".join(packed)
+    count = len(data) // (8 if dtype == pl.Int64 else 4)
+    return (
+        pl.Series([data]).bin.reinterpret(dtype=pl.Array(dtype, count)).explode() if count else pl.Series(dtype=dtype)
     )
-    absent = {name: None for name in METRICS if name not in columns}
-    samples = samples.with_columns(interval_ms=header.interval_ms, **absent).cast(pl.Schema(SCHEMAS["samples"]))
-    return samples.select(*SCHEMAS["samples"]).filter(pl.any_horizontal(pl.col(METRICS).is_not_null()))

@@ -99,4 +99,5 @@ def main(spool: str, store: str, node: str, keeping: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    # Everything is on disk by now, and taking the interpreter down in order would cost a tenth as much again.
+    os._exit(main(*sys.argv[1:]))

@@ -92,10 +92,11 @@ class Digest:
 
 def shaped(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
     """Exactly the schema's columns. Those that `frame` lacks are null, and whole numbers become times where due."""
+    present = frame.schema
     return frame.with_columns(
-        (pl.col(name) if name in frame.columns else pl.lit(None)).cast(dtype).alias(name)
+        (pl.col(name) if name in present else pl.lit(None)).cast(dtype).alias(name)
         for name, dtype in schema.items()
-        if frame.schema.get(name) != dtype
+        if present.get(name) != dtype
     ).select(schema.names())
 
 
