@@ -174,7 +174,7 @@ def test_without_a_gpu_jobs_cpu_time_is_still_recorded(gpus, tmp_path):
     with monitoring(tmp_path, gpus.environment) as monitor:
         monitor.logs("No GPU was found")
         step = Step(tmp_path, 31)
-        time.sleep(3)
+        time.sleep(4)
         step.end()
     assert monitor.sql("SELECT job_id, gpus, gpu_hours, cpu_time_s < 0.5 FROM usage").rows() == [("31", 0, None, True)]
 

@@ -9,8 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
-import msgspec
-
 from fallow.config import Thresholds, load_settings
 from fallow.model.errors import FallowError, InputError
 from fallow.model.files import check_writable, replacing
@@ -22,8 +20,6 @@ from fallow.monitor.watcher import Outcome, record_command
 
 if TYPE_CHECKING:
     from fallow.analysis.watched import Watched
-
-_LIST_CLIENTS_MS = 1000
 
 
 @dataclass(frozen=True)
@@ -58,9 +54,7 @@ class Watch:
         """The command's exit status, negative for a signal."""
         if not command:
             raise InputError("no command was given. Write: fallow watch -- COMMAND")
-        sampler = msgspec.structs.replace(
-            self._options.sampler or SamplerOptions(), clients_interval_ms=_LIST_CLIENTS_MS
-        )
+        sampler = self._options.sampler or SamplerOptions()
         self._file = self._open()
         try:
             self._outcome = record_command(

@@ -18,7 +18,7 @@ from fallow.slurm.gres import Numbering, named_devices
 # They have a card open on behalf of others, and the kernel cuts their names at 15 letters.
 SERVICES = ("nvidia-cuda-mps", "nv-hostengine", "dcgm-exporter")
 # What a job uses after the last reading is lost, which matters most to short ones.
-_HOST_USE_EVERY_NS, _YOUNG_NS = 9 * NS, 30 * NS
+_HOST_USE_EVERY_NS, _YOUNG_NS = 8 * NS, 30 * NS
 _MOST_REMEMBERED = 1000
 
 

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from fallow.model.errors import FallowError
 from fallow.model.records import NS, Header, Record
 from fallow.model.units import counted
@@ -29,6 +31,8 @@ from fallow.slurm.gres import find_numbering
 
 CLAIM_PREFIX = "fallow-monitor-"
 _LAST_WRITE_S = 30
+# Waking Python is most of the cost, so a frame is as long as it can be while a kill loses under 2 s.
+_FRAME_MS, _FRAMES_A_LIST = 1500, 2
 _log = logging.getLogger("fallow.monitor")
 
 
@@ -56,7 +60,8 @@ class Daemon:
             table = ProcessTable(Proc())
             jobs = JobTable(table, Hooks(options.hooks), options.node)
             census = NodeCensus(table, jobs, numbering)
-            self._recorder = Recorder("monitor", self._node, options.sampler, census, self._write, self._is_due)
+            sampler = replace(options.sampler, frame_ms=_FRAME_MS, frames_a_list=_FRAMES_A_LIST)
+            self._recorder = Recorder("monitor", self._node, sampler, census, self._write, self._is_due)
             for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
                 if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:
                     cleanup.callback(signal.signal, number, signal.signal(number, lambda *_: self._recorder.stop()))

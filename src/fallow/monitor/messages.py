@@ -13,9 +13,12 @@ NO_CARD = 255
 
 
 class SamplerOptions(msgspec.Struct, frozen=True):
+    """Ticks are sent in frames of at most `frame_ms`, and the GPUs' processes are listed every `frames_a_list`."""
+
     probes: ProbeOptions = msgspec.field(default_factory=ProbeOptions)
     interval_ms: int = 100
-    clients_interval_ms: int = 2000
+    frame_ms: int = 1000
+    frames_a_list: int = 1
 
     def __post_init__(self) -> None:
         if not 100 <= self.interval_ms <= 1000:

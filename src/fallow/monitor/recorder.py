@@ -59,7 +59,7 @@ class Recorder:
         self._begin((), clock_offset_ns())
 
     def run(self, between: Callable[[], None] = lambda: None) -> None:
-        """Until `stop`. `between` is called about once a second."""
+        """Until `stop`. `between` is called after each frame."""
         # Reading /proc can block on a process that is stuck in the shared file system.
         looker = threading.Thread(target=self._look, daemon=True)
         looker.start()
@@ -154,7 +154,7 @@ class Recorder:
         going, failed = True, False
         while going:
             with suppress(queue.Empty):
-                news = [self._looks.get(timeout=self._options.clients_interval_ms / 1000 + 1)]
+                news = [self._looks.get(timeout=self._options.frame_ms * self._options.frames_a_list / 1000 + 1)]
                 news += [self._looks.get() for _ in range(self._looks.qsize())]
                 going = None not in news
                 clients = next((item.clients for item in reversed(news) if item), clients)

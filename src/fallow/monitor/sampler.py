@@ -42,17 +42,17 @@ class _Loop:
 
     def sample(self) -> bool:
         """Until there are new orders (True), or until the devices have changed and a new sampler must find them."""
-        interval_ms = self.options.interval_ms if self.readers else 1000
-        ticks_a_frame, width = 1000 // interval_ms, len(self.readers) * len(METRICS)
+        interval_ms = self.options.interval_ms if self.readers else self.options.frame_ms
+        ticks_a_frame, width = self.options.frame_ms // interval_ms, len(self.readers) * len(METRICS)
         ticker = Ticker(self.readers, interval_ms * 1_000_000, ticks_a_frame, self.board, _ORDERS)
         self.send(self.list_clients())
         for frame in count(1):
             if ticks := ticker.run():
                 # Slow work follows a frame's last tick, so that it delays no reading.
                 slow: list[msgspec.Struct] = []
-                if not frame % (SLOW_INTERVAL_MS // 1000):
+                if not frame % (SLOW_INTERVAL_MS // self.options.frame_ms):
                     slow.append(self.read_slow(ticker.values, (ticks - 1) * width, ticker.times[ticks - 1]))
-                if not frame % (self.options.clients_interval_ms // 1000):
+                if not frame % self.options.frames_a_list:
                     slow.append(self.list_clients())
                 times, values = ticker.times[:ticks], ticker.values[: ticks * width]
                 self.send(*slow, Ticks(times[-1], times.tobytes(), values.tobytes()))

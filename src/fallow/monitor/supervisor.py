@@ -22,8 +22,7 @@ from fallow.monitor.messages import NO_CARD, Failed, Found, Message, SamplerOpti
 from fallow.probes.base import unanswering
 
 # Silence is counted in waits and not by the clock, so that a suspended job's sampler is not taken for hung.
-_WAIT_S = 1.25
-_WAITS_WHEN_RUNNING, _WAITS_WHEN_STARTING = 4, 24
+_HUNG_S, _HUNG_AT_START_S = 5, 30
 _STRIKES, _SET_ASIDE_S = 2, 1800
 _STABLE_S, _LONGEST_PAUSE_S = 300, 60
 _MOST_UNKILLABLE = 3
@@ -40,7 +39,7 @@ class _Child:
     def __init__(self, options: SamplerOptions) -> None:
         self.unframer: Unframer[Message] = Unframer(Message)
         self.started = time.monotonic()
-        self.patience = _WAITS_WHEN_STARTING
+        self.patience_s: float = _HUNG_AT_START_S
         self.error: str | None = None
         board = os.memfd_create("fallow-board")
         self.pipe, out = os.pipe()
@@ -88,6 +87,7 @@ class Supervisor:
 
     def __init__(self, options: SamplerOptions) -> None:
         self._options = options
+        self._wait_s = options.frame_ms / 1000 + 0.25
         self._child: _Child | None = None
         self._unkillable: list[subprocess.Popen[bytes]] = []
         self._strikes: Counter[int] = Counter()
@@ -97,18 +97,18 @@ class Supervisor:
         self.restarts = 0
 
     def poll(self, wake: int) -> list[Event]:
-        """What has happened, after at most a second or so, or as soon as `wake` can be read."""
+        """What has happened, after little more than a frame, or as soon as `wake` can be read."""
         if self._aside_until and min(self._aside_until.values()) < time.monotonic():
             self._aside_until.clear()
             return self.stop()
         if not self._child:
-            select.select([wake], (), (), min(_WAIT_S, max(0, self._start_at - time.monotonic())))
+            select.select([wake], (), (), min(self._wait_s, max(0, self._start_at - time.monotonic())))
             return self._start() if time.monotonic() >= self._start_at else []
         child = self._child
-        ready = select.select([child.pipe, wake], (), (), _WAIT_S)[0]
+        ready = select.select([child.pipe, wake], (), (), self._wait_s)[0]
         if child.pipe not in ready:
-            child.patience -= not ready
-            return [] if child.patience else self._lose(child, hung=True)
+            child.patience_s -= 0 if ready else self._wait_s
+            return [] if child.patience_s > 0 else self._lose(child, hung=True)
         messages = child.read()
         if messages is None:
             return self._lose(child, hung=False)
@@ -117,7 +117,7 @@ class Supervisor:
                 self.found = message
             elif isinstance(message, Failed):
                 child.error = message.error
-        child.patience = _WAITS_WHEN_RUNNING
+        child.patience_s = _HUNG_S
         return list(messages)
 
     def choose(self, devices: Iterable[Device]) -> None:
