@@ -18,7 +18,7 @@ from standin import gpus as standin
 from standin.gpus import Gpus
 from standin.segments import as_recording, header, steady
 from standin.steps import Step
-from support import refusal, run
+from support import FULL, refusal, run
 
 from fallow.formats.recordings import Take
 from fallow.monitor import spool as spooling
@@ -140,7 +140,7 @@ def test_a_store_that_hangs_does_not_stop_the_sampling(gpus, tmp_path):
     assert monitor.sql("SELECT sum(measured_s) FROM summaries").item() > 6
 
 
-@pytest.mark.parametrize("step_s", [3600, -3600])
+@pytest.mark.parametrize("step_s", [3600, -3600] if FULL else [-3600])
 def test_a_clock_step_moves_times_and_bends_no_duration(step_s, gpus, tmp_path):
     subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "clock.so", standin.HERE / "clock.c"], check=True)
     stepped = {"LD_PRELOAD": str(tmp_path / "clock.so"), "CLOCK_STEP": str(tmp_path / "step")}

@@ -182,7 +182,7 @@ def test_an_output_that_cannot_be_written_is_refused_before_the_command_runs(tmp
     assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("fault", [standin.HANG, standin.CRASH])
+@pytest.mark.parametrize("fault", [standin.HANG, standin.CRASH] if FULL else [standin.CRASH])
 def test_a_failing_sampler_never_harms_the_command(fault, watch, gpus):
     process = watch("--", "sh", "-c", "echo; sleep 2.5; echo done; exit 4", variables={"CUDA_VISIBLE_DEVICES": "0"})
     process.stdout.readline()
