@@ -5,8 +5,9 @@ import polars as pl
 from fallow.analysis.stretches import cut, placed, stretches, without
 from fallow.model import usage
 from fallow.model.devices import METRICS, MIB
+from fallow.model.jobs import shaped
 from fallow.model.recording import NETWORK, Recording
-from fallow.model.usage import Digest, all_reasons, shaped, total, weighted_mean
+from fallow.model.usage import Digest, all_reasons, total, weighted_mean
 
 MINUTE_MS = 60_000
 # A GPU is idle when neither figure, where known, reaches these. One small kernel after another reads 13% and 0.4%.

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import polars as pl
 
 from fallow.model.devices import METRICS, Device
+from fallow.model.jobs import shaped
 from fallow.model.recording import SCHEMAS, Recording
-from fallow.model.usage import shaped
 
 # A longer step than this many usual ones is a gap.
 _LONGEST_STEP = 1.9

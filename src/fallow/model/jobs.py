@@ -76,12 +76,18 @@ SUSPENDED = SUSPENDED.fill_null(False)
 RUNAWAY = (UNFINISHED & (pl.col("run_s") > pl.col("time_limit_s") + DAY)).fill_null(False)
 
 
-def conform(frame: pl.DataFrame) -> pl.DataFrame:
-    """Exactly the schema's columns; those that `frame` lacks are null."""
+def shaped(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
+    """Exactly the schema's columns. Those that `frame` lacks are null, and whole numbers become times where due."""
+    present = frame.schema
     return frame.with_columns(
-        (pl.col(name) if name in frame.columns else pl.lit(None)).cast(dtype).alias(name)
-        for name, dtype in SCHEMA.items()
-    ).select(SCHEMA.names())
+        (pl.col(name) if name in present else pl.lit(None)).cast(dtype).alias(name)
+        for name, dtype in schema.items()
+        if present.get(name) != dtype
+    ).select(schema.names())
+
+
+def conform(frame: pl.DataFrame) -> pl.DataFrame:
+    return shaped(frame, SCHEMA)
 
 
 def with_derived(jobs: pl.LazyFrame) -> pl.LazyFrame:

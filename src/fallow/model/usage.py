@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from fallow.model.devices import COUNTER_METRICS, METRICS
-from fallow.model.jobs import TIME
+from fallow.model.jobs import TIME, shaped
 from fallow.model.recording import NETWORK
 
 _TEXT, _WHOLE, _REAL, _SMALL = pl.String(), pl.Int64(), pl.Float64(), pl.Float32()
@@ -88,16 +88,6 @@ class Digest:
     timeline: pl.DataFrame
     processes: pl.DataFrame
     gaps: pl.DataFrame
-
-
-def shaped(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
-    """Exactly the schema's columns. Those that `frame` lacks are null, and whole numbers become times where due."""
-    present = frame.schema
-    return frame.with_columns(
-        (pl.col(name) if name in present else pl.lit(None)).cast(dtype).alias(name)
-        for name, dtype in schema.items()
-        if present.get(name) != dtype
-    ).select(schema.names())
 
 
 def merged(rows: pl.DataFrame, keys: Sequence[pl.Expr | str]) -> pl.DataFrame:

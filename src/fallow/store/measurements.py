@@ -12,7 +12,8 @@ import polars as pl
 
 from fallow.model import usage
 from fallow.model.errors import InputError
-from fallow.model.usage import Digest, merged, shaped
+from fallow.model.jobs import shaped
+from fallow.model.usage import Digest, merged
 from fallow.store.folder import write_if_changed
 
 RAW = {"samples": usage.SAMPLES, "host_samples": usage.HOST_SAMPLES}
