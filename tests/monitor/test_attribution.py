@@ -152,6 +152,18 @@ def test_the_prolog_overrules_the_environment_and_times_a_job_that_no_look_sees(
     assert node.holders()[-2].user == "ann"
 
 
+def test_a_job_that_starts_in_the_middle_of_a_look_is_known_by_its_prolog(node, monkeypatch):
+    read_processes = ProcessTable.refresh
+
+    def start_and_read(table):
+        node.hook("prolog", 31, SLURM_JOB_GPUS="2")
+        node.step(31, SLURM_JOB_GPUS="2")
+        return read_processes(table)
+
+    monkeypatch.setattr(ProcessTable, "refresh", start_and_read)
+    assert node.look() == ["c 31 prolog"]
+
+
 def test_what_a_job_leaves_on_a_gpu_is_work_outside_slurm(node):
     node.hook("prolog", 31, SLURM_JOB_GPUS="0")
     node.uses("a", node.step(31).pids[0])

@@ -129,7 +129,7 @@ def test_each_job_gets_the_gpus_that_the_controller_gave_it(way, stores):
     assert {job_id: {row["gpu_uuid"] for row in rows if row["job_id"] == job_id} for job_id in expected} == expected
     assert {(row["job_id"] in expected, row["user"]) for row in rows} == {(True, "slurm")}
     # Slurm may skip the prolog of a job that is back within two minutes.
-    assert {row["attributed_by"] for row in rows if not row["restart"]} == {way}
+    assert [row for row in rows if not row["restart"] and row["attributed_by"] != way] == []
     for row in rows:
         assert row["sm_active_pct"] == pytest.approx(SM_ACTIVE_PCT[row["gpu_uuid"]], rel=0.2, abs=0.3)
         assert (row["shared_s"] > 0) == (row["job_id"] in (jobs["shard a"], jobs["shard b"]))

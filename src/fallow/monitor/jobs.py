@@ -29,11 +29,11 @@ class JobTable:
 
     def refresh(self) -> list[Run]:
         """The runs that go on, and once more those whose epilog has given them an `end_ns`."""
-        notes = self._hooks.new_notes()
-        for fields in (note.fields for note in notes if note.is_start):
-            if {"SLURM_JOB_SLUID", "SLURM_JOB_ID"} <= fields.keys():
-                self._table.job_of_sluid[fields["SLURM_JOB_SLUID"]] = fields["SLURM_JOB_ID"]
+        notes = self._new_notes()
         read, gone = self._table.refresh()
+        # A job may have started since the notes were read.
+        if any(process.step for process in read):
+            notes += self._new_notes()
         for process in gone:
             if run := self._run_of.pop(process.pid, None):
                 del run.members[process.pid]
@@ -54,6 +54,13 @@ class JobTable:
         if self._ended_ns:
             self._ended_ns = {job: end for job, end in self._ended_ns.items() if now_ns - end < _REMEMBERED_NS}
         return [*finished, *self._runs.values()]
+
+    def _new_notes(self) -> list[Note]:
+        notes = self._hooks.new_notes()
+        for fields in (note.fields for note in notes if note.is_start):
+            if {"SLURM_JOB_SLUID", "SLURM_JOB_ID"} <= fields.keys():
+                self._table.job_of_sluid[fields["SLURM_JOB_SLUID"]] = fields["SLURM_JOB_ID"]
+        return notes
 
     def _read_variables(self, process: Process) -> dict[str, str]:
         """A task's environment is as Slurm made it. Other processes are read only until one of the step has served."""
