@@ -15,6 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
+import polars as pl
 from costs import children_of, cpu_s, peak_mib
 from run import verdict
 from standin.gpus import Gpus, recording
@@ -38,6 +39,12 @@ def sampler_of(pid):
     return next(child for child in children_of(pid) if b"sampler" in Path(f"/proc/{child}/cmdline").read_bytes())
 
 
+def start_bare_loop(folder):
+    subprocess.run(["cc", "-O2", "-o", folder / "bare", Path(__file__).with_name("bare_ticks.c")], check=True)
+    with (folder / "bare.txt").open("w") as times:
+        return subprocess.Popen([*NICE, folder / "bare"], stdout=times)
+
+
 def sample(folder, seconds):
     """CPU shares and peak memory of the two processes. The store is out of reach, so the samples stay in the spool."""
     part = len(recording()) // GPUS
@@ -54,6 +61,7 @@ def sample(folder, seconds):
         cleanup.callback(daemon.communicate)
         cleanup.callback(daemon.terminate)
         url = next(found[0] for line in daemon.stderr if (found := re.search(r"http://\S+", line)))
+        cleanup.callback(cleanup.enter_context(start_bare_loop(folder)).terminate)
         time.sleep(8)
         pids = {"sampler": sampler_of(daemon.pid), "supervisor": daemon.pid}
         before, began = {name: cpu_s(pid) for name, pid in pids.items()}, time.monotonic()
@@ -86,9 +94,8 @@ def write(folder, segment):
     return float(used_s), int(peak_kib) / 1024
 
 
-def punctuality(segment):
+def punctuality(times):
     """Ticks within 5 ms of the grid, ticks due, and the worst lateness. A skipped tick is not punctual."""
-    times = segment.samples.filter(gpu_uuid=segment.devices[0].uuid)["time"]
     offsets = (times - times[0] + 50) % 100
     late = offsets - offsets.quantile(0.01, "lower")
     return int((late.abs() <= 5).sum()), round((times[-1] - times[0]) / 100) + 1, late.abs().max()
@@ -110,7 +117,8 @@ def main(seconds=FLUSH_S):
         assert segment.holdings.height == GPUS
         writer_s, writer_mib = write(folder, segment)
         shares["writer"] = 100 * writer_s / FLUSH_S
-        punctual, due, worst_ms = punctuality(segment)
+        punctual, due, worst_ms = punctuality(segment.samples.filter(gpu_uuid=segment.devices[0].uuid)["time"])
+        bare = punctuality(pl.read_csv(folder / "bare.txt", has_header=False).to_series())
         size = stored_bytes(folder)
     total = sum(shares.values())
     results = {
@@ -125,6 +133,7 @@ def main(seconds=FLUSH_S):
     }
     for text, met in results.items():
         print(f"{text}: {verdict(met)}")
+    print("A bare C loop beside it: {:,} of {:,}, the latest by {} ms".format(*bare))
     return int(not all(results.values()))
 
 
