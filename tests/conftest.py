@@ -15,6 +15,14 @@ def _no_settings_from_this_machine(tmp_path_factory):
     os.environ.update(FALLOW_CONFIG=str(empty), TZ="UTC")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A monitor sees every job on this machine, so tests that start either take turns. The rest run beside them."""
+    for item in items:
+        runs_jobs = item.path.parent.name == "monitor" or item.path.name.startswith("test_live_")
+        item.add_marker(pytest.mark.xdist_group("jobs" if runs_jobs else item.path.stem))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     """In CI a skip is a failure, unless it is for a missing GPU."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from typer import Argument, Option
 
@@ -14,6 +14,7 @@ from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptio
 from fallow.model.units import parse_duration, parse_mib, parse_moment, time_zone
 
 _CLUSTER, _SLURM, _FILTER, _READING = "The cluster", "The Slurm model", "Which jobs", "Reading files"
+T = TypeVar("T")
 
 
 class Format(StrEnum):
@@ -57,15 +58,16 @@ def listed(values: list[str] | None) -> tuple[str, ...]:
 
 
 def seconds(text: str, flag: str) -> float:
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        raise InputError(f"{flag}: {error}.") from error
+    return _parsed(parse_duration, text, flag)
 
 
 def mebibytes(text: str, flag: str) -> int:
+    return _parsed(parse_mib, text, flag)
+
+
+def _parsed(parse: Callable[[str], T], text: str, flag: str) -> T:
     try:
-        return parse_mib(text)
+        return parse(text)
     except ValueError as error:
         raise InputError(f"{flag}: {error}.") from error
 
