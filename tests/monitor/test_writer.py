@@ -5,16 +5,20 @@ import random
 import shutil
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
+from itertools import pairwise
 
+import polars as pl
 import pytest
 from standin.gpus import recording
 from standin.segments import T0, as_bytes, header, job, ns, recorded, steady, ticks
 from support import CAPTURES, ROOT, refusal, run, run_json, sacct_row, seeds, write_sacct
 
 from fallow import FallowError, Keeping, query_store
+from fallow.analysis.stretches import placed
 from fallow.ingest.writer import deliver
 from fallow.model.devices import METRICS
 from fallow.model.frames import Unframer, framed
+from fallow.model.recording import SCHEMAS
 from fallow.model.records import Client, Clients, Holder, Holding, HostUse, Record, Trouble
 from fallow.store import folder as store_folder
 
@@ -299,7 +303,27 @@ def test_a_store_and_a_recording_of_format_1_open(tmp_path):
 
 def test_every_column_is_documented(node):
     text = (ROOT / "docs/formats.md").read_text()
-    for table in ("jobs", "usage", "summaries", "samples", "host_samples", "processes", "gaps"):
+    for table in ("jobs", "usage", "summaries", "samples", "host_samples", "processes", "gaps", "periods"):
         columns = query_store(f"SELECT * FROM {table}", store=node.deliver().store).columns
         assert [name for name in columns if f"`{name}`" not in text] == []
     assert "timeline" in refusal("sql", "SELECT * FROM nothing", "--store", node.store)
+
+
+@pytest.mark.parametrize("seed", seeds(20, 500))
+def test_rows_are_placed_as_a_plain_search_would(seed):
+    draw = random.Random(seed)
+    edges = {gpu: sorted(draw.sample(range(50), 6)) for gpu in draw.sample("abcd", draw.randint(0, 4))}
+    pieces = [(gpu, *span) for gpu in edges for span in pairwise(edges[gpu]) if draw.random() < 0.7]
+    rows = draw.sample([(gpu, time) for gpu in "cab" for time in range(50)], draw.choice([0, 3, 100]))
+    rows = rows if seed % 2 else sorted(rows, key=lambda row: (row[0] != "c", row[0], row[1] * (seed % 4)))
+    found = placed(
+        pl.DataFrame(rows, {"gpu_uuid": pl.String, "time": pl.Int64}, orient="row"),
+        pl.col("time"),
+        pl.DataFrame(pieces, SCHEMAS["spans"], orient="row").with_row_index().reverse(),
+    )
+    assert found.rows() == sorted(
+        (*row, nth)
+        for row in rows
+        for nth, (gpu, start, end) in enumerate(pieces)
+        if gpu == row[0] and start <= row[1] < end
+    )

@@ -22,13 +22,16 @@ _ACTIVE = ((pl.col("busy_pct") >= IDLE_BUSY_PCT) | (pl.col("sm_active_pct") >= I
 
 def digest(recording: Recording, grain_ms: int = MINUTE_MS) -> Digest:
     held = stretches(recording)
-    samples = _attributed(recording, held)
+    pieces = cut(_labelled(recording, held), grain_ms).sort("gpu_uuid", "start").with_row_index("piece")
+    samples = _attributed(recording, pieces)
     timeline = pl.concat(
-        [_gpu_timeline(recording, held, samples, grain_ms), *_host_timeline(recording, grain_ms)],
+        [_gpu_timeline(recording, pieces, samples, grain_ms), *_host_timeline(recording, grain_ms)],
         how="diagonal_relaxed",
     )
 
     def finished(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
+        if frame.is_empty():
+            return pl.DataFrame(schema=schema)
         return shaped(frame.with_columns(node=pl.lit(recording.node), source=pl.lit(recording.source)), schema)
 
     return Digest(
@@ -40,20 +43,23 @@ def digest(recording: Recording, grain_ms: int = MINUTE_MS) -> Digest:
     )
 
 
-def _attributed(recording: Recording, held: pl.DataFrame) -> pl.DataFrame:
-    """Each sample once, with its jobs."""
+def _labelled(recording: Recording, held: pl.DataFrame) -> pl.DataFrame:
     jobs = recording.holders.filter(holder="job")
     ids = dict(jobs.select("key", pl.coalesce("job_id_raw", "job_id", "sluid")).iter_rows())
     listed = [",".join(ids[key] for key in keys if key in ids) or None for keys in held["key"].to_list()]
-    count = pl.col("key").list.len()
-    labels = held.select(
-        *("gpu_uuid", "start", "end", "changed"),
+    count = pl.col("key").list.len().cast(pl.Int64)
+    return held.with_columns(
         job_ids_raw=pl.Series(listed, dtype=pl.String),
         holders=count if recording.unheld == "none" else pl.when(count > 0).then(count),
     )
+
+
+def _attributed(recording: Recording, pieces: pl.DataFrame) -> pl.DataFrame:
+    """Each sample once, with its piece and its jobs."""
     # A slow reading covers the seconds before it, which just after a change were somebody else's.
     straddles = pl.col("time") - pl.col("changed") < recording.slow_interval_ms
     slow = {name: [d.uuid for d in recording.devices if name in d.slow_metrics] for name in METRICS}
+    labels = pieces.select("piece", "gpu_uuid", "start", "end", "changed", "job_ids_raw", "holders")
     return placed(recording.samples, MIDDLE, labels).with_columns(
         pl.when(straddles & pl.col("gpu_uuid").is_in(gpus)).then(None).otherwise(name).alias(name)
         for name, gpus in slow.items()
@@ -61,8 +67,7 @@ def _attributed(recording: Recording, held: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _gpu_timeline(recording: Recording, held: pl.DataFrame, samples: pl.DataFrame, grain_ms: int) -> pl.DataFrame:
-    pieces = cut(held, grain_ms).with_row_index("piece")
+def _gpu_timeline(recording: Recording, pieces: pl.DataFrame, samples: pl.DataFrame, grain_ms: int) -> pl.DataFrame:
     index = pieces.select("piece", "gpu_uuid", "start", "end")
     figures = pieces.join(_activity(samples, index, grain_ms), on="piece", how="left").join(
         _health(recording, index), on="piece", how="left"
@@ -86,35 +91,45 @@ def _gpu_timeline(recording: Recording, held: pl.DataFrame, samples: pl.DataFram
         gpu_s=pl.col("held_s") * pl.col("card_share") / pl.col("sharers"),
         shared_s=pl.when(shared).then("held_s").otherwise(0),
         throttled_s=pl.col("throttled") * pl.col("held_s"),
-        energy_j=(pl.col("energy_j") / pl.col("sharers")).round(1),
+        **{name: (pl.col(name) / pl.col("sharers")).round(1) for name in ("energy_j", "idle_energy_j")},
         memory_peak_mib=pl.when(shared).then("own_mib").otherwise(pl.col("memory_peak_mib").round()),
     )
 
 
 def _activity(samples: pl.DataFrame, index: pl.DataFrame, grain_ms: int) -> pl.DataFrame:
-    samples = samples.select("gpu_uuid", "time", "interval_ms", *METRICS)
-    if (samples["interval_ms"] > 100).any():
+    shortest, longest = samples.select(pl.min("interval_ms"), longest=pl.max("interval_ms")).row(0)
+    if longest and longest > 100:
         # A long sample is shared out among the pieces that it covers.
-        parts = cut(samples.with_columns(start=pl.col("time") - pl.col("interval_ms"), end="time"), grain_ms)
-        samples = parts.with_columns(time="end", interval_ms=pl.col("end") - pl.col("start")).drop("start", "end")
-
-    def seconds(where: pl.Expr) -> pl.Expr:
-        return pl.col("interval_ms").filter(where).sum() / 1000
-
-    return (
-        placed(samples, MIDDLE, index)
-        .group_by("piece")
-        .agg(
-            *(weighted_mean(pl.col(name), pl.col("interval_ms")).round(3).alias(name) for name in METRICS),
-            measured_s=seconds(_MEASURED),
-            sm_measured_s=seconds(pl.col("sm_active_pct").is_not_null()),
-            idle_s=pl.when(_MEASURED.any()).then(seconds(_MEASURED & ~_ACTIVE)),
-            energy_j=total(pl.col("power_w") * _SECONDS),
-            memory_peak_mib=pl.max("memory_used_mib"),
-            first_active=(pl.col("time") - pl.col("interval_ms")).filter(_ACTIVE).min(),
-            last_active=pl.col("time").filter(_ACTIVE).max(),
-        )
+        spans = samples.select("gpu_uuid", *METRICS, start=pl.col("time") - pl.col("interval_ms"), end="time")
+        parts = cut(spans, grain_ms).with_columns(time="end", interval_ms=pl.col("end") - pl.col("start"))
+        samples = placed(parts.drop("start", "end"), MIDDLE, index)
+    is_even = shortest == longest and (longest or 0) <= 100
+    ms, is_idle = pl.col("interval_ms"), _MEASURED & ~_ACTIVE
+    # Whole columns first, since arithmetic inside each group is several times slower.
+    rows = samples.lazy().with_columns(
+        pl.col("piece").set_sorted(),
+        measured_s=ms * _MEASURED,
+        sm_measured_s=ms * pl.col("sm_active_pct").is_not_null(),
+        idle_s=ms * is_idle,
+        energy_j=pl.col("power_w") * _SECONDS,
+        idle_energy_j=pl.when(is_idle).then(pl.col("power_w") * _SECONDS),
+        first_active=pl.when(_ACTIVE).then(pl.col("time") - ms),
+        last_active=pl.when(_ACTIVE).then("time"),
     )
+    means = {name: pl.mean(name) if is_even else weighted_mean(pl.col(name), ms) for name in METRICS}
+    sums = rows.group_by("piece").agg(
+        pl.sum("measured_s", "sm_measured_s", "idle_s"),
+        pl.min("first_active"),
+        pl.max("last_active"),
+        *(total(pl.col(name)) for name in ("energy_j", "idle_energy_j")),
+        memory_peak_mib=pl.max("memory_used_mib"),
+        **means,
+    )
+    return sums.with_columns(
+        pl.col(METRICS).cast(pl.Float64).round(3),
+        pl.col("measured_s", "sm_measured_s") / 1000,
+        idle_s=pl.when(pl.col("measured_s") > 0).then(pl.col("idle_s") / 1000),
+    ).collect()
 
 
 def _health(recording: Recording, index: pl.DataFrame) -> pl.DataFrame:
@@ -168,18 +183,17 @@ def _processes(recording: Recording) -> pl.DataFrame:
 
 def _gaps(recording: Recording, samples: pl.DataFrame) -> pl.DataFrame:
     """Each GPU's stretches without a sample, with the last trouble that was noted in them."""
-    start = pl.col("time") - pl.col("interval_ms")
-    after_hole = (start - pl.col("time").shift() >= _SHORTEST_GAP_MS) | (
-        pl.col("gpu_uuid") != pl.col("gpu_uuid").shift()
-    )
-    sampled = samples.group_by(after_hole.fill_null(True).cum_sum().alias("stretch")).agg(
-        pl.first("gpu_uuid"), start=start.min(), end=pl.max("time")
-    )
+    # Only a new piece can be a new GPU.
+    may_break = (pl.col("time").diff() - pl.col("interval_ms") >= _SHORTEST_GAP_MS) | (pl.col("piece").diff() != 0)
+    firsts = samples.select(may_break.fill_null(True).arg_true()).to_series()
+    lasts = firsts.shift(-1, fill_value=samples.height) - 1
+    times = samples["time"]
+    sampled = pl.DataFrame(
+        {"gpu_uuid": samples["gpu_uuid"][firsts], "start": times[firsts] - samples["interval_ms"][firsts]}
+    ).with_columns(end=times[lasts])
     cards = {device.uuid: device.index for device in recording.devices}
     troubles = recording.troubles.rows()
-    holes = without(recording.spans, sampled.drop("stretch")).filter(
-        pl.col("end") - pl.col("start") >= _SHORTEST_GAP_MS
-    )
+    holes = without(recording.spans, sampled).filter(pl.col("end") - pl.col("start") >= _SHORTEST_GAP_MS)
     reasons = [
         next(
             (

@@ -1,12 +1,14 @@
 """Cutting each GPU's time into stretches in which its holders stay the same."""
 
 from collections import defaultdict
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import accumulate, pairwise
 
 import polars as pl
 
 from fallow.model.recording import Recording
 
+_ERA_MS = 2**50
 _SCHEMA = {
     "gpu_uuid": pl.String(),
     "start": pl.Int64(),
@@ -54,11 +56,54 @@ def cut(rows: pl.DataFrame, grain_ms: int) -> pl.DataFrame:
 
 
 def placed(rows: pl.DataFrame, moment: pl.Expr, pieces: pl.DataFrame) -> pl.DataFrame:
-    """`rows` with the columns of the piece of their GPU that holds `moment`. Rows in no piece are dropped."""
-    rows = rows.with_columns(moment=moment).sort("gpu_uuid", "moment")
-    pieces = pieces.sort("gpu_uuid", "start").rename({"start": "piece_start", "end": "piece_end"})
-    found = rows.join_asof(pieces, left_on="moment", right_on="piece_start", by="gpu_uuid", check_sortedness=False)
-    return found.filter(pl.col("moment") < pl.col("piece_end")).drop("moment", "piece_start", "piece_end")
+    """`rows` in order, with the columns of the piece of their GPU that holds `moment`. Rows in no piece are dropped.
+
+    A piece's rows lie together, so only its edges are searched for, and samples that come in order are not copied.
+    """
+    labels = pieces.drop("gpu_uuid", "start", "end")
+    runs = sorted(_runs(rows["gpu_uuid"]))
+    if not runs or pieces.is_empty():
+        return rows.clear().hstack(labels.clear())
+    if len({gpu for gpu, _, _ in runs}) < len(runs):
+        return placed(rows.sort("gpu_uuid", moment), moment, pieces)
+    # One axis for all GPUs, on which each has an era of its own.
+    eras = {gpu: nth * _ERA_MS for nth, (gpu, _, _) in enumerate(runs)}
+    moments = rows.select(moment).to_series()
+    axis = pl.concat((moments.slice(first, count) + eras[gpu] for gpu, first, count in runs), rechunk=True)
+    rows = pl.concat((rows.slice(first, count) for _, first, count in runs), rechunk=False)
+    if not axis.is_sorted():
+        rows, axis = rows[axis.arg_sort()], axis.sort()
+    spans = enumerate(pieces.select("gpu_uuid", "start", "end").iter_rows())
+    edges = sorted((eras[gpu] + start, eras[gpu] + end, nth) for nth, (gpu, start, end) in spans if gpu in eras)
+    found = axis.search_sorted(pl.Series([ms for edge in edges for ms in edge[:2]], dtype=pl.Int64), "left").to_list()
+    firsts, ends = found[::2], found[1::2]
+    index = _repeated([nth for _, _, nth in edges], [end - first for first, end in zip(firsts, ends, strict=True)])
+    kept = (rows.slice(first, end - first) for first, end in _joined(firsts, ends))
+    return pl.concat([rows.clear(), *kept], rechunk=False).hstack(labels[index])
+
+
+def _runs(names: pl.Series) -> Iterator[tuple[str, int, int]]:
+    """Each name, where its run begins, and how long that is."""
+    first = 0
+    for run in names.rle().to_list():
+        yield run["value"], first, run["len"]
+        first += run["len"]
+
+
+def _repeated(values: list[int], counts: list[int]) -> pl.Series:
+    """As a running sum of steps, which is faster than `repeat_by`."""
+    pairs = [(value, count) for value, count in zip(values, counts, strict=True) if count]
+    *firsts, length = accumulate((count for _, count in pairs), initial=0)
+    steps = [after - before for before, after in pairwise([0, *(value for value, _ in pairs)])]
+    zeros = pl.zeros(length, pl.Int32, eager=True)
+    return zeros.scatter(firsts, steps).cum_sum() if length else zeros
+
+
+def _joined(firsts: list[int], ends: list[int]) -> list[tuple[int, int]]:
+    spans: list[tuple[int, int]] = []
+    for first, end in zip(firsts, ends, strict=True):
+        spans.append((spans.pop()[0] if spans and spans[-1][1] == first else first, end))
+    return spans
 
 
 def without(spans: pl.DataFrame, taken: pl.DataFrame) -> pl.DataFrame:

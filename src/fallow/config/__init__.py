@@ -7,14 +7,15 @@ from typing import Annotated, Any
 
 import msgspec
 
+from fallow.config.notifying import Notifying
 from fallow.model.errors import InputError
 
-_Amount = Annotated[float, msgspec.Meta(ge=0)]
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 _Percent = Annotated[float, msgspec.Meta(ge=0, le=100)]
 
 
 class Thresholds(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """When a finding is made. docs/watch.md explains each."""
+    """When a finding is made. docs/findings.md explains each."""
 
     least_measured_s: _Amount = 5
     idle_edge_pct: _Percent = 10
@@ -25,6 +26,23 @@ class Thresholds(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     few_sms_pct: _Percent = 10
     light_busy_pct: _Percent = 30
     light_memory_pct: _Percent = 25
+    least_accounted_s: _Amount = 600
+    least_stall_pct: _Percent = 3
+    stall_depth_pct: _Percent = 60
+    starved_pct: _Percent = 50
+    lag_pct: _Percent = 10
+    long_limit_pct: _Percent = 25
+    long_limit_s: _Amount = 3600
+    gpu_needs_pct: _Percent = 50
+
+
+class Costs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """What idle hours are priced at. `idle_power_w` serves only where no power was measured."""
+
+    currency: Annotated[str, msgspec.Meta(max_length=10)] = "USD"
+    per_kwh: _Amount = 0.15
+    per_gpu_hour: _Amount = 1.0
+    idle_power_w: _Amount | None = None
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -32,6 +50,11 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     cluster: str | None = None
     timezone: str | None = None
     findings: Thresholds = msgspec.field(default_factory=Thresholds)
+    costs: Costs = msgspec.field(default_factory=Costs)
+    notify: Notifying = msgspec.field(default_factory=Notifying)
+
+
+_TABLES = ("findings", "costs", "notify")
 
 
 def load_settings() -> Settings:
@@ -49,10 +72,11 @@ def load_settings() -> Settings:
             found = tomllib.loads(path.read_text(encoding="utf-8-sig"))
             msgspec.convert(found, Settings)
         except (OSError, ValueError, msgspec.ValidationError) as error:
-            raise InputError(f"{path}: {error}. The settings are store, cluster, timezone and [findings].") from error
-        for key in found.keys() & {"store", "cluster"}:
-            found[key] = str(path.parent / Path(found[key]).expanduser())
-        values |= found | {"findings": values.get("findings", {}) | found.get("findings", {})}
+            known = "The settings are store, cluster, timezone, [findings], [costs] and [notify]."
+            raise InputError(f"{path}: {error}. {known}") from error
+        for table, keys in ((found, {"store", "cluster"}), (found.get("notify", {}), set(Notifying.PATHS))):
+            table |= {key: str(path.parent / Path(table[key]).expanduser()) for key in table.keys() & keys}
+        values |= found | {name: values.get(name, {}) | found.get(name, {}) for name in _TABLES}
     return msgspec.convert(values, Settings)
 
 

@@ -1,12 +1,13 @@
 """From other tools' time series to a recording."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import polars as pl
 
 from fallow.model.devices import METRICS, Device
 from fallow.model.jobs import shaped
-from fallow.model.recording import SCHEMAS, Recording
+from fallow.model.recording import SCHEMAS, Recording, table
 
 # A longer step than this many usual ones is a gap.
 _LONGEST_STEP = 1.9
@@ -50,6 +51,21 @@ def _interval() -> pl.Expr:
     is_usual = (step <= step.quantile(0.5, "lower") * _LONGEST_STEP) | like_neighbours(1) | like_neighbours(-1)
     usual = pl.when(is_usual).then(step)
     return pl.min_horizontal(step, usual.fill_null(strategy="backward").fill_null(strategy="forward"))
+
+
+def held_by(recording: Recording, job: str) -> Recording:
+    """With all its GPUs given to one job."""
+    first, last = recording.spans.select(pl.min("start"), pl.max("end")).row(0)
+    return with_holdings(recording, [(job, "given", first, last)] if recording.spans.height else [])
+
+
+def with_holdings(recording: Recording, held: Sequence[tuple[str, str, int, int]]) -> Recording:
+    """Each of `held` is a job that had all the GPUs, the evidence, and from when until when."""
+    return replace(
+        recording,
+        holders=job_holders(pl.Series(sorted({key for key, *_ in held}), dtype=pl.String)),
+        holdings=table("holdings", ((device.uuid, *row) for device in recording.devices for row in held)),
+    )
 
 
 def job_holders(ids: pl.Series) -> pl.DataFrame:

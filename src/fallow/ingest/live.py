@@ -7,9 +7,11 @@ from functools import partial
 
 from fallow.formats.collection import ASSOCIATIONS, CONFIG, EVENTS, JOBS, NODES, PARTITIONS, QOS, RESERVATIONS, Manifest
 from fallow.formats.files import decode
+from fallow.formats.tables import read_text_table
 from fallow.model.errors import FallowError, InputError
+from fallow.model.history import History
 from fallow.model.notices import Notice
-from fallow.model.options import Filter
+from fallow.model.options import Filter, ReadOptions
 from fallow.model.progress import report_progress
 from fallow.slurm import sacct
 from fallow.slurm.commands import installed, run
@@ -58,6 +60,14 @@ def ask_slurm(where: Filter, *, now: datetime) -> tuple[Manifest, dict[str, byte
     settings = decode(files[CONFIG] + attempt("sacctmgr", "show", "config"))
     notices += privacy_notices(settings, user_id=os.getuid())
     return Manifest(now, since, until, tuple(notices)), {name: content for name, content in files.items() if content}
+
+
+def ask_for_jobs(job_ids: list[str]) -> History:
+    """Every run that Slurm's accounting has of these jobs."""
+    offered = decode(run(["sacct", "--helpformat"], _QUICK_S)).split()
+    commands = enumerate(sacct.job_commands(offered, job_ids))
+    table = b"".join(run([*command, "-n"] if nth else command, _QUICK_S) for nth, command in commands)
+    return read_text_table(table, "live Slurm", ReadOptions(timezone="UTC")) if table.count(b"\n") > 1 else History()
 
 
 def ask_configuration(notices: list[Notice]) -> dict[str, bytes]:

@@ -10,11 +10,13 @@ import polars as pl
 
 from fallow.analysis.digest import MIDDLE, digest
 from fallow.analysis.stretches import placed, without
-from fallow.formats.series import job_holders
+from fallow.formats.series import held_by, with_holdings
+from fallow.ingest.periods import Stored, search_periods, stored_span
 from fallow.ingest.whole_nodes import WholeNodeJobs
 from fallow.model.errors import InputError
 from fallow.model.notices import Notice
 from fallow.model.options import Filter, SampleOptions
+from fallow.model.progress import report_progress
 from fallow.model.recording import Recording, table
 from fallow.model.units import DAY, counted, format_duration
 from fallow.slurm.hostlist import short_name
@@ -34,6 +36,7 @@ class AddedSamples:
     missing_s: float = 0
     other_nodes: set[str] = field(default_factory=set)
     job_ignored: bool = False
+    spans: list[Stored] = field(default_factory=list)
 
     def notices(self) -> Iterator[Notice]:
         if self.other_nodes and not self.read:
@@ -67,6 +70,8 @@ def add_recordings(store: Path, recordings: Iterable[Recording], options: Sample
                 _add(store, node, _in_period(recording, where), options.job, jobs, added)
             else:
                 added.other_nodes.add(str(recording.node))
+        report_progress("Searching for periods")
+        search_periods(store, added.spans, jobs_go_on=False)
     return added
 
 
@@ -91,6 +96,7 @@ def _add(
     if spans.height or recording.spans.is_empty():
         result = digest(_with_jobs(replace(recording, spans=spans), job, jobs))
         add_digest(store, node, recording.source, part, result)
+        added.spans += stored_span(node, recording)
         added.unattributed += result.samples["holders"].null_count()
 
 
@@ -139,12 +145,7 @@ def _with_jobs(recording: Recording, job: str | None, jobs: WholeNodeJobs) -> Re
     """For a source that names no jobs: the given one, or else those that had all of the node's GPUs."""
     if recording.holders.height or recording.spans.is_empty():
         return recording
+    if job:
+        return held_by(recording, job)
     first, last = recording.spans.select(pl.min("start"), pl.max("end")).row(0)
-    held = (
-        [(job, "given", first, last)] if job else jobs.holders(str(recording.node), len(recording.devices), first, last)
-    )
-    return replace(
-        recording,
-        holders=job_holders(pl.Series(sorted({key for key, *_ in held}), dtype=pl.String)),
-        holdings=table("holdings", ((device.uuid, *row) for device in recording.devices for row in held)),
-    )
+    return with_holdings(recording, jobs.holders(str(recording.node), len(recording.devices), first, last))

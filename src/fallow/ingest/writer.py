@@ -12,6 +12,7 @@ from polars.exceptions import PanicException
 
 from fallow.analysis.digest import digest
 from fallow.formats.recordings import Take
+from fallow.ingest.periods import Stored, search_periods, stored_span
 from fallow.model.errors import FallowError, InputError
 from fallow.model.keeping import FILE_MODES, Keeping
 from fallow.monitor.spool import DAMAGED, closed_segments
@@ -30,8 +31,8 @@ def deliver(spool: Path, store: Path, node: str, keeping: Keeping, *, now: datet
         # Before as well as after, because the store may be full of samples that are due to go.
         _expire(store, node, keeping, now)
         segments = closed_segments(spool)
-        for path in segments:
-            _store_segment(path, store)
+        stored = [span for path in segments for span in _store_segment(path, store)]
+        _search_periods(store, stored)
         if segments and (keeping.raw_mib is not None or len(segments) > 1):
             _expire(store, node, keeping, now)
 
@@ -43,12 +44,20 @@ def _expire(store: Path, node: str, keeping: Keeping, now: datetime) -> None:
         _log.warning("Old samples could not be removed: %s", error)
 
 
-def _store_segment(path: Path, store: Path) -> None:
+def _search_periods(store: Path, stored: list[Stored]) -> None:
+    """The samples are safe by now, and the next delivery tries again."""
+    try:
+        search_periods(store, stored, jobs_go_on=True)
+    except (Exception, PanicException) as error:
+        _log.warning("Periods were not searched for: %s", error)
+
+
+def _store_segment(path: Path, store: Path) -> list[Stored]:
     """One that cannot be understood is put aside, so that it does not hold up the rest."""
     try:
         data = path.read_bytes()
     except FileNotFoundError:
-        return
+        return []
     try:
         take = Take(data, 0, str(path)) if data else None
         digests = [(recording, digest(recording)) for recording in take or ()]
@@ -57,7 +66,7 @@ def _store_segment(path: Path, store: Path) -> None:
     except (Exception, PanicException) as error:
         problem = error if isinstance(error, InputError) else f"{path} cannot be read ({error!r})."
         _log.warning("%s It is kept as %s.", problem, path.rename(path.with_suffix(DAMAGED)).name)
-        return
+        return []
     for notice in take.notices if take else ():
         _log.warning("%s", notice)
     for nth, (recording, found) in enumerate(digests):
@@ -65,6 +74,7 @@ def _store_segment(path: Path, store: Path) -> None:
         part = path.stem.rpartition("-")[2] + (f"-{nth}" if nth else "")
         add_digest(store, recording.node, recording.source, part, found)
     path.unlink(missing_ok=True)
+    return [span for recording, _ in digests for span in stored_span(str(recording.node), recording)]
 
 
 def _open_store(spool: Path, store: Path) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 import polars as pl
@@ -24,7 +25,7 @@ class History:
     """It holds every job in `covers`, which Slurm was asked for, and seems to in `estimated_covers`.
 
     `snapshots` has Slurm's other output, by when it was taken and by name. Each of `recordings` reads one source's
-    samples as they are asked for.
+    samples as they are asked for, and `stores` may hold measurements.
     """
 
     jobs: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=SCHEMA))
@@ -35,6 +36,7 @@ class History:
     traits: frozenset[Trait] = frozenset()
     snapshots: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     sources: tuple[str, ...] = ()
+    stores: tuple[Path, ...] = ()
     notices: tuple[Notice, ...] = ()
     recordings: tuple[Iterable[Recording], ...] = ()
 
@@ -64,6 +66,7 @@ def combine(parts: Sequence[History]) -> History:
         traits=frozenset(trait for part in parts for trait in part.traits),
         snapshots={taken: files for part in parts for taken, files in part.snapshots.items()},
         sources=tuple(source for part in parts for source in part.sources),
+        stores=tuple(dict.fromkeys(store for part in parts for store in part.stores)),
         notices=tuple(notices),
         recordings=tuple(found for part in parts for found in part.recordings),
     )

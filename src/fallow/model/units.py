@@ -81,3 +81,13 @@ def counted(count: float, noun: str) -> str:
 
 def format_mib(mib: float) -> str:
     return f"{mib:,.0f} MiB" if mib < 1000 else f"{mib / 1024:,.1f} GiB"
+
+
+def format_period(seconds: float) -> str:
+    """To three figures."""
+    return f"{seconds:.3g} s" if seconds < 2 * MINUTE else f"{seconds / MINUTE:.3g} min"
+
+
+def slurm_duration(seconds: int) -> str:
+    days, clock = divmod(seconds, DAY)
+    return (f"{days}-" if days else "") + f"{clock // HOUR:02}:{clock % HOUR // MINUTE:02}:{clock % MINUTE:02}"

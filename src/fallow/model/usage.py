@@ -26,7 +26,7 @@ _FACTS = {
 }
 _SUMS = (
     *("held_s", "gpu_s", "shared_s", "measured_s", "sm_measured_s", "idle_s", "throttled_s", "energy_j"),
-    *("host_measured_s", "cpu_s", *(f"{name}_mib" for name in NETWORK)),
+    *("idle_energy_j", "host_measured_s", "cpu_s", *(f"{name}_mib" for name in NETWORK)),
 )
 _MEANS = (*METRICS, "sm_clock_mhz")
 _PEAKS = ("memory_peak_mib", "temperature_peak_c", "corrected_errors", "uncorrected_errors", "host_memory_peak_mib")
@@ -71,6 +71,26 @@ PROCESSES = pl.Schema(
     {**_ORIGIN, "gpu_uuid": _TEXT, **_HOLDER, "pid": _WHOLE, "command": _TEXT, **_SPAN, "memory_peak_mib": _WHOLE}
 )
 GAPS = pl.Schema({**_ORIGIN, "gpu_uuid": _TEXT, **_SPAN, "reason": _TEXT})
+_JOB = {**_HOLDER, **{name: _FACTS[name] for name in ("sluid", "restart", "job_start")}}
+JOB_NAMES = tuple(_JOB)
+PERIODS = pl.Schema(
+    {
+        **_ORIGIN,
+        "gpu_uuid": _TEXT,
+        **_JOB,
+        **_SPAN,
+        "interval_ms": _WHOLE,
+        "searched_s": _REAL,
+        "series": _TEXT,
+        **dict.fromkeys(("period_s", "periodic_s", "confidence_pct", "stall_pct", "lost_s"), _REAL),
+        **dict.fromkeys(("in_stall_pct", "between_stalls_pct"), _REAL),
+        "in_step": pl.Boolean(),
+        "transfer": _TEXT,
+        **dict.fromkeys(("transfer_mib_s", "transfer_pct"), _REAL),
+    }
+)
+# Periods that differ by less than this factor are one that drifts.
+SAME_PERIOD = 1.25
 # The rows of one holder on one GPU, or on the host's side where `gpu_uuid` is null.
 _SAME_HOLDING = ("node", "source", "gpu_uuid", "holder", "job_id_raw", "job_start")
 SAME_HOLDING = (
@@ -90,22 +110,23 @@ class Digest:
     gaps: pl.DataFrame
 
 
-def merged(rows: pl.DataFrame, keys: Sequence[pl.Expr | str]) -> pl.DataFrame:
-    """One row of USAGE for each group. Times add, means are weighted by the time measured, and facts are the latest."""
+def merged(rows: pl.DataFrame, keys: Sequence[pl.Expr | str], keep: Sequence[str] = ()) -> pl.DataFrame:
+    """One row of USAGE for each group. Times add, means are weighted by the time measured, and facts are the latest,
+    as are the further columns to `keep`."""
     named = [(pl.col(key) if isinstance(key, str) else key).alias(f"key {nth}") for nth, key in enumerate(keys)]
     sums = {name: total(pl.col(name)) for name in _SUMS}
     # A sample counts in the stretch that holds its middle, so a stretch can have a little more than its length.
     sums |= {name: sums[name].clip(upper_bound=sums["held_s"]) for name in ("measured_s", "sm_measured_s", "idle_s")}
     groups = rows.sort("start").group_by(named, maintain_order=True)
     result = groups.agg(
-        pl.col(*_ORIGIN, "gpu_uuid", *_HOLDER, *_FACTS).drop_nulls().last(),
+        pl.col(*_ORIGIN, "gpu_uuid", *_HOLDER, *_FACTS, *keep).drop_nulls().last(),
         pl.col("start", "first_active").min(),
         pl.col("end", "last_active", *_PEAKS).max(),
         throttled_by=all_reasons(pl.col("throttled_by")),
         **sums,
         **{name: weighted_mean(pl.col(name), _weight(name)) for name in _MEANS},
     )
-    return shaped(result, USAGE)
+    return shaped(result, pl.Schema({**USAGE, **{name: rows.schema[name] for name in keep}}))
 
 
 def total(values: pl.Expr) -> pl.Expr:

@@ -31,7 +31,7 @@ class Added:
 def read_store(folder: Path) -> History:
     check_store(folder)
     jobs, outages = _read_all_jobs(folder), _read_outages(folder)
-    return replace(read_site(folder), jobs=jobs, outages=outages, sources=(str(folder),))
+    return replace(read_site(folder), jobs=jobs, outages=outages, sources=(str(folder),), stores=(folder.resolve(),))
 
 
 def _read_all_jobs(folder: Path) -> pl.DataFrame:

@@ -3,7 +3,8 @@
 import io
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import quote
@@ -17,7 +18,13 @@ from fallow.model.usage import Digest, merged
 from fallow.store.folder import write_if_changed
 
 RAW = {"samples": usage.SAMPLES, "host_samples": usage.HOST_SAMPLES}
-DAILY = {"timeline": usage.USAGE, "summaries": usage.USAGE, "processes": usage.PROCESSES, "gaps": usage.GAPS}
+DAILY = {
+    "timeline": usage.USAGE,
+    "summaries": usage.USAGE,
+    "processes": usage.PROCESSES,
+    "gaps": usage.GAPS,
+    "periods": usage.PERIODS,
+}
 _DAY_MS = 86_400_000
 _log = logging.getLogger("fallow.store")
 
@@ -33,19 +40,24 @@ def add_digest(store: Path, node: str, source: str, part: str, digest: Digest) -
         for day, found in _by_day(rows, "time"):
             first, last = found.select(first=pl.min("time"), last=pl.max("time")).row(0)
             path = folder / name / day / f"{first:%H%M%S}-{last:%H%M%S}.{source}.{part}.parquet"
-            write_if_changed(path, encoded(_rounded(found)))
+            write_if_changed(path, encoded(rounded(found)))
             for earlier in set(path.parent.glob(f"*.{source}.{part}.parquet")) - {path}:
                 earlier.unlink()
     for name, rows in (("processes", digest.processes), ("gaps", digest.gaps), ("timeline", digest.timeline)):
-        for day, found in _by_day(rows, "start"):
-            path = folder / name / f"{day}.{source}.parquet"
-            kept = _read_own(path, DAILY[name]).filter(pl.col("part") != part)
-            both = pl.concat([kept, found.with_columns(part=pl.lit(part))])
-            both = both.sort("gpu_uuid", "start", "part", maintain_order=True)
-            # The summary goes first: a timeline that has a stretch says that all else about it is stored.
-            if name == "timeline":
-                write_if_changed(folder / "summaries" / path.name, encoded(merged(both, usage.SAME_HOLDING)))
-            write_if_changed(path, encoded(both))
+        add_daily(store, node, name, source, part, rows)
+
+
+def add_daily(store: Path, node: str, name: str, source: str, part: str, rows: pl.DataFrame) -> None:
+    folder = node_folder(store, node)
+    for day, found in _by_day(rows, "start"):
+        path = folder / name / f"{day}.{source}.parquet"
+        kept = _read_own(path, DAILY[name]).filter(pl.col("part") != part)
+        both = pl.concat([kept, found.with_columns(part=pl.lit(part))])
+        both = both.sort("gpu_uuid", "start", "part", maintain_order=True)
+        # The summary goes first: a timeline that has a stretch says that all else about it is stored.
+        if name == "timeline":
+            write_if_changed(folder / "summaries" / path.name, encoded(merged(both, usage.SAME_HOLDING)))
+        write_if_changed(path, encoded(both))
 
 
 def encoded(frame: pl.DataFrame) -> bytes:
@@ -57,7 +69,7 @@ def encoded(frame: pl.DataFrame) -> bytes:
 
 def covered(store: Path, node: str, spans: pl.DataFrame) -> pl.DataFrame:
     """On the days of `spans`, what the node's timeline has of its GPUs, with the part that each row came in."""
-    days = {_day(ms) for _, start, end in spans.iter_rows() for ms in (*range(start, end, _DAY_MS), end)}
+    days = {day_of(ms) for _, start, end in spans.iter_rows() for ms in (*range(start, end, _DAY_MS), end)}
     folder = node_folder(store, node) / "timeline"
     rows = _timeline([path for day in sorted(days) for path in folder.glob(f"{day}.*.parquet")])
     return rows.drop_nulls("gpu_uuid").select("gpu_uuid", pl.col("start", "end").dt.epoch("ms"), "part")
@@ -81,23 +93,47 @@ def _timeline(paths: list[Path]) -> pl.DataFrame:
         raise InputError(f"cannot read the timeline in {paths[0].parent}: {error}") from error
 
 
-def files_of(store: Path, name: str) -> list[Path]:
-    """Fails if this user may not see them, which would otherwise look like an empty table."""
+@contextmanager
+def reading() -> Iterator[None]:
+    """Files that this user may not see would otherwise look like an empty table."""
     try:
-        nodes = sorted((store / "nodes").iterdir()) if (store / "nodes").exists() else []
-        folders = [node / name for node in nodes if node.is_dir() and (node / name).exists()]
-        folders = [day for folder in folders for day in sorted(folder.iterdir())] if name in RAW else folders
-        return [path for folder in folders for path in sorted(folder.iterdir()) if path.suffix == ".parquet"]
+        yield
     except PermissionError as error:
         advice = "Ask an operator for its group, or for a monitor with --readable-by all."
         raise InputError(f"cannot read {error.filename}: permission denied. {advice}") from error
 
 
-def read_summaries(store: Path) -> pl.DataFrame:
+def files_of(store: Path, name: str, nodes: Iterable[str] | None = None) -> list[Path]:
+    with reading():
+        if nodes is None:
+            homes = sorted((store / "nodes").iterdir()) if (store / "nodes").exists() else []
+        else:
+            homes = [node_folder(store, node) for node in sorted(set(nodes))]
+        folders = [home / name for home in homes if home.is_dir() and (home / name).exists()]
+        folders = [day for folder in folders for day in sorted(folder.iterdir())] if name in RAW else folders
+        return [path for folder in folders for path in sorted(folder.iterdir()) if path.suffix == ".parquet"]
+
+
+def read_daily(
+    stores: Iterable[Path],
+    name: str,
+    span_ms: tuple[int, int] | None = None,
+    nodes: Collection[str] | None = None,
+    wanted: pl.Expr | None = None,
+) -> pl.DataFrame:
+    """The `wanted` rows of a table, of the days that a span touches."""
+    first, last = map(day_of, span_ms) if span_ms else ("", "~")
+    paths = [path for store in stores for path in files_of(store, name, nodes) if first <= path.name[:10] <= last]
     try:
-        return scan(files_of(store, "summaries"), usage.USAGE).collect()
+        return scan(paths, DAILY[name]).filter(True if wanted is None else wanted).collect()
     except (OSError, pl.exceptions.PolarsError) as error:
-        raise InputError(f"cannot read the summaries in {store}: {error}") from error
+        raise InputError(f"cannot read the {name} in {paths[0].parents[2]}: {error}") from error
+
+
+def measured_days(store: Path) -> tuple[str, str] | None:
+    """The first and the last."""
+    days = sorted(path.name[:10] for path in files_of(store, "summaries"))
+    return (days[0], days[-1]) if days else None
 
 
 def scan(paths: Iterable[Path], schema: pl.Schema) -> pl.LazyFrame:
@@ -106,7 +142,7 @@ def scan(paths: Iterable[Path], schema: pl.Schema) -> pl.LazyFrame:
     return pl.scan_parquet(paths, schema=schema, glob=False, missing_columns="insert", extra_columns="ignore")
 
 
-def _rounded(rows: pl.DataFrame) -> pl.DataFrame:
+def rounded(rows: pl.DataFrame) -> pl.DataFrame:
     """To half a percent: of the scale for percentages, and of the value for rates. Memory and power are whole."""
     rates = pl.selectors.ends_with("_mib_s")
     step = pl.lit(2.0, pl.Float32).pow((rates.clip(lower_bound=1).log(2).floor() - 7).clip(lower_bound=0))
@@ -123,7 +159,7 @@ def _by_day(rows: pl.DataFrame, column: str) -> list[tuple[str, pl.DataFrame]]:
     return [(str(day), found) for (day,), found in days.items()]
 
 
-def _day(unix_ms: int) -> str:
+def day_of(unix_ms: int) -> str:
     return f"{datetime.fromtimestamp(unix_ms // 1000, UTC):%Y-%m-%d}"
 
 

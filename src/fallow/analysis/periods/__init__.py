@@ -1,0 +1,1 @@
+"""Repeating phases in what jobs do. docs/findings.md describes the method."""

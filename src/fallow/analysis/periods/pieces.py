@@ -1,0 +1,70 @@
+"""Which stretches of which jobs have yet to be searched for periods."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from fallow.analysis.stretches import without
+from fallow.model.recording import table
+from fallow.model.units import HOUR
+from fallow.model.usage import JOB_NAMES
+
+# A piece is cut off only if enough is left for six cycles of the longest period.
+_PIECE_MS, _LEAST_LEFT_MS = 6 * HOUR * 1000, 3 * HOUR * 1000
+_SHORTEST_MS = 2500
+_JOB = pl.coalesce("job_id_raw", "job_id", "sluid").alias("job")
+# Each task of a watched step has a start of its own.
+_RUN_START = pl.when(source="monitor").then("job_start")
+_IN_MS = pl.col("start", "end").dt.epoch("ms")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Up to nine hours of one job on one node. `job` is its id as samples have it, and `names` are for its rows."""
+
+    node: str
+    source: str
+    job: str | None
+    gpus: tuple[str, ...]
+    start_ms: int
+    end_ms: int
+    has_node_alone: bool
+    names: dict[str, Any]
+
+
+def pending_pieces(usage: pl.DataFrame, searched: pl.DataFrame, *, open_after_ms: int | None = None) -> list[Piece]:
+    """`usage` has rows of USAGE, and `searched` of PERIODS. A job that lasts past `open_after_ms` may go on, so its
+    last hours wait."""
+    held = (
+        usage.drop_nulls("gpu_uuid")
+        .with_columns(_JOB, _IN_MS)
+        .group_by("node", "source", "job", run_start=_RUN_START, maintain_order=True)
+        .agg(pl.min("start"), pl.max("end"), pl.col("gpu_uuid").unique(), pl.col(JOB_NAMES).drop_nulls().last())
+    )
+    done = searched.select("node", "source", _JOB, _IN_MS).unique()
+    keys = ["node", "source", "job"]
+    held = held.join(done.group_by(keys).agg(done=pl.concat_list("start", "end")), keys, "left", nulls_equal=True)
+    by_node = held.partition_by("node", as_dict=True)
+    return [piece for job in held.to_dicts() for piece in _pieces(job, by_node[job["node"],], open_after_ms)]
+
+
+def _pieces(job: dict[str, Any], on_node: pl.DataFrame, open_after_ms: int | None) -> Iterator[Piece]:
+    done = job["done"] or ()
+    if any(start <= job["start"] and end >= job["end"] for start, end in done):
+        return
+    left = without(table("spans", [("", job["start"], job["end"])]), table("spans", (("", *span) for span in done)))
+    for _, start, end in left.iter_rows():
+        is_open = open_after_ms is not None and end > open_after_ms
+        while end - start >= _SHORTEST_MS:
+            if end - start < _PIECE_MS + _LEAST_LEFT_MS and is_open:
+                break
+            until = start + _PIECE_MS if end - start >= _PIECE_MS + _LEAST_LEFT_MS else end
+            # Neighbours' edges overlap by a moment.
+            beside = ((on_node["start"] < until - _SHORTEST_MS) & (on_node["end"] > start + _SHORTEST_MS)).sum()
+            names = {name: job[name] for name in JOB_NAMES}
+            yield Piece(
+                job["node"], job["source"], job["job"], tuple(job["gpu_uuid"]), start, until, beside <= 1, names
+            )
+            start = until

@@ -1,0 +1,181 @@
+"""Following a series from stall to stall, which gives the exact period and what the stalls take."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fallow.analysis.periods.search import FEWEST_CYCLES, shortest_repeat
+from fallow.analysis.periods.series import Mask, Series, binned, bridged, mean_where, moving_mean
+
+# With fewer samples in a cycle, the period cannot be told from a faster one.
+FEWEST_SAMPLES = 3.8
+_MOST_BINS = 512
+# A cycle counts if its length is within this share of the period, and is on time within the second.
+_COUNTED, _ON_TIME = 0.35, 0.2
+_LEAST_ON_TIME = 0.65
+_MOST_RHYTHMS, _CYCLES_TO_TELL = 3, 120
+
+
+@dataclass(frozen=True)
+class Stalls:
+    """Lengths are in samples. The masks have an item for each `width` samples, and are false outside regular cycles.
+
+    `high` and `low` are the levels between and in the stalls, and `share` is the part of a cycle that is stalled.
+    """
+
+    period: float
+    cycles: float
+    high: float
+    low: float
+    share: float
+    width: int
+    stalled: Mask
+    working: Mask
+
+    def levels(self, other: Series) -> tuple[float | None, float | None]:
+        """The means of another series of the same times, in the stalls and between them."""
+        values = binned(other, self.width)
+        return mean_where(values, self.stalled), mean_where(values, self.working)
+
+
+@dataclass(frozen=True)
+class Rhythm:
+    """`faster` are the periods that were averaged out before this one showed."""
+
+    stalls: Stalls
+    likeness: float
+    faster: tuple[int, ...]
+
+
+def find_rhythms(values: Series, longest: float, least_swing: float) -> Iterator[Rhythm]:
+    """Fastest first. A stall is a dip of at least `least_swing`."""
+    values, shortest, faster = bridged(values, 2), 2.0, tuple[int, ...]()
+    for _ in range(_MOST_RHYTHMS):
+        if shortest > longest or not (repeat := shortest_repeat(values, shortest, longest)):
+            return
+        lag = _whole_cycle(values, repeat.lag)
+        stalls = follow_stalls(values, lag, least_swing)
+        if stalls and stalls.period >= FEWEST_SAMPLES:
+            yield Rhythm(stalls, repeat.likeness, faster)
+        period = stalls.period if stalls else lag
+        faster, shortest = (*faster, round(period)), 4 * period
+        values = averaged_out(values, faster[-1:])
+
+
+def _whole_cycle(values: Series, lag: float) -> float:
+    """If only every second or third dip is deep, the lag is a part of the cycle. Some cycles from the middle tell.
+
+    They are smoothed, because a short stall looks shallow whenever it falls across two samples.
+    """
+    middle, reach, width = len(values) // 2, int(_CYCLES_TO_TELL * lag / 2), max(1, int(lag / 128))
+    part = bridged(binned(values[max(0, middle - reach) : middle + reach], width), 2)
+    for multiple in (2, 3):
+        for smoothing in (3, 8):
+            track = _Track.of(part, multiple * lag / width, smoothing) if smoothing < lag / width else None
+            if track and track.neatness > 0.75 and track.on_time > 0.8:
+                return multiple * lag
+    return lag
+
+
+def averaged_out(values: Series, periods: tuple[int, ...]) -> Series:
+    """Twice, because a period is seldom a whole number of samples."""
+    for period in periods:
+        values = moving_mean(moving_mean(values, period), period)
+    return values
+
+
+def follow_stalls(values: Series, lag: float, least_swing: float) -> Stalls | None:
+    """None unless deep enough stalls come about `lag` apart."""
+    width = max(1, int(lag / _MOST_BINS))
+    lag /= width
+    values = bridged(binned(values, width), max(2, int(lag / 8)))
+    tracks: list[_Track] = []
+    # As little smoothing as gives one stall in each cycle, since more would blur its edges.
+    for smoothing in (2**n for n in range(max(1, int(lag / 3).bit_length()))):
+        if track := _Track.of(values, lag, smoothing):
+            tracks.append(track)
+            if track.neatness > 0.9:
+                break
+    if not tracks:
+        return None
+    best = max(track.neatness for track in tracks)
+    track = next(track for track in tracks if track.neatness >= 0.93 * best)
+    stalled, working = track.regular & track.below, track.regular & ~track.below
+    high, low = (_level(values, mask, track.smoothing) for mask in (working, stalled))
+    mean = mean_where(values, track.regular)
+    if track.on_time < _LEAST_ON_TIME or high is None or low is None or mean is None or high - low < least_swing:
+        return None
+    # By area, which also counts the parts of samples at a stall's edges.
+    share = min(1.0, max(0.0, (high - mean) / (high - low)))
+    cycles = float(np.count_nonzero(track.regular)) / track.period
+    return Stalls(track.period * width, cycles, high, low, share, width, stalled, working)
+
+
+@dataclass(frozen=True)
+class _Track:
+    """`neatness` is 1 if regular cycles fill the time in which the series swings, with one stall in each."""
+
+    smoothing: int
+    period: float
+    below: Mask
+    regular: Mask
+    on_time: float
+    neatness: float
+
+    @staticmethod
+    def of(values: Series, lag: float, smoothing: int) -> "_Track | None":
+        smooth = moving_mean(values, smoothing)
+        threshold, swinging = _threshold(smooth, lag)
+        below = smooth < threshold
+        onsets = np.flatnonzero(below[1:] & (smooth[:-1] >= threshold)) + 1
+        if len(onsets) <= FEWEST_CYCLES:
+            return None
+        lengths = _next_after(onsets, lag) - onsets
+        counted = np.abs(lengths - lag) <= max(1.2, _COUNTED * lag)
+        if np.count_nonzero(counted) < FEWEST_CYCLES:
+            return None
+        period = float(lengths[counted].mean())
+        edges = np.bincount(onsets[counted], minlength=len(values) + 1)
+        edges -= np.bincount((onsets + lengths)[counted], minlength=len(values) + 1)
+        regular = (np.cumsum(edges[:-1]) > 0) & ~np.isnan(values)
+        cycles = np.count_nonzero(regular) / period
+        # A stall whose successor fell in a hole, or after the end, was not late.
+        due = onsets + round(period)
+        judged = counted | ((due < len(values)) & ~np.isnan(smooth[np.minimum(due, len(values) - 1)]))
+        on_time = np.count_nonzero(np.abs(lengths - period) <= max(1.2, _ON_TIME * period)) / np.count_nonzero(judged)
+        neatness = cycles / max(swinging, cycles) * min(1.0, cycles / np.count_nonzero(counted))
+        return _Track(smoothing, period, below, regular, on_time, neatness)
+
+
+def _threshold(values: Series, lag: float) -> tuple[float, float]:
+    """Halfway between the usual top and bottom of a cycle, in the part that swings; and the cycles in that part."""
+    size = max(2, round(1.2 * lag))
+    starts = np.arange(0, len(values), size)
+    tops, bottoms = np.fmax.reduceat(values, starts), np.fmin.reduceat(values, starts)
+    swings = np.nan_to_num(tops - bottoms)
+    if not swings.any():
+        return np.nan, 0
+    # The swing that half of all the swinging is above, however long the series lies flat.
+    ordered = np.sort(swings)
+    energy = np.cumsum(ordered**2, dtype=np.float64)
+    swinging = swings >= ordered[np.searchsorted(energy, energy[-1] / 2)] / 2
+    middle = float(np.median(tops[swinging] + bottoms[swinging])) / 2
+    return middle, np.count_nonzero(swinging) * size / lag
+
+
+def _next_after(onsets: NDArray[np.intp], lag: float) -> NDArray[np.intp]:
+    """For each, the one that is nearest to a period later. A cycle may have several."""
+    later = np.searchsorted(onsets, onsets + lag).clip(1, len(onsets) - 1)
+    is_nearer = onsets[later] - (onsets + lag) < onsets + lag - onsets[later - 1]
+    return np.asarray(onsets[later - ~is_nearer])
+
+
+def _level(values: Series, mask: Mask, smoothing: int) -> float | None:
+    """Away from the edges, where the phase is long enough to have an inside."""
+    margin = 1 + smoothing // 2
+    inside = mask.copy()
+    inside[margin:] &= mask[:-margin]
+    inside[:-margin] &= mask[margin:]
+    return mean_where(values, inside if np.count_nonzero(inside) * 5 >= np.count_nonzero(mask) else mask)

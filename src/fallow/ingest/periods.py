@@ -1,0 +1,47 @@
+"""Storing jobs' periods as their samples arrive, so that they outlast the samples and no report has to read those."""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import polars as pl
+
+from fallow.analysis.periods.pieces import pending_pieces
+from fallow.model.recording import Recording
+from fallow.model.units import DAY
+from fallow.store.measurements import add_daily, read_daily
+from fallow.store.raw import RawSamples
+
+_DAY_MS = DAY * 1000
+
+
+class Stored(NamedTuple):
+    node: str
+    source: str
+    first_ms: int
+    last_ms: int
+
+
+def stored_span(node: str, recording: Recording) -> list[Stored]:
+    first, last = recording.spans.select(pl.min("start"), pl.max("end")).row(0)
+    return [] if first is None else [Stored(node, recording.source, first, last)]
+
+
+def search_periods(store: Path, stored: Iterable[Stored], *, jobs_go_on: bool) -> None:
+    """With `jobs_go_on`, a job that holds a GPU in the last sample is searched only when it has hours to show."""
+    times: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for node, source, *span in stored:
+        times[node, source] += span
+    for (node, source), moments in times.items():
+        first, last, own = min(moments), max(moments), pl.col("source") == source
+        # What waits to be searched is under a day old, and its last piece under two.
+        usage = read_daily([store], "summaries", (first - _DAY_MS, last), [node], own).filter(holder="job")
+        searched = read_daily([store], "periods", (first - 2 * _DAY_MS, last), [node], own)
+        if pieces := pending_pieces(usage, searched, open_after_ms=last - 1 if jobs_go_on else None):
+            # Only now, because most deliveries end no job, and NumPy's import is a sixth of one's cost.
+            from fallow.analysis.periods.phases import search_pieces
+
+            rows = search_pieces(pieces, RawSamples([store]))
+            add_daily(store, node, "periods", source, secrets.token_hex(6), rows)
