@@ -1,5 +1,7 @@
 """Helpers that tests share."""
 
+import base64
+import gzip
 import json
 import os
 import re
@@ -81,3 +83,16 @@ def sacct_row(number, submit=0, wait=0, run=HOUR, gpus=1, nodes=1, **changes):
 def write_sacct(path, rows):
     path.write_text("".join("|".join(map(str, cells)) + "\n" for cells in (rows[0], *(row.values() for row in rows))))
     return path
+
+
+def jobstats(busy_pcts, used_mib, cpu_s=None, host_mib=None):
+    """An AdminComment, for one node with cards of 80 GiB."""
+    minors = [str(minor) for minor in range(len(busy_pcts))]
+    node = {
+        "gpu_utilization": dict(zip(minors, busy_pcts, strict=True)),
+        "gpu_used_memory": dict.fromkeys(minors, used_mib << 20),
+        "gpu_total_memory": dict.fromkeys(minors, 80 << 30),
+        "total_time": cpu_s,
+        "used_memory": host_mib and host_mib << 20,
+    }
+    return "JS1:" + base64.b64encode(gzip.compress(json.dumps({"nodes": {"g1": node}}).encode())).decode()

@@ -1,13 +1,15 @@
-"""The page in a real browser."""
+"""The pages in a real browser."""
 
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 from monitors import FALLOW, JOB, until
 from playwright.sync_api import sync_playwright
 from standin.gpus import Gpus
-from support import CAPTURES, HOUR, run, sacct_row, write_sacct
+from standin.stores import fill, gpu, recording
+from support import CAPTURES, FULL, HOUR, run, sacct_row, write_sacct
 
 LAPTOP, PHONE = {"width": 1280, "height": 720}, {"width": 375, "height": 740}
 MARKUP = "<img/src=x/onerror=document.title='ran'></script><b>bold</b>"
@@ -56,24 +58,15 @@ def test_the_demo_answers_on_its_first_screen(viewport, demo, visit):
     assert len(figures) == 3 and all(
         f.bounding_box()["y"] + f.bounding_box()["height"] < viewport["height"] for f in figures
     )
-    sections = [
-        "answers",
-        "hours",
-        "use",
-        "idle",
-        "waits",
-        "limits",
-        "outcomes",
-        "owners",
-        "policies",
-        "fit",
-        "left-out",
-    ]
+    sections = (
+        "answers hours work spreads findings groups use idle waits limits outcomes owners policies fit left-out".split()
+    )
     assert [section.get_attribute("id") for section in page.locator("section").all()] == sections
-    assert page.locator(".chart").count() == 5
+    assert page.locator(".chart").count() == 7
     assert page.evaluate("[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)")
-    shares = [float(share.strip("<%")) for share in page.locator(".legend b").all_inner_texts()]
-    assert sum(shares) == pytest.approx(100, abs=2)
+    for bar in ("#hours", "#work"):
+        shares = [float(share.strip("<%")) for share in page.locator(f"{bar} .legend b").all_inner_texts()]
+        assert sum(shares) == pytest.approx(100, abs=2)
 
 
 def test_names_stay_text_and_warnings_come_first(visit, tmp_path):
@@ -97,9 +90,9 @@ def test_a_log_without_times_still_opens(visit, tmp_path):
 def test_a_watched_commands_page_zooms_together_and_keeps_text_as_text(viewport, watched, visit):
     page = visit(watched, viewport)
     assert MARKUP.replace("'", "'\"'\"'") in page.locator("header code").inner_text() and page.title() != "ran"
-    assert page.locator("#gpus tbody tr").count() == 2 and page.locator(".chart").count() == 8
+    assert page.locator("#gpus tbody tr").count() == 2 and page.locator(".chart").count() == 4
     assert "Busy, but almost no SMs work" in page.locator("#findings").inner_text()
-    chart = page.locator("#gpu0-activity")
+    chart = page.locator("#gpu0")
     chart.scroll_into_view_if_needed()
     chart.drag_to(chart, source_position={"x": 120, "y": 90}, target_position={"x": 200, "y": 90}, steps=5, force=True)
     until(lambda: page.evaluate("document.getElementById('host-cpu').layout.xaxis.range[0]") > 0)
@@ -115,3 +108,45 @@ def watched(tmp_path_factory):
     command = [*FALLOW, "watch", "--out", folder / "page.html", "--", "env", f"TEXT={MARKUP}", *JOB, "6", "0", "1"]
     subprocess.run(command, env=gpus.environment, check=True)
     return folder / "page.html"
+
+
+def drawn(page, chart="gpu0"):
+    """The outline of the last series' band, and the steps of its mean, with times in seconds."""
+    return page.evaluate(
+        "id => ({band: window[id].data.at(-2).y, mean: window[id].data.at(-1).y,"
+        " at: window[id].data.at(-1).x.map(x => x * trace.unitMs / 1000)})",
+        chart,
+    )
+
+
+def test_a_long_jobs_page_is_small_keeps_peaks_and_zooms_to_single_samples(visit, tmp_path):
+    """Every 10 minutes it stalls for 3.3 s. One sample of one GPU stands far above the rest."""
+    hours, random = 7 * 24 if FULL else 3, np.random.default_rng(0)
+    for hour in range(0, hours, 3):
+        level = np.where(np.arange(108_000) % 6000 < 33, 4.0, 50)
+        series = [level + random.integers(-2, 3, len(level)) for _ in range(8)]
+        series[0][71_234] = 97 if hour == hours // 6 * 3 else 50
+        links = {f"{link}_{way}_mib_s": 900 - series[1] for link in ("pcie", "nvlink") for way in ("tx", "rx")}
+        found = recording(1, hour * HOUR, 3 * HOUR, [gpu(sm, **links) for sm in series], job_start_s=0)
+        fill(tmp_path / "store", found)
+    row = sacct_row(1, run=hours * HOUR, gpus=8, TimelimitRaw=hours * 70, JobName=MARKUP, User=MARKUP)
+    run("import", write_sacct(tmp_path / "log", [row]), "--store", tmp_path / "store")
+    run("job", 1, tmp_path / "store", "--out", path := tmp_path / "job.html")
+    assert path.stat().st_size < 15e6
+    assert MARKUP in visit(path, PHONE).locator("h1").inner_text()
+    page = visit(path, LAPTOP)
+    assert page.title() != "ran" and page.locator("main img, header b").count() == 0
+    assert page.locator("section").last.locator("pre").inner_text().startswith("#SBATCH")
+    whole = drawn(page)
+    assert (min(filter(None, whole["band"])), max(filter(None, whole["band"]))) == (2, 97)
+    assert len(whole["mean"]) < 3000 and max(filter(None, whole["mean"])) < 55
+    for _ in range(2):
+        page.get_by_text("Next stall").click()
+    until(lambda: "one sample of 100 ms" in page.locator("#grain").inner_text())
+    close = drawn(page)
+    stalled = [at for at, level in zip(close["at"][::2], close["mean"][::2], strict=True) if level < 10]
+    assert [at % 600 for at in stalled] == pytest.approx([tick / 10 for tick in range(33)], abs=1e-3)
+    page.get_by_text("Links").click()
+    until(lambda: page.evaluate("gpu0.data.at(-1).name") == "NVLink")
+    page.get_by_text("Whole run").click()
+    until(lambda: "the mean of" in page.locator("#grain").inner_text())

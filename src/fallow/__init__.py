@@ -4,14 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fallow.analysis.job import JobStudy as JobStudy
     from fallow.analysis.watched import Watched as Watched
     from fallow.api.collect import Collected as Collected
     from fallow.api.collect import collect_history as collect_history
     from fallow.api.doctor import Diagnosis as Diagnosis
     from fallow.api.doctor import check_machine as check_machine
+    from fallow.api.job import study_job as study_job
+    from fallow.api.job import write_job_page as write_job_page
     from fallow.api.jobs import read_jobs as read_jobs
     from fallow.api.monitor import run_monitor as run_monitor
     from fallow.api.monitor import write_monitor_setup as write_monitor_setup
+    from fallow.api.notify import Notified as Notified
+    from fallow.api.notify import notify_users as notify_users
+    from fallow.api.notify import write_mail_templates as write_mail_templates
     from fallow.api.predict import Predicted as Predicted
     from fallow.api.predict import predict_run_times as predict_run_times
     from fallow.api.recommend import recommend_changes as recommend_changes
@@ -80,6 +86,12 @@ _HOMES = {
     "MonitorOptions": "monitor.options",
     "Keeping": "model.keeping",
     "SampleOptions": "model.options",
+    "JobStudy": "analysis.job",
+    "study_job": "api.job",
+    "write_job_page": "api.job",
+    "Notified": "api.notify",
+    "notify_users": "api.notify",
+    "write_mail_templates": "api.notify",
 }
 __all__ = list(_HOMES)
 

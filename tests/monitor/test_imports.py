@@ -21,7 +21,7 @@ def jobstats(summary):
 
 
 def use_of(path, *names):
-    return [tuple(job[name] for name in names) for job in run_json("jobs", path)]
+    return [tuple(job[name] for name in names) for job in run_json("jobs", path, "--sort", "submit")]
 
 
 def test_jobstats_summaries_become_columns_of_the_job_table(tmp_path):

@@ -22,7 +22,8 @@ from fallow.model.devices import Device
 from fallow.model.records import Began, Client, Ended, HostUse
 from fallow.monitor.watched import CommandCensus
 from fallow.probes.processes import Proc
-from fallow.report.watched import sparkline, watched_summary
+from fallow.report.profile import sparkline
+from fallow.report.watched import watched_summary
 
 COUNTS_SIGNALS = """
 import os, signal, sys, time
@@ -252,7 +253,7 @@ def played(workload, seconds=12):
         ("gpt2_decode", ["would_share"]),
         ("gpt2_train", []),
         ("stencil", []),
-        ("exchange", []),
+        ("exchange", ["communication_stall"]),
     ],
 )
 def test_findings_on_the_recorded_workloads(workload, rules, tmp_path):

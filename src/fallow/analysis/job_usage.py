@@ -12,8 +12,11 @@ _SLACK = pl.duration(seconds=30)
 
 
 def job_usage(summaries: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    return run_usage(each_second_once(with_runs(summaries.filter(holder="job"), jobs))).drop("run", "record")
+
+
+def run_usage(rows: pl.DataFrame) -> pl.DataFrame:
     """Time of which there is no record at all, as while a monitor was down, counts as held and not measured."""
-    rows = _each_second_once(with_runs(summaries.filter(holder="job"), jobs))
     span_s = (pl.max("end") - pl.min_horizontal(pl.min("start"), pl.min("job_start"))).dt.total_milliseconds() / 1000
     # A job may only have strayed onto a GPU that is known by its process.
     had_s = pl.when((pl.col("attributed_by") == "process").all()).then(pl.sum("held_s")).otherwise(span_s)
@@ -26,12 +29,14 @@ def job_usage(summaries: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
             gpus=pl.col("gpu_uuid").drop_nulls().n_unique(),
             cpu_time_s=total(pl.col("cpu_s")).round(1),
             sources=pl.col("source").sort_by("rank").unique(maintain_order=True).str.join(","),
-            allocated_s=pl.max("slurm_gpu_s"),
+            allocated_s=pl.max("allocated_s"),
+            record=pl.max("record"),
         )
         .join(each_gpu.group_by("run").agg(pl.sum("had_s")), on="run", how="left", maintain_order="left")
     )
     whole_s = pl.max_horizontal("held_s", "had_s", "allocated_s")
     return pl.concat([merged(rows, ["run"]), counts], how="horizontal").select(
+        *("run", "record"),
         *("job_id", "job_id_raw", "restart", "user", "sources", "start", "end", "nodes", "gpus", "gpu_model"),
         (pl.col("gpu_s") * whole_s / pl.col("held_s") / HOUR).alias("gpu_hours"),
         (100 * pl.col("measured_s") / whole_s).round(1).alias("measured_pct"),
@@ -44,7 +49,7 @@ def job_usage(summaries: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _each_second_once(rows: pl.DataFrame) -> pl.DataFrame:
+def each_second_once(rows: pl.DataFrame) -> pl.DataFrame:
     """An import leaves out what the store has of a GPU, so sources add up. That cannot be done for the host's side, or
     for a GPU whose name is not its UUID. Of those, only the best source on the node counts."""
     rows = rows.with_columns(rank=pl.col("source").replace_strict(SOURCES, range(len(SOURCES)), default=len(SOURCES)))
@@ -56,12 +61,13 @@ def _each_second_once(rows: pl.DataFrame) -> pl.DataFrame:
 
 def with_runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
     """Adds `run`, which is the same for the rows of one run. Slurm's record, where the store has it, says which run a
-    row is of and what it is called. Without it, runs differ in id or restart count, or lie more than a day apart."""
+    row is of and what it is called, and `record` is its row there. Without it,
+    runs differ in id or restart count, or lie more than a day apart."""
     rows = rows.with_row_index("row").with_columns(middle=pl.col("start") + (pl.col("end") - pl.col("start")) / 2)
     runs = (
-        jobs.drop_nulls("start")
-        .select("job_id", "job_id_raw", "user", "start", "end", gpu_s=pl.col("gpus") * pl.col("run_s"))
+        jobs.select("job_id", "job_id_raw", "user", "start", "end", gpu_s=pl.col("gpus") * pl.col("run_s"))
         .with_row_index("run")
+        .drop_nulls("start")
     )
     runs = runs.rename(lambda name: f"slurm_{name}")
     inside = (pl.col("middle") >= pl.col("slurm_start") - _SLACK) & (
@@ -89,4 +95,6 @@ def with_runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
         job_id=pl.coalesce("slurm_job_id", "job_id", "job_id_raw"),
         job_id_raw=pl.coalesce("slurm_job_id_raw", "job_id_raw"),
         user=pl.coalesce("slurm_user", "user"),
+        record="slurm_run",
+        allocated_s="slurm_gpu_s",
     )

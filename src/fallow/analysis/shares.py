@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from fallow.model.cluster import Resource
 from fallow.model.jobs import BEGAN, STOPPED, UNFINISHED, WAIT, has
-from fallow.model.scope import Scope
+from fallow.model.scope import Scope, size_in
 from fallow.model.units import HOUR
 
 _OUTCOMES = {
@@ -67,11 +68,15 @@ def _outcome(scope: Scope) -> pl.Expr:
     return outcome.otherwise(ended_as)
 
 
-def _with_hours(scope: Scope) -> pl.DataFrame:
+def hours_in_period(scope: Scope, resource: Resource) -> pl.Expr:
     seconds = pl.col("run_s")
     if scope.covers and not scope.jobs.filter(BEGAN.is_not_null()).is_empty():
         seconds = pl.sum_horizontal(STOPPED.clip(*span) - BEGAN.clip(*span) for span in scope.covers)
-    return scope.jobs.filter("selected").with_columns(hours=seconds * scope.size / HOUR)
+    return seconds * size_in(resource, scope.cluster) / HOUR
+
+
+def _with_hours(scope: Scope) -> pl.DataFrame:
+    return scope.jobs.filter("selected").with_columns(hours=hours_in_period(scope, scope.resource))
 
 
 def _shares(scope: Scope, group: pl.Expr) -> pl.DataFrame:

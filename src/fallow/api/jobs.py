@@ -7,12 +7,17 @@ from datetime import datetime
 import polars as pl
 
 from fallow.analysis.gaps import missing_columns
+from fallow.analysis.job_table import job_table
 from fallow.api.inputs import Sources, read_history
+from fallow.api.measurements import measured_if_readable
+from fallow.config import load_settings
 from fallow.model.errors import InputError
-from fallow.model.jobs import by_submission, in_period, owned_by, with_derived
+from fallow.model.jobs import by_submission, in_period, owned_by
 from fallow.model.notices import Notice
 from fallow.model.options import Filter, ReadOptions, as_names
 from fallow.slurm.ids import parse_state
+
+_WASTED = "-wasted_gpu_hours"
 
 
 def _warn(notice: Notice) -> None:
@@ -30,7 +35,8 @@ def read_jobs(
     on_notice: Callable[[Notice], None] = _warn,
     now: datetime | None = None,
 ) -> pl.DataFrame:
-    """One row for each run of a job, in order of submission or of the `sort` columns (`-run_s` for descending).
+    """One row for each run of a job, in order of the `sort` columns (`-run_s` for descending). Without them, those
+    that wasted most come first where that is known, and the rest in order of submission.
 
     A frame cannot carry notices, so each goes to `on_notice`. By default, warnings become Python warnings.
     """
@@ -38,11 +44,14 @@ def read_jobs(
     history = read_history(sources, reading, where, now)
     for notice in (*history.notices, *(missing_columns(history.jobs) if history.jobs.height else ())):
         on_notice(notice)
-    table = by_submission(history.jobs.filter(in_period(where), owned_by(where)))
+    wanted = in_period(where) & owned_by(where)
     if states:
-        table = table.filter(pl.col("state").is_in([parse_state(state) for state in as_names(states)]))
-    table = with_derived(table.lazy()).collect()
-    sort = as_names(sort)
+        wanted &= pl.col("state").is_in([parse_state(state) for state in as_names(states)]).fill_null(False)
+    measured = measured_if_readable(history, history.jobs, on_notice, wanted)
+    table = by_submission(job_table(history, measured, wanted, load_settings().findings))
+    sort = [_WASTED if key == "wasted" else key for key in as_names(sort)]
+    if not sort and table["wasted_gpu_hours"].count():
+        sort = [_WASTED]
     columns = [key.removeprefix("-") for key in sort]
     if unknown := [column for column in columns if column not in table.columns]:
         raise InputError(f"--sort: there is no column {unknown[0]!r}. The columns are {', '.join(table.columns)}.")

@@ -1,19 +1,24 @@
 """Assembling the parts of a report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from fallow.analysis.anonymize import aliases, anonymized, filter_without_names, without_names
 from fallow.analysis.capacity import check_capacity
+from fallow.analysis.efficiency import measure_efficiency, unrecorded_runs
 from fallow.analysis.gaps import left_out_of_record
 from fallow.analysis.limits import measure_limits
+from fallow.analysis.measured import Measured
 from fallow.analysis.shares import by_outcome, by_owner, measure_lost
 from fallow.analysis.use import measure_use
 from fallow.analysis.waits import measure_waits
 from fallow.api.baseline import as_policy, site_of
 from fallow.api.inputs import Sources, read_history, scope_of
+from fallow.api.measurements import measured_if_readable
+from fallow.config import load_settings
 from fallow.demo.cluster import SITE, generate_history
+from fallow.demo.samples import generate_measurements
 from fallow.model.cluster import Resource
 from fallow.model.errors import InputError
 from fallow.model.files import replacing
@@ -69,14 +74,20 @@ def study_cluster(
     history = read_history(sources, reading, where, now)
     scope = scope_of(history, cluster, where, resource)
     site = site_of(history, scope, slurm, cluster, reading, before=compare)
-    return _study(history, scope, where, _Replays(policy, site, slurm.calibrate, compare), anonymize=anonymize)
+    unreadable: list[Notice] = []
+    measured = measured_if_readable(history, scope.jobs, unreadable.append)
+    scope = replace(scope, notices=(*scope.notices, *unreadable))
+    replays = _Replays(policy, site, slurm.calibrate, compare)
+    return _study(history, scope, measured, where, replays, anonymize=anonymize)
 
 
 def study_demo(seed: int = 1) -> Study:
     """The same for a generated cluster."""
     history = generate_history(seed)
     replays = _Replays(as_policy(None), SITE, calibrated=False, changed=None)
-    return _study(history, scope_of(history, None, Filter()), Filter(), replays, anonymize=False)
+    scope = scope_of(history, None, Filter())
+    measured = Measured.matched(*generate_measurements(history, seed), scope.jobs)
+    return _study(history, scope, measured, Filter(), replays, anonymize=False)
 
 
 def write_report(result: Study, out: Path | str) -> None:
@@ -86,7 +97,9 @@ def write_report(result: Study, out: Path | str) -> None:
         stream.write(page.encode(errors="backslashreplace"))
 
 
-def _study(history: History, scope: Scope, where: Filter, replays: _Replays, *, anonymize: bool) -> Study:
+def _study(
+    history: History, scope: Scope, measured: Measured, where: Filter, replays: _Replays, *, anonymize: bool
+) -> Study:
     report_progress("Measuring use and waits")
     check = check_capacity(scope)
     # Replays come before anonymising, because the site's limits and shares go by the real names.
@@ -98,6 +111,13 @@ def _study(history: History, scope: Scope, where: Filter, replays: _Replays, *, 
     other: Resource = "cpus" if scope.resource == "gpus" else "gpus"
     has_other = scope.cluster is not None and scope.cluster.total(other) and has(scope.jobs, other)
     selected = scope.jobs.filter("selected")
+    use, other_use = measure_use(scope, scope.resource), measure_use(scope, other) if has_other else None
+    settings, efficiency = load_settings(), None
+    if gpu_use := next((found for found in (use, other_use) if found and found.resource == "gpus"), None):
+        efficiency = measure_efficiency(
+            scope, gpu_use, measured, settings.findings, settings.costs, anonymous=anonymize
+        )
+        notices += unrecorded_runs(scope, measured)
     return Study(
         sources=() if anonymize else tuple(Path(source).name or source for source in history.sources),
         filter=filter_without_names(where, scope) if anonymize else where,
@@ -107,14 +127,15 @@ def _study(history: History, scope: Scope, where: Filter, replays: _Replays, *, 
         users=selected["user"].drop_nulls().n_unique() or None,
         resource=scope.resource,
         cluster_origin=scope.cluster.origin if scope.cluster else None,
-        use=measure_use(scope, scope.resource),
-        other_use=measure_use(scope, other) if has_other else None,
+        use=use,
+        other_use=other_use,
         waits=measure_waits(scope),
         limits=measure_limits(scope),
         by_outcome=by_outcome(scope),
         lost=measure_lost(scope),
         by_user=by_owner(scope, "user"),
         by_account=by_owner(scope, "account"),
+        efficiency=efficiency,
         comparison=comparison,
         delivery=delivery,
         notices=tuple(map(without_names, notices)) if anonymize else notices,

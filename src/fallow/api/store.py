@@ -20,7 +20,7 @@ from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SampleOptions
 from fallow.slurm.sacct import SAVE_COMMAND
 from fallow.store.history import add_history
-from fallow.store.measurements import read_summaries
+from fallow.store.measurements import read_daily
 from fallow.store.query import run_query
 
 
@@ -77,7 +77,9 @@ def import_history(
 def query_store(query: str, *, store: Path | str | None = None) -> pl.DataFrame:
     """Run a query, in the SQL of Polars, over a store's tables. docs/formats.md lists them."""
     folder = store_folder(store)
-    return run_query(folder, query, {"usage": lambda history: job_usage(read_summaries(folder), history.jobs)})
+    return run_query(
+        folder, query, {"usage": lambda history: job_usage(read_daily([folder], "summaries"), history.jobs)}
+    )
 
 
 def _samples_left_behind(sources: list[Source]) -> list[Notice]:

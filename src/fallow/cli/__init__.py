@@ -8,7 +8,22 @@ from typing import Annotated
 import typer
 
 from fallow import __version__
-from fallow.cli import collect, demo, doctor, import_, jobs, monitor, predict, recommend, report, simulate, sql, watch
+from fallow.cli import (
+    collect,
+    demo,
+    doctor,
+    import_,
+    job,
+    jobs,
+    monitor,
+    notify,
+    predict,
+    recommend,
+    report,
+    simulate,
+    sql,
+    watch,
+)
 from fallow.cli.command import as_command
 
 MAX_THREADS = 8
@@ -20,6 +35,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "report": report.report,
     "demo": demo.demo,
     "jobs": jobs.jobs,
+    "job": job.job,
+    "notify": notify.notify,
     "simulate": simulate.simulate,
     "recommend": recommend.recommend,
     "predict": predict.predict,

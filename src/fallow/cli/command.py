@@ -43,6 +43,8 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
         except BrokenPipeError:
             # The reader, such as `head`, has had enough.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except typer.Exit:
+            raise
         except Exception as error:
             if debug:
                 raise

@@ -13,7 +13,8 @@ def jobs(
     *,
     state: Annotated[list[str] | None, Option(metavar="NAME", help="Only these states, as in FAILED,TIMEOUT.")] = None,
     sort: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="Sort by these columns; -wait_s is descending.")
+        list[str] | None,
+        Option(metavar="COLUMN", help="Sort by these columns; -wait_s is descending. Default: most wasted first."),
     ] = None,
     limit: Annotated[int | None, Option(min=0, metavar="N", help="Print only the first N.")] = None,
     form: FormatOption = Format.TABLE,

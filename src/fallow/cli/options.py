@@ -57,6 +57,10 @@ def listed(values: list[str] | None) -> tuple[str, ...]:
     return tuple(item.strip() for value in values or [] for item in value.split(",") if item.strip())
 
 
+def with_store(sources: list[str] | None, store: Path | None) -> list[str] | None:
+    return [*(sources or ()), *([str(store)] if store else ())] or None
+
+
 def seconds(text: str, flag: str) -> float:
     return _parsed(parse_duration, text, flag)
 

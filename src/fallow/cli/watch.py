@@ -62,12 +62,13 @@ def _report(watching: "Watch", out: Path | None, summary: Path | None, quiet: bo
         return
     from fallow.cli.printing import print_notices
     from fallow.report.output import record_json
-    from fallow.report.watched import watched_page, watched_record, watched_summary
+    from fallow.report.profile import profile_record
+    from fallow.report.watched import watched_page, watched_summary
 
     try:
         if summary and watching.speaks_for_all:
             with replacing(summary) as stream:
-                stream.write(record_json(watched_record(watched)).encode())
+                stream.write(record_json(profile_record(watched)).encode())
         if out and watching.speaks_for_all:
             with replacing(out) as stream:
                 stream.write(watched_page(watched).encode())

@@ -1,13 +1,13 @@
 """Ten seeded days of a university's GPU cluster. Nothing here is measured."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import polars as pl
 
 from fallow.model.cluster import Cluster, Node
 from fallow.model.history import History
-from fallow.model.jobs import TIME, conform
+from fallow.model.jobs import OUTAGE_SCHEMA, TIME, conform
 from fallow.model.scope import Scope
 from fallow.model.units import DAY, HOUR, MINUTE
 from fallow.replay.problem import prepare
@@ -28,6 +28,8 @@ _PARTITIONS = {"a100": 28, "h100": 12}
 _SIZES = {1: 0.64, 2: 0.13, 4: 0.11, 8: 0.085, 16: 0.027, 32: 0.008}
 _LIMITS_S = np.array([1, 2, 4, 8, 12, 24, 48]) * HOUR
 _LOAD = 0.8
+# Which nodes are down, each for which day.
+_OUTAGES = ((3, 1), (4, 2), (5, 2), (17, 1))
 
 
 def generate_history(seed: int) -> History:
@@ -40,13 +42,15 @@ def generate_history(seed: int) -> History:
     cluster = Cluster("generated", nodes)
     submitted = _submissions(np.random.default_rng(seed)).with_columns(counted=True, selected=True, never_fits=False)
     covers = ((int(START.timestamp()), int(START.timestamp()) + DAYS * DAY),)
-    scope = Scope(submitted, History().outages, True, cluster, "gpus", covers, True, frozenset(), ())
+    down = [(nodes[nth].name, START + timedelta(day), START + timedelta(day + 1), "DOWN") for nth, day in _OUTAGES]
+    outages = pl.DataFrame(down, OUTAGE_SCHEMA, orient="row")
+    scope = Scope(submitted, outages, True, cluster, "gpus", covers, True, frozenset(), ())
     starts = replay_slurm(build_world(prepare(submitted, cluster), scope, SITE)).jobs.select("job_id", "start_s")
     start = pl.col("start_s")
     jobs = submitted.join(starts, on="job_id", maintain_order="left")
     jobs = jobs.with_columns(start=(start * 1000).cast(TIME), end=((start + pl.col("run_s")) * 1000).cast(TIME))
     sources = (f"generated, seed {seed}",)
-    return History(conform(jobs), cluster=cluster, covers=covers, traits=frozenset(["generated"]), sources=sources)
+    return History(conform(jobs), outages, cluster, covers, traits=frozenset(["generated"]), sources=sources)
 
 
 def _submissions(random: np.random.Generator) -> pl.DataFrame:
@@ -81,7 +85,7 @@ def _submissions(random: np.random.Generator) -> pl.DataFrame:
         "time_limit_s": limit,
         "nodes": -(-gpus // 8),
         "cpus": gpus * random.choice([4, 8, 12], JOBS),
-        "mem_mib": gpus * random.choice([32, 64, 120], JOBS) * 1024,
+        "mem_mib": np.where((gpus == 1) & (user % 50 == 49), 750, gpus * random.choice([32, 64, 120], JOBS)) * 1024,
         "gpus": gpus,
         "gpu_type": partition,
         "required_gpu_type": partition,

@@ -5,6 +5,7 @@ from datetime import datetime
 
 import polars as pl
 
+from fallow.analysis.efficiency import Efficiency
 from fallow.analysis.limits import Limits
 from fallow.analysis.shares import Lost
 from fallow.analysis.use import Use
@@ -41,6 +42,7 @@ class Study:
     lost: Lost | None
     by_user: pl.DataFrame | None
     by_account: pl.DataFrame | None
+    efficiency: Efficiency | None
     comparison: Comparison | None
     delivery: Delivery | None
     notices: tuple[Notice, ...]

@@ -1,9 +1,11 @@
 """The page's charts, as Plotly figures. No name from a log goes into one, because Plotly reads tags in its labels."""
 
+from itertools import accumulate
 from typing import Any
 
 import polars as pl
 
+from fallow.analysis.distributions import BINS, Distribution
 from fallow.analysis.limits import Limits
 from fallow.analysis.use import Use
 from fallow.model.cluster import RESOURCE_NOUNS
@@ -23,7 +25,9 @@ def figures(study: Study) -> dict[str, Figure]:
         found["other-use-chart"] = _use(study.other_use)
     if study.use and study.waits:
         found["queue-chart"] = _queue(study.use)
-    if study.limits:
+    spreads = study.efficiency.distributions if study.efficiency else ()
+    found |= {f"{spread.of}-chart": _spread(spread) for spread in spreads}
+    if study.limits and "limit_used_pct-chart" not in found:
         found["limits-chart"] = _limits(study.limits)
     if (replayed := study.comparison or study.delivery) and replayed.fit:
         found["fit-chart"] = _fit(replayed.fit)
@@ -64,6 +68,30 @@ def _limits(limits: Limits) -> Figure:
     ]
     across = {"type": "category", "title": {"text": "Run time as a share of the time limit"}}
     return figure(traces, "% of jobs", across, barmode="stack")
+
+
+def _spread(spread: Distribution) -> Figure:
+    """Cumulative, so that any mark can be read off it."""
+    edges = [100 * nth / BINS for nth in range(BINS + 1)]
+    traces: list[Figure] = [
+        {
+            "name": name,
+            "x": edges,
+            "y": [round(share, 2) for share in accumulate(shares, initial=0)],
+            "mode": "lines",
+            "line": {"color": colour, "width": 2.2},
+            "hovertemplate": "%{y:.0f}%",
+        }
+        for name, shares, colour in (("Jobs", spread.by_jobs_pct, BLUE), ("GPU-hours", spread.by_hours_pct, GREEN))
+    ]
+    if spread.study_jobs_pct:
+        marker = {"color": RED, "size": 11, "symbol": "diamond"}
+        place = {"x": [spread.below_pct], "y": [spread.study_jobs_pct], "hovertemplate": "%{y}% of jobs"}
+        traces.append({"name": "The study", "mode": "markers", "marker": marker, **place})
+    chart = figure(traces, "Share under", {"type": "linear", "range": [0, 100], "ticksuffix": "%", "dtick": 20})
+    chart["layout"]["yaxis"] |= {"range": [0, 102], "ticksuffix": "%", "dtick": 25}
+    chart["layout"]["legend"] |= {"itemwidth": 30, "font": {"size": 11}, "x": -0.2}
+    return chart
 
 
 def _fit(fit: Fit) -> Figure:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fallow.model.units import format_duration
+from fallow.model.units import format_duration, format_mib
 
 UNKNOWN = "–"
 
@@ -14,6 +14,14 @@ class Answer:
     text: str
     basis: str | None
     caveat: str | None = None
+
+
+@dataclass(frozen=True)
+class Slice:
+    key: str
+    label: str
+    hours: float
+    pct: float
 
 
 def number(value: float | None) -> str:
@@ -38,3 +46,7 @@ def change(value: float | None) -> str:
 
 def duration(seconds: float | None) -> str:
     return UNKNOWN if seconds is None else format_duration(seconds)
+
+
+def size(mib: float | None) -> str:
+    return UNKNOWN if mib is None else format_mib(mib)

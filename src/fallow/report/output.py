@@ -53,6 +53,8 @@ def _plain(value: object) -> object:
         return _with_iso_times(value).to_dicts()
     if isinstance(value, datetime):
         return value.astimezone(UTC).strftime(_ISO)
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list | frozenset):
         return [_plain(item) for item in (sorted(value) if isinstance(value, frozenset) else value)]
     return as_record(value) if is_dataclass(value) else value

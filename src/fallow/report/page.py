@@ -1,7 +1,5 @@
 """Pages as one HTML file each, and the report's."""
 
-from dataclasses import dataclass
-
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
@@ -12,7 +10,8 @@ from fallow.model.units import counted
 from fallow.recommend import scenarios
 from fallow.recommend.caveats import fit_figures
 from fallow.recommend.study import Study
-from fallow.report import advice, charts, figures, wording
+from fallow.report import advice, charts, figures, wording, work
+from fallow.report.figures import Slice
 
 OUTCOME_LABELS = {
     "completed": "Completed",
@@ -24,14 +23,6 @@ OUTCOME_LABELS = {
     "failed": "Failed",
     "node_failed": "Node failed",
 }
-
-
-@dataclass(frozen=True)
-class Slice:
-    key: str
-    label: str
-    hours: float
-    pct: float
 
 
 def render(template: str, **values: object) -> str:
@@ -47,8 +38,10 @@ def render(template: str, **values: object) -> str:
         "percent": figures.percent,
         "change": figures.change,
         "duration": figures.duration,
+        "size": figures.size,
         "counted": counted,
     }
+    values.setdefault("trace", None)
     return environment.get_template(template).render(plotly=Markup(get_plotlyjs()), version=__version__, **values)
 
 
@@ -69,6 +62,7 @@ def render_page(study: Study) -> str:
         notes=[notice for notice in study.notices if notice.level == "note"],
         slices=_slices(study),
         outcome_labels=OUTCOME_LABELS,
+        work=work,
         figures=charts.figures(study),
     )
 

@@ -2,8 +2,9 @@
 
 import shutil
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
+from typing import Any
 
 import polars as pl
 
@@ -13,6 +14,21 @@ from fallow.recommend.study import Study
 from fallow.report import wording
 from fallow.report.figures import Answer, duration
 from fallow.report.output import frame_table, printable
+from fallow.report.work import how_hard
+
+_PERCENTAGES = {
+    "cpu%": "cpu_efficiency_pct",
+    "busy%": "gpu_busy_pct",
+    "sm%": "sm_active_pct",
+    "gpu mem%": "gpu_memory_peak_pct",
+}
+_STATUSES = {
+    "sent": "Sent",
+    "refused": "Not sent, and will be tried again",
+    "unconfirmed": "May have been sent, and will not be sent again",
+    "no_address": "No address",
+    "not_cancelled": "Not cancelled",
+}
 
 
 def study_summary(study: Study) -> str:
@@ -20,7 +36,8 @@ def study_summary(study: Study) -> str:
     period = f", {study.period[0]:%Y-%m-%d} to {study.period[1]:%Y-%m-%d} (UTC)" if study.period else ""
     users = f" of {counted(study.users, 'user')}" if study.users else ""
     lines.append(f"{counted(study.jobs, 'job')}{users}{period}\n")
-    return "\n".join([*lines, *map(answer_lines, wording.answers(study))]) + "\n"
+    answers = (*wording.answers(study), *filter(None, [how_hard(study)]))
+    return "\n".join([*lines, *map(answer_lines, answers)]) + "\n"
 
 
 def answer_lines(answer: Answer) -> str:
@@ -40,11 +57,31 @@ def job_lines(jobs: pl.DataFrame) -> Iterable[str]:
             for name, column in durations.items()
         ),
         *("nodes", "cpus", "gpus"),
-        pl.col("cpu_efficiency_pct").round().cast(pl.Int64).alias("cpu%"),
+        *(pl.col(column).round().cast(pl.Int64).alias(name) for name, column in _PERCENTAGES.items()),
+        pl.col("wasted_gpu_hours").alias("wasted GPU-h"),
         "name",
     )
+    if jobs["wasted_gpu_hours"].count():
+        shown = shown.drop("partition", "wait", "nodes", "cpus")
     known = [column.name for column in shown if column.null_count() < len(column) or shown.is_empty()]
     return frame_table(shown.select(known), right=tuple(durations))
+
+
+def mail_lines(result: Mapping[str, Any]) -> str:
+    """A dry run shows each mail whole."""
+    lines = []
+    for mail in result["mails"]:
+        whom, problem = printable(mail["address"] or mail["user"]), f" ({mail['problem']})" if mail["problem"] else ""
+        if result["dry_run"]:
+            lines += [f"To: {whom}{problem}", f"Subject: {mail['subject']}", "", mail["body"], "-" * 78]
+        else:
+            lines.append(printable(f"{_STATUSES[mail['status']]}: {mail['kind']} for {whom}{problem}"))
+    if cancelled := ", ".join(result["cancelled_job_ids"]):
+        lines.append(f"{'Would cancel' if result['dry_run'] else 'Cancelled'}: {cancelled}")
+    if result["dry_run"]:
+        count = sum(mail["status"] == "planned" for mail in result["mails"])
+        lines.append(f"This was a dry run. With --send, {counted(count, 'mail')} would go out.")
+    return "".join(f"{line}\n" for line in lines)
 
 
 def check_lines(checks: Sequence[Check]) -> str:

@@ -42,6 +42,8 @@ def _how_full(study: Study) -> Answer:
         text += f" Another {percent(use.idle_wanted_pct)} stood idle while jobs waited for {noun}s."
     if (other := study.other_use) and other.used_pct is not None:
         text += f" They held {percent(other.used_pct)} of the {RESOURCE_NOUNS[other.resource]}s.".replace("They", whose)
+    if (work := study.efficiency) and work.measured_gpu_hours:
+        text += f" Held GPUs were idle for {percent(work.share_of_measured_pct('idle'))} of the time measured."
     return Answer(question, percent(use.used_pct), text, use_basis(study))
 
 

@@ -1,0 +1,126 @@
+"""One row for each run, with all that the rules and the cluster's study need to know of it."""
+
+from typing import Any
+
+import polars as pl
+
+from fallow.analysis.findings.accounted import accounted_facts
+from fallow.analysis.findings.rules import with_verdicts
+from fallow.analysis.findings.sampled import sampled_facts
+from fallow.analysis.findings.stranding import with_stranding
+from fallow.analysis.measured import Measured
+from fallow.analysis.shares import timed_out
+from fallow.config import Thresholds
+from fallow.model.cluster import Cluster
+from fallow.model.jobs import UNFINISHED
+from fallow.model.scope import size_in
+from fallow.model.units import HOUR
+
+_RECORDED = (
+    *("job_id", "job_id_raw", "name", "user", "account", "partition", "qos", "state", "start", "end", "run_s"),
+    *("time_limit_s", "nodes", "node_list", "cpus", "gpus", "mem_mib", "shards", "mig_slices", "gpu_type"),
+    *("required_gpu_type", "cpu_time_s", "host_memory_peak_mib", "gpu_busy_peak_pct"),
+)
+# Room for a peak between two readings, and for a card that is only nominally of another size.
+_FIT, _CLEARLY_SMALLER = 1.2, 0.8
+c = pl.col
+
+
+def run_facts(
+    jobs: pl.DataFrame, measured: Measured, cluster: Cluster | None, limits: Thresholds, wanted: pl.Expr | None = None
+) -> pl.DataFrame:
+    """For the `wanted` jobs, whose row in `jobs` is `record`, and for measured runs that have no record.
+
+    `measured` was matched with the same `jobs`. Samples come before what the record says of use.
+    """
+    jobs = jobs.with_row_index("record").with_columns(
+        timed_out=timed_out(jobs), is_running=UNFINISHED, recorded_hours=size_in("gpus", cluster) * c("run_s") / HOUR
+    )
+    sampled = sampled_facts(measured, limits)
+    accounted = accounted_facts(jobs, limits)
+    cards = _cards(measured, jobs)
+    has_samples = c("measured_gpu_hours") > 0
+    accounted = accounted.join(sampled.filter(has_samples), on="record", how="anti")
+    sampled = sampled.join(accounted, on="record", how="anti")
+    use = pl.concat([sampled, accounted], how="diagonal_relaxed")
+    records = jobs.filter(True if wanted is None else wanted)
+    records = records.select("record", *_RECORDED, "timed_out", "is_running", "recorded_hours")
+    facts = with_stranding(records, cluster, limits).join(
+        use.filter(c("record").is_null() | c("record").is_in(records["record"].implode())),
+        on="record",
+        how="full",
+        coalesce=True,
+        suffix=" seen",
+        maintain_order="left_right",
+    )
+    return with_verdicts(_with_smaller_card(_reconciled(facts), cards), limits)
+
+
+def facts_of_one(facts: pl.DataFrame) -> dict[str, Any]:
+    """All unknown if there is no run."""
+    return facts.row(0, named=True) if facts.height else dict.fromkeys(facts.columns)
+
+
+def _reconciled(facts: pl.DataFrame) -> pl.DataFrame:
+    """A running job's record may be older than its samples."""
+    seen_s = (c("end seen") - pl.coalesce("start", "start seen")).dt.total_milliseconds() / 1000
+    is_stale = c("is_running") | c("record").is_null()
+    run_s = pl.when(is_stale).then(pl.max_horizontal("run_s", seen_s)).otherwise("run_s")
+    sampled_cores = pl.when(c("host_nodes") >= c("nodes").fill_null(1)).then(
+        c("cpu_time_s seen") / c("host_measured_s")
+    )
+    recorded_cores = pl.when(c("run_s") > 0, ~c("is_running")).then(c("cpu_time_s") / c("run_s"))
+    facts = facts.with_columns(
+        *(pl.coalesce(name, f"{name} seen") for name in ("job_id", "user", "start", "nodes")),
+        end=pl.when(c("record").is_null()).then("end seen").otherwise("end"),
+        run_s=run_s,
+        cpu_time_s=pl.coalesce("cpu_time_s", "cpu_time_s seen"),
+        gpus=pl.coalesce("gpus", "seen_gpus"),
+        gpu_hours=pl.when(is_stale)
+        .then(pl.max_horizontal("recorded_hours", "gpu_hours"))
+        .when(c("gpus") > 0)
+        .then("recorded_hours")
+        .otherwise(pl.coalesce("gpu_hours", "recorded_hours")),
+        cpu_cores=pl.coalesce(recorded_cores, sampled_cores).fill_nan(None),
+        host_memory_peak_mib=pl.max_horizontal("host_memory_peak_mib", "host_memory_peak_mib seen"),
+        is_whole=(c("is_whole") & (c("seen_gpus") >= c("gpus").fill_null(0))).fill_null(False),
+        gpu_model=pl.coalesce("gpu_model", "gpu_type"),
+        gpu_memory_total_mib=pl.coalesce(
+            "gpu_memory_total_mib", pl.when(c("gpu_type").is_not_null()).then(_one_size().over("gpu_type"))
+        ),
+        measured_by=pl.when(c("measured_gpu_hours") > 0).then("measured_by"),
+    )
+    memory_pct = (100 * c("gpu_memory_peak_mib") / c("gpu_memory_total_mib")).fill_nan(None)
+    return facts.drop(pl.selectors.ends_with(" seen")).with_columns(
+        gpu_memory_peak_pct=memory_pct.clip(upper_bound=100),
+        cpu_efficiency_pct=pl.when(c("cpus") > 0).then(100 * c("cpu_cores") / c("cpus")),
+        host_memory_peak_pct=pl.when(c("mem_mib") > 0).then(
+            100 * c("host_memory_peak_mib") * c("nodes") / c("mem_mib")
+        ),
+        wasted_gpu_hours=c("idle_gpu_hours") + c("few_sms_gpu_hours").fill_null(0),
+    )
+
+
+def _one_size() -> pl.Expr:
+    size = c("gpu_memory_total_mib")
+    return pl.when(size.min() >= _CLEARLY_SMALLER * size.max()).then(size.max())
+
+
+def _cards(measured: Measured, jobs: pl.DataFrame) -> list[tuple[str, int]]:
+    """The whole cards that any source has seen, smallest first."""
+    accounted = jobs.filter(c("gpus") > 0).select(gpu_model="gpu_type", gpu_memory_total_mib="gpu_memory_total_mib")
+    seen = pl.concat([measured.cards, accounted]).drop_nulls().filter(~c("gpu_model").str.contains(",")).unique()
+    return seen.sort("gpu_memory_total_mib", "gpu_model").rows()
+
+
+def _with_smaller_card(facts: pl.DataFrame, cards: list[tuple[str, int]]) -> pl.DataFrame:
+    def smallest(part: int, dtype: type[pl.DataType]) -> pl.Expr:
+        fitting = (
+            pl.when(
+                _FIT * c("gpu_memory_peak_mib") <= card[1], _CLEARLY_SMALLER * c("gpu_memory_total_mib") >= card[1]
+            ).then(pl.lit(card[part], dtype))
+            for card in cards
+        )
+        return pl.coalesce(*fitting, pl.lit(None, dtype))
+
+    return facts.with_columns(smaller_card=smallest(0, pl.String), smaller_card_mib=smallest(1, pl.Int64))

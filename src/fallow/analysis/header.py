@@ -1,0 +1,115 @@
+"""A better #SBATCH header for a job like this one."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fallow.model.units import HOUR, MINUTE, counted, format_duration, format_mib, slurm_duration
+
+# Room over what one run needed. A request changes only if that saves at least the second share of it.
+_ROOM, _WORTH_SAVING = 1.5, 0.25
+_ROUND_S = ((HOUR, 10 * MINUTE), (6 * HOUR, 30 * MINUTE), (24 * HOUR, HOUR), (math.inf, 6 * HOUR))
+Facts = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Directive:
+    """`was` is the job's own value, where this differs. An option with no `value` should go."""
+
+    option: str
+    value: str | None
+    was: str | None = None
+    reason: str | None = None
+
+
+def corrected_header(run: Facts, rules: set[str]) -> tuple[Directive, ...]:
+    """Only a run that got through its work shows what the work needs, so one that failed changes little."""
+    ran_through = run["state"] in ("COMPLETED", None) or run["timed_out"]
+    unused = run["unused_gpus"] if ran_through and rules & {"never_used", "unused_gpus"} else 0
+    nodes = run["nodes"] or 1
+    return (
+        *(Directive(name, run[name]) for name in ("partition", "account") if _is_plain(run[name])),
+        Directive("nodes", str(nodes)),
+        *_gpus(run, nodes, unused),
+        *_cpus(run, nodes, may_shrink=ran_through and not rules & {"starved", "never_used"}),
+        *_memory(run, nodes, may_shrink=ran_through),
+        *_time(run, may_shrink=ran_through and not run["is_running"]),
+    )
+
+
+def header_text(header: tuple[Directive, ...]) -> str:
+    lines = [f"#SBATCH --{d.option}={d.value}" if d.value else f"# No --{d.option}" for d in header]
+    width = max(map(len, lines), default=0)
+    notes = ("; ".join(filter(None, (d.was and f"was {d.was}", d.reason))) for d in header)
+    return "".join(
+        f"{line:<{width}}  # {note}\n" if note else f"{line}\n" for line, note in zip(lines, notes, strict=True)
+    )
+
+
+def _is_plain(name: str | None) -> bool:
+    """Anything else would need quoting, and Slurm's names have none."""
+    return bool(name and re.fullmatch(r"[\w.,+-]+", name, re.ASCII))
+
+
+def _gpus(run: Facts, nodes: int, unused: int) -> Iterator[Directive]:
+    if run["shards"]:
+        yield Directive("gres", f"shard:{math.ceil(run['shards'] / nodes)}")
+    if not (had := run["gpus"]):
+        return
+    kind = f"{run['required_gpu_type']}:" if _is_plain(run["required_gpu_type"]) else ""
+    kept = had if unused < had and had - unused < nodes else had - unused
+    option, share = ("gpus-per-node", nodes) if kept % nodes == 0 == had % nodes else ("gpus", 1)
+    if kept == had:
+        yield Directive(option, f"{kind}{had // share}")
+    elif kept:
+        yield Directive(option, f"{kind}{kept // share}", str(had // share), f"{counted(unused, 'GPU')} did nothing")
+    else:
+        yield Directive(option, None, str(had // share), "if it needs no GPU, use a partition without them")
+
+
+def _cpus(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
+    """The record does not say how the CPUs were divided among tasks, so this is for one task on each node."""
+    had = run["cpus"] and math.ceil(run["cpus"] / nodes)
+    needed = None
+    if may_shrink and run["cpu_cores"] is not None and run["state"] in ("COMPLETED", "TIMEOUT", None):
+        # A mean hides bursts, so it gets twice the room.
+        needed = max(math.ceil((run["gpus"] or 1) / nodes), math.ceil(2 * run["cpu_cores"] / nodes))
+    caveat = "for one task on each node"
+    if needed and (not had or needed <= (1 - _WORTH_SAVING) * had):
+        reason = f"it used {run['cpu_cores'] / nodes:.1f} on average; {caveat}"
+        yield Directive("cpus-per-task", str(needed), str(had) if had else None, reason)
+    elif had:
+        yield Directive("cpus-per-task", str(had), reason=caveat if had > 1 else None)
+
+
+def _memory(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
+    had, peak = run["mem_mib"] and math.ceil(run["mem_mib"] / nodes), run["host_memory_peak_mib"]
+    needed = 1024 * math.ceil(_ROOM * peak / 1024) if may_shrink and peak else None
+    if had and run["state"] == "OUT_OF_MEMORY":
+        yield Directive("mem", _size(2 * had), _size(had), "it ran out of memory, so this is a guess")
+    elif needed and (not had or needed <= (1 - _WORTH_SAVING) * had):
+        yield Directive("mem", _size(needed), _size(had) if had else None, f"its peak was {format_mib(peak)}")
+    elif had:
+        yield Directive("mem", _size(had))
+
+
+def _time(run: Facts, *, may_shrink: bool) -> Iterator[Directive]:
+    had, run_s = run["time_limit_s"], run["run_s"]
+    needed = None
+    if may_shrink and run_s:
+        step = next(step for below, step in _ROUND_S if _ROOM * run_s <= below)
+        needed = step * math.ceil(_ROOM * run_s / step)
+    if had and run["timed_out"]:
+        yield Directive("time", slurm_duration(2 * had), slurm_duration(had), "it timed out, so this is a guess")
+    elif needed and (not had or needed <= (1 - _WORTH_SAVING) * had):
+        yield Directive(
+            "time", slurm_duration(needed), had and slurm_duration(had), f"it ran for {format_duration(run_s)}"
+        )
+    elif had:
+        yield Directive("time", slurm_duration(had))
+
+
+def _size(mib: int) -> str:
+    return f"{mib // 1024}G" if mib % 1024 == 0 else f"{mib}M"

@@ -1,0 +1,49 @@
+"""What was measured of some runs, with each row tied to its run."""
+
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from fallow.analysis.job_usage import each_second_once, with_runs
+from fallow.analysis.periods.runs import periods_of_runs
+from fallow.config import Thresholds
+from fallow.model.usage import PERIODS, USAGE
+
+_RUN = ("run", "record", "allocated_s")
+_ONE = {"run": pl.lit("one"), "record": pl.lit(None, pl.UInt32), "allocated_s": pl.lit(None, pl.Float64)}
+
+
+@dataclass(frozen=True)
+class Measured:
+    """`usage` has rows of USAGE and `periods` of PERIODS, each with `run`, and `record` if the job table has the run.
+
+    `cards` are the models and sizes of all whole cards in sight, whoever had them.
+    """
+
+    usage: pl.DataFrame
+    periods: pl.DataFrame
+    cards: pl.DataFrame
+
+    @staticmethod
+    def matched(summaries: pl.DataFrame, periods: pl.DataFrame, jobs: pl.DataFrame) -> "Measured":
+        rows = pl.concat([summaries.filter(holder="job"), periods], how="diagonal")
+        rows = with_runs(rows, jobs if rows.height else jobs.clear())
+        is_period = pl.col("searched_s").is_not_null()
+        cards = summaries.filter(card_share=1).select("gpu_model", "gpu_memory_total_mib").unique()
+        usage = each_second_once(rows.filter(~is_period).select(*USAGE, *_RUN))
+        return Measured(usage, rows.filter(is_period).select(*PERIODS, *_RUN), cards)
+
+    @staticmethod
+    def of_one_run(usage: pl.DataFrame, periods: pl.DataFrame) -> "Measured":
+        cards = usage.clear().select("gpu_model", "gpu_memory_total_mib")
+        return Measured(each_second_once(usage.with_columns(**_ONE)), periods.with_columns(**_ONE), cards)
+
+    def only(self, wanted: pl.Expr) -> "Measured":
+        return replace(self, usage=self.usage.filter(wanted), periods=self.periods.filter(wanted))
+
+    def periods_of_runs(self, limits: Thresholds) -> pl.DataFrame:
+        keys = ["run", "node", "gpu_uuid"]
+        gpus = self.usage.group_by(keys).agg(pl.col("card_share", "gpu_index").drop_nulls().last())
+        periods = periods_of_runs(self.periods.join(gpus, on=keys, nulls_equal=True), limits)
+        indexes = gpus.select("run", lagging_node="node", lagging_gpu_uuid="gpu_uuid", lagging_gpu_index="gpu_index")
+        return periods.join(indexes, on=indexes.columns[:3], how="left", maintain_order="left")

@@ -1,0 +1,156 @@
+"""Finding one job, in a history or in a file of samples."""
+
+import re
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+import polars as pl
+
+from fallow.analysis.job import JobStudy, study_log, study_run, study_watched
+from fallow.analysis.measured import Measured
+from fallow.analysis.watched import summarise_takes
+from fallow.api.inputs import Sources, as_list, current, read_history, read_sources
+from fallow.api.measurements import measured_runs
+from fallow.config import Thresholds, load_settings
+from fallow.formats.recordings import Take
+from fallow.ingest.clusters import stated_cluster
+from fallow.ingest.live import ask_for_jobs
+from fallow.model.errors import FallowError, InputError
+from fallow.model.files import replacing
+from fallow.model.history import History
+from fallow.model.jobs import UNFINISHED, by_submission
+from fallow.model.notices import MAX_EXAMPLES, Notice
+from fallow.model.options import ClusterOptions, Filter, ReadOptions
+from fallow.model.runs import merge_runs
+from fallow.report.job import job_page
+from fallow.slurm.commands import installed
+from fallow.store.measurements import measured_days
+
+_ID = re.compile(r"[0-9]+([_+][0-9]+)?")
+# A store hears of a running job at least this often, unless its monitors write less often than they do by default.
+_HEARD_OF_S = 20 * 60
+c = pl.col
+
+
+def study_job(
+    job: str | int | Path,
+    sources: Sources = None,
+    *,
+    run: int | None = None,
+    detail: bool = True,
+    cluster: ClusterOptions | None = None,
+    reading: ReadOptions | None = None,
+    now: datetime | None = None,
+) -> JobStudy:
+    """One job of the sources, or a recording of `watch` or an nvidia-smi log. `run` counts a requeued job's runs from
+    1; the default is the last. Without `detail`, a long job's trace has minutes and not samples, which is quicker."""
+    limits = load_settings().findings
+    if isinstance(job, Path) or not _ID.fullmatch(job_id := str(job).strip()):
+        if as_list(sources):
+            raise InputError(f"{job} is not a job id such as 1234 or 1234_5. The id comes first: fallow job ID SOURCE")
+        return _study_file(str(job), reading, limits)
+    history = _history_with(job_id, sources, reading, now)
+    records = _records(history.jobs, job_id)
+    if records.height:
+        measured = measured_runs(history, history.jobs, records)
+        runs = [c("record") == record for record in records["record"]]
+    else:
+        measured = measured_runs(history, history.jobs, None, (c("job_id") == job_id) | (c("job_id_raw") == job_id))
+        runs = [c("run") == name for name in measured.usage.sort("start")["run"].unique(maintain_order=True)]
+    if not runs:
+        raise InputError(_not_found(job_id, history))
+    if run is not None and not 1 <= run <= len(runs):
+        raise InputError(f"--run {run}: job {job_id} has run {len(runs)} time{'s' * (len(runs) > 1)}.")
+    is_it = runs[run - 1] if run else runs[-1]
+    stated = stated_cluster(cluster or ClusterOptions(), history)
+    study = study_run(history, measured, is_it, stated, limits, detail=detail)
+    notices = [notice for notice in history.notices if notice.level == "warning"]
+    if len(runs) > 1:
+        notices.append(Notice("note", f"This is run {run or len(runs)} of the job's {len(runs)}. Choose with --run N."))
+    notices += _about_the_data(study, measured.only(is_it), current(now))
+    return replace(study, notices=(*notices, *study.notices))
+
+
+def write_job_page(study: JobStudy, out: Path | str) -> None:
+    """Write the study as one HTML file that opens offline."""
+    page = job_page(study)
+    with replacing(Path(out)) as stream:
+        stream.write(page.encode(errors="backslashreplace"))
+
+
+def _study_file(path: str, reading: ReadOptions | None, limits: Thresholds) -> JobStudy:
+    if path != "-" and not Path(path).exists():
+        raise InputError(f"{path} is neither a job id, such as 1234 or 1234_5, nor a file.")
+    history = read_sources(path, reading, Filter(), None)
+    if not history.recordings:
+        raise InputError(f"{path} holds jobs, not samples. Name one of them: fallow job ID {path}")
+    takes = [found for found in history.recordings if isinstance(found, Take)]
+    if any(take.headers[0].source == "monitor" for take in takes):
+        raise InputError(f"{path} is from a monitor's spool, and holds all of a node's jobs. Import it into a store.")
+    if takes:
+        return study_watched(summarise_takes(takes, limits))
+    study = study_log([recording for found in history.recordings for recording in found], limits)
+    return replace(study, notices=(*history.notices, *study.notices))
+
+
+def _history_with(job_id: str, sources: Sources, reading: ReadOptions | None, now: datetime | None) -> History:
+    """Slurm is asked only if no source is named, since one may be of another cluster, and only for news."""
+    if as_list(sources):
+        return read_history(sources, reading, Filter(), now)
+    if not load_settings().store:
+        if not installed("sacct"):
+            raise InputError("sacct is not on this machine. Name a store or a job log: fallow job ID SOURCE")
+        return replace(ask_for_jobs([job_id]), sources=("Slurm's accounting",))
+    history = read_history(None, reading, Filter(), now)
+    records = _records(history.jobs, job_id)
+    if not installed("sacct") or (records.height and records.filter(UNFINISHED).is_empty()):
+        return history
+    try:
+        return replace(history, jobs=merge_runs(pl.concat([history.jobs, ask_for_jobs([job_id]).jobs])))
+    except FallowError as error:
+        notice = Notice("warning", "Slurm could not be asked about this job.", (str(error),))
+        return replace(history, notices=(*history.notices, notice))
+
+
+def _records(jobs: pl.DataFrame, job_id: str) -> pl.DataFrame:
+    """The job's runs in order. An array's own number is also the raw id of one of its tasks."""
+    jobs = jobs.with_row_index("record")
+    found = jobs.filter(job_id=job_id)
+    parts = by_submission(jobs.filter(c("job_id").str.contains(f"^{re.escape(job_id)}[_+]")))["job_id"].unique(
+        maintain_order=True
+    )
+    if found.is_empty() and len(parts) > 1:
+        listed = ", ".join(parts[:MAX_EXAMPLES]) + ", ..." * (len(parts) > MAX_EXAMPLES)
+        raise InputError(f"job {job_id} has several parts. Name one: {listed}")
+    found = found if found.height else jobs.filter((c("job_id_raw") == job_id) | c("job_id").is_in(parts.implode()))
+    # A requeued job that waits again has nothing to show yet.
+    started = found.drop_nulls("run_s")
+    return by_submission(started if started.height else found)
+
+
+def _not_found(job_id: str, history: History) -> str:
+    first, last = history.jobs.select(
+        first=pl.coalesce("submit", "start").min(), last=pl.max_horizontal("end", "start", "submit").max()
+    ).row(0)
+    has = [f"jobs from {first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M}"] if first and last else []
+    has += [f"samples from {days[0]} to {days[1]}" for store in history.stores if (days := measured_days(store))]
+    covers = f" It covers {', and '.join(has)} (UTC)." if has else " It is empty." if history.stores else ""
+    late = " A job reaches a store with the monitor's next write, within 15 minutes." if history.stores else ""
+    return f"there is no job {job_id} in {', '.join(history.sources)}.{covers}{late}"
+
+
+def _about_the_data(study: JobStudy, own: Measured, now: datetime) -> list[Notice]:
+    notices = []
+    seen = own.usage.select(pl.max("end")).item()
+    if seen and (study.is_running or (study.job is None and (now - seen).total_seconds() < _HEARD_OF_S)):
+        notices.append(
+            Notice("note", f"The store has this job's samples up to {seen.astimezone(UTC):%d %b %H:%M} UTC.")
+        )
+    if study.job is None:
+        text = "The job history lacks this job, so what it asked for is unknown. Add it with: fallow import --since 2d"
+        notices.append(Notice("note", text))
+    if study.measured_pct is not None and 0 < study.measured_pct < 80:
+        text = f"Only {study.measured_pct:.0f}% of the job's GPU time was measured. The means are of that part."
+        notices.append(Notice("warning", text))
+    return notices

@@ -1,0 +1,41 @@
+"""fallow job"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fallow.cli.options import Format, FormatOption, Sources, Store, with_store
+from fallow.model.files import check_writable
+from fallow.model.options import ClusterOptions, ReadOptions
+
+
+def job(
+    job_id: Annotated[
+        str, Argument(metavar="ID", help="A job, or a recording of `watch`, or an nvidia-smi log.", show_default=False)
+    ],
+    sources: Sources = None,
+    *,
+    store: Store = None,
+    out: Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page with a timeline.")] = None,
+    run: Annotated[int | None, Option(metavar="N", help="Which run of a requeued job. Default: the last.")] = None,
+    form: FormatOption = Format.TABLE,
+    described: ClusterOptions,
+    reading: ReadOptions,
+) -> None:
+    """Say how well one job used its GPUs, why, and what to ask for next time."""
+    from fallow.api.job import study_job, write_job_page
+    from fallow.cli.printing import print_notices, print_record
+    from fallow.report.job import finding_table, job_summary
+    from fallow.report.profile import profile_record
+
+    if out:
+        check_writable(out, inputs=[job_id, *(sources or []), described.file])
+    study = study_job(
+        job_id, with_store(sources, store), run=run, detail=out is not None, cluster=described, reading=reading
+    )
+    if out:
+        write_job_page(study, out)
+    print_notices(study.notices)
+    text = job_summary(study) + (f"\nThe timeline is in {out}\n" if out else "")
+    print_record(profile_record(study), form, text, finding_table(study))

@@ -1,0 +1,68 @@
+"""Generated samples of the kinds of program that a university's cluster runs. Nothing here is measured."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fallow.analysis.periods.grids import Grid
+from fallow.analysis.periods.series import Series
+
+TICK_S = 0.1
+IDLE_W, FULL_W = 75, 500
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Ranges to draw from. `sm_pct` and `busy_pct` are the levels between stalls, and `weight` is how common it is."""
+
+    weight: float
+    sm_pct: tuple[float, float]
+    busy_pct: tuple[float, float]
+    memory_gib: tuple[float, float]
+    period_s: tuple[float, float] | None = None
+    stall_share: tuple[float, float] = (0, 0)
+    link: str | None = None
+    lags: bool = False
+
+
+ONE_GPU = (
+    Kind(0.45, (0.3, 4), (8, 28), (0.7, 6)),  # a small model
+    Kind(0.10, (0.5, 5), (85, 99), (0.5, 4)),  # tiny kernels without a pause
+    Kind(0.13, (30, 70), (70, 95), (3, 20), (0.6, 6), (0.6, 0.92)),  # a slow data loader
+    Kind(0.06, (0, 0), (0, 0), (0, 0)),  # built without CUDA
+    Kind(0.07, (0, 0), (0, 0), (4, 30)),  # a forgotten notebook
+    Kind(0.09, (10, 45), (50, 95), (2, 15)),  # a modest simulation
+    Kind(0.10, (60, 92), (95, 99), (10, 38)),  # training that fills the card
+)
+SEVERAL_GPUS = (
+    Kind(0.40, (65, 92), (96, 99), (15, 38), (0.8, 5), (0.12, 0.4), "nvlink"),
+    Kind(0.08, (65, 92), (96, 99), (15, 38), (1, 4), (0.3, 0.5), "nvlink", lags=True),
+    Kind(0.17, (65, 92), (96, 99), (10, 38), (120, 300), (0.05, 0.15)),  # checkpoints
+    Kind(0.35, (55, 92), (95, 99), (6, 38)),
+)
+
+
+@dataclass(frozen=True)
+class Program:
+    """`grid` has the samples of one GPU, or of three if the last lags. `busy` is their busy time."""
+
+    grid: Grid
+    busy: dict[str, Series]
+    memory_mib: float
+
+
+def draw_program(kinds: tuple[Kind, ...], random: np.random.Generator) -> Program:
+    kind = kinds[random.choice(len(kinds), p=[kind.weight for kind in kinds])]
+    period_s, share = random.uniform(*kind.period_s or (1, 1)), random.uniform(*kind.stall_share)
+    level, busy = random.uniform(*kind.sm_pct), random.uniform(*kind.busy_pct)
+    ticks = np.arange(round(max(60, 12 * period_s) / TICK_S) + 1) * TICK_S
+    gpus, busy_time = {}, {}
+    for nth, own_share in enumerate((share, share, share / 4) if kind.lags else (share,)):
+        stalled_s = ticks // period_s * own_share * period_s + np.minimum(ticks % period_s, own_share * period_s)
+        stalled = np.diff(stalled_s) / TICK_S
+        # A GPU that communicates stays busy, with a few SMs at work.
+        activity = level * (1 - stalled * (0.88 if kind.link else 1)) * (1 + 0.03 * random.normal(size=len(stalled)))
+        gpus[str(nth)] = {"activity": activity.clip(0, 100).astype(np.float32)}
+        gpus[str(nth)] |= {kind.link: (90_000 * stalled).astype(np.float32)} if kind.link else {}
+        busy_time[str(nth)] = (busy * (1 - stalled * (not kind.link))).astype(np.float32)
+    return Program(Grid(round(TICK_S * 1000), "sm", gpus), busy_time, 1024 * random.uniform(*kind.memory_gib))

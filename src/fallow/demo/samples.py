@@ -1,0 +1,132 @@
+"""What a monitor would have stored of the generated cluster. Nothing here is measured.
+
+Ten days would be 2.8 billion samples. So each user's programs get a short stretch, which is searched for periods as
+real samples are, and stands for every run of that program.
+"""
+
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from fallow.analysis.periods.phases import find_phases
+from fallow.demo.programs import FULL_W, IDLE_W, ONE_GPU, SEVERAL_GPUS, TICK_S, Program, draw_program
+from fallow.model.history import History
+from fallow.model.jobs import shaped
+from fallow.model.usage import PERIODS, USAGE
+
+_CARDS_MIB = {"a100": 40_960, "h100": 81_559}
+_MONITORED, _MISUSES_GPUS, _PREPARES, _LINGERS = 0.96, 0.12, 0.1, 0.05
+c = pl.col
+
+
+def generate_measurements(history: History, seed: int) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """Rows of USAGE and of PERIODS."""
+    random = np.random.default_rng([seed, 1])
+    jobs = history.jobs.filter(random.random(history.jobs.height) < _MONITORED)
+    # Each user has two programs for one GPU and one for several.
+    which = pl.when(c("gpus") > 1).then(2).otherwise(pl.Series(random.integers(2, size=jobs.height)))
+    jobs = jobs.with_columns(program=(c("user").rank("dense") - 1) * 3 + which)
+    programs = [
+        draw_program(SEVERAL_GPUS if nth % 3 == 2 else ONE_GPU, random) for nth in range(3 * jobs["user"].n_unique())
+    ]
+    habits = pl.DataFrame([_habits(program, random) for program in programs]).with_row_index("program")
+    jobs = jobs.join(habits, on="program", maintain_order="left").with_columns(
+        source=pl.lit("generated"), holder=pl.lit("job"), job_start="start"
+    )
+    gpus = _each_gpu(jobs)
+    means = pl.DataFrame([row for nth, program in enumerate(programs) for row in _means(nth, program)])
+    phases = pl.DataFrame([row for nth, program in enumerate(programs) for row in _phases(nth, program)])
+    usage = pl.concat([_gpu_usage(gpus.join(means, on=["program", "role"])), _host_usage(jobs)])
+    return usage, _periods(gpus.filter("is_used").join(phases, on=["program", "role"]))
+
+
+def _habits(program: Program, random: np.random.Generator) -> dict[str, Any]:
+    return {
+        "roles": len(program.busy),
+        "memory_mib": program.memory_mib,
+        "uses_one_gpu": random.random() < _MISUSES_GPUS,
+        "head_share": random.uniform(0.1, 0.4) * (random.random() < _PREPARES),
+        "tail_share": random.uniform(0.1, 0.5) * (random.random() < _LINGERS),
+        "cores_a_gpu": random.uniform(1, 3.5),
+        "host_memory_share": random.beta(1.5, 4),
+    }
+
+
+def _means(nth: int, program: Program) -> list[dict[str, Any]]:
+    return [
+        {
+            "program": nth,
+            "role": int(role),
+            "sm": float(program.grid.gpus[role]["activity"].mean()),
+            "busy": float(busy.mean()),
+            "still": float((busy < 1).mean()),
+        }
+        for role, busy in program.busy.items()
+    ]
+
+
+def _phases(nth: int, program: Program) -> list[dict[str, Any]]:
+    """With times as shares of the stretch."""
+    length_s = len(program.busy["0"]) * TICK_S
+    return [
+        dict.fromkeys(("transfer", "transfer_mib_s", "in_stall_pct", "in_step"))
+        | row
+        | {"program": nth, "role": int(row["gpu_uuid"])}
+        | {name: row.get(name, 0) / length_s for name in ("periodic_s", "lost_s")}
+        for row in find_phases(program.grid)
+    ]
+
+
+def _each_gpu(jobs: pl.DataFrame) -> pl.DataFrame:
+    gpus = jobs.with_columns(nth=pl.int_ranges("gpus")).explode("nth")
+    is_used = (c("nth") == 0) | ~c("uses_one_gpu")
+    return gpus.with_columns(
+        node=pl.format("{}-{}", "job_id", c("nth") // 8),
+        gpu_uuid=pl.format("{}-{}", "job_id", "nth"),
+        gpu_index=c("nth") % 8,
+        role=pl.when(c("roles") > 1, c("nth") == c("gpus") - 1).then(2).otherwise(0).cast(pl.Int64),
+        is_used=is_used,
+        at_work_s=c("run_s") * (1 - c("head_share") - c("tail_share")) * is_used,
+    )
+
+
+def _gpu_usage(gpus: pl.DataFrame) -> pl.DataFrame:
+    share, works = c("at_work_s") / c("run_s"), c("is_used") & (c("busy") > 0)
+    idle_s = c("run_s") - c("at_work_s") * (1 - c("still"))
+    power_w = IDLE_W + (FULL_W - IDLE_W) * c("sm") * share / 100
+    rows = gpus.with_columns(
+        **{name: c("run_s") for name in ("held_s", "gpu_s", "measured_s", "sm_measured_s")},
+        **dict.fromkeys(("memory_used_mib", "memory_peak_mib"), c("memory_mib").round() * c("is_used")),
+        gpu_model=c("gpu_type").str.to_uppercase(),
+        gpu_memory_total_mib=c("gpu_type").replace_strict(_CARDS_MIB),
+        card_share=1,
+        shared_s=0,
+        sm_active_pct=c("sm") * share,
+        busy_pct=c("busy") * share,
+        idle_s=idle_s,
+        power_w=power_w,
+        energy_j=power_w * c("run_s"),
+        idle_energy_j=IDLE_W * idle_s,
+        first_active=pl.when(works).then(c("start") + pl.duration(seconds=c("run_s") * c("head_share"))),
+        last_active=pl.when(works).then(c("end") - pl.duration(seconds=c("run_s") * c("tail_share"))),
+    )
+    return shaped(rows, USAGE)
+
+
+def _host_usage(jobs: pl.DataFrame) -> pl.DataFrame:
+    rows = jobs.with_columns(nth=pl.int_ranges("nodes")).explode("nth")
+    rows = rows.with_columns(
+        node=pl.format("{}-{}", "job_id", "nth"),
+        host_measured_s="run_s",
+        cpu_s=c("run_s") * c("cores_a_gpu") * c("gpus") / c("nodes"),
+        host_memory_peak_mib=(c("mem_mib") * c("host_memory_share") / c("nodes")).round(),
+    )
+    return shaped(rows, USAGE)
+
+
+def _periods(rows: pl.DataFrame) -> pl.DataFrame:
+    rows = rows.filter(c("at_work_s") > 6 * c("period_s")).with_columns(
+        c("periodic_s", "lost_s") * c("at_work_s"), searched_s="run_s", in_step=pl.when(c("gpus") > 1).then(True)
+    )
+    return shaped(rows, PERIODS)
