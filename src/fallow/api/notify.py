@@ -1,0 +1,203 @@
+"""Telling users about their wasteful jobs."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from pathlib import Path
+
+import polars as pl
+
+from fallow.analysis.findings.facts import run_facts
+from fallow.api.inputs import Sources, current, read_history
+from fallow.api.measurements import measured_runs
+from fallow.config import Settings, load_settings
+from fallow.config.notifying import Notifying
+from fallow.ingest.clusters import stated_cluster
+from fallow.ingest.live import ask_for_jobs
+from fallow.model.errors import FallowError, InputError
+from fallow.model.files import replacing
+from fallow.model.history import History
+from fallow.model.jobs import UNFINISHED, owned_by
+from fallow.model.notices import Notice
+from fallow.model.options import ClusterOptions, Filter, ReadOptions
+from fallow.model.units import counted
+from fallow.notify.digests import plan_digests
+from fallow.notify.dispatch import Dispatcher, Status
+from fallow.notify.escalation import plan_idle_jobs, untold_cancellations
+from fallow.notify.idleness import Spell, idle_spell
+from fallow.notify.ledger import Kind, Ledger, open_ledger
+from fallow.notify.letters import Letter, is_exempt
+from fallow.notify.post import Post
+from fallow.report.mail import TEMPLATES, as_message, default_template, worded
+from fallow.store.measurements import read_daily
+
+STATE_FILE = "notified.jsonl"
+_DIGEST_SPAN = timedelta(days=7)
+# A finished job's last samples, and its periods, reach the store with the monitor's next write.
+_SETTLED = timedelta(minutes=30)
+_ID = pl.coalesce("job_id_raw", "job_id")
+c = pl.col
+
+
+@dataclass(frozen=True)
+class Mail:
+    """A mail of the kind `cancelled` also stands for cancelling its job."""
+
+    kind: Kind
+    user: str
+    address: str | None
+    job_ids: tuple[str, ...]
+    gpu_hours: float | None
+    subject: str
+    body: str
+    status: Status = "planned"
+    problem: str | None = None
+
+
+@dataclass(frozen=True)
+class Notified:
+    dry_run: bool
+    mails: tuple[Mail, ...]
+    cancelled_job_ids: tuple[str, ...]
+    notices: tuple[Notice, ...]
+
+    @property
+    def failed(self) -> bool:
+        return any(mail.status in ("refused", "unconfirmed", "not_cancelled") for mail in self.mails)
+
+
+def notify_users(
+    sources: Sources = None,
+    *,
+    send: bool = False,
+    state: Path | str | None = None,
+    cluster: ClusterOptions | None = None,
+    where: Filter | None = None,
+    reading: ReadOptions | None = None,
+    now: datetime | None = None,
+) -> Notified:
+    """Work out who is to be told what, by the settings under [notify]. Only `send` mails or cancels anything."""
+    settings, where = load_settings(), where or Filter()
+    options = settings.notify
+    where = replace(where, since=where.since or (where.until or current(now)) - _DIGEST_SPAN)
+    history = read_history(sources, reading, where, now)
+    path = state or options.state or next((store / STATE_FILE for store in history.stores), None)
+    _check(options, history, path, send=send)
+    notices = [notice for notice in history.notices if notice.level == "warning"]
+    with open_ledger(Path(path) if path else None, writing=send) as ledger:
+        digests = list(
+            plan_digests(_finished(history, cluster, where, settings, notices, now), ledger, options, current(now))
+        )
+        untold = list(untold_cancellations(ledger))
+        # Last to be planned and first to be done, so that Slurm's answer is fresh when a job is cancelled.
+        idle = list(_idle_letters(history, where, ledger, options, notices, current(now)))
+        letters = [*idle, *untold, *digests]
+        doomed = [letter for letter in idle if letter.kind == "cancelled"]
+        mails = [_mail(letter, options) for letter in letters]
+        cancelled = [letter.job_ids[0] for letter in doomed]
+        if send:
+            with closing(Post(options)) as post:
+                dispatcher = Dispatcher(ledger, post, lambda: current(now))
+                problems = {letter.runs: dispatcher.cancel(letter) for letter in doomed}
+                cancelled = [letter.job_ids[0] for letter in doomed if not problems[letter.runs]]
+                for nth, (letter, mail) in enumerate(zip(letters, mails, strict=True)):
+                    if letter in doomed and problems[letter.runs]:
+                        mails[nth] = replace(mail, status="not_cancelled", problem=problems[letter.runs])
+                    elif mail.address:
+                        message = as_message(mail.subject, mail.body, mail.address, options, current(now))
+                        status, problem = dispatcher.mail(letter, message, mail.address)
+                        mails[nth] = replace(mail, status=status, problem=problem)
+    return Notified(not send, tuple(mails), tuple(cancelled), tuple(notices))
+
+
+def write_mail_templates(folder: Path | str) -> list[Path]:
+    """Write the mails' templates for editing. Those that are there stay as they are."""
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot make the folder {folder}: {error.strerror}.") from error
+    paths = [path for name in TEMPLATES if not (path := Path(folder, name)).exists()]
+    for path in paths:
+        with replacing(path) as stream:
+            stream.write(default_template(path.name).encode())
+    return paths
+
+
+def _check(options: Notifying, history: History, state: Path | str | None, *, send: bool) -> None:
+    if options.cancel_after_warning and not options.warn_idle_after:
+        raise InputError("cancel_after_warning needs warn_idle_after: no job is cancelled without a warning.")
+    if options.warn_idle_after and not history.stores:
+        raise InputError("warn_idle_after needs the monitor's samples. Name a store.")
+    if send and not (options.sender and (options.domain or options.addresses)):
+        raise InputError("--send needs sender, and domain or addresses, under [notify] in the settings.")
+    if send and not state:
+        raise InputError("--send needs a place to record who was told what. Name a store, or a file with --state.")
+    if send and "generated" in history.traits:
+        raise InputError("this history is generated, so there is nobody to mail.")
+
+
+def _mail(letter: Letter, options: Notifying) -> Mail:
+    address, (subject, body) = options.address_of(letter.user), worded(letter, options.templates)
+    mail = Mail(letter.kind, letter.user, address, letter.job_ids, letter.gpu_hours, subject, body)
+    return (
+        mail if address else replace(mail, status="no_address", problem="set domain, or name the user under addresses")
+    )
+
+
+def _finished(
+    history: History,
+    cluster: ClusterOptions | None,
+    where: Filter,
+    settings: Settings,
+    notices: list[Notice],
+    now: datetime | None,
+) -> pl.DataFrame:
+    latest = min(where.until or current(now), current(now) - _SETTLED * bool(history.stores))
+    wanted = ~UNFINISHED & c("start").is_not_null() & c("end").is_between(where.since, latest) & owned_by(where)
+    jobs = history.jobs.filter(wanted)
+    if jobs.is_empty():
+        advice = "Import the latest history first, or give --since."
+        notices.append(
+            Notice("note", f"No chosen job ended from {where.since:%Y-%m-%d} to {latest:%Y-%m-%d %H:%M}. {advice}")
+        )
+    stated = stated_cluster(cluster or ClusterOptions(), history)
+    measured = measured_runs(history, history.jobs, jobs)
+    return run_facts(history.jobs, measured, stated, settings.findings, wanted).drop_nulls("record")
+
+
+def _idle_letters(
+    history: History, where: Filter, ledger: Ledger, options: Notifying, notices: list[Notice], now: datetime
+) -> Iterator[Letter]:
+    stale_s = options.seconds("stale_after") or 0
+    if not options.warn_idle_after:
+        return
+
+    def timeline(since: datetime, nodes: set[str] | None, wanted: pl.Expr) -> pl.DataFrame:
+        span = round(since.timestamp() * 1000), round(now.timestamp() * 1000)
+        rows = read_daily(history.stores, "timeline", span, nodes, wanted & (c("end") >= since))
+        return rows.drop_nulls("gpu_uuid")
+
+    recent = timeline(now - timedelta(seconds=stale_s), None, c("holder") == "job").with_columns(id=_ID)
+    if recent.is_empty():
+        notices.append(Notice("note", "The store has no recent sample of any job, so none can be called idle."))
+    quiet = recent.group_by("id").agg(c("first_active").sort_by("end").last()).filter(c("first_active").is_null())
+    ids = sorted(quiet.filter(c("id").str.contains(r"^[0-9]+([_+][0-9]+)?$"))["id"])
+    jobs, is_live = _running(ids, history, notices)
+    spells: list[Spell | None] = []
+    for job in jobs.filter(owned_by(where), ~is_exempt(options), c("user").is_not_null()).to_dicts():
+        is_own = _ID.is_in([name for name in (job["job_id_raw"], job["job_id"]) if name])
+        if nodes := set(recent.filter(is_own)["node"]):
+            spells.append(idle_spell(job, timeline(job["start"], nodes, is_own), now, stale_s))
+    yield from plan_idle_jobs(filter(None, spells), ledger, options, may_cancel=is_live)
+
+
+def _running(ids: list[str], history: History, notices: list[Notice]) -> tuple[pl.DataFrame, bool]:
+    """The runs that go on, and whether Slurm itself has just said so."""
+    is_running = UNFINISHED & (c("state") == "RUNNING") & c("start").is_not_null()
+    try:
+        return (ask_for_jobs(ids).jobs.filter(is_running) if ids else history.jobs.clear()), True
+    except FallowError as error:
+        text = f"Slurm could not be asked about {counted(len(ids), 'quiet job')}. Warnings go by the store's history"
+        notices.append(Notice("warning", f"{text}, and nothing is cancelled.", (str(error),)))
+        return history.jobs.filter(is_running), False

@@ -1,0 +1,53 @@
+"""One letter for each user, about finished jobs that they have not been told of."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any
+
+import polars as pl
+
+from fallow.analysis.findings.rules import RULES, findings_of, without_rules
+from fallow.analysis.header import corrected_header, header_text
+from fallow.config.notifying import Notifying
+from fallow.model.errors import InputError
+from fallow.notify.ledger import Ledger
+from fallow.notify.letters import Letter, is_exempt
+
+_JOBS_SHOWN = 5
+# Cron's runs are not exactly a day apart.
+_EARLY = 0.95
+c = pl.col
+
+
+def plan_digests(facts: pl.DataFrame, ledger: Ledger, settings: Notifying, now: datetime) -> Iterator[Letter]:
+    """A job counts with its largest finding, since findings overlap. Too little waits for a later digest."""
+    if unknown := sorted(set(settings.exempt_rules) - {rule.name for rule in RULES}):
+        raise InputError(
+            f"exempt_rules: there is no rule {unknown[0]!r}. The rules are {', '.join(r.name for r in RULES)}."
+        )
+    sent = ledger.of_kind("digest")
+    pause_s = _EARLY * (settings.seconds("digest_every") or 0)
+    resting = [entry.user for entry in sent if (now - entry.time).total_seconds() < pause_s]
+    told = [run for entry in (*sent, *ledger.of_kind("cancellation")) for run in entry.runs]
+    key = pl.format("{}@{}", "job_id", c("start").dt.epoch("s"))
+    facts = without_rules(facts, settings.exempt_rules).with_columns(key=key)
+    facts = facts.filter(
+        c("at_stake_gpu_hours") > 0, ~is_exempt(settings), ~c("user").is_in(resting), ~c("key").is_in(told)
+    )
+    facts = facts.filter(pl.sum("at_stake_gpu_hours").over("user") >= settings.least_gpu_hours)
+    facts = facts.sort("user", "at_stake_gpu_hours", "key", descending=[False, True, False])
+    for (user,), jobs in facts.group_by("user", maintain_order=True):
+        hours = float(jobs["at_stake_gpu_hours"].sum())
+        shown = [_described(job) for job in jobs.head(_JOBS_SHOWN).to_dicts()]
+        values = {"gpu_hours": hours, "job_count": jobs.height, "jobs": shown}
+        yield Letter("digest", str(user), tuple(jobs["key"]), values, gpu_hours=hours)
+
+
+def _described(job: dict[str, Any]) -> dict[str, Any]:
+    findings = findings_of(job)
+    header = corrected_header(job, {finding.rule for finding in findings})
+    changes = tuple(directive for directive in header if directive.was)
+    return {name: job[name] for name in ("job_id", "name", "account", "partition", "end", "gpus", "run_s")} | {
+        "findings": [vars(finding) for finding in findings],
+        "changes": header_text(changes).splitlines(),
+    }

@@ -1,0 +1,68 @@
+"""From idle spells to warnings, and from unheeded warnings to cancellations."""
+
+from collections.abc import Iterable, Iterator
+
+from fallow.config.notifying import Notifying
+from fallow.notify.idleness import Spell
+from fallow.notify.ledger import Entry, Ledger, run_key
+from fallow.notify.letters import Letter
+
+
+def plan_idle_jobs(
+    spells: Iterable[Spell], ledger: Ledger, settings: Notifying, *, may_cancel: bool
+) -> Iterator[Letter]:
+    """One warning for each user's newly idle jobs, and a letter `cancelled` for each job that is to be cancelled."""
+    warnings = {run: entry for entry in ledger.of_kind("warning") for run in entry.runs}
+    ended = {run for entry in ledger.of_kind("cancellation") if entry.status == "done" for run in entry.runs}
+    least_s, grace_s = settings.seconds("warn_idle_after") or 0, settings.seconds("cancel_after_warning")
+    new: dict[str, list[Spell]] = {}
+    for spell in spells:
+        key = _key(spell)
+        if spell.idle_s() < least_s or key in ended:
+            continue
+        warning = warnings.get(key)
+        if not warning or not _stands(warning, spell, grace_s):
+            new.setdefault(spell.job["user"], []).append(spell)
+        elif may_cancel and grace_s and _is_unheeded(warning, spell, grace_s):
+            yield _cancelled(spell.job["user"], key, spell.idle_s())
+    for user, found in sorted(new.items()):
+        jobs = [
+            {name: spell.job[name] for name in ("job_id", "name", "account", "partition", "gpus")}
+            | {"idle_s": spell.idle_s(), "until": spell.until}
+            for spell in found
+        ]
+        values, seen = {"jobs": jobs, "cancel_after_s": grace_s}, tuple(spell.until for spell in found)
+        yield Letter("warning", user, tuple(map(_key, found)), values, cancel_after_s=grace_s, seen_until=seen)
+
+
+def untold_cancellations(ledger: Ledger) -> Iterator[Letter]:
+    """Those whose mail was refused."""
+    told = {entry.runs for entry in ledger.of_kind("cancelled")}
+    for entry in ledger.of_kind("cancellation"):
+        if entry.status == "done" and entry.runs not in told:
+            yield _cancelled(entry.user, entry.runs[0], entry.idle_s or 0)
+
+
+def _cancelled(user: str, key: str, idle_s: float) -> Letter:
+    return Letter("cancelled", user, (key,), {"job_id": key.rpartition("@")[0], "idle_s": idle_s}, idle_s=idle_s)
+
+
+def _key(spell: Spell) -> str:
+    return run_key(spell.job["job_id"], spell.job["start"])
+
+
+def _stands(warning: Entry, spell: Spell, grace_s: float | None) -> bool:
+    """Until the job works again. One that did not speak of cancelling is no ground for it.
+
+    The job may have woken before the warning, in samples that had not yet reached the store.
+    """
+    has_worked = (
+        spell.last_active is not None and spell.last_active > warning.seen_until[warning.runs.index(_key(spell))]
+    )
+    return not has_worked and (grace_s is None or warning.cancel_after_s is not None)
+
+
+def _is_unheeded(warning: Entry, spell: Spell, grace_s: float) -> bool:
+    """The mail server must have taken the warning. One part of a heterogeneous job says nothing of the others."""
+    waited = spell.idle_s(after=max(warning.time, spell.since)) >= max(grace_s, warning.cancel_after_s or 0)
+    return waited and warning.status == "done" and "+" not in spell.job["job_id"]

@@ -1,0 +1,108 @@
+"""The record of what was mailed and cancelled, which keeps anything from happening twice."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Literal
+
+import msgspec
+
+from fallow.model.errors import FallowError, InputError
+
+FORMAT_VERSION = 1
+Kind = Literal["digest", "warning", "cancellation", "cancelled"]
+
+
+class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A later entry with the same `id` replaces it. `cancellation` is the act, and `cancelled` the mail about it.
+
+    `begun` is written before a mail is handed over, so one whose fate is unknown is never sent again.
+    """
+
+    format_version: int
+    id: str
+    kind: Kind
+    status: Literal["begun", "done", "refused"]
+    time: datetime
+    user: str
+    runs: tuple[str, ...]
+    idle_s: float | None = None
+    cancel_after_s: float | None = None
+    seen_until: tuple[datetime, ...] = ()
+
+
+def run_key(job_id: str, start: datetime) -> str:
+    return f"{job_id}@{start.timestamp():.0f}"
+
+
+class Ledger:
+    def __init__(self, content: bytes, path: Path | None, file: IO[bytes] | None = None) -> None:
+        self._path, self._file = path, file
+        self._entries: dict[str, Entry] = {}
+        # A last line without its end was being written when a run was killed, and nothing followed from it.
+        for number, line in enumerate(content.split(b"\n")[:-1], 1):
+            if line.strip():
+                entry = self._decode(line, number)
+                self._entries[entry.id] = entry
+
+    def of_kind(self, kind: Kind) -> list[Entry]:
+        """Oldest first, without those that were refused."""
+        return [entry for entry in self._entries.values() if entry.kind == kind and entry.status != "refused"]
+
+    def add(self, entry: Entry) -> None:
+        assert self._file
+        try:
+            self._file.write(msgspec.json.encode(entry) + b"\n")
+            self._file.flush()
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            raise FallowError(f"cannot write {self._path}: {error.strerror}. Nothing more was sent.") from error
+        self._entries[entry.id] = entry
+
+    def _decode(self, line: bytes, number: int) -> Entry:
+        try:
+            if (version := msgspec.json.decode(line, type=dict).get("format_version", 0)) != FORMAT_VERSION:
+                raise InputError(f"{self._path}, line {number}: format version {version} is not known. Upgrade Fallow.")
+            return msgspec.json.decode(line, type=Entry)
+        except msgspec.DecodeError as error:
+            advice = "Restore the file, or delete the line, whose mail may then be sent again."
+            raise InputError(f"{self._path}, line {number} is damaged ({error}). {advice}") from error
+
+
+@contextmanager
+def open_ledger(path: Path | None, *, writing: bool) -> Iterator[Ledger]:
+    if path is None or not (writing or os.path.lexists(path)):
+        yield Ledger(b"", path)
+        return
+    try:
+        file = open(path, "a+b" if writing else "rb", opener=lambda name, flags: os.open(name, flags, 0o640))  # noqa: SIM115
+    except OSError as error:
+        raise InputError(f"cannot open {path}: {error.strerror}. Name another file with --state.") from error
+    with file:
+        if writing:
+            _lock(file, path)
+        file.seek(0)
+        content = file.read()
+        whole = content.rfind(b"\n") + 1
+        if content[whole:].strip() and not content[whole:].lstrip().startswith(
+            b'{"format_version"'[: len(content) - whole]
+        ):
+            raise InputError(f"{path} is not a record of `fallow notify`. Name another file with --state.")
+        # An editor may have dropped the last line's end.
+        is_complete = content.rstrip().endswith(b"}")
+        ledger = Ledger(content + b"\n" * is_complete, path, file)
+        if writing and whole < len(content):
+            file.write(b"\n") if is_complete else file.truncate(whole)
+        yield ledger
+
+
+def _lock(file: IO[bytes], path: Path) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError as error:
+        raise FallowError(f"another `fallow notify` is using {path}. This run did nothing.") from error
+    except OSError as error:
+        raise FallowError(f"cannot lock {path}: {error.strerror}. Use a file system with locks.") from error
