@@ -24,7 +24,7 @@ def drawn_cluster(seed, folder):
             gpus = []
             for _ in range(count * (node != "g3")):
                 busy = random.uniform(5, 100, run_s * 10).round() * (random.random(run_s * 10) < random.random())
-                sm = busy * random.choice([0.03, 0.3, 0.9])
+                sm = busy * np.repeat(random.choice([0.01, 0.03, 0.3, 0.9], run_s), 900)[: run_s * 10]
                 sm[: int(random.choice([0, 100]))] = np.nan
                 gpus.append(gpu(sm, busy, random.integers(500, random.integers(600, 80_000), run_s * 10)))
             recordings += [recording(number, start, run_s, gpus, node)] if gpus else []
@@ -42,8 +42,11 @@ def held_hours(row):
 
 def plain_parts(row, gpus):
     parts = defaultdict(float, unmeasured=held_hours(row))
-    for series in gpus:
-        known = [(sm, busy) for sm, busy in zip(series["sm_active_pct"], series["busy_pct"], strict=True) if sm == sm]
+    minutes = defaultdict(list)
+    for nth, series in enumerate(gpus):
+        for tick, (sm, busy) in enumerate(zip(series["sm_active_pct"], series["busy_pct"], strict=True)):
+            minutes[nth, (10 * row["Start"] + tick) // 600] += [(sm, busy)] if sm == sm else []
+    for known in minutes.values():
         sm_h, busy_h = (sum(float(pair[nth]) for pair in known) / 100 / 36_000 for nth in (0, 1))
         parts["unmeasured"] -= len(known) / 36_000
         parts["idle"] += len(known) / 36_000 - busy_h
@@ -106,6 +109,17 @@ def test_parts_add_up_under_filters_and_follow_the_period(tmp_path):
     assert [group["name"] for group in study["efficiency"]["by_user"]] == ["u1"]
     hidden = report(store, "--anonymize")["efficiency"]
     assert {job["job_id"] for job in hidden["worst_jobs"]} == {None} and "u1" not in str(hidden)
+
+
+def test_a_period_that_cuts_a_job_has_only_its_own_minutes(tmp_path):
+    store = fill(tmp_path / "store", recording(1, 0, 1200, [gpu(np.repeat([0, 90], 6000), memory=70_000)]))
+    run("import", write_sacct(tmp_path / "log", [sacct_row(1, run=1200, TimelimitRaw=30)]), "--store", store)
+    for option, part, rules in (("--since", "working", []), ("--until", "idle", ["idle_head"])):
+        found = report(store, option, T0 + 600)["efficiency"]
+        assert {row["part"]: row["gpu_hours"] for row in found["parts"][1:]} == pytest.approx({part: 1 / 6})
+        assert {row["rule"]: row["gpu_hours"] for row in found["findings"]} == pytest.approx(
+            dict.fromkeys(rules, 1 / 6)
+        )
 
 
 def test_coarse_summaries_show_what_they_support(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Each rule, the corrected header, and `fallow job`."""
 
+from datetime import UTC, datetime
 from functools import cache
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from standin.gpus import recording as h100_rows
 from standin.segments import as_bytes, as_recording, header, job, recorded, ticks
 from standin.stores import fill, gpu, recording
-from support import CAPTURES, HOUR, jobstats, refusal, run, run_json, sacct_row, undocumented, write_sacct
+from support import CAPTURES, HOUR, T0, jobstats, refusal, run, run_json, sacct_row, undocumented, write_sacct
 
 from fallow import study_job, summarise_recording
 
@@ -85,6 +86,10 @@ def bursts():
     return 90.0 * levels
 
 
+def longest_pause_h(levels):
+    return (np.diff(np.flatnonzero(levels)).max() - 1) / 36_000
+
+
 FULL = {"memory": 70_000}
 
 
@@ -93,24 +98,31 @@ FULL = {"memory": 70_000}
     [
         ([gpu(0, memory=0)] * 2, {"never_used": 2}),
         ([gpu(0, memory=9000)], {"idle_memory": 1}),
-        ([gpu(90, **FULL), gpu(0, memory=0), gpu(0, memory=0)], {"unused_gpus": 2}),
+        ([gpu(90, **FULL), gpu(0, memory=0), gpu(during(9, 9.01), memory=0)], {"unused_gpus": 2}),
         ([gpu(during(15, 54), **FULL)] * 2, {"idle_head": 0.5, "idle_tail": 0.2}),
         ([gpu(during(2, 58), **FULL)], {}),
+        ([gpu(during(45, 60) + during(0, 0.02, 3), **FULL)], {"idle_head": 0.75}),
+        ([gpu(90 - during(20, 40), **FULL)], {"idle_middle": 1 / 3}),
         ([gpu(2, 100, **FULL)], {"few_sms": 0.98}),
-        ([gpu(bursts(), **FULL)], {"starved": 1 - bursts().mean() / 90}),
+        ([gpu(2 + during(45, 60), 100, **FULL)], {"few_sms": 0.75 * 0.98}),
+        ([gpu(bursts(), **FULL)], {"starved": 1 - bursts().mean() / 90 - longest_pause_h(bursts())}),
         ([gpu(2, 20)], {"would_share": 0.8}),
         ([gpu(20, 100, 15_000)], {"would_fit_mig": 5 / 7}),
         ([gpu(20, 100, 40_000)], {}),
+        ([gpu(20, 100, 15_000, memory_bandwidth_pct=90)], {}),
     ],
 )
 def test_each_rule_has_its_hours(gpus, expected, tmp_path):
     assert rules(study(tmp_path, *gpus)) == pytest.approx(expected, abs=0.003)
 
 
-@pytest.mark.parametrize(("sm", "mib", "expected"), [(25, 15_000, True), (25, 21_000, False), (80, 15_000, False)])
+@pytest.mark.parametrize(
+    ("sm", "mib", "expected"),
+    [(25, 15_000, True), (25, 21_000, False), (80, 15_000, False), (during(45, 60), 15_000, False)],
+)
 def test_a_light_job_would_fit_a_smaller_card_that_the_cluster_has(sm, mib, expected, tmp_path):
     other = recording(2, 0, 5, [gpu(0)], "g2", card={"model": "L4", "memory_total_mib": 23_034})
-    found = {f["rule"]: f for f in study(tmp_path, gpu(sm, 100, mib), also=[other])["findings"]}
+    found = {f["rule"]: f for f in study(tmp_path, gpu(sm, memory=mib), also=[other])["findings"]}
     assert ("smaller_card" in found) == expected and (not expected or "L4" in found["smaller_card"]["evidence"])
 
 
@@ -120,6 +132,11 @@ def test_what_was_not_measured_is_not_judged(tmp_path):
     assert (found["findings"], found["enough_data"], found["measured_pct"]) == ([], False, 50)
     assert "Not enough data" in run("job", 1, tmp_path / "half/store").stdout
     assert study(tmp_path / "one of two nodes", gpu(0, memory=0), AllocTRES=tres(2, nodes=2))["findings"] == []
+    for name, found, first, last in (("glimpse", gpu(0), 0, 30), ("early", gpu(0, memory=0), 0, 3000)):
+        seen = study(tmp_path / name, also=[recording(1, first, last, [found])])
+        assert (seen["findings"], seen["enough_data"]) == ([], False)
+    late = recording(1, 300, 3300, [gpu(during(15, 60)[3000:], **FULL)])
+    assert study(tmp_path / "late", also=[late])["findings"] == []
     brief = run_json("job", 1, fill(tmp_path / "brief", recording(1, 0, 3, [gpu(0, memory=0)])))
     assert (brief["findings"], brief["periods"], brief["enough_data"]) == ([], [], False)
 
@@ -148,13 +165,29 @@ def test_the_record_alone_shows_limits_and_stranded_gpus(record, expected, tmp_p
     assert rules(run_json("job", 1, log, "--cluster", cluster)) == expected
 
 
+def test_gpus_that_others_held_are_not_stranded(tmp_path):
+    rows = [sacct_row(1, TimelimitRaw=90, NodeList="g1", AllocTRES=tres(1, cpus=60))]
+    rows += [sacct_row(2, 1800, NodeList="g[1-2]", AllocTRES=tres(6, nodes=2)), sacct_row(3, NodeList="g2")]
+    cluster = ("--nodes", 2, "--gpus-per-node", 4, "--cpus-per-node", 64)
+    assert rules(run_json("job", 1, write_sacct(tmp_path / "log", rows), *cluster)) == {"strands_gpus": 1.5}
+
+
+def test_two_readings_are_not_enough(tmp_path):
+    lines = [f"2026/01/01 00:00:{second:02}.000, 0, 0 %, 0 MiB" for second in (0, 30)]
+    (log := tmp_path / "log").write_text(
+        "\n".join(["timestamp, index, utilization.gpu [%], memory.used [MiB]", *lines, ""])
+    )
+    assert not run_json("job", log)["enough_data"]
+
+
 @pytest.mark.parametrize(
     ("busy", "mib", "run_s", "expected"),
     [
         ([0, 0], 0, HOUR, {"never_used": 2}),
         ([0, 0], 0, 300, {}),
         ([0], 9000, HOUR, {"idle_memory": 1}),
-        ([95, 0], 60_000, HOUR, {"unused_gpus": 1}),
+        ([0.4], 60_000, HOUR, {"idle_memory": 0.996}),
+        ([95, 0.1], 60_000, HOUR, {"unused_gpus": 1}),
         ([10], 4096, HOUR, {"would_share": 0.9}),
         ([99], 500, HOUR, {}),
     ],
@@ -170,14 +203,15 @@ def test_a_jobstats_summary_supports_some_rules(busy, mib, run_s, expected, tmp_
 
 def test_slurms_zeros_count_only_where_it_measures(tmp_path):
     rows = []
-    for number, partition, busy in ((1, "new", 0), (2, "new", 80), (3, "old", 0)):
+    for number, partition, busy in ((1, "new", 0), (2, "new", 80), (3, "old", 0), (4, "new", 0)):
         row = sacct_row(number, TimelimitRaw=90, Partition=partition, TRESUsageInTot="")
+        row |= {"State": "RUNNING", "End": "Unknown"} if number == 4 else {}
         rows += [row, row | {"JobID": f"{number}.0", "TRESUsageInTot": f"gres/gpumem={busy}M,gres/gpuutil={busy}"}]
     table = run_json("jobs", write_sacct(tmp_path / "log", rows))
     assert [(row["measured_by"], row["findings"], row["wasted_gpu_hours"]) for row in table] == [
         ("slurm", "never_used", None),
         ("slurm", None, None),
-        (None, None, None),
+        *[(None, None, None)] * 2,
     ]
 
 
@@ -195,6 +229,26 @@ def test_the_header_asks_for_what_the_job_used_with_room(tmp_path):
     failed = study(tmp_path / "failed", **record, State="FAILED")
     assert options(failed) == asked | {"gpus-per-node": "4", "cpus-per-task": "32", "mem": "200G", "time": "2-00:00:00"}
     assert options(study(tmp_path / "late", State="TIMEOUT", TimelimitRaw=60))["time"] == "02:00:00"
+
+
+def test_the_header_keeps_what_did_the_work(tmp_path):
+    def header(name, *gpus, **more):
+        return options(study(tmp_path / name, *gpus, **more))
+
+    two = {"AllocTRES": tres(4, nodes=2), "NodeList": "g[1-2]", "also": [recording(1, 0, HOUR, [gpu(0)] * 2, "g2")]}
+    assert header("node", gpu(90), gpu(90), **two).items() >= {"nodes": "1", "gpus-per-node": "2"}.items()
+    assert header("mig", AllocTRES="cpu=1,gres/gpu:1g.10gb=1,gres/gpu=1,node=1")["gpus-per-node"] == "1g.10gb:1"
+    assert header("hung", gpu(during(0, 10)), State="TIMEOUT", TimelimitRaw=60)["time"] == "01:00:00"
+    store = fill(tmp_path / "store", recording(1, 0, 600, [gpu(90)]))
+    unrecorded = study_job(1, store, now=datetime.fromtimestamp(T0 + 700, UTC))
+    assert unrecorded.is_running and "--time" not in unrecorded.sbatch
+
+
+def test_a_gpu_that_is_stored_later_is_searched_too(tmp_path):
+    stalls = gpu(np.where(np.arange(3000) % 20 < 6, 0, 90))
+    for nth in range(2):
+        fill(tmp_path, recording(1, 0, 300, [stalls], first_gpu=nth))
+    assert run_json("job", 1, tmp_path)["periods"][0]["stall_gpu_hours"] == pytest.approx(0.05, rel=0.02)
 
 
 def test_names_stay_out_of_the_header_and_cannot_drive_the_terminal(tmp_path):

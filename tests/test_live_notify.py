@@ -28,13 +28,20 @@ def test_only_a_warned_job_that_stays_idle_is_cancelled(slurm, tmp_path, monkeyp
         slurm.wait_for(job_id, ["RUNNING"])
     rows = (line.split("|") for line in slurm("sacct", "-XnP", "-o", "JobID,JobIDRaw").decode().split())
     raw_ids, origin, store = dict(rows), int(datetime.now(UTC).timestamp()) + 1, tmp_path / "store"
+    nodes = dict(line.split() for line in slurm("squeue", "-hr", "-o%i %N").decode().splitlines())
     assert raw_ids[names["idle"]] == array
 
     def after(minute, send=True, **levels):
         """Ten more minutes of samples, and a run of notify."""
         levels = {"works": 90, "idle": 0, "wakes": 0, "unseen": 0, "exempt": 0} | levels
         for nth, (name, level) in enumerate(levels.items()):
-            options = {"first_gpu": nth, "origin": origin, "job_start_s": 0}
+            options = {
+                "first_gpu": nth,
+                "origin": origin,
+                "job_start_s": 0,
+                "user": "slurm",
+                "node": nodes[names[name]],
+            }
             fill(store, recording(raw_ids[names[name]], 60 * minute - 600, 600, [gpu(level)], **options))
         result = notify_users(store, send=send, now=datetime.fromtimestamp(origin + 60 * minute, UTC))
         assert not result.notices[1:], result.notices

@@ -52,8 +52,9 @@ def at(seconds):
 
 def test_a_dry_run_sends_nothing_and_each_user_gets_one_digest_once(inbox, configure, tmp_path):
     good = wasteful(4, "cy", AdminComment=jobstats([95], 70_000))
+    chained = good | {"JobID": 6, "State": "TIMEOUT", "TimelimitRaw": 600}
     store = store_of(
-        tmp_path, wasteful(1, "ann"), wasteful(2, "ann", 30), wasteful(3, "bo"), good, wasteful(5, "di", 2)
+        tmp_path, wasteful(1, "ann"), wasteful(2, "ann", 30), wasteful(3, "bo"), good, chained, wasteful(5, "di", 2)
     )
     shown = run("notify", store, *SINCE).stdout
     assert "To: ann@example.org" in shown and "2 mails would go out" in shown
@@ -85,16 +86,18 @@ def test_new_jobs_wait_for_the_next_digest_and_small_ones_add_up(inbox, configur
     "exemption",
     [
         'users = ["ann"]',
-        'accounts = ["a1"]',
+        'accounts = ["A1"]',
         'partitions = ["gpu"]',
         'qos = ["long"]',
-        'jobs = ["7"]',
+        "jobs = [7]",
         'rules = ["never_used"]',
     ],
 )
 def test_exemptions(exemption, configure, tmp_path):
     store = store_of(tmp_path, wasteful("7_2", "ann", QOS="long"))
     assert len(run_json("notify", store, *SINCE)["mails"]) == 1
+    configure('exempt_partitions = ["gpuu"]')
+    assert "exempt_partitions: gpuu" in run("notify", store, *SINCE).stderr
     configure(f"exempt_{exemption}")
     assert run_json("notify", store, *SINCE)["mails"] == []
 
@@ -194,6 +197,7 @@ def test_a_broken_template_sends_nothing(text, complaint, inbox, configure, tmp_
         ('warn_idle_after = "0"', "cannot be 0"),
         ('reply_to = "a@b\\nBcc: c@d"', "is not an address"),
         ('exempt_rules = ["lazy"]', "no rule 'lazy'"),
+        ('exempt_users = ["ann,bo"]', "its own quotes"),
         ('exempt_user = ["ann"]', "exempt_user"),
     ],
 )
@@ -234,7 +238,7 @@ def warned(configure, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
 
     def check(*recordings, gpus=2, now_s=4200, **record):
-        row = sacct_row(1, gpus=gpus, State="RUNNING", End="Unknown", ElapsedRaw=60) | record
+        row = sacct_row(1, gpus=gpus, State="RUNNING", End="Unknown", ElapsedRaw=60, NodeList="g1") | record
         result = notify_users(fill(store_of(tmp_path, row), *recordings), send=True, now=at(now_s))
         assert result.cancelled_job_ids == ()
         return [mail.kind for mail in result.mails] == ["warning"]
@@ -253,6 +257,8 @@ def warned(configure, tmp_path, monkeypatch):
         (IDLE, [NONE] * 7, {}, False),
         (IDLE, IDLE, {"now_s": 4200 + 21 * 60}, False),
         (IDLE, IDLE, {"gpus": 4}, False),
+        (IDLE, IDLE, {"NodeList": "other7"}, False),
+        (IDLE, IDLE, {"User": "bo"}, False),
         (IDLE, IDLE, {"Suspended": "00:30:00"}, False),
         (IDLE, IDLE, {"State": "COMPLETED", "End": T0 + 4200}, False),
     ],

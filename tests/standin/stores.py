@@ -23,7 +23,9 @@ def gpu(sm, busy=None, memory=2000, **others):
     return {"sm_active_pct": sm, "busy_pct": busy, "memory_used_mib": memory, "power_w": 70 + 4 * sm, **others}
 
 
-def recording(job, start_s, length_s, gpus, node="g1", first_gpu=0, card=H100, origin=T0, job_start_s=None, **more):
+def recording(
+    job, start_s, length_s, gpus, node="g1", first_gpu=0, card=H100, origin=T0, job_start_s=None, user="u1", **more
+):
     """`start_s` counts from `origin`. A tick whose SM activity is NaN is missing."""
     count, start = round(length_s * 10), round((origin + start_s) * 1000)
     devices = tuple(
@@ -45,7 +47,7 @@ def recording(job, start_s, length_s, gpus, node="g1", first_gpu=0, card=H100, o
         table("spans", ((device.uuid, *span) for device in devices)),
         pl.concat(shaped(frame, pl.Schema(SCHEMAS["samples"])) for frame in frames),
         "none",
-        holders=job_holders(pl.Series([str(job)])).with_columns(job_start=pl.lit(began, pl.Int64), user=pl.lit("u1")),
+        holders=job_holders(pl.Series([str(job)])).with_columns(job_start=pl.lit(began, pl.Int64), user=pl.lit(user)),
         holdings=table("holdings", ((device.uuid, str(job), "prolog", *span) for device in devices)),
         **more,
     )

@@ -7,7 +7,7 @@ from fallow.model import usage
 from fallow.model.devices import METRICS, MIB
 from fallow.model.jobs import shaped
 from fallow.model.recording import NETWORK, Recording
-from fallow.model.usage import Digest, all_reasons, total, weighted_mean
+from fallow.model.usage import OWN_ID, Digest, all_reasons, total, weighted_mean, with_few_sms
 
 MINUTE_MS = 60_000
 # A GPU is idle when neither figure, where known, reaches these. One small kernel after another reads 13% and 0.4%.
@@ -45,7 +45,7 @@ def digest(recording: Recording, grain_ms: int = MINUTE_MS) -> Digest:
 
 def _labelled(recording: Recording, held: pl.DataFrame) -> pl.DataFrame:
     jobs = recording.holders.filter(holder="job")
-    ids = dict(jobs.select("key", pl.coalesce("job_id_raw", "job_id", "sluid")).iter_rows())
+    ids = dict(jobs.select("key", OWN_ID).iter_rows())
     listed = [",".join(ids[key] for key in keys if key in ids) or None for keys in held["key"].to_list()]
     count = pl.col("key").list.len().cast(pl.Int64)
     return held.with_columns(
@@ -85,7 +85,7 @@ def _gpu_timeline(recording: Recording, pieces: pl.DataFrame, samples: pl.DataFr
         .join(_devices(recording), on="gpu_uuid", how="left")
     )
     shared = pl.col("sharers") > 1
-    return rows.with_columns(
+    return with_few_sms(rows).with_columns(
         pl.col("holder").fill_null(recording.unheld),
         pl.col("measured_s", "sm_measured_s").fill_null(0),
         gpu_s=pl.col("held_s") * pl.col("card_share") / pl.col("sharers"),
@@ -100,10 +100,12 @@ def _activity(samples: pl.DataFrame, index: pl.DataFrame, grain_ms: int) -> pl.D
     shortest, longest = samples.select(pl.min("interval_ms"), longest=pl.max("interval_ms")).row(0)
     if longest and longest > 100:
         # A long sample is shared out among the pieces that it covers.
-        spans = samples.select("gpu_uuid", *METRICS, start=pl.col("time") - pl.col("interval_ms"), end="time")
+        start = pl.col("time") - pl.col("interval_ms")
+        spans = samples.select("gpu_uuid", *METRICS, start=start, end="time", whole_ms="interval_ms")
         parts = cut(spans, grain_ms).with_columns(time="end", interval_ms=pl.col("end") - pl.col("start"))
         samples = placed(parts.drop("start", "end"), MIDDLE, index)
     is_even = shortest == longest and (longest or 0) <= 100
+    readings = (pl.col("interval_ms") / pl.col("whole_ms")).sum() if "whole_ms" in samples.columns else pl.len()
     ms, is_idle = pl.col("interval_ms"), _MEASURED & ~_ACTIVE
     # Whole columns first, since arithmetic inside each group is several times slower.
     rows = samples.lazy().with_columns(
@@ -123,6 +125,7 @@ def _activity(samples: pl.DataFrame, index: pl.DataFrame, grain_ms: int) -> pl.D
         pl.max("last_active"),
         *(total(pl.col(name)) for name in ("energy_j", "idle_energy_j")),
         memory_peak_mib=pl.max("memory_used_mib"),
+        readings=readings,
         **means,
     )
     return sums.with_columns(

@@ -6,7 +6,7 @@ import polars as pl
 
 from fallow.analysis.distributions import Distribution, distributions
 from fallow.analysis.findings.facts import run_facts
-from fallow.analysis.findings.rules import RULES, column, findings_of, without_rules
+from fallow.analysis.findings.rules import RULES, WASTE, column, findings_of, with_stakes
 from fallow.analysis.measured import Measured
 from fallow.analysis.parts import MEASURED_PARTS, hours_by_part
 from fallow.analysis.shares import hours_in_period
@@ -15,7 +15,7 @@ from fallow.config import Costs, Thresholds
 from fallow.model.notices import Notice
 from fallow.model.scope import Scope
 from fallow.model.units import HOUR, counted
-from fallow.model.usage import total, weighted_mean
+from fallow.model.usage import FEW_SMS_PCT, total, weighted_mean
 
 HELD_PARTS = (*MEASURED_PARTS, "unmeasured")
 _WORST_SHOWN = 20
@@ -99,7 +99,7 @@ def measure_efficiency(
         sources=sources.sort("gpu_hours", "source", descending=True).with_columns(
             hours_pct=100 * c("gpu_hours") / held
         ),
-        few_sms_pct=limits.few_sms_pct,
+        few_sms_pct=FEW_SMS_PCT,
         parts=_parts(runs, use),
         distributions=distributions(runs),
         by_account=_by(runs, "account"),
@@ -131,7 +131,7 @@ def _in_period(scope: Scope, measured: Measured, limits: Thresholds) -> pl.DataF
     jobs = scope.jobs.with_columns(hours=hours_in_period(scope, "gpus"), node_hours=hours_in_period(scope, "jobs"))
     facts = run_facts(jobs, measured, scope.cluster, limits, c("selected") & (c("node_hours") > 0))
     facts = facts.join(jobs.select("hours", "node_hours").with_row_index("record"), on="record", maintain_order="left")
-    facts = facts.join(hours_by_part(measured.usage, limits, scope.covers), on="run", how="left", suffix=" inside")
+    facts = facts.join(hours_by_part(measured.usage, scope.covers), on="run", how="left", suffix=" inside")
     facts = facts.with_columns(in_period=(c("node_hours") * HOUR / c("run_s")).clip(upper_bound=1))
     names = [f"{part}_gpu_hours" for part in ("measured", *MEASURED_PARTS)]
     # Slurm's counters are peaks, which divide no hours.
@@ -142,6 +142,12 @@ def _in_period(scope: Scope, measured: Measured, limits: Thresholds) -> pl.DataF
     # A node sees a job for a moment longer than Slurm counts it.
     scale = (c("hours") / c("measured_gpu_hours")).fill_nan(0).clip(upper_bound=1)
     facts = facts.with_columns(inside).with_columns(c(names) * scale)
+    # A stretch of idleness may lie wholly outside the period.
+    stretches = (column(rule) for rule in RULES if rule.name in ("idle_head", "idle_middle", "idle_tail"))
+    facts = facts.with_columns(
+        pl.when(c("in_period") < 1).then(c(name).clip(upper_bound=c("idle_gpu_hours")) / c("in_period")).otherwise(name)
+        for name in stretches
+    )
     return facts.with_columns(unmeasured_gpu_hours=(c("hours") - c("measured_gpu_hours")).clip(lower_bound=0))
 
 
@@ -210,7 +216,7 @@ def _findings(facts: pl.DataFrame) -> pl.DataFrame:
     for rule in RULES:
         hours = c(column(rule))
         jobs, users, at_stake = (
-            facts.filter(hours.is_not_null())
+            facts.filter(hours > 0 if rule.is_waste else hours.is_not_null())
             .select(pl.len(), c("user").drop_nulls().n_unique(), (hours * c("in_period")).sum())
             .row(0)
         )
@@ -221,10 +227,10 @@ def _findings(facts: pl.DataFrame) -> pl.DataFrame:
 
 
 def _worst_jobs(facts: pl.DataFrame, *, anonymous: bool) -> pl.DataFrame:
-    facts = without_rules(facts, ["timed_out"])
+    facts = with_stakes(facts)
     stake = (c("at_stake_gpu_hours") * c("in_period")).alias("gpu_hours")
     worst = facts.filter(stake > 0).sort(stake, "record", descending=[True, False]).head(_WORST_SHOWN)
-    first = [findings_of(row)[0] for row in worst.to_dicts()]
+    first = [next(found for found in findings_of(row) if found.rule in WASTE) for row in worst.to_dicts()]
     return worst.select(
         pl.when(not anonymous).then("job_id").alias("job_id"),
         *("user", "gpus", stake),

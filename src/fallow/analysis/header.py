@@ -4,14 +4,13 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
+from fallow.analysis.findings.evidence import Facts
 from fallow.model.units import HOUR, MINUTE, counted, format_duration, format_mib, slurm_duration
 
 # Room over what one run needed. A request changes only if that saves at least the second share of it.
 _ROOM, _WORTH_SAVING = 1.5, 0.25
 _ROUND_S = ((HOUR, 10 * MINUTE), (6 * HOUR, 30 * MINUTE), (24 * HOUR, HOUR), (math.inf, 6 * HOUR))
-Facts = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -27,15 +26,14 @@ class Directive:
 def corrected_header(run: Facts, rules: set[str]) -> tuple[Directive, ...]:
     """Only a run that got through its work shows what the work needs, so one that failed changes little."""
     ran_through = run["state"] in ("COMPLETED", None) or run["timed_out"]
-    unused = run["unused_gpus"] if ran_through and rules & {"never_used", "unused_gpus"} else 0
     nodes = run["nodes"] or 1
+    has_hung = bool(rules & {"never_used", "idle_memory", "idle_tail"})
     return (
         *(Directive(name, run[name]) for name in ("partition", "account") if _is_plain(run[name])),
-        Directive("nodes", str(nodes)),
-        *_gpus(run, nodes, unused),
+        *_nodes_and_gpus(run, nodes, may_shrink=ran_through and bool(rules & {"never_used", "unused_gpus"})),
         *_cpus(run, nodes, may_shrink=ran_through and not rules & {"starved", "never_used"}),
         *_memory(run, nodes, may_shrink=ran_through),
-        *_time(run, may_shrink=ran_through and not run["is_running"]),
+        *_time(run, may_shrink=ran_through and not run["is_running"], may_grow=not has_hung),
     )
 
 
@@ -53,20 +51,31 @@ def _is_plain(name: str | None) -> bool:
     return bool(name and re.fullmatch(r"[\w.,+-]+", name, re.ASCII))
 
 
-def _gpus(run: Facts, nodes: int, unused: int) -> Iterator[Directive]:
+def _nodes_and_gpus(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
+    """Every node that stays keeps as many GPUs as the busiest one used. Only samples tell nodes apart."""
+    had, used_nodes, most = run["gpus"] or 0, run["used_nodes"], run["most_used_gpus"]
+    is_unused = may_shrink and run["unused_gpus"] >= had
+    if nodes == 1 and may_shrink:
+        used_nodes, most = 1, had - run["unused_gpus"]
+    kept = used_nodes if may_shrink and used_nodes else nodes
+    spare = f"{counted(nodes - kept, 'node')} used no GPU"
+    yield Directive("nodes", str(kept), str(nodes), spare) if kept < nodes else Directive("nodes", str(nodes))
     if run["shards"]:
         yield Directive("gres", f"shard:{math.ceil(run['shards'] / nodes)}")
-    if not (had := run["gpus"]):
+    if run["mig_slices"] and not had:
+        kind = f"{run['gpu_type']}:" if _is_plain(run["gpu_type"]) and "," not in run["gpu_type"] else ""
+        yield Directive("gpus-per-node", f"{kind}{math.ceil(run['mig_slices'] / nodes)}")
+    if not had:
         return
     kind = f"{run['required_gpu_type']}:" if _is_plain(run["required_gpu_type"]) else ""
-    kept = had if unused < had and had - unused < nodes else had - unused
-    option, share = ("gpus-per-node", nodes) if kept % nodes == 0 == had % nodes else ("gpus", 1)
-    if kept == had:
-        yield Directive(option, f"{kind}{had // share}")
-    elif kept:
-        yield Directive(option, f"{kind}{kept // share}", str(had // share), f"{counted(unused, 'GPU')} did nothing")
+    option, was = ("gpus", had) if had % nodes else ("gpus-per-node", had // nodes)
+    if is_unused:
+        yield Directive(option, None, str(was), "if it needs no GPU, use a partition without them")
+    elif may_shrink and most and most * kept < had and (option, most) != ("gpus-per-node", was):
+        value = most * kept if option == "gpus" else most
+        yield Directive(option, f"{kind}{value}", str(was), f"{counted(run['unused_gpus'], 'GPU')} did nothing")
     else:
-        yield Directive(option, None, str(had // share), "if it needs no GPU, use a partition without them")
+        yield Directive(option, f"{kind}{was}")
 
 
 def _cpus(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
@@ -95,13 +104,15 @@ def _memory(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
         yield Directive("mem", _size(had))
 
 
-def _time(run: Facts, *, may_shrink: bool) -> Iterator[Directive]:
+def _time(run: Facts, *, may_shrink: bool, may_grow: bool) -> Iterator[Directive]:
     had, run_s = run["time_limit_s"], run["run_s"]
     needed = None
     if may_shrink and run_s:
         step = next(step for below, step in _ROUND_S if _ROOM * run_s <= below)
         needed = step * math.ceil(_ROOM * run_s / step)
-    if had and run["timed_out"]:
+    if had and run["timed_out"] and not may_grow:
+        yield Directive("time", slurm_duration(had), reason="it timed out with idle GPUs, so more time may not help")
+    elif had and run["timed_out"]:
         yield Directive("time", slurm_duration(2 * had), slurm_duration(had), "it timed out, so this is a guess")
     elif needed and (not had or needed <= (1 - _WORTH_SAVING) * had):
         yield Directive(

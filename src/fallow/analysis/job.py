@@ -8,7 +8,7 @@ import polars as pl
 from fallow.analysis.findings.facts import facts_of_one, run_facts
 from fallow.analysis.header import Directive, corrected_header, header_text
 from fallow.analysis.job_table import with_efficiency
-from fallow.analysis.measured import Measured
+from fallow.analysis.measured import RUN_COLUMNS, Measured
 from fallow.analysis.periods.phases import search_pieces
 from fallow.analysis.periods.pieces import pending_pieces
 from fallow.analysis.profile import Profile, profile_of
@@ -21,6 +21,7 @@ from fallow.model.history import History, Trait
 from fallow.model.notices import Notice
 from fallow.model.recording import Recording
 from fallow.model.units import HOUR
+from fallow.model.usage import OWN_ID
 from fallow.store.measurements import read_daily
 from fallow.store.raw import RawSamples
 
@@ -46,16 +47,27 @@ class JobStudy(Profile):
 
 
 def study_run(
-    history: History, measured: Measured, is_it: pl.Expr, cluster: Cluster | None, limits: Thresholds, *, detail: bool
+    history: History,
+    measured: Measured,
+    is_it: pl.Expr,
+    cluster: Cluster | None,
+    limits: Thresholds,
+    *,
+    detail: bool,
+    goes_on: bool,
 ) -> JobStudy:
-    """The run for which `is_it` holds, by its `run` or its `record`. With `detail`, a long job's samples are read."""
+    """The run for which `is_it` holds, by its `run` or its `record`. With `detail`, a long job's samples are read.
+
+    `goes_on` says that a run without a record may still be running.
+    """
     own, raw = measured.only(is_it), RawSamples(history.stores)
     if pieces := pending_pieces(own.usage, own.periods):
-        labels = own.usage.select("run", "record", "allocated_s").head(1)
+        labels = own.usage.select(RUN_COLUMNS).head(1)
         own = replace(own, periods=pl.concat([own.periods, search_pieces(pieces, raw).join(labels, how="cross")]))
     by_record = "record" in is_it.meta.root_names()
     judged = run_facts(history.jobs, own, cluster, limits, is_it if by_record else pl.lit(False))
     facts = facts_of_one(judged)
+    facts["is_running"] = facts["is_running"] if by_record else goes_on
     start_ms = round(facts["start"].timestamp() * 1000) if facts["start"] else 0
     seen_ms = own.usage.select(pl.max("end").dt.epoch("ms")).item() or 0
     span = start_ms, max(seen_ms, start_ms + round(1000 * (facts["run_s"] or 0)))
@@ -88,7 +100,7 @@ def _timeline(history: History, own: Measured) -> pl.DataFrame:
     stores = history.stores if first else ()
     span = (round(first.timestamp() * 1000), round(last.timestamp() * 1000)) if first else None
     ids = pl.concat([own.usage["job_id_raw"], own.usage["job_id"], own.usage["sluid"]]).drop_nulls().unique()
-    wanted = pl.coalesce("job_id_raw", "job_id", "sluid").is_in(ids.implode())
+    wanted = OWN_ID.is_in(ids.implode())
     rows = read_daily(stores, "timeline", span, set(own.usage["node"]), wanted)
     rows = rows.filter(c("end") > first, c("start") < last) if first else rows
     return rows.join(own.usage, on=["node", "source"], how="semi").with_columns(task="node")

@@ -5,7 +5,7 @@ import polars as pl
 from fallow.model.devices import METRICS
 from fallow.model.recording import SOURCES
 from fallow.model.units import DAY, HOUR
-from fallow.model.usage import merged, total
+from fallow.model.usage import OWN_ID, merged, total
 
 # Nodes' clocks and the controller's can differ a little, and a prolog runs before the job starts.
 _SLACK = pl.duration(seconds=30)
@@ -81,8 +81,7 @@ def with_runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
     # The raw id comes first, because a job can forge the other.
     matches = pl.concat(c.filter(inside).sort(exactly, "slurm_start", descending=True) for c in candidates)
     rows = rows.join(matches.unique("row", keep="first").drop("middle", "id"), on="row", how="left").sort("start")
-    own_id = pl.coalesce("job_id_raw", "job_id", "sluid")
-    rows = rows.with_columns(own_id=own_id).with_columns(
+    rows = rows.with_columns(own_id=OWN_ID).with_columns(
         pl.col("restart").fill_null(strategy="forward").fill_null(strategy="backward").over("own_id"),
         apart=(pl.col("start") - pl.col("end").cum_max().shift()).over("own_id") > pl.duration(seconds=DAY),
     )
@@ -97,4 +96,6 @@ def with_runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
         user=pl.coalesce("slurm_user", "user"),
         record="slurm_run",
         allocated_s="slurm_gpu_s",
+        run_start="slurm_start",
+        run_end="slurm_end",
     )

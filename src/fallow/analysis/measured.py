@@ -7,15 +7,22 @@ import polars as pl
 from fallow.analysis.job_usage import each_second_once, with_runs
 from fallow.analysis.periods.runs import periods_of_runs
 from fallow.config import Thresholds
+from fallow.model.jobs import TIME
 from fallow.model.usage import PERIODS, USAGE
 
-_RUN = ("run", "record", "allocated_s")
-_ONE = {"run": pl.lit("one"), "record": pl.lit(None, pl.UInt32), "allocated_s": pl.lit(None, pl.Float64)}
+_ONE = {
+    "run": pl.lit("one"),
+    "record": pl.lit(None, pl.UInt32),
+    "allocated_s": pl.lit(None, pl.Float64),
+    "run_start": pl.lit(None, TIME),
+    "run_end": pl.lit(None, TIME),
+}
+RUN_COLUMNS = tuple(_ONE)
 
 
 @dataclass(frozen=True)
 class Measured:
-    """`usage` has rows of USAGE and `periods` of PERIODS, each with `run`, and `record` if the job table has the run.
+    """`usage` has rows of USAGE and `periods` of PERIODS, each with `run`, and what the job table has of the run.
 
     `cards` are the models and sizes of all whole cards in sight, whoever had them.
     """
@@ -30,8 +37,8 @@ class Measured:
         rows = with_runs(rows, jobs if rows.height else jobs.clear())
         is_period = pl.col("searched_s").is_not_null()
         cards = summaries.filter(card_share=1).select("gpu_model", "gpu_memory_total_mib").unique()
-        usage = each_second_once(rows.filter(~is_period).select(*USAGE, *_RUN))
-        return Measured(usage, rows.filter(is_period).select(*PERIODS, *_RUN), cards)
+        usage = each_second_once(rows.filter(~is_period).select(*USAGE, *RUN_COLUMNS))
+        return Measured(usage, rows.filter(is_period).select(*PERIODS, *RUN_COLUMNS), cards)
 
     @staticmethod
     def of_one_run(usage: pl.DataFrame, periods: pl.DataFrame) -> "Measured":

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from fallow.config import Thresholds
 from fallow.model.coverage import Span
 from fallow.model.units import HOUR
 from fallow.model.usage import total
@@ -14,7 +13,7 @@ MEASURED_PARTS = ("idle", "few_sms", "working", "busy")
 c = pl.col
 
 
-def hours_by_part(usage: pl.DataFrame, limits: Thresholds, covers: Sequence[Span] | None = None) -> pl.DataFrame:
+def hours_by_part(usage: pl.DataFrame, covers: Sequence[Span] | None = None) -> pl.DataFrame:
     """For each `run`: `measured_gpu_hours`, and `PART_gpu_hours`, which add up to it.
 
     Idle is the time in which no kernel ran, so it means the same at any rate of sampling. A row that crosses an edge
@@ -28,12 +27,14 @@ def hours_by_part(usage: pl.DataFrame, limits: Thresholds, covers: Sequence[Span
     # Without busy time, it is taken to be all the time that was not quite idle.
     busy = pl.coalesce(c("busy_pct").cast(pl.Float64), 100 * (1 - c("idle_s") / c("measured_s")))
     busy = pl.max_horizontal(busy, active).clip(0, 100)
-    is_few = 100 * active < limits.few_sms_pct * busy
+    few = pl.when(active.is_not_null()).then(
+        pl.min_horizontal(c("few_sms_s").fill_null(0) / c("measured_s"), busy / 100)
+    )
     shares = {
         "measured": pl.lit(1),
         "idle": 1 - busy / 100,
-        "few_sms": is_few * busy / 100,
-        "working": ~is_few * busy / 100,
+        "few_sms": few,
+        "working": busy / 100 - few,
         "busy": pl.when(active.is_null()).then(busy / 100),
     }
     rows = usage.drop_nulls("gpu_uuid").filter(c("measured_s") > 0, c("held_s") > 0)

@@ -54,13 +54,13 @@ def profile_of(
     """`measured` and `timeline` have only this run's rows. Host rows of `timeline` add up over its column `task`."""
     gpus = merged(measured.usage.drop_nulls("gpu_uuid"), _GPU).sort("node", "gpu_index", "gpu_uuid")
     periods = measured.periods_of_runs(limits).drop("run")
-    described, ran = _described(gpus), facts["run_s"] is not None
+    described = _described(gpus)
     shown = _shown(described, periods["lagging_gpu_uuid"].drop_nulls())
     return Profile(
         nodes=tuple(measured.usage["node"].unique().sort()),
         start=datetime.fromtimestamp(span[0] / 1000, UTC) if span[0] else None,
         end=datetime.fromtimestamp(span[1] / 1000, UTC) if span[0] and not facts["is_running"] else None,
-        run_s=facts["run_s"] if ran else None,
+        run_s=facts["run_s"],
         cpu_cores=facts["cpu_cores"] and round(facts["cpu_cores"], 3),
         host_memory_peak_mib=facts["host_memory_peak_mib"],
         gpu_hours=facts["gpu_hours"],

@@ -8,7 +8,6 @@ from pathlib import Path
 import polars as pl
 
 from fallow.analysis.job import JobStudy, study_log, study_run, study_watched
-from fallow.analysis.measured import Measured
 from fallow.analysis.watched import summarise_takes
 from fallow.api.inputs import Sources, as_list, current, read_history, read_sources
 from fallow.api.measurements import measured_runs
@@ -23,11 +22,12 @@ from fallow.model.jobs import UNFINISHED, by_submission
 from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions
 from fallow.model.runs import merge_runs
+from fallow.report.figures import percent
 from fallow.report.job import job_page
 from fallow.slurm.commands import installed
+from fallow.slurm.ids import ONE_JOB
 from fallow.store.measurements import measured_days
 
-_ID = re.compile(r"[0-9]+([_+][0-9]+)?")
 # A store hears of a running job at least this often, unless its monitors write less often than they do by default.
 _HEARD_OF_S = 20 * 60
 c = pl.col
@@ -46,7 +46,7 @@ def study_job(
     """One job of the sources, or a recording of `watch` or an nvidia-smi log. `run` counts a requeued job's runs from
     1; the default is the last. Without `detail`, a long job's trace has minutes and not samples, which is quicker."""
     limits = load_settings().findings
-    if isinstance(job, Path) or not _ID.fullmatch(job_id := str(job).strip()):
+    if isinstance(job, Path) or not re.fullmatch(ONE_JOB, job_id := str(job).strip()):
         if as_list(sources):
             raise InputError(f"{job} is not a job id such as 1234 or 1234_5. The id comes first: fallow job ID SOURCE")
         return _study_file(str(job), reading, limits)
@@ -64,11 +64,13 @@ def study_job(
         raise InputError(f"--run {run}: job {job_id} has run {len(runs)} time{'s' * (len(runs) > 1)}.")
     is_it = runs[run - 1] if run else runs[-1]
     stated = stated_cluster(cluster or ClusterOptions(), history)
-    study = study_run(history, measured, is_it, stated, limits, detail=detail)
+    seen = measured.usage.filter(is_it).select(pl.max("end")).item()
+    is_recent = bool(seen) and (current(now) - seen).total_seconds() < _HEARD_OF_S
+    study = study_run(history, measured, is_it, stated, limits, detail=detail, goes_on=is_recent)
     notices = [notice for notice in history.notices if notice.level == "warning"]
     if len(runs) > 1:
         notices.append(Notice("note", f"This is run {run or len(runs)} of the job's {len(runs)}. Choose with --run N."))
-    notices += _about_the_data(study, measured.only(is_it), current(now))
+    notices += _about_the_data(study, seen)
     return replace(study, notices=(*notices, *study.notices))
 
 
@@ -140,17 +142,16 @@ def _not_found(job_id: str, history: History) -> str:
     return f"there is no job {job_id} in {', '.join(history.sources)}.{covers}{late}"
 
 
-def _about_the_data(study: JobStudy, own: Measured, now: datetime) -> list[Notice]:
+def _about_the_data(study: JobStudy, seen: datetime | None) -> list[Notice]:
     notices = []
-    seen = own.usage.select(pl.max("end")).item()
-    if seen and (study.is_running or (study.job is None and (now - seen).total_seconds() < _HEARD_OF_S)):
+    if seen and study.is_running:
         notices.append(
             Notice("note", f"The store has this job's samples up to {seen.astimezone(UTC):%d %b %H:%M} UTC.")
         )
     if study.job is None:
         text = "The job history lacks this job, so what it asked for is unknown. Add it with: fallow import --since 2d"
         notices.append(Notice("note", text))
-    if study.measured_pct is not None and 0 < study.measured_pct < 80:
-        text = f"Only {study.measured_pct:.0f}% of the job's GPU time was measured. The means are of that part."
+    if study.measured_by and (study.measured_pct or 0) < 80:
+        text = f"Only {percent(study.measured_pct)} of the job's GPU time was measured. The means are of that part."
         notices.append(Notice("warning", text))
     return notices

@@ -25,18 +25,16 @@ from fallow.model.units import counted
 from fallow.notify.digests import plan_digests
 from fallow.notify.dispatch import Dispatcher, Status
 from fallow.notify.escalation import plan_idle_jobs, untold_cancellations
-from fallow.notify.idleness import Spell, idle_spell
+from fallow.notify.idleness import Watchlist
 from fallow.notify.ledger import Kind, Ledger, open_ledger
-from fallow.notify.letters import Letter, is_exempt
+from fallow.notify.letters import Letter, idle_exemptions, is_exempt
 from fallow.notify.post import Post
 from fallow.report.mail import TEMPLATES, as_message, default_template, worded
-from fallow.store.measurements import read_daily
 
 STATE_FILE = "notified.jsonl"
 _DIGEST_SPAN = timedelta(days=7)
 # A finished job's last samples, and its periods, reach the store with the monitor's next write.
 _SETTLED = timedelta(minutes=30)
-_ID = pl.coalesce("job_id_raw", "job_id")
 c = pl.col
 
 
@@ -85,6 +83,8 @@ def notify_users(
     path = state or options.state or next((store / STATE_FILE for store in history.stores), None)
     _check(options, history, path, send=send)
     notices = [notice for notice in history.notices if notice.level == "warning"]
+    if not send and (unused := idle_exemptions(options, history.jobs)):
+        notices.append(Notice("warning", "Some exemptions match no recent job. Check their spelling.", tuple(unused)))
     with open_ledger(Path(path) if path else None, writing=send) as ledger:
         digests = list(
             plan_digests(_finished(history, cluster, where, settings, notices, now), ledger, options, current(now))
@@ -169,27 +169,14 @@ def _finished(
 def _idle_letters(
     history: History, where: Filter, ledger: Ledger, options: Notifying, notices: list[Notice], now: datetime
 ) -> Iterator[Letter]:
-    stale_s = options.seconds("stale_after") or 0
     if not options.warn_idle_after:
         return
-
-    def timeline(since: datetime, nodes: set[str] | None, wanted: pl.Expr) -> pl.DataFrame:
-        span = round(since.timestamp() * 1000), round(now.timestamp() * 1000)
-        rows = read_daily(history.stores, "timeline", span, nodes, wanted & (c("end") >= since))
-        return rows.drop_nulls("gpu_uuid")
-
-    recent = timeline(now - timedelta(seconds=stale_s), None, c("holder") == "job").with_columns(id=_ID)
-    if recent.is_empty():
+    watchlist = Watchlist(history.stores, now, options.seconds("stale_after") or 0)
+    if watchlist.recent.is_empty():
         notices.append(Notice("note", "The store has no recent sample of any job, so none can be called idle."))
-    quiet = recent.group_by("id").agg(c("first_active").sort_by("end").last()).filter(c("first_active").is_null())
-    ids = sorted(quiet.filter(c("id").str.contains(r"^[0-9]+([_+][0-9]+)?$"))["id"])
-    jobs, is_live = _running(ids, history, notices)
-    spells: list[Spell | None] = []
-    for job in jobs.filter(owned_by(where), ~is_exempt(options), c("user").is_not_null()).to_dicts():
-        is_own = _ID.is_in([name for name in (job["job_id_raw"], job["job_id"]) if name])
-        if nodes := set(recent.filter(is_own)["node"]):
-            spells.append(idle_spell(job, timeline(job["start"], nodes, is_own), now, stale_s))
-    yield from plan_idle_jobs(filter(None, spells), ledger, options, may_cancel=is_live)
+    jobs, is_live = _running(watchlist.quiet_ids(), history, notices)
+    spells = watchlist.spells(jobs.filter(owned_by(where), ~is_exempt(options), c("user").is_not_null()))
+    yield from plan_idle_jobs(spells, ledger, options, may_cancel=is_live)
 
 
 def _running(ids: list[str], history: History, notices: list[Notice]) -> tuple[pl.DataFrame, bool]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 
 from fallow.analysis.anonymize import aliases, anonymized, filter_without_names, without_names
@@ -75,7 +76,7 @@ def study_cluster(
     scope = scope_of(history, cluster, where, resource)
     site = site_of(history, scope, slurm, cluster, reading, before=compare)
     unreadable: list[Notice] = []
-    measured = measured_if_readable(history, scope.jobs, unreadable.append)
+    measured = measured_if_readable(history, scope.jobs, unreadable.append, edges_s=sorted(chain(*scope.covers)))
     scope = replace(scope, notices=(*scope.notices, *unreadable))
     replays = _Replays(policy, site, slurm.calibrate, compare)
     return _study(history, scope, measured, where, replays, anonymize=anonymize)

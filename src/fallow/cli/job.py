@@ -37,5 +37,5 @@ def job(
     if out:
         write_job_page(study, out)
     print_notices(study.notices)
-    text = job_summary(study) + (f"\nThe timeline is in {out}\n" if out else "")
+    text = job_summary(study) + (f"\nThe page is in {out}\n" if out else "")
     print_record(profile_record(study), form, text, finding_table(study))

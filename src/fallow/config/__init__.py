@@ -23,7 +23,7 @@ class Thresholds(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     mostly_idle_pct: _Percent = 90
     held_memory_mib: _Amount = 1024
     few_sms_busy_pct: _Percent = 50
-    few_sms_pct: _Percent = 10
+    few_sms_pct: Annotated[float, msgspec.Meta(ge=0, le=10)] = 10
     light_busy_pct: _Percent = 30
     light_memory_pct: _Percent = 25
     least_accounted_s: _Amount = 600

@@ -37,13 +37,16 @@ class Notifying(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     exempt_accounts: tuple[str, ...] = ()
     exempt_partitions: tuple[str, ...] = ()
     exempt_qos: tuple[str, ...] = ()
-    exempt_jobs: tuple[str, ...] = ()
+    exempt_jobs: tuple[str | int, ...] = ()
     exempt_rules: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("digest_every", "warn_idle_after", "cancel_after_warning", "stale_after"):
             if (text := getattr(self, name)) is not None and not parse_duration(text) and name != "digest_every":
                 raise ValueError(f"{name} cannot be 0. To turn it off, leave it out")
+        for kind in ("users", "accounts", "partitions", "qos", "jobs"):
+            if listed := [name for name in getattr(self, f"exempt_{kind}") if "," in str(name)]:
+                raise ValueError(f"exempt_{kind}: give each name in {listed[0]!r} its own quotes")
         for address in (self.sender, self.reply_to, *self.addresses.values()):
             if address is not None and not is_address(address):
                 raise ValueError(f"{address!r} is not an address such as hpc@example.org")

@@ -13,7 +13,7 @@ from fallow.analysis.periods.phases import find_phases
 from fallow.demo.programs import FULL_W, IDLE_W, ONE_GPU, SEVERAL_GPUS, TICK_S, Program, draw_program
 from fallow.model.history import History
 from fallow.model.jobs import shaped
-from fallow.model.usage import PERIODS, USAGE
+from fallow.model.usage import PERIODS, USAGE, with_few_sms
 
 _CARDS_MIB = {"a100": 40_960, "h100": 81_559}
 _MONITORED, _MISUSES_GPUS, _PREPARES, _LINGERS = 0.96, 0.12, 0.1, 0.05
@@ -111,7 +111,7 @@ def _gpu_usage(gpus: pl.DataFrame) -> pl.DataFrame:
         first_active=pl.when(works).then(c("start") + pl.duration(seconds=c("run_s") * c("head_share"))),
         last_active=pl.when(works).then(c("end") - pl.duration(seconds=c("run_s") * c("tail_share"))),
     )
-    return shaped(rows, USAGE)
+    return shaped(with_few_sms(rows), USAGE)
 
 
 def _host_usage(jobs: pl.DataFrame) -> pl.DataFrame:

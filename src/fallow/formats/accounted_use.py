@@ -113,7 +113,7 @@ def _figures(code: str) -> dict[str, float | None]:
     return {
         "gpu_busy_pct": round(sum(busy) / len(busy), 2) if busy else None,
         "measured_gpus": len(busy) or None,
-        "unused_gpus": busy.count(0) if busy else None,
+        "unused_gpus": sum(value < 0.5 for value in busy) if busy else None,
         "gpu_memory_peak_mib": largest_mib([value for node in nodes for value in node.gpu_used_memory.values()]),
         "gpu_memory_total_mib": largest_mib([value for node in nodes for value in node.gpu_total_memory.values()]),
         "host_memory_peak_mib": largest_mib([node.used_memory for node in nodes]),

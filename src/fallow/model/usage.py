@@ -26,7 +26,15 @@ _FACTS = {
 }
 _SUMS = (
     *("held_s", "gpu_s", "shared_s", "measured_s", "sm_measured_s", "idle_s", "throttled_s", "energy_j"),
-    *("idle_energy_j", "host_measured_s", "cpu_s", *(f"{name}_mib" for name in NETWORK)),
+    *(
+        "readings",
+        "idle_energy_j",
+        "few_sms_s",
+        "few_sms_work_s",
+        "host_measured_s",
+        "cpu_s",
+        *(f"{name}_mib" for name in NETWORK),
+    ),
 )
 _MEANS = (*METRICS, "sm_clock_mhz")
 _PEAKS = ("memory_peak_mib", "temperature_peak_c", "corrected_errors", "uncorrected_errors", "host_memory_peak_mib")
@@ -44,6 +52,8 @@ USAGE = pl.Schema(
         "throttled_by": _TEXT,
         "first_active": TIME,
         "last_active": TIME,
+        "pause_start": TIME,
+        "pause_end": TIME,
     }
 )
 SAMPLES = pl.Schema(
@@ -79,6 +89,7 @@ PERIODS = pl.Schema(
         "gpu_uuid": _TEXT,
         **_JOB,
         **_SPAN,
+        "search_version": _WHOLE,
         "interval_ms": _WHOLE,
         "searched_s": _REAL,
         "series": _TEXT,
@@ -89,6 +100,10 @@ PERIODS = pl.Schema(
         **dict.fromkeys(("transfer_mib_s", "transfer_pct"), _REAL),
     }
 )
+# Busy time has few SMs working if, in its minute, under this share of them were active while busy.
+FEW_SMS_PCT = 10
+# What a node knows a job by.
+OWN_ID = pl.coalesce("job_id_raw", "job_id", "sluid")
 # Periods that differ by less than this factor are one that drifts.
 SAME_PERIOD = 1.25
 # The rows of one holder on one GPU, or on the host's side where `gpu_uuid` is null.
@@ -117,8 +132,12 @@ def merged(rows: pl.DataFrame, keys: Sequence[pl.Expr | str], keep: Sequence[str
     sums = {name: total(pl.col(name)) for name in _SUMS}
     # A sample counts in the stretch that holds its middle, so a stretch can have a little more than its length.
     sums |= {name: sums[name].clip(upper_bound=sums["held_s"]) for name in ("measured_s", "sm_measured_s", "idle_s")}
-    groups = rows.sort("start").group_by(named, maintain_order=True)
+    groups = _with_pauses(rows.sort("start").with_columns(named), len(named)).group_by(
+        (f"key {nth}" for nth in range(len(named))), maintain_order=True
+    )
+    longest = (pl.col("pause_end") - pl.col("pause_start")).arg_max()
     result = groups.agg(
+        pl.col("pause_start", "pause_end").get(longest),
         pl.col(*_ORIGIN, "gpu_uuid", *_HOLDER, *_FACTS, *keep).drop_nulls().last(),
         pl.col("start", "first_active").min(),
         pl.col("end", "last_active", *_PEAKS).max(),
@@ -127,6 +146,24 @@ def merged(rows: pl.DataFrame, keys: Sequence[pl.Expr | str], keep: Sequence[str
         **{name: weighted_mean(pl.col(name), _weight(name)) for name in _MEANS},
     )
     return shaped(result, pl.Schema({**USAGE, **{name: rows.schema[name] for name in keep}}))
+
+
+def _with_pauses(rows: pl.DataFrame, keys: int) -> pl.DataFrame:
+    """Each row's own longest pause, or the one since the group's last activity if that is longer."""
+    since = pl.col("last_active").forward_fill().shift().over(f"key {nth}" for nth in range(keys))
+    own = (pl.col("pause_end") - pl.col("pause_start")).fill_null(pl.duration(seconds=0))
+    is_longer = pl.col("first_active") - pl.col("since") > own
+    return rows.with_columns(since=since).with_columns(
+        pause_start=pl.when(is_longer).then("since").otherwise("pause_start"),
+        pause_end=pl.when(is_longer).then("first_active").otherwise("pause_end"),
+    )
+
+
+def with_few_sms(rows: pl.DataFrame) -> pl.DataFrame:
+    """For rows that are short enough to be all of one kind."""
+    busy, active = pl.col("busy_pct").cast(pl.Float64), pl.col("sm_active_pct").cast(pl.Float64)
+    seconds = (100 * active < FEW_SMS_PCT * busy) * pl.col("measured_s") / 100
+    return rows.with_columns(few_sms_s=(seconds * busy).round(3), few_sms_work_s=(seconds * active).round(3))
 
 
 def total(values: pl.Expr) -> pl.Expr:

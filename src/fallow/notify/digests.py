@@ -6,11 +6,11 @@ from typing import Any
 
 import polars as pl
 
-from fallow.analysis.findings.rules import RULES, findings_of, without_rules
+from fallow.analysis.findings.rules import RULES, findings_of, with_stakes
 from fallow.analysis.header import corrected_header, header_text
 from fallow.config.notifying import Notifying
 from fallow.model.errors import InputError
-from fallow.notify.ledger import Ledger
+from fallow.notify.ledger import Ledger, Run
 from fallow.notify.letters import Letter, is_exempt
 
 _JOBS_SHOWN = 5
@@ -28,19 +28,22 @@ def plan_digests(facts: pl.DataFrame, ledger: Ledger, settings: Notifying, now: 
     sent = ledger.of_kind("digest")
     pause_s = _EARLY * (settings.seconds("digest_every") or 0)
     resting = [entry.user for entry in sent if (now - entry.time).total_seconds() < pause_s]
-    told = [run for entry in (*sent, *ledger.of_kind("cancellation")) for run in entry.runs]
-    key = pl.format("{}@{}", "job_id", c("start").dt.epoch("s"))
-    facts = without_rules(facts, settings.exempt_rules).with_columns(key=key)
-    facts = facts.filter(
-        c("at_stake_gpu_hours") > 0, ~is_exempt(settings), ~c("user").is_in(resting), ~c("key").is_in(told)
-    )
+    told = {run for entry in (*sent, *ledger.of_kind("scancel")) for run in entry.runs}
+    facts = with_stakes(facts, settings.exempt_rules).drop_nulls(["job_id", "user"])
+    facts = facts.filter(c("at_stake_gpu_hours") > 0, ~is_exempt(settings), ~c("user").is_in(resting))
+    facts = facts.filter(c("state").ne_missing("NODE_FAIL"))
+    facts = facts.filter(pl.Series([run not in told for run in _runs(facts)], dtype=pl.Boolean))
     facts = facts.filter(pl.sum("at_stake_gpu_hours").over("user") >= settings.least_gpu_hours)
-    facts = facts.sort("user", "at_stake_gpu_hours", "key", descending=[False, True, False])
+    facts = facts.sort("user", "at_stake_gpu_hours", "job_id", descending=[False, True, False])
     for (user,), jobs in facts.group_by("user", maintain_order=True):
         hours = float(jobs["at_stake_gpu_hours"].sum())
         shown = [_described(job) for job in jobs.head(_JOBS_SHOWN).to_dicts()]
         values = {"gpu_hours": hours, "job_count": jobs.height, "jobs": shown}
-        yield Letter("digest", str(user), tuple(jobs["key"]), values, gpu_hours=hours)
+        yield Letter("digest", str(user), _runs(jobs), values, gpu_hours=hours)
+
+
+def _runs(jobs: pl.DataFrame) -> tuple[Run, ...]:
+    return tuple(Run(*row) for row in jobs.select("job_id", "start").iter_rows())
 
 
 def _described(job: dict[str, Any]) -> dict[str, Any]:

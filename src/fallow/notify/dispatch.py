@@ -25,7 +25,7 @@ class Dispatcher:
 
     def cancel(self, letter: Letter) -> str | None:
         """What went wrong, if anything. The id is the printed one: a task's raw id can name its whole array."""
-        note = self._noter(letter, "cancellation")
+        note = self._noter(letter, "scancel")
         note("begun")
         try:
             run(["scancel", "--state=RUNNING", f"--user={letter.user}", letter.job_ids[0]], _QUICK_S)
@@ -36,7 +36,7 @@ class Dispatcher:
         return None
 
     def mail(self, letter: Letter, message: EmailMessage, address: str) -> tuple[Status, str | None]:
-        note = self._noter(letter, letter.kind)
+        note = self._noter(letter, letter.kind, address)
         begun = []
         try:
             self.post.send(message, address, lambda: begun.append(note("begun")))
@@ -49,11 +49,13 @@ class Dispatcher:
         note("done")
         return "sent", None
 
-    def _noter(self, letter: Letter, kind: Kind) -> Callable[[Literal["begun", "done", "refused"]], Entry]:
+    def _noter(
+        self, letter: Letter, kind: Kind, address: str | None = None
+    ) -> Callable[[Literal["begun", "done", "refused"]], Entry]:
         name = secrets.token_hex(8)
 
         def note(status: Literal["begun", "done", "refused"]) -> Entry:
-            facts = letter.user, letter.runs, letter.idle_s, letter.cancel_after_s, letter.seen_until
+            facts = letter.user, letter.runs, address, letter.idle_s, letter.cancel_after_s, letter.seen
             self.ledger.add(entry := Entry(FORMAT_VERSION, name, kind, status, self.clock(), *facts))
             return entry
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from fallow.config.notifying import Notifying
 from fallow.notify.idleness import Spell
-from fallow.notify.ledger import Entry, Ledger, run_key
+from fallow.notify.ledger import Entry, Ledger, Run, Seen
 from fallow.notify.letters import Letter
 
 
@@ -13,42 +13,37 @@ def plan_idle_jobs(
 ) -> Iterator[Letter]:
     """One warning for each user's newly idle jobs, and a letter `cancelled` for each job that is to be cancelled."""
     warnings = {run: entry for entry in ledger.of_kind("warning") for run in entry.runs}
-    ended = {run for entry in ledger.of_kind("cancellation") if entry.status == "done" for run in entry.runs}
+    ended = {run for entry in ledger.of_kind("scancel") if entry.status == "done" for run in entry.runs}
     least_s, grace_s = settings.seconds("warn_idle_after") or 0, settings.seconds("cancel_after_warning")
     new: dict[str, list[Spell]] = {}
     for spell in spells:
-        key = _key(spell)
-        if spell.idle_s() < least_s or key in ended:
+        if spell.idle_s() < least_s or spell.run in ended:
             continue
-        warning = warnings.get(key)
+        warning = warnings.get(spell.run)
         if not warning or not _stands(warning, spell, grace_s):
             new.setdefault(spell.job["user"], []).append(spell)
         elif may_cancel and grace_s and _is_unheeded(warning, spell, grace_s):
-            yield _cancelled(spell.job["user"], key, spell.idle_s())
+            yield _cancelled(spell.job["user"], spell.run, spell.idle_s())
     for user, found in sorted(new.items()):
         jobs = [
             {name: spell.job[name] for name in ("job_id", "name", "account", "partition", "gpus")}
             | {"idle_s": spell.idle_s(), "until": spell.until}
             for spell in found
         ]
-        values, seen = {"jobs": jobs, "cancel_after_s": grace_s}, tuple(spell.until for spell in found)
-        yield Letter("warning", user, tuple(map(_key, found)), values, cancel_after_s=grace_s, seen_until=seen)
+        values, seen = {"jobs": jobs, "cancel_after_s": grace_s}, tuple(Seen(spell.run, spell.until) for spell in found)
+        yield Letter("warning", user, tuple(s.run for s in seen), values, cancel_after_s=grace_s, seen=seen)
 
 
 def untold_cancellations(ledger: Ledger) -> Iterator[Letter]:
     """Those whose mail was refused."""
     told = {entry.runs for entry in ledger.of_kind("cancelled")}
-    for entry in ledger.of_kind("cancellation"):
+    for entry in ledger.of_kind("scancel"):
         if entry.status == "done" and entry.runs not in told:
             yield _cancelled(entry.user, entry.runs[0], entry.idle_s or 0)
 
 
-def _cancelled(user: str, key: str, idle_s: float) -> Letter:
-    return Letter("cancelled", user, (key,), {"job_id": key.rpartition("@")[0], "idle_s": idle_s}, idle_s=idle_s)
-
-
-def _key(spell: Spell) -> str:
-    return run_key(spell.job["job_id"], spell.job["start"])
+def _cancelled(user: str, run: Run, idle_s: float) -> Letter:
+    return Letter("cancelled", user, (run,), {"job_id": run.job_id, "idle_s": idle_s}, idle_s=idle_s)
 
 
 def _stands(warning: Entry, spell: Spell, grace_s: float | None) -> bool:
@@ -56,9 +51,8 @@ def _stands(warning: Entry, spell: Spell, grace_s: float | None) -> bool:
 
     The job may have woken before the warning, in samples that had not yet reached the store.
     """
-    has_worked = (
-        spell.last_active is not None and spell.last_active > warning.seen_until[warning.runs.index(_key(spell))]
-    )
+    until = next(seen.until for seen in warning.seen if seen.run == spell.run)
+    has_worked = spell.last_active is not None and spell.last_active > until
     return not has_worked and (grace_s is None or warning.cancel_after_s is not None)
 
 

@@ -1,10 +1,18 @@
 """For how long running jobs' GPUs have all been seen to do nothing."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 import polars as pl
+
+from fallow.model.usage import OWN_ID
+from fallow.notify.ledger import Run
+from fallow.slurm.hostlist import expand_hosts, short_name
+from fallow.slurm.ids import ONE_JOB
+from fallow.store.measurements import read_daily
 
 # A minute may lack a few ticks, as when the counters are stale. Those never count as idle, and more ends a spell.
 _HOLE_S = 3
@@ -22,15 +30,49 @@ class Spell:
     last_active: datetime | None
     rows: pl.DataFrame
 
+    @property
+    def run(self) -> Run:
+        return Run(self.job["job_id"], self.job["start"])
+
     def idle_s(self, after: datetime | None = None) -> float:
         """As measured, on the GPU that was measured least."""
         seconds = c("idle_s").filter(c("start") >= (after or self.since)).sum()
         return float(self.rows.group_by(_GPU).agg(seconds).select(pl.min("idle_s")).item())
 
 
-def idle_spell(job: dict[str, Any], timeline: pl.DataFrame, now: datetime, stale_s: float) -> Spell | None:
+class Watchlist:
+    """The jobs that some stores have recent samples of."""
+
+    def __init__(self, stores: Sequence[Path], now: datetime, stale_s: float) -> None:
+        self._stores, self._now, self._stale_s = stores, now, stale_s
+        self.recent = self._timeline(now - timedelta(seconds=stale_s), None, c("holder") == "job")
+
+    def quiet_ids(self) -> list[str]:
+        latest = self.recent.group_by(id=OWN_ID).agg(c("first_active").sort_by("end").last())
+        return sorted(latest.filter(c("first_active").is_null(), c("id").str.contains(ONE_JOB))["id"])
+
+    def spells(self, jobs: pl.DataFrame) -> Iterator[Spell]:
+        for job in jobs.to_dicts():
+            is_own = OWN_ID.is_in([name for name in (job["job_id_raw"], job["job_id"]) if name])
+            if (seen := self.recent.filter(is_own)).height and _is_same_job(job, seen):
+                timeline = self._timeline(job["start"], set(seen["node"]), is_own)
+                yield from filter(None, [_idle_spell(job, timeline, self._now, self._stale_s)])
+
+    def _timeline(self, since: datetime, nodes: set[str] | None, wanted: pl.Expr) -> pl.DataFrame:
+        span = round(since.timestamp() * 1000), round(self._now.timestamp() * 1000)
+        return read_daily(self._stores, "timeline", span, nodes, wanted & (c("end") >= since)).drop_nulls("gpu_uuid")
+
+
+def _is_same_job(job: dict[str, Any], seen: pl.DataFrame) -> bool:
+    """Another cluster's job can have the same id. A node that lacks a user's name gives a number."""
+    nodes = {short_name(node) for node in expand_hosts(job["node_list"])} if job["node_list"] else set()
+    users = {user for user in seen["user"].drop_nulls() if not user.isdigit()}
+    return set(seen["node"]) <= nodes and users <= {job["user"]}
+
+
+def _idle_spell(job: dict[str, Any], timeline: pl.DataFrame, now: datetime, stale_s: float) -> Spell | None:
     """`timeline` has the job's rows. None unless all its GPUs are known to have been idle until a moment ago."""
-    rows = timeline.drop_nulls("gpu_uuid").filter(c("end") > job["start"], c("start") <= now).sort(*_GPU, "start")
+    rows = timeline.filter(c("end") > job["start"], c("start") <= now).sort(*_GPU, "start")
     gpus = (job["gpus"] or 0) + (job["mig_slices"] or 0) + (job["nodes"] or 1) * bool(job["shards"])
     # A job that was suspended could not have worked, and nothing says when that was.
     if not 0 < gpus <= rows.select(_GPU).n_unique() or job["suspended_s"]:

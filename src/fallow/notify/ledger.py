@@ -13,11 +13,23 @@ import msgspec
 from fallow.model.errors import FallowError, InputError
 
 FORMAT_VERSION = 1
-Kind = Literal["digest", "warning", "cancellation", "cancelled"]
+Kind = Literal["digest", "warning", "scancel", "cancelled"]
+
+
+class Run(msgspec.Struct, frozen=True):
+    job_id: str
+    start: datetime
+
+
+class Seen(msgspec.Struct, frozen=True):
+    """How far a run's samples went when it was warned of."""
+
+    run: Run
+    until: datetime
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A later entry with the same `id` replaces it. `cancellation` is the act, and `cancelled` the mail about it.
+    """A later entry with the same `id` replaces it. `scancel` is the act, and `cancelled` the mail about it.
 
     `begun` is written before a mail is handed over, so one whose fate is unknown is never sent again.
     """
@@ -28,14 +40,11 @@ class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     status: Literal["begun", "done", "refused"]
     time: datetime
     user: str
-    runs: tuple[str, ...]
+    runs: tuple[Run, ...]
+    address: str | None = None
     idle_s: float | None = None
     cancel_after_s: float | None = None
-    seen_until: tuple[datetime, ...] = ()
-
-
-def run_key(job_id: str, start: datetime) -> str:
-    return f"{job_id}@{start.timestamp():.0f}"
+    seen: tuple[Seen, ...] = ()
 
 
 class Ledger:

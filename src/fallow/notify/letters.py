@@ -1,45 +1,56 @@
 """What is to be said to one user, before it is put into words."""
 
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any
 
 import polars as pl
 
 from fallow.config.notifying import Notifying
-from fallow.notify.ledger import Kind
+from fallow.notify.ledger import Kind, Run, Seen
 
 
 @dataclass(frozen=True)
 class Letter:
-    """`values` are for the template of its kind, and `runs` are the keys of the runs that it speaks of.
-
-    A warning has, for each, how far its samples went.
-    """
+    """`values` are for the template of its kind."""
 
     kind: Kind
     user: str
-    runs: tuple[str, ...]
+    runs: tuple[Run, ...]
     values: dict[str, Any]
     gpu_hours: float | None = None
     idle_s: float | None = None
     cancel_after_s: float | None = None
-    seen_until: tuple[datetime, ...] = ()
+    seen: tuple[Seen, ...] = ()
 
     @property
     def job_ids(self) -> tuple[str, ...]:
-        return tuple(run.rpartition("@")[0] for run in self.runs)
+        return tuple(run.job_id for run in self.runs)
+
+
+# An array's number exempts all its tasks.
+_EXEMPT_BY = {
+    "users": [pl.col("user")],
+    "accounts": [pl.col("account")],
+    "partitions": [pl.col("partition")],
+    "qos": [pl.col("qos")],
+    "jobs": [pl.col("job_id"), pl.col("job_id_raw"), pl.col("job_id").str.extract("^([0-9]+)")],
+}
 
 
 def is_exempt(settings: Notifying) -> pl.Expr:
-    """An array's number exempts all its tasks."""
-    lists = (
-        (pl.col("user"), settings.exempt_users),
-        (pl.col("account"), settings.exempt_accounts),
-        (pl.col("partition"), settings.exempt_partitions),
-        (pl.col("qos"), settings.exempt_qos),
-        (pl.col("job_id"), settings.exempt_jobs),
-        (pl.col("job_id_raw"), settings.exempt_jobs),
-        (pl.col("job_id").str.extract("^([0-9]+)"), settings.exempt_jobs),
-    )
-    return pl.any_horizontal(False, *(value.is_in(names).fill_null(False) for value, names in lists if names))
+    return pl.any_horizontal(False, *_exemptions(settings).values())
+
+
+def idle_exemptions(settings: Notifying, jobs: pl.DataFrame) -> list[str]:
+    """Those that match none of the jobs, as a slip of the pen would."""
+    return [name for name, matches in _exemptions(settings).items() if not jobs.select(matches.any()).item()]
+
+
+def _exemptions(settings: Notifying) -> dict[str, pl.Expr]:
+    return {
+        f"exempt_{kind}: {name}": pl.any_horizontal(
+            column.str.to_lowercase().eq_missing(str(name).strip().lower()) for column in columns
+        )
+        for kind, columns in _EXEMPT_BY.items()
+        for name in getattr(settings, f"exempt_{kind}")
+    }

@@ -104,6 +104,8 @@ def period_sentence(profile: Profile, period: dict[str, Any]) -> str:
         period["transfer"] and f"{LINK_NAMES[period['transfer']]} carries {format_mib(period['transfer_mib_s'])}/s"
     )
     seen = f"Seen in {counted(period['cycles'], 'cycle')}, with {percent(period['confidence_pct'])} confidence."
+    if period["interval_s"] > 0.2 or (period["series"] == "busy" and period["period_s"] < 4):
+        seen += f" With a new reading only every {format_period(period['interval_s'])}, the true cycle may be faster."
     if period["stall_s"] is None:
         return f"{every}, {traffic} for {percent(period['transfer_pct'])} of the cycle, and no GPU stalls. {seen}"
     fall = f"from {percent(period['between_stalls_pct'])} to {percent(period['in_stall_pct'])}"

@@ -8,6 +8,7 @@ import polars as pl
 from fallow.analysis.distributions import STUDY as STUDY
 from fallow.analysis.distributions import Distribution
 from fallow.analysis.efficiency import HELD_PARTS, Efficiency
+from fallow.analysis.findings.rules import WASTE
 from fallow.model.units import counted
 from fallow.recommend.study import Study
 from fallow.report.figures import Answer, Slice, number, percent
@@ -85,7 +86,7 @@ def how_hard(study: Study) -> Answer | None:
     idle, few = (percent(work.share_of_measured_pct(part)) for part in ("idle", "few_sms"))
     text = f"In the measured hours, held GPUs were idle for {idle}"
     text += f", and busy with few SMs working for {few}." if work.hours_of("few_sms") else "."
-    for first in work.findings.filter(~pl.col("rule").is_in(["timed_out", "long_limit"])).head(1).to_dicts():
+    for first in work.findings.filter(pl.col("rule").is_in(WASTE)).head(1).to_dicts():
         hours = number(first["gpu_hours"])
         text += f' Time-outs apart, the largest finding is "{first["title"]}", with up to {hours} GPU-hours.'
     return Answer("How idle were the GPUs that jobs held?", idle, text, record_basis(study), coverage(work))

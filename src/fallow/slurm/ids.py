@@ -16,6 +16,8 @@ _SPELLINGS = {
     "TO": "TIMEOUT", "CANCELED": "CANCELLED", "KILLED": "CANCELLED", "PASS": "COMPLETED", "SUCCESS": "COMPLETED",
     "SUCCEEDED": "COMPLETED", "DONE": "COMPLETED", "TIMED_OUT": "TIMEOUT", "QUEUED": "PENDING",
 }  # fmt: skip
+# A job, one task of an array, or one part of a heterogeneous job.
+ONE_JOB = "^[0-9]+([_+][0-9]+)?$"
 
 
 def is_number(text: str) -> bool:

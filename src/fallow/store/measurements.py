@@ -3,7 +3,7 @@
 import io
 import logging
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
@@ -128,6 +128,20 @@ def read_daily(
         return scan(paths, DAILY[name]).filter(True if wanted is None else wanted).collect()
     except (OSError, pl.exceptions.PolarsError) as error:
         raise InputError(f"cannot read the {name} in {paths[0].parents[2]}: {error}") from error
+
+
+def split_summaries(stores: Sequence[Path], summaries: pl.DataFrame, edges_s: Sequence[int]) -> pl.DataFrame:
+    """A node's day that has a job across an edge is summed again from its timeline, on each side of every edge."""
+    start, end = pl.col("start").dt.epoch("ms"), pl.col("end").dt.epoch("ms")
+    crosses = pl.any_horizontal(False, *((start < 1000 * edge) & (end > 1000 * edge) for edge in edges_s))
+    summaries = summaries.with_columns(day=start // _DAY_MS)
+    days = summaries.filter(crosses, holder="job").select("node", "day").unique()
+    side = pl.sum_horizontal(0, *((start >= 1000 * edge).cast(pl.Int32) + (end > 1000 * edge) for edge in edges_s))
+    again = [
+        merged(read_daily(stores, "timeline", (day * _DAY_MS,) * 2, [node]), [*usage.SAME_HOLDING, side])
+        for node, day in days.sort("node", "day").iter_rows()
+    ]
+    return pl.concat([summaries.join(days, on=["node", "day"], how="anti").drop("day"), *again])
 
 
 def measured_days(store: Path) -> tuple[str, str] | None:

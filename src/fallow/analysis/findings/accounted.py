@@ -3,6 +3,7 @@
 import polars as pl
 
 from fallow.config import Thresholds
+from fallow.model.jobs import UNFINISHED
 from fallow.model.units import HOUR
 
 c = pl.col
@@ -12,22 +13,26 @@ HAS_ACCOUNTED_USE = (c("gpus") > 0) & (c("run_s") > 0) & pl.coalesce("gpu_busy_p
 def accounted_facts(jobs: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
     """`jobs` has the column `record`. Both sources read a GPU about twice a minute, so short jobs are not judged.
 
-    Slurm keeps only highest readings, which show that a job never worked, but not how much it did.
+    Slurm keeps only highest readings, which show that a job never worked, but not how much it did. It has them
+    only for steps that have ended.
     """
     by_jobstats = c("gpu_busy_pct").is_not_null()
     # Slurm writes 0 where it cannot measure, which may be so for only some of a cluster.
     counts_here = (c("gpu_busy_peak_pct") > 0).any().over("partition", "gpu_type")
-    jobs = jobs.filter(HAS_ACCOUNTED_USE & (by_jobstats | counts_here))
+    jobs = jobs.filter(HAS_ACCOUNTED_USE & (by_jobstats | counts_here & ~UNFINISHED))
     seen = pl.when(by_jobstats).then(pl.min_horizontal("measured_gpus", "gpus")).otherwise("gpus")
-    unused = pl.when(by_jobstats).then("unused_gpus").when(c("gpu_busy_peak_pct") == 0).then("gpus").otherwise(0)
+    # If they all read under half a percent, but not 0, one may still have done the job's work.
+    unused = pl.min_horizontal("unused_gpus", seen - (c("gpu_busy_pct") > 0))
+    unused = pl.when(by_jobstats).then(unused).when(c("gpu_busy_peak_pct") == 0).then("gpus").otherwise(0)
     peak = pl.coalesce("gpu_memory_peak_mib", pl.when(c("gpus") == 1).then("gpu_memory_sum_mib"))
     held = pl.coalesce(peak, c("gpu_memory_sum_mib") // c("gpus"))
     jobs = jobs.with_columns(seen_gpus=seen, unused_gpus=pl.min_horizontal(unused, seen), held_mib=held)
     hours, busy = c("run_s") * c("seen_gpus") / HOUR, c("gpu_busy_pct") / 100
     judged = c("run_s") >= limits.least_accounted_s
     holds = (c("held_mib") >= limits.held_memory_mib).fill_null(False)
-    holding = judged & holds & (c("unused_gpus") == c("seen_gpus"))
+    holding = judged & holds & ((c("unused_gpus") == c("seen_gpus")) | (c("gpu_busy_pct") < 1).fill_null(False))
     used = c("seen_gpus") - c("unused_gpus")
+    working = pl.when(used > 0).then(c("gpu_busy_pct") * c("seen_gpus") / used)
     return jobs.select(
         *("record", "seen_gpus", "unused_gpus", "gpu_busy_pct", "gpu_memory_total_mib"),
         gpu_memory_peak_mib=peak,
@@ -43,6 +48,7 @@ def accounted_facts(jobs: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
         holds_memory=holds,
         holding_gpus=holding * c("seen_gpus"),
         holding_mib="held_mib",
-        holding_hours=holding * hours,
-        working_busy_pct=pl.when(used > 0).then(c("gpu_busy_pct") * c("seen_gpus") / used),
+        holding_hours=holding * hours * (1 - busy.fill_null(0)),
+        working_busy_pct=working,
+        working_activity_pct=working,
     )

@@ -8,41 +8,49 @@ from fallow.model.units import HOUR, counted, format_duration, format_mib, forma
 Facts = dict[str, Any]
 LINK_NAMES = {"pcie": "PCIe", "nvlink": "NVLink", "network": "the network"}
 ACTIVITY_NAMES = {"sm": "SM activity", "busy": "busy time"}
-_COARSE = {"jobstats": " in any of Jobstats' readings", "slurm": " in any of Slurm's readings"}
+_COARSE = {"jobstats": " in Jobstats' readings", "slurm": " in Slurm's readings"}
 
 
 def never_used(run: Facts) -> str:
     lasted = format_duration(run["unused_hours"] * HOUR / run["cards"])
-    return f"In {lasted}, {counted(run['seen_gpus'], 'GPU')} did nothing{_COARSE.get(run['measured_by'], '')}."
+    gpus = counted(run["seen_gpus"], "GPU")
+    return f"In {lasted}, {gpus} did next to nothing{_COARSE.get(run['measured_by'], '')}."
 
 
 def unused_gpus(run: Facts) -> str:
-    return f"{run['unused_gpus']} of its {run['seen_gpus']} GPUs did nothing{_COARSE.get(run['measured_by'], '')}."
+    some = f"{run['unused_gpus']} of its {run['seen_gpus']} GPUs"
+    return f"{some} did next to nothing{_COARSE.get(run['measured_by'], '')}."
 
 
 def idle_memory(run: Facts) -> str:
     gpus, held = counted(run["holding_gpus"], "GPU"), format_mib(run["holding_mib"])
     if run["measured_by"] in _COARSE:
-        return f"{gpus} held up to {held}, and did nothing{_COARSE[run['measured_by']]}."
+        return f"{gpus} held up to {held}, and did next to nothing{_COARSE[run['measured_by']]}."
     return f"{gpus} held {held} on average, and did nothing for {run['holding_idle_pct']:.0f}% of the time."
 
 
 def idle_head(run: Facts) -> str:
-    return f"No GPU did anything in the first {format_duration(run['head_s'])}."
+    return f"Its GPUs were idle for {format_duration(run['head_s'])} before the work began."
 
 
 def idle_tail(run: Facts) -> str:
-    return f"No GPU did anything in the last {format_duration(run['tail_s'])}."
+    return f"Its GPUs were idle for {format_duration(run['tail_s'])} after the work ended."
+
+
+def idle_middle(run: Facts) -> str:
+    return f"Partway through, its GPUs were idle for {format_duration(run['middle_s'])} on end."
 
 
 def few_sms(run: Facts) -> str:
     gpus = counted(run["thin_gpus"], "GPU")
-    return f"{gpus} read {run['thin_busy_pct']:.0f}% busy, with {run['thin_sm_pct']:.1f}% of the SMs active."
+    return (
+        f"For {run['thin_busy_pct']:.0f}% of the time, {gpus} read busy with {run['thin_sm_pct']:.1f}% of SMs active."
+    )
 
 
 def starved(run: Facts) -> str:
     if run["starving_hours"] is None:
-        return f"Between its first work and its last, it did nothing for {run['between_bursts_pct']:.0f}% of the time."
+        return f"While at work, it did nothing between bursts for {run['between_bursts_pct']:.0f}% of the time."
     period = run["starving"]
     every, pause = format_period(period["period_s"]), format_period(period["stall_s"])
     return f"It works in a burst every {every}, and waits for {pause} of that, or {period['stall_pct']:.0f}%."
@@ -91,7 +99,9 @@ def timed_out(run: Facts) -> str:
 def strands_gpus(run: Facts) -> str:
     took = f"{run['node_share_pct']:.0f}% of a node's {run['stranded_by']}"
     gpus = f"{run['gpus_a_node']:.3g} of its {run['node_gpus']} GPUs"
-    return f"It took {took} for {gpus}, which left too little for {counted(run['stranded_gpus'], 'other')}."
+    left = f"which left too little for {counted(run['cramped_gpus'], 'other')}"
+    free = f" On average, {run['stranded_gpus']:.2g} stood free." if run["stranded_gpus"] < run["cramped_gpus"] else ""
+    return f"It took {took} for {gpus}, {left}.{free}"
 
 
 def _stall(period: Facts) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 import polars as pl
 
 from fallow.analysis.findings.accounted import accounted_facts
-from fallow.analysis.findings.rules import with_verdicts
+from fallow.analysis.findings.rules import FIT, with_verdicts
 from fallow.analysis.findings.sampled import sampled_facts
 from fallow.analysis.findings.stranding import with_stranding
 from fallow.analysis.measured import Measured
@@ -21,8 +21,8 @@ _RECORDED = (
     *("time_limit_s", "nodes", "node_list", "cpus", "gpus", "mem_mib", "shards", "mig_slices", "gpu_type"),
     *("required_gpu_type", "cpu_time_s", "host_memory_peak_mib", "gpu_busy_peak_pct"),
 )
-# Room for a peak between two readings, and for a card that is only nominally of another size.
-_FIT, _CLEARLY_SMALLER = 1.2, 0.8
+# Some cards are only nominally of different sizes.
+_CLEARLY_SMALLER = 0.8
 c = pl.col
 
 
@@ -45,7 +45,7 @@ def run_facts(
     use = pl.concat([sampled, accounted], how="diagonal_relaxed")
     records = jobs.filter(True if wanted is None else wanted)
     records = records.select("record", *_RECORDED, "timed_out", "is_running", "recorded_hours")
-    facts = with_stranding(records, cluster, limits).join(
+    facts = with_stranding(records, jobs, cluster, limits).join(
         use.filter(c("record").is_null() | c("record").is_in(records["record"].implode())),
         on="record",
         how="full",
@@ -117,7 +117,7 @@ def _with_smaller_card(facts: pl.DataFrame, cards: list[tuple[str, int]]) -> pl.
     def smallest(part: int, dtype: type[pl.DataType]) -> pl.Expr:
         fitting = (
             pl.when(
-                _FIT * c("gpu_memory_peak_mib") <= card[1], _CLEARLY_SMALLER * c("gpu_memory_total_mib") >= card[1]
+                FIT * c("gpu_memory_peak_mib") <= card[1], _CLEARLY_SMALLER * c("gpu_memory_total_mib") >= card[1]
             ).then(pl.lit(card[part], dtype))
             for card in cards
         )

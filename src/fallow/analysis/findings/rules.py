@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
 
 import polars as pl
 
 from fallow.analysis.findings import evidence
+from fallow.analysis.findings.evidence import Facts
 from fallow.config import Thresholds
 
-Facts = dict[str, Any]
-_FIT = 1.2
+# Room for a peak between two readings.
+FIT = 1.2
 # MIG instances of a card with seven slices: how many they take, and their share of the memory.
 _SLICES = {1: 1 / 8, 2: 2 / 8, 3: 4 / 8}
 _HAS_MIG = r"(?i)(^|[^a-z0-9])(a100|a800|h100|h800|g?h200|g?b200)($|[^0-9])"
@@ -19,13 +19,14 @@ c = pl.col
 
 @dataclass(frozen=True)
 class Rule:
-    """`hours` is null where the rule does not apply."""
+    """`hours` is null where the rule does not apply. Only a rule that `is_waste` puts a job on a list or in a mail."""
 
     name: str
     title: str
     hours: Callable[[Thresholds], pl.Expr]
     evidence: Callable[[Facts], str]
     remedy: str
+    is_waste: bool = True
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,10 @@ def with_verdicts(facts: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
     return facts.with_columns(rule.hours(limits).cast(pl.Float64).alias(column(rule)) for rule in RULES)
 
 
-def without_rules(facts: pl.DataFrame, names: Collection[str]) -> pl.DataFrame:
-    """Adds `at_stake_gpu_hours`, those of the largest other finding."""
-    facts = facts.with_columns(pl.lit(None, pl.Float64).alias(column(rule)) for rule in RULES if rule.name in names)
-    return facts.with_columns(at_stake_gpu_hours=pl.max_horizontal(map(column, RULES)))
+def with_stakes(facts: pl.DataFrame, exempt: Collection[str] = ()) -> pl.DataFrame:
+    """Without the `exempt` rules, and with `at_stake_gpu_hours`, those of the largest waste."""
+    facts = facts.with_columns(pl.lit(None, pl.Float64).alias(column(rule)) for rule in RULES if rule.name in exempt)
+    return facts.with_columns(at_stake_gpu_hours=pl.max_horizontal(column(rule) for rule in RULES if rule.is_waste))
 
 
 def column(rule: Rule) -> str:
@@ -72,7 +73,9 @@ def rule_names() -> pl.Expr:
 
 
 # Rules about the whole job need `is_whole`: a GPU that cannot be judged may have done the work.
-_ONE_CARD = c("is_whole") & (c("seen_gpus") - c("unused_gpus") == 1) & (c("cards") == c("seen_gpus"))
+# A run that broke off does not show what the work needs.
+_SHOWS_NEEDS = c("is_whole") & ~c("state").is_in(("FAILED", "OUT_OF_MEMORY", "NODE_FAIL")).fill_null(False)
+_ONE_CARD = _SHOWS_NEEDS & (c("seen_gpus") - c("unused_gpus") == 1) & (c("cards") == c("seen_gpus"))
 _USED_HOURS = c("measured_gpu_hours") - c("unused_hours")
 
 
@@ -92,6 +95,11 @@ def _idle_edge(seconds: str) -> Callable[[Thresholds], pl.Expr]:
     return hours
 
 
+def _idle_middle(limits: Thresholds) -> pl.Expr:
+    is_alone = pl.all_horizontal(c("starving_hours", "pause_hours").is_null()) & (c("holding_gpus") == 0)
+    return pl.when(is_alone).then(_idle_edge("middle_s")(limits))
+
+
 def _starved(limits: Thresholds) -> pl.Expr:
     """Bursts need not be regular. If they are, and the pauses have another explanation, that one stands."""
     unexplained = pl.all_horizontal(c("communication_hours", "pause_hours", "lag_hours").is_null())
@@ -109,10 +117,10 @@ def _would_share(limits: Thresholds) -> pl.Expr:
 
 def _slices_needed() -> pl.Expr:
     """By SM activity while busy, since a slice that is right for the mean would stretch every burst."""
+    of_memory = FIT * pl.max_horizontal(c("gpu_memory_peak_pct"), c("working_bandwidth_pct"))
+    is_known = c("gpu_memory_peak_pct").is_not_null()
     return pl.coalesce(
-        pl.when(_FIT * c("working_sm_pct") <= 100 * count / 7, _FIT * c("gpu_memory_peak_pct") <= 100 * memory).then(
-            count
-        )
+        pl.when(is_known, FIT * c("working_sm_pct") <= 100 * count / 7, of_memory <= 100 * memory).then(count)
         for count, memory in _SLICES.items()
     )
 
@@ -124,8 +132,8 @@ def _would_fit_mig(limits: Thresholds) -> pl.Expr:
 
 def _smaller_card(limits: Thresholds) -> pl.Expr:
     """A job that works its card hard would be slower on a smaller one."""
-    is_light = pl.coalesce("sm_active_pct", "gpu_busy_pct") <= limits.light_busy_pct
-    applies = c("is_whole") & (c("unused_gpus") < c("seen_gpus")) & (c("cards") == c("seen_gpus")) & is_light
+    is_light = c("working_activity_pct") <= limits.light_busy_pct
+    applies = _SHOWS_NEEDS & (c("unused_gpus") < c("seen_gpus")) & (c("cards") == c("seen_gpus")) & is_light
     return pl.when(applies).then(_USED_HOURS * (1 - c("smaller_card_mib") / c("gpu_memory_total_mib")))
 
 
@@ -175,6 +183,13 @@ RULES = (
         _idle_edge("tail_s"),
         evidence.idle_tail,
         "End the job when the GPUs are done, and process the results in a job without them.",
+    ),
+    Rule(
+        "idle_middle",
+        "Idle for a long stretch",
+        _idle_middle,
+        evidence.idle_middle,
+        "Split the job there, and run the step that needs no GPU in a job without one.",
     ),
     Rule(
         "few_sms",
@@ -238,6 +253,7 @@ RULES = (
         _long_limit,
         evidence.long_limit,
         "Ask for less time. A job with a short limit fits gaps in the schedule, and starts sooner.",
+        is_waste=False,
     ),
     Rule(
         "timed_out",
@@ -245,6 +261,8 @@ RULES = (
         lambda _: pl.when("timed_out").then(c("gpu_hours").fill_null(0)),
         evidence.timed_out,
         "Ask for more time, or save progress before the limit: --signal=B:USR1@300 gives five minutes' notice.",
+        # Many jobs save their progress, and go on in the next.
+        is_waste=False,
     ),
     Rule(
         "strands_gpus",
@@ -254,3 +272,4 @@ RULES = (
         "Ask for CPUs and memory in proportion to GPUs, or do the CPU work on a node without GPUs.",
     ),
 )
+WASTE = tuple(rule.name for rule in RULES if rule.is_waste)

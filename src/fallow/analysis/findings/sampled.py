@@ -9,13 +9,25 @@ from fallow.config import Thresholds
 from fallow.model.units import HOUR
 from fallow.model.usage import merged, total
 
+c = pl.col
 # Whatever went unmeasured could have been anything, and a shared card's figures are not the job's own.
 _LEAST_MEASURED, _MOST_SHARED = 0.8, 0.1
-c = pl.col
+# To say that a GPU never worked takes nearly all of its time. A node sees a job's edges a few seconds apart from Slurm.
+_NEARLY_ALL, _EDGE_S = 0.95, 5
+# Work this short, and this much shorter than the pause beside it, is a program's opening or closing of the GPU.
+_BLIP_S, _BLIP_SHARE = 60, 0.1
+_FEWEST_READINGS = 20
+# Such a blip is all that a GPU did if it is within both of these.
+_USED = c("measured_s") - c("idle_s") > pl.min_horizontal(3, 0.01 * c("measured_s"))
+# With coarser samples, too many periods are a faster one's echo.
+_COARSEST_S = 2
 
 
 def sampled_facts(measured: Measured, limits: Thresholds) -> pl.DataFrame:
-    gpus = merged(measured.usage.drop_nulls("gpu_uuid"), ["run", "node", "gpu_uuid"], keep=["run"])
+    gpus = merged(
+        measured.usage.drop_nulls("gpu_uuid"), ["run", "node", "gpu_uuid"], keep=["run", "run_start", "run_end"]
+    )
+    gpus = _with_work(gpus)
     facts = run_usage(measured.usage).select(
         *("run", "record", "job_id", "user", "start", "end", "nodes", "gpu_model", "gpu_hours", "measured_pct"),
         *("sm_active_pct", "gpu_memory_total_mib", "energy_kwh", "cpu_time_s", "host_memory_peak_mib"),
@@ -27,7 +39,11 @@ def sampled_facts(measured: Measured, limits: Thresholds) -> pl.DataFrame:
     for more in (
         gpus.group_by("run").agg(**_of_gpus(limits)),
         host.group_by("run").agg(pl.mean("host_measured_s"), host_nodes=pl.len()),
-        hours_by_part(measured.usage, limits),
+        gpus.group_by("run", "node")
+        .agg(used=_USED.sum())
+        .group_by("run")
+        .agg(used_nodes=(c("used") > 0).sum(), most_used_gpus=pl.max("used")),
+        hours_by_part(measured.usage),
     ):
         facts = facts.join(more, on="run", how="left")
     is_whole = (c("judged_gpus") == c("seen_gpus")) & (c("measured_pct") >= 100 * _LEAST_MEASURED)
@@ -39,18 +55,48 @@ def _seconds(span: pl.Expr) -> pl.Expr:
     return span.dt.total_milliseconds() / 1000
 
 
+def _with_work(gpus: pl.DataFrame) -> pl.DataFrame:
+    """When each GPU's work began and ended, its longest pause within that, and the time outside the samples."""
+    most_s = pl.min_horizontal(_BLIP_S, _BLIP_SHARE * _seconds(c("pause_end") - c("pause_start")))
+    before_s, after_s = _seconds(c("pause_start") - c("first_active")), _seconds(c("last_active") - c("pause_end"))
+    opens, closes = (before_s <= most_s) & (after_s > most_s), (after_s <= most_s) & (before_s > most_s)
+    # A job may only have strayed onto a GPU that is known by its process.
+    was_held = (c("attributed_by") != "process").fill_null(True)
+    unseen = {
+        "unseen_head_s": c("start") - pl.min_horizontal("job_start", "run_start"),
+        "unseen_tail_s": c("run_end") - c("end"),
+    }
+    return gpus.with_columns(
+        pl.when(~(opens | closes)).then(c("pause_start", "pause_end")),
+        work_start=pl.when(opens).then("pause_end").otherwise("first_active"),
+        work_end=pl.when(closes).then("pause_start").otherwise("last_active"),
+        **{name: (was_held * _seconds(span)).clip(lower_bound=0).fill_null(0) for name, span in unseen.items()},
+    )
+
+
 def _of_gpus(limits: Thresholds) -> dict[str, pl.Expr]:
     measured, busy, active = c("measured_s"), c("busy_pct"), c("sm_active_pct")
-    hours = measured * c("card_share") / HOUR
+    hours, used = measured * c("card_share") / HOUR, _USED.fill_null(False)
+    span_s = _seconds(c("end") - c("start"))
+    missing_s = span_s - measured + c("unseen_head_s") + c("unseen_tail_s")
+    allowed_s = (missing_s + measured) * pl.when(used).then(1 - _LEAST_MEASURED).otherwise(1 - _NEARLY_ALL)
     judged = (measured >= limits.least_measured_s) & (measured >= _LEAST_MEASURED * c("held_s"))
-    judged &= c("shared_s") <= _MOST_SHARED * c("held_s")
-    used = c("first_active").is_not_null()
+    judged &= (missing_s <= pl.max_horizontal(allowed_s, _EDGE_S)) & (c("shared_s") <= _MOST_SHARED * c("held_s"))
+    judged &= (c("readings") >= _FEWEST_READINGS).fill_null(True)
     holds = (c("memory_used_mib") >= limits.held_memory_mib).fill_null(False)
     holding = judged & holds & (100 * c("idle_s") >= limits.mostly_idle_pct * measured)
-    thin = judged & (busy >= limits.few_sms_busy_pct) & (100 * active < limits.few_sms_pct * busy)
-    at_work_s, span_s = _seconds(c("last_active") - c("first_active")), _seconds(c("end") - c("start"))
+    few_s, work_s = c("few_sms_s"), c("few_sms_work_s")
+    thin = judged & (100 * few_s >= limits.few_sms_busy_pct * measured) & (100 * work_s < limits.few_sms_pct * few_s)
+    at_work_s = _seconds(c("work_end") - c("work_start")) - _seconds(c("pause_end") - c("pause_start")).fill_null(0)
     unmeasured_s = (span_s - measured).max()
     between_s = (c("idle_s") - (span_s - at_work_s)).clip(lower_bound=0).filter(judged & used)
+
+    def edge(span: pl.Expr, unseen: str) -> pl.Expr:
+        return pl.when(pl.max(unseen) <= 6 * _EDGE_S).then(_seconds(span) - unmeasured_s)
+
+    def at_work(pct: pl.Expr) -> pl.Expr:
+        return (pct * measured / at_work_s).filter(used).clip(upper_bound=100).max()
+
     return {
         "seen_gpus": pl.len(),
         "judged_gpus": judged.sum(),
@@ -64,15 +110,20 @@ def _of_gpus(limits: Thresholds) -> dict[str, pl.Expr]:
         "holding_idle_pct": 100 * c("idle_s").filter(holding).sum() / measured.filter(holding).sum(),
         "holding_hours": (c("idle_s") * c("card_share") / HOUR).filter(holding).sum(),
         "thin_gpus": thin.sum(),
-        "thin_busy_pct": busy.filter(thin).mean(),
-        "thin_sm_pct": active.filter(thin).mean(),
-        "thin_hours": (hours * (busy - active) / 100).filter(thin).sum(),
-        "head_s": _seconds(pl.min("first_active") - pl.min("start")) - unmeasured_s,
-        "tail_s": _seconds(pl.max("end") - pl.max("last_active")) - unmeasured_s,
+        "thin_busy_pct": (100 * few_s / measured).filter(thin).mean(),
+        "thin_sm_pct": (100 * work_s / few_s).filter(thin).mean(),
+        "thin_hours": ((few_s - work_s) * c("card_share") / HOUR).filter(thin).sum(),
+        "head_s": edge(c("work_start").filter(used).min() - pl.min("start"), "unseen_head_s"),
+        "tail_s": edge(pl.max("end") - c("work_end").filter(used).max(), "unseen_tail_s"),
+        "middle_s": pl.when(c("pause_end").filter(used).count() == used.sum()).then(
+            _seconds(c("pause_end").filter(used).min() - c("pause_start").filter(used).max()) - unmeasured_s
+        ),
         "between_bursts_s": between_s.mean(),
         "between_bursts_pct": (100 * between_s.sum() / at_work_s.filter(judged & used).sum()).fill_nan(None),
         "between_bursts_hours": (between_s * c("card_share").filter(judged & used)).sum() / HOUR,
-        "working_busy_pct": (busy * measured / at_work_s).clip(upper_bound=100).max(),
+        "working_busy_pct": at_work(busy),
+        "working_activity_pct": at_work(pl.coalesce(active, busy)),
+        "working_bandwidth_pct": (100 * c("memory_bandwidth_pct") / busy).filter(used & (busy > 0)).max(),
         "working_sm_pct": (100 * active / busy).filter(used & (busy > 0)).clip(upper_bound=100).max(),
     }
 
@@ -80,7 +131,7 @@ def _of_gpus(limits: Thresholds) -> dict[str, pl.Expr]:
 def _with_stalls(facts: pl.DataFrame, periods: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
     """For each kind of stall: the hours of all such periods, and the costliest of them."""
     fields = [name for name in periods.columns if name != "run"]
-    periods = periods.join(facts.select("run", "measured_gpu_hours"), on="run", maintain_order="left")
+    periods = periods.join(facts.select("run", "measured_gpu_hours", "judged_gpus"), on="run", maintain_order="left")
     own_hours = c("stall_gpu_hours") - c("lag_gpu_hours").fill_null(0)
     is_deep = 100 * c("in_stall_pct") <= limits.stall_depth_pct * c("between_stalls_pct")
     moves, is_long = c("transfer").is_not_null(), c("stall_pct") >= limits.starved_pct
@@ -91,7 +142,8 @@ def _with_stalls(facts: pl.DataFrame, periods: pl.DataFrame, limits: Thresholds)
         "lag": (c("lag_gpu_hours"), c("timing") == "one_lags"),
     }
     for kind, (hours, is_such) in kinds.items():
-        found = periods.filter(is_such, 100 * hours >= limits.least_stall_pct * c("measured_gpu_hours"))
+        matters = (100 * hours >= limits.least_stall_pct * c("measured_gpu_hours")) & (c("judged_gpus") > 0)
+        found = periods.filter(is_such, matters, c("interval_s") <= _COARSEST_S)
         found = found.group_by("run").agg(hours.sum().alias(f"{kind}_hours"), pl.struct(fields).first().alias(kind))
         facts = facts.join(found, on="run", how="left")
     strongest = periods.group_by("run").agg(pl.first("period_s"), total(c("stall_gpu_hours")))

@@ -6,13 +6,19 @@ import polars as pl
 
 from fallow.config import Thresholds
 from fallow.model.cluster import Cluster, Node
+from fallow.slurm.hostlist import expand_hosts
 
 _SHAPE = {"node_gpus": pl.Int64, "node_cpus": pl.Int64, "node_mem_mib": pl.Int64}
 c = pl.col
 
 
-def with_stranding(jobs: pl.DataFrame, cluster: Cluster | None, limits: Thresholds) -> pl.DataFrame:
-    """A job's nodes are taken to be like its first, and to have equal parts of it."""
+def with_stranding(
+    jobs: pl.DataFrame, everyone: pl.DataFrame, cluster: Cluster | None, limits: Thresholds
+) -> pl.DataFrame:
+    """A job's nodes are taken to be like its first, and to have equal parts of it.
+
+    `cramped_gpus` lack CPUs or memory, and `stranded_gpus` are those of them that none of `everyone` held.
+    """
     nodes = cluster.nodes if cluster and cluster.origin != "inferred" else ()
     first = c("node_list").str.extract_groups(r"^([^\[,]*)(?:\[([0-9]+)[^\]]*\]([^\[,]*))?").struct
     host = pl.concat_str(first[0], first[1], first[2], ignore_nulls=True)
@@ -24,12 +30,40 @@ def with_stranding(jobs: pl.DataFrame, cluster: Cluster | None, limits: Threshol
     share, own_gpus = pl.max_horizontal(cpus, memory).clip(upper_bound=1), c("gpus") / c("nodes")
     served = ((1 - share) * c("node_gpus") * 100 / max(limits.gpu_needs_pct, 1) + 1e-6).floor()
     uses_cards_in_part = pl.sum_horizontal("shards", "mig_slices") > 0
-    return jobs.drop("place").with_columns(
-        stranded_gpus=pl.when(~uses_cards_in_part).then((c("node_gpus") - own_gpus - served).floor() * c("nodes")),
+    jobs = jobs.drop("place").with_columns(
+        cramped_gpus=pl.when(~uses_cards_in_part).then((c("node_gpus") - own_gpus - served).floor() * c("nodes")),
         stranded_by=pl.when(memory > cpus.fill_null(0)).then(pl.lit("memory")).otherwise(pl.lit("CPUs")),
         node_share_pct=100 * share,
         gpus_a_node=own_gpus,
     )
+    suspects = jobs.filter(c("cramped_gpus") > 0).select("record", "start", "run_s", host=host)
+    jobs = jobs.join(_held_gpus(suspects, everyone), on="record", how="left", maintain_order="left")
+    free = ((c("node_gpus") - c("held_gpus")) * c("nodes")).round(2).clip(lower_bound=0)
+    return jobs.with_columns(stranded_gpus=pl.when(c("cramped_gpus") > 0).then(pl.min_horizontal("cramped_gpus", free)))
+
+
+def _held_gpus(suspects: pl.DataFrame, everyone: pl.DataFrame) -> pl.DataFrame:
+    """The mean number that jobs held on each suspect's host while it ran."""
+    hosts = set(suspects["host"].drop_nulls())
+    runs = everyone.filter(c("gpus") > 0, bool(hosts)).drop_nulls(["node_list", "start", "run_s"])
+    places = [(listed, host) for listed in runs["node_list"].unique() for host in hosts & _expanded(listed)]
+    runs = runs.join(pl.DataFrame(places, {"node_list": pl.String, "host": pl.String}, orient="row"), on="node_list")
+    start, rate = c("start").dt.epoch("s"), c("gpus") / c("nodes").fill_null(1)
+    edges = {1: start, -1: start + c("run_s")}
+    steps = pl.concat(runs.select("host", time=edge, rate=sign * rate) for sign, edge in edges.items()).sort("time")
+    # GPU-seconds up to a moment are `rate` times that moment, less `offset`.
+    steps = steps.with_columns(c("rate").cum_sum().over("host"), offset=(c("rate") * c("time")).cum_sum().over("host"))
+    ends = pl.concat(suspects.with_columns(time=edge, sign=-sign) for sign, edge in edges.items()).drop_nulls()
+    ends = ends.sort("time").join_asof(steps, on="time", by="host", check_sortedness=False)
+    seconds = (c("sign") * (c("rate") * c("time") - c("offset"))).sum()
+    return ends.filter(c("run_s") > 0).group_by("record").agg(held_gpus=seconds / pl.first("run_s"))
+
+
+def _expanded(listed: str) -> set[str]:
+    try:
+        return set(expand_hosts(listed))
+    except ValueError:
+        return set()
 
 
 def _shapes(nodes: Iterable[Node]) -> pl.DataFrame:

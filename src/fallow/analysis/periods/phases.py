@@ -16,6 +16,8 @@ from fallow.model.units import MINUTE
 from fallow.model.usage import PERIODS, SAME_PERIOD
 from fallow.store.raw import RawSamples
 
+# Raise it when the search would find something else in the same samples.
+_VERSION = 1
 # With room for a period of 30 minutes that drifts.
 _LONGEST_MS = 36 * MINUTE * 1000
 _LEAST_DIP_PCT, _LEAST_TRAFFIC_MIB_S = 5, 50
@@ -40,22 +42,30 @@ def _rows(piece: Piece, grid: Grid) -> Iterator[Row]:
     place = {"node": piece.node, "source": piece.source, **piece.names, "start": piece.start_ms, "end": piece.end_ms}
     for gpu in sorted(piece.gpus):
         known = np.count_nonzero(~np.isnan(grid.gpus[gpu]["activity"])) if gpu in grid.gpus else 0
-        own = place | {"gpu_uuid": gpu, "interval_ms": grid.step_ms, "searched_s": known * grid.step_ms / 1000}
+        own = place | {
+            "search_version": _VERSION,
+            "gpu_uuid": gpu,
+            "interval_ms": grid.step_ms,
+            "searched_s": known * grid.step_ms / 1000,
+        }
         yield from [own | row for row in found if row["gpu_uuid"] == gpu] or [own]
 
 
 def find_phases(grid: Grid) -> Iterator[Row]:
-    """One GPU, of middling restlessness, is searched. The others are compared with it."""
+    """One GPU, of middling restlessness, is searched, or else the most restless. The others are compared with it."""
     spread = {gpu: _spread(series["activity"]) for gpu, series in grid.gpus.items()}
     ranked = sorted((gpu for gpu in spread if spread[gpu] >= 0), key=lambda gpu: spread[gpu])
     if not ranked:
         return
     leader, longest = ranked[len(ranked) // 2], _LONGEST_MS / grid.step_ms
-    periods = []
-    for rhythm in find_rhythms(grid.gpus[leader]["activity"], longest, _LEAST_DIP_PCT):
+    rhythms, periods = list(find_rhythms(grid.gpus[leader]["activity"], longest, _LEAST_DIP_PCT)), []
+    if not rhythms and spread[ranked[-1]] > 2 * spread[leader]:
+        leader = ranked[-1]
+        rhythms = list(find_rhythms(grid.gpus[leader]["activity"], longest, _LEAST_DIP_PCT))
+    for rhythm in rhythms:
         periods.append(rhythm.stalls.period)
         for gpu in ranked:
-            row = _stall_row(grid, gpu, rhythm.stalls) if gpu == leader else _follower_row(grid, gpu, rhythm)
+            row = _stall_row(grid, gpu, rhythm.stalls) if gpu == leader else _follower_row(grid, gpu, leader, rhythm)
             in_step = {"in_step": True} if gpu == leader and len(ranked) > 1 else {}
             yield {"gpu_uuid": gpu, "series": grid.activity, "confidence_pct": 100 * rhythm.likeness} | row | in_step
     for link, values, step in _links(grid, leader):
@@ -76,7 +86,7 @@ def _spread(values: Series) -> float:
     return float(known.std()) if len(known) and known.max() >= _LEAST_DIP_PCT / 5 else -1
 
 
-def _follower_row(grid: Grid, gpu: str, rhythm: Rhythm) -> Row:
+def _follower_row(grid: Grid, gpu: str, leading: str, rhythm: Rhythm) -> Row:
     """It stalls with the leader, or at the same period but other moments, or not at all."""
     leader = rhythm.stalls
     values = averaged_out(bridged(grid.gpus[gpu]["activity"], 2), rhythm.faster)
@@ -86,7 +96,10 @@ def _follower_row(grid: Grid, gpu: str, rhythm: Rhythm) -> Row:
     in_step = high - low >= _LEAST_DIP_PCT
     repeats = in_step or shortest_repeat(values, leader.period / SAME_PERIOD, leader.period * SAME_PERIOD)
     if repeats and (own := follow_stalls(values, leader.period, _LEAST_DIP_PCT)):
-        return _stall_row(grid, gpu, own) | {"in_step": in_step}
+        # A short stall at the edge of the leader's long one shows only from its own side.
+        meanwhile, _ = own.levels(averaged_out(bridged(grid.gpus[leading]["activity"], 2), rhythm.faster))
+        is_inside = meanwhile is not None and meanwhile < (leader.high + leader.low) / 2
+        return _stall_row(grid, gpu, own) | {"in_step": in_step or is_inside}
     row = _timing(leader, grid.step_ms) | {"between_stalls_pct": high, "stall_pct": 0.0, "lost_s": 0.0}
     if in_step:
         lost_s = row["periodic_s"] * leader.share * (1 - low / high)

@@ -1,5 +1,6 @@
 """Which stretches of which jobs have yet to be searched for periods."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,12 +10,12 @@ import polars as pl
 from fallow.analysis.stretches import without
 from fallow.model.recording import table
 from fallow.model.units import HOUR
-from fallow.model.usage import JOB_NAMES
+from fallow.model.usage import JOB_NAMES, OWN_ID
 
 # A piece is cut off only if enough is left for six cycles of the longest period.
 _PIECE_MS, _LEAST_LEFT_MS = 6 * HOUR * 1000, 3 * HOUR * 1000
 _SHORTEST_MS = 2500
-_JOB = pl.coalesce("job_id_raw", "job_id", "sluid").alias("job")
+_JOB = OWN_ID.alias("job")
 # Each task of a watched step has a start of its own.
 _RUN_START = pl.when(source="monitor").then("job_start")
 _IN_MS = pl.col("start", "end").dt.epoch("ms")
@@ -43,15 +44,22 @@ def pending_pieces(usage: pl.DataFrame, searched: pl.DataFrame, *, open_after_ms
         .group_by("node", "source", "job", run_start=_RUN_START, maintain_order=True)
         .agg(pl.min("start"), pl.max("end"), pl.col("gpu_uuid").unique(), pl.col(JOB_NAMES).drop_nulls().last())
     )
-    done = searched.select("node", "source", _JOB, _IN_MS).unique()
-    keys = ["node", "source", "job"]
-    held = held.join(done.group_by(keys).agg(done=pl.concat_list("start", "end")), keys, "left", nulls_equal=True)
-    by_node = held.partition_by("node", as_dict=True)
-    return [piece for job in held.to_dicts() for piece in _pieces(job, by_node[job["node"],], open_after_ms)]
+    done: dict[tuple[object, ...], list[tuple[int, int]]] = defaultdict(list)
+    for *key, start, end in searched.select("node", "source", _JOB, "gpu_uuid", _IN_MS).unique().sort("start").rows():
+        done[tuple(key)].append((start, end))
+    by_node, pieces = held.partition_by("node", as_dict=True), list[Piece]()
+    for job in held.to_dicts():
+        # A GPU whose samples came later than the others' has more left to search.
+        alike: dict[tuple[tuple[int, int], ...], list[str]] = defaultdict(list)
+        for gpu in job["gpu_uuid"]:
+            alike[tuple(done[job["node"], job["source"], job["job"], gpu])].append(gpu)
+        for spans, gpus in alike.items():
+            pieces += _pieces(job | {"gpu_uuid": gpus, "done": spans}, by_node[job["node"],], open_after_ms)
+    return pieces
 
 
 def _pieces(job: dict[str, Any], on_node: pl.DataFrame, open_after_ms: int | None) -> Iterator[Piece]:
-    done = job["done"] or ()
+    done = job["done"]
     if any(start <= job["start"] and end >= job["end"] for start, end in done):
         return
     left = without(table("spans", [("", job["start"], job["end"])]), table("spans", (("", *span) for span in done)))

@@ -24,6 +24,7 @@ def periods_of_runs(rows: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
         *_means(),
         total(pl.col("lost_s")),
         pl.first("card_share"),
+        pl.max("interval_ms"),
         pl.col("series", "transfer").sort_by("periodic_s").last(),
         in_step=weighted_mean(pl.col("in_step"), pl.col("periodic_s")) > 0.5,
     )
@@ -35,6 +36,7 @@ def periods_of_runs(rows: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
         *_means(stalls),
         pl.col("series", "transfer").filter(stalls).sort_by(pl.col("periodic_s").filter(stalls)).last(),
         pl.sum("periodic_s"),
+        pl.max("interval_ms"),
         period_s=pl.sum("periodic_s") / pl.sum("cycles"),
         cycles=pl.max("cycles").round().cast(pl.Int64),
         stall_gpu_hours=total(pl.col("lost_s") * pl.col("card_share")) / HOUR,
@@ -46,13 +48,17 @@ def periods_of_runs(rows: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
         lagging_gpu_uuid=pl.col("gpu_uuid").filter(lags).first(),
         lag_gpu_hours=pl.when(lags.any()).then(waited.sum() / HOUR),
     )
-    periods = periods.join(searched, on="run").sort(
-        "run", "stall_gpu_hours", "confidence_pct", descending=[False, True, True], nulls_last=True
+    periods = (
+        periods.drop_nulls("series")
+        .join(searched, on="run")
+        .sort("run", "stall_gpu_hours", "confidence_pct", descending=[False, True, True], nulls_last=True)
     )
     return periods.select(
         "run",
         pl.col("period_s").round_sig_figs(4),
         "series",
+        # The driver refreshes busy time only every 200 ms.
+        (pl.max_horizontal("interval_ms", 100 + 100 * (pl.col("series") == "busy")) / 1000).alias("interval_s"),
         pl.col("confidence_pct").clip(upper_bound=100).round(),
         "cycles",
         (100 * pl.col("periodic_s") / pl.col("searched_s")).clip(upper_bound=100).round(1).alias("periodic_pct"),

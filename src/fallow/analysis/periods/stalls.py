@@ -15,6 +15,7 @@ _MOST_BINS = 512
 # A cycle counts if its length is within this share of the period, and is on time within the second.
 _COUNTED, _ON_TIME = 0.35, 0.2
 _LEAST_ON_TIME = 0.65
+_NEXT_PERIOD = 2.2
 _MOST_RHYTHMS, _CYCLES_TO_TELL = 3, 120
 
 
@@ -57,10 +58,10 @@ def find_rhythms(values: Series, longest: float, least_swing: float) -> Iterator
             return
         lag = _whole_cycle(values, repeat.lag)
         stalls = follow_stalls(values, lag, least_swing)
-        if stalls and stalls.period >= FEWEST_SAMPLES:
+        if stalls and stalls.period >= FEWEST_SAMPLES and stalls.share > 0:
             yield Rhythm(stalls, repeat.likeness, faster)
         period = stalls.period if stalls else lag
-        faster, shortest = (*faster, round(period)), 4 * period
+        faster, shortest = (*faster, round(period)), _NEXT_PERIOD * period
         values = averaged_out(values, faster[-1:])
 
 
