@@ -140,3 +140,33 @@ def test_a_monitor_searches_each_hour_of_a_job_once_and_periods_outlast_the_samp
         path.unlink()
     assert run_json("job", 1, store)["periods"] == running
     assert running[0]["stall_gpu_hours"] == pytest.approx(hours / 4, rel=0.01)
+
+
+def test_one_gpu_of_four_that_stalls_is_found(tmp_path):
+    random = np.random.default_rng(0)
+    stalls = [0, 0, stalling(random, 3, 0.3, 360, 0.02), 0]
+    job = study(tmp_path, 360, *(gpu(measured(random, np.full(3600, 85) - 80 * s, 2, 0)) for s in stalls))
+    (period,) = job["periods"]
+    assert (period["period_s"], period["stall_gpu_hours"]) == pytest.approx((3, 0.03 * 80 / 85), rel=0.05)
+    assert period["timing"] is None
+
+
+def test_a_gpu_lags_whose_short_stall_comes_as_the_others_ends(tmp_path):
+    starts = cycle_starts(np.random.default_rng(0), 3, 360, 0.02)
+    waiting, lagging = covered(starts, 1.5, 360), covered(starts + 1.35, 0.15, 360)
+    (period,) = study(tmp_path, 360, *(gpu(85 - 80 * s) for s in (waiting, waiting, lagging, waiting)))["periods"]
+    assert (period["timing"], period["lagging_gpu_index"]) == ("one_lags", 2)
+
+
+def test_a_period_that_changes_halfway_is_not_averaged(tmp_path):
+    random = np.random.default_rng(0)
+    stalled = np.concatenate([stalling(random, period_s, 0.3, 900, 0.02) for period_s in (2, 5)])
+    (period,) = study(tmp_path, 1800, gpu(measured(random, 85 - 80 * stalled, 2, 0)))["periods"]
+    assert (period["period_s"], period["periodic_pct"]) == pytest.approx((5, 50), rel=0.03)
+
+
+@pytest.mark.parametrize("period_s", [0.22, 0.25, 0.3, 1 / 3, 0.35, 0.37])
+@pytest.mark.parametrize("jitter", [0, 0.03])
+def test_a_cycle_too_fast_to_follow_does_not_pose_as_its_multiple(period_s, jitter):
+    values = 85 - 80 * stalling(np.random.default_rng(0), period_s, 0.3, 300, jitter)
+    assert periods_found(values.astype(np.float32)) == []

@@ -16,6 +16,7 @@ _MOST_BINS = 512
 _COUNTED, _ON_TIME = 0.35, 0.2
 _LEAST_ON_TIME = 0.65
 _NEXT_PERIOD = 2.2
+_SPECTRUM_SAMPLES, _HARMONIC_RATIO = 16_384, 9
 _MOST_RHYTHMS, _CYCLES_TO_TELL = 3, 120
 
 
@@ -58,11 +59,21 @@ def find_rhythms(values: Series, longest: float, least_swing: float) -> Iterator
             return
         lag = _whole_cycle(values, repeat.lag)
         stalls = follow_stalls(values, lag, least_swing)
-        if stalls and stalls.period >= FEWEST_SAMPLES and stalls.share > 0:
+        if stalls and stalls.share > 0 and not _is_too_fast(values, stalls.period):
             yield Rhythm(stalls, repeat.likeness, faster)
         period = stalls.period if stalls else lag
         faster, shortest = (*faster, round(period)), _NEXT_PERIOD * period
         values = averaged_out(values, faster[-1:])
+
+
+def _is_too_fast(values: Series, period: float) -> bool:
+    """A cycle of 3.5 samples repeats exactly after 7, but then a harmonic has nearly all the power."""
+    if period < FEWEST_SAMPLES or period >= 3 * FEWEST_SAMPLES:
+        return period < FEWEST_SAMPLES
+    part = values[~np.isnan(values)][:_SPECTRUM_SAMPLES]
+    power, harmonic = np.abs(np.fft.rfft(part - part.mean())) ** 2, np.fft.rfftfreq(len(part)) * period
+    first, *higher = (power[np.abs(harmonic - nth) < 0.15].sum() for nth in (1, 2, 3))
+    return bool(max(higher) > _HARMONIC_RATIO * first)
 
 
 def _whole_cycle(values: Series, lag: float) -> float:
