@@ -5,10 +5,11 @@ import polars as pl
 import pytest
 from standin.signals import APERIODIC, aperiodic, covered, cycle_starts, measured, periodic, periods_found, stalling
 from standin.stores import fill, gpu, recording
-from support import HOUR, T0, run_json, seeds
+from support import CAPTURES, HOUR, T0, run_json, seeds
 
 from fallow import query_store
 from fallow.model.recording import table
+from fallow.report.profile import sparkline
 
 
 def test_generated_periods_are_found_within_3_percent():
@@ -170,3 +171,13 @@ def test_a_period_that_changes_halfway_is_not_averaged(tmp_path):
 def test_a_cycle_too_fast_to_follow_does_not_pose_as_its_multiple(period_s, jitter):
     values = 85 - 80 * stalling(np.random.default_rng(0), period_s, 0.3, 300, jitter)
     assert periods_found(values.astype(np.float32)) == []
+
+
+def test_a_sparkline_of_steady_cycles_is_flat():
+    values = pl.Series([0, 100, 100] * 333)
+    assert set(sparkline(pl.Series(range(999)), values, 999, 100, 41)) == {"▆"}
+
+
+def test_periods_of_the_first_format_open():
+    (period,) = run_json("job", 1, CAPTURES / "format-1/periodic")["periods"]
+    assert (period["period_s"], period["lagging_gpu_index"]) == (pytest.approx(3, rel=0.01), 1)

@@ -119,12 +119,13 @@ def period_sentence(profile: Profile, period: dict[str, Any]) -> str:
 
 def sparkline(times: pl.Series, values: pl.Series, run_s: float, top: float, width: int) -> str:
     """Means from 0 to `top`, with the lowest bar for none at all. Each value lasts until the next; unknown is blank."""
-    fine = 8 * width
+    # Every value counts, or a periodic series would show a beat that it does not have.
+    points = max(8, 2 * len(times) // width)
+    fine = points * width
     grid = pl.DataFrame({"time": [(nth + 0.5) * run_s / fine for nth in range(fine)]})
     known = pl.DataFrame({"time": times, "value": values}).cast(pl.Float64).sort("time")
-    cells = (
-        grid.join_asof(known, on="time").group_by(pl.int_range(fine) // 8, maintain_order=True).agg(pl.mean("value"))
-    )
+    cell = pl.int_range(fine) // points
+    cells = grid.join_asof(known, on="time").group_by(cell, maintain_order=True).agg(pl.mean("value"))
     shares = (None if mean is None else mean / top if top else 0 for mean in cells["value"])
     return "".join(" " if s is None else _BARS[min(7, max(s > 0.02, round(s * 7)))] for s in shares)
 
