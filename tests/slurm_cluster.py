@@ -75,22 +75,25 @@ def running_slurm(extra="", *, speed="", a100_nodes=0, advice=None, hook=""):
         pytest.skip(f"needs Slurm: {INSTALL}")
     if os.geteuid() != 0:
         pytest.skip("starting the test Slurm needs root: sudo make test")
-    # Short, because it holds sockets, and open to the user that Slurm runs as.
-    folder = Path(tempfile.mkdtemp(prefix="slurm-"))
-    folder.chmod(0o755)
-    extra += _install(advice, folder / "etc") if advice else ""
     root = os.environ.get("FALLOW_TEST_SLURM_ROOT", "")
-    environment = os.environ | {"EXTRA": extra, "ROOT": root, "SPEED": str(speed), "A100_NODES": str(a100_nodes)}
-    environment["HOOK"] = str(hook)
-    try:
-        with tempfile.TemporaryFile() as log:
-            started = subprocess.run([TOOL, "up", folder], env=environment, stdout=log, stderr=log, timeout=240)
-            log.seek(0)
-            assert started.returncode == 0, log.read()
-        yield Slurm(folder)
-    finally:
-        subprocess.run([TOOL, "down", folder], capture_output=True, timeout=180)
-        shutil.rmtree(folder, ignore_errors=True)
+    environment = os.environ | {"ROOT": root, "SPEED": str(speed), "A100_NODES": str(a100_nodes), "HOOK": str(hook)}
+    # On a fast clock, a pause of the machine can outlast the daemons' patience with each other as they start.
+    for tries_left in (2, 1, 0):
+        # Short, because it holds sockets, and open to the user that Slurm runs as.
+        folder = Path(tempfile.mkdtemp(prefix="slurm-"))
+        folder.chmod(0o755)
+        environment["EXTRA"] = extra + (_install(advice, folder / "etc") if advice else "")
+        try:
+            with tempfile.TemporaryFile() as log:
+                started = subprocess.run([TOOL, "up", folder], env=environment, stdout=log, stderr=log, timeout=240)
+                log.seek(0)
+                assert started.returncode == 0 or tries_left, log.read()
+            if started.returncode == 0:
+                yield Slurm(folder)
+                return
+        finally:
+            subprocess.run([TOOL, "down", folder], capture_output=True, timeout=180)
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _install(advice, etc):

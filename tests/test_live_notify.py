@@ -44,7 +44,8 @@ def test_only_a_warned_job_that_stays_idle_is_cancelled(slurm, tmp_path, monkeyp
             }
             fill(store, recording(raw_ids[names[name]], 60 * minute - 600, 600, [gpu(level)], **options))
         result = notify_users(store, send=send, now=datetime.fromtimestamp(origin + 60 * minute, UTC))
-        assert not result.notices[1:], result.notices
+        # The store has no job history, so a dry run also doubts the exemption.
+        assert len(result.notices) == 1 + (not send), result.notices
         return [(mail.kind, set(mail.job_ids), mail.status) for mail in result.mails]
 
     def running():

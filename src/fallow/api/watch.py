@@ -46,7 +46,7 @@ class Watch:
         if options.record and _holds_something_else(options.record):
             raise InputError(f"{options.record} is not a recording, and --record would destroy it. Name another file.")
         self.task = None if options.alone else task_of(self._variables)
-        self.meeting = self.task and Meeting(self.task, outputs[0].parent if outputs else Path())
+        self.meeting = Meeting(self.task, outputs[0].parent if outputs else Path()) if self.task else None
         # False for a task that could not reach the others, and must not write over their results.
         self.speaks_for_all = True
 
