@@ -43,9 +43,11 @@ class Node:
         self.steps.append(Step(self.folder, job, *arguments, SLURMD_NODENAME="n1", **variables))
         return self.steps[-1]
 
-    def hook(self, context, job, **variables):
+    def hook(self, context, job, ago_s=0, **variables):
         environment = {"SLURM_SCRIPT_CONTEXT": f"{context}_slurmd", "SLURM_JOB_ID": str(job), **variables}
         subprocess.run([self.folder / "setup/fallow-hook"], env=environment, check=True)
+        for note in (self.folder / "hooks").glob(f"{job}.*") if ago_s else ():
+            os.utime(note, (time.time() - ago_s,) * 2)
         # File times move in ticks of the kernel's clock.
         time.sleep(0.02)
 
@@ -182,11 +184,39 @@ def test_a_missed_epilog_does_not_hold_a_gpu_for_ever(node):
 
 
 def test_a_later_prolog_for_its_gpu_ends_a_job_whose_epilog_was_missed(node):
-    node.hook("prolog", 31, SLURM_JOB_GPUS="0,1")
+    node.hook("prolog", 31, ago_s=150, SLURM_JOB_GPUS="0,1")
     node.hook("prolog", 32, SLURM_JOB_GPUS="2")
     assert len(node.look()) == 3
     node.hook("prolog", 33, SLURM_JOB_GPUS="1")
     assert node.look() == ["b 33 prolog", "c 32 prolog"]
+
+
+def test_a_neighbours_prolog_does_not_end_a_job_that_is_still_being_launched(node):
+    node.hook("prolog", 31, SLURM_JOB_GPUS="0")
+    node.hook("prolog", 32, SLURM_JOB_GPUS="0")
+    node.look()
+    node.step(31, SLURM_JOB_GPUS="0")
+    assert node.look() == ["a 31 prolog", "a 32 prolog"]
+
+
+@pytest.mark.parametrize("sign", ["SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"])
+def test_a_neighbours_prolog_does_not_end_a_sharing_job_between_its_steps(node, sign):
+    node.hook("prolog", 31, ago_s=150, SLURM_JOB_GPUS="0")
+    step = node.step(31, "0", SLURM_STEP_GPUS="0", **{sign: "2"})
+    node.look()
+    step.end()
+    node.hook("prolog", 32, SLURM_JOB_GPUS="0")
+    assert node.look() == ["a 31 prolog", "a 32 prolog"]
+
+
+def test_the_batch_step_of_another_node_on_this_host_does_not_end_the_job_here(tmp_path):
+    node = Node(tmp_path, proc=tmp_path / "proc")
+    write_process(tmp_path / "proc", 50, 1, "slurmstepd", "", "slurmstepd: [31.batch]", uid=0)
+    node.look()
+    write_process(tmp_path / "proc", 51, 50, "sh", "")
+    (tmp_path / "proc/51/environ").write_text("SLURM_JOB_ID=31\0SLURMD_NODENAME=n2\0")
+    node.hook("prolog", 31, SLURM_JOB_GPUS="0")
+    assert node.look() == node.look() == ["a 31 prolog"]
 
 
 def test_an_extern_step_without_a_task_keeps_a_job_between_its_steps(tmp_path):

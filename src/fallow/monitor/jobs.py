@@ -11,6 +11,8 @@ from fallow.slurm.ids import is_number
 
 # An epilog follows the job's last process within moments. A job that has ended is remembered for longer than that.
 _REMEMBERED_NS = 600 * NS
+# From a prolog to the job's first task. Until then nothing says whether the job shares its GPU.
+_LAUNCH_NS = 120 * NS
 
 
 class JobTable:
@@ -48,6 +50,9 @@ class JobTable:
                 self._add(process, variables[process.pid])
             elif run := self._run_of.pop(process.pid, None):
                 del run.members[process.pid]
+        if foreign := {process.step for process in read if process.step and not self._is_here.get(process.step, True)}:
+            for run in self._runs.values():
+                run.lasting_steps -= foreign
         if gone:
             steps = {self._table.processes[pid].step for pid in self._table.followed}
             self._is_here = {step: is_here for step, is_here in self._is_here.items() if step in steps}
@@ -115,10 +120,12 @@ class JobTable:
     def _is_over(self, run: Run) -> bool:
         """For a run with no process here. Between steps, only the prolog's note shows that it still has the node.
 
-        If its epilog was missed, its time limit ends it, or a later job's prolog for one of its GPUs.
+        If its epilog was missed, its time limit ends it, or a later job's prolog for a GPU that it had to itself.
         """
-        if not run.note or run.had_lasting_step:
+        if not run.note or run.lasting_steps:
             return True
         limit = run.note.fields.get("SLURM_JOB_END_TIME", "")
-        later = (other.note for other in self._runs.values() if other.note and other.start_ns > run.start_ns)
-        return (is_number(limit) and int(limit) < time.time()) or any(note.gpus & run.note.gpus for note in later)
+        if is_number(limit) and int(limit) < time.time():
+            return True
+        later = (o.note for o in self._runs.values() if o.note and o.start_ns > run.start_ns + _LAUNCH_NS)
+        return not run.shares_gpus and any(note.gpus & run.note.gpus for note in later)

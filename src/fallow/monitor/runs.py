@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fallow.model.records import Holder
 from fallow.monitor.hooks import Note
-from fallow.monitor.processes import Process, user_name
+from fallow.monitor.processes import Process, Step, user_name
 from fallow.probes.cgroups import read_cgroup_use
 from fallow.probes.processes import Proc, text
 from fallow.slurm.ids import is_number
@@ -14,7 +14,8 @@ from fallow.slurm.ids import is_number
 # These steps last as long as the job does, and inherit the GPUs of the whole job on its first node.
 _FIRST_STEPS = ("batch", "interactive")
 _LASTING_STEPS = (*_FIRST_STEPS, "extern")
-_VARIABLES = (b"SLURM", b"CUDA_VISIBLE_DEVICES")
+_VARIABLES = (b"SLURM", b"CUDA_VISIBLE_DEVICES", b"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
+_SIGNS_OF_SHARING = ("SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
 
 
 def printed_id(variables: Mapping[str, str]) -> str | None:
@@ -82,7 +83,8 @@ class Run:
     user: str | None = None
     end_ns: int | None = None
     had_task: bool = False
-    had_lasting_step: bool = False
+    shares_gpus: bool = False
+    lasting_steps: set[Step] = field(default_factory=set)
     cgroup_paths: dict[str, str] = field(default_factory=dict)
     metered: tuple[int, float] | None = None
 
@@ -104,7 +106,8 @@ class Run:
         assert process.step
         self.members[process.pid] = process
         self.had_task |= not process.is_stepd
-        self.had_lasting_step |= process.step.name in _LASTING_STEPS
+        if process.step.name in _LASTING_STEPS:
+            self.lasting_steps.add(process.step)
         if cgroup := process.cgroup:
             self.cgroup_paths |= cgroup.paths
             self.sluid = cgroup.sluid or self.sluid
@@ -135,6 +138,7 @@ class Run:
 
     def _describe(self, step: str | None, variables: Mapping[str, str]) -> None:
         self.job_id = self.job_id or printed_id(variables)
+        self.shares_gpus |= any(name in variables for name in _SIGNS_OF_SHARING)
         if self.restart is None:
             self.restart = restart_count(variables)
         if listing := gpu_listing(variables, "SLURM_JOB_GPUS" if step in _FIRST_STEPS else "SLURM_STEP_GPUS"):
