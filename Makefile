@@ -38,10 +38,10 @@ lint: setup
 
 # Each part runs even if another misses its target. The last needs root and Slurm.
 bench: setup
-	missed=0; for part in run monitor periods summaries advice real_slurm; do $(BIN)/python bench/$$part.py || missed=1; done; exit $$missed
+	missed=0; for part in run monitor periods summaries advice sharing real_slurm; do $(BIN)/python bench/$$part.py || missed=1; done; exit $$missed
 
 gpu-check: setup
-	$(BIN)/python bench/gpu_check.py
+	missed=0; for part in gpu_check gpu_pack; do $(BIN)/python bench/$$part.py || missed=1; done; exit $$missed
 
 # Pins the newest versions that pyproject.toml allows. Run it with the oldest supported Python.
 lock:

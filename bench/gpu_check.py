@@ -97,19 +97,20 @@ def check_slowdown():
         yield f"Slowdown of {name}: {middle:+.2f}% ({min(slower):+.2f} to {max(slower):+.2f}); under 0.5", middle < 0.5
 
 
-def main():
+def print_results(groups):
+    """Returns the exit status."""
     checks = check_machine().checks
     if not any(check.area == "probes" and check.status == "works" and check.name != "amd-smi" for check in checks):
         sys.exit("There is no NVIDIA GPU here, so nothing was checked. See: fallow doctor")
     print(next(check.detail for check in checks if check.area == "gpus"))
     missed = False
-    with tempfile.TemporaryDirectory() as folder:
-        for results in (check_readings(Path(folder)), check_cost(), check_slowdown()):
-            for text, met in results:
-                print(text if met is None else f"{text}: {verdict(met)}", flush=True)
-                missed |= met is False
+    for results in groups:
+        for text, met in results:
+            print(text if met is None else f"{text}: {verdict(met)}", flush=True)
+            missed |= met is False
     return int(missed)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    with tempfile.TemporaryDirectory() as name:
+        sys.exit(print_results([check_readings(Path(name)), check_cost(), check_slowdown()]))

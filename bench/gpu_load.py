@@ -1,7 +1,8 @@
 """GPU work of known size, through the CUDA driver alone.
 
 usage: gpu_load.py duty SECONDS BLOCKS BUSY_S IDLE_S    spin on that many blocks (0 for one on each SM), then rest
-       gpu_load.py work LAUNCHES CYCLES                 launch kernels one after another, and print the time taken
+       gpu_load.py work LAUNCHES CYCLES [REST_S MIB]    launch kernels one after another, and print the time taken
+       gpu_load.py memory                               print the card's MiB
 """
 
 import ctypes
@@ -30,7 +31,7 @@ _SM_COUNT, _HELD_MIB = 16, 2048
 
 
 class Cuda:
-    def __init__(self):
+    def __init__(self, held_mib=_HELD_MIB):
         self._library = ctypes.CDLL("libcuda.so.1")
         context, module, self._spin = (ctypes.c_void_p() for _ in range(3))
         device, sms, memory = ctypes.c_int(), ctypes.c_int(), ctypes.c_uint64()
@@ -41,7 +42,9 @@ class Cuda:
         self._call("cuCtxSetCurrent", context)
         self._call("cuModuleLoadData", ctypes.byref(module), PTX)
         self._call("cuModuleGetFunction", ctypes.byref(self._spin), module, b"spin")
-        self._call("cuMemAlloc_v2", ctypes.byref(memory), ctypes.c_size_t(_HELD_MIB << 20))
+        self._call("cuMemAlloc_v2", ctypes.byref(memory), ctypes.c_size_t(int(held_mib) << 20))
+        self._call("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
+        self.total_mib = memory.value >> 20
         self.sms = sms.value
 
     def spin(self, blocks, cycles):
@@ -52,7 +55,9 @@ class Cuda:
 
     def _call(self, name, *arguments):
         if status := getattr(self._library, name)(*arguments):
-            sys.exit(f"{name} failed with CUDA error {status}")
+            text = ctypes.c_char_p()
+            self._library.cuGetErrorName(status, ctypes.byref(text))
+            sys.exit(f"{name} failed with {(text.value or b'error %d' % status).decode()}")
 
 
 def duty(seconds, blocks, busy_s, idle_s):
@@ -67,13 +72,15 @@ def duty(seconds, blocks, busy_s, idle_s):
     print(json.dumps({"busy_s": spun_s, "sm_share": blocks / cuda.sms, "held_mib": _HELD_MIB}))
 
 
-def work(launches, cycles):
-    cuda = Cuda()
+def work(launches, cycles, rest_s=0, held_mib=_HELD_MIB):
+    cuda = Cuda(held_mib)
     began = time.perf_counter()
     for _ in range(int(launches)):
         cuda.spin(cuda.sms, int(cycles))
+        if rest_s:
+            time.sleep(rest_s)
     print(time.perf_counter() - began)
 
 
 if __name__ == "__main__":
-    {"duty": duty, "work": work}[sys.argv[1]](*map(float, sys.argv[2:]))
+    {"duty": duty, "work": work, "memory": lambda: print(Cuda().total_mib)}[sys.argv[1]](*map(float, sys.argv[2:]))

@@ -1,6 +1,7 @@
 """A private, real Slurm for tests."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -13,6 +14,8 @@ from pathlib import Path
 
 import pytest
 from support import ROOT
+
+from fallow.slurm.hostlist import expand_hosts
 
 TOOL = str(ROOT / "tests/tools/slurm-cluster")
 INSTALL = "apt-get install slurmctld slurmd slurmdbd slurm-client munge mariadb-server faketime iproute2"
@@ -101,4 +104,8 @@ def _install(advice, etc):
     etc.mkdir()
     for file in advice.iterdir():
         (etc / file.name).write_text(file.read_text().replace("/etc/slurm", str(etc)))
-    return "".join(file.read_text() for file in advice.glob("slurm-changes.conf"))
+    lines = "".join(file.read_text() for file in advice.glob("s*-*.conf") if file.name != "shards-gres.conf")
+    edits = re.findall(r"(?m)^# On the line of NodeName=(\S+), set (\S+)$", lines)
+    script = (f"/^NodeName={node} /s/Gres=[^ ]*/{gres}/\n" for nodes, gres in edits for node in expand_hosts(nodes))
+    (etc / "slurm.sed").write_text("".join(script))
+    return lines

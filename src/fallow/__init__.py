@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from fallow.api.notify import Notified as Notified
     from fallow.api.notify import notify_users as notify_users
     from fallow.api.notify import write_mail_templates as write_mail_templates
+    from fallow.api.pack import Calibration as Calibration
+    from fallow.api.pack import calibrate_sharing as calibrate_sharing
+    from fallow.api.pack import pack_commands as pack_commands
     from fallow.api.predict import Predicted as Predicted
     from fallow.api.predict import predict_run_times as predict_run_times
     from fallow.api.recommend import recommend_changes as recommend_changes
@@ -42,9 +45,12 @@ if TYPE_CHECKING:
     from fallow.model.options import SampleOptions as SampleOptions
     from fallow.model.options import SlurmOptions as SlurmOptions
     from fallow.monitor.options import MonitorOptions as MonitorOptions
+    from fallow.pack.results import Packed as Packed
+    from fallow.pack.sweep import PackOptions as PackOptions
     from fallow.recommend.advice import Recommendation as Recommendation
     from fallow.recommend.study import Study as Study
     from fallow.replay.policies import Policy as Policy
+    from fallow.replay.sharing.plan import SharingPlan as SharingPlan
 
 __version__ = "0.1.0"
 
@@ -76,6 +82,7 @@ _HOMES = {
     "SlurmOptions": "model.options",
     "Recommendation": "recommend.advice",
     "Policy": "replay.policies",
+    "SharingPlan": "replay.sharing.plan",
     "run_monitor": "api.monitor",
     "write_monitor_setup": "api.monitor",
     "watch_command": "api.watch",
@@ -92,6 +99,11 @@ _HOMES = {
     "Notified": "api.notify",
     "notify_users": "api.notify",
     "write_mail_templates": "api.notify",
+    "pack_commands": "api.pack",
+    "Packed": "pack.results",
+    "PackOptions": "pack.sweep",
+    "calibrate_sharing": "api.pack",
+    "Calibration": "api.pack",
 }
 __all__ = list(_HOMES)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 RECORDING = HERE.parent / "data/gpu/workloads_100ms.csv.gz"
 HANG, CRASH, FALL_OFF = 1, 2, 3
-GPM, INSTANT_POWER, MEMORY_V2, NVLINK, MIG = 1, 2, 4, 8, 16
+GPM, INSTANT_POWER, MEMORY_V2, NVLINK, MIG, SUMS, HOST_PIDS = 1, 2, 4, 8, 16, 32, 64
 HOPPER, AMPERE, OLD = GPM | INSTANT_POWER | MEMORY_V2 | NVLINK, MEMORY_V2 | NVLINK, 0
 _COLUMNS = (
     "graphics_pct sm_active_pct sm_occupancy_pct tensor_pct dram_bw_pct pcie_tx_mib_s pcie_rx_mib_s nvlink_rx_mib_s "
@@ -28,7 +28,7 @@ class Gpu(ctypes.Structure):
         ("uuid", ctypes.c_char * 64),
         ("name", ctypes.c_char * 64),
         *((name, ctypes.c_int32) for name in _NUMBERS),
-        ("client", ctypes.c_int32 * 3 * 16),
+        ("client", ctypes.c_int32 * 4 * 64),
     )
 
     def play(self, workload):
@@ -38,7 +38,7 @@ class Gpu(ctypes.Structure):
         self.first_row, self.rows = rows[0], len(rows)
 
     def run(self, pid, mib=1000, mps=False):
-        self.client[self.clients][:] = pid, mib, mps
+        self.client[self.clients][:] = pid, mib, mps, 0
         self.clients += 1
 
     def fail(self, fault, once=False):

@@ -1,7 +1,8 @@
 /* A stand-in for libnvidia-ml.so.1. It plays recorded rows, and fails on demand.
  *
  * NVML_STANDIN names a file that gpus.py maps too, so a test can change the GPUs while they are sampled.
- * A card moves on by one row at each new GPM sample, or at each reading of its busy time if it has no GPM. */
+ * A card moves on by one row at each new GPM sample, or at each reading of its busy time if it has no GPM.
+ * With SUMS, the memory and busy time of its live clients are added to the row's. */
 #include <fcntl.h>
 #include <math.h>
 #include <signal.h>
@@ -15,17 +16,17 @@
 
 enum { OK, INVALID = 2, UNSUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, LOST = 15 };
 enum { NO_FAULT, HANG, CRASH, FALL_OFF };
-enum { GPM = 1, INSTANT_POWER = 2, MEMORY_V2 = 4, NVLINK = 8, MIG = 16 };
+enum { GPM = 1, INSTANT_POWER = 2, MEMORY_V2 = 4, NVLINK = 8, MIG = 16, SUMS = 32, HOST_PIDS = 64 };
 enum { GRAPHICS, SM, OCCUPANCY, TENSOR, DRAM, PCIE_TX, PCIE_RX, LINK_RX, LINK_TX, BUSY, USED, RESERVED, TOTAL, AVERAGE_MW,
        INSTANT_MW, COLUMNS };
 #define MOST_GPUS 24
 #define MIB (1ULL << 20)
 
-typedef struct { int32_t pid, mib, mps; } Client;
+typedef struct { int32_t pid, mib, mps, busy; } Client;
 typedef struct {
     char uuid[64], name[64];
     int32_t parent, slices, minor, features, first_row, rows, fault, fault_once, throttle, refusals, costly_reads, clients;
-    Client client[16];
+    Client client[64];
 } Gpu;
 typedef struct { int32_t init_status, gpus; Gpu gpu[MOST_GPUS]; double row[][COLUMNS]; } State;
 typedef struct { Gpu *gpu; long step; } Sample;
@@ -42,6 +43,14 @@ static double now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec + time.tv_nsec / 1e9;
+}
+/* An id past the kernel's range stands for one of the host, as seen from a container. */
+static int has_ended(int pid) { return pid <= 1 << 22 && getpgid(pid) < 0; }
+static Client summed(Gpu *gpu) {
+    Client sum = {0};
+    for (Client *client = gpu->client; gpu->features & SUMS && client < gpu->client + gpu->clients; client++)
+        if (!has_ended(client->pid)) { sum.mib += client->mib; sum.busy += client->busy; }
+    return sum;
 }
 static double *row_at(Gpu *gpu, long step) { return state->row[gpu->first_row + step % gpu->rows]; }
 static double *row(Gpu *gpu) { return row_at(gpu, steps[gpu - state->gpu]); }
@@ -99,7 +108,8 @@ int nvmlDeviceGetAttributes_v2(Gpu *gpu, unsigned *fields) { NEED(gpu->parent >=
 int nvmlDeviceGetUtilizationRates(Gpu *gpu, unsigned *rates) {
     NEED(WHOLE);
     if (!(gpu->features & GPM)) advance(gpu);
-    rates[0] = row(gpu)[BUSY];
+    rates[0] = row(gpu)[BUSY] + summed(gpu).busy;
+    if (rates[0] > 100) rates[0] = 100;
     return OK;
 }
 int nvmlDeviceGetMemoryInfo(Gpu *gpu, uint64_t *bytes) {
@@ -113,7 +123,7 @@ int nvmlDeviceGetMemoryInfo_v2(Gpu *gpu, uint64_t *bytes) {
     if ((unsigned)bytes[0] != (40 | 2 << 24)) return INVALID;
     bytes[1] = row(gpu)[TOTAL] * MIB;
     bytes[2] = row(gpu)[RESERVED] * MIB;
-    bytes[4] = row(gpu)[USED] * MIB;
+    bytes[4] = (row(gpu)[USED] + summed(gpu).mib) * MIB;
     return OK;
 }
 int nvmlDeviceGetPowerUsage(Gpu *gpu, unsigned *mw) { NEED(gpu->parent < 0); *mw = row(gpu)[AVERAGE_MW]; return OK; }
@@ -133,15 +143,13 @@ int nvmlDeviceGetTemperature(Gpu *gpu, int sensor, unsigned *celsius) { NEED(1);
 int nvmlDeviceGetCurrentClocksEventReasons(Gpu *gpu, uint64_t *mask) { NEED(1); *mask = gpu->throttle; return OK; }
 int nvmlDeviceGetTotalEccErrors(Gpu *gpu, int uncorrected, int kind, uint64_t *count) { NEED(1); *count = uncorrected ? 0 : 3; return OK; }
 
-/* An id past the kernel's range stands for one of the host, as seen from a container. */
-static int has_ended(int pid) { return pid <= 1 << 22 && getpgid(pid) < 0; }
 static int list_clients(Gpu *gpu, int mps, unsigned *count, Process *out) {
     NEED(1);
     unsigned room = *count;
     *count = 0;
     for (Client *client = gpu->client; client < gpu->client + gpu->clients; client++) {
         if (client->mps != mps || has_ended(client->pid)) continue;
-        if (*count < room) out[*count] = (Process){client->pid, client->mib * MIB};
+        if (*count < room) out[*count] = (Process){client->pid + (gpu->features & HOST_PIDS ? 1 << 23 : 0), client->mib * MIB};
         ++*count;
     }
     return *count > room ? TOO_SMALL : OK;

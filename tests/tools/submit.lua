@@ -2,6 +2,7 @@
 -- usage: lua submit.lua SCRIPT JOBS
 slurm = {SUCCESS = 0, ERROR = -1, NO_VAL = 4294967294, NO_VAL16 = 65534, INFINITE = 4294967295, NICE_OFFSET = 2147483648}
 function slurm.log_info(format, ...) io.stderr:write(string.format(format, ...), "\n") end
+slurm.log_user = slurm.log_info
 
 local partitions = {
   gpu = {flag_default = 1, default_time = 90, max_time = 2880},
@@ -14,11 +15,14 @@ local unset = {
 local function shown(value, offset)
   return value == slurm.NO_VAL and "null" or string.format("%.0f", value - offset)
 end
+local function quoted(text)
+  return text and '"' .. text .. '"' or "null"
+end
 
 dofile(arg[1])
 for _, job in ipairs(dofile(arg[2])) do
   local result = slurm_job_submit(setmetatable(job, {__index = unset}), partitions, 1000)
-  print(string.format('{"result": %d, "nice": %s, "time_min": %s, "time_limit": %s, "exc_nodes": %s}', result,
+  print(string.format('{"result": %d, "nice": %s, "time_min": %s, "time_limit": %s, "exc_nodes": %s, "gres": %s}', result,
     shown(job.nice, slurm.NICE_OFFSET), shown(job.time_min, 0), shown(job.time_limit, 0),
-    job.exc_nodes and '"' .. job.exc_nodes .. '"' or "null"))
+    quoted(job.exc_nodes), quoted((job.tres_per_job or "") .. (job.tres_per_node or ""))))
 end

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 import polars as pl
 
+from fallow.analysis.gpu_needs import with_needs
 from fallow.analysis.measured import Measured
+from fallow.config import load_settings
 from fallow.model.errors import InputError
 from fallow.model.history import History
 from fallow.model.jobs import UNFINISHED
@@ -52,3 +54,8 @@ def measured_if_readable(
     except InputError as error:
         on_notice(Notice("warning", "The store's measurements cannot be read, and are left out.", (str(error),)))
         return measured_runs(replace(history, stores=()), jobs, jobs)
+
+
+def jobs_with_needs(history: History, jobs: pl.DataFrame, on_notice: Callable[[Notice], None]) -> pl.DataFrame:
+    """With what each run needed of a card, where that was measured."""
+    return with_needs(jobs, measured_if_readable(history, jobs, on_notice), load_settings().findings)

@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from fallow.api.inputs import Sources, as_list, current, read_history
+from fallow.api.measurements import jobs_with_needs
 from fallow.ingest.site import running_site
 from fallow.model.errors import InputError
 from fallow.model.files import check_writable, replacing
@@ -45,11 +46,11 @@ def predict_run_times(
     history = read_history(sources, reading, where, now)
     site = running_site()
     soft_limits = site.offers_soft_limits and site.scheduling.time_min_as_soft_limit
-    jobs = history.jobs.filter(in_period(where), owned_by(where))
+    notices = list(history.notices)
+    jobs = jobs_with_needs(history, history.jobs, notices.append).filter(in_period(where), owned_by(where))
     table = make_table(jobs, now=moment, soft_limits=soft_limits)
     if table.as_of is None or not table.rows:
         raise InputError(f"{', '.join(history.sources)}: no job has ended, so there is nothing to predict from.")
-    notices = list(history.notices)
     if moment - table.as_of > DAY:
         text = (
             f"The last job in the log ended {format_duration(moment - table.as_of)} ago, so predictions are that old."

@@ -8,21 +8,26 @@ from pathlib import Path
 from fallow.analysis.capacity import check_capacity
 from fallow.api.baseline import as_policy, site_of
 from fallow.api.inputs import Sources, current, read_history, scope_of
+from fallow.api.measurements import jobs_with_needs
 from fallow.model.errors import FallowError, InputError
 from fallow.model.files import check_writable, replacing
+from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
 from fallow.model.units import DAY, MINUTE
 from fallow.recommend.advice import Recommendation
 from fallow.recommend.caveats import inference_notices
-from fallow.recommend.changes import setup_for
-from fallow.recommend.configuration import configuration_for
+from fallow.recommend.changes import Change, setup_for
+from fallow.recommend.configuration import configuration_for, module_text
 from fallow.recommend.lab import Lab
+from fallow.recommend.shards import ShardLines, module_settings, shard_lines
 from fallow.recommend.table import make_table
-from fallow.recommend.verdict import THOROUGH, compare
+from fallow.recommend.verdict import THOROUGH, Comparison, compare
 from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
 from fallow.replay.problem import prepare
+from fallow.replay.sharing.plan import SharingPlan
 from fallow.replay.slurm.baseline import establish
+from fallow.replay.slurm.model import Setup
 from fallow.report.folder import DATA, FILE_NAMES, UNDO, folder_files
 
 DEFAULT_BUDGET_S = 10 * MINUTE
@@ -53,21 +58,42 @@ def recommend_changes(
     history = read_history(sources, reading, where, now)
     scope = scope_of(history, cluster, where)
     site = site_of(history, scope, slurm, cluster, reading)
-    problem = prepare(scope.jobs, scope.cluster, policy.placement)
+    unreadable: list[Notice] = []
+    jobs = jobs_with_needs(history, scope.jobs, unreadable.append)
+    problem = prepare(jobs, scope.cluster, policy.placement)
     check = check_capacity(scope)
     today = establish(problem, scope, site, policy, calibrated=slurm.calibrate)
     lab = Lab(today, scope, refresh_s)
     comparison, searched = compare(lab, THOROUGH, contradicted=check.contradicted, deadline=deadline)
-    configuration = table = None
-    if comparison.winner and comparison.winner.change:
-        configuration = configuration_for(setup_for(comparison.winner.change, lab.earlier), lab.world, where.partitions)
-    if configuration and configuration.module:
-        table = make_table(history.jobs, now=int(current(now).timestamp()), soft_limits=False)
+    winner = comparison.winner and comparison.winner.change
+    setup = setup_for(winner or Change(), lab.earlier)
+    configuration = configuration_for(setup, lab.world, where.partitions) if winner else None
+    plan = _recommended_plan(comparison)
+    shards, module = shards_for(plan, lab, setup, where.partitions) if plan else (None, None)
+    table = None
+    if module or (configuration and configuration.module):
+        everyone = jobs_with_needs(history, history.jobs, lambda _: None) if module else history.jobs
+        table = make_table(everyone, now=int(current(now).timestamp()), soft_limits=False)
     notices = (
-        *(*check.warnings, *scope.notices, *problem.notices),
+        *(*check.warnings, *scope.notices, *unreadable, *problem.notices),
         *(*today.notices, *inference_notices(today.model, scope.resource), *searched),
     )
-    return Recommendation(comparison, scope.resource, scope.traits, refresh_s, configuration, table, notices)
+    return Recommendation(
+        comparison, scope.resource, scope.traits, refresh_s, configuration, table, notices, shards, module
+    )
+
+
+def shards_for(plan: SharingPlan, lab: Lab, setup: Setup, partitions: tuple[str, ...]) -> tuple[ShardLines, str]:
+    """With the text of the module, which has the rules of `setup` too."""
+    kept = setup.submit.short_nodes
+    settings = module_settings(plan, lab.world, lab.needs.card_mib, kept)
+    return shard_lines(plan, lab.world, kept), module_text(setup, lab.world, partitions, settings)
+
+
+def _recommended_plan(comparison: Comparison) -> SharingPlan | None:
+    sharing = comparison.sharing
+    scenario = comparison.named(sharing.shards) if sharing and sharing.recommended else None
+    return scenario.change.sharing if scenario and scenario.change else None
 
 
 def check_folder(out: Path) -> None:

@@ -9,6 +9,7 @@ from fallow.analysis.anonymize import aliases, anonymized, filter_without_names,
 from fallow.analysis.capacity import check_capacity
 from fallow.analysis.efficiency import measure_efficiency, unrecorded_runs
 from fallow.analysis.gaps import left_out_of_record
+from fallow.analysis.gpu_needs import with_needs
 from fallow.analysis.limits import measure_limits
 from fallow.analysis.measured import Measured
 from fallow.analysis.shares import by_outcome, by_owner, measure_lost
@@ -104,7 +105,7 @@ def _study(
     report_progress("Measuring use and waits")
     check = check_capacity(scope)
     # Replays come before anonymising, because the site's limits and shares go by the real names.
-    comparison, delivery, replay_notices = _replayed(scope, replays, contradicted=check.contradicted)
+    comparison, delivery, replay_notices = _replayed(scope, measured, replays, contradicted=check.contradicted)
     if anonymize:
         comparison = comparison and comparison.with_users_renamed(aliases(scope, "user"))
         scope = anonymized(scope)
@@ -144,10 +145,11 @@ def _study(
 
 
 def _replayed(
-    scope: Scope, replays: _Replays, *, contradicted: bool
+    scope: Scope, measured: Measured, replays: _Replays, *, contradicted: bool
 ) -> tuple[Comparison | None, Delivery | None, list[Notice]]:
+    jobs = with_needs(scope.jobs, measured, load_settings().findings)
     try:
-        problem = prepare(scope.jobs, scope.cluster, replays.policy.placement)
+        problem = prepare(jobs, scope.cluster, replays.policy.placement)
     except NotReplayableError as error:
         if replays.changed:
             raise

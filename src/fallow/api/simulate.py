@@ -1,6 +1,6 @@
 """One replay."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
@@ -9,6 +9,7 @@ import polars as pl
 from fallow.analysis.capacity import check_capacity
 from fallow.api.baseline import as_policy, site_of
 from fallow.api.inputs import Sources, read_history, scope_of
+from fallow.api.measurements import jobs_with_needs
 from fallow.model.cluster import Resource
 from fallow.model.errors import InputError
 from fallow.model.notices import Notice
@@ -19,10 +20,15 @@ from fallow.model.waits import WaitStats
 from fallow.recommend.caveats import inference_notices
 from fallow.replay.fit import Fit, measure_fit
 from fallow.replay.policies import Policy
-from fallow.replay.problem import prepare
-from fallow.replay.runner import replay
-from fallow.replay.slurm.baseline import Model, establish
-from fallow.replay.slurm.model import replay_slurm
+from fallow.replay.prediction import REFRESH_S
+from fallow.replay.problem import NotReplayableError, prepare
+from fallow.replay.runner import Replay, replay
+from fallow.replay.sharing.effects import HELD_SIZE, Effects, effects_of
+from fallow.replay.sharing.needs import LIGHT_PCTS, Needs
+from fallow.replay.sharing.plan import SharingPlan
+from fallow.replay.sharing.run import Cardware, SharedReplay, replay_shared
+from fallow.replay.slurm.baseline import Baseline, Model, establish
+from fallow.replay.slurm.model import Setup, replay_slurm
 
 
 @dataclass(frozen=True)
@@ -46,44 +52,56 @@ class Simulation:
     fit: Fit | None
     schedule: pl.DataFrame
     notices: tuple[Notice, ...]
+    sharing: Effects | None = None
 
 
 def simulate_policy(
     sources: Sources = None,
     *,
     policy: Policy | str = "easy",
+    share: SharingPlan | None = None,
     cluster: ClusterOptions | None = None,
     slurm: SlurmOptions | None = None,
     where: Filter | None = None,
     reading: ReadOptions | None = None,
     now: datetime | None = None,
 ) -> Simulation:
-    """Replay the log under `policy`."""
+    """Replay the log under `policy`. Only the Slurm model can `share` cards."""
     policy, where, slurm = as_policy(policy), where or Filter(), slurm or SlurmOptions()
     if not policy.is_slurm and (slurm.files or slurm.version):
         raise InputError(f"Slurm's configuration has no effect on {policy.name}. Add --policy slurm.")
+    if share and not policy.is_slurm:
+        raise InputError(f"{policy.name} cannot share GPUs. Add --policy slurm.")
     history = read_history(sources, reading, where, now)
     scope = scope_of(history, cluster, where)
-    problem = prepare(scope.jobs, scope.cluster, policy.placement)
+    unreadable: list[Notice] = []
+    jobs = jobs_with_needs(history, scope.jobs, unreadable.append) if share else scope.jobs
+    problem = prepare(jobs, scope.cluster, policy.placement)
     check = check_capacity(scope)
-    notices = [*scope.notices, *check.warnings, *problem.notices]
-    model = since = None
+    notices = [*scope.notices, *check.warnings, *unreadable, *problem.notices]
+    model = since = effects = None
     if policy.is_slurm:
         site = site_of(history, scope, slurm, cluster, reading)
         today = establish(problem, scope, site, policy, calibrated=slurm.calibrate)
-        result = replay_slurm(today.world, progress=lambda done: report_progress("Replaying Slurm", done))
+        result: Replay
+        if share:
+            share, result = _shared(today, share, notices)
+            effects = effects_of(result, share)
+        else:
+            result = replay_slurm(today.world, progress=_progress)
         # What was fitted to the earlier half is graded on the later.
         model, since = today.model, today.split if today.model.inferred else None
         notices += [*today.notices, *inference_notices(model, scope.resource)]
     else:
         result = replay(problem, policy)
     start, end = pl.col("start_s"), pl.col("start_s") + pl.col("run_s")
-    used = Steps.of(result.jobs.filter("selected"), start, end, scope.size)
+    size = HELD_SIZE if share else scope.size
+    used = Steps.of(result.jobs.filter("selected"), start, end, size)
     time = Stretches.of(scope.covers, used) if scope.covers else None
     jobs = result.jobs.filter("counted")
     return Simulation(
         policy=policy,
-        basis=problem.basis,
+        basis="assumed" if share and share.is_assumed else problem.basis,
         pooled=problem.pooled,
         resource=scope.resource,
         capacity=scope.capacity,
@@ -93,12 +111,35 @@ def simulate_policy(
         unfit_jobs=problem.unfit.height,
         engine_s=result.engine_s,
         model=model,
-        fit=measure_fit(result, scope, since),
+        fit=None if share else measure_fit(result, scope, since),
         schedule=jobs.select(
             job_id=pl.coalesce("job_id", (pl.col("job") + 1).cast(pl.String)),
             submit="submit_s",
             start=start,
-            end=end,
+            end=pl.col("end_s") if share else end,
         ),
         notices=(*notices, *result.notices),
+        sharing=effects,
     )
+
+
+def _shared(today: Baseline, plan: SharingPlan, notices: list[Notice]) -> tuple[SharingPlan, SharedReplay]:
+    """The plan comes back with a profile if the log has too few measurements."""
+    needs, world = Needs(today.problem.jobs, REFRESH_S), today.world
+    if needs.measured_pct is None or not world.cluster.total("gpus"):
+        raise InputError("--share needs a cluster with GPUs, and jobs that asked for one.")
+    if world.cluster.shards_per_gpu:
+        raise InputError("--share cannot be used on a cluster that already has shards.")
+    if plan.light_pct is None and not needs.is_measured:
+        plan = replace(plan, light_pct=LIGHT_PCTS[1])
+        text = f"Only {needs.measured_pct:.0f}% of one-GPU hours were measured, so jobs' use of their cards is drawn"
+        notices.append(Notice("warning", f"{text}, with {plan.light_pct}% of series light. A report gives a range."))
+    table, cardware = needs.table(plan.light_pct), Cardware.of_site(needs.card_mib)
+    try:
+        return plan, replay_shared(world, Setup(world.scheduling), plan, table, cardware, _progress)
+    except NotReplayableError as error:
+        raise InputError(f"--share: {error.reason}.") from error
+
+
+def _progress(done: float) -> None:
+    report_progress("Replaying Slurm", done)

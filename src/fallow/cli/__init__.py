@@ -3,9 +3,10 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from fallow import __version__
 from fallow.cli import (
@@ -17,6 +18,7 @@ from fallow.cli import (
     jobs,
     monitor,
     notify,
+    pack,
     predict,
     recommend,
     report,
@@ -28,8 +30,19 @@ from fallow.cli.command import as_command
 
 MAX_THREADS = 8
 
+
+class _Commands(TyperGroup):
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        """A name may have two words, and its first may be a command too."""
+        name = " ".join(args[:2])
+        return super().resolve_command(ctx, [name, *args[2:]] if name in self.commands else args)
+
+
 app = typer.Typer(
-    no_args_is_help=True, pretty_exceptions_enable=False, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=_Commands,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 _COMMANDS: dict[str, Callable[..., None]] = {
     "report": report.report,
@@ -44,6 +57,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "import": import_.import_,
     "sql": sql.sql,
     "watch": watch.watch,
+    "pack": pack.pack,
+    "pack calibrate": pack.calibrate,
     "monitor": monitor.monitor,
     "doctor": doctor.doctor,
 }

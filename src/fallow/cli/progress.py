@@ -12,17 +12,19 @@ from fallow.model.progress import listening
 class _Line:
     def __init__(self) -> None:
         self.on_terminal = False
-        self.due = 0.0
+        self.began = self.due = 0.0
         self.shown = False
 
     def start(self) -> None:
         self.on_terminal = sys.stderr.isatty()
-        self.due = time.monotonic() + (0.3 if self.on_terminal else 5)
+        self.began = time.monotonic()
+        self.due = self.began + (0.3 if self.on_terminal else 5)
 
     def show(self, task: str, fraction: float | None) -> None:
-        if time.monotonic() < self.due:
+        if (now := time.monotonic()) < self.due:
             return
-        self.due = time.monotonic() + (0.1 if self.on_terminal else 5)
+        # Work that takes days must not flood its log.
+        self.due = now + (0.1 if self.on_terminal else min(600, max(5, (now - self.began) / 10)))
         text = "".join(filter(str.isprintable, f"{task}..." if fraction is None else f"{task}: {fraction:.0%}"))
         if self.on_terminal:
             sys.stderr.write(f"\r\x1b[K{text[1 - shutil.get_terminal_size().columns :]}")

@@ -27,7 +27,7 @@ def recommend(
     """Search the changes that Slurm can apply, rank them, and write the best one's configuration."""
     from fallow.api.recommend import check_folder, recommend_changes, write_recommendation
     from fallow.cli.printing import print_notices, print_record
-    from fallow.report.folder import NOTE, recommendation_record
+    from fallow.report.folder import NOTE, SHARING, recommendation_record
     from fallow.report.output import scenario_table
     from fallow.report.ranking import ranking
 
@@ -46,4 +46,5 @@ def recommend(
     write_recommendation(result, out)
     print_notices(result.notices)
     where_to = f"How to apply it, its risks and how to undo it are in {out / NOTE}\n" if result.configuration else ""
+    where_to += f"How to share GPUs, and what shards do not isolate, is in {out / SHARING}\n" if result.shards else ""
     print_record(recommendation_record(result), form, ranking(result) + where_to, scenario_table(result.comparison))

@@ -14,7 +14,7 @@ from fallow.model.units import counted
 if TYPE_CHECKING:
     from fallow.api.simulate import Simulation
 
-_PARTS = "Changing the policy's parts"
+_PARTS, _SHARING = "Changing the policy's parts", "Sharing GPUs, with --policy slurm"
 
 
 def simulate(
@@ -45,6 +45,17 @@ def simulate(
     backfill_depth: Annotated[
         int | None, Option(metavar="N", help="Jobs that conservative plans for. Default: 500.", rich_help_panel=_PARTS)
     ] = None,
+    share: Annotated[
+        str | None,
+        Option(
+            metavar="HOW",
+            help="shards, mps, or mig7, mig4, mig3 or mig2 for that many instances on a card.",
+            rich_help_panel=_SHARING,
+        ),
+    ] = None,
+    share_nodes_pct: Annotated[
+        int, Option(metavar="N", help="The share of each kind of node whose GPUs are shared.", rich_help_panel=_SHARING)
+    ] = 100,
     form: FormatOption = Format.TABLE,
     described: ClusterOptions,
     slurm: SlurmOptions,
@@ -55,16 +66,18 @@ def simulate(
     from fallow.api.simulate import simulate_policy
     from fallow.cli.printing import print_notices, print_record
     from fallow.replay.policies import Policy
+    from fallow.replay.sharing.plan import SharingPlan
     from fallow.report.output import as_record, frame_csv
 
     ageing_s = round(seconds(ageing, "--ageing")) if ageing else None
     chosen = Policy.named(
         policy, order=order, estimate=estimate, placement=placement, ageing_s=ageing_s, backfill_depth=backfill_depth
     )
+    plan = SharingPlan.named(share, share_nodes_pct) if share else None
     if schedule:
         check_writable(schedule, inputs=[*(sources or []), described.file, *slurm.files])
     result = simulate_policy(
-        sources or None, policy=chosen, cluster=described, slurm=slurm, where=where, reading=reading
+        sources or None, policy=chosen, share=plan, cluster=described, slurm=slurm, where=where, reading=reading
     )
     if schedule:
         with replacing(schedule) as stream:
@@ -76,6 +89,7 @@ def simulate(
 def _summary(result: "Simulation") -> str:
     from fallow.recommend.caveats import fit_figures
     from fallow.report.figures import duration, number, percent
+    from fallow.report.sharing import effect_rows
     from fallow.report.terminal import labelled
 
     stats = result.stats
@@ -90,5 +104,6 @@ def _summary(result: "Simulation") -> str:
     ]
     if fit := result.fit:
         rows.append(("Fit" + (" in the later half" if fit.since else ""), f"{fit.grade}: {fit_figures(fit)}"))
+    rows += effect_rows(result.sharing) if result.sharing else []
     how = "as one pool" if result.pooled else "node by node"
     return f"{result.policy.name}: {counted(stats.jobs, 'job')} on {size}, {how}  [{result.basis}]\n\n{labelled(rows)}"

@@ -49,6 +49,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     store: str | None = None
     cluster: str | None = None
     timezone: str | None = None
+    pairs: str | None = None
     findings: Thresholds = msgspec.field(default_factory=Thresholds)
     costs: Costs = msgspec.field(default_factory=Costs)
     notify: Notifying = msgspec.field(default_factory=Notifying)
@@ -72,9 +73,9 @@ def load_settings() -> Settings:
             found = tomllib.loads(path.read_text(encoding="utf-8-sig"))
             msgspec.convert(found, Settings)
         except (OSError, ValueError, msgspec.ValidationError) as error:
-            known = "The settings are store, cluster, timezone, [findings], [costs] and [notify]."
+            known = "The settings are store, cluster, timezone, pairs, [findings], [costs] and [notify]."
             raise InputError(f"{path}: {error}. {known}") from error
-        for table, keys in ((found, {"store", "cluster"}), (found.get("notify", {}), set(Notifying.PATHS))):
+        for table, keys in ((found, {"store", "cluster", "pairs"}), (found.get("notify", {}), set(Notifying.PATHS))):
             table |= {key: str(path.parent / Path(table[key]).expanduser()) for key in table.keys() & keys}
         values |= found | {name: values.get(name, {}) | found.get(name, {}) for name in _TABLES}
     return msgspec.convert(values, Settings)

@@ -61,6 +61,11 @@ class Cluster:
         return {partition for node in self.nodes for partition in node.partitions}
 
     @property
+    def has_real_names(self) -> bool:
+        """False if Fallow had to make up the names of nodes."""
+        return self.origin != "flags" and not any(re.match(r"kind\d+-\d+$", node.name) for node in self.nodes)
+
+    @property
     def shards_per_gpu(self) -> int | None:
         """The coarsest division in use, so that a shard is never taken for less than it is."""
         return min((max(1, node.shards // node.gpus) for node in self.nodes if node.shards and node.gpus), default=None)

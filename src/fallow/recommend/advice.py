@@ -6,13 +6,17 @@ from fallow.model.cluster import Resource
 from fallow.model.history import Trait
 from fallow.model.notices import Notice
 from fallow.recommend.configuration import Configuration
+from fallow.recommend.shards import ShardLines
 from fallow.recommend.table import Table
 from fallow.recommend.verdict import Comparison
 
 
 @dataclass(frozen=True)
 class Recommendation:
-    """`configuration` applies the winner, and `table` starts its module. Scores assume a new table each `refresh_s`."""
+    """`configuration` applies the winner, and `table` starts its module. Scores assume a new table each `refresh_s`.
+
+    `shards` switches sharing on, and `sharing_module` is then the module with both the winner's rules and its own.
+    """
 
     comparison: Comparison
     resource: Resource
@@ -21,3 +25,5 @@ class Recommendation:
     configuration: Configuration | None
     table: Table | None
     notices: tuple[Notice, ...]
+    shards: ShardLines | None = None
+    sharing_module: str | None = None

@@ -6,6 +6,7 @@ import polars as pl
 
 from fallow.model.cluster import Cluster, Node
 from fallow.model.units import MINUTE, counted, format_duration
+from fallow.replay.sharing.plan import SharingPlan
 from fallow.replay.slurm.model import Setup
 from fallow.replay.slurm.submit import SubmitRule
 from fallow.replay.slurm.world import World
@@ -44,6 +45,7 @@ class Change:
     short_pool_pct: int | None = None
     short_pool_s: int | None = None
     user_cap: int | None = None
+    sharing: SharingPlan | None = None
 
     @property
     def backfill(self) -> dict[str, int]:
@@ -66,6 +68,7 @@ class Change:
             self.packing and "packing",
             self.short_pool_s and f"{self.short_pool_pct}% of nodes for jobs up to {span(self.short_pool_s)}",
             self.user_cap and f"cap of {self.user_cap} per user",
+            self.sharing and self.sharing.name,
         ]
         return " + ".join(part for part in parts if isinstance(part, str))
 

@@ -55,18 +55,15 @@ def configuration_for(setup: Setup, world: World, partitions: tuple[str, ...] = 
         undo_lines.append(f"JobSubmitPlugins={plugins}" if plugins else f"# JobSubmitPlugins: none  # {unset}")
         lines.append(f"JobSubmitPlugins={','.join(filter(None, [plugins, 'lua']))}")
     commands, undo_commands = _cap_commands(setup, world)
-    real_names = world.cluster.origin != "flags" and not any(
-        re.match(r"kind\d+-\d+$", name) for name in rule.short_nodes
-    )
     return Configuration(
         lines=tuple(lines),
         undo_lines=tuple(undo_lines),
         commands=commands,
         undo_commands=undo_commands,
-        module=_module(setup, world, partitions, real_names) if rule.acts else None,
+        module=module_text(setup, world, partitions) if rule.acts else None,
         predicts=rule.predicts,
         soft_limits=rule.soft_margin is not None,
-        names_nodes=bool(rule.short_nodes) and not real_names,
+        names_nodes=bool(rule.short_nodes) and not world.cluster.has_real_names,
     )
 
 
@@ -116,7 +113,10 @@ def _cap_commands(setup: Setup, world: World) -> tuple[tuple[str, ...], tuple[st
     return tuple(command(name, setup.user_cap) for name in looser), tuple(command(*item) for item in looser.items())
 
 
-def _module(setup: Setup, world: World, partitions: tuple[str, ...], real_names: bool) -> str:
+def module_text(
+    setup: Setup, world: World, partitions: tuple[str, ...], more: Mapping[str, tuple[object, str]] | None = None
+) -> str:
+    """`more` has further settings, each with its remark."""
     rule, cluster = setup.submit, world.cluster
     values: dict[str, tuple[object, str]] = {"predictor": (rule.predictor, "limit, last-two or learned")}
     if rule.head_start:
@@ -128,14 +128,14 @@ def _module(setup: Setup, world: World, partitions: tuple[str, ...], real_names:
     if rule.soft_margin:
         values["soft_margin"] = rule.soft_margin, "TimeMin is this times the expected run time"
     if rule.short_nodes:
-        listed = ",".join(rule.short_nodes) if real_names else None
+        listed = ",".join(rule.short_nodes) if cluster.has_real_names else None
         values["short_nodes"] = listed, f"{len(rule.short_nodes)} of the nodes, as a host list in quotes"
         values["short_s"] = rule.short_s, "one-node jobs with a longer limit stay off them"
         values["node_cpus"] = rule.node_cpus, "a job with more may need several nodes"
         values["node_gpus"] = rule.node_gpus, "likewise"
     if partitions:
         values["partitions"] = ",".join(partitions), "other partitions' jobs are left alone; totals are for these"
-    return _with_settings(values)
+    return _with_settings(values | dict(more or {}))
 
 
 def _with_settings(values: Mapping[str, tuple[object, str]]) -> str:

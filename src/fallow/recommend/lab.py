@@ -19,6 +19,9 @@ from fallow.replay.policies import Policy
 from fallow.replay.prediction import predict
 from fallow.replay.problem import NotReplayableError, Problem
 from fallow.replay.runner import Replay, replay
+from fallow.replay.sharing.effects import effects_of
+from fallow.replay.sharing.needs import Needs
+from fallow.replay.sharing.run import Cardware, replay_shared
 from fallow.replay.slurm.baseline import Baseline
 from fallow.replay.slurm.model import replay_slurm
 from fallow.replay.slurm.world import World
@@ -71,6 +74,14 @@ class Lab:
     @cached_property
     def earlier(self) -> World:
         return self.world.until(self.baseline.split)
+
+    @cached_property
+    def needs(self) -> Needs:
+        return Needs(self.baseline.problem.jobs, self.refresh_s)
+
+    @cached_property
+    def cardware(self) -> Cardware:
+        return Cardware.of_site(self.needs.card_mib)
 
     def first_replay(self, split: int) -> Replay:
         """The baseline over the whole log. It also serves as the first trial of the part from `split` on."""
@@ -125,10 +136,17 @@ class Lab:
         """None if no job of the part fits the cluster."""
         self._check_time(0)
         subject = trial.subject or self.baseline.policy
+        effects = None
         try:
             if isinstance(subject, Policy) and not subject.is_slurm:
                 problem = self._varied(self.baseline.problem, trial)
                 result, cluster = replay(problem, subject), problem.cluster
+            elif isinstance(subject, Change) and (plan := subject.sharing):
+                world, needs = self._varied(self.world, trial), self.needs.table(plan.light_pct, trial.seed)
+                shared = replay_shared(
+                    world, setup_for(subject, self.earlier), plan, needs, self.cardware, self._check_time
+                )
+                result, cluster, effects = shared, world.cluster, effects_of(shared, plan)
             else:
                 world = self._varied(self.world, trial)
                 setup = setup_for(subject, self.earlier) if isinstance(subject, Change) else None
@@ -136,7 +154,7 @@ class Lab:
         except NotReplayableError:
             return None
         jobs = result.jobs.with_columns(size=self.scope.size.fill_null(0))
-        return outcome_of(jobs, cluster.total(self.scope.resource), result.engine_s)
+        return outcome_of(jobs, cluster.total(self.scope.resource), result.engine_s, effects)
 
     def _varied(self, inputs: Inputs, trial: Trial) -> Inputs:
         split = self.baseline.split

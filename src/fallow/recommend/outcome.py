@@ -10,8 +10,9 @@ import polars as pl
 from fallow.analysis.waits import size_class
 from fallow.model.units import MINUTE
 from fallow.model.waits import WaitStats, wait_stats
+from fallow.replay.sharing.effects import HELD_SIZE, Effects
 
-Harm = Literal["size_class", "longest_wait", "tail", "users"]
+Harm = Literal["size_class", "longest_wait", "tail", "users", "slowed"]
 MAX_SIZE_RISE_PCT = 50
 MAX_LONGEST_RISE_PCT = 100
 MAX_TAIL_RISE_PCT = 20
@@ -28,14 +29,15 @@ class Outcome:
     engine_s: float
     by_user: pl.DataFrame
     by_size: pl.DataFrame
+    effects: Effects | None = None
 
 
-def outcome_of(jobs: pl.DataFrame, capacity: int | None, engine_s: float) -> Outcome:
+def outcome_of(jobs: pl.DataFrame, capacity: int | None, engine_s: float, effects: Effects | None = None) -> Outcome:
     """`jobs` is a replay's table with `size`. Use is measured from the first counted arrival to the last."""
     counted = jobs.select("user", "size", "run_s", "wait_s", "arrival_s", "counted").filter("counted")
     begin, end = counted.select(begin=pl.min("arrival_s"), end=pl.max("arrival_s")).row(0)
     held_s = (pl.col("start_s") + pl.col("run_s")).clip(begin, end) - pl.col("start_s").clip(begin, end)
-    used = jobs.select((held_s * pl.col("size")).sum()).item()
+    used = jobs.select((held_s * (HELD_SIZE if effects else pl.col("size"))).sum()).item()
     figures = {"jobs": pl.len(), "mean_wait_s": pl.mean("wait_s")}
     sized = counted.with_columns(pl.col("size").ceil().cast(pl.Int64))
     by_size = sized.group_by(size_class(sized)).agg(smallest=pl.min("size"), largest=pl.max("size"), **figures)
@@ -45,6 +47,7 @@ def outcome_of(jobs: pl.DataFrame, capacity: int | None, engine_s: float) -> Out
         engine_s=engine_s,
         by_user=counted.drop_nulls("user").group_by(name="user").agg(**figures).sort("name"),
         by_size=by_size.sort("class"),
+        effects=effects,
     )
 
 
@@ -54,16 +57,21 @@ def mean_outcome(outcomes: Sequence[Outcome]) -> Outcome:
     def mean(values: Sequence[Any]) -> Any:
         return None if None in values else fmean(values)
 
+    def mean_of_known(values: Sequence[Any]) -> Any:
+        return mean([value for value in values if value is not None] or [None])
+
     def merged(tables: list[pl.DataFrame]) -> pl.DataFrame:
         return tables[0].with_columns(mean_wait_s=sum(table["mean_wait_s"] for table in tables) / len(tables))
 
     jobs, *figures = zip(*(astuple(outcome.stats) for outcome in outcomes), strict=True)
+    effects = [astuple(outcome.effects) for outcome in outcomes if outcome.effects]
     return Outcome(
         WaitStats(jobs[0], *map(mean, figures)),
         mean([outcome.used_pct for outcome in outcomes]),
         fmean(outcome.engine_s for outcome in outcomes),
         merged([outcome.by_user for outcome in outcomes]),
         merged([outcome.by_size for outcome in outcomes]),
+        Effects(*map(mean_of_known, zip(*effects, strict=True))) if effects else None,
     )
 
 
@@ -88,6 +96,9 @@ def harm(before: Outcome, after: Outcome, allowance: float = 1.0) -> Harm | None
         return "longest_wait"
     if too_high(before.stats.p99_wait_s, after.stats.p99_wait_s, MAX_TAIL_RISE_PCT):
         return "tail"
+    saved_s = before.stats.mean_wait_s - after.stats.mean_wait_s
+    if after.effects and 0 < saved_s < after.effects.mean_added_run_s:
+        return "slowed"
     return "users" if too_high(before.stats.mean_user_wait_s, after.stats.mean_user_wait_s, MAX_USER_RISE_PCT) else None
 
 

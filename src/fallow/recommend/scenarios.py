@@ -12,6 +12,7 @@ from fallow.recommend.changes import Change
 from fallow.recommend.lab import Lab, Trial
 from fallow.recommend.outcome import Harm, Outcome, change_pct, harm
 from fallow.recommend.worth import Equivalent, Headroom
+from fallow.replay.sharing.effects import Effects
 
 MIN_GAIN_PCT = 5
 MIN_REPLAYS = 6
@@ -29,7 +30,7 @@ class Scenario:
     """
 
     name: str
-    kind: Literal["scheduling", "capacity"]
+    kind: Literal["scheduling", "sharing", "capacity"]
     basis: Literal["simulated", "assumed"]
     change: Change | None
     capacity: int | None
@@ -51,6 +52,7 @@ class Scenario:
     by_size: pl.DataFrame | None = None
     equivalent: Equivalent | None = None
     headroom: Headroom | None = None
+    sharing: Effects | None = None
     notices: tuple[Notice, ...] = ()
 
     @property
@@ -72,17 +74,20 @@ def scenario_of(lab: Lab, name: str, trials: list[Trial], before: Outcome | None
     if before and not unfit:
         compared = _compared(before, after) | _chance(lab, trials, before)
         compared["refused"] = harm(before, after) if trial.capacity == 1 else None
+    change = trial.subject if isinstance(trial.subject, Change) else None
+    plan = change and change.sharing
     return Scenario(
         name=name,
-        kind="scheduling" if trial.capacity == 1 else "capacity",
-        basis=problem.basis,
-        change=trial.subject if isinstance(trial.subject, Change) else None,
+        kind="sharing" if plan else "scheduling" if trial.capacity == 1 else "capacity",
+        basis="assumed" if plan and plan.is_assumed else problem.basis,
+        change=change,
         capacity=cluster.total(lab.scope.resource),
         stats=after.stats,
         used_pct=after.used_pct,
         replays=len(trials),
         engine_s=after.engine_s,
         unfit_jobs=unfit,
+        sharing=after.effects,
         **compared,  # type: ignore[arg-type]
     )
 

@@ -19,6 +19,7 @@ from fallow.recommend.predictors import compare_predictors
 from fallow.recommend.scenarios import Scenario, scenario_of
 from fallow.recommend.scoring import score_all, score_until_one_wins, wins
 from fallow.recommend.search import Candidate, rank, search
+from fallow.recommend.sharing import Sharing, study_sharing
 from fallow.recommend.support import Doubt, doubt_after, doubt_before
 from fallow.recommend.worth import equivalent_capacity, measure_headroom
 from fallow.replay.fit import Fit, measure_fit
@@ -30,6 +31,7 @@ Reason = Literal["gain", "no_clear_gain", "out_of_time"] | Doubt
 _LONG_LOG_JOBS, _LONG_LOG_DEPTH = 100_000, 100
 _SEARCH_SHARE = 0.5
 REPORT_REPLAYS = 40
+_QUICK_LOOK = 2
 
 
 @dataclass(frozen=True)
@@ -65,12 +67,16 @@ class Comparison:
     scenarios: tuple[Scenario, ...]
     textbook: tuple[Scenario, ...]
     predictors: pl.DataFrame | None
+    sharing: Sharing | None
     model: Model
     fit: Fit | None
 
     @property
     def winner(self) -> Scenario | None:
         return self.scenarios[0] if self.best else None
+
+    def named(self, name: str | None) -> Scenario | None:
+        return next((scenario for scenario in self.scenarios if scenario.name == name), None)
 
     def with_users_renamed(self, names: Mapping[str, str]) -> "Comparison":
         def renamed(rows: pl.DataFrame) -> pl.DataFrame:
@@ -117,6 +123,14 @@ def compare(
     before, stand_in = lab.mean(today), scenario_of(lab, baseline.policy.name, today)
     assert before and stand_in
     textbook = _textbook(lab, effort) if reason != "contradicted" else []
+    sharing, shared = None, list[Scenario]()
+    if scenarios:
+        winner, others = scenarios[0].change if reason == "gain" else None, repeats if effort.searches else _QUICK_LOOK
+        steering = _few_repeats(lab) if effort.searches else 1
+        sharing, shared = study_sharing(lab, winner, notices, repeats=repeats, others=others, steering=steering)
+        if sharing and not effort.searches:
+            sharing, shared = _with_headroom(lab, before, sharing, shared)
+        scenarios += shared
     # What more or less hardware would do is worth a report's space even where there is no advice.
     if scenarios or not (effort.searches or reason == "contradicted"):
         scenarios = _with_worth(lab, effort, before, scenarios)
@@ -131,11 +145,12 @@ def compare(
         first_choice=first_choice,
         since=None if since is None else datetime.fromtimestamp(since, UTC),
         pooled=baseline.problem.pooled,
-        replays=lab.replays,
+        replays=lab.replays - (sharing.replays if sharing else 0),
         baseline=replace(stand_in, notices=said),
         scenarios=tuple(replace(scenario, notices=said) for scenario in scenarios),
         textbook=tuple(textbook),
         predictors=predictors,
+        sharing=sharing,
         model=baseline.model,
         fit=fit,
     ), notices
@@ -190,12 +205,27 @@ def _with_worth(lab: Lab, effort: Effort, before: Outcome, scenarios: list[Scena
         }
         room = measure_headroom(lab, before, {change: mean for change, mean in outcomes.items() if mean}, repeats)
     valued = [
-        replace(s, equivalent=equivalent_capacity(s.stats.mean_wait_s, waits), headroom=room.get(s.change or Change()))
+        replace(
+            s,
+            equivalent=equivalent_capacity(s.stats.mean_wait_s, waits),
+            headroom=room.get(s.change or Change(), s.headroom),
+        )
         if s.beats_noise
         else s
         for s in scenarios
     ]
     return valued + [scenario for size, scenario in sized.items() if factors[size] in effort.capacities]
+
+
+def _with_headroom(
+    lab: Lab, before: Outcome, sharing: Sharing, shared: list[Scenario]
+) -> tuple[Sharing, list[Scenario]]:
+    """A report measures it only for shards, whose whole point is room for more work."""
+    began, shards = lab.replays, next(scenario for scenario in shared if scenario.name == sharing.shards)
+    if shards.change and shards.beats_noise and (mean := lab.mean(Trial(shards.change).repeated(shards.replays))):
+        room = measure_headroom(lab, before, {shards.change: mean}, 1).get(shards.change)
+        shared = [replace(scenario, headroom=room) if scenario is shards else scenario for scenario in shared]
+    return replace(sharing, replays=sharing.replays + lab.replays - began), shared
 
 
 def _predictors(lab: Lab, before: Outcome, scenarios: list[Scenario]) -> pl.DataFrame | None:

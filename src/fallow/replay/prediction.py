@@ -1,7 +1,7 @@
 """Run times, predicted from what is known at submission.
 
 The submit module reads a table that is refreshed at intervals. `table_at` makes that table, and `predict` gives what
-the module would have answered for each job of a log. Both rest on `_recall`, so what is scored is what is deployed.
+the module would have answered for each job of a log. Both rest on `recall`, so what is scored is what is deployed.
 """
 
 from collections.abc import Iterator
@@ -88,7 +88,7 @@ def table_at(jobs: pl.DataFrame, moment: int) -> Iterator[tuple[str, tuple[str, 
 def _learned(known: pl.DataFrame, asked: pl.DataFrame, level: tuple[str, ...]) -> tuple[Floats, Floats]:
     """The mean logarithm of the share of the limit that recent jobs used, and how far to trust it, from 0 to 1."""
     total, weight = np.zeros((2, asked.height))
-    for age, (values, found) in enumerate(_recall(known, asked, level, (pl.col("needed") / pl.col("limit")).log())):
+    for age, (values, found) in enumerate(recall(known, asked, level, (pl.col("needed") / pl.col("limit")).log())):
         total += _FADING**age * values * found
         weight += _FADING**age * found
         if age + 1 == _RECENT:
@@ -97,12 +97,12 @@ def _learned(known: pl.DataFrame, asked: pl.DataFrame, level: tuple[str, ...]) -
 
 
 def _last_two(known: pl.DataFrame, asked: pl.DataFrame) -> Floats:
-    recalled = _recall(known, asked, ("user",), pl.col("needed").cast(pl.Float64))
+    recalled = recall(known, asked, ("user",), pl.col("needed").cast(pl.Float64))
     (last, _), (earlier, found) = next(recalled), next(recalled)
     return np.where(found, (last + earlier) // 2, np.nan)
 
 
-def _recall(
+def recall(
     known: pl.DataFrame, asked: pl.DataFrame, level: tuple[str, ...], value: pl.Expr
 ) -> Iterator[tuple[Floats, NDArray[np.bool_]]]:
     """For each row of `asked`, the value of the latest job with its key that had ended by its `moment`, and whether

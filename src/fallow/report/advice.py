@@ -27,6 +27,7 @@ HARMS = {
     "longest_wait": "the longest wait grows too much",
     "tail": "the 1-in-100 wait grows too much",
     "users": "the typical user waits longer",
+    "slowed": "jobs lose more by running slower than they gain in the queue",
 }
 VETOED = "It was not the earlier half's first choice: that failed in the later half, so this gain is less certain."
 _NO_GAIN = {
@@ -72,6 +73,11 @@ def actions(found: Change, resource: Resource) -> list[str]:
 
 
 def label(scenario: Scenario, comparison: Comparison, resource: Resource) -> str:
+    if scenario.change and (plan := scenario.change.sharing) and scenario.sharing and comparison.sharing:
+        how = {"shards": "as shards", "mps": "as shards, with MPS within each user"}.get(plan.method)
+        how = how or f"as MIG slices of {plan.profile and plan.profile.name(comparison.sharing.card_mib)}"
+        text = f"Share {counted(scenario.sharing.cards, 'GPU')} {how}" + ", with perfect knowledge" * plan.foresight
+        return text + ", and make the best change to scheduling" * bool(actions(scenario.change, resource))
     if scenario.change:
         *others, last = actions(scenario.change, resource)
         text = f"{', '.join(others)}, and {last}" if others else last
@@ -95,7 +101,7 @@ def remark(scenario: Scenario) -> str | None:
         return f"Without {counted(scenario.unfit_jobs, 'job')} that would no longer fit."
     if scenario.refused:
         return f"Refused: {HARMS[scenario.refused]}."
-    if scenario.kind != "scheduling" or not scenario.change:
+    if not scenario.change:
         return None
     if scenario.replays < MIN_REPLAYS:
         return f"Only {counted(scenario.replays, 'replay')}, so it may be chance."
@@ -114,12 +120,23 @@ def best_change(comparison: Comparison | None, resource: Resource) -> Answer:
     best, baseline = comparison.winner, comparison.baseline
     if best is None:
         if comparison.reason == "no_clear_gain":
-            return Answer(question, "No clear gain", _NO_GAIN[comparison.reason], baseline.basis, caveat(comparison))
+            text = _NO_GAIN[comparison.reason].replace("No change", "No change to scheduling") + _or_sharing(comparison)
+            return Answer(question, "No clear gain", text, baseline.basis, caveat(comparison))
         return Answer(question, "No advice", _NO_GAIN[comparison.reason], None)
     text = f"{label(best, comparison, resource)}. {gain(best, baseline)} {who_gains(best)}"
     text = f"{text.strip()} {VETOED}" if comparison.first_choice != best.name else text
     figure = f"{percent(-(best.mean_wait_change_pct or 0))} less waiting"
-    return Answer(question, figure, text.strip(), baseline.basis, caveat(comparison))
+    return Answer(question, figure, text.strip() + _or_sharing(comparison), baseline.basis, caveat(comparison))
+
+
+def _or_sharing(comparison: Comparison) -> str:
+    sharing = comparison.sharing
+    shards = comparison.named(sharing.shards) if sharing and sharing.recommended and not sharing.profiles else None
+    return (
+        f" Sharing GPUs would by itself cut the mean wait by {percent(-(shards.mean_wait_change_pct or 0))}."
+        if shards
+        else ""
+    )
 
 
 def gain(best: Scenario, baseline: Scenario) -> str:

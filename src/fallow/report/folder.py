@@ -9,36 +9,44 @@ from fallow.recommend import table
 from fallow.recommend.advice import Recommendation
 from fallow.recommend.changes import span
 from fallow.recommend.configuration import HOOK
-from fallow.report import advice, figures
+from fallow.report import advice, figures, sharing
 from fallow.report.output import as_record, record_json
 from fallow.report.wording import BANNERS
 
 DATA, NOTE = "recommendation.json", "NOTE.md"
 LINES, COMMANDS, UNDO = "slurm-changes.conf", "sacctmgr.sh", "undo.txt"
 MODULE, HOOK_LINES = "fallow.lua", "job_submit-lines.txt"
+SHARING, SHARD_GRES, SHARD_LINES = "SHARING.md", "shards-gres.conf", "shards-slurm.conf"
 # DATA comes first: it marks the folder as Fallow's.
-FILE_NAMES = (DATA, LINES, COMMANDS, UNDO, MODULE, table.FILE_NAME, HOOK_LINES, NOTE)
+FILE_NAMES = (DATA, LINES, COMMANDS, UNDO, MODULE, table.FILE_NAME, HOOK_LINES, SHARD_GRES, SHARD_LINES, SHARING, NOTE)
+_REPLACES = "# Each line replaces the one with its key in slurm.conf."
 
 
 def recommendation_record(result: Recommendation) -> dict[str, Any]:
     """The comparison's fields stand at the top level."""
-    own = as_record(result, without=("comparison", "table", "configuration"))
+    own = as_record(result, without=("comparison", "table", "configuration", "sharing_module"))
     configuration = result.configuration and as_record(result.configuration, without=("module",))
     return as_record(result.comparison) | {"configuration": configuration} | own
 
 
 def folder_files(result: Recommendation) -> dict[str, str]:
-    texts = {DATA: record_json(recommendation_record(result)), NOTE: _note(result)}
+    texts = {DATA: record_json(recommendation_record(result)), NOTE: _note(result, "note.md")}
+    module = result.sharing_module or (result.configuration and result.configuration.module)
+    if module and result.table:
+        texts |= {MODULE: module, table.FILE_NAME: result.table.text, HOOK_LINES: _lines(*HOOK)}
+    if shards := result.shards:
+        on_nodes = (f"# On the line of NodeName={new.nodes}, set {new.gres}" for new in shards.node_gres)
+        texts[SHARD_GRES] = _lines("# Add these to gres.conf, on the controller and the nodes.", *shards.gres_lines)
+        texts[SHARD_LINES] = _lines(_REPLACES, *shards.lines, *on_nodes)
+        texts[SHARING] = _note(result, "sharing.md")
     if (configuration := result.configuration) is None:
         return texts
     if configuration.lines:
-        texts[LINES] = _lines("# Each line replaces the one with its key in slurm.conf.", *configuration.lines)
+        texts[LINES] = _lines(_REPLACES, *configuration.lines)
     if configuration.commands:
         texts[COMMANDS] = _lines("#!/bin/sh -e", *configuration.commands)
     undo_commands = (f"# Run: {command}" for command in configuration.undo_commands)
     texts[UNDO] = _lines("# The old values, for slurm.conf.", *configuration.undo_lines, *undo_commands)
-    if configuration.module and result.table:
-        texts |= {MODULE: configuration.module, table.FILE_NAME: result.table.text, HOOK_LINES: _lines(*HOOK)}
     return texts
 
 
@@ -46,20 +54,21 @@ def _lines(*lines: str) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _note(result: Recommendation) -> str:
-    """It holds no name from the log, so nothing in it needs escaping."""
+def _note(result: Recommendation, template: str) -> str:
+    """Names of nodes and types stand only in code, and no other name from the log appears."""
     environment = Environment(
         loader=PackageLoader("fallow.report"), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"duration": figures.duration, "change": figures.change, "number": figures.number}
     return (
-        environment.get_template("note.md").render(
+        environment.get_template(template).render(
             result=result,
             comparison=result.comparison,
             best=result.comparison.winner,
             configuration=result.configuration,
             answer=advice.best_change(result.comparison, result.resource),
             advice=advice,
+            told=sharing.told(result.comparison),
             banners=[BANNERS[trait] for trait in sorted(result.traits)],
             warnings=[notice.text for notice in result.notices if notice.level == "warning"],
             hook=HOOK,

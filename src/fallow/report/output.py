@@ -19,7 +19,7 @@ _ISO = "%Y-%m-%dT%H:%M:%SZ"
 _ISO_MS = "%Y-%m-%dT%H:%M:%S%.3fZ"
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _WIDEST_CELL = 40
-_NESTED = ("change", "mean_wait_change_range_pct", "by_user", "by_size", "equivalent", "headroom")
+_NESTED = ("change", "mean_wait_change_range_pct", "by_user", "by_size", "equivalent", "headroom", "sharing")
 
 
 def printable(text: str) -> str:
@@ -57,6 +57,8 @@ def _plain(value: object) -> object:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list | frozenset):
         return [_plain(item) for item in (sorted(value) if isinstance(value, frozenset) else value)]
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.asdict(value)
     return as_record(value) if is_dataclass(value) else value
 
 
@@ -85,6 +87,7 @@ def scenario_table(comparison: Comparison | None) -> pl.DataFrame:
         record = as_record(scenario, without=_NESTED) | {"lowest_change_pct": low, "highest_change_pct": high}
         record["equivalent_extra"] = scenario.equivalent and scenario.equivalent.extra
         record["headroom_load_pct"] = scenario.headroom and scenario.headroom.load_pct
+        record["freed_gpu_hours"] = scenario.sharing and scenario.sharing.freed_gpu_hours
         rows.append(record)
     if rows:
         return flattened(rows)
@@ -93,7 +96,14 @@ def scenario_table(comparison: Comparison | None) -> pl.DataFrame:
         name for field in fields(Scenario) if field.name not in _NESTED for name in parts.get(field.name, [field.name])
     ]
     return pl.DataFrame(
-        schema=[*own, "lowest_change_pct", "highest_change_pct", "equivalent_extra", "headroom_load_pct"]
+        schema=[
+            *own,
+            "lowest_change_pct",
+            "highest_change_pct",
+            "equivalent_extra",
+            "headroom_load_pct",
+            "freed_gpu_hours",
+        ]
     )
 
 

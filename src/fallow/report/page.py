@@ -10,7 +10,7 @@ from fallow.model.units import counted
 from fallow.recommend import scenarios
 from fallow.recommend.caveats import fit_figures
 from fallow.recommend.study import Study
-from fallow.report import advice, charts, figures, wording, work
+from fallow.report import advice, charts, figures, sharing, wording, work
 from fallow.report.figures import Slice
 
 OUTCOME_LABELS = {
@@ -63,6 +63,7 @@ def render_page(study: Study) -> str:
         slices=_slices(study),
         outcome_labels=OUTCOME_LABELS,
         work=work,
+        told=study.comparison and sharing.told(study.comparison),
         figures=charts.figures(study),
     )
 

@@ -6,7 +6,7 @@ from fallow.model.cluster import RESOURCE_NOUNS
 from fallow.model.units import counted
 from fallow.recommend.advice import Recommendation
 from fallow.recommend.scenarios import Scenario
-from fallow.report import advice
+from fallow.report import advice, sharing
 from fallow.report.figures import UNKNOWN, change, duration, number, percent
 from fallow.report.output import frame_table, printable
 from fallow.report.terminal import answer_lines, wrapped
@@ -22,6 +22,8 @@ def ranking(result: Recommendation) -> str:
     if best := comparison.winner:
         parts.append(wrapped(advice.worth(best, comparison.baseline, resource), "  ") + "\n")
         parts.append(wrapped(f"{advice.who_loses(best, resource)} {_losers(best)}", "  ") + "\n")
+    if told := sharing.told(comparison):
+        parts += [answer_lines(told.answer), *(wrapped(text, "  ") + "\n" for text in told.details)]
     if comparison.scenarios:
         parts.append(_scenarios(result))
     if comparison.predictors is not None:
@@ -58,7 +60,9 @@ def _scenarios(result: Recommendation) -> str:
                 "headroom": f"{'>' * room.at_least}{change(room.load_pct)}" if room else "",
             }
         )
-        name = scenario.name if scenario.change else advice.label(scenario, comparison, result.resource)
+        is_named = scenario.change and not scenario.sharing
+        name = scenario.name if is_named else advice.label(scenario, comparison, result.resource)
+        name += " (assumed)" * (scenario.basis != comparison.baseline.basis)
         verdict = _verdict(scenario, is_best=scenario is comparison.winner)
         names.append(wrapped(f"{mark:>3}  {name}{f'  [{verdict}]' if verdict else ''}", hanging="     "))
     jobs, since = counted(comparison.baseline.stats.jobs, "job"), comparison.since

@@ -8,6 +8,9 @@ local settings = {
 
 local UNLIMITED_MINUTES = 365 * 24 * 60
 local CHECK_EVERY_S, STALE_AFTER_S = 60, 7 * 24 * 3600
+local TIED_TO_A_WHOLE_GPU = {
+  "tres_per_socket", "cpus_per_tres", "mem_per_tres", "tres_bind", "tres_freq", "req_nodes", "features", "reservation",
+}
 local known, checked_at, soft_limits_are_safe
 
 local function say(text)
@@ -123,15 +126,18 @@ local function encoded(text)
   return (text:gsub("[^A-Za-z0-9#._-]", function(byte) return string.format("%%%02X", byte:byte()) end))
 end
 
+local function series_of(job)
+  return encoded(job.user_name or ""), encoded(((job.name or ""):gsub("[0-9]+", "#")))
+end
+
 local function expected_seconds(job, minutes, cpus, gpus)
-  local limit, user = minutes * 60, encoded(job.user_name or "")
+  local limit, user, name = minutes * 60, series_of(job)
   if settings.predictor == "last-two" then
     local row = known.rows["0\t" .. user]
     return row and math.min(row[1], limit) or limit
   elseif settings.predictor ~= "learned" then
     return limit
   end
-  local name = encoded(((job.name or ""):gsub("[0-9]+", "#")))
   local asked = string.format("%.0f", minutes)
   local size = encoded(gpus > 0 and string.format("%.0f gpus", gpus) or string.format("%.0f cpus", cpus))
   local estimate = 0
@@ -166,17 +172,54 @@ local function changes_for(job, partitions)
   return changes, expected
 end
 
+-- If the job asks for one GPU and nothing else that depends on it: that request as shards, less their number.
+local function as_shards(job, partitions)
+  local nodes, _, gpus = request(job)
+  if nodes > 1 or gpus ~= 1 or job.shared == 0 or (job.tres_per_node and job.tres_per_job) then return end
+  -- Newer Slurm puts --cpus-per-task here too.
+  if (job.tres_per_task or ""):find("gres") then return end
+  for _, field in ipairs(TIED_TO_A_WHOLE_GPU) do
+    if job[field] then return end
+  end
+  for name, partition in pairs(partitions or {}) do
+    if settings.shard_partitions and asks_for(job, name, partition) and not lists(settings.shard_partitions, name) then
+      return
+    end
+  end
+  local prefix, rest = (job.tres_per_node or job.tres_per_job or ""):match("^(gres[:/])gpu([^,]*)$")
+  local gpu_type = rest and rest:gsub("[:=]1$", ""):match("^:(.+)")
+  if not rest or (gpu_type and not lists(settings.shard_types or "", gpu_type)) then return end
+  return prefix .. "shard:" .. (gpu_type and gpu_type .. ":" or "")
+end
+
+local function share(job, partitions)
+  local row, asked = known.rows["9\t" .. table.concat({series_of(job)}, "\t")], as_shards(job, partitions)
+  if not (row and asked) or os.time() - known.as_of > STALE_AFTER_S then return end
+  local part = math.max(settings.memory_margin * row[1] / settings.card_mib, row[2])
+  local shards, words = math.max(1, math.ceil(settings.shards * part)), " " .. (job.comment or "") .. " "
+  if shards > settings.most_shards or words:find("%Wfallow:whole%W") then return end
+  asked = asked .. string.format("%.0f", shards)
+  if settings.share == "all" or (settings.share == "asked" and words:find("%Wfallow:share%W")) then
+    job.tres_per_job, job.tres_per_node = "", asked
+    slurm.log_user("%s", string.format("This job shares a GPU, and should keep within %.0f MiB of it. "
+      .. "For a whole one, add --comment=fallow:whole", settings.card_mib * shards / settings.shards))
+  else
+    say(string.format("log only: user %s, job %s", series_of(job)) .. " would get " .. asked)
+  end
+end
+
 local function submit(job, partitions)
   refresh()
   if not known or not is_covered(job, partitions) then return end
   local changes, expected = changes_for(job, partitions)
   if settings.mode == "apply" then
     for field, value in pairs(changes) do job[field] = value end
-  else
+  elseif settings.head_start or settings.soft_margin or settings.short_nodes or not settings.share then
     say(string.format("log only: user %s, expected %.0f s, nice %.0f, time_min %s, exclude %s",
       encoded(job.user_name or ""), expected, (changes.nice or slurm.NICE_OFFSET) - slurm.NICE_OFFSET,
       changes.time_min or "-", changes.exc_nodes or "-"))
   end
+  if settings.share then share(job, partitions) end
 end
 
 -- Wraps the site's slurm_job_submit. Whatever goes wrong here, the job is submitted as the site's function left it.

@@ -11,8 +11,9 @@ from fallow.model.errors import InputError
 from fallow.replay.demands import Demands
 from fallow.replay.engine.machine import Layout
 from fallow.replay.engine.slurm.caps import Caps
+from fallow.replay.engine.slurm.cards import Cards
 from fallow.replay.engine.slurm.controller import Controller
-from fallow.replay.engine.slurm.inputs import Downtime, Jobs
+from fallow.replay.engine.slurm.inputs import Downtime, Jobs, Shares
 from fallow.replay.engine.slurm.nodes import Nodes
 from fallow.replay.engine.slurm.pools import Pools
 from fallow.replay.engine.slurm.priorities import Priorities
@@ -42,23 +43,28 @@ class Setup:
 def replay_slurm(world: World, setup: Setup | None = None, progress: Callable[[float], None] | None = None) -> Replay:
     """By default under the site's own settings. `progress` gets the share that is done, and may raise to stop."""
     began = time.perf_counter()
-    controller = build_controller(world, setup or Setup(world.scheduling))
+    start = np.asarray(run_model(world, setup or Setup(world.scheduling), progress).start)
+    engine_s = time.perf_counter() - began
+    jobs = world.jobs.with_columns(start_s=start + world.jobs["enters_s"][0]).filter(pl.col("job").is_not_null())
+    return Replay(jobs.with_columns(wait_s=pl.col("start_s") - pl.col("arrival_s")), engine_s, ())
+
+
+def run_model(
+    world: World, setup: Setup, progress: Callable[[float], None] | None, shares: Shares | None = None
+) -> State:
+    controller = build_controller(world, setup, shares)
     try:
         while controller.advance(_STEPS):
             if progress:
                 progress(controller.arrived / world.jobs.height)
     except OverflowError as error:
         raise InputError(TOO_LONG) from error
-    engine_s = time.perf_counter() - began
-    start = pl.Series(np.asarray(controller.state.start))
-    jobs = world.jobs.with_columns(start_s=start).filter(pl.col("job").is_not_null())
-    if left := jobs.filter(pl.col("start_s") < 0).height:
+    if left := np.asarray(controller.state.waiting_in).sum():
         raise AssertionError(f"the model left {left} jobs waiting")
-    start_s = pl.col("start_s") + world.jobs["enters_s"][0]
-    return Replay(jobs.with_columns(start_s, wait_s=start_s - pl.col("arrival_s")), engine_s, ())
+    return controller.state
 
 
-def build_controller(world: World, setup: Setup) -> Controller:
+def build_controller(world: World, setup: Setup, shares: Shares | None = None) -> Controller:
     settings = setup.scheduling
     demands, shape = _with_short_pool(world, setup.submit)
     layout = Layout(
@@ -77,12 +83,14 @@ def build_controller(world: World, setup: Setup) -> Controller:
     caps += [user_caps(world.jobs, setup.user_cap)] if setup.user_cap else []
     members = np.ascontiguousarray(demands.members, np.uint8)
     modern = world.site.has_modern_backfill
+    cards = Cards(shares) if shares else None
     hardware = (
-        Pools(jobs, layout, settings)
+        Pools(jobs, layout, settings, cards)
         if world.pooled
-        else Nodes(jobs, layout, settings, members, demands.cpu_resource, modern)
+        else Nodes(jobs, layout, settings, members, demands.cpu_resource, modern, cards)
     )
-    state = State(jobs, hardware, Priorities(jobs, tree, settings), Caps(as_counters(world.jobs, pl.concat(caps))))
+    counters = as_counters(world.jobs, pl.concat(caps))
+    state = State(jobs, hardware, Priorities(jobs, tree, settings), Caps(counters), shares)
     return Controller(state, jobs, _downtime(world), settings)
 
 
@@ -96,7 +104,7 @@ def _jobs(world: World, setup: Setup, shape: Int64s, partition: Int64s) -> Jobs:
         # Order of submission, which is not that of arrival where jobs wait for others.
         priority = pl.len() + 1.0 - pl.col("submit_s").rank("ordinal")
     columns = world.jobs.select(
-        arrival=pl.col("enters_s") - origin,
+        arrival=pl.when(pl.col("enters_s") < NEVER).then(pl.col("enters_s") - origin).otherwise(NEVER),
         accrued=accrued - origin,
         cancelled=(pl.col("cancelled_s").clip(lower_bound=pl.col("enters_s")) - origin).fill_null(NEVER),
         run="run_s",

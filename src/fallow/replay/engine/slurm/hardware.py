@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fallow.replay.engine.machine import Layout
+from fallow.replay.engine.slurm.cards import Cards
 from fallow.replay.engine.slurm.inputs import Jobs
 from fallow.replay.engine.slurm.ranking import Ranking
 from fallow.slurm.scheduling import Scheduling
@@ -21,8 +22,9 @@ class Hardware:
     So within a cycle, what could not start or be booked once never can. `version` counts the changes to plans.
     """
 
-    def __init__(self, jobs: Jobs, layout: Layout, settings: Scheduling) -> None:
+    def __init__(self, jobs: Jobs, layout: Layout, settings: Scheduling, cards: Cards | None) -> None:
         self.layout = layout
+        self.cards = cards
         self.running = Ranking(len(jobs.arrival))
         self.shape = jobs.shape
         self.length = jobs.length

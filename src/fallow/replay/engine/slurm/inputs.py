@@ -66,3 +66,23 @@ class Downtime:
     time: Int64s
     node: Int32s
     amount: Int64s
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Node n has `cards[n]` cards of `slots_a_card` slots each. A job with `slots` takes that many of one card.
+
+    On real nodes, the first resource is whole cards and the last is slots. Of pools, the last has the shared cards.
+    Such a job works at `pace`, less what its neighbours cost by the terms of `Interference`: `terms[0]` between users,
+    and `terms[1]` within one. The job `rerun` joins the queue if this one `fails` or is cut off by its limit.
+    """
+
+    cards: Int32s
+    slots_a_card: int
+    slots: Int32s
+    busy: Floats
+    pace: Floats
+    user: Int32s
+    fails: Flags
+    rerun: Int32s
+    terms: Floats

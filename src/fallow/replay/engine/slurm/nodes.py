@@ -4,6 +4,7 @@ import numpy as np
 
 from fallow.replay.engine.heap import Heap
 from fallow.replay.engine.machine import Layout
+from fallow.replay.engine.slurm.cards import Cards
 from fallow.replay.engine.slurm.hardware import Hardware
 from fallow.replay.engine.slurm.inputs import Flags, Jobs
 from fallow.replay.engine.slurm.occupancy import Occupancy
@@ -16,10 +17,17 @@ class Nodes(Hardware):
     """`members[partition, node]` says who has which nodes. `cpus` is the resource by which a best fit is judged."""
 
     def __init__(
-        self, jobs: Jobs, layout: Layout, settings: Scheduling, members: Flags, cpus: int, modern: bool
+        self,
+        jobs: Jobs,
+        layout: Layout,
+        settings: Scheduling,
+        members: Flags,
+        cpus: int,
+        modern: bool,
+        cards: Cards | None = None,
     ) -> None:
-        Hardware.__init__(self, jobs, layout, settings)
-        self.occupancy = Occupancy(jobs, layout, self.running)
+        Hardware.__init__(self, jobs, layout, settings, cards)
+        self.occupancy = Occupancy(jobs, layout, self.running, cards)
         self.selector = Selector(layout, cpus, settings.least_loaded)
         self.planner = Planner(self.occupancy, self.selector, settings, modern)
         self.bookings = self.planner.bookings

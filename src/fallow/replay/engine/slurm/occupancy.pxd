@@ -2,6 +2,7 @@ cimport cython
 from libc.stdint cimport INT64_MAX, int32_t, int64_t
 
 from fallow.replay.engine.machine cimport Layout
+from fallow.replay.engine.slurm.cards cimport Cards
 from fallow.replay.engine.slurm.ranking cimport Ranking
 
 cdef enum:
@@ -12,6 +13,7 @@ cdef enum:
 cdef class Occupancy:
     cdef Layout layout
     cdef Ranking running
+    cdef Cards cards
     cdef const int32_t[::1] shape
     cdef int64_t[:, ::1] room
     cdef int64_t[::1] down
@@ -30,5 +32,5 @@ cdef class Occupancy:
     cdef int forecast(self, int shape) noexcept nogil
     cdef int64_t room_at(self, int node, int resource, int64_t moment) noexcept nogil
     cdef void _list_jobs(self) noexcept nogil
-    @cython.locals(lacking=bint)
+    @cython.locals(lacking=bint, copy=int)
     cdef int64_t _ready(self, int node, int shape) noexcept nogil

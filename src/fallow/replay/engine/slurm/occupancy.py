@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fallow.replay.engine.machine import Layout
+from fallow.replay.engine.slurm.cards import Cards
 from fallow.replay.engine.slurm.inputs import Jobs
 from fallow.replay.engine.slurm.ranking import Ranking
 
@@ -18,9 +19,11 @@ class Occupancy:
 
     While `listed`, a node's seats are chained from `first` through `following`, in order of planned end.
     `forecast` lists them, and must be called before the methods that look ahead.
+    Where cards are shared, the `room` of the first and last resource is what `cards` makes of the jobs there.
     """
 
-    def __init__(self, jobs: Jobs, layout: Layout, running: Ranking) -> None:
+    def __init__(self, jobs: Jobs, layout: Layout, running: Ranking, cards: Cards | None) -> None:
+        self.cards = cards
         self.layout = layout
         self.running = running
         self.shape = jobs.shape
@@ -49,6 +52,13 @@ class Occupancy:
             node = self.assigned[self.offset[job] + nth]
             for resource in range(self.layout.resources):
                 self.room[node, resource] += sign * self.layout.held(self.shape[job], resource, nth)
+            if self.cards is not None and self.cards.count[node]:
+                if sign < 0:
+                    self.cards.seat(job, node, self.layout.held(self.shape[job], 0, nth))
+                else:
+                    self.cards.unseat(job, node)
+                self.room[node, 0] = self.cards.unused(node)
+                self.room[node, self.layout.resources - 1] = self.cards.widest(node)
 
     def forecast(self, shape: int) -> int:
         """The row of `ready` that says when each node will have room for the shape: 0 if now, INT64_MAX if never."""
@@ -89,12 +99,19 @@ class Occupancy:
             return 0
         for resource in range(self.layout.resources):
             self.missing[resource] = self.layout.share[shape, resource] - self.room[node, resource]
+        copy = self.cards.look_ahead(node) if self.cards is not None and self.cards.count[node] else -1
+        last = self.layout.resources - 1
         seat = self.first[node]
         while seat >= 0:
             job = self.owner[seat]
-            lacking = False
             for resource in range(self.layout.resources):
                 self.missing[resource] -= self.layout.held(self.shape[job], resource, seat - self.offset[job])
+            if self.cards is not None and copy >= 0:
+                self.cards.unseat(job, copy)
+                self.missing[0] = self.layout.share[shape, 0] - self.cards.unused(copy)
+                self.missing[last] = self.layout.share[shape, last] - self.cards.widest(copy)
+            lacking = False
+            for resource in range(self.layout.resources):
                 lacking |= self.missing[resource] > 0
             if not lacking:
                 end: int = self.running.key[job]

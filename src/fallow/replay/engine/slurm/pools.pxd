@@ -15,5 +15,6 @@ cdef class Pools(Hardware):
     cdef int64_t[:, ::1] times
     cdef int64_t[:, ::1] levels
 
+    cdef inline bint _has_room(self, int pool, int64_t size) noexcept nogil
     cdef void _draw_profiles(self) noexcept nogil
     cdef void _subtract(self, int pool, int first, int64_t end, int64_t size) noexcept nogil

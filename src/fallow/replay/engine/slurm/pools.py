@@ -7,6 +7,7 @@ import cython
 import numpy as np
 
 from fallow.replay.engine.machine import Layout
+from fallow.replay.engine.slurm.cards import Cards
 from fallow.replay.engine.slurm.hardware import Hardware
 from fallow.replay.engine.slurm.inputs import Jobs
 from fallow.slurm.scheduling import Scheduling
@@ -21,8 +22,8 @@ if TYPE_CHECKING:
 class Pools(Hardware):
     """A pool's plan is a profile: `levels[pool, n]` units are unspoken for from `times[pool, n]` on."""
 
-    def __init__(self, jobs: Jobs, layout: Layout, settings: Scheduling) -> None:
-        Hardware.__init__(self, jobs, layout, settings)
+    def __init__(self, jobs: Jobs, layout: Layout, settings: Scheduling, cards: Cards | None = None) -> None:
+        Hardware.__init__(self, jobs, layout, settings, cards)
         self.free = np.array(layout.capacity)[:, 0].copy()
         self.smallest = np.full(layout.nodes, INT64_MAX, np.int64)
         np.minimum.at(np.asarray(self.smallest), np.asarray(layout.group), np.asarray(layout.demand)[:, 0])
@@ -36,13 +37,18 @@ class Pools(Hardware):
         self.free[node] -= amount
 
     def release(self, job: int) -> None:
-        self.free[self.layout.group[self.shape[job]]] += self.layout.demand[self.shape[job], 0]
+        pool = self.layout.group[self.shape[job]]
+        self.free[pool] += self.layout.demand[self.shape[job], 0]
+        if self.cards is not None and self.cards.count[pool]:
+            self.cards.unseat(job, pool)
 
     def take(self, job: int) -> bool:
-        shape = self.shape[job]
-        if self.layout.demand[shape, 0] > self.free[self.layout.group[shape]]:
+        pool = self.layout.group[self.shape[job]]
+        if not self._has_room(pool, self.layout.demand[self.shape[job], 0]):
             return False
-        self.free[self.layout.group[shape]] -= self.layout.demand[shape, 0]
+        self.free[pool] -= self.layout.demand[self.shape[job], 0]
+        if self.cards is not None and self.cards.count[pool]:
+            self.cards.seat(job, pool, 0)
         return True
 
     def take_planned(self, job: int, planned_end: int) -> None:
@@ -51,6 +57,12 @@ class Pools(Hardware):
         if self.planned:
             end = max(self.now + 1, planned_end - planned_end % self.resolution)
             self._subtract(self.layout.group[self.shape[job]], 0, end, self.layout.demand[self.shape[job], 0])
+
+    def _has_room(self, pool: int, size: int) -> bool:
+        """Plans count a pool's slots, but a job starts only if one card has them all."""
+        if size > self.free[pool]:
+            return False
+        return self.cards is None or not self.cards.count[pool] or size <= self.cards.widest(pool)
 
     def _begin_plan(self) -> bool:
         self.planned = False
@@ -62,7 +74,7 @@ class Pools(Hardware):
     def _longest_now(self, shape: int) -> int:
         pool = self.layout.group[shape]
         size = self.layout.demand[shape, 0]
-        if size > self.free[pool]:
+        if not self._has_room(pool, size):
             return 0
         if self.planned:
             for step in range(self.steps[pool]):

@@ -14,7 +14,7 @@ cdef class Priorities:
     cdef int64_t max_age
     cdef int64_t period
     cdef int64_t due
-    cdef const int64_t[::1] accrued
+    cdef int64_t[::1] accrued
     cdef const int32_t[::1] tier
     cdef const double[::1] fixed
 

@@ -24,7 +24,7 @@ class Priorities:
         self.max_age = max(1, settings.max_age_s)
         self.period = settings.calc_period_s
         self.due = self.period if self.weight_age or self.weight_fair_share else INT64_MAX
-        self.accrued = jobs.accrued
+        self.accrued = jobs.accrued.copy()
         self.tier = jobs.tier
         self.fixed = jobs.fixed_priority
 

@@ -1,9 +1,10 @@
 cimport cython
-from libc.stdint cimport INT64_MAX, int32_t, int64_t
+from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t
 
 from fallow.replay.engine.heap cimport Heap
 from fallow.replay.engine.slurm.caps cimport Caps
 from fallow.replay.engine.slurm.hardware cimport Hardware
+from fallow.replay.engine.slurm.paces cimport Paces
 from fallow.replay.engine.slurm.priorities cimport Priorities
 from fallow.replay.engine.slurm.ranking cimport Ranking
 from fallow.replay.engine.state cimport JOB_BITS
@@ -17,20 +18,25 @@ cdef class State:
     cdef Ranking queue
     cdef Caps caps
     cdef Heap ends
+    cdef readonly Paces paces
+    cdef const int32_t[::1] card_of
     cdef bint soft_ends
-    cdef const int64_t[::1] accrued
+    cdef int64_t[::1] accrued
     cdef const int64_t[::1] run
     cdef const int64_t[::1] limit
     cdef const int64_t[::1] length
     cdef const int32_t[::1] user
     cdef const int32_t[::1] partition
     cdef readonly int64_t[::1] start
-    cdef int32_t[::1] waiting_in
+    cdef readonly int64_t[::1] end
+    cdef uint8_t[::1] has_ended
+    cdef readonly int32_t[::1] waiting_in
 
     cdef void admit(self, int job) noexcept nogil
     cdef void dequeue(self, int job) noexcept nogil
     cdef int64_t planned_end(self, int job) noexcept nogil
     cdef void launch(self, int job) noexcept nogil
     cdef void finish(self) noexcept nogil
+    cdef void _drop_moved_ends(self) noexcept nogil
     @cython.locals(first=int64_t)
     cdef int64_t revise_ends(self) noexcept nogil

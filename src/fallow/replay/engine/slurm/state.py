@@ -7,7 +7,8 @@ import numpy as np
 from fallow.replay.engine.heap import Heap
 from fallow.replay.engine.slurm.caps import Caps
 from fallow.replay.engine.slurm.hardware import Hardware
-from fallow.replay.engine.slurm.inputs import Jobs
+from fallow.replay.engine.slurm.inputs import Jobs, Shares
+from fallow.replay.engine.slurm.paces import Paces
 from fallow.replay.engine.slurm.priorities import Priorities
 
 if TYPE_CHECKING:
@@ -18,7 +19,9 @@ if TYPE_CHECKING:
 class State:
     """`ends` holds the true ends, which the scheduling loops may not use. `start` is -1 until a job starts."""
 
-    def __init__(self, jobs: Jobs, hardware: Hardware, priorities: Priorities, caps: Caps) -> None:
+    def __init__(
+        self, jobs: Jobs, hardware: Hardware, priorities: Priorities, caps: Caps, shares: Shares | None = None
+    ) -> None:
         if len(jobs.arrival) >> JOB_BITS:
             raise ValueError(f"one replay holds fewer than {1 << JOB_BITS:,} jobs")
         self.now = 0
@@ -26,9 +29,16 @@ class State:
         self.priorities = priorities
         self.queue = self.priorities.queue
         self.caps = caps
-        self.ends = Heap(len(jobs.arrival))
+        # A sharer moves its neighbours' ends as it comes and as it goes.
+        moves = 2 * shares.slots_a_card * int(np.count_nonzero(shares.slots)) if shares else 0
+        self.ends = Heap(len(jobs.arrival) + moves)
+        self.end = np.full(len(jobs.arrival), -1, np.int64)
+        self.has_ended = np.zeros(len(jobs.arrival), np.uint8)
+        self.paces = Paces(jobs, shares, self.ends, np.asarray(self.end)) if shares else None
+        if hardware.cards is not None:
+            self.card_of = hardware.cards.card_of
         self.soft_ends = jobs.soft_ends
-        self.accrued = jobs.accrued
+        self.accrued = self.priorities.accrued
         self.run = jobs.run
         self.limit = jobs.limit
         self.length = jobs.length
@@ -55,7 +65,12 @@ class State:
         self.dequeue(job)
         self.start[job] = self.now
         self.hardware.running.insert(job, self.planned_end(job))
-        self.ends.push((self.now + self.run[job]) << JOB_BITS | job)
+        if self.paces is not None and self.card_of[job] >= 0:
+            self.paces.join(job, self.card_of[job], self.now, self.limit[job])
+            self._drop_moved_ends()
+        else:
+            self.end[job] = self.now + self.run[job]
+            self.ends.push(self.end[job] << JOB_BITS | job)
         self.caps.count(job, 1)
         self.priorities.charge(job, self.now, 1)
 
@@ -66,6 +81,21 @@ class State:
         self.hardware.release(job)
         self.caps.count(job, -1)
         self.priorities.charge(job, self.now, -1)
+        if self.paces is None:
+            return
+        self.has_ended[job] = True
+        rerun = self.paces.leave(job, self.card_of[job], self.now) if self.card_of[job] >= 0 else -1
+        self._drop_moved_ends()
+        if rerun >= 0:
+            self.accrued[rerun] = self.now
+            self.admit(rerun)
+
+    def _drop_moved_ends(self) -> None:
+        while self.ends.count:
+            job = self.ends.items[0] & ((1 << JOB_BITS) - 1)
+            if self.ends.items[0] >> JOB_BITS == self.end[job] and not self.has_ended[job]:
+                return
+            self.ends.pop()
 
     def revise_ends(self) -> int:
         """A job past its soft limit is expected to use half of the time that is left. Returns the first such limit."""

@@ -1,0 +1,32 @@
+"""How much of one card each finished run needed, for deciding who could share."""
+
+import polars as pl
+
+from fallow.analysis.findings.accounted import HAS_ACCOUNTED_USE
+from fallow.analysis.findings.facts import run_facts
+from fallow.analysis.measured import Measured
+from fallow.config import Thresholds
+from fallow.model.needs import NEEDS, ON_ONE_CARD
+
+c = pl.col
+
+
+def with_needs(jobs: pl.DataFrame, measured: Measured, limits: Thresholds) -> pl.DataFrame:
+    """`jobs` with the columns of NEEDS. `measured` was matched with them.
+
+    Activity is that while the job worked, so an idle head does not make a heavy job look light.
+    """
+    if measured.usage.is_empty() and not jobs.select(HAS_ACCOUNTED_USE.any()).item():
+        return jobs.with_columns(pl.lit(None, dtype).alias(name) for name, dtype in NEEDS.items())
+    facts = run_facts(jobs, measured, None, limits, ON_ONE_CARD).drop_nulls("record")
+    is_own = c("is_whole") & (c("mig_slices").fill_null(0) == 0)
+    busy = pl.when(is_own, c("gpu_busy_pct").is_not_null()).then(pl.max_horizontal("gpu_busy_pct", "working_busy_pct"))
+    needs = facts.select(
+        "record",
+        need_busy=busy / 100,
+        need_sms=pl.min_horizontal(busy, pl.coalesce("working_activity_pct", busy)) / 100,
+        need_mib="gpu_memory_peak_mib",
+        card_mib="gpu_memory_total_mib",
+    ).unique("record", keep="first")
+    joined = jobs.with_row_index("record").join(needs, on="record", how="left", maintain_order="left")
+    return joined.drop("record").cast(NEEDS)

@@ -1,0 +1,66 @@
+"""Packing a sweep, and measuring pairs. Polars is not loaded, so that it takes none of the job's memory."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from fallow.formats.files import STANDARD_INPUT
+from fallow.model.errors import InputError
+from fallow.model.files import check_writable, replacing
+from fallow.model.notices import Notice
+from fallow.pack.calibration import measure_pairs
+from fallow.pack.commands import read_commands
+from fallow.pack.results import Packed
+from fallow.pack.sweep import PackOptions, run_sweep
+from fallow.sharing.interference import mean_error, site_interference
+from fallow.sharing.pairs import Method, Pair, pairs_csv, read_pairs
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The errors are in speed, over the `pairs` just measured: of the shipped model, and once fitted to `path`."""
+
+    path: str
+    pairs: tuple[Pair, ...]
+    shipped_error: float | None
+    fitted_error: float | None
+    signal: str | None
+    notices: tuple[Notice, ...]
+
+
+def pack_commands(
+    file: Path | str, options: PackOptions | None = None, *, environment: Mapping[bytes, bytes] | None = None
+) -> Packed:
+    """Run the file's commands on this job's or machine's GPUs, or go on where an earlier call stopped.
+
+    In the main thread, a signal such as Ctrl-C ends the commands and is named in the result.
+    """
+    options = options or PackOptions()
+    if str(file) == STANDARD_INPUT and not options.out:
+        raise InputError("commands from standard input need a folder for their logs. Name one with --out.")
+    commands = read_commands(file)
+    return run_sweep(commands, Path(options.out or f"{file}.pack"), options, environment or os.environb)
+
+
+def calibrate_sharing(
+    file: Path | str, *, out: Path | str, mps: bool = False, environment: Mapping[bytes, bytes] | None = None
+) -> Calibration:
+    """Run the file's commands alone and in pairs, and add each pair to the CSV file `out` once it is measured."""
+    out, new = Path(out), list[Pair]()
+    method: Method = "mps" if mps else "time-slicing"
+    commands = read_commands(file)
+    check_writable(out, [file])
+    old = read_pairs(out) if out.is_file() and out.stat().st_size else ()
+
+    def kept() -> list[Pair]:
+        return list({(p.method, p.gpu_model, frozenset((p.a, p.b))): p for p in (*old, *new)}.values())
+
+    def keep(pair: Pair) -> None:
+        new.append(pair)
+        with replacing(out) as stream:
+            stream.write(pairs_csv(kept()).encode())
+
+    notices, stopped_by = measure_pairs(commands, method, environment or os.environb, keep)
+    shipped, fitted = (mean_error(site_interference(method, own), new) if new else None for own in ((), kept()))
+    return Calibration(str(out), tuple(new), shipped, fitted, stopped_by, tuple(notices))

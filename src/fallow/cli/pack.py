@@ -1,0 +1,91 @@
+"""fallow pack, and fallow pack calibrate"""
+
+import json
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fallow.cli.options import Format, FormatOption, seconds
+from fallow.model.files import check_writable, replacing
+from fallow.model.units import counted
+
+_File = Annotated[str, Argument(metavar="FILE", help="One shell command on each line, or - for standard input.")]
+_Mps = Annotated[bool, Option("--mps", help="Share through a private MPS server, and not by time-slicing.")]
+
+
+def pack(
+    file: _File,
+    *,
+    out: Annotated[Path | None, Option(metavar="DIR", help="For logs and the journal. Default: FILE.pack")] = None,
+    mps: _Mps = False,
+    retry_failed: Annotated[bool, Option("--retry-failed", help="Also run those again that failed before.")] = False,
+    max_per_gpu: Annotated[int, Option(metavar="N", help="The most commands on a GPU at once.")] = 32,
+    settle: Annotated[str, Option(metavar="TIME", help="Measure a command once its memory is steady so long.")] = "3s",
+    summary: Annotated[Path | None, Option(metavar="FILE.json", help="Also write the results as JSON.")] = None,
+    form: FormatOption = Format.TABLE,
+) -> None:
+    """Run a sweep's commands, as many on each GPU as fit. Run it again to go on after an interruption."""
+    from fallow.api.pack import pack_commands
+    from fallow.monitor.command import starting_environment
+    from fallow.pack.sweep import PackOptions
+
+    if summary:
+        check_writable(summary, [file])
+    options = PackOptions(out, mps, retry_failed, max_per_gpu, seconds(settle, "--settle"))
+    packed = pack_commands(file, options, environment=starting_environment())
+
+    from fallow.cli.printing import print_notices, print_record
+    from fallow.report.output import as_record, flattened, record_json
+    from fallow.report.pack import packed_summary
+
+    record = as_record(packed)
+    if summary:
+        with replacing(summary) as stream:
+            stream.write(record_json(record).encode())
+    # A closed terminal must not change the exit status.
+    with suppress(OSError):
+        print_notices(packed.notices)
+        print_record(record, form, packed_summary(packed), flattened(record["commands"]))
+        sys.stdout.flush()
+    _exit(packed.signal if packed.unfinished else None, failed=bool(packed.failed))
+
+
+def calibrate(
+    file: _File,
+    *,
+    out: Annotated[Path, Option(metavar="FILE.csv", help="The pairs are added to this file.")] = Path("pairs.csv"),
+    mps: _Mps = False,
+    form: FormatOption = Format.TABLE,
+) -> None:
+    """Measure how your own programs slow each other on one GPU, for the interference model."""
+    from fallow.api.pack import calibrate_sharing
+    from fallow.monitor.command import starting_environment
+
+    result = calibrate_sharing(file, out=out, mps=mps, environment=starting_environment())
+
+    from fallow.cli.printing import print_notices, print_record
+    from fallow.report.output import as_record, flattened
+    from fallow.report.pack import pair_table
+
+    record, text = as_record(result), "No pair was measured.\n"
+    if result.pairs:
+        text = (
+            f"{pair_table(result.pairs)}\nMeasured {counted(len(result.pairs), 'pair')}, and added them to {out}. The "
+            f"model's mean error in speed is {result.shipped_error:.2f} as shipped, and {result.fitted_error:.2f} once "
+            f"fitted to them.\nTo use them, add this to the settings: pairs = {json.dumps(str(out.resolve()))}\n"
+        )
+    print_notices(result.notices)
+    print_record(record, form, text, flattened(record["pairs"]))
+    sys.stdout.flush()
+    _exit(result.signal, failed=not result.pairs)
+
+
+def _exit(stopped_by: str | None, *, failed: bool) -> None:
+    from fallow.monitor.command import exit_like
+
+    if stopped_by or failed:
+        sys.exit(exit_like(-signal.Signals[stopped_by]) if stopped_by else 1)

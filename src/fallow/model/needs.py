@@ -1,0 +1,10 @@
+"""What a run needed of one card."""
+
+import polars as pl
+
+# Busy time and SM activity as shares of 1, peak memory, and the size of the card that the run had.
+NEEDS = pl.Schema(dict.fromkeys(("need_busy", "need_sms", "need_mib", "card_mib"), pl.Float64()))
+ASKS_ONE_GPU = ((pl.col("gpus") == 1) & ~pl.col("whole_nodes").fill_null(False)).fill_null(False) & (
+    pl.col("nodes").fill_null(1) <= 1
+)
+ON_ONE_CARD = ASKS_ONE_GPU | (pl.col("shards") > 0).fill_null(False)

@@ -1,0 +1,1 @@
+"""Running many small commands on few GPUs."""

@@ -1,0 +1,81 @@
+"""A sweep's file: one shell command on each line."""
+
+import hashlib
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from fallow.formats.files import as_utf8, decode, decompressed, read_raw
+from fallow.model.errors import InputError
+
+# The kernel's limit on one argument.
+_LONGEST_BYTES = 128 * 1024 - 1
+_SETS_UP = re.compile(
+    rb"(?:(?:cd|export|source|\.|set|ml|module|(?:conda|mamba|micromamba)\s+activate)\s[^;&|]*"
+    rb"|\w+=(?:[^\s;&|'\"]*|\"[^\"]*\"|'[^']*'))"
+)
+_SPANS_LINES = re.compile(rb"(?:do|done|then|fi|else|esac)(?:[\s;].*)?|.*;\s*(?:do|then)")
+
+
+@dataclass(frozen=True)
+class Command:
+    """`key` stays the same when other lines are added or moved. `script` is what the shell gets."""
+
+    line: int
+    key: str
+    script: bytes
+
+    @property
+    def text(self) -> str:
+        return decode(self.script)
+
+
+def read_commands(path: Path | str) -> list[Command]:
+    """A line that stands twice is run twice."""
+    data = as_utf8(decompressed(read_raw(path), path))[:]
+    if b"\0" in data:
+        raise InputError(f"{path} is not text. Give a file with one command on each line.")
+    commands, seen = [], Counter[bytes]()
+    for line, script in _scripts(data):
+        if problem := _problem(script):
+            raise InputError(f"{path}, line {line}: {problem}")
+        seen[script] += 1
+        commands.append(Command(line, hashlib.sha256(b"%d %s" % (seen[script], script)).hexdigest()[:12], script))
+    if not commands:
+        raise InputError(f"{path} has no commands. Write one on each line, such as: python train.py --lr 0.1")
+    return commands
+
+
+def _scripts(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """A backslash joins lines. The `&` and `wait` of a script that ran its commands at once are dropped."""
+    first, script = 0, b""
+    for number, line in enumerate([*data.split(b"\n"), b""], 1):
+        if not script and line.lstrip().startswith(b"#"):
+            continue
+        first, line = first if script else number, line.rstrip()
+        if (len(line) - len(line.rstrip(b"\\"))) % 2:
+            script += line[:-1]
+            continue
+        script = re.sub(rb"(?<![&\\])&$", b"", script + line).strip()
+        if script not in (b"", b"wait"):
+            yield first, script
+        script = b""
+
+
+def _problem(script: bytes) -> str | None:
+    shown = os.fsdecode(script[:40])
+    if len(script) > _LONGEST_BYTES:
+        return "the command is longer than 128 KiB, which no shell takes. Put it into a script."
+    if re.search(rb"(?<![\w$])CUDA_VISIBLE_DEVICES=", script):
+        return "the command sets CUDA_VISIBLE_DEVICES, but pack chooses its GPU. Set that for `fallow pack` instead."
+    if _SETS_UP.fullmatch(script):
+        return (
+            f"each line has a shell of its own, so {shown!r} would not reach the others. "
+            "Do it before `fallow pack`, or join it to each command with &&."
+        )
+    if _SPANS_LINES.fullmatch(script):
+        return f"{shown!r} is part of a loop or block, but each line is a whole command. Let the loop print them."
+    return None

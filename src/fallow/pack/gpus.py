@@ -1,0 +1,91 @@
+"""The GPUs that a sweep may use, and their readings."""
+
+import math
+import time
+from array import array
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
+from fallow.model.devices import METRICS, Device
+from fallow.model.errors import FallowError, InputError
+from fallow.model.records import Client, Clients, Ticks, Trouble
+from fallow.monitor.messages import Found, SamplerOptions, Sampling
+from fallow.monitor.supervisor import Supervisor
+from fallow.pack.card import Reading
+from fallow.probes.base import ProbeOptions
+from fallow.slurm.gres import named_devices
+
+_BUSY, _MEMORY = METRICS.index("busy_pct"), METRICS.index("memory_used_mib")
+SILENT_S = 60
+
+
+class Gpus:
+    """Plain NVML has all that is needed, and leaves the counters to profilers."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self._variables = variables
+        self._supervisor = Supervisor(SamplerOptions(ProbeOptions("nvml"), frame_ms=200))
+        self._sampled: Sequence[Device] = ()
+        self.devices: list[Device] = []
+        self.clients: Sequence[Client] = ()
+        self.trouble = "it gave no reading"
+
+    def first_readings(self, wake: int) -> dict[str, Reading]:
+        deadline = time.monotonic() + SILENT_S
+        while not (readings := self.poll(wake)):
+            if time.monotonic() > deadline:
+                raise FallowError(f"the GPU driver does not answer: {self.trouble}. See: fallow doctor")
+        return readings
+
+    def poll(self, wake: int) -> dict[str, Reading]:
+        """By UUID, for the cards that answered. It is empty if `wake` ended the wait."""
+        readings: dict[str, Reading] = {}
+        for event in self._supervisor.poll(wake):
+            if isinstance(event, Found):
+                self.devices = self.devices or allowed_devices(event, self._variables)
+                self._supervisor.choose(self.devices)
+            elif isinstance(event, Sampling):
+                self._sampled = event.devices
+            elif isinstance(event, Clients):
+                self.clients = event.clients
+            elif isinstance(event, Ticks):
+                readings = dict(self._readings(array("f", event.values)))
+            elif isinstance(event, Trouble):
+                self.trouble = event.reason
+        return readings
+
+    def close(self) -> None:
+        self._supervisor.stop()
+
+    def _readings(self, values: "array[float]") -> list[tuple[str, Reading]]:
+        found, width = [], len(self._sampled) * len(METRICS)
+        for nth, device in enumerate(self._sampled):
+            busy, memory = (
+                [value for value in values[nth * len(METRICS) + metric :: width] if not math.isnan(value)]
+                for metric in (_BUSY, _MEMORY)
+            )
+            if memory and (busy or "busy_pct" not in device.metrics):
+                found.append((device.uuid, Reading(fmean(busy) / 100 if busy else None, max(memory))))
+        return found
+
+
+def allowed_devices(found: Found, variables: Mapping[str, str]) -> list[Device]:
+    """Those that CUDA would offer. A Slurm job never takes a GPU that it was not given."""
+    devices, listing, job = found.devices, variables.get("CUDA_VISIBLE_DEVICES"), variables.get("SLURM_JOB_ID")
+    if not devices:
+        why = " ".join(found.declined.values())
+        raise InputError(f"pack needs an NVIDIA GPU, and none was found. {why} See: fallow doctor")
+    if listing is None:
+        if job and variables.get("SLURM_GPUS_ON_NODE") != str(len(devices)):
+            raise InputError(f"job {job} has no GPU on this node. Ask for one, as with --gres=gpu:1.")
+        return list(devices)
+    is_numbered = any(name.strip().isdecimal() for name in listing.split(","))
+    in_order = job or variables.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({d.model for d in devices}) == 1
+    if is_numbered and not in_order:
+        raise InputError(
+            "the GPUs here differ, so the numbers in CUDA_VISIBLE_DEVICES are unclear. "
+            "Give UUIDs, or set CUDA_DEVICE_ORDER=PCI_BUS_ID."
+        )
+    if not (named := named_devices(listing, devices, devices)):
+        raise InputError(f"CUDA_VISIBLE_DEVICES is {listing!r}, which names no GPU here. Mend it, or unset it.")
+    return named

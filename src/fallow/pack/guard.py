@@ -1,0 +1,43 @@
+"""A process that ends what a sweep has started, should the sweep itself be killed. Its standard input tells it."""
+
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+
+from fallow.probes.processes import Proc
+
+# Every process of a sweep has this variable: the sweep's token, a dot, and the number of the attempt.
+MARK = b"FALLOW_PACK_RUN"
+GRACE_S = 10
+
+
+def signal_all(pids: set[int], number: int) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, number)
+
+
+def _marked(proc: Proc, token: bytes) -> set[int]:
+    own = (pid for pid in proc.pids() if proc.uid(pid) == os.getuid())
+    return {pid for pid in own if (proc.environment(pid) or {}).get(MARK, b"").startswith(token + b".")}
+
+
+def main(token: str) -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    sys.stdin.buffer.read()
+    proc = Proc()
+    for number, wait_s in ((signal.SIGTERM, GRACE_S), (signal.SIGKILL, 1)):
+        signal_all(left := _marked(proc, token.encode()), number)
+        deadline = time.monotonic() + wait_s
+        while left and time.monotonic() < deadline:
+            time.sleep(0.05)
+            left = _marked(proc, token.encode())
+        if not left:
+            return
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

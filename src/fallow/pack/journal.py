@@ -1,0 +1,115 @@
+"""The record of a sweep, from which it resumes. docs/formats.md describes it."""
+
+import errno
+import fcntl
+import os
+import time
+from datetime import datetime
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from fallow.model.errors import FallowError, InputError
+from fallow.pack.commands import Command
+
+FORMAT_VERSION = 1
+Outcome = Literal["done", "failed", "interrupted", "out_of_memory", "card_taken", "mps_fault"]
+_WAIT_FOR_LOCK_S = 3
+
+
+class _Header(msgspec.Struct):
+    format_version: int
+
+
+class Attempt(msgspec.Struct, frozen=True, kw_only=True):
+    """One run of a command, written when it ends. Only `done` and `failed` are final."""
+
+    key: str
+    command: str
+    outcome: Outcome
+    exit_status: int
+    start: datetime
+    run_s: float
+    node: str
+    gpu_uuid: str
+    most_neighbours: int
+    memory_peak_mib: int | None
+    busy_pct: float | None
+    log: str
+
+
+class Journal:
+    """`lock` is held for as long as any process has it open."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._path = folder, folder / "journal.jsonl"
+        self.attempts: dict[str, list[Attempt]] = {}
+        self.damaged_lines = 0
+        try:
+            (folder / "logs").mkdir(parents=True, exist_ok=True)
+            self.lock = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
+        except OSError as error:
+            raise InputError(f"cannot write to {folder}: {error.strerror}. Name another folder with --out.") from error
+        try:
+            self._take_lock()
+            self._read()
+        except BaseException:
+            self.close()
+            raise
+
+    def log_of(self, command: Command) -> Path:
+        """All its attempts share one log."""
+        earlier = self.attempts.get(command.key)
+        return (
+            self.folder / "logs" / (Path(earlier[-1].log).name if earlier else f"{command.line:04}-{command.key}.log")
+        )
+
+    def add(self, attempt: Attempt) -> None:
+        self._append(msgspec.json.encode(attempt))
+        self.attempts.setdefault(attempt.key, []).append(attempt)
+
+    def close(self) -> None:
+        os.close(self.lock)
+
+    def _take_lock(self) -> None:
+        deadline = time.monotonic() + _WAIT_FOR_LOCK_S
+        while True:
+            try:
+                return fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                # Some shared file systems have no locks.
+                if error.errno != errno.EWOULDBLOCK:
+                    return None
+                if time.monotonic() > deadline:
+                    raise InputError(f"another `fallow pack` is at work in {self.folder}. Wait for it.") from error
+                time.sleep(0.1)
+
+    def _read(self) -> None:
+        with os.fdopen(os.dup(self.lock), "rb") as file:
+            data = file.read()
+        if not data:
+            return self._append(msgspec.json.encode(_Header(FORMAT_VERSION)))
+        header, *lines = data.splitlines()
+        try:
+            version = msgspec.json.decode(header, type=_Header).format_version
+        except ValueError as error:
+            raise InputError(f"{self._path} is not the journal of a sweep. Name another folder with --out.") from error
+        if version > FORMAT_VERSION:
+            raise InputError(f"{self._path} has format {version}, from a newer Fallow. Upgrade, or use another --out.")
+        for line in filter(bytes.strip, lines):
+            try:
+                attempt = msgspec.json.decode(line, type=Attempt)
+                self.attempts.setdefault(attempt.key, []).append(attempt)
+            except ValueError:
+                self.damaged_lines += 1
+        return None if data.endswith(b"\n") else self._append(b"")
+
+    def _append(self, line: bytes) -> None:
+        data = line + b"\n"
+        try:
+            while data:
+                data = data[os.write(self.lock, data) :]
+            os.fsync(self.lock)
+        except OSError as error:
+            raise FallowError(f"cannot write {self._path}: {error.strerror}. Mend that, and run it again.") from error

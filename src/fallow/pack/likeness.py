@@ -1,0 +1,85 @@
+"""What a command is expected to need, from those like it."""
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import astuple
+
+from fallow.pack.commands import Command
+from fallow.pack.tenants import HEAVY, LEAST_MEMORY_MIB, Needs, Tenant
+
+# A command without its numbers, and then the one number that is found to matter, if any.
+Kind = tuple[bytes, ...]
+FEW = 3
+_NUMBER = re.compile(rb"\d+(?:\.\d+)?(?:e-?\d+)?")
+_RECENT, _REMEMBERED = 8, 32
+_ALIKE_MEMORY = 1.25
+_STRANGER_LAG_S = 60
+
+
+class Experience:
+    def __init__(self) -> None:
+        self._kinds: defaultdict[Kind, deque[Tenant]] = defaultdict(lambda: deque(maxlen=_REMEMBERED))
+        self._programs: defaultdict[bytes, deque[Tenant]] = defaultdict(lambda: deque(maxlen=_RECENT))
+        self._all: deque[Tenant] = deque(maxlen=_RECENT)
+        self._telling: dict[bytes, int] = {}
+
+    def kind_of(self, command: Command) -> Kind:
+        pattern = _NUMBER.sub(b"\0", command.script)
+        return (pattern, _numbers(command)[self._telling[pattern]]) if pattern in self._telling else (pattern,)
+
+    def learn(self, tenant: Tenant) -> bool:
+        """Its later figures count too. Returns whether a kind has been split."""
+        if tenant.is_learnt or not tenant.is_known:
+            return False
+        tenant.is_learnt, kind = True, self.kind_of(tenant.command)
+        for known in (self._kinds[kind], self._programs[_program(tenant.command)], self._all):
+            known.append(tenant)
+        if len(kind) > 1 or (nth := _telling_number(self._kinds[kind])) is None:
+            return False
+        self._telling[kind[0]] = nth
+        for earlier in self._kinds.pop(kind):
+            self._kinds[self.kind_of(earlier.command)].append(earlier)
+        return True
+
+    def expect(self, command: Command) -> tuple[Needs, bool]:
+        """The most that the latest alike commands needed, and whether they are enough, and alike enough, to go by."""
+        if not self._all:
+            return Needs(HEAVY, LEAST_MEMORY_MIB, 1, 0, _STRANGER_LAG_S), False
+        same, family = list(self._kinds.get(self.kind_of(command), ())), self._programs.get(_program(command), ())
+        known = [tenant.needs for tenant in same[-_RECENT:] or family or self._all]
+        most = Needs(*map(max, zip(*map(astuple, known), strict=True)))
+        if same and min(needs.busy for needs in known) > HEAVY:
+            return most, False
+        if most.busy > HEAVY or not family:
+            lag_s = most.lag_s if family else _STRANGER_LAG_S
+            return Needs(HEAVY, most.memory_mib, most.cores, most.host_mib, lag_s), False
+        fellows = known if len(known) >= FEW else [tenant.needs for tenant in family]
+        return most, len(fellows) >= FEW and all(needs.busy <= HEAVY for needs in fellows)
+
+
+def _program(command: Command) -> bytes:
+    """And its script: the first two words that are no option or setting."""
+    words = _NUMBER.sub(b"", command.script).rpartition(b"&&")[2].split()
+    words = [word for word in words if b"=" not in word and word not in (b"-m", b"-u")]
+    return b" ".join(word for word in words[:2] if not word.startswith(b"-"))
+
+
+def _numbers(command: Command) -> list[bytes]:
+    return _NUMBER.findall(command.script)
+
+
+def _telling_number(tenants: Sequence[Tenant]) -> int | None:
+    """Which number explains why they differ, as a batch size does and a seed does not. Two repeats must bear it out."""
+    for nth in () if _are_alike(tenants) else range(len(_numbers(tenants[0].command))):
+        groups = defaultdict(list)
+        for tenant in tenants:
+            groups[_numbers(tenant.command)[nth]].append(tenant)
+        if len(tenants) - len(groups) >= 2 and all(map(_are_alike, groups.values())):
+            return nth
+    return None
+
+
+def _are_alike(tenants: Sequence[Tenant]) -> bool:
+    memory = [tenant.needs.memory_mib for tenant in tenants]
+    return max(memory) <= _ALIKE_MEMORY * min(memory) and len({t.needs.busy > HEAVY for t in tenants}) == 1

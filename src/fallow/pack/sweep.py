@@ -1,0 +1,148 @@
+"""Working off a sweep."""
+
+import heapq
+import signal
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fallow.model.errors import InputError
+from fallow.model.progress import report_progress
+from fallow.model.units import counted, format_mib
+from fallow.monitor.options import this_node
+from fallow.pack.commands import Command
+from fallow.pack.host import Host, this_host
+from fallow.pack.journal import Attempt, Journal
+from fallow.pack.mps import MOST_CLIENTS, find_control
+from fallow.pack.planner import Planner
+from fallow.pack.results import Effort, Packed, summarise
+from fallow.pack.workshop import Run, Workshop, finding_cards
+from fallow.sharing.interference import site_interference
+
+_MOST_FAULTS = 3
+
+
+@dataclass(frozen=True)
+class PackOptions:
+    """`out` holds the logs and the journal. A command is measured over `settle_s` in which its memory does not grow."""
+
+    out: Path | None = None
+    mps: bool = False
+    retry_failed: bool = False
+    max_per_gpu: int = 32
+    settle_s: float = 3
+
+    def __post_init__(self) -> None:
+        most = MOST_CLIENTS if self.mps else 1024
+        if not 1 <= self.max_per_gpu <= most:
+            raise InputError(f"--max-per-gpu must be from 1 to {most}, not {self.max_per_gpu}.")
+
+
+def run_sweep(
+    commands: Sequence[Command], folder: Path, options: PackOptions, environment: Mapping[bytes, bytes]
+) -> Packed:
+    began = time.monotonic()
+    if options.mps:
+        find_control()
+    model = site_interference("mps" if options.mps else "time-slicing")
+    with finding_cards(environment, options.settle_s, model) as shop, closing(Journal(folder)) as journal:
+        host = this_host({key.decode("latin-1"): value.decode("latin-1") for key, value in environment.items()})
+        sweep = _Sweep(commands, journal, shop, host, options)
+        if sweep.planner.has_waiting:
+            with shop.opened(environment, folder / "mps" if options.mps else None, [journal.lock]):
+                sweep.run()
+        return summarise(commands, journal, sweep.effort(time.monotonic() - began))
+
+
+class _Sweep:
+    def __init__(
+        self, commands: Sequence[Command], journal: Journal, shop: Workshop, host: Host, options: PackOptions
+    ) -> None:
+        self._journal, self._shop, self._host, self._total = journal, shop, host, len(commands)
+        last = {key: attempts[-1].outcome for key, attempts in journal.attempts.items()}
+        final = ("done",) if options.retry_failed else ("done", "failed")
+        self._ended = Counter(last[c.key] for c in commands if last.get(c.key) in final)
+        self._earlier = self._ended.total()
+        self.planner = Planner(shop.cards, [c for c in commands if c.key not in last], host, options.max_per_gpu)
+        for command in reversed([c for c in commands if c.key in last and last[c.key] not in final]):
+            self.planner.put_back(command, alone=last[command.key] == "out_of_memory")
+        self._works_s: list[tuple[int, float]] = []
+        self._faults, self._reruns = Counter[str](), Counter[str]()
+        self._most_at_once = 0
+
+    def run(self) -> None:
+        shop = self._shop
+        while shop.runs or (self.planner.has_waiting and not shop.stopped_by):
+            for tenant, card in self.planner.place(time.monotonic()) if shop.is_ready else ():
+                shop.start(tenant, card, self._journal.log_of(tenant.command))
+                self._most_at_once = max(self._most_at_once, len(card.tenants))
+            self._tell()
+            for run in shop.step():
+                self._finish(run)
+
+    def effort(self, wall_s: float) -> Effort:
+        """In turn, each GPU would take the file's next command when it is free."""
+        free_at = [0.0] * len(self._shop.cards)
+        for _, work_s in sorted(self._works_s):
+            heapq.heapreplace(free_at, free_at[0] + work_s)
+        return Effort(
+            wall_s=wall_s,
+            in_turn_s=max(free_at) if self._works_s else None,
+            earlier=self._earlier,
+            reruns=self._reruns,
+            mps_restarts=self._shop.mps_restarts,
+            most_at_once=self._most_at_once,
+            held_back_s=self.planner.held_back_s,
+            cards=self._shop.cards,
+            spared=self._shop.spared,
+            host=self._host,
+            signal=signal.Signals(self._shop.stopped_by).name if self._shop.stopped_by else None,
+        )
+
+    def _finish(self, run: Run) -> None:
+        tenant, command, outcome = run.tenant, run.tenant.command, run.outcome
+        assert outcome and run.ended
+        self._faults[command.key] += outcome == "mps_fault"
+        if self._faults[command.key] >= _MOST_FAULTS and outcome == "mps_fault":
+            outcome = "failed"
+        self._journal.add(
+            Attempt(
+                key=command.key,
+                command=command.text,
+                outcome=outcome,
+                exit_status=run.exit_status,
+                start=run.child.start,
+                run_s=round(run.ended - tenant.started, 3),
+                node=this_node(),
+                gpu_uuid=run.card.device.uuid,
+                most_neighbours=tenant.most_neighbours,
+                memory_peak_mib=round(tenant.peak_mib) or None,
+                busy_pct=round(100 * tenant.needs.busy, 1) if tenant.is_known and tenant.arrived else None,
+                log=f"logs/{run.child.log.name}",
+            )
+        )
+        if outcome in ("done", "failed", "interrupted"):
+            self.planner.learn(tenant)
+            self._works_s.append((command.line, tenant.work_s))
+            self._ended[outcome] += 1
+            return
+        self._reruns[outcome] += 1
+        run.card.takes_one |= outcome == "card_taken"
+        # A fault does not say whose it was. Those that ended of it are tried alone, as is one that it strikes again.
+        self.planner.put_back(command, alone=outcome != "mps_fault" or run.is_suspect or self._faults[command.key] > 1)
+
+    def _tell(self) -> None:
+        shop, done, failed = self._shop, self._ended["done"], self._ended["failed"]
+        busy_pct = 100 * sum(card.recent_busy for card in shop.cards) / len(shop.cards)
+        held = format_mib(sum(card.memory_mib for card in shop.cards))
+        text = f"{len(shop.runs)} running (GPU {busy_pct:.0f}% busy, {held}), {done} of {self._total} done"
+        text += f", {failed} failed" if failed else ""
+        # A closed terminal must not stop the work.
+        with suppress(OSError):
+            if shop.stopped_by:
+                report_progress(f"Ending {counted(len(shop.runs), 'command')}")
+            else:
+                report_progress(text, (done + failed) / self._total)

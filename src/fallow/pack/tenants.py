@@ -1,0 +1,99 @@
+"""What is known of a command while it has a place on a card."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from fallow.pack.commands import Command
+
+HEAVY = 0.5
+MEMORY_MARGIN = 1.2
+# A bare CUDA context, which a short command can open and close between two looks.
+LEAST_MEMORY_MIB = 512
+_GROWTH = 1.05
+
+
+@dataclass(frozen=True)
+class Needs:
+    """`busy` is a share of the card's time. `lag_s` passes between taking memory and beginning to work."""
+
+    busy: float
+    memory_mib: float
+    cores: float
+    host_mib: float
+    lag_s: float = 0
+
+
+@dataclass(frozen=True)
+class Use:
+    """Of a command's processes. `memory_mib` is None if the driver lists none of them.
+
+    `cpu_s` and `queued_s`, the wait for a core, count from the last look.
+    """
+
+    memory_mib: float | None = None
+    host_mib: float = 0
+    cpu_s: float = 0
+    queued_s: float = 0
+
+
+@dataclass(eq=False)
+class Tenant:
+    """Others may join one that `is_trusted` before it has been measured. None joins one that `stays_alone`.
+
+    `is_known` once its share of the card has been told from its neighbours', which a full card does not allow.
+    `work_s` is how long its work so far would have taken alone. If it is never known, the lower figure counts.
+    """
+
+    command: Command
+    expected: Needs
+    started: float
+    is_trusted: bool = False
+    stays_alone: bool = False
+    arrived: float | None = None
+    grew: float = 0
+    memory_mib: float = 0
+    peak_mib: float = 0
+    host_peak_mib: float = 0
+    shares: deque[float] = field(default_factory=lambda: deque(maxlen=10))
+    cores: float | None = None
+    lag_s: float | None = None
+    is_known: bool = False
+    is_learnt: bool = False
+    most_neighbours: int = 0
+    busy_s: float = 0
+    cpu_s: float = 0
+    work_s: float = 0
+    work_if_heavy_s: float = 0
+    _settled_mib: float = 0
+
+    @property
+    def busy(self) -> float:
+        """It rises at once and falls slowly, so that a pause does not make a heavy command light."""
+        return max(self.shares[-1], fmean(self.shares)) if self.shares else self.expected.busy
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(
+            fmean(self.shares) if self.shares else self.expected.busy,
+            max(self.peak_mib, LEAST_MEMORY_MIB),
+            self.expected.cores if self.cores is None else self.cores,
+            self.host_peak_mib,
+            self.expected.lag_s if self.lag_s is None else self.lag_s,
+        )
+
+    @property
+    def claimed_mib(self) -> float:
+        """A measured command may still grow as large as those like it."""
+        like = self.expected.memory_mib if self.is_trusted or not self.shares else 0
+        return MEMORY_MARGIN * max(self.peak_mib, like)
+
+    def hold(self, memory_mib: float, now: float) -> None:
+        self.memory_mib, self.peak_mib = memory_mib, max(self.peak_mib, memory_mib)
+        if self.arrived is None:
+            self.arrived = self.grew = now
+        if memory_mib > _GROWTH * self._settled_mib:
+            self._settled_mib, self.grew = memory_mib, now
+
+    def works_at(self, moment: float) -> bool:
+        return self.arrived is not None and moment >= self.arrived + self.expected.lag_s * self.is_trusted

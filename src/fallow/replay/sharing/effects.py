@@ -1,0 +1,54 @@
+"""What sharing did to the counted jobs of a replay, besides their waits."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from fallow.model.units import HOUR
+from fallow.replay.sharing.plan import SharingPlan
+from fallow.replay.sharing.run import SharedReplay
+
+c = pl.col
+_WORK_S = pl.min_horizontal("done_s", "run_s")
+# What a job did before it had to be rerun is lost.
+_USEFUL_S = _WORK_S * ~c("is_rerun")
+# For a replay's use: the GPUs that a job held, had it held them for its plain run time.
+HELD_SIZE = pl.when(c("slots") > 0).then(c("card_s") / c("run_s").clip(lower_bound=1) + c("is_rerun")).otherwise("size")
+
+
+@dataclass(frozen=True)
+class Effects:
+    """docs/output.md describes each. Counts are not whole where they are means of several replays."""
+
+    cards: float
+    sharing_jobs: float
+    sharing_jobs_pct: float
+    freed_gpu_hours: float
+    mean_slowdown_pct: float | None
+    p95_slowdown_pct: float | None
+    mean_added_run_s: float
+    outgrown_jobs: float
+    at_risk_jobs: float
+    timed_out_jobs: float
+
+
+def effects_of(replay: SharedReplay, plan: SharingPlan) -> Effects:
+    """Cards that are set apart are held all the time, whether or not they are used."""
+    counted = replay.jobs.filter("counted")
+    sharers = counted.filter(c("slots") > 0)
+    # Ends fall on whole seconds, so the work done is the fair divisor.
+    slowdown_pct = (100 * (c("tried_s") / c("done_s") - 1)).filter(c("done_s") > 0)
+    figures = sharers.select(
+        useful_s=_USEFUL_S.sum(),
+        held_s=c("card_s").sum(),
+        mean_slowdown_pct=(100 * (c("tried_s").sum() / c("done_s").sum() - 1)).fill_nan(None),
+        p95_slowdown_pct=slowdown_pct.quantile(0.95),
+        mean_added_run_s=(c("tried_s") - _USEFUL_S).sum() / counted.height,
+        outgrown_jobs=c("outgrew").sum(),
+        at_risk_jobs=(c("at_risk") & ~c("outgrew")).sum() * (plan.method != "mig"),
+        timed_out_jobs=(c("is_rerun") & ~c("outgrew")).sum(),
+    ).row(0, named=True)
+    span_s = counted.select(pl.max("arrival_s") - pl.min("arrival_s")).item()
+    held_s = max(figures.pop("held_s"), replay.cards * span_s * replay.cards_are_apart)
+    freed = (figures.pop("useful_s") - held_s) / HOUR
+    return Effects(replay.cards, sharers.height, 100 * sharers.height / counted.height, freed, **figures)

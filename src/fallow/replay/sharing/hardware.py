@@ -1,0 +1,66 @@
+"""A cluster's demands, once some of its cards are shared."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fallow.replay.demands import Demands
+from fallow.replay.engine.workload import Int64s
+from fallow.replay.sharing.plan import SHARDS_A_CARD, SharingPlan
+from fallow.replay.slurm.world import World
+
+
+@dataclass(frozen=True)
+class Divided:
+    """`cards` counts the shared ones in each row of `demands.capacity`. Those that are `apart` take no whole job.
+
+    A job has the shape `shared_shape` with its slots, and keeps its old one with a whole card.
+    """
+
+    demands: Demands
+    cards: Int64s
+    apart: bool
+    shared_shape: Int64s
+
+
+def divide(world: World, plan: SharingPlan, slots: Int64s, kept: Collection[str]) -> Divided:
+    """`slots` is 0 for a job that does not share. The nodes named in `kept` stay as they are."""
+    shape, old = world.jobs["shape"].to_numpy(), world.demands
+    pairs, nth = np.unique((shape * (SHARDS_A_CARD + 1) + slots)[slots > 0], return_inverse=True)
+    copied, wanted = np.divmod(pairs, SHARDS_A_CARD + 1)
+    shared_shape = shape.copy()
+    shared_shape[slots > 0] = len(old.width) + nth
+    rows = np.append(np.arange(len(old.width)), copied)
+    grown = replace(
+        old,
+        shape_of_job=shared_shape,
+        **{name: getattr(old, name)[rows] for name in ("demand", "width", "group", "weightless", "partition")},
+    )
+    slots_of_shape = np.append(np.zeros(len(old.width), np.int64), wanted)
+    if world.pooled:
+        cards = np.array([0, 0, plan.pool_cards(int(old.capacity[0, 0]))])
+        return Divided(_with_pool(grown, plan, cards[-1], slots_of_shape), cards, True, shared_shape)
+    chosen = {node.name for node in plan.nodes(world.cluster, kept)}
+    cards = np.array([node.gpus * (node.name in chosen) for node in world.cluster.nodes])
+    return Divided(_with_slots(grown, plan, cards, slots_of_shape), cards, plan.method == "mig", shared_shape)
+
+
+def _with_pool(demands: Demands, plan: SharingPlan, cards: int, slots: Int64s) -> Demands:
+    capacity = np.vstack([demands.capacity, [cards * plan.slots_a_card]])
+    capacity[0] -= cards
+    pool, each = np.where(slots > 0, 2, demands.group), np.eye(3, dtype=np.bool_)
+    demand = np.where(slots[:, None] > 0, slots[:, None], demands.demand)
+    return replace(demands, capacity=capacity, demand=demand, group=pool, partition=pool, allowed=each, members=each)
+
+
+def _with_slots(demands: Demands, plan: SharingPlan, cards: Int64s, slots: Int64s) -> Demands:
+    """Slots are the last resource. A job's must lie on one card, so a node offers those of one."""
+    capacity = np.column_stack([demands.capacity, (cards > 0) * plan.slots_a_card])
+    demand = np.column_stack([demands.demand, slots])
+    demand[slots > 0, 0] = 0
+    found = replace(demands, capacity=capacity, demand=demand)
+    if plan.method != "mig":
+        return found
+    group = demands.group + len(demands.allowed) * (demand[:, 0] > 0)
+    return replace(found, group=group, allowed=np.vstack([demands.allowed, demands.allowed & (cards == 0)]))

@@ -1,0 +1,123 @@
+"""What each job needs of a card, and what its earlier runs had shown of that when it was submitted."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from fallow.model.needs import ASKS_ONE_GPU, NEEDS, ON_ONE_CARD
+from fallow.replay.demands import distinct_rows
+from fallow.replay.prediction import MEMORY_S, Floats, features, recall
+
+SERIES = ("user", "name")
+FEWEST_RUNS, MOST_RUNS = 2, 5
+# With less of the one-GPU hours measured, every job's use is drawn.
+LEAST_MEASURED_PCT = 50
+# The shares of series that are light in the low, middle and high profile, and of their runs that are heavy after all.
+LIGHT_PCTS, _SURPRISES = (20, 35, 50), 0.05
+_LIGHT = {"need_busy": (0.08, 0.28), "need_mib": (0.02, 0.2)}
+_HEAVY = {"need_busy": (0.6, 1.0), "need_mib": (0.1, 0.9)}
+_LIGHT_SMS_OF_BUSY = 0.3
+_ASSUMED_CARD_MIB = 40_960
+_FIGURES = ("need_busy", "need_sms", "need_mib")
+
+
+@dataclass(frozen=True)
+class Needs:
+    """`jobs` is a problem's table, with NEEDS. Earlier runs count once a refresh of the table has brought them in."""
+
+    jobs: pl.DataFrame
+    refresh_s: int
+
+    @cached_property
+    def measured_pct(self) -> float | None:
+        """Of the hours of jobs that asked for one GPU. None if there are none."""
+        is_measured = pl.col("need_busy").is_not_null() & pl.col("need_mib").is_not_null()
+        hours = self.jobs.filter(ASKS_ONE_GPU).select(pl.sum("run_s"), known=pl.col("run_s").filter(is_measured).sum())
+        total, known = hours.row(0)
+        return 100 * known / total if total else None
+
+    @property
+    def is_measured(self) -> bool:
+        return (self.measured_pct or 0) >= LEAST_MEASURED_PCT and self._smallest_card is not None
+
+    @property
+    def card_mib(self) -> int:
+        """Every card is taken to be the smallest seen, since a shard may land on any."""
+        return self._smallest_card or _ASSUMED_CARD_MIB
+
+    def table(self, light_pct: int | None = None, seed: int = 0) -> pl.DataFrame:
+        """For each `job`: the three needs, and as `known_busy` and so on, the highest of its series' last runs.
+
+        They are measured, or else drawn so that `light_pct` of the series are light.
+        """
+        return self._measured if light_pct is None else self._with_known(self._drawn(light_pct, seed))
+
+    @cached_property
+    def _smallest_card(self) -> int | None:
+        smallest = self.jobs.filter(ASKS_ONE_GPU).select(pl.min("card_mib")).item()
+        return int(smallest) if smallest else None
+
+    @cached_property
+    def _features(self) -> pl.DataFrame:
+        candidates = self.jobs.filter(ON_ONE_CARD)
+        moment = pl.col("submitted").fill_null(0) // self.refresh_s * self.refresh_s
+        return features(candidates).with_columns(moment=moment).hstack(candidates.select("job", *NEEDS))
+
+    @cached_property
+    def _measured(self) -> pl.DataFrame:
+        return self._with_known({name: self._features[name].to_numpy() for name in _FIGURES}, measured=True)
+
+    @cached_property
+    def _earlier_rows(self) -> NDArray[np.intp]:
+        return _earlier(self._features, self._features, pl.lit(True))
+
+    def _with_known(self, needs: dict[str, Floats], *, measured: bool = False) -> pl.DataFrame:
+        table, known = self._features, {}
+        for name, values in needs.items():
+            rows = _earlier(table, table, pl.col(name).is_not_null()) if measured else self._earlier_rows
+            known[name.replace("need", "known")] = _highest(values, rows)
+        return pl.DataFrame({"job": table["job"], **needs, **known}).fill_nan(None)
+
+    def _drawn(self, light_pct: int, seed: int) -> dict[str, Floats]:
+        """The same draws serve every profile, so that a higher one only adds light series."""
+        random, (names, series) = np.random.default_rng([seed, 6]), distinct_rows(self._features.select(SERIES))
+        is_light = (100 * random.random(names.height) < light_pct)[series] & (random.random(len(series)) >= _SURPRISES)
+        levels = {name: random.random(names.height)[series] for name in _LIGHT}
+        busy, memory = (
+            np.where(is_light, np.interp(level, (0, 1), _LIGHT[name]), np.interp(level, (0, 1), _HEAVY[name]))
+            for name, level in levels.items()
+        )
+        sms = busy * np.where(is_light, _LIGHT_SMS_OF_BUSY, 1)
+        return {"need_busy": busy, "need_sms": sms, "need_mib": memory * self.card_mib}
+
+
+def known_at(jobs: pl.DataFrame, moment: int) -> Iterator[tuple[tuple[str, ...], float, float]]:
+    """Each series, with its `known_mib` and `known_busy` at `moment`: what the submit module's table holds."""
+    candidates = jobs.filter(ON_ONE_CARD)
+    table = features(candidates).hstack(candidates.select(*NEEDS))
+    table = table.filter(pl.col("ended").is_between(moment - MEMORY_S, moment))
+    asked = table.select(SERIES).unique().sort(SERIES).with_columns(moment=pl.lit(moment, pl.Int64))
+    mib, busy = (
+        _highest(table[name].to_numpy(), _earlier(table, asked, pl.col(name).is_not_null()))
+        for name in ("need_mib", "need_busy")
+    )
+    rows = zip(asked.select(SERIES).iter_rows(), mib.tolist(), busy.tolist(), strict=True)
+    return (row for row in rows if not np.isnan(row[1:]).any())
+
+
+def _earlier(table: pl.DataFrame, asked: pl.DataFrame, usable: pl.Expr) -> NDArray[np.intp]:
+    """The rows of `table` with each asker's latest runs, the latest first, and -1 where there are no more."""
+    row = pl.when(usable).then(pl.int_range(pl.len())).cast(pl.Float64)
+    recalled = islice(recall(table, asked, SERIES, row), MOST_RUNS)
+    return np.array([np.where(found, rows, -1) for rows, found in recalled], np.intp)
+
+
+def _highest(values: Floats, rows: NDArray[np.intp]) -> Floats:
+    """Rounded as the table is, so that the replay and the submit module decide alike."""
+    highest = np.append(values, -np.inf)[rows].max(axis=0)
+    return np.where(rows[FEWEST_RUNS - 1] >= 0, highest.round(4), np.nan)

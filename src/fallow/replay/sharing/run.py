@@ -1,0 +1,131 @@
+"""A replay in which cards are shared."""
+
+import time
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from fallow.model.needs import ASKS_ONE_GPU
+from fallow.replay.engine.slurm.inputs import Shares
+from fallow.replay.engine.slurm.state import State
+from fallow.replay.problem import NotReplayableError
+from fallow.replay.runner import Replay
+from fallow.replay.sharing.hardware import Divided, divide
+from fallow.replay.sharing.plan import SharingPlan
+from fallow.replay.slurm.model import Setup, run_model
+from fallow.replay.slurm.world import NEVER, World
+from fallow.sharing.interference import Interference, site_interference
+
+c = pl.col
+
+
+@dataclass(frozen=True)
+class Cardware:
+    """What the cards are like."""
+
+    memory_mib: int
+    time_slicing: Interference
+    mps: Interference
+
+    @staticmethod
+    def of_site(memory_mib: int) -> "Cardware":
+        return Cardware(memory_mib, site_interference("time-slicing"), site_interference("mps"))
+
+
+@dataclass(frozen=True)
+class SharedReplay(Replay):
+    """`jobs` gains `slots`, 0 for a whole card, and `end_s`. For sharers, it has what came of the try: its `card`,
+    `tried_at_s`, `tried_s`, `done_s`, `card_s`, `outgrew`, `at_risk` and `is_rerun`. A rerun gives `start_s`, and
+    adds its own wait to `wait_s`.
+    """
+
+    cards: int
+    cards_are_apart: bool
+
+
+def replay_shared(
+    world: World,
+    setup: Setup,
+    plan: SharingPlan,
+    needs: pl.DataFrame,
+    cardware: Cardware,
+    progress: Callable[[float], None] | None = None,
+) -> SharedReplay:
+    """`needs` is a table of `Needs`. Each sharer has a twin that asks for a whole card, and arrives only if needed."""
+    began = time.perf_counter()
+    jobs, divided = _declared(world, setup, plan, needs, cardware.memory_mib)
+    has_twin = (c("slots") > 0) & (c("outgrew") | (c("run_s") < c("limit_s")))
+    twins = jobs.filter(has_twin).with_columns(
+        slots=pl.lit(0, pl.Int32), enters_s=NEVER, outgrew=False, rerun=pl.lit(-1, pl.Int32)
+    )
+    jobs = jobs.with_columns(rerun=pl.when(has_twin).then(has_twin.cum_sum() + pl.len() - 1).cast(pl.Int32))
+    tries = jobs.with_columns(
+        c("rerun").fill_null(-1),
+        shape=pl.when(c("slots") > 0).then(pl.Series(divided.shared_shape)).otherwise("shape"),
+        run_s=pl.when("outgrew").then(c("run_s") // 2).otherwise("run_s"),
+    )
+    both = pl.concat([tries, twins], how="vertical_relaxed", rechunk=True)
+    shares = _shares(both, plan, divided, cardware)
+    state = run_model(replace(world, jobs=both, demands=divided.demands), setup, progress, shares)
+    jobs = _with_results(jobs, state, world.jobs["enters_s"][0])
+    return SharedReplay(jobs, time.perf_counter() - began, (), int(divided.cards.sum()), divided.apart)
+
+
+def _declared(
+    world: World, setup: Setup, plan: SharingPlan, needs: pl.DataFrame, card_mib: int
+) -> tuple[pl.DataFrame, Divided]:
+    """A job that no shared node could hold keeps a whole card."""
+    sharers = needs.with_columns(slots=plan.slots(card_mib).cast(pl.Int32)).drop_nulls("slots")
+    sharers = sharers.select("job", "slots", "need_busy", pace=plan.pace(), outgrew=plan.outgrows(c("slots"), card_mib))
+    jobs = world.jobs.join(sharers, on="job", how="left", maintain_order="left")
+    slots = jobs.select(c("slots").fill_null(0) * (ASKS_ONE_GPU & ~c("resumes"))).to_series()
+    divided = divide(world, plan, slots.to_numpy().astype(np.int64), setup.submit.short_nodes)
+    if not divided.cards.any():
+        raise NotReplayableError("no card of this cluster can be shared in that way")
+    if replace(divided.demands, shape_of_job=jobs["shape"].to_numpy()).too_large().any():
+        raise NotReplayableError("with those cards set apart, some jobs would no longer fit")
+    slots = slots * pl.Series(~divided.demands.too_large())
+    return jobs.with_columns(slots=slots, outgrew=c("outgrew").fill_null(False) & (slots > 0)), divided
+
+
+def _shares(jobs: pl.DataFrame, plan: SharingPlan, divided: Divided, cardware: Cardware) -> Shares:
+    """One MPS server serves one user, so different users' jobs still take turns."""
+    isolated = Interference(0, 0, np.inf)
+    models = {"shards": [cardware.time_slicing] * 2, "mps": [cardware.time_slicing, cardware.mps]}
+    columns = jobs.select(
+        "slots",
+        "rerun",
+        busy=c("need_busy").fill_null(0),
+        pace=c("pace").fill_null(1),
+        user=c("user").rank("dense").fill_null(0).cast(pl.Int32) if plan.method == "mps" else pl.lit(0, pl.Int32),
+        fails=c("outgrew").cast(pl.UInt8),
+    )
+    return Shares(
+        **{column.name: column.to_numpy() for column in columns},
+        cards=divided.cards.astype(np.int32),
+        slots_a_card=plan.slots_a_card,
+        terms=np.array([astuple(model) for model in models.get(plan.method, [isolated] * 2)], np.float64),
+    )
+
+
+def _with_results(jobs: pl.DataFrame, state: State, origin: int) -> pl.DataFrame:
+    assert state.paces and state.hardware.cards
+    start, end = (pl.Series(np.asarray(times)) for times in (state.start, state.end))
+    twin, count = jobs["rerun"], jobs.height
+    is_rerun = (start.gather(twin) >= 0).fill_null(False)
+    jobs = jobs.with_columns(
+        is_rerun=is_rerun,
+        start_s=start.gather(twin).zip_with(is_rerun, start[:count]) + origin,
+        end_s=end.gather(twin).zip_with(is_rerun, end[:count]) + origin,
+        tried_at_s=start[:count] + origin,
+        tried_s=(end - start)[:count],
+        card=np.asarray(state.hardware.cards.card_of)[:count],
+        done_s=np.asarray(state.paces.done)[:count],
+        card_s=np.asarray(state.paces.card_s)[:count],
+        at_risk=np.asarray(state.paces.at_risk)[:count] > 0,
+    )
+    return jobs.filter(c("job").is_not_null()).with_columns(
+        wait_s=c("start_s") - c("arrival_s") - c("tried_s") * c("is_rerun")
+    )

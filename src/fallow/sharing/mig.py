@@ -1,0 +1,38 @@
+"""MIG profiles of the cards that have 7 compute slices and 8 of memory: A100, H100, H200 and B200."""
+
+import math
+import re
+from dataclasses import dataclass
+
+COMPUTE_SLICES, MEMORY_SLICES = 7, 8
+
+
+@dataclass(frozen=True)
+class Profile:
+    """An instance takes `memory` neighbouring slices of memory, and can begin only at one of `starts`."""
+
+    compute: int
+    memory: int
+    starts: tuple[int, ...]
+
+    @property
+    def per_card(self) -> int:
+        """On a card that has no other profile."""
+        return min(len(self.starts), COMPUTE_SLICES // self.compute)
+
+    def name(self, card_mib: int) -> str:
+        return f"{self.compute}g.{math.floor(math.ceil(card_mib / 1024) * self.memory / MEMORY_SLICES + 0.5)}gb"
+
+
+# 4g and 7g fit only once, so they share nothing.
+PROFILES = (
+    Profile(1, 1, (0, 1, 2, 3, 4, 5, 6)),
+    Profile(1, 2, (0, 2, 4, 6)),
+    Profile(2, 2, (0, 2, 4)),
+    Profile(3, 4, (0, 4)),
+)
+
+
+def may_have_mig(gpu_type: str) -> bool:
+    """A card whose type is not given may be anything."""
+    return not gpu_type or re.search(r"(?<![a-z])(?:a100|g?h[12]00|g?b200)(?!\d)", gpu_type.lower()) is not None

@@ -1,0 +1,258 @@
+"""`fallow pack` against the stand-in NVML and MPS."""
+
+import csv
+import gzip
+import json
+import os
+import re
+import signal
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from monitors import until
+from standin.gpus import CRASH, HOPPER, HOST_PIDS
+from support import FULL, refusal, undocumented
+from sweeps import Sweep, work
+
+from fallow import InputError
+from fallow.model.devices import Device
+from fallow.monitor.messages import Found
+from fallow.pack.commands import read_commands
+from fallow.pack.failures import blame_on_neighbours
+from fallow.pack.gpus import allowed_devices
+from fallow.pack.journal import Journal
+from fallow.sharing.pairs import read_pairs
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    with closing(Sweep(tmp_path)) as found:
+        yield found
+
+
+def outcomes(sweep, name):
+    return [attempt["outcome"] for attempt in sweep.journal() if f"work.py {name} " in attempt["command"]]
+
+
+@pytest.mark.parametrize("features", [HOPPER, HOPPER | HOST_PIDS], ids=["on a host", "in a container"])
+def test_light_commands_share_a_card_as_far_as_its_memory_goes(tmp_path, features):
+    with closing(Sweep(tmp_path, features=features)) as sweep:
+        sweep.write(*(work(f"n{n}", mib=12_000, until="go") for n in range(7)))
+        process = sweep.start("--format=json", "--summary=all.json")
+        sweep.wait_for("n4")
+        (tmp_path / "go").touch()
+        result = sweep.finish(process)
+    assert (result["done"], result["reruns"], result["most_per_gpu"], result["gpus"]) == (7, 0, 5, 1)
+    first = result["commands"][0]
+    assert (first["memory_peak_mib"], first["exit_status"]) == (pytest.approx(12_000, rel=0.01), 0)
+    assert first["busy_pct"] == pytest.approx(10, abs=4)
+    assert (tmp_path / first["log"]).read_text() == "output of n0\n"
+    assert 0 < result["in_turn_s"] < sum(command["run_s"] for command in result["commands"])
+    assert json.loads((tmp_path / "all.json").read_text()) == result and not undocumented(result)
+
+
+def test_heavy_commands_get_a_card_each_of_those_that_are_free_and_visible(tmp_path):
+    with closing(Sweep(tmp_path, gpus=4)) as sweep:
+        sweep.gpus[2].play("gpt2_train")
+        sweep.write(*(work(f"n{n}", busy=98, work=1.2) for n in range(4)))
+        text = sweep.finish(sweep.start(CUDA_VISIBLE_DEVICES="1,2,GPU-card-3"))
+    assert {(event["gpu"], event["beside"]) for event in sweep.events("start")} == {
+        ("GPU-card-1", 0),
+        ("GPU-card-3", 0),
+    }
+    assert "4 commands: 4 done." in text and "no time was saved" in text and "GPU-card-2" in sweep.errors
+
+
+def test_a_command_that_runs_out_of_memory_beside_others_is_rerun_alone(sweep):
+    small = [work("small", mib=20_000, until="go"), work("broken", work=0, exit=3)]
+    sweep.write(*small, work("large", mib=70_000, work=0), work("huge", mib=90_000))
+    process = sweep.start("--format=json")
+    sweep.wait_for("huge")
+    (sweep.folder / "go").touch()
+    result = sweep.finish(process, status=1)
+    assert [(c["exit_status"], c["attempts"]) for c in result["commands"]] == [(0, 1), (3, 1), (0, 2), (1, 2)]
+    assert outcomes(sweep, "large") == ["out_of_memory", "done"]
+    assert re.fullmatch(
+        r"(?s).*out of memory.*run again.*large\n", (sweep.folder / result["commands"][2]["log"]).read_text()
+    )
+
+
+def test_a_card_in_exclusive_mode_runs_one_at_a_time(sweep):
+    sweep.write(work("a", until="go"), *(work(name, exclusive=1, work=0) for name in "bc"))
+    process = sweep.start("--format=json")
+    until(lambda: "b" in sweep.names("start") and sweep.journal())
+    (sweep.folder / "go").touch()
+    result = sweep.finish(process)
+    assert (result["done"], result["reruns"]) == (3, 1) and "exclusive mode" in result["warnings"][0]
+
+
+def test_failed_commands_stop_nothing_and_run_again_only_when_asked(sweep):
+    sweep.write("no-such-program", "kill -SEGV $$", "test -e mended", "echo '=1+1' \x1b[31m >> ran")
+    assert [c["exit_status"] for c in sweep.run(status=1)["commands"]] == [127, 139, 1, 0]
+    (sweep.folder / "mended").touch()
+    sweep.write("echo new >> ran", *sweep.file.read_text().splitlines())
+    text = sweep.finish(sweep.start(), status=1)
+    assert "5 commands: 2 done, 3 failed. 4 had finished before." in text and "\x1b" not in text
+    rows = list(csv.DictReader(sweep.finish(sweep.start("--retry-failed", "--format=csv"), status=1).splitlines()))
+    assert [(row["exit_status"], row["attempts"]) for row in rows][2:] == [("139", "2"), ("0", "2"), ("0", "1")]
+    assert len((sweep.folder / "ran").read_text().splitlines()) == 2
+
+
+@pytest.mark.parametrize("way", ["ctrl-c", "time limit", "kill -9", *["hang-up", "warning"] * FULL])
+def test_an_interruption_leaves_nothing_running_and_the_sweep_resumes(sweep, way):
+    escapes = "(setsid sleep 600 >/dev/null 2>&1 &) ; " * (way != "ctrl-c")
+    sweep.write(work("a", work=0), escapes + work("b", until="go"), work("c", until="go", on_term=0))
+    process = sweep.start("--mps", "--format=json", SLURM_JOB_ID="7", CUDA_VISIBLE_DEVICES="0")
+    sweep.wait_for("c")
+    numbers = {"ctrl-c": signal.SIGINT, "kill -9": signal.SIGKILL, "hang-up": signal.SIGHUP, "warning": signal.SIGUSR1}
+    number = numbers.get(way, signal.SIGTERM)
+    # Slurm signals each process of the job itself.
+    for pid in [process.pid, *set(sweep.survivors()) - {process.pid}][: None if way == "time limit" else 1]:
+        os.kill(pid, number)
+    if way == "kill -9":
+        process.communicate()
+        until(lambda: not sweep.survivors())
+    else:
+        result = sweep.finish(process, -number)
+        assert (result["done"], result["unfinished"], result["signal"]) == (1, 2, number.name)
+        assert outcomes(sweep, "c") == ["interrupted"]
+    if way == "ctrl-c":
+        pids = [event["pid"] for event in sweep.events("start")[1:]]
+        assert all(f"terminate {pid} alive" in sweep.mps_log() for pid in pids) and sweep.mps_log().endswith("quit\n")
+    (sweep.folder / "go").touch()
+    assert sweep.run()["done"] == 3 and sorted(sweep.names("end")) == ["a", "b", "c"]
+
+
+def test_a_second_ctrl_c_kills_what_ignores_the_first_and_a_second_sweep_is_refused(sweep, monkeypatch):
+    sweep.write("trap '' INT; " + work("a", until="never"))
+    process = sweep.start()
+    sweep.wait_for("a")
+    monkeypatch.setattr("fallow.pack.journal._WAIT_FOR_LOCK_S", 0)
+    with pytest.raises(InputError, match="another `fallow pack` is at work"):
+        Journal(sweep.folder / "sweep.txt.pack")
+    until(lambda: process.send_signal(signal.SIGINT) or process.poll() is not None)
+    assert [(attempt["outcome"], attempt["exit_status"]) for attempt in sweep.journal()] == [("interrupted", 137)]
+    until(lambda: not sweep.survivors())
+
+
+def test_after_an_mps_fault_the_server_restarts_and_the_neighbours_run_again(sweep):
+    sweep.write(work("a", until="go"), work("b", until="go"), work("faulty", fault=0))
+    process = sweep.start("--mps", "--format=json")
+    until(lambda: sweep.names("start").count("a") == 2)
+    (sweep.folder / "go").touch()
+    result = sweep.finish(process, status=1)
+    assert [outcomes(sweep, name) for name in ("a", "b", "faulty")] == [["mps_fault", "done"]] * 2 + [
+        ["mps_fault", "failed"]
+    ]
+    assert result["mps_restarts"] == 2 and sweep.mps_log().count("daemon") == 3
+    assert not any(event["faulted"] for event in sweep.events("end"))
+    (pipes,) = {event["mps"] for event in sweep.events("start")}
+    assert not Path(pipes).exists()
+
+
+def test_a_crash_of_the_sampler_harms_no_command(sweep):
+    sweep.write(work("a", until="go"), work("b", until="go"))
+    process = sweep.start("--format=json")
+    sweep.wait_for("a")
+    sweep.gpus[0].fail(CRASH, once=True)
+    sweep.wait_for("b")
+    (sweep.folder / "go").touch()
+    assert sweep.finish(process)["done"] == 2 and not sweep.gpus[0].fault
+
+
+def test_what_cannot_start_says_why_and_runs_nothing(sweep):
+    sweep.write(work("a"))
+    sweep.run("--mps", status=1, MPS_STANDIN_BROKEN="1")
+    assert "the MPS server did not start" in sweep.errors
+    sweep.run("--mps", status=2, PATH="/usr/bin:/bin")
+    assert "--mps needs nvidia-cuda-mps-control" in sweep.errors
+    sweep.gpus.state.gpus = 0
+    sweep.run("--out=elsewhere", status=2)
+    assert "pack needs an NVIDIA GPU" in sweep.errors and not (sweep.folder / "elsewhere").exists()
+    assert not sweep.events("start")
+
+
+def test_calibrate_measures_pairs_that_the_model_then_reads(sweep):
+    sweep.write(work("a", busy=95, work=2.5), work("b", busy=95, work=2.5), *[work("c", work=2.5)] * FULL)
+    (sweep.folder / "pairs.csv").write_text("method,a,b,a_busy_pct,b_busy_pct,a_speed,b_speed\nmps,x,y,1,1,1,1\n")
+    result = sweep.run(first=["calibrate"])
+    old, heavy, *_ = read_pairs(sweep.folder / "pairs.csv")
+    assert (old.a, heavy.method, heavy.gpu_model) == ("x", "time-slicing", "Stand-in H100")
+    assert (heavy.a_speed, heavy.b_speed) == pytest.approx((0.9 / 1.9,) * 2, abs=0.1)
+    assert heavy.a_busy_pct == pytest.approx(95, abs=12) and not undocumented(result)
+
+
+def test_a_file_as_people_save_it_gives_the_same_commands(tmp_path):
+    def read(data):
+        (tmp_path / "file").write_bytes(data)
+        return [(command.key, command.script) for command in read_commands(tmp_path / "file")]
+
+    clean = b"a 1\nb 'x # y' && c\na 1\n"
+    assert len(set(read(clean))) == 3
+    script = b"#!/bin/bash\n\n# it's \\\n  a 1 &\nb 'x # y' \\\n&& c&\n\ta 1  \nwait"
+    for saved in (clean.replace(b"\n", b"\r\n"), clean.decode().encode("utf-16"), gzip.compress(clean), script):
+        assert read(saved) == read(b"\xef\xbb\xbf" + clean) == read(clean)
+    assert read(b"cd x && A=1 run caf\xe9\n")[0][1] == b"cd x && A=1 run caf\xe9"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "cannot read"),
+        (b"\n# nothing\n", "has no commands"),
+        (b"\x7fELF\0\0", "is not text"),
+        (b"a\ncd runs\n", "line 2: each line has a shell of its own"),
+        (b"LR=0.1\n", "line 1: each line has a shell of its own"),
+        (b"for n in 1 2; do\n a $n\ndone\n", "line 1: 'for n in 1 2; do' is part of a loop"),
+        (b"CUDA_VISIBLE_DEVICES=1 a\n", "pack chooses its GPU"),
+        (b"a" * 200_000, "longer than 128 KiB"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "file").write_bytes(content)
+    assert message in refusal("pack", tmp_path / "file")
+
+
+def test_only_gpus_that_were_given_are_used():
+    def allowed(models="aa", **variables):
+        devices = tuple(Device(f"GPU-{n}x", n, model) for n, model in enumerate(models))
+        return [device.index for device in allowed_devices(Found(devices, {}), variables)]
+
+    assert allowed() == allowed(SLURM_JOB_ID="1", SLURM_GPUS_ON_NODE="2") == [0, 1]
+    assert allowed("ab", CUDA_VISIBLE_DEVICES="GPU-1") == allowed(CUDA_VISIBLE_DEVICES="1") == [1]
+    for models, variables, message in (
+        ("aa", {"SLURM_JOB_ID": "1"}, "job 1 has no GPU"),
+        ("aa", {"CUDA_VISIBLE_DEVICES": ""}, "names no GPU"),
+        ("aa", {"CUDA_VISIBLE_DEVICES": "-1"}, "names no GPU"),
+        ("ab", {"CUDA_VISIBLE_DEVICES": "0"}, "the GPUs here differ"),
+    ):
+        with pytest.raises(InputError, match=message):
+            allowed(models, **variables)
+
+
+def test_a_failure_is_put_down_to_memory_wherever_that_cannot_be_ruled_out():
+    def blame(script=b"a", status=1, output=b"ValueError: no room in zoom", full=False):
+        return blame_on_neighbours(script, status, output, card_was_full=full)
+
+    assert blame() is blame(b"a >log") is blame(b"a 2>&1 | tee log") is None
+    hidden = [blame(script) for script in (b"a 2>err", b"a &>log", b"a > log 2>&1", b"a 2>> err")]
+    said = [blame(output=text) for text in (b"CUDA_ERROR_OUT_OF_MEMORY", b"RESOURCE_EXHAUSTED: ", b"std::bad_alloc")]
+    assert {*hidden, *said, blame(status=137), blame(full=True)} == {"out_of_memory"}
+
+
+def test_a_journal_of_the_first_format_opens_though_its_end_is_torn(tmp_path):
+    kept = (Path(__file__).parents[1] / "data/format-1/journal.jsonl").read_bytes()
+    (tmp_path / "journal.jsonl").write_bytes(kept + b'{"key":"ab')
+    with closing(Journal(tmp_path)) as journal:
+        assert [[a.outcome for a in attempts] for attempts in journal.attempts.values()] == [["done"], ["failed"]]
+        journal.add(next(iter(journal.attempts.values()))[0])
+    with closing(Journal(tmp_path)) as journal:
+        assert (sum(map(len, journal.attempts.values())), journal.damaged_lines) == (3, 1)
+    (tmp_path / "file").write_text("true\nfalse\n")
+    assert [command.key for command in read_commands(tmp_path / "file")] == list(journal.attempts)
+    (tmp_path / "journal.jsonl").write_text('{"format_version":2}\n')
+    with pytest.raises(InputError, match="from a newer Fallow"):
+        Journal(tmp_path)

@@ -1,0 +1,235 @@
+"""The interference model, and replays in which cards are shared."""
+
+import csv
+import re
+import shutil
+import time
+from collections import defaultdict
+from itertools import combinations_with_replacement, pairwise
+
+import polars as pl
+import pytest
+from light_log import NODES, known, lab_of, mixed, row, shared
+from support import HOUR, T0, public, refusal, run, run_json, seeds, undocumented, write_sacct
+from test_submit_module import Controller
+
+import fallow
+from fallow.api.recommend import shards_for
+from fallow.replay.slurm.model import Setup, replay_slurm
+from fallow.sharing.interference import fit, left_out_error, site_interference
+from fallow.sharing.mig import PROFILES, may_have_mig
+from fallow.sharing.pairs import Pair, pairs_csv, read_pairs, shipped_pairs
+
+c = pl.col
+PLANS = {
+    "shards": fallow.SharingPlan(),
+    "half": fallow.SharingPlan(nodes_pct=50),
+    "pooled": fallow.SharingPlan(nodes_pct=25),
+    "foresight": fallow.SharingPlan(foresight=True),
+    "mps": fallow.SharingPlan("mps"),
+    "mig": fallow.SharingPlan("mig", 25, 3),
+}
+TIME_SLICED = [pair for pair in shipped_pairs() if pair.method == "time-slicing"]
+LATER = 4 * HOUR
+
+
+def test_the_model_predicts_workloads_that_it_has_not_seen():
+    assert len(TIME_SLICED) == 28 and 0.03 < left_out_error(TIME_SLICED) <= 0.08
+
+
+@pytest.mark.parametrize(("file", "method"), [("h100/pairs_timesliced", "time-slicing"), ("h200/pairs_mps", "mps")])
+def test_the_shipped_pairs_are_those_that_were_measured(file, method):
+    with public(f"gpu-{file}.csv").open() as stream:
+        measured = [[r["a"], r["b"], float(r["a_speed"]), float(r["b_speed"])] for r in csv.DictReader(stream)]
+    assert [[p.a, p.b, p.a_speed, p.b_speed] for p in shipped_pairs() if p.method == method] == measured
+
+
+def test_two_heavy_jobs_lose_by_time_slicing_and_are_never_planned_on_one_card():
+    model = site_interference("time-slicing")
+    assert sum(model.speeds([0.98, 0.98])) < 1 and sum(model.speeds([0.13, 0.14])) > 1.9
+    busy = [n / 100 for n in range(101)]
+    needs = pl.DataFrame({"known_busy": busy, "need_busy": busy}).with_columns(known_mib=1, need_mib=1)
+    sharers = needs.select("known_busy", slots=fallow.SharingPlan().slots(80_000)).drop_nulls()["known_busy"]
+    assert sharers.max() == 0.5
+    assert min(sum(model.speeds(pair)) for pair in combinations_with_replacement(sharers, 2)) > 1.4
+
+
+def test_a_sites_own_pairs_outweigh_the_shipped_ones(tmp_path, monkeypatch):
+    own = [
+        Pair(method="time-slicing", a="=a", b="b", a_busy_pct=pct, b_busy_pct=pct, a_speed=speed, b_speed=speed)
+        for pct, speed in ((10, 0.83), (20, 0.71), (30, 0.62), (40, 0.55))
+    ]
+    assert fit(own).speeds([0.2, 0.2]) == pytest.approx([0.71] * 2, abs=0.01)
+    (tmp_path / "pairs.csv").write_text(pairs_csv(own).replace(",", ";").replace("\n", "\r\n"), "utf-8-sig")
+    assert [(p.a, p.a_speed) for p in read_pairs(tmp_path / "pairs.csv")] == [("'=a", p.a_speed) for p in own]
+    shipped = site_interference("time-slicing").speeds([0.2, 0.2])[0]
+    (tmp_path / "config.toml").write_text('pairs = "pairs.csv"')
+    monkeypatch.setenv("FALLOW_CONFIG", str(tmp_path / "config.toml"))
+    assert site_interference("time-slicing").speeds([0.2, 0.2])[0] < 0.82 < 0.9 < shipped
+    (tmp_path / "pairs.csv").write_text(pairs_csv(own).replace("0.71", "fast"))
+    with pytest.raises(fallow.InputError, match=r"pairs.csv, line 3: .*a_speed"):
+        site_interference("mps")
+
+
+def test_mig_has_the_makers_profiles():
+    assert {p.name(40_960): p.per_card for p in PROFILES} == {"1g.5gb": 7, "1g.10gb": 4, "2g.10gb": 3, "3g.20gb": 2}
+    assert [p.name(81_559) for p in PROFILES] == ["1g.10gb", "1g.20gb", "2g.20gb", "3g.40gb"]
+    assert [may_have_mig(name) for name in ("a100_80gb", "nvidia_h200", "v100", "rtxa1000")] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+
+
+def stretches(jobs):
+    """For each card and each stretch between events: its length, and the rows that were on the card."""
+    for (_,), here in jobs.filter(c("slots") > 0).group_by("card"):
+        rows = here.with_columns(left=c("tried_at_s") + c("tried_s")).to_dicts()
+        for begin, end in pairwise(sorted({job[edge] for job in rows for edge in ("tried_at_s", "left")})):
+            yield end - begin, [job for job in rows if job["tried_at_s"] <= begin < job["left"]]
+
+
+@pytest.mark.parametrize("seed", seeds(2, 25))
+@pytest.mark.parametrize("name", PLANS)
+def test_shares_never_exceed_a_card_and_work_is_conserved(name, seed, tmp_path):
+    plan, lab = PLANS[name], lab_of(tmp_path, mixed(seed, 300, load=1.5, surprises=0.05), pooled=name == "pooled")
+    jobs, work_s = shared(lab, plan).jobs, defaultdict(float)
+    assert (jobs["slots"] > 0).sum() > 20 and jobs["start_s"].ge(jobs["arrival_s"]).all()
+    for length_s, rows in stretches(jobs):
+        assert sum(job["slots"] for job in rows) <= plan.slots_a_card
+        one_user = len({job["user"] for job in rows}) == 1
+        speeds = (lab.cardware.mps if plan.method == "mps" else lab.cardware.time_slicing).speeds
+        for job, speed in zip(rows, speeds([job["need_busy"] for job in rows]), strict=True):
+            unchecked = plan.method == "mps" and not one_user
+            work_s[job["job"]] += length_s * (float("nan") if unchecked else job["pace"] if plan.profile else speed)
+    sharers = jobs.filter(c("slots") > 0).with_columns(again=c("job").replace_strict(work_s, return_dtype=pl.Float64))
+    assert sharers.select((c("again") - c("done_s")).abs().drop_nans().max()).item() < 1e-3
+    finished, rerun = sharers.filter(~c("is_rerun"), c("run_s") < c("limit_s")), sharers.filter("is_rerun")
+    assert finished.select((c("done_s") - c("run_s")).is_between(-1e-3, 1).all()).item()
+    assert sharers.select((c("tried_s") <= c("limit_s")).all()).item()
+    assert rerun.select((c("outgrew") | (c("tried_s") == c("limit_s"))).all()).item()
+    whole = jobs.filter((c("slots") == 0) | c("is_rerun"))
+    assert whole.select((c("end_s") - c("start_s") == c("run_s")).all()).item()
+
+    edges = [
+        (at, sign * gpus)
+        for *span, gpus in whole["start_s", "end_s", "gpus"].rows()
+        for at, sign in zip(span, (1, -1), strict=True)
+    ]
+    for (_,), here in sharers.group_by("card"):
+        until = 0
+        for begin, length in sorted(here["tried_at_s", "tried_s"].rows()):
+            if begin + length > until:
+                edges += [(max(begin, until), 1), (until := begin + length, -1)]
+    assert pl.Series([step for _, step in sorted(edges)]).cum_sum().max() in (14, 15, 16)
+
+
+@pytest.mark.parametrize("seed", seeds(3, 40))
+def test_with_nobody_sharing_the_schedule_is_the_plain_one(seed, tmp_path):
+    lab = lab_of(tmp_path, mixed(seed, 300, load=1.2))
+    plain = replay_slurm(lab.world).jobs
+    assert plain["wait_s"].mean() > 600
+    assert shared(lab, needs=lab.needs.table().clear()).jobs["start_s"].equals(plain["start_s"])
+
+
+@pytest.mark.parametrize("seed", seeds(2, 20))
+def test_who_shares_does_not_depend_on_what_was_not_yet_known(seed, tmp_path):
+    rows = mixed(seed, 200)
+    changed = rows[:100] + [r | {"AdminComment": row(0, "heavy")["AdminComment"]} for r in rows[100:]]
+    before, after = (shared(lab_of(tmp_path, log)).jobs for log in (rows, changed))
+    first_end = before.select((c("submit_s") + c("run_s")).slice(100).min()).item()
+    early = before["submit_s"] < first_end
+    assert before["slots"].filter(early).equals(after["slots"].filter(early)) and early.sum() > 100
+    assert after["slots"][-20:].sum() == 0 < before["slots"][-20:].sum()
+
+
+def test_a_job_that_outgrows_its_share_risks_its_neighbours_and_is_rerun_whole(tmp_path):
+    burst = [row(1, "tiny", LATER), row(2, "tiny", LATER + 1, use=(10, 30_000)), row(3, "tiny", LATER + 3000)]
+    jobs = shared(lab_of(tmp_path, known() + burst)).jobs.tail(3)
+    assert jobs["slots", "outgrew", "is_rerun", "at_risk"].rows() == [
+        (1, False, False, True),
+        (1, True, True, False),
+        (1, False, False, False),
+    ]
+    assert jobs["wait_s"].max() < 120 and jobs["end_s"][1] > T0 + LATER + 1.5 * HOUR
+
+
+def test_a_slowed_job_can_reach_its_limit(tmp_path):
+    burst = [row(n, "small", LATER, HOUR - 60, TimelimitRaw=limit) for n, limit in enumerate((60, 90, 90, 90))]
+    jobs = shared(lab_of(tmp_path, known() + burst)).jobs.tail(4)
+    assert jobs["is_rerun"].to_list() == [True, False, False, False] and jobs["card"].n_unique() == 1
+
+
+@pytest.mark.parametrize(("asked", "at_once"), [({}, 100), ({"cpus": 4}, 32), ({"mem": 50_000}, 20)])
+def test_cpus_and_host_memory_limit_how_many_share(asked, at_once, tmp_path):
+    jobs = shared(lab_of(tmp_path, known() + [row(n, "tiny", LATER, **asked) for n in range(100)])).jobs.tail(100)
+    assert (jobs["wait_s"] < 600).sum() == at_once
+
+
+@pytest.mark.parametrize("lua", ["lua5.1", "lua5.4"])
+def test_the_submit_rule_gives_the_shards_that_the_replay_did(lua, tmp_path):
+    if not shutil.which(lua):
+        pytest.skip(f"needs Lua: apt-get install {lua}")
+    controller, lab = Controller(tmp_path, lua), lab_of(tmp_path, mixed(3, 200, surprises=0.1))
+    module = shards_for(fallow.SharingPlan(), lab, Setup(lab.world.scheduling), ())[1]
+    module = module.replace('share = "log"', 'share = "all"').replace("/etc/slurm", str(tmp_path))
+    (tmp_path / "fallow.lua").write_text(module)
+    controller.jobs, seen = lab.baseline.problem.jobs, set()
+    for job in (
+        shared(lab).jobs.join(controller.jobs["job", "name"], "job").filter(c("gpus") == 1).gather_every(6).to_dicts()
+    ):
+        controller.refresh(job["submit_s"] // 60 * 60)
+        asked = {"user_name": job["user"], "name": job["name"], "partition": "a100", "tres_per_task": "cpu=2"}
+        expected = {"gres": f"gres/shard:{job['slots']}"} if job["slots"] else {"gres": "gres/gpu:1"}
+        assert controller.changes(**asked) == expected
+        seen.add(job["slots"])
+    assert seen == {0, 1, 2, 3}
+
+
+@pytest.fixture(scope="module")
+def measured(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("measured")
+    (folder / "nodes.conf").write_text(NODES)
+    return (
+        write_sacct(folder / "log", mixed(1, 600, at=int(time.time()) - T0 - 300 * HOUR)),
+        "--cluster",
+        folder / "nodes.conf",
+    )
+
+
+def test_recommend_ranks_sharing_and_writes_its_configuration(measured, tmp_path):
+    result = run_json("recommend", *measured, "--out", tmp_path / "advice")
+    by_name, sharing = {s["name"]: s for s in result["scenarios"]}, result["sharing"]
+    shards = by_name[sharing["shards"]]
+    assert (sharing["recommended"], sharing["use"], sharing["measured_pct"]) == (True, "measured", 100)
+    assert (shards["kind"], shards["basis"]) == ("sharing", "simulated") and not undocumented(result)
+    assert sharing["ceiling"]["sharing"]["outgrown_jobs"] == 0 < shards["sharing"]["outgrown_jobs"]
+    assert shards["mean_wait_change_pct"] < -50 and shards["headroom"]["load_pct"] > 10
+    assert 0 < shards["sharing"]["mean_slowdown_pct"] < 25 and shards["sharing"]["freed_gpu_hours"] > 0
+    others = [s for s in result["scenarios"] if s["sharing"] and s["change"]["sharing"]["method"] != "shards"]
+    assert {(s["change"]["sharing"]["method"], s["basis"]) for s in others} == {("mps", "assumed"), ("mig", "assumed")}
+    files = {path.name: path.read_text() for path in (tmp_path / "advice").iterdir()}
+    assert re.search(r"NodeName=a\S+ Name=shard Count=32\n", files["shards-gres.conf"])
+    assert "Gres=gpu:a100:4,shard:a100:32" in files["shards-slurm.conf"] and 'share = "log"' in files["fallow.lua"]
+    assert "limit neither memory nor compute" in files["SHARING.md"] and "\n9\tu0\ttiny\t" in files["fallow-table.tsv"]
+
+
+def test_without_measurements_the_gain_is_a_range_marked_as_assumed(measured, tmp_path):
+    rows = [{field: value for field, value in job.items() if field != "AdminComment"} for job in mixed(1, 600)]
+    page = tmp_path / "report.html"
+    result = run_json("report", write_sacct(tmp_path / "log", rows), *measured[1:], "--out", page, "--anonymize")
+    comparison = result["comparison"]
+    assert [s["change"]["sharing"]["light_pct"] for s in comparison["sharing"]["profiles"]] == [20, 35, 50]
+    assert {s["basis"] for s in comparison["scenarios"] if s["kind"] == "sharing"} == {"assumed"}
+    assert "it is assumed that 20% to 50%" in page.read_text() and not undocumented(result)
+    assert "'u0'" not in str(result)
+
+
+def test_simulate_shares_only_in_the_slurm_model(measured, tmp_path):
+    plain, sliced = (run_json("simulate", *measured, "--policy=slurm", *more) for more in ((), ["--share=shards"]))
+    assert plain["sharing"] is None and sliced["mean_wait_s"] < plain["mean_wait_s"] / 2 and not undocumented(sliced)
+    assert sliced["used_pct"] < plain["used_pct"]
+    assert "GPU-hours freed" in run("simulate", *measured, "--policy=slurm", "--share=mig7").stdout
+    assert "Add --policy slurm" in refusal("simulate", *measured, "--share=shards")
+    assert "--share takes shards, mps" in refusal("simulate", *measured, "--policy=slurm", "--share=all")
