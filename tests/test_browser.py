@@ -58,7 +58,8 @@ def test_the_demo_answers_on_its_first_screen(viewport, demo, visit):
     assert len(figures) == 3 and all(
         f.bounding_box()["y"] + f.bounding_box()["height"] < viewport["height"] for f in figures
     )
-    sections = "answers hours work spreads findings groups use idle waits limits outcomes owners policies sharing fit left-out".split()
+    sections = "answers hours work spreads findings groups use idle waits limits outcomes owners".split()
+    sections += ["policies", "sharing", "fit", "left-out"]
     assert [section.get_attribute("id") for section in page.locator("section").all()] == sections
     assert page.locator(".chart").count() == 7
     assert page.evaluate("[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)")

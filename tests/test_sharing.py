@@ -181,7 +181,7 @@ def test_the_submit_rule_gives_the_shards_that_the_replay_did(lua, tmp_path):
     ):
         controller.refresh(job["submit_s"] // 60 * 60)
         asked = {"user_name": job["user"], "name": job["name"], "partition": "a100", "tres_per_task": "cpu=2"}
-        expected = {"gres": f"gres/shard:{job['slots']}"} if job["slots"] else {"gres": "gres/gpu:1"}
+        expected = {"gres": f"gres/shard:{job['slots']}"} if job["slots"] else {}
         assert controller.changes(**asked) == expected
         seen.add(job["slots"])
     assert seen == {0, 1, 2, 3}

@@ -89,6 +89,7 @@ class Controller:
         (result,) = self.submit(JOB | job)
         assert result.pop("result") == 0
         sent = JOB | job | ({"nice": job["nice"] - 2**31} if "nice" in job else {})
+        sent["gres"] = sent.get("tres_per_job", "") + sent["tres_per_node"]
         return {name: value for name, value in result.items() if value not in (sent.get(name), None)}
 
 
@@ -183,7 +184,7 @@ def test_a_users_own_choices_and_the_sites_verdict_stand(controller):
     assert set(controller.changes(nice=2**31 + 5)) == {"time_min"}
     assert set(controller.changes(time_min=599)) == {"nice"}
     assert controller.submit(JOB | {"name": "banned"})[0] == {
-        "result": -1, "nice": None, "time_min": None, "time_limit": 600, "exc_nodes": None,
+        "result": -1, "nice": None, "time_min": None, "time_limit": 600, "exc_nodes": None, "gres": "gres/gpu:1",
     }  # fmt: skip
 
 

@@ -27,7 +27,7 @@ class Interference:
 
 
 def site_interference(method: Method, own: Sequence[Pair] | None = None) -> Interference:
-    """Beside a site's own pairs, all the shipped ones together count as a tenth of one. They keep the fit determined."""
+    """Beside a site's own pairs, all the shipped ones count as a tenth of one, to keep the fit determined."""
     shipped = [pair for pair in shipped_pairs() if pair.method == method]
     own = [pair for pair in (site_pairs() if own is None else own) if pair.method == method]
     return fit([*own, *shipped], [1.0] * len(own) + [0.1 / len(shipped)] * len(shipped))
