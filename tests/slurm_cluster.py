@@ -105,7 +105,7 @@ def _install(advice, etc):
     for file in advice.iterdir():
         (etc / file.name).write_text(file.read_text().replace("/etc/slurm", str(etc)))
     lines = "".join(file.read_text() for file in advice.glob("s*-*.conf") if file.name != "shards-gres.conf")
-    edits = re.findall(r"(?m)^# On the line of NodeName=(\S+), set (\S+)$", lines)
-    script = (f"/^NodeName={node} /s/Gres=[^ ]*/{gres}/\n" for nodes, gres in edits for node in expand_hosts(nodes))
+    edits = re.findall(r"(?m)^# On the line of NodeName=(\S+), add (\S+) to the end of Gres=$", lines)
+    script = (f"/^NodeName={node} /s/Gres=[^ ]*/&{gres}/\n" for nodes, gres in edits for node in expand_hosts(nodes))
     (etc / "slurm.sed").write_text("".join(script))
     return lines

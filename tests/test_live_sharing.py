@@ -68,12 +68,24 @@ def test_the_rule_acts_only_as_far_as_it_is_switched_on(slurm):
     assert (shards("small", one), shards("small", one, "--comment=fallow:share")) == (None, 2)
     set_rule(slurm, "all")
     assert [shards(name, one) for name in (*SERIES, "new")] == [1, 2, 3, None, None]
-    assert [shards("roomy", way) for way in ("--gres=gpu", "--gres=gpu:a100:1", "--gpus=1")] == [3] * 3
+    assert [shards("roomy", way) for way in ("--gres=gpu", "--gres=gpu:a100:1")] == [3] * 2
     assert (shards("tiny", one, "-c2", "--mem=2G"), shards("tiny", "-n1", "--gpus-per-task=1")) == (1, None)
     for more in ("--comment=fallow:whole", "--exclusive", "--cpus-per-gpu=2", "-N2", "-wa1"):
         assert shards("tiny", one, more) is None
     assert shards("tiny", "--gres=gpu:2") is None
     slurm("scancel", "-u", "slurm")
+
+
+def test_steps_run_whether_or_not_their_job_got_shards(slurm):
+    set_rule(slurm, "all")
+    show = "sh -c 'echo $SLURM_SHARDS_ON_NODE $CUDA_VISIBLE_DEVICES'"
+    ways = {"--gres=gpu:1": ["1", "0"], "--gpus=1": ["0"], "--gpus-per-node=1": ["0"]}
+    for nth, (way, expected) in enumerate(ways.items()):
+        job_id = slurm.submit("tiny", "-pa100", way, script=f"srun {show} >step{nth} 2>&1; true")
+        slurm.wait_for(job_id, ["COMPLETED"])
+        assert (slurm.folder / f"work/step{nth}").read_text().split() == expected
+    assert slurm("srun", "-Jtiny", "-pa100", "--gres=gpu:1", "printenv", "CUDA_VISIBLE_DEVICES") == b"0\n"
+    until(lambda: not slurm("squeue", "-h"))
 
 
 @pytest.mark.parametrize("seed", seeds(2, 12))

@@ -57,7 +57,7 @@ def test_two_heavy_jobs_lose_by_time_slicing_and_are_never_planned_on_one_card()
 def test_a_sites_own_pairs_outweigh_the_shipped_ones(tmp_path, monkeypatch):
     own = [
         Pair(method="time-slicing", a="=a", b="b", a_busy_pct=pct, b_busy_pct=pct, a_speed=speed, b_speed=speed)
-        for pct, speed in ((10, 0.83), (20, 0.71), (30, 0.62), (40, 0.55))
+        for pct, speed in ((10, 0.83), (20, 0.71), (30, 0.62), (40, 0.55)) * 4
     ]
     assert fit(own).speeds([0.2, 0.2]) == pytest.approx([0.71] * 2, abs=0.01)
     (tmp_path / "pairs.csv").write_text(pairs_csv(own).replace(",", ";").replace("\n", "\r\n"), "utf-8-sig")
@@ -155,6 +155,19 @@ def test_a_job_that_outgrows_its_share_risks_its_neighbours_and_is_rerun_whole(t
     assert jobs["wait_s"].max() < 120 and jobs["end_s"][1] > T0 + LATER + 1.5 * HOUR
 
 
+@pytest.mark.parametrize(
+    ("states", "slots"),
+    [("CC", 1), ("FF", 0), ("FC", 0), ("CCF", 0), ("CCT", 0), ("CFC", 1), ("CCS", 1), ("CCB", 0)],
+)
+def test_only_sound_runs_prove_a_series_light(states, slots, tmp_path):
+    """Completed, Failed, Timed out; and on a shard of a card that had time to Spare, or was Busy."""
+    shard = {"AllocTRES": "cpu=1,gres/shard=1,mem=1024M,node=1"}
+    ways = {"C": {}, "F": {"State": "FAILED"}, "T": {"State": "TIMEOUT"}, "S": shard, "B": shard | {"use": (99, 900)}}
+    rows = [row(n, "tiny", n * HOUR, 900, **ways[state]) for n, state in enumerate(states + "C")]
+    lab = lab_of(tmp_path, rows)
+    assert shared(lab).jobs["slots"][-1] == slots
+
+
 def test_a_slowed_job_can_reach_its_limit(tmp_path):
     burst = [row(n, "small", LATER, HOUR - 60, TimelimitRaw=limit) for n, limit in enumerate((60, 90, 90, 90))]
     jobs = shared(lab_of(tmp_path, known() + burst)).jobs.tail(4)
@@ -211,7 +224,10 @@ def test_recommend_ranks_sharing_and_writes_its_configuration(measured, tmp_path
     assert {(s["change"]["sharing"]["method"], s["basis"]) for s in others} == {("mps", "assumed"), ("mig", "assumed")}
     files = {path.name: path.read_text() for path in (tmp_path / "advice").iterdir()}
     assert re.search(r"NodeName=a\S+ Name=shard Count=32\n", files["shards-gres.conf"])
-    assert "Gres=gpu:a100:4,shard:a100:32" in files["shards-slurm.conf"] and 'share = "log"' in files["fallow.lua"]
+    assert (
+        "add ,shard:a100:32 to the end of Gres=" in files["shards-slurm.conf"]
+        and 'share = "log"' in files["fallow.lua"]
+    )
     assert "limit neither memory nor compute" in files["SHARING.md"] and "\n9\tu0\ttiny\t" in files["fallow-table.tsv"]
 
 
@@ -226,10 +242,16 @@ def test_without_measurements_the_gain_is_a_range_marked_as_assumed(measured, tm
     assert "'u0'" not in str(result)
 
 
+def test_shards_are_not_offered_to_a_slurm_that_lacks_them(measured, tmp_path):
+    result = run_json("report", *measured, "--slurm-version=21.08", "--out", tmp_path / "report.html")
+    assert result["comparison"]["sharing"] is None and any("need Slurm 22.05" in note for note in result["notes"])
+
+
 def test_simulate_shares_only_in_the_slurm_model(measured, tmp_path):
     plain, sliced = (run_json("simulate", *measured, "--policy=slurm", *more) for more in ((), ["--share=shards"]))
     assert plain["sharing"] is None and sliced["mean_wait_s"] < plain["mean_wait_s"] / 2 and not undocumented(sliced)
     assert sliced["used_pct"] < plain["used_pct"]
-    assert "GPU-hours freed" in run("simulate", *measured, "--policy=slurm", "--share=mig7").stdout
+    assert re.search(r"freed +−[\d,]+\n", run("simulate", *measured, "--policy=slurm", "--share=mig7").stdout)
+    assert "no effect without --share" in refusal("simulate", *measured, "--share-nodes-pct=50")
     assert "Add --policy slurm" in refusal("simulate", *measured, "--share=shards")
     assert "--share takes shards, mps" in refusal("simulate", *measured, "--policy=slurm", "--share=all")

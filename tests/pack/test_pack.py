@@ -6,12 +6,13 @@ import json
 import os
 import re
 import signal
-from contextlib import closing
+import time
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 from monitors import until
-from standin.gpus import CRASH, HOPPER, HOST_PIDS
+from standin.gpus import CRASH, HANG, HOPPER, HOST_PIDS
 from support import FULL, refusal, undocumented
 from sweeps import Sweep, work
 
@@ -23,6 +24,8 @@ from fallow.pack.failures import blame_on_neighbours
 from fallow.pack.gpus import allowed_devices
 from fallow.pack.journal import Journal
 from fallow.sharing.pairs import read_pairs
+
+SETTING_UP = (b"LR=0.1  # rate", b"A=1 B='2 3'", b"export C=1; unset D", b"cd a && source b", b"OUT=$(date +%F x)/runs")
 
 
 @pytest.fixture
@@ -66,13 +69,13 @@ def test_heavy_commands_get_a_card_each_of_those_that_are_free_and_visible(tmp_p
 
 def test_a_command_that_runs_out_of_memory_beside_others_is_rerun_alone(sweep):
     small = [work("small", mib=20_000, until="go"), work("broken", work=0, exit=3)]
-    sweep.write(*small, work("large", mib=70_000, work=0), work("huge", mib=90_000))
+    sweep.write(*small, work("large", mib=70_000, work=0) + " | cat", work("huge", mib=90_000))
     process = sweep.start("--format=json")
     sweep.wait_for("huge")
     (sweep.folder / "go").touch()
     result = sweep.finish(process, status=1)
     assert [(c["exit_status"], c["attempts"]) for c in result["commands"]] == [(0, 1), (3, 1), (0, 2), (1, 2)]
-    assert outcomes(sweep, "large") == ["out_of_memory", "done"]
+    assert outcomes(sweep, "large") == ["crowded", "done"]
     assert re.fullmatch(
         r"(?s).*out of memory.*run again.*large\n", (sweep.folder / result["commands"][2]["log"]).read_text()
     )
@@ -88,7 +91,7 @@ def test_a_card_in_exclusive_mode_runs_one_at_a_time(sweep):
 
 
 def test_failed_commands_stop_nothing_and_run_again_only_when_asked(sweep):
-    sweep.write("no-such-program", "kill -SEGV $$", "test -e mended", "echo '=1+1' \x1b[31m >> ran")
+    sweep.write("no-such-program", "kill -SEGV $$", "test -e mended", "yes '=1+1' \x1b[31m | head -1 >> ran")
     assert [c["exit_status"] for c in sweep.run(status=1)["commands"]] == [127, 139, 1, 0]
     (sweep.folder / "mended").touch()
     sweep.write("echo new >> ran", *sweep.file.read_text().splitlines())
@@ -101,15 +104,18 @@ def test_failed_commands_stop_nothing_and_run_again_only_when_asked(sweep):
 
 @pytest.mark.parametrize("way", ["ctrl-c", "time limit", "kill -9", *["hang-up", "warning"] * FULL])
 def test_an_interruption_leaves_nothing_running_and_the_sweep_resumes(sweep, way):
-    escapes = "(setsid sleep 600 >/dev/null 2>&1 &) ; " * (way != "ctrl-c")
+    escapes = "setsid -f sleep 600; " * (way != "ctrl-c")
     sweep.write(work("a", work=0), escapes + work("b", until="go"), work("c", until="go", on_term=0))
     process = sweep.start("--mps", "--format=json", SLURM_JOB_ID="7", CUDA_VISIBLE_DEVICES="0")
-    sweep.wait_for("c")
+    until(lambda: "c" in sweep.names("start") and sweep.journal())
     numbers = {"ctrl-c": signal.SIGINT, "kill -9": signal.SIGKILL, "hang-up": signal.SIGHUP, "warning": signal.SIGUSR1}
     number = numbers.get(way, signal.SIGTERM)
-    # Slurm signals each process of the job itself.
-    for pid in [process.pid, *set(sweep.survivors()) - {process.pid}][: None if way == "time limit" else 1]:
-        os.kill(pid, number)
+    # Slurm signals each process of the job itself, and may come to pack last.
+    for pid in set(sweep.survivors()) - {process.pid} if way == "time limit" else ():
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+    time.sleep(0.15)
+    process.send_signal(number)
     if way == "kill -9":
         process.communicate()
         until(lambda: not sweep.survivors())
@@ -151,6 +157,30 @@ def test_after_an_mps_fault_the_server_restarts_and_the_neighbours_run_again(swe
     assert not Path(pipes).exists()
 
 
+def test_a_card_that_other_work_has_left_is_used(tmp_path):
+    with closing(Sweep(tmp_path, gpus=2)) as sweep:
+        sweep.gpus[1].play("gpt2_train")
+        sweep.write(*(work(name, busy=98, until="go") for name in "ab"))
+        process = sweep.start("--format=json", SLURM_SHARDS_ON_NODE="1")
+        sweep.wait_for("a")
+        sweep.gpus[1].play("empty")
+        sweep.wait_for("b")
+        (tmp_path / "go").touch()
+        result = sweep.finish(process)
+    assert [command["gpu_uuid"] for command in result["commands"]] == ["GPU-card-0", "GPU-card-1"]
+    assert result["gpus"] == 2 and "has shards" in result["warnings"][0]
+
+
+def test_ctrl_c_is_heard_while_the_driver_hangs(sweep):
+    sweep.gpus[0].fail(HANG, once=True)
+    sweep.write("true")
+    process = sweep.start()
+    until(lambda: not sweep.gpus[0].fault)
+    process.send_signal(signal.SIGINT)
+    sweep.finish(process, status=1)
+    assert "stopped while waiting for the GPU driver" in sweep.errors
+
+
 def test_a_crash_of_the_sampler_harms_no_command(sweep):
     sweep.write(work("a", until="go"), work("b", until="go"))
     process = sweep.start("--format=json")
@@ -190,10 +220,16 @@ def test_a_file_as_people_save_it_gives_the_same_commands(tmp_path):
 
     clean = b"a 1\nb 'x # y' && c\na 1\n"
     assert len(set(read(clean))) == 3
-    script = b"#!/bin/bash\n\n# it's \\\n  a 1 &\nb 'x # y' \\\n&& c&\n\ta 1  \nwait"
+    script = b"#!/bin/bash\n\n# it's \\\n  a 1 &\nb 'x # y' \\\n&& c& # it's the best\n\ta 1  \nwait"
     for saved in (clean.replace(b"\n", b"\r\n"), clean.decode().encode("utf-16"), gzip.compress(clean), script):
         assert read(saved) == read(b"\xef\xbb\xbf" + clean) == read(clean)
-    assert read(b"cd x && A=1 run caf\xe9\n")[0][1] == b"cd x && A=1 run caf\xe9"
+    for line in (
+        b"cd x && A=1 run caf\xe9",
+        b"a 'b & c' d\\& &>e 2>&1 |& f # g & h",
+        b"a & b; wait",
+        b". ./run.sh 0.1",
+    ):
+        assert read(line)[0][1] == line
 
 
 @pytest.mark.parametrize(
@@ -203,12 +239,14 @@ def test_a_file_as_people_save_it_gives_the_same_commands(tmp_path):
         (b"\n# nothing\n", "has no commands"),
         (b"\x7fELF\0\0", "is not text"),
         (b"a\ncd runs\n", "line 2: each line has a shell of its own"),
-        (b"LR=0.1\n", "line 1: each line has a shell of its own"),
-        (b"for n in 1 2; do\n a $n\ndone\n", "line 1: 'for n in 1 2; do' is part of a loop"),
+        *((line, "line 1: each line has a shell of its own") for line in SETTING_UP),
+        (b"cat >a <<END\nb\nEND\n", "goes on over lines"),
+        (b"for n in 1 2; do\n a $n\ndone\n", "line 1: 'for n in 1 2; do' goes on over lines"),
         (b"CUDA_VISIBLE_DEVICES=1 a\n", "pack chooses its GPU"),
+        (b"train & sleep 1\n", "what the command starts with &"),
         (b"a" * 200_000, "longer than 128 KiB"),
     ],
-    ids=range(8),
+    ids=lambda value: str(value)[:20],
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
     if content is not None:
@@ -234,13 +272,16 @@ def test_only_gpus_that_were_given_are_used():
 
 
 def test_a_failure_is_put_down_to_memory_wherever_that_cannot_be_ruled_out():
-    def blame(script=b"a", status=1, output=b"ValueError: no room in zoom", full=False):
-        return blame_on_neighbours(script, status, output, card_was_full=full)
+    def blame(script=b"a", status=1, output=b"ValueError: no room in zoom", full=False, neighbours=0.3):
+        return blame_on_neighbours(script, status, output, used=1 if full else 0.5, neighbours=neighbours)
 
-    assert blame() is blame(b"a >log") is blame(b"a 2>&1 | tee log") is None
+    assert blame() is blame(b"a >log") is blame(b"a 2>&1 | tee log") is blame(b"a &>log", neighbours=0.05) is None
     hidden = [blame(script) for script in (b"a 2>err", b"a &>log", b"a > log 2>&1", b"a 2>> err")]
     said = [blame(output=text) for text in (b"CUDA_ERROR_OUT_OF_MEMORY", b"RESOURCE_EXHAUSTED: ", b"std::bad_alloc")]
-    assert {*hidden, *said, blame(status=137), blame(full=True)} == {"out_of_memory"}
+    assert blame(status=0, output=b"no OOM", full=True) is None
+    assert {*hidden, *said, blame(status=0, output=b"CUDA out of memory."), blame(status=137), blame(full=True)} == {
+        "crowded"
+    }
 
 
 def test_a_journal_of_the_first_format_opens_though_its_end_is_torn(tmp_path):

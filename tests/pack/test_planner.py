@@ -48,6 +48,12 @@ def test_a_sweep_that_turns_heavy_soon_runs_one_at_a_time():
     assert outcome.wall_s < 1.03 * (in_turn_s(programs[12:]) + in_turn_s(programs[:12]) / 2)
 
 
+def test_a_new_word_is_measured_before_more_of_its_kind_start():
+    assert not heavy_pairs_s(packed(sweep(4, 0.1, "train small {}") + sweep(4, 0.95, "train large {}")))
+    named = [Program(f"train --name {a}{b}", 0.1, work_s=30) for a in "abcd" for b in "abcd"]
+    assert packed(named).most_at_once >= 10
+
+
 def test_the_number_that_sets_the_size_is_told_from_the_seed():
     sizes = {8: (0.1, 2000), 512: (0.98, 60_000)}
     programs = [Program(f"train --batch {b} --seed {n}", *sizes[b]) for n in range(20) for b in sizes]

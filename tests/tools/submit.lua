@@ -9,6 +9,7 @@ local partitions = {
   open = {flag_default = 0, default_time = slurm.NO_VAL, max_time = slurm.INFINITE},
 }
 local unset = {
+  script = "#!/bin/sh", environment = {},
   min_nodes = slurm.NO_VAL, num_tasks = slurm.NO_VAL, min_cpus = 1, time_limit = slurm.NO_VAL, time_min = slurm.NO_VAL,
   nice = slurm.NO_VAL, cpus_per_task = slurm.NO_VAL16, ntasks_per_node = slurm.NO_VAL16, sockets_per_node = slurm.NO_VAL16,
 }

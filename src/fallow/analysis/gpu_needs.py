@@ -9,12 +9,14 @@ from fallow.config import Thresholds
 from fallow.model.needs import NEEDS, ON_ONE_CARD
 
 c = pl.col
+_FULL_PCT = 90
 
 
 def with_needs(jobs: pl.DataFrame, measured: Measured, limits: Thresholds) -> pl.DataFrame:
     """`jobs` with the columns of NEEDS. `measured` was matched with them.
 
-    Activity is that while the job worked, so an idle head does not make a heavy job look light.
+    Activity is that while the job worked, so an idle head does not make a heavy job look light. A sharer's own
+    activity cannot be told, but if its card was full, it may have been the cause.
     """
     if measured.usage.is_empty() and not jobs.select(HAS_ACCOUNTED_USE.any()).item():
         return jobs.with_columns(pl.lit(None, dtype).alias(name) for name, dtype in NEEDS.items())
@@ -29,4 +31,8 @@ def with_needs(jobs: pl.DataFrame, measured: Measured, limits: Thresholds) -> pl
         card_mib="gpu_memory_total_mib",
     ).unique("record", keep="first")
     joined = jobs.with_row_index("record").join(needs, on="record", how="left", maintain_order="left")
-    return joined.drop("record").cast(NEEDS)
+    sampled = measured.usage.drop_nulls("record").group_by(c("record").cast(pl.UInt32)).agg(card_pct=pl.max("busy_pct"))
+    filled_card = (c("shards") > 0) & (pl.coalesce("card_pct", "gpu_busy_pct") >= _FULL_PCT)
+    joined = joined.join(sampled, on="record", how="left", maintain_order="left")
+    joined = joined.with_columns(need_busy=pl.coalesce("need_busy", pl.when(filled_card).then(1)))
+    return joined.drop("record", "card_pct").cast(NEEDS)

@@ -76,7 +76,8 @@ def calibrate(
         text = (
             f"{pair_table(result.pairs)}\nMeasured {counted(len(result.pairs), 'pair')}, and added them to {out}. The "
             f"model's mean error in speed is {result.shipped_error:.2f} as shipped, and {result.fitted_error:.2f} once "
-            f"fitted to them.\nTo use them, add this to the settings: pairs = {json.dumps(str(out.resolve()))}\n"
+            f"fitted to these same pairs.\n"
+            f"To use them, add this to the settings: pairs = {json.dumps(str(out.resolve()))}\n"
         )
     print_notices(result.notices)
     print_record(record, form, text, flattened(record["pairs"]))

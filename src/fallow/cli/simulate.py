@@ -7,6 +7,7 @@ from typer import Option
 
 from fallow.cli.options import Format, FormatOption, Sources, seconds
 from fallow.model.cluster import RESOURCE_NOUNS
+from fallow.model.errors import InputError
 from fallow.model.files import check_writable, replacing
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
 from fallow.model.units import counted
@@ -54,8 +55,9 @@ def simulate(
         ),
     ] = None,
     share_nodes_pct: Annotated[
-        int, Option(metavar="N", help="The share of each kind of node whose GPUs are shared.", rich_help_panel=_SHARING)
-    ] = 100,
+        int | None,
+        Option(metavar="N", help="The share of each kind of node to share. Default: 100.", rich_help_panel=_SHARING),
+    ] = None,
     form: FormatOption = Format.TABLE,
     described: ClusterOptions,
     slurm: SlurmOptions,
@@ -73,7 +75,9 @@ def simulate(
     chosen = Policy.named(
         policy, order=order, estimate=estimate, placement=placement, ageing_s=ageing_s, backfill_depth=backfill_depth
     )
-    plan = SharingPlan.named(share, share_nodes_pct) if share else None
+    if share_nodes_pct is not None and not share:
+        raise InputError("--share-nodes-pct has no effect without --share.")
+    plan = SharingPlan.named(share, 100 if share_nodes_pct is None else share_nodes_pct) if share else None
     if schedule:
         check_writable(schedule, inputs=[*(sources or []), described.file, *slurm.files])
     result = simulate_policy(

@@ -58,7 +58,7 @@ def measure_pairs(
     if method == "mps":
         find_control()
     with finding_cards(environment, 1, site_interference(method, ())) as shop, tempfile.TemporaryDirectory() as logs:
-        del shop.cards[1:]
+        shop.cards = [min(shop.cards, key=lambda card: (card.others.busy or 0, card.others.memory_mib))]
         others = shop.cards[0].others
         if others.busy is None or others.busy > 0.02:
             raise InputError("calibrate needs a whole GPU on which nothing else runs.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from fallow.model.devices import Device
-from fallow.pack.tenants import Tenant, Use
+from fallow.pack.tenants import HEAVY, Tenant, Use
 from fallow.sharing.interference import Interference
 
 FULL = 0.95
@@ -37,7 +37,7 @@ class _Look:
 
 
 class Card:
-    """A command is measured over `settle_s` in which its memory did not grow. `others` is what was here at the start.
+    """A command is measured over `settle_s` in which its memory did not grow. `others` is other people's use.
 
     A card that `was_left_full` may have had heavy commands that passed for light ones.
     """
@@ -47,7 +47,7 @@ class Card:
         self.total_mib = device.memory_total_mib or 0
         self.tenants: list[Tenant] = []
         self.takes_one = others.busy is None
-        self.was_left_full = False
+        self.was_left_full = self.was_used = False
         self._settle_s, self._model = settle_s, model
         self._looks: deque[_Look] = deque()
         self._looked = self._measured = self._left = now
@@ -72,12 +72,17 @@ class Card:
         promised = sum(max(0.0, tenant.claimed_mib - tenant.memory_mib) for tenant in self.tenants)
         return self.total_mib - (self.memory_mib if self.tenants else self.others.memory_mib) - promised
 
+    @property
+    def is_taken(self) -> bool:
+        """By other people's work."""
+        return not self.tenants and ((self.others.busy or 0) > HEAVY or self.others.memory_mib > self.total_mib / 2)
+
     def answers(self, now: float) -> bool:
         return now - self._looked < _STALE_S
 
     def join(self, tenant: Tenant) -> None:
         self.tenants.append(tenant)
-        self.was_left_full = False
+        self.was_left_full, self.was_used = False, True
         for each in self.tenants:
             each.most_neighbours = max(each.most_neighbours, len(self.tenants) - 1)
 
@@ -106,6 +111,7 @@ class Card:
         self._looks.append(_Look(now, length_s, reading.busy or 0, reading.memory_mib, working))
         while self._looks[0].end <= now - self._settle_s:
             self._looks.popleft()
+        self._note_others(now, reading)
         self._count_work(now, length_s, uses)
         steady = [t for t in working if t.works_at(now - self._settle_s) and t.grew <= now - self._settle_s]
         newcomer = next((tenant for tenant in self.tenants if not (tenant.is_trusted or tenant.shares)), None)
@@ -117,6 +123,14 @@ class Card:
             self._measure_newcomer(newcomer, now)
         elif steady and not newcomer and now - self._measured >= self._settle_s:
             self._measure(steady, now)
+
+    def _note_others(self, now: float, reading: Reading) -> None:
+        """Beside our commands, it can only be seen to fall."""
+        if not self.tenants and now - self._left > self._settle_s / 2 + _MEMORY_LINGERS_S:
+            self.others = Reading(None if reading.busy is None else self.recent_busy, reading.memory_mib)
+        else:
+            busy = self.others.busy and min(self.others.busy, self.recent_busy)
+            self.others = Reading(busy, min(self.others.memory_mib, reading.memory_mib))
 
     def _note_memory(self, now: float, uses: Mapping[Tenant, Use]) -> None:
         for tenant in self.tenants:

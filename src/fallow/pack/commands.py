@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import dropwhile, groupby, takewhile
 from pathlib import Path
 
 from fallow.formats.files import as_utf8, decode, decompressed, read_raw
@@ -13,9 +14,10 @@ from fallow.model.errors import InputError
 
 # The kernel's limit on one argument.
 _LONGEST_BYTES = 128 * 1024 - 1
+_WORD = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|\$\([^)]*\)|[^\s&|;<>])+|[&|;<>]+""")
 _SETS_UP = re.compile(
-    rb"(?:(?:cd|export|source|\.|set|ml|module|(?:conda|mamba|micromamba)\s+activate)\s[^;&|]*"
-    rb"|\w+=(?:[^\s;&|'\"]*|\"[^\"]*\"|'[^']*'))"
+    r"(?:cd|pushd|popd|export|unset|set|ulimit|umask|alias|ml|module|(?:conda|mamba|micromamba) activate)(?: .*)?"
+    r"|(?:source|\.) (?:\S+|\S*activate .*)|"
 )
 _SPANS_LINES = re.compile(rb"(?:do|done|then|fi|else|esac)(?:[\s;].*)?|.*;\s*(?:do|then)")
 
@@ -59,7 +61,9 @@ def _scripts(data: bytes) -> Iterator[tuple[int, bytes]]:
         if (len(line) - len(line.rstrip(b"\\"))) % 2:
             script += line[:-1]
             continue
-        script = re.sub(rb"(?<![&\\])&$", b"", script + line).strip()
+        script = (script + line).strip()
+        if _words(script)[-1:] == ["&"]:
+            script = re.sub(rb"\s*&(?:\s*#.*)?$", b"", script)
         if script not in (b"", b"wait"):
             yield first, script
         script = b""
@@ -71,11 +75,24 @@ def _problem(script: bytes) -> str | None:
         return "the command is longer than 128 KiB, which no shell takes. Put it into a script."
     if re.search(rb"(?<![\w$])CUDA_VISIBLE_DEVICES=", script):
         return "the command sets CUDA_VISIBLE_DEVICES, but pack chooses its GPU. Set that for `fallow pack` instead."
-    if _SETS_UP.fullmatch(script):
+    words = _words(script)
+    if _only_sets_up(words):
         return (
             f"each line has a shell of its own, so {shown!r} would not reach the others. "
             "Do it before `fallow pack`, or join it to each command with &&."
         )
-    if _SPANS_LINES.fullmatch(script):
-        return f"{shown!r} is part of a loop or block, but each line is a whole command. Let the loop print them."
+    if _SPANS_LINES.fullmatch(script) or "<<" in words:
+        return f"{shown!r} goes on over lines, but each line must be a whole command. Let a loop print them."
+    if "&" in words and {"wait", "kill", "pkill"}.isdisjoint(words):
+        return "what the command starts with & would be ended with it. End the line with `; wait $!`, or split it."
     return None
+
+
+def _only_sets_up(words: list[str]) -> bool:
+    parts = (part for ends, part in groupby(words, (";", "&&", "||").__contains__) if not ends)
+    return all(_SETS_UP.fullmatch(" ".join(dropwhile(re.compile(r"\w+=").match, part))) for part in parts)
+
+
+def _words(script: bytes) -> list[str]:
+    """Roughly as a shell splits it: operators apart, quotes kept and the comment gone."""
+    return list(takewhile(lambda word: not word.startswith("#"), _WORD.findall(os.fsdecode(script))))

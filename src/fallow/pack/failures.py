@@ -10,6 +10,9 @@ _NO_MEMORY = re.compile(
     rb"|failed to allocate|cannot allocate memory|CUBLAS_STATUS_NOT_INITIALIZED|CUDNN_STATUS_(?:NOT_INIT|INTERNAL)"
     rb"|MemoryError|unable to find a valid cuDNN algorithm"
 )
+_NO_GPU_MEMORY = re.compile(
+    rb"CUDA (?:error: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY|RESOURCE_EXHAUSTED: Out of memory"
+)
 # What a card in exclusive mode says to a second process.
 _TAKEN = re.compile(rb"(?i)busy or unavailable|DEVICE_?S?_?UNAVAILABLE")
 _FATAL = re.compile(
@@ -17,18 +20,24 @@ _FATAL = re.compile(
     rb"|CUDA_ERROR_MPS|cudaErrorMps|MPS (?:server|client)"
 )
 _HIDES_ERRORS = re.compile(rb"2>>?\s*[^&\s]|&>|>&\s*[^\d\s]|>\s*\S+\s+2>&1")
-_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)
 
 
-def blame_on_neighbours(script: bytes, status: int, output: bytes, *, card_was_full: bool) -> Outcome | None:
-    """The kernel kills for want of host memory. Errors that went to another file may have been about memory too."""
+def blame_on_neighbours(script: bytes, status: int, output: bytes, *, used: float, neighbours: float) -> Outcome | None:
+    """The kernel kills for want of host memory. Errors that went to another file may have been about memory too.
+
+    `used` is the share of the card's memory that was in use, and `neighbours` the share that they held.
+    A script can hide a step's failure, and a program that recovers may have chosen a smaller batch than it would alone.
+    """
+    if not status:
+        return "crowded" if _NO_GPU_MEMORY.search(output) else None
     if _TAKEN.search(output):
         return "card_taken"
-    if _NO_MEMORY.search(output) or status in _KILLED or card_was_full or _HIDES_ERRORS.search(script):
-        return "out_of_memory"
+    is_unseen = neighbours > 0.1 and _HIDES_ERRORS.search(script)
+    if _NO_MEMORY.search(output) or status == 128 + signal.SIGKILL or used > 0.97 or is_unseen:
+        return "crowded"
     return None
 
 
 def may_harm_mps(status: int, output: bytes) -> bool:
     """A fatal fault reaches every client of the card, and so can the death of one with work in flight."""
-    return status < 0 or 128 < status <= 128 + signal.SIGRTMAX or bool(status and _FATAL.search(output))
+    return 128 < status <= 128 + signal.SIGRTMAX or bool(status and _FATAL.search(output))

@@ -12,6 +12,7 @@ from fallow.model.records import Client, Clients, Ticks, Trouble
 from fallow.monitor.messages import Found, SamplerOptions, Sampling
 from fallow.monitor.supervisor import Supervisor
 from fallow.pack.card import Reading
+from fallow.pack.signals import Signals
 from fallow.probes.base import ProbeOptions
 from fallow.slurm.gres import named_devices
 
@@ -30,9 +31,12 @@ class Gpus:
         self.clients: Sequence[Client] = ()
         self.trouble = "it gave no reading"
 
-    def first_readings(self, wake: int) -> dict[str, Reading]:
+    def first_readings(self, signals: Signals) -> dict[str, Reading]:
         deadline = time.monotonic() + SILENT_S
-        while not (readings := self.poll(wake)):
+        while not (readings := self.poll(signals.wake)):
+            signals.take()
+            if signals.received:
+                raise FallowError("stopped while waiting for the GPU driver. Nothing was run.")
             if time.monotonic() > deadline:
                 raise FallowError(f"the GPU driver does not answer: {self.trouble}. See: fallow doctor")
         return readings

@@ -14,7 +14,7 @@ from fallow.model.errors import FallowError, InputError
 from fallow.pack.commands import Command
 
 FORMAT_VERSION = 1
-Outcome = Literal["done", "failed", "interrupted", "out_of_memory", "card_taken", "mps_fault"]
+Outcome = Literal["done", "failed", "interrupted", "crowded", "card_taken", "mps_fault"]
 _WAIT_FOR_LOCK_S = 3
 
 

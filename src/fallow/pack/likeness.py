@@ -54,8 +54,10 @@ class Experience:
         if most.busy > HEAVY or not family:
             lag_s = most.lag_s if family else _STRANGER_LAG_S
             return Needs(HEAVY, most.memory_mib, most.cores, most.host_mib, lag_s), False
-        fellows = known if len(known) >= FEW else [tenant.needs for tenant in family]
-        return most, len(fellows) >= FEW and all(needs.busy <= HEAVY for needs in fellows)
+        # New words may be another model. They are taken to be mere names only once several have made no difference.
+        names = {self.kind_of(tenant.command)[0] for tenant in family}
+        words_are_names = len(names) >= FEW and _are_alike(family)
+        return most, len(same) >= FEW or words_are_names
 
 
 def _program(command: Command) -> bytes:

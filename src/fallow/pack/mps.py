@@ -51,7 +51,8 @@ class MpsServer:
         deadline, self._servers = time.monotonic() + _ANSWER_S, set()
         while self._ask("get_server_list") is None:
             if self._daemon.poll() is not None or time.monotonic() > deadline:
-                raise FallowError(f"the MPS server did not start. Its logs are in {self._logs}. Try without --mps.")
+                said = " ".join(file.read_text(errors="replace")[-300:].strip() for file in self._logs.glob("*.log"))
+                raise FallowError(f"the MPS server did not start. Try without --mps. {said}".strip())
             time.sleep(0.05)
 
     def has_faulted(self) -> bool:

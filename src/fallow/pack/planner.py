@@ -21,7 +21,10 @@ _KINDS_IN_SIGHT = 50
 
 
 class Planner:
-    """Commands start in the file's order, but one that fits passes those that do not. An empty card takes any."""
+    """Commands start in the file's order, but one that fits passes those that do not. An empty card takes any.
+
+    A card that is taken by other work is left alone while there is another.
+    """
 
     def __init__(self, cards: Sequence[Card], commands: Iterable[Command], host: Host, most_a_card: int) -> None:
         self.cards, self._host, self._most_a_card = cards, host, most_a_card
@@ -29,7 +32,7 @@ class Planner:
         self._experience = Experience()
         self._kinds: dict[Kind | None, deque[Command]] = {}
         self._limits: list[Limit] = []
-        self._planned = 0.0
+        self._planned = self._most_room_mib = 0.0
         self._sort(commands)
 
     @property
@@ -54,7 +57,9 @@ class Planner:
         for card in self.cards:
             for tenant in card.tenants:
                 self.learn(tenant)
-        open_cards = [card for card in self.cards if card.answers(now)]
+        answering = [card for card in self.cards if card.answers(now)]
+        open_cards = [card for card in answering if not card.is_taken] or answering
+        self._most_room_mib = max((card.total_mib - card.others.memory_mib for card in open_cards), default=0)
         while open_cards and self._kinds:
             card = min(open_cards, key=lambda card: (bool(card.tenants), card.load, -card.free_mib))
             found = _closed(card, self._most_a_card) or self._next_for(card, now)
@@ -85,8 +90,7 @@ class Planner:
     def _limit(self, card: Card, needs: Needs, *, alone: bool) -> Limit | None:
         if not card.tenants:
             # Where cards differ, a command that would not fit this one waits for a larger.
-            rooms = [other.total_mib - other.others.memory_mib for other in self.cards]
-            return "gpu_memory" if card.free_mib < needs.memory_mib <= max(rooms) else None
+            return "gpu_memory" if card.free_mib < needs.memory_mib <= self._most_room_mib else None
         running = [tenant for each in self.cards for tenant in each.tenants]
         host_mib = sum(max(tenant.host_peak_mib, tenant.expected.host_mib) for tenant in running) + needs.host_mib
         unproven = sum(tenant.busy for tenant in card.tenants if not tenant.is_known)

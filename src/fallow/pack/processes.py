@@ -63,7 +63,8 @@ class Processes:
     def __init__(self, environment: Mapping[bytes, bytes], keep_open: Sequence[int] = ()) -> None:
         self._token, self._numbers = secrets.token_hex(8), count(1)
         self.environment = {**environment, MARK: f"{self._token}.0".encode()}
-        self._shell = shutil.which("bash") or "/bin/sh"
+        # Without pipefail, `train | tee log` would hide a failure.
+        self._shell = [bash, "-o", "pipefail"] if (bash := shutil.which("bash")) else ["/bin/sh"]
         self._table = ProcessTable(Proc())
         self._table.refresh()
         self._children: dict[int, Child] = {}
@@ -84,7 +85,7 @@ class Processes:
                     file.write(b"\n--- fallow pack: run again ---\n")
                 log_from = file.tell()
                 shell = subprocess.Popen(
-                    [self._shell, "-c", "--", command.script],
+                    [*self._shell, "-c", "--", command.script],
                     env={**self.environment, **variables, MARK: mark},
                     stdin=subprocess.DEVNULL,
                     stdout=file,

@@ -74,6 +74,8 @@ class Effort:
     held_back_s: Mapping[Limit, float]
     cards: Sequence[Card]
     spared: Sequence[Device]
+    has_shards: bool
+    left_processes: int
     host: Host
     signal: str | None
 
@@ -132,11 +134,16 @@ def _notices(effort: Effort, limit: Limit | None, journal: Journal) -> Iterator[
     if effort.spared:
         text = f"Left alone: {counted(len(effort.spared), 'GPU')} that other work was using, or that did not answer."
         yield Notice("note", text, tuple(device.uuid for device in effort.spared))
+    if effort.has_shards:
+        text = "This job has shards of a GPU that others use too, so it ran one command at a time. Ask for a whole GPU."
+        yield Notice("warning", text)
+    if effort.left_processes:
+        yield Notice("warning", f"{counted(effort.left_processes, 'command')} left processes behind, which were ended.")
     if effort.reruns["card_taken"]:
         yield Notice("warning", "A GPU refused a second process, as in exclusive mode, so it ran one. Try --mps.")
     if any(card.others.busy is None for card in effort.cards):
         yield Notice("note", "A MIG slice does not say how busy it is, so it runs one command at a time.")
-    if count := effort.reruns["out_of_memory"]:
+    if count := effort.reruns["crowded"]:
         text = f"{counted(count, 'command')} failed beside others, perhaps for want of memory, and got a GPU alone."
         yield Notice("note", text)
     if count := effort.reruns["mps_fault"]:

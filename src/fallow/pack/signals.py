@@ -1,10 +1,8 @@
 """Signals that stop a sweep, as events in its loop."""
 
 import os
-import select
 import signal
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -18,15 +16,9 @@ class Signals:
         self.wake = wake
         self.received: list[int] = []
 
-    def take(self, wait_s: float = 0) -> None:
-        """Waits that long, unless a signal to stop comes."""
-        deadline = time.monotonic() + wait_s
-        while True:
-            with suppress(BlockingIOError):
-                self.received += [number for number in os.read(self.wake, 4096) if number in _STOPPING]
-            if self.received or (left_s := deadline - time.monotonic()) <= 0:
-                return
-            select.select([self.wake], (), (), left_s)
+    def take(self) -> None:
+        with suppress(BlockingIOError):
+            self.received += [number for number in os.read(self.wake, 4096) if number in _STOPPING]
 
 
 @contextmanager

@@ -1,9 +1,10 @@
 """Working off a sweep."""
 
 import heapq
+import os
 import signal
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from fallow.model.progress import report_progress
 from fallow.model.units import counted, format_mib
 from fallow.monitor.options import this_node
 from fallow.pack.commands import Command
-from fallow.pack.host import Host, this_host
+from fallow.pack.host import this_host
 from fallow.pack.journal import Attempt, Journal
 from fallow.pack.mps import MOST_CLIENTS, find_control
 from fallow.pack.planner import Planner
@@ -23,6 +24,8 @@ from fallow.pack.workshop import Run, Workshop, finding_cards
 from fallow.sharing.interference import site_interference
 
 _MOST_FAULTS = 3
+# Slurm signals a job's processes one by one, so a command can end of it before this process hears.
+_SLURMS_DELAY_S = 1
 
 
 @dataclass(frozen=True)
@@ -49,8 +52,8 @@ def run_sweep(
         find_control()
     model = site_interference("mps" if options.mps else "time-slicing")
     with finding_cards(environment, options.settle_s, model) as shop, closing(Journal(folder)) as journal:
-        host = this_host({key.decode("latin-1"): value.decode("latin-1") for key, value in environment.items()})
-        sweep = _Sweep(commands, journal, shop, host, options)
+        variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+        sweep = _Sweep(commands, journal, shop, variables, options)
         if sweep.planner.has_waiting:
             with shop.opened(environment, folder / "mps" if options.mps else None, [journal.lock]):
                 sweep.run()
@@ -59,33 +62,47 @@ def run_sweep(
 
 class _Sweep:
     def __init__(
-        self, commands: Sequence[Command], journal: Journal, shop: Workshop, host: Host, options: PackOptions
+        self,
+        commands: Sequence[Command],
+        journal: Journal,
+        shop: Workshop,
+        variables: Mapping[str, str],
+        options: PackOptions,
     ) -> None:
-        self._journal, self._shop, self._host, self._total = journal, shop, host, len(commands)
+        self._journal, self._shop, self._total = journal, shop, len(commands)
+        host = self._host = this_host(variables)
+        self._delay_s = _SLURMS_DELAY_S * ("SLURM_JOB_ID" in variables)
+        self._has_shards = "SLURM_SHARDS_ON_NODE" in variables
+        for card in shop.cards:
+            card.takes_one |= self._has_shards
         last = {key: attempts[-1].outcome for key, attempts in journal.attempts.items()}
         final = ("done",) if options.retry_failed else ("done", "failed")
         self._ended = Counter(last[c.key] for c in commands if last.get(c.key) in final)
         self._earlier = self._ended.total()
         self.planner = Planner(shop.cards, [c for c in commands if c.key not in last], host, options.max_per_gpu)
         for command in reversed([c for c in commands if c.key in last and last[c.key] not in final]):
-            self.planner.put_back(command, alone=last[command.key] == "out_of_memory")
+            self.planner.put_back(command, alone=last[command.key] == "crowded")
         self._works_s: list[tuple[int, float]] = []
         self._faults, self._reruns = Counter[str](), Counter[str]()
-        self._most_at_once = 0
+        self._most_at_once = self._left_processes = 0
 
     def run(self) -> None:
-        shop = self._shop
-        while shop.runs or (self.planner.has_waiting and not shop.stopped_by):
+        shop, ended = self._shop, deque[Run]()
+        while shop.runs or ended or (self.planner.has_waiting and not shop.stopped_by):
             for tenant, card in self.planner.place(time.monotonic()) if shop.is_ready else ():
                 shop.start(tenant, card, self._journal.log_of(tenant.command))
                 self._most_at_once = max(self._most_at_once, len(card.tenants))
             self._tell()
             for run in shop.step():
-                self._finish(run)
+                self._take(run)
+                ended.append(run)
+            while ended and (shop.stopped_by or time.monotonic() >= (ended[0].ended or 0) + self._delay_s):
+                self._record(ended.popleft())
 
     def effort(self, wall_s: float) -> Effort:
         """In turn, each GPU would take the file's next command when it is free."""
-        free_at = [0.0] * len(self._shop.cards)
+        cards = [card for card in self._shop.cards if card.was_used or not card.is_taken] or self._shop.cards
+        free_at = [0.0] * len(cards)
         for _, work_s in sorted(self._works_s):
             heapq.heapreplace(free_at, free_at[0] + work_s)
         return Effort(
@@ -96,17 +113,28 @@ class _Sweep:
             mps_restarts=self._shop.mps_restarts,
             most_at_once=self._most_at_once,
             held_back_s=self.planner.held_back_s,
-            cards=self._shop.cards,
-            spared=self._shop.spared,
+            cards=cards,
+            spared=[device for device in self._shop.devices if device not in [card.device for card in cards]],
+            has_shards=self._has_shards,
+            left_processes=self._left_processes,
             host=self._host,
             signal=signal.Signals(self._shop.stopped_by).name if self._shop.stopped_by else None,
         )
 
-    def _finish(self, run: Run) -> None:
+    def _take(self, run: Run) -> None:
+        """What the plan must know at once."""
+        run.card.takes_one |= run.outcome == "card_taken"
+        if run.outcome in ("done", "failed"):
+            self.planner.learn(run.tenant)
+
+    def _record(self, run: Run) -> None:
         tenant, command, outcome = run.tenant, run.tenant.command, run.outcome
         assert outcome and run.ended
         self._faults[command.key] += outcome == "mps_fault"
-        if self._faults[command.key] >= _MOST_FAULTS and outcome == "mps_fault":
+        self._left_processes += run.left_processes
+        if self._delay_s and self._shop.stopped_by not in (None, signal.SIGINT):
+            outcome = "interrupted"
+        elif self._faults[command.key] >= _MOST_FAULTS and outcome == "mps_fault":
             outcome = "failed"
         self._journal.add(
             Attempt(
@@ -125,12 +153,10 @@ class _Sweep:
             )
         )
         if outcome in ("done", "failed", "interrupted"):
-            self.planner.learn(tenant)
-            self._works_s.append((command.line, tenant.work_s))
+            self._works_s.append((command.line, tenant.work_s * (outcome != "interrupted")))
             self._ended[outcome] += 1
             return
         self._reruns[outcome] += 1
-        run.card.takes_one |= outcome == "card_taken"
         # A fault does not say whose it was. Those that ended of it are tried alone, as is one that it strikes again.
         self.planner.put_back(command, alone=outcome != "mps_fault" or run.is_suspect or self._faults[command.key] > 1)
 

@@ -19,8 +19,6 @@ from fallow.pack.signals import Signals, catching_signals
 from fallow.pack.tenants import Tenant
 from fallow.sharing.interference import Interference
 
-# Slurm signals a job's processes one by one, so a command can end of it a moment before this process hears.
-_BROADCAST_S = 0.05
 _MPS_CHECK_S = 2
 _UNKILLABLE_S = 5
 
@@ -34,25 +32,24 @@ class Run:
     child: Child
     outcome: Outcome | None = None
     is_suspect: bool = False
+    left_processes: bool = False
     ended: float | None = None
 
     @property
     def exit_status(self) -> int:
-        """As a shell gives it."""
+        """As a shell gives it. A pipe that its reader closed, as `head` does, is no failure."""
         status = self.child.shell.returncode
+        if status == 128 + signal.SIGPIPE and b"|" in self.tenant.command.script:
+            return 0
         return 128 + signal.SIGKILL if status is None else 128 - status if status < 0 else status
 
 
 class Workshop:
-    """`spared` are cards that others were using at the start. They are left alone if there is any other."""
-
     def __init__(self, gpus: Gpus, signals: Signals, settle_s: float, model: Interference) -> None:
         self._gpus, self._signals = gpus, signals
-        readings, now = gpus.first_readings(signals.wake), time.monotonic()
-        signals.take()
-        cards = [Card(d, readings[d.uuid], settle_s, model, now) for d in gpus.devices if d.uuid in readings]
-        self.cards = [card for card in cards if not _is_taken(card.others, card.total_mib)] or cards
-        self.spared = [device for device in gpus.devices if device not in [card.device for card in self.cards]]
+        readings, now = gpus.first_readings(signals), time.monotonic()
+        self.devices = gpus.devices
+        self.cards = [Card(d, readings[d.uuid], settle_s, model, now) for d in gpus.devices if d.uuid in readings]
         self.runs: list[Run] = []
         self.mps_restarts = 0
         self._servers: dict[Card, MpsServer] = {}
@@ -100,13 +97,12 @@ class Workshop:
         now = time.monotonic()
         self._observe(readings, now)
         exited = [run for run in self.runs if run.ended is None and run.child.shell.returncode is not None]
-        if exited and "SLURM_JOB_ID" in os.environ:
-            self._signals.take(_BROADCAST_S)
         self._pass_on_signals()
         self._check_servers(exited, now)
         for run in exited:
             run.ended, run.outcome = now, run.outcome or self._judge(run)
             if run.child.members:
+                run.left_processes = run.outcome == "done"
                 self._end([run], signal.SIGTERM)
         return self._take_finished(now)
 
@@ -122,13 +118,16 @@ class Workshop:
             raise FallowError(f"the GPUs have stopped answering: {self._gpus.trouble}. See: fallow doctor")
 
     def _judge(self, run: Run) -> Outcome:
-        if not run.exit_status:
-            return "done"
+        own: Outcome = "failed" if run.exit_status else "done"
         if not run.tenant.most_neighbours:
-            return "failed"
-        is_full = run.card.recent_memory_mib > 0.97 * run.card.total_mib
-        script, status = run.tenant.command.script, run.exit_status
-        return blame_on_neighbours(script, status, run.child.tail(), card_was_full=is_full) or "failed"
+            return own
+        card, total_mib = run.card, max(1, run.card.total_mib)
+        used, neighbours = (
+            card.recent_memory_mib / total_mib,
+            (card.recent_memory_mib - run.tenant.memory_mib) / total_mib,
+        )
+        script, output = run.tenant.command.script, run.child.tail()
+        return blame_on_neighbours(script, run.exit_status, output, used=used, neighbours=neighbours) or own
 
     def _pass_on_signals(self) -> None:
         """The first asks the commands to end, and a second Ctrl-C kills them."""
@@ -205,7 +204,3 @@ def finding_cards(environment: Mapping[bytes, bytes], settle_s: float, model: In
             yield Workshop(gpus, signals, settle_s, model)
         finally:
             gpus.close()
-
-
-def _is_taken(others: Reading, total_mib: int) -> bool:
-    return (others.busy or 0) > 0.5 or others.memory_mib > total_mib / 2

@@ -17,7 +17,7 @@ class NodeGres:
 
 @dataclass(frozen=True)
 class ShardLines:
-    """`gres_lines` are added to gres.conf. `node_gres` is the new `Gres=` for each list of nodes, and each of
+    """`gres_lines` are added to gres.conf. `node_gres` is added to the `Gres=` of each list of nodes, and each of
     `lines` replaces the line with its key in slurm.conf. With `names_nodes`, the site must put in its nodes' names.
     """
 
@@ -38,11 +38,11 @@ def shard_lines(plan: SharingPlan, world: World, kept: tuple[str, ...]) -> Shard
         names = fold_hosts(node.name for node in nodes) if named else f"YOUR_{len(nodes)}_NODES_OF_KIND_{nth}"
         typed, count = f"{gpu_type}:" if gpu_type else "", gpus * SHARDS_A_CARD
         gres_lines.append(f"NodeName={names} Name=shard Count={count}")
-        node_gres.append(NodeGres(names, f"Gres=gpu:{typed}{gpus},shard:{typed}{count}"))
+        node_gres.append(NodeGres(names, f"shard:{typed}{count}"))
     if world.pooled:
         each = f"{SHARDS_A_CARD}_TIMES_ITS_GPUS"
         gres_lines.append(f"NodeName=YOUR_NODES Name=shard Count={each}")
-        node_gres.append(NodeGres("YOUR_NODES", f"Gres=AS_NOW,shard:{each}"))
+        node_gres.append(NodeGres("YOUR_NODES", f"shard:{each}"))
     wanted = {"GresTypes": ("gpu", "shard"), "AccountingStorageTRES": ("gres/gpu", "gres/shard")}
     lines, undo_lines = [], []
     for key, items in (wanted | {"JobSubmitPlugins": ("lua",)}).items():

@@ -15,6 +15,7 @@ from fallow.recommend.search import Candidate, rank
 from fallow.replay.sharing.needs import LIGHT_PCTS
 from fallow.replay.sharing.plan import MIG_SIZES, SharingPlan
 
+_SHARDS_SINCE = (22, 5)
 _NODES_PCTS = (25, 50, 100)
 # Cards that are set apart are sized at these multiples of what their jobs need on average.
 _SPARE = (1.5, 3)
@@ -88,8 +89,13 @@ def _brief(scenario: Scenario) -> Scenario:
 
 
 def _obstacle(lab: Lab, plan: SharingPlan) -> str | None:
+    site = lab.world.site
     if lab.world.cluster.shards_per_gpu:
         return "the cluster already has shards"
+    if (site.version or _SHARDS_SINCE) < _SHARDS_SINCE:
+        return "shards need Slurm 22.05 or later"
+    if "cons_tres" not in (site.lines.get("selecttype") or "cons_tres").lower():
+        return "shards need SelectType=select/cons_tres"
     if not (lab.world.pooled or plan.nodes(lab.world.cluster)):
         return "every node mixes types of GPU"
     if lab.world.jobs["user"].null_count() == lab.world.jobs.height:

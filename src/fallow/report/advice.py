@@ -132,11 +132,11 @@ def best_change(comparison: Comparison | None, resource: Resource) -> Answer:
 def _or_sharing(comparison: Comparison) -> str:
     sharing = comparison.sharing
     shards = comparison.named(sharing.shards) if sharing and sharing.recommended and not sharing.profiles else None
-    return (
-        f" Sharing GPUs would by itself cut the mean wait by {percent(-(shards.mean_wait_change_pct or 0))}."
-        if shards
-        else ""
-    )
+    if not (shards and (effects := shards.sharing)):
+        return ""
+    failing_pct = 100 * (effects.outgrown_jobs + effects.timed_out_jobs) / max(1, effects.sharing_jobs)
+    cost = f", but {percent(failing_pct)} of sharers would have to run again" if failing_pct else ""
+    return f" Sharing GPUs would by itself cut the mean wait by {percent(-(shards.mean_wait_change_pct or 0))}{cost}."
 
 
 def gain(best: Scenario, baseline: Scenario) -> str:

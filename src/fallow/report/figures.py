@@ -27,6 +27,8 @@ class Slice:
 def number(value: float | None) -> str:
     if value is None:
         return UNKNOWN
+    if value < 0:
+        return f"−{number(-value)}"
     return f"{value:,.0f}" if value >= 10 or value == int(value) else f"{value:.1f}" if value >= 0.1 else f"{value:.1g}"
 
 

@@ -35,7 +35,9 @@ def folder_files(result: Recommendation) -> dict[str, str]:
     if module and result.table:
         texts |= {MODULE: module, table.FILE_NAME: result.table.text, HOOK_LINES: _lines(*HOOK)}
     if shards := result.shards:
-        on_nodes = (f"# On the line of NodeName={new.nodes}, set {new.gres}" for new in shards.node_gres)
+        on_nodes = (
+            f"# On the line of NodeName={new.nodes}, add ,{new.gres} to the end of Gres=" for new in shards.node_gres
+        )
         texts[SHARD_GRES] = _lines("# Add these to gres.conf, on the controller and the nodes.", *shards.gres_lines)
         texts[SHARD_LINES] = _lines(_REPLACES, *shards.lines, *on_nodes)
         texts[SHARING] = _note(result, "sharing.md")

@@ -41,7 +41,7 @@ def packed_summary(packed: Packed) -> str:
         lines.append(f"Stopped by {packed.signal}. Run the same command to go on.")
     if failed:
         lines.append("Add --retry-failed to run those that failed again.")
-    if packed.in_turn_s is not None:
+    if packed.in_turn_s is not None and not packed.unfinished:
         lines.append(_saving(packed))
     elif not packed.unfinished:
         lines.append(f"Nothing was left to run. To begin again, remove {packed.out}.")
@@ -50,7 +50,7 @@ def packed_summary(packed: Packed) -> str:
 
 def pair_table(pairs: Sequence[Pair]) -> str:
     rows = [
-        {"speed": f"{speed:.2f}", "busy alone": percent(busy_pct), "command": own, "beside": other}
+        {"speed": f"{speed:.2f}", "busy alone": percent(busy_pct), "command": _tail(own), "beside": _tail(other)}
         for p in pairs
         for own, other, busy_pct, speed in ((p.a, p.b, p.a_busy_pct, p.a_speed), (p.b, p.a, p.b_busy_pct, p.b_speed))
     ]
@@ -71,6 +71,11 @@ def _table(rows: Sequence[PackedCommand]) -> list[str]:
         for row in rows
     ]
     return list(frame_table(pl.DataFrame(cells), right=("time", "busy", "memory")))
+
+
+def _tail(command: str) -> str:
+    """Commands of a sweep differ at their ends."""
+    return command if len(command) <= 36 else f"…{command[-35:]}"
 
 
 def _saving(packed: Packed) -> str:

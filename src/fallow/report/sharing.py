@@ -102,7 +102,7 @@ def _costs(effects: Effects) -> str:
         f"Sharers run {percent(effects.mean_slowdown_pct)} longer, and 1 in 20 over "
         f"{percent(effects.p95_slowdown_pct)} longer. {counted(effects.outgrown_jobs, 'job')} would outgrow their "
         f"share and put {counted(effects.at_risk_jobs, 'neighbour')} at risk, and {effects.timed_out_jobs:,.0f} would "
-        "be slowed past their time limit. Both kinds are rerun on a whole GPU. Slower runs and lost tries add "
+        "be slowed past their time limit. The replay reruns both kinds on a whole GPU. Slower runs and lost tries add "
         f"{duration(effects.mean_added_run_s)} to the average job, which the waits above leave out."
     )
 

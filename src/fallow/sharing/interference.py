@@ -27,10 +27,10 @@ class Interference:
 
 
 def site_interference(method: Method, own: Sequence[Pair] | None = None) -> Interference:
-    """Beside a site's own pairs, all the shipped ones count as a tenth of one, to keep the fit determined."""
+    """Beside a site's own pairs, all the shipped ones count as one more, which damps the noise of a few."""
     shipped = [pair for pair in shipped_pairs() if pair.method == method]
     own = [pair for pair in (site_pairs() if own is None else own) if pair.method == method]
-    return fit([*own, *shipped], [1.0] * len(own) + [0.1 / len(shipped)] * len(shipped))
+    return fit([*own, *shipped], [1.0] * len(own) + [1 / len(shipped)] * len(shipped))
 
 
 def site_pairs() -> tuple[Pair, ...]:

@@ -1,4 +1,4 @@
--- Fallow's submit module. It only logs what it would do until `mode` is "apply".
+-- Fallow's submit module. It only logs what it would do until `mode` is "apply". Shards have their own switch, `share`.
 -- slurmctld reads this file when it loads job_submit.lua: after an edit here, touch that file.
 local settings = {
   mode = "log",
@@ -175,7 +175,10 @@ end
 -- If the job asks for one GPU and nothing else that depends on it: that request as shards, less their number.
 local function as_shards(job, partitions)
   local nodes, _, gpus = request(job)
-  if nodes > 1 or gpus ~= 1 or job.shared == 0 or (job.tres_per_node and job.tres_per_job) then return end
+  if nodes > 1 or gpus ~= 1 or job.shared == 0 then return end
+  -- Steps inherit --gpus and --gpus-per-node, and that of a plain srun keeps its --gres. They would find no GPU.
+  if not job.script or job.tres_per_job or job.environment.SLURM_GPUS_PER_NODE then return end
+  if (job.ntasks_per_tres or slurm.NO_VAL16) ~= slurm.NO_VAL16 then return end
   -- Newer Slurm puts --cpus-per-task here too.
   if (job.tres_per_task or ""):find("gres") then return end
   for _, field in ipairs(TIED_TO_A_WHOLE_GPU) do
@@ -186,7 +189,7 @@ local function as_shards(job, partitions)
       return
     end
   end
-  local prefix, rest = (job.tres_per_node or job.tres_per_job or ""):match("^(gres[:/])gpu([^,]*)$")
+  local prefix, rest = (job.tres_per_node or ""):match("^(gres[:/])gpu([^,]*)$")
   local gpu_type = rest and rest:gsub("[:=]1$", ""):match("^:(.+)")
   if not rest or (gpu_type and not lists(settings.shard_types or "", gpu_type)) then return end
   return prefix .. "shard:" .. (gpu_type and gpu_type .. ":" or "")
@@ -200,7 +203,7 @@ local function share(job, partitions)
   if shards > settings.most_shards or words:find("%Wfallow:whole%W") then return end
   asked = asked .. string.format("%.0f", shards)
   if settings.share == "all" or (settings.share == "asked" and words:find("%Wfallow:share%W")) then
-    job.tres_per_job, job.tres_per_node = "", asked
+    job.tres_per_node = asked
     slurm.log_user("%s", string.format("This job shares a GPU, and should keep within %.0f MiB of it. "
       .. "For a whole one, add --comment=fallow:whole", settings.card_mib * shards / settings.shards))
   else

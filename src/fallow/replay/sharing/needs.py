@@ -64,9 +64,8 @@ class Needs:
 
     @cached_property
     def _features(self) -> pl.DataFrame:
-        candidates = self.jobs.filter(ON_ONE_CARD)
         moment = pl.col("submitted").fill_null(0) // self.refresh_s * self.refresh_s
-        return features(candidates).with_columns(moment=moment).hstack(candidates.select("job", *NEEDS))
+        return _runs(self.jobs, "job").with_columns(moment=moment)
 
     @cached_property
     def _measured(self) -> pl.DataFrame:
@@ -80,7 +79,7 @@ class Needs:
         table, known = self._features, {}
         for name, values in needs.items():
             rows = _earlier(table, table, pl.col(name).is_not_null()) if measured else self._earlier_rows
-            known[name.replace("need", "known")] = _highest(values, rows)
+            known[name.replace("need", "known")] = _highest(table, values, rows, self._earlier_rows[0])
         return pl.DataFrame({"job": table["job"], **needs, **known}).fill_nan(None)
 
     def _drawn(self, light_pct: int, seed: int) -> dict[str, Floats]:
@@ -98,16 +97,21 @@ class Needs:
 
 def known_at(jobs: pl.DataFrame, moment: int) -> Iterator[tuple[tuple[str, ...], float, float]]:
     """Each series, with its `known_mib` and `known_busy` at `moment`: what the submit module's table holds."""
-    candidates = jobs.filter(ON_ONE_CARD)
-    table = features(candidates).hstack(candidates.select(*NEEDS))
-    table = table.filter(pl.col("ended").is_between(moment - MEMORY_S, moment))
+    table = _runs(jobs).filter(pl.col("ended").is_between(moment - MEMORY_S, moment))
     asked = table.select(SERIES).unique().sort(SERIES).with_columns(moment=pl.lit(moment, pl.Int64))
+    latest = _earlier(table, asked, pl.lit(True))[0]
     mib, busy = (
-        _highest(table[name].to_numpy(), _earlier(table, asked, pl.col(name).is_not_null()))
+        _highest(table, table[name].to_numpy(), _earlier(table, asked, pl.col(name).is_not_null()), latest)
         for name in ("need_mib", "need_busy")
     )
     rows = zip(asked.select(SERIES).iter_rows(), mib.tolist(), busy.tolist(), strict=True)
     return (row for row in rows if not np.isnan(row[1:]).any())
+
+
+def _runs(jobs: pl.DataFrame, *more: str) -> pl.DataFrame:
+    candidates = jobs.filter(ON_ONE_CARD)
+    broke_off = pl.col("state").is_in(("FAILED", "OUT_OF_MEMORY", "TIMEOUT")).fill_null(False)
+    return features(candidates).hstack(candidates.select(*more, *NEEDS, is_sound=~broke_off))
 
 
 def _earlier(table: pl.DataFrame, asked: pl.DataFrame, usable: pl.Expr) -> NDArray[np.intp]:
@@ -117,7 +121,10 @@ def _earlier(table: pl.DataFrame, asked: pl.DataFrame, usable: pl.Expr) -> NDArr
     return np.array([np.where(found, rows, -1) for rows, found in recalled], np.intp)
 
 
-def _highest(values: Floats, rows: NDArray[np.intp]) -> Floats:
-    """Rounded as the table is, so that the replay and the submit module decide alike."""
-    highest = np.append(values, -np.inf)[rows].max(axis=0)
-    return np.where(rows[FEWEST_RUNS - 1] >= 0, highest.round(4), np.nan)
+def _highest(table: pl.DataFrame, values: Floats, rows: NDArray[np.intp], latest: NDArray[np.intp]) -> Floats:
+    """A run that broke off proves nothing light, and its share may be why, so the next gets a whole card.
+
+    Rounded as the table is, so that the replay and the submit module decide alike.
+    """
+    highest, is_sound = np.append(values, -np.inf)[rows].max(axis=0), np.append(table["is_sound"], False)
+    return np.where(is_sound[latest] & (is_sound[rows].sum(axis=0) >= FEWEST_RUNS), highest.round(4), np.nan)

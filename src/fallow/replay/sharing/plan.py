@@ -11,7 +11,7 @@ from fallow.model.cluster import Cluster, Node
 from fallow.model.errors import InputError
 from fallow.sharing.mig import COMPUTE_SLICES, MEMORY_SLICES, PROFILES, Profile, may_have_mig
 
-Method = Literal["shards", "mps", "mig"]
+Way = Literal["shards", "mps", "mig"]
 SHARDS_A_CARD = 8
 MEMORY_MARGIN = 1.2
 # A job that needs more than half a card gets all of it. So two heavy jobs are never planned on one card.
@@ -27,15 +27,15 @@ class SharingPlan:
     With `foresight`, each job's own use is known in advance. With `light_pct`, use is drawn and not measured.
     """
 
-    method: Method = "shards"
+    method: Way = "shards"
     nodes_pct: int = 100
     mig_instances: int | None = None
     foresight: bool = False
     light_pct: int | None = None
 
     def __post_init__(self) -> None:
-        if self.method not in get_args(Method):
-            raise InputError(f"cards are shared by {', '.join(get_args(Method))}, not by {self.method!r}.")
+        if self.method not in get_args(Way):
+            raise InputError(f"cards are shared by {', '.join(get_args(Way))}, not by {self.method!r}.")
         if not 0 < self.nodes_pct <= 100:
             raise InputError(f"the share of nodes is from 1 to 100 percent, not {self.nodes_pct}.")
         if self.mig_instances not in (MIG_SIZES if self.method == "mig" else (None,)):

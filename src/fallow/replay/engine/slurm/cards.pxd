@@ -11,6 +11,7 @@ cdef class Cards:
     cdef const int32_t[::1] slots
     cdef int32_t[:, ::1] free
     cdef int32_t[:, ::1] holder
+    cdef int32_t[:, ::1] with_free
     cdef readonly int32_t[::1] card_of
 
     cdef void seat(self, int job, int node, int whole) noexcept nogil
@@ -20,3 +21,4 @@ cdef class Cards:
     cdef int unused(self, int node) noexcept nogil
     @cython.locals(widest=int)
     cdef int widest(self, int node) noexcept nogil
+    cdef void _change(self, int node, int card, int slots) noexcept nogil
