@@ -39,7 +39,7 @@ def test_output_has_the_agreed_fields():
 
 
 def test_the_reports_json_is_as_documented(tmp_path):
-    assert undocumented([run_json("demo", "--out", tmp_path / "d.html"), run_json("simulate", LOG)]) == set()
+    assert undocumented([run_json("report", LOG, "--out", tmp_path / "r.html"), run_json("simulate", LOG)]) == set()
 
 
 def test_a_lone_name_is_one_name():

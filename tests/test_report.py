@@ -5,9 +5,10 @@ import random
 import re
 
 import pytest
-from support import CAPTURES, FULL, HOUR, T0, public, refusal, run, run_json, sacct_row, seeds, write_sacct
+from support import CAPTURES, FULL, HOUR, T0, public, refusal, run, run_json, sacct_row, seeds, undocumented, write_sacct
 
 import fallow
+from fallow.demo.cluster import generate_history
 
 ONE_NODE = ("--nodes", 1, "--gpus-per-node", 4)
 AAIC = ("--nodes", 40, "--gpus-per-node", 8)
@@ -282,11 +283,14 @@ def test_anonymize_leaves_no_name(tmp_path):
 
 
 def test_the_demo_is_seeded_sized_and_labelled(tmp_path):
-    texts = (run("demo", "--seed", seed, "--out", tmp_path / "d.html", "--format", "json").stdout for seed in (1, 1, 2))
-    first, again, other = (json.loads(re.sub(r'"engine_s": [^,]*,', "", text)) for text in texts)
-    assert first["waits"] != other["waits"] and first["comparison"]["fit"]["grade"] == "good"
+    first = run_json("demo", "--out", tmp_path / "d.html")
+    assert first["comparison"]["fit"]["grade"] == "good" and not undocumented(first)
+    same, again, other = (generate_history(seed).jobs for seed in (1, 1, 2))
+    assert same.equals(again) and not same.equals(other)
+    if FULL:
+        texts = (json.dumps(study) for study in (first, run_json("demo", "--out", tmp_path / "d.html")))
+        assert len({re.sub(r'"engine_s": [^,]*,', "", text) for text in texts}) == 1
     assert (first["jobs"], first["users"], len(first["by_account"]), first["use"]["capacity"]) == (7400, 150, 12, 320)
-    assert first == again
     assert first["traits"] == ["generated"] and first["warnings"] == []
     page = (tmp_path / "d.html").read_text()
     assert "This data is generated" in page and 'class="tag measured"' not in page

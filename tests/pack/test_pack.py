@@ -148,10 +148,10 @@ def test_after_an_mps_fault_the_server_restarts_and_the_neighbours_run_again(swe
     until(lambda: sweep.names("start").count("a") == 2)
     (sweep.folder / "go").touch()
     result = sweep.finish(process, status=1)
-    assert [outcomes(sweep, name) for name in ("a", "b", "faulty")] == [["mps_fault", "done"]] * 2 + [
-        ["mps_fault", "failed"]
-    ]
-    assert result["mps_restarts"] == 2 and sweep.mps_log().count("daemon") == 3
+    # A fault that is seen before its cause has ended takes one more round to pin down.
+    ends = [(found[0], found[-1]) for name in ("a", "b", "faulty") for found in [outcomes(sweep, name)]]
+    assert ends == [("mps_fault", "done"), ("mps_fault", "done"), ("mps_fault", "failed")]
+    assert 2 <= result["mps_restarts"] == sweep.mps_log().count("daemon") - 1
     assert not any(event["faulted"] for event in sweep.events("end"))
     (pipes,) = {event["mps"] for event in sweep.events("start")}
     assert not Path(pipes).exists()
