@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from monitors import FALLOW, JOB, until
 from playwright.sync_api import sync_playwright
+from priced_log import CONF, site_log
 from standin.gpus import Gpus
 from standin.stores import fill, gpu, recording
 from support import CAPTURES, FULL, HOUR, run, sacct_row, write_sacct
@@ -59,7 +60,7 @@ def test_the_demo_answers_on_its_first_screen(viewport, demo, visit):
         f.bounding_box()["y"] + f.bounding_box()["height"] < viewport["height"] for f in figures
     )
     sections = "answers hours work spreads findings groups use idle waits limits outcomes owners".split()
-    sections += ["policies", "sharing", "fit", "left-out"]
+    sections += ["policies", "sharing", "fit", "pricing", "left-out"]
     assert [section.get_attribute("id") for section in page.locator("section").all()] == sections
     assert page.locator(".chart").count() == 7
     assert page.evaluate("[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)")
@@ -149,3 +150,11 @@ def test_a_long_jobs_page_is_small_keeps_peaks_and_zooms_to_single_samples(visit
     until(lambda: page.evaluate("gpu0.data.at(-1).name") == "NVLink")
     page.get_by_text("Whole run").click()
     until(lambda: "the mean of" in page.locator("#grain").inner_text())
+
+
+def test_the_rationale_draws_its_charts_and_keeps_names_as_text(tmp_path, visit):
+    (tmp_path / "conf").write_text(CONF)
+    log = write_sacct(tmp_path / "log", [row | {"Account": MARKUP} for row in site_log((0.8, 0.3, 0.6))])
+    run("price", log, "--cluster", tmp_path / "conf", "--out", tmp_path / "price.html")
+    page = visit(tmp_path / "price.html", PHONE)
+    assert page.locator(".chart").count() == 3 and MARKUP in page.locator("#pricing").inner_text()

@@ -5,7 +5,20 @@ import random
 import re
 
 import pytest
-from support import CAPTURES, FULL, HOUR, T0, public, refusal, run, run_json, sacct_row, seeds, undocumented, write_sacct
+from support import (
+    CAPTURES,
+    FULL,
+    HOUR,
+    T0,
+    public,
+    refusal,
+    run,
+    run_json,
+    sacct_row,
+    seeds,
+    undocumented,
+    write_sacct,
+)
 
 import fallow
 from fallow.demo.cluster import generate_history

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from fallow.api.pack import pack_commands as pack_commands
     from fallow.api.predict import Predicted as Predicted
     from fallow.api.predict import predict_run_times as predict_run_times
+    from fallow.api.price import price_gpus as price_gpus
+    from fallow.api.price import write_rationale as write_rationale
     from fallow.api.recommend import recommend_changes as recommend_changes
     from fallow.api.recommend import write_recommendation as write_recommendation
     from fallow.api.report import study_cluster as study_cluster
@@ -47,6 +49,11 @@ if TYPE_CHECKING:
     from fallow.monitor.options import MonitorOptions as MonitorOptions
     from fallow.pack.results import Packed as Packed
     from fallow.pack.sweep import PackOptions as PackOptions
+    from fallow.pricing.advice import Pricing as Pricing
+    from fallow.pricing.benchmark import Timing as Timing
+    from fallow.pricing.benchmark import time_benchmark as time_benchmark
+    from fallow.pricing.options import PriceOptions as PriceOptions
+    from fallow.pricing.options import Speedup as Speedup
     from fallow.recommend.advice import Recommendation as Recommendation
     from fallow.recommend.study import Study as Study
     from fallow.replay.policies import Policy as Policy
@@ -104,6 +111,13 @@ _HOMES = {
     "PackOptions": "pack.sweep",
     "calibrate_sharing": "api.pack",
     "Calibration": "api.pack",
+    "price_gpus": "api.price",
+    "write_rationale": "api.price",
+    "time_benchmark": "pricing.benchmark",
+    "Timing": "pricing.benchmark",
+    "Pricing": "pricing.advice",
+    "PriceOptions": "pricing.options",
+    "Speedup": "pricing.options",
 }
 __all__ = list(_HOMES)
 

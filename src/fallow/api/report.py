@@ -30,6 +30,8 @@ from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
 from fallow.model.progress import report_progress
 from fallow.model.scope import Scope
+from fallow.pricing.options import PriceOptions
+from fallow.pricing.study import PriceStudy
 from fallow.recommend import verdict
 from fallow.recommend.caveats import inference_notices
 from fallow.recommend.delivery import Delivery, measure_delivery
@@ -106,6 +108,7 @@ def _study(
     check = check_capacity(scope)
     # Replays come before anonymising, because the site's limits and shares go by the real names.
     comparison, delivery, replay_notices = _replayed(scope, measured, replays, contradicted=check.contradicted)
+    named = scope
     if anonymize:
         comparison = comparison and comparison.with_users_renamed(aliases(scope, "user"))
         scope = anonymized(scope)
@@ -120,6 +123,11 @@ def _study(
             scope, gpu_use, measured, settings.findings, settings.costs, anonymous=anonymize
         )
         notices += unrecorded_runs(scope, measured)
+    pricing = None
+    if named.cluster and named.cluster.total("gpus"):
+        pricing = PriceStudy(named.cluster, replays.site, PriceOptions(), settings, named, efficiency).conclude()
+        if anonymize:
+            pricing = pricing.renamed({kind: aliases(named, kind) for kind in ("user", "account", "partition")})
     return Study(
         sources=() if anonymize else tuple(Path(source).name or source for source in history.sources),
         filter=filter_without_names(where, scope) if anonymize else where,
@@ -141,6 +149,7 @@ def _study(
         comparison=comparison,
         delivery=delivery,
         notices=tuple(map(without_names, notices)) if anonymize else notices,
+        pricing=pricing,
     )
 
 

@@ -37,12 +37,15 @@ class Thresholds(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Costs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """What idle hours are priced at. `idle_power_w` serves only where no power was measured."""
+    """What idle hours and hardware are priced at. `idle_power_w` serves only where no power was measured."""
 
     currency: Annotated[str, msgspec.Meta(max_length=10)] = "USD"
     per_kwh: _Amount = 0.15
     per_gpu_hour: _Amount = 1.0
     idle_power_w: _Amount | None = None
+    lifetime_years: Annotated[float, msgspec.Meta(gt=0, le=100)] = 5
+    staff_pct: _Amount = 10
+    pue: Annotated[float, msgspec.Meta(ge=1, le=10)] = 1.4
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -13,12 +13,17 @@ from fallow.model.units import DAY, HOUR, MINUTE
 from fallow.replay.problem import prepare
 from fallow.replay.slurm.model import replay_slurm
 from fallow.replay.slurm.world import build_world
-from fallow.slurm.site import Site
+from fallow.slurm.billing import parse_weights
+from fallow.slurm.site import Partition, Site
 
 JOBS, USERS, DAYS = 7400, 150, 10
 START = datetime(2026, 3, 2, tzinfo=UTC)
-# Slurm's defaults, as a site's own settings.
-SITE = Site(lines={"clustername": "generated"})
+_WEIGHTS = {"a100": "CPU=1,GRES/gpu=60", "h100": "CPU=1,GRES/gpu=60,GRES/gpu:h100=120"}
+# Slurm's defaults for scheduling, as a site's own settings.
+SITE = Site(
+    lines={"clustername": "generated", "accountingstoragetres": "gres/gpu,gres/gpu:a100,gres/gpu:h100"},
+    partitions={name: Partition(billing_weights=parse_weights(text)) for name, text in _WEIGHTS.items()},
+)
 DEPARTMENTS = (
     "computer-science", "physics", "chemistry", "neuroscience", "astronomy", "engineering",
     "biology", "mathematics", "geoscience", "economics", "linguistics", "medicine",

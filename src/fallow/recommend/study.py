@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from typing import TYPE_CHECKING
 
 import polars as pl
 
@@ -16,6 +17,9 @@ from fallow.model.notices import Notice
 from fallow.model.options import Filter
 from fallow.recommend.delivery import Delivery
 from fallow.recommend.verdict import Comparison
+
+if TYPE_CHECKING:
+    from fallow.pricing.advice import Pricing
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Study:
     comparison: Comparison | None
     delivery: Delivery | None
     notices: tuple[Notice, ...]
+    pricing: "Pricing | None" = None
 
     @property
     def period(self) -> tuple[datetime, datetime] | None:

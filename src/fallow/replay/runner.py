@@ -12,9 +12,10 @@ from fallow.model.progress import report_progress
 from fallow.model.waits import WaitStats, wait_stats
 from fallow.replay.engine.conservative import Conservative
 from fallow.replay.engine.loop import Engine
-from fallow.replay.engine.machine import Pool
+from fallow.replay.engine.machine import Layout, Pool
 from fallow.replay.engine.nodes import Nodes
 from fallow.replay.engine.state import State
+from fallow.replay.engine.workload import Int64s, Workload
 from fallow.replay.policies import BACKFILLS, DEFAULT_DEPTH, ESTIMATES, ORDERS, PLACEMENTS, POOL, Policy
 from fallow.replay.problem import Island, Problem
 
@@ -64,6 +65,34 @@ def replay(problem: Problem, policy: Policy) -> Replay:
         wait_s=pl.col("start_s") - pl.col("arrival_s")
     )
     return Replay(jobs, engine_s, (Notice("note", text),) if limited else ())
+
+
+def replay_pool(arrival_s: Int64s, size: Int64s, run_s: Int64s, capacity: int) -> Int64s:
+    """When each job starts under EASY on one pool, if it asks for twice its run time. They are in order of arrival."""
+    if not len(size):
+        return arrival_s
+    sizes, shape = np.unique(size, return_inverse=True)
+    ones, size = np.ones(len(sizes), np.int32), np.ascontiguousarray(size)
+    layout = Layout(
+        capacity=np.array([[capacity]]),
+        demand=sizes[:, None],
+        width=ones,
+        group=ones - 1,
+        allowed=np.ones((1, 1), np.uint8),
+    )
+    jobs = Workload(
+        arrival=arrival_s - arrival_s[0],
+        run=np.ascontiguousarray(run_s),
+        limit=2 * run_s + 1,
+        size=size,
+        shape=shape.astype(np.int32),
+        user=np.zeros(len(size), np.int32),
+        weight=size / capacity,
+    )
+    engine = build_engine(Island(np.arange(len(size)), np.arange(1), 0, jobs, layout), Policy(), pooled=True)
+    while engine.advance(_STEPS):
+        pass
+    return np.asarray(engine.state.start) + int(arrival_s[0])
 
 
 def build_engine(island: Island, policy: Policy, *, pooled: bool) -> Engine:

@@ -9,6 +9,9 @@ from fallow.analysis.distributions import BINS, Distribution
 from fallow.analysis.limits import Limits
 from fallow.analysis.use import Use
 from fallow.model.cluster import RESOURCE_NOUNS
+from fallow.model.units import HOUR
+from fallow.pricing.advice import Pricing
+from fallow.pricing.sides import CPU_SIDE
 from fallow.recommend.study import Study
 from fallow.replay.fit import Fit
 
@@ -31,7 +34,41 @@ def figures(study: Study) -> dict[str, Figure]:
         found["limits-chart"] = _limits(study.limits)
     if (replayed := study.comparison or study.delivery) and replayed.fit:
         found["fit-chart"] = _fit(replayed.fit)
-    return found
+    return found | (outlook_figures(study.pricing) if study.pricing else {})
+
+
+def outlook_figures(pricing: Pricing) -> dict[str, Figure]:
+    """For the most common GPU, and what it is balanced against."""
+    if not pricing.outlook:
+        return {}
+    table = pricing.outlook.periods.with_columns(wait_h=pl.col("mean_wait_s") / HOUR)
+    colours = dict(zip(pricing.outlook.elasticities, (AMBER, GREEN, BLUE), strict=True))
+    is_own = pl.col("side") == table["side"][0]
+    is_other = pl.col("side") == CPU_SIDE if CPU_SIDE in table["side"] else ~is_own
+
+    def lines(column: str, sides: dict[str, pl.Expr]) -> list[Figure]:
+        return [
+            {
+                "x": rows["period"].to_list(),
+                "y": rows[column].round(2).to_list(),
+                "name": f"{10 * elasticity:g}%",
+                "showlegend": dash == "solid",
+                "mode": "lines",
+                "line": {"color": colour, "dash": dash},
+            }
+            for elasticity, colour in colours.items()
+            for dash, chosen in sides.items()
+            for rows in [
+                table.filter(chosen, elasticity=elasticity).group_by("period").agg(pl.mean(column)).sort("period")
+            ]
+        ]
+
+    across, both = {"type": "linear", "title": {"text": "Period"}}, {"solid": is_own, "dot": is_other}
+    return {
+        "rate-chart": figure(lines("su_per_gpu_hour", {"solid": is_own}), "SU per GPU-hour", across),
+        "duty-chart": figure(lines("duty_pct", both), "Duty cycle, %", across),
+        "wait-chart": figure(lines("wait_h", both), "Mean wait, hours", across),
+    }
 
 
 def _use(use: Use) -> Figure:

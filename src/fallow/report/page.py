@@ -10,7 +10,7 @@ from fallow.model.units import counted
 from fallow.recommend import scenarios
 from fallow.recommend.caveats import fit_figures
 from fallow.recommend.study import Study
-from fallow.report import advice, charts, figures, sharing, wording, work
+from fallow.report import advice, charts, figures, price_wording, sharing, wording, work
 from fallow.report.figures import Slice
 
 OUTCOME_LABELS = {
@@ -64,6 +64,8 @@ def render_page(study: Study) -> str:
         outcome_labels=OUTCOME_LABELS,
         work=work,
         told=study.comparison and sharing.told(study.comparison),
+        pricing=study.pricing,
+        prices=price_wording,
         figures=charts.figures(study),
     )
 

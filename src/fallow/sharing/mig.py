@@ -36,3 +36,9 @@ PROFILES = (
 def may_have_mig(gpu_type: str) -> bool:
     """A card whose type is not given may be anything."""
     return not gpu_type or re.search(r"(?<![a-z])(?:a100|g?h[12]00|g?b200)(?!\d)", gpu_type.lower()) is not None
+
+
+def slice_of(profile: str) -> float:
+    """The share of a card's compute slices in a type such as `a100_2g.10gb`."""
+    found = re.search(r"(\d+)g\.\d+gb", profile.lower())
+    return min(1, int(found[1]) / COMPUTE_SLICES) if found else 1

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fallow.slurm.billing import Weights
 from fallow.slurm.scheduling import MODERN_BACKFILL_SINCE, SOFT_ENDS_SINCE, SOFT_LIMITS_SINCE, Scheduling, Version
 
 JOBS = "jobs"
@@ -16,6 +17,7 @@ class Partition:
     tier: int = 1
     job_factor: int = 1
     qos: str | None = None
+    billing_weights: Weights = ()
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import polars as pl
 
 from fallow.config import Thresholds
 from fallow.model.cluster import Cluster, Node
+from fallow.model.jobs import FIRST_HOST
 from fallow.slurm.hostlist import expand_hosts
 
 _SHAPE = {"node_gpus": pl.Int64, "node_cpus": pl.Int64, "node_mem_mib": pl.Int64}
@@ -20,11 +21,9 @@ def with_stranding(
     `cramped_gpus` lack CPUs or memory, and `stranded_gpus` are those of them that none of `everyone` held.
     """
     nodes = cluster.nodes if cluster and cluster.origin != "inferred" else ()
-    first = c("node_list").str.extract_groups(r"^([^\[,]*)(?:\[([0-9]+)[^\]]*\]([^\[,]*))?").struct
-    host = pl.concat_str(first[0], first[1], first[2], ignore_nulls=True)
     # Without the node's name, a job with GPUs is placed only if all the nodes that it could have had are alike.
     pool = c("partition") if any(node.partitions for node in nodes) else pl.lit("")
-    place = pl.when(host.is_in([node.name for node in nodes])).then(host).when(c("gpus") > 0).then("/" + pool)
+    place = pl.when(FIRST_HOST.is_in([n.name for n in nodes])).then(FIRST_HOST).when(c("gpus") > 0).then("/" + pool)
     jobs = jobs.with_columns(place=place).join(_shapes(nodes), on="place", how="left", maintain_order="left")
     cpus, memory = (c(own) / c("nodes") / c(f"node_{own}") for own in ("cpus", "mem_mib"))
     share, own_gpus = pl.max_horizontal(cpus, memory).clip(upper_bound=1), c("gpus") / c("nodes")
@@ -36,7 +35,7 @@ def with_stranding(
         node_share_pct=100 * share,
         gpus_a_node=own_gpus,
     )
-    suspects = jobs.filter(c("cramped_gpus") > 0).select("record", "start", "run_s", host=host)
+    suspects = jobs.filter(c("cramped_gpus") > 0).select("record", "start", "run_s", host=FIRST_HOST)
     jobs = jobs.join(_held_gpus(suspects, everyone), on="record", how="left", maintain_order="left")
     free = ((c("node_gpus") - c("held_gpus")) * c("nodes")).round(2).clip(lower_bound=0)
     return jobs.with_columns(stranded_gpus=pl.when(c("cramped_gpus") > 0).then(pl.min_horizontal("cramped_gpus", free)))

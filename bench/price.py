@@ -1,0 +1,85 @@
+"""Prices: how fast the loop settles on simulated sites, and how long billing takes.
+
+usage: python bench/price.py [CASES]
+"""
+
+import statistics
+import sys
+import tempfile
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import polars as pl
+from price_loop import BY_PERIOD, PERIODS, RULES, WITHIN_PCT, draw_case, gap_pct, last_verdict, settled_at
+from run import SACCT_ROWS, seconds, spread, verdict
+from sacct_log import write_sacct_log
+
+from fallow import Filter
+from fallow.api.inputs import read_history, scope_of
+from fallow.pricing import bills
+from fallow.pricing.sides import with_sides
+from fallow.slurm.billing import parse_weights
+from fallow.slurm.site import Site
+
+SETTLED_PCT, NOISES = 90, (0.015, 0.03)
+KNOWN = "the balancing rate, if it were known"
+
+
+def fare(seed, noise):
+    """For each rule, when it settled and its last gap. Where no rate balances, what Fallow says instead."""
+    case = draw_case(seed, noise)
+    if not case.balancing:
+        return last_verdict(case.run(RULES["fallow price"]))
+    runs = {name: case.run(rule) for name, rule in RULES.items()}
+    runs[KNOWN] = case.run(RULES["the speed-up"], case.balancing)
+    return {name: (settled_at(periods), abs(gap_pct(periods[-1]))) for name, periods in runs.items()}
+
+
+def bench_loop(count):
+    print(f"Simulated: within {WITHIN_PCT} points in every period from the {BY_PERIOD}th to the {PERIODS}th.")
+    shares = {}
+    for noise in NOISES:
+        with ProcessPoolExecutor() as pool:
+            found = list(pool.map(fare, range(count), [noise] * count))
+        fared, said = [f for f in found if isinstance(f, dict)], Counter(f for f in found if isinstance(f, str))
+        print(f"Noise {noise:.1%}: {len(fared)} sites have a balancing rate. The others are told {dict(said)}.")
+        for name in fared[0]:
+            at, gaps = zip(*(each[name] for each in fared), strict=True)
+            shares[name, noise] = 100 * statistics.fmean(period <= BY_PERIOD for period in at)
+            print(
+                f"  {name:<38}{shares[name, noise]:5.1f}%, median period {statistics.median(at):g}, "
+                f"mean last gap {statistics.fmean(gaps):.1f} points",
+                flush=True,
+            )
+    met = shares["fallow price", NOISES[0]] >= SETTLED_PCT
+    print(f"Target {SETTLED_PCT}% at {NOISES[0]:.1%}: {verdict(met)}")
+    return met
+
+
+def bill(scope):
+    """Under two sets of weights, by account and by user."""
+    texts = {"current": "CPU=1,Mem=0.25G,GRES/gpu=30", "proposed": "CPU=1,Mem=0.25G,GRES/gpu:a100=40,GRES/gpu:v100=15"}
+    runs = bills.billed_runs(with_sides(scope.jobs, scope.cluster), scope, Site())
+    names = runs["partition"].unique()
+    tariffs = {side: dict.fromkeys(names, parse_weights(text)) for side, text in texts.items()}
+    runs = bills.with_amounts(runs, tariffs.values())
+    runs = runs.with_columns(bills.billable(tariff, "sum").floor().alias(side) for side, tariff in tariffs.items())
+    assert runs.select(pl.len()).item() > 0.9 * SACCT_ROWS
+    return bills.draw_bills(runs, scope, None)
+
+
+def bench_billing():
+    with tempfile.TemporaryDirectory() as folder:
+        write_sacct_log(path := Path(folder) / "sacct.txt", SACCT_ROWS)
+        scope = scope_of(read_history(path, None, Filter(), None), None, Filter())
+        ratios = [
+            seconds(lambda: bill(scope)) / seconds(lambda: read_history(path, None, Filter(), None)) for _ in range(5)
+        ]
+    met = statistics.median(ratios) <= 1
+    print(f"Billing {SACCT_ROWS:,} jobs over reading them: {spread(ratios)}  target at most 1×: {verdict(met)}")
+    return met
+
+
+if __name__ == "__main__":
+    sys.exit(not all([bench_loop(int(sys.argv[1]) if sys.argv[1:] else 400), bench_billing()]))

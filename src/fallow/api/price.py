@@ -1,0 +1,105 @@
+"""Pricing a GPU-hour."""
+
+from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import chain
+from pathlib import Path
+
+from fallow.analysis.efficiency import measure_efficiency
+from fallow.analysis.use import measure_use
+from fallow.api.baseline import site_of
+from fallow.api.inputs import Sources, read_history, scope_of
+from fallow.api.measurements import measured_if_readable
+from fallow.config import load_settings
+from fallow.formats.budgets import read_budgets
+from fallow.ingest.clusters import stated_cluster
+from fallow.ingest.site import stated_site
+from fallow.model.errors import InputError
+from fallow.model.files import replacing
+from fallow.model.history import History
+from fallow.model.notices import Notice
+from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
+from fallow.model.scope import Scope
+from fallow.model.units import DAY
+from fallow.pricing import ledger
+from fallow.pricing.advice import Pricing
+from fallow.pricing.options import PriceOptions
+from fallow.pricing.study import PriceStudy
+from fallow.report.price import rationale_page
+
+
+def price_gpus(
+    sources: Sources = None,
+    options: PriceOptions | None = None,
+    *,
+    cluster: ClusterOptions | None = None,
+    slurm: SlurmOptions | None = None,
+    where: Filter | None = None,
+    reading: ReadOptions | None = None,
+    now: datetime | None = None,
+) -> Pricing:
+    """Rates, the next step, Slurm's lines and who pays. With a ledger, the period is added to it.
+
+    A speed-up or a cost needs no history, and none is read unless a source, a period, a ledger or budgets ask for it.
+    """
+    options, where, slurm, settings = (
+        options or PriceOptions(),
+        where or Filter(),
+        slurm or SlurmOptions(),
+        load_settings(),
+    )
+    if not (sources or options.ledger or options.budgets or where != Filter()) and (
+        options.speedups or options.gpu_costs
+    ):
+        return _without_history(options, cluster or ClusterOptions(), slurm)
+    budgets = read_budgets(Path(options.budgets)) if options.budgets else None
+    entries = ledger.read_ledger(Path(options.ledger)) if options.ledger else []
+    asked = replace(where, since=entries[-1].since) if entries and not where.since else where
+    history = read_history(sources, reading, asked, now)
+    scope = scope_of(history, cluster, asked)
+    # With less than a day that is new, the last period is judged again.
+    if asked is not where and scope.period and scope.period[1] > entries[-1].until.timestamp() + DAY:
+        scope = scope_of(history, cluster, replace(where, since=entries[-1].until))
+    if scope.cluster is None:
+        raise InputError("the log does not say what jobs held. Describe the cluster with --cluster.")
+    earlier = _earlier(entries, scope, options)
+    unreadable: list[Notice] = []
+    measured = measured_if_readable(history, scope.jobs, unreadable.append, edges_s=sorted(chain(*scope.covers)))
+    use = measure_use(scope, "gpus") if measured.usage.height or scope.jobs["gpu_busy_pct"].count() else None
+    limits, costs = settings.findings, settings.costs
+    efficiency = measure_efficiency(scope, use, measured, limits, costs, anonymous=False) if use else None
+    site = site_of(history, scope, slurm, cluster, reading)
+    result = PriceStudy(scope.cluster, site, options, settings, scope, efficiency, earlier).conclude(budgets)
+    recorded = _record(result, earlier, Path(options.ledger)) if options.ledger else ()
+    return replace(result, notices=(*scope.notices, *unreadable, *result.notices, *recorded))
+
+
+def write_rationale(result: Pricing, out: Path | str) -> None:
+    """Write the rates and their reasons as one HTML page that opens offline."""
+    page = rationale_page(result)
+    with replacing(Path(out)) as stream:
+        stream.write(page.encode(errors="backslashreplace"))
+
+
+def _without_history(options: PriceOptions, described: ClusterOptions, slurm: SlurmOptions) -> Pricing:
+    if options.revenue_neutral:
+        raise InputError("--revenue-neutral needs a history to bill. Name a SOURCE.")
+    history, settings = History(), load_settings()
+    cluster = stated_cluster(described, history)
+    site = stated_site(slurm, described, history, cluster, timezone=settings.timezone)
+    return PriceStudy(cluster, site, options, settings).conclude()
+
+
+def _earlier(entries: list[ledger.Entry], scope: Scope, options: PriceOptions) -> list[ledger.Entry]:
+    if not (options.ledger and scope.period):
+        return entries
+    return ledger.before(entries, datetime.fromtimestamp(scope.period[0], UTC), options.ledger)
+
+
+def _record(result: Pricing, earlier: list[ledger.Entry], path: Path) -> tuple[Notice, ...]:
+    if not (result.since and result.until and any(r.step and r.step.verdict != "too_short" for r in result.rates)):
+        return (Notice("warning", "The period could not be judged, so it is not added to the ledger."),)
+    today = {rate.gpu_type: rate.current_su_per_gpu_hour for rate in result.rates if rate.current_su_per_gpu_hour}
+    proposed = {rate.gpu_type: rate.su_per_gpu_hour for rate in result.rates if rate.su_per_gpu_hour}
+    ledger.write_ledger(path, [*earlier, ledger.Entry(result.since, result.until, today, proposed, result.sides)])
+    return ()

@@ -1,0 +1,155 @@
+"""fallow price, and fallow price measure"""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from typer import Option
+
+from fallow.cli.options import Format, FormatOption, Sources
+from fallow.model.errors import InputError
+from fallow.model.files import check_writable, replacing
+from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
+
+if TYPE_CHECKING:
+    from fallow.pricing.options import Speedup
+
+_FIRST, _STEP, _BILLS = "A first rate", "The next step", "Who pays"
+
+
+def _typed(text: str, unit: str, panel: str = _FIRST) -> object:
+    return Option(metavar=f"[TYPE=]{unit}", help=f"{text} May be repeated.", rich_help_panel=panel)
+
+
+def price(
+    sources: Sources = None,
+    *,
+    speedup: Annotated[
+        list[str] | None, _typed("One GPU over one core. With @, an application's share of the GPU-hours.", "N[@SHARE]")
+    ] = None,
+    against: Annotated[
+        Literal["core", "node"], Option(help="What speed-ups are measured against.", rich_help_panel=_FIRST)
+    ] = "core",
+    cores: Annotated[
+        int | None, Option(metavar="N", help="The cores that they are measured against.", rich_help_panel=_FIRST)
+    ] = None,
+    scarcity_pct: Annotated[float, Option(metavar="N", help="A surcharge for scarcity.", rich_help_panel=_FIRST)] = 0,
+    adoption_pct: Annotated[
+        float, Option(metavar="N", help="A discount for slow adoption.", rich_help_panel=_FIRST)
+    ] = 0,
+    gpu_cost: Annotated[list[str] | None, _typed("A GPU's purchase price, with its part of the node.", "PRICE")] = None,
+    core_cost: Annotated[
+        float | None, Option(metavar="PRICE", help="The same for a core.", rich_help_panel=_FIRST)
+    ] = None,
+    gpu_watts: Annotated[list[str] | None, _typed("A GPU's power, with its part of the node.", "W")] = None,
+    core_watts: Annotated[
+        float | None, Option(metavar="W", help="The same for a core.", rich_help_panel=_FIRST)
+    ] = None,
+    rate: Annotated[list[str] | None, _typed("The rate in force. Default: from Slurm's weights.", "SU", _STEP)] = None,
+    ledger: Annotated[
+        Path | None,
+        Option(metavar="FILE.json", help="Learn from its periods, and add this one.", rich_help_panel=_STEP),
+    ] = None,
+    budgets: Annotated[
+        Path | None, Option(metavar="FILE.csv", help="With the columns account and budget_su.", rich_help_panel=_BILLS)
+    ] = None,
+    revenue_neutral: Annotated[
+        bool, Option("--revenue-neutral", help="Scale all weights to bill today's total.", rich_help_panel=_BILLS)
+    ] = False,
+    bills: Annotated[
+        Path | None, Option(metavar="FILE.csv", help="Write every account's and user's bill.", rich_help_panel=_BILLS)
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="FILE.html", help="Write the rationale, to forward.")] = None,
+    form: FormatOption = Format.TABLE,
+    described: ClusterOptions,
+    slurm: SlurmOptions,
+    where: Filter,
+    reading: ReadOptions,
+) -> None:
+    """Say what a GPU-hour should cost, how to set that in Slurm, and who would pay more or less."""
+    from fallow.api.price import price_gpus, write_rationale
+    from fallow.cli.printing import print_notices, print_record
+    from fallow.pricing.options import PriceOptions
+    from fallow.report.output import as_record, frame_csv
+    from fallow.report.price import bill_rows, price_summary, rate_rows
+
+    inputs = [*(sources or []), described.file, *slurm.files, budgets]
+    outputs = [path for path in (ledger, bills, out) if path]
+    for nth, path in enumerate(outputs):
+        check_writable(path, [*inputs, *outputs[:nth]])
+    if against == "node" and cores is None:
+        raise InputError("--against node needs --cores, the number of cores in the node that was measured.")
+    options = PriceOptions(
+        speedups=tuple(_speedup(text, 1 if cores is None else cores) for text in _items(speedup)),
+        rates=_by_type(rate, "--rate"),
+        scarcity_pct=scarcity_pct,
+        adoption_pct=adoption_pct,
+        gpu_costs=_by_type(gpu_cost, "--gpu-cost"),
+        gpu_watts=_by_type(gpu_watts, "--gpu-watts"),
+        core_cost=core_cost,
+        core_watts=core_watts,
+        budgets=budgets,
+        ledger=ledger,
+        revenue_neutral=revenue_neutral,
+    )
+    result = price_gpus(sources or None, options, cluster=described, slurm=slurm, where=where, reading=reading)
+    print_notices(result.notices)
+    rows = bill_rows(result)
+    if bills:
+        if rows is None:
+            raise InputError("--bills needs a rate, and a history that names accounts or users.")
+        with replacing(bills) as stream:
+            stream.write(frame_csv(rows).encode())
+    if out:
+        write_rationale(result, out)
+    text = price_summary(result) + (f"\nThe rationale is in {out}\n" if out else "")
+    print_record(as_record(result), form, text, rate_rows(result) if rows is None else rows)
+
+
+def measure(
+    *,
+    cpu: Annotated[str, Option(metavar="COMMAND", help="The benchmark on CPUs, as a shell command.")],
+    cores: Annotated[int, Option(metavar="N", help="The cores that it uses.")],
+    gpu: Annotated[str, Option(metavar="COMMAND", help="The same work on GPUs.")],
+    gpus: Annotated[int, Option(metavar="N", help="The GPUs that it uses.")] = 1,
+    repeats: Annotated[int, Option(metavar="N", help="Runs of each.")] = 3,
+    form: FormatOption = Format.TABLE,
+) -> None:
+    """Time your own benchmark on CPUs and on GPUs, for a first rate."""
+    from fallow.cli.printing import print_notices, print_record
+    from fallow.pricing.benchmark import time_benchmark
+    from fallow.report.output import as_record
+    from fallow.report.price import timing_summary
+
+    timing = time_benchmark(cpu, gpu, cores=cores, gpus=gpus, repeats=repeats)
+    print_notices(timing.notices)
+    print_record(as_record(timing), form, timing_summary(timing))
+
+
+def _items(values: list[str] | None) -> list[str]:
+    """A comma parts items only before a type, so that 1,500 is not taken for two numbers."""
+    return [item.strip() for value in values or [] for item in re.split(r",(?=[^,=]*[a-zA-Z][^,=]*=)", value)]
+
+
+def _number(text: str, flag: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise InputError(f"{flag}: {text!r} is not a number such as 30 or 2.5.") from None
+
+
+def _speedup(text: str, cores: int) -> "Speedup":
+    from fallow.pricing.options import Speedup
+
+    gpu_type, _, value = text.rpartition("=")
+    times, at, share = value.partition("@")
+    weight = _number(share.removesuffix("%"), "--speedup") if at else 1
+    return Speedup(_number(times.rstrip("x×") or times, "--speedup"), gpu_type.strip(), weight, cores)
+
+
+def _by_type(values: list[str] | None, flag: str) -> dict[str, float]:
+    found: dict[str, float] = {}
+    for gpu_type, _, value in (item.rpartition("=") for item in _items(values)):
+        if found.setdefault(gpu_type.strip().lower(), number := _number(value, flag)) != number == number:
+            raise InputError(f"{flag} is given twice for {gpu_type or 'every GPU'}.")
+    return found

@@ -1,0 +1,1 @@
+"""What a GPU-hour should cost, and who would pay it."""

@@ -1,0 +1,89 @@
+"""Everything that `fallow price` says, as data. docs/output.md describes the fields."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Literal
+
+import polars as pl
+
+from fallow.model.history import Trait
+from fallow.model.notices import Notice
+from fallow.pricing.audit import Flaw
+from fallow.pricing.bills import Bills
+from fallow.pricing.first import FirstRate
+from fallow.pricing.outlook import Outlook
+from fallow.pricing.sides import Side
+from fallow.pricing.steering import Step
+from fallow.slurm.billing import Mode
+
+
+@dataclass(frozen=True)
+class Rate:
+    gpu_type: str
+    su_per_gpu_hour: float | None
+    current_su_per_gpu_hour: float | None
+    chosen_by: Literal["first_rate", "step"] | None
+    su_per_shard_hour: float | None
+    su_per_mig_slice_hour: float | None
+    first_rate: FirstRate | None
+    step: Step | None
+
+
+@dataclass(frozen=True)
+class PartitionWeights:
+    partition: str
+    current_weights: str | None
+    current_from: str
+    proposed_weights: str
+
+    @property
+    def line(self) -> str:
+        return f'PartitionName={self.partition or "DEFAULT"} TRESBillingWeights="{self.proposed_weights}"'
+
+
+@dataclass(frozen=True)
+class Neutral:
+    """The proposed weights times `factor`, which bill `su` in all."""
+
+    factor: float
+    su: float
+    is_applied: bool
+
+
+@dataclass(frozen=True)
+class Pricing:
+    """The first of `rates` is that of the most common GPU."""
+
+    su_per_gpu_hour: float | None
+    rates: tuple[Rate, ...]
+    mode: Mode
+    partitions: tuple[PartitionWeights, ...] = ()
+    lines: tuple[str, ...] = ()
+    tracked_tres: tuple[str, ...] = ()
+    audit: tuple[Flaw, ...] = ()
+    since: datetime | None = None
+    until: datetime | None = None
+    traits: frozenset[Trait] = frozenset()
+    basis: str | None = None
+    sides: tuple[Side, ...] = ()
+    bills: Bills | None = None
+    revenue_neutral: Neutral | None = None
+    outlook: Outlook | None = None
+    notices: tuple[Notice, ...] = ()
+
+    def side(self, name: str) -> Side | None:
+        return next((side for side in self.sides if side.name == name), None)
+
+    def renamed(self, names: Mapping[str, Mapping[str, str]]) -> "Pricing":
+        """With other names for users, accounts and partitions. Weights may name licences, so they are left out."""
+
+        def rows(table: pl.DataFrame | None, kind: str) -> pl.DataFrame | None:
+            return None if table is None else table.with_columns(pl.col("name").replace(names[kind]))
+
+        bills = self.bills and replace(
+            self.bills, by_account=rows(self.bills.by_account, "account"), by_user=rows(self.bills.by_user, "user")
+        )
+        audit = tuple(replace(flaw, partition=names["partition"].get(flaw.partition, "unused")) for flaw in self.audit)
+        notices = tuple(Notice(notice.level, notice.text) for notice in self.notices)
+        return replace(self, partitions=(), lines=(), audit=audit, bills=bills, notices=notices)

@@ -1,0 +1,69 @@
+"""The dated record of rates and of what came of them. docs/formats.md describes it."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from fallow.model.errors import InputError
+from fallow.model.files import check_writable, replacing
+from fallow.pricing.sides import Side
+from fallow.pricing.steering import Period
+
+FORMAT_VERSION = 1
+_Moment = Annotated[datetime, msgspec.Meta(tz=True)]
+_Rates = dict[str, Annotated[float, msgspec.Meta(gt=0, le=1e12)]]
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """`rates` were in force, and `proposed` were advised for the next period."""
+
+    since: _Moment
+    until: _Moment
+    rates: _Rates
+    proposed: _Rates
+    sides: tuple[Side, ...]
+
+    @property
+    def period(self) -> Period:
+        return Period(self.rates, self.sides)
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+class _Ledger(_Version):
+    periods: list[Entry]
+
+
+def read_ledger(path: Path) -> list[Entry]:
+    """Empty if there is no such file yet."""
+    check_writable(path)
+    try:
+        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
+        if not text.strip():
+            return []
+        if (version := msgspec.json.decode(text, type=_Version).format_version) > FORMAT_VERSION:
+            raise InputError(f"{path} has format {version}, from a newer Fallow. Upgrade Fallow.")
+        return sorted(msgspec.json.decode(text, type=_Ledger).periods, key=lambda entry: entry.since)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} cannot be read as a ledger of rates ({error}). It is left as it is.") from error
+
+
+def before(entries: Sequence[Entry], since: datetime, path: Path) -> list[Entry]:
+    """The periods that one from `since` follows. It replaces the last if they begin together."""
+    earlier = list(entries[:-1] if entries and entries[-1].since == since else entries)
+    if earlier and earlier[-1].until > since:
+        raise InputError(
+            f"{path} already covers the time up to {entries[-1].until:%Y-%m-%d %H:%M} UTC, and a period is "
+            "recorded once. Leave --since out to go on from there, or --ledger to look back."
+        )
+    return earlier
+
+
+def write_ledger(path: Path, entries: Sequence[Entry]) -> None:
+    with replacing(path) as stream:
+        stream.write(msgspec.json.format(msgspec.json.encode(_Ledger(FORMAT_VERSION, list(entries)))) + b"\n")

@@ -1,0 +1,151 @@
+"""Each partition's weights: what they are today, and what they become at other rates."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import product
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from fallow.model.cluster import UNTYPED, Cluster, Node, is_mig
+from fallow.model.jobs import has
+from fallow.pricing import bills
+from fallow.pricing.bills import OTHERS, RECORDED, Tariff
+from fallow.pricing.options import rounded
+from fallow.sharing.mig import slice_of
+from fallow.slurm.billing import DEFAULT, GPU, SHARD, Mode, Weight, Weights, gpu_weight, values_of
+from fallow.slurm.site import Site
+
+c = pl.col
+Source = Literal["configured", "recorded", "unknown"]
+_MOST_SHAPES = 5000
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A partition: its nodes, and its weights today."""
+
+    name: str
+    nodes: tuple[Node, ...]
+    weights: Weights
+    source: Source
+    hours: Mapping[str | None, float] = field(default_factory=dict)
+
+    @property
+    def gres(self) -> Counter[str]:
+        return sum((Counter(node.gres) for node in self.nodes), Counter[str]())
+
+    @property
+    def shards_per_gpu(self) -> int | None:
+        return Cluster("file", self.nodes).shards_per_gpu
+
+
+def offers_of(cluster: Cluster, site: Site, runs: pl.DataFrame | None) -> list[Offer]:
+    """Where the cluster's description has no partitions, those of the log have all of it, or without GPU jobs none."""
+    nodes = cluster.nodes or (Node("", gres={UNTYPED: cluster.pool["gpus"]} if cluster.pool.get("gpus") else {}),)
+    own = runs.partition_by("partition", as_dict=True) if runs is not None else {}
+    offers = []
+    for name in sorted(cluster.partitions or [str(name) for (name,) in own] or [OTHERS]):
+        here, ran = tuple(node for node in nodes if name in node.partitions or not cluster.partitions), own.get((name,))
+        if not cluster.partitions and ran is not None and not ran.select((bills.amount(GPU) > 0).any()).item():
+            here = ()
+        hours = dict(ran.group_by("side").agg((c("hours") * c("size")).sum()).rows()) if ran is not None else {}
+        offer = Offer(name, here, (), "unknown", hours)
+        if name in site.partitions:
+            offer = replace(offer, weights=site.partitions[name].billing_weights, source="configured")
+        elif ran is not None and (weights := _recorded_weights(ran, offer)) is not None:
+            offer = replace(offer, weights=weights, source="recorded")
+        offers.append(offer)
+    return offers
+
+
+def main_offer(offers: list[Offer], side: str) -> Offer | None:
+    """The partition that did most of that side's work, or has most of it."""
+    having = [offer for offer in offers if offer.gres[side] or offer.hours.get(side)]
+    return max(having, key=lambda offer: (offer.hours.get(side, 0), offer.gres[side]), default=None)
+
+
+def service_unit(offers: list[Offer], cpu_side: str) -> float:
+    """The weight of a core. Sites scale all weights up, because Slurm truncates."""
+    without_gpus = [offer for offer in offers if not offer.gres]
+    ordered = [*filter(None, [main_offer(offers, cpu_side)]), *without_gpus, *offers]
+    return next((weight for offer in ordered if (weight := values_of(offer.weights).get("cpu"))), 1)
+
+
+def rate_in(offer: Offer | None, gpu_type: str, mode: Mode, unit: float) -> float | None:
+    return gpu_weight(offer.weights, gpu_type, mode) / unit if offer and offer.source != "unknown" else None
+
+
+def reweighted(offer: Offer, offers: list[Offer], rates: Mapping[str, float], mode: Mode, unit: float) -> Weights:
+    """Other resources keep their weights, and a partition that gives a discount on a GPU keeps that."""
+    whole = {}
+    for gpu_type in offer.gres:
+        own, usual = (rate_in(found, gpu_type, mode, unit) for found in (offer, main_offer(offers, gpu_type)))
+        if gpu_type in rates:
+            whole[gpu_type] = rates[gpu_type] * unit * (own / usual if own and usual else 1)
+    parent = max(whole.values(), default=max(rates.values(), default=0) * unit)
+    sliced = {kind: parent * slice_of(kind) for kind in offer.gres if is_mig(kind) and parent}
+    if not (new := whole | sliced):
+        return offer.weights
+    new |= {kind: gpu_weight(offer.weights, kind, mode) for kind in offer.gres.keys() - new.keys()}
+    # One type needs no weight of its own, nor a place in AccountingStorageTRES. Untyped cards must share theirs.
+    base = next(iter(new.values())) if len(new) == 1 else new.get(UNTYPED, 0)
+    added = [Weight("GRES/gpu", rounded(base, 4))] if base else []
+    for kind in sorted(new.keys() - {UNTYPED}) if len(new) > 1 else ():
+        extra = new[kind] - base * (mode != "max_tres")
+        added += [Weight(f"GRES/gpu:{kind}", rounded(extra, 4))] if extra > 0 else []
+    if shards := offer.shards_per_gpu:
+        dearest = max(new.get(kind, 0) for node in offer.nodes if node.shards for kind in node.gres)
+        added.append(Weight("GRES/shard", rounded(dearest / shards, 4)))
+    kept = (w for w in offer.weights or DEFAULT if w.tres.partition(":")[0] not in (GPU, SHARD if shards else GPU))
+    return (*kept, *added)
+
+
+def revenue_neutral(runs: pl.DataFrame, proposed: Tariff, target_su: float, mode: Mode) -> tuple[float, Tariff] | None:
+    """All weights times one factor. It is searched for, because Slurm's truncation bends the total."""
+    shapes = bills.by_shape(runs)
+
+    def scaled(factor: float) -> Tariff:
+        return {
+            name: tuple(replace(weight, number=rounded(weight.number * factor, 4)) for weight in weights or DEFAULT)
+            for name, weights in proposed.items()
+        }
+
+    def excess_su(factor: float) -> float:
+        return bills.total_su(shapes, bills.billable(scaled(factor), mode).floor()) - target_su
+
+    if not (target_su and (total := excess_su(1) + target_su)):
+        return None
+    low, high = target_su / total / 2, target_su / total * 4
+    for _ in range(16 if total != target_su else 0):
+        middle = (low * high) ** 0.5
+        low, high = (low, middle) if excess_su(middle) > 0 else (middle, high)
+    factor = min((1, rounded(low, 4), rounded(high, 4)), key=lambda factor: abs(excess_su(factor)))
+    return factor, scaled(factor)
+
+
+def _recorded_weights(runs: pl.DataFrame, offer: Offer) -> Weights | None:
+    """The plainest summed weights that give every job's recorded billing, if the jobs differ enough to tell them."""
+    if not has(runs, "alloc_tres"):
+        return None
+    kinds = [f"GRES/gpu:{kind}" for kind in offer.gres if kind] if len(offer.gres) > 1 else ["GRES/gpu"]
+    names = ["CPU", *kinds, "Mem", "GRES/shard"]
+    shapes = runs.tail(20 * _MOST_SHAPES).unique("alloc_tres", maintain_order=True).tail(_MOST_SHAPES)
+    shapes = shapes.select(*(bills.amount(name.lower()).alias(name) for name in names), billing=RECORDED).drop_nulls()
+    billing, names = shapes["billing"].to_numpy(), [name for name in names if shapes[name].sum()]
+    if "CPU" in names and shapes["CPU"].equals(shapes["billing"], check_dtypes=False):
+        return ()
+    for chosen in ([name for name in names if name != "Mem"], names):
+        amounts = shapes.select(c(name) / (1024 if name == "Mem" else 1) for name in chosen).to_numpy()
+        if not chosen or len(billing) < 3 * len(chosen) or np.linalg.matrix_rank(amounts) < len(chosen):
+            continue
+        # Truncation removes half a unit on average, or nothing if all terms are whole.
+        for lost, figures in product((0, 0.5), (2, 3, 4)):
+            fitted = np.linalg.lstsq(amounts, billing + lost)[0].clip(min=0)
+            numbers = [rounded(round(number, 4), figures) for number in fitted]
+            if np.mean(np.floor(amounts @ numbers + 1e-9) == billing) >= 0.99:
+                found = zip(chosen, numbers, strict=True)
+                return tuple(Weight(name, number, "G" * (name == "Mem")) for name, number in found if number)
+    return None
