@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 TYPES := $(shell find src -name '*.pxd')
 COMPILED := $(TYPES) $(TYPES:.pxd=.py)
-TWO_LANES := -n 2 --dist loadgroup
+LANES := -n 3 --dist loadgroup
 
 .PHONY: setup demo test test-full lint bench gpu-check lock clean
 
@@ -21,11 +21,11 @@ demo: setup
 	$(BIN)/fallow demo --out fallow-demo.html
 
 test: setup
-	$(BIN)/pytest $(TWO_LANES)
+	$(BIN)/pytest $(LANES)
 
 # Full counts, then the engine's tests again on a build that checks every index.
 test-full: setup
-	FALLOW_TEST_FULL=1 $(BIN)/pytest $(TWO_LANES)
+	FALLOW_TEST_FULL=1 $(BIN)/pytest $(LANES)
 	FALLOW_CHECK_BOUNDS=1 $(BIN)/python setup.py --quiet build --build-base build/checked --build-lib build/checked/lib
 	FALLOW_TEST_FULL=1 PYTHONPATH=build/checked/lib $(BIN)/pytest tests/replay tests/test_slurm_model.py \
 		tests/monitor/test_probes.py

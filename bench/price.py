@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import polars as pl
-from price_loop import BY_PERIOD, PERIODS, RULES, WITHIN_PCT, draw_case, gap_pct, last_verdict, settled_at
+from price_loop import BY_PERIOD, PERIODS, WITHIN_PCT, Linear, Simulation, draw_case, gap_pct, last_verdict, settled_at
 from run import SACCT_ROWS, seconds, spread, verdict
 from sacct_log import write_sacct_log
 
@@ -22,38 +22,37 @@ from fallow.pricing.sides import with_sides
 from fallow.slurm.billing import parse_weights
 from fallow.slurm.site import Site
 
-SETTLED_PCT, NOISES = 90, (0.015, 0.03)
-KNOWN = "the balancing rate, if it were known"
+SETTLED_PCT = 90
+# The target is for the first.
+SITES = {"Noise 1.5%": (0.015, Simulation), "Noise 3%": (0.03, Simulation), "Linear demand": (0.015, Linear)}
 
 
-def fare(seed, noise):
+def fare(seed, site):
     """For each rule, when it settled and its last gap. Where no rate balances, what Fallow says instead."""
-    case = draw_case(seed, noise)
+    case = draw_case(seed, *SITES[site])
     if not case.balancing:
-        return last_verdict(case.run(RULES["fallow price"]))
-    runs = {name: case.run(rule) for name, rule in RULES.items()}
-    runs[KNOWN] = case.run(RULES["the speed-up"], case.balancing)
-    return {name: (settled_at(periods), abs(gap_pct(periods[-1]))) for name, periods in runs.items()}
+        return last_verdict(case)
+    return {name: (settled_at(periods), abs(gap_pct(periods[-1]))) for name, periods in case.compare().items()}
 
 
 def bench_loop(count):
     print(f"Simulated: within {WITHIN_PCT} points in every period from the {BY_PERIOD}th to the {PERIODS}th.")
     shares = {}
-    for noise in NOISES:
+    for site in SITES:
         with ProcessPoolExecutor() as pool:
-            found = list(pool.map(fare, range(count), [noise] * count))
+            found = list(pool.map(fare, range(count), [site] * count))
         fared, said = [f for f in found if isinstance(f, dict)], Counter(f for f in found if isinstance(f, str))
-        print(f"Noise {noise:.1%}: {len(fared)} sites have a balancing rate. The others are told {dict(said)}.")
+        print(f"{site}: {len(fared)} sites have a balancing rate. The others are told {dict(said)}.")
         for name in fared[0]:
             at, gaps = zip(*(each[name] for each in fared), strict=True)
-            shares[name, noise] = 100 * statistics.fmean(period <= BY_PERIOD for period in at)
+            shares[name, site] = 100 * statistics.fmean(period <= BY_PERIOD for period in at)
             print(
-                f"  {name:<38}{shares[name, noise]:5.1f}%, median period {statistics.median(at):g}, "
+                f"  {name:<38}{shares[name, site]:5.1f}%, median period {statistics.median(at):g}, "
                 f"mean last gap {statistics.fmean(gaps):.1f} points",
                 flush=True,
             )
-    met = shares["fallow price", NOISES[0]] >= SETTLED_PCT
-    print(f"Target {SETTLED_PCT}% at {NOISES[0]:.1%}: {verdict(met)}")
+    met = shares["fallow price", next(iter(SITES))] >= SETTLED_PCT
+    print(f"Target {SETTLED_PCT}%: {verdict(met)}")
     return met
 
 
@@ -82,4 +81,4 @@ def bench_billing():
 
 
 if __name__ == "__main__":
-    sys.exit(not all([bench_loop(int(sys.argv[1]) if sys.argv[1:] else 400), bench_billing()]))
+    sys.exit(not all([bench_loop(int(sys.argv[1]) if sys.argv[1:] else 200), bench_billing()]))

@@ -18,7 +18,16 @@ def ten_percent(name, periods):
     return periods[-1].rates[name] * (1 if abs(gap) <= 2 else 1.1 if gap > 0 else 0.9)
 
 
-RULES = {"fallow price": steered, "±10%": ten_percent, "the speed-up": lambda name, periods: periods[-1].rates[name]}
+def fixed(name, periods):
+    return periods[-1].rates[name]
+
+
+class Linear(Simulation):
+    """Demand that falls in a straight line to nothing, which is not the shape that the controller's models have."""
+
+    def _draw(self, name, work, mobile):
+        margin = self._random.uniform(0, 1 / self.behaviour.elasticity, len(work.size))
+        return replace(super()._draw(name, work, mobile), worth=math.log(RATE) + np.append(margin, -margin))
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,14 @@ class Case:
     def run(self, rule, start=None):
         return self.simulation.run(rule, {"gpu": start or self.start}, PERIODS)
 
+    def compare(self):
+        return {
+            "fallow price": self.run(steered),
+            "±10% a period": self.run(ten_percent),
+            "the true speed-up, fixed": self.run(fixed, RATE),
+            "the balancing rate, were it known": self.run(fixed, self.balancing),
+        }
+
 
 def gap_pct(period):
     return period.side("gpu").duty_pct - period.side(CPU_SIDE).duty_pct
@@ -42,23 +59,23 @@ def settled_at(periods):
     return max((nth + 2 for nth, period in enumerate(periods) if abs(gap_pct(period)) > WITHIN_PCT), default=1)
 
 
-def last_verdict(periods):
-    return next_step("gpu", periods).verdict
+def last_verdict(case):
+    return next_step("gpu", case.run(steered)).verdict
 
 
-def draw_case(seed, noise=0.015):
+def draw_case(seed, noise=0.015, kind=Simulation):
     """Every tenth site has more work than both sides can do. A third of the others have budgets."""
     random = np.random.default_rng([seed, 7])
-    load = random.uniform(1.1, 1.3) if seed % 10 == 9 else random.uniform(0.55, 0.8)
+    gpu_load, cpu_load = random.uniform(1.1, 1.3, 2) if seed % 10 == 9 else random.uniform(0.45, 0.9, 2)
     sides = {
-        "gpu": _work(random, 128, (1, 2, 4, 8), load),
-        CPU_SIDE: _work(random, int(random.choice((8000, 16_000, 32_000))), (1, 8, 32, 128), load),
+        "gpu": _work(random, 128, (1, 2, 4, 8), gpu_load),
+        CPU_SIDE: _work(random, int(random.choice((8000, 16_000, 32_000))), (1, 8, 32, 128), cpu_load),
     }
     budgets = np.full(ACCOUNTS, 1.5 if seed % 3 == 2 else np.inf)
     market = Market(PERIOD_S, sides, {"gpu": RATE}, {"gpu": RATE}, budgets)
     behaviour = Behaviour(math.exp(random.uniform(math.log(0.3), math.log(3))), random.uniform(0, 0.5), noise)
-    balancing = _balancing(Simulation(market, replace(behaviour, lag=0, noise=0), seed))
-    return Case(Simulation(market, behaviour, seed), balancing, (balancing or RATE) * (4 if seed % 2 else 1 / 4))
+    balancing = _balancing(kind(market, replace(behaviour, lag=0, noise=0), seed))
+    return Case(kind(market, behaviour, seed), balancing, (balancing or RATE) * (4 if seed % 2 else 1 / 4))
 
 
 def _work(random, capacity, sizes, load, count=3000):
@@ -71,6 +88,6 @@ def _balancing(quiet):
     low, high = math.log(RATE / 64), math.log(RATE * 64)
     for _ in range(12):
         middle = (low + high) / 2
-        period = quiet.run(RULES["the speed-up"], {"gpu": math.exp(middle)}, 2)[-1]
+        period = quiet.run(fixed, {"gpu": math.exp(middle)}, 2)[-1]
         low, high = (middle, high) if gap_pct(period) > 0 else (low, middle)
     return math.exp(middle) if abs(gap_pct(period)) < 2 and period.side("gpu").duty_pct < FULL_PCT else None

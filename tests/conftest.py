@@ -17,10 +17,13 @@ def _no_settings_from_this_machine(tmp_path_factory):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A monitor sees every job on this machine, so tests that start either take turns. The rest run beside them."""
+    """A monitor sees every job on this machine, so tests that start either take turns. Two more lanes run beside them:
+    one that computes, and one that mostly waits.
+    """
     for item in items:
         runs_jobs = item.path.parent.name == "monitor" or item.path.name.startswith("test_live_")
-        item.add_marker(pytest.mark.xdist_group("jobs" if runs_jobs else item.path.stem))
+        waits = item.path.name in ("test_pack.py", "test_probes.py")
+        item.add_marker(pytest.mark.xdist_group("waits" if waits else "jobs" if runs_jobs else "computes"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -76,7 +76,7 @@ def test_billing_is_what_slurm_records(mode, slurm):
 def test_slurm_takes_the_printed_lines_and_bills_the_rates(slurm):
     result = run_json("price", "--speedup=a100=40", "--speedup=v100=16", "--cluster", slurm.folder / "etc/slurm.conf")
     lines = dict(line.split(" ", 1) for line in result["lines"])
-    assert set(lines) == {"PartitionName=gpu", "PartitionName=cpu"} and not result["tracked_tres"]
+    assert set(lines) == {"PartitionName=gpu", "PartitionName=cpu"} and not result["missing_tres"]
     set_conf(
         slurm, lambda text: re.sub(r'(?m)^(\S+)( .*)TRESBillingWeights=".*"', lambda m: m[1] + m[2] + lines[m[1]], text)
     )

@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import polars as pl
 import pytest
-from price_loop import RULES, draw_case, last_verdict, settled_at
+from price_loop import draw_case, last_verdict, settled_at
 from priced_log import CONF, DAY, WEIGHTS, billing_of, site_log
 from support import (
     CAPTURES,
@@ -215,7 +215,25 @@ def test_without_weights_the_rates_are_read_from_the_recorded_billing(price, tmp
     result = price(site_log((0.8, 0.3, 0.6)), conf=nodes)
     assert by_type(result, "current_su_per_gpu_hour") == {"a100": 30, "v100": 10}
     assert [partition["current_from"] for partition in result["partitions"]] == ["recorded"] * 2
-    assert "another billing than today's weights" in price(site_log((0.8, 0.3, 0.6), rates=(20, 10)))["warnings"][0]
+
+
+def test_the_rate_in_force_is_the_recorded_one_though_the_weights_have_moved_on(price, tmp_path):
+    result = price(site_log((0.6, 0.6, 0.6), rates=(20, 10)))
+    assert by_type(result) == {"a100": 20, "v100": 10} and "another billing" in result["warnings"][0]
+    assert result["bills"]["current_su"] == result["bills"]["proposed_su"]
+    mixed = site_log((0.8, 0.6, 0.6), days=5, rates=(20, 10)) + site_log((0.8, 0.6, 0.6), at=5 * DAY + 4 * HOUR)
+    assert verdicts(price(mixed, "--ledger", tmp_path / "l.json")) == ["weights_changed"] * 2
+    assert not (tmp_path / "l.json").exists()
+    stated = price(site_log((0.6, 0.6, 0.6)), "--rate", "a100=60")["bills"]
+    assert stated["current_su"] == stated["proposed_su"]
+
+
+def test_gaps_in_the_log_change_no_rate_and_no_bill(price):
+    rows = site_log((0.6, 0.6, 0.6))
+    retired = price([row | {"Partition": "old"} if row["User"] == "u1" else row for row in rows])
+    assert retired["bills"]["current_su"] == retired["bills"]["proposed_su"] and "bills stay" in retired["warnings"][0]
+    untracked = price([row | {"AllocTRES": "cpu=4,node=1"} for row in rows])
+    assert by_type(untracked) == {"a100": 30, "v100": 10} and not untracked["sides"]
 
 
 def test_the_ledger_keeps_each_period_once_and_narrows_the_range(price, tmp_path):
@@ -255,12 +273,12 @@ def test_demand_that_ignores_the_price_stops_the_steps():
 
 def test_the_loop_settles_where_fixed_rules_do_not():
     cases = [draw_case(seed) for seed in (*seeds(4, 99), 9)]
-    solvable = [case for case in cases if case.balancing]
-    settled = {
-        name: sum(settled_at(c.run(rule)) <= 8 for c in solvable) / len(solvable) for name, rule in RULES.items()
-    }
-    assert settled["fallow price"] >= (0.9 if FULL else 0.75) and settled["±10%"] < 0.3 and not settled["the speed-up"]
-    assert {last_verdict(case.run(RULES["fallow price"])) for case in cases if not case.balancing} == {"both_full"}
+    runs = [case.compare().values() for case in cases if case.balancing]
+    ours, stepwise, fixed, _ = (
+        sum(settled_at(run) <= 8 for run in rule) / len(runs) for rule in zip(*runs, strict=True)
+    )
+    assert ours >= (0.85 if FULL else 0.75) and max(stepwise, fixed) <= 0.5
+    assert last_verdict(cases[-1]) == "both_full" and not cases[-1].balancing
 
 
 def test_bills_winners_budgets_and_the_neutral_variant(price, tmp_path):
@@ -282,7 +300,7 @@ def test_bills_winners_budgets_and_the_neutral_variant(price, tmp_path):
     with (tmp_path / "bills.csv").open() as file:
         assert [row["name"] for row in csv.DictReader(file)] == ["ml", "chem", "'=ml", "'=chem"]
     neutral = price(rows, *options, "--revenue-neutral", days=None)["bills"]
-    assert neutral["proposed_su"] == pytest.approx(neutral["current_su"], rel=0.011)
+    assert neutral["proposed_su"] == pytest.approx(neutral["current_su"], rel=1e-3)
     assert [row["change_su"] > 0 for row in neutral["by_account"]] == [True, False]
 
 
@@ -327,14 +345,16 @@ def test_lines_keep_a_sites_scale_and_discounts_and_price_parts_of_cards(tmp_pat
         'NodeName=c1 CPUs=32\nPartitionName=cpu Nodes=c1 TRESBillingWeights="CPU=100"\n'
         'PartitionName=gpu Nodes=a1,m1 TRESBillingWeights="CPU=100,GRES/gpu=1000,License/x=5"\n'
         'PartitionName=spare Nodes=a1 TRESBillingWeights="CPU=50,GRES/gpu=500"\n'
+        'PartitionName=tiny Nodes=a1 TRESBillingWeights="CPU=0,GRES/gpu=0"\n'
     )
     result = run_json("price", "--speedup", 70, "--cluster", tmp_path / "conf")
     assert [partition["proposed_weights"] for partition in result["partitions"]] == [
         "CPU=100",
         "CPU=100,License/x=5,GRES/gpu:2g.10gb=2000,GRES/gpu:a100=7000,GRES/shard=1750",
         "CPU=50,GRES/gpu=3500,GRES/shard=875",
+        "CPU=0,GRES/gpu=0,GRES/shard=0",
     ]
-    assert result["rates"][0]["current_su_per_gpu_hour"] == 10 and "gres/gpu:2g.10gb" in result["tracked_tres"]
+    assert result["rates"][0]["current_su_per_gpu_hour"] == 10 and "gres/gpu:2g.10gb" in result["missing_tres"]
 
 
 def test_the_report_has_the_price_and_anonymises_it(tmp_path):

@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 from itertools import chain
 from pathlib import Path
 
+import polars as pl
+
 from fallow.analysis.efficiency import measure_efficiency
 from fallow.analysis.use import measure_use
 from fallow.api.baseline import site_of
@@ -52,10 +54,15 @@ def price_gpus(
         options.speedups or options.gpu_costs
     ):
         return _without_history(options, cluster or ClusterOptions(), slurm)
+    if options.ledger and where.partitions:
+        raise InputError("a ledger is for the whole cluster. Leave out --partition or --ledger.")
     budgets = read_budgets(Path(options.budgets)) if options.budgets else None
     entries = ledger.read_ledger(Path(options.ledger)) if options.ledger else []
     asked = replace(where, since=entries[-1].since) if entries and not where.since else where
     history = read_history(sources, reading, asked, now)
+    last_end = history.jobs.select(pl.coalesce("end", "start").max()).item()
+    if asked is not where and last_end and last_end <= entries[-1].since:
+        raise InputError(f"the log ends before the last period of {options.ledger} begins. Give a later one.")
     scope = scope_of(history, cluster, asked)
     # With less than a day that is new, the last period is judged again.
     if asked is not where and scope.period and scope.period[1] > entries[-1].until.timestamp() + DAY:
@@ -97,9 +104,11 @@ def _earlier(entries: list[ledger.Entry], scope: Scope, options: PriceOptions) -
 
 
 def _record(result: Pricing, earlier: list[ledger.Entry], path: Path) -> tuple[Notice, ...]:
-    if not (result.since and result.until and any(r.step and r.step.verdict != "too_short" for r in result.rates)):
+    verdicts = {rate.step.verdict for rate in result.rates if rate.step}
+    if not (result.since and result.until and verdicts - {"too_short"}) or "weights_changed" in verdicts:
         return (Notice("warning", "The period could not be judged, so it is not added to the ledger."),)
     today = {rate.gpu_type: rate.current_su_per_gpu_hour for rate in result.rates if rate.current_su_per_gpu_hour}
     proposed = {rate.gpu_type: rate.su_per_gpu_hour for rate in result.rates if rate.su_per_gpu_hour}
-    ledger.write_ledger(path, [*earlier, ledger.Entry(result.since, result.until, today, proposed, result.sides)])
+    pools = tuple(map(ledger.Pool.of, result.sides))
+    ledger.write_ledger(path, [*earlier, ledger.Entry(result.since, result.until, today, proposed, pools)])
     return ()

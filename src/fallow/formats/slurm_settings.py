@@ -9,7 +9,7 @@ from typing import Any
 from fallow.formats.slurm_conf import Entry, conf_entries
 from fallow.model.errors import InputError
 from fallow.model.units import parse_duration
-from fallow.slurm.billing import parse_weights
+from fallow.slurm.billing import Weights, parse_weights
 from fallow.slurm.scheduling import (
     FLAG_PARAMETERS,
     MULTIFACTOR_BY_DEFAULT_SINCE,
@@ -156,12 +156,19 @@ def _partition(entry: Entry, where: str) -> Partition:
             min(65533, _whole(name, entry.get(name.lower(), entry.get("priority", "1"))))
             for name in ("PriorityTier", "PriorityJobFactor")
         )
-        text = entry.get("tresbillingweights", "")
-        weights = () if text.lower() in _UNSET else parse_weights(text)
     except ValueError as error:
         raise InputError(f"{where}: {error}.") from error
     qos = entry.get("qos", "").lower()
-    return Partition(tier, factor, None if qos in _UNSET else qos, weights)
+    return Partition(
+        tier, factor, None if qos in _UNSET else qos, _billing_weights(entry.get("tresbillingweights", ""))
+    )
+
+
+def _billing_weights(text: str) -> Weights | None:
+    try:
+        return () if text.lower() in _UNSET else parse_weights(text)
+    except ValueError:
+        return None
 
 
 def _active(entry: Entry, inert: Mapping[str, str]) -> list[str]:

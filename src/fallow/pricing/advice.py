@@ -44,10 +44,9 @@ class PartitionWeights:
 
 @dataclass(frozen=True)
 class Neutral:
-    """The proposed weights times `factor`, which bill `su` in all."""
+    """All proposed charges times `factor` make today's total."""
 
     factor: float
-    su: float
     is_applied: bool
 
 
@@ -60,7 +59,7 @@ class Pricing:
     mode: Mode
     partitions: tuple[PartitionWeights, ...] = ()
     lines: tuple[str, ...] = ()
-    tracked_tres: tuple[str, ...] = ()
+    missing_tres: tuple[str, ...] = ()
     audit: tuple[Flaw, ...] = ()
     since: datetime | None = None
     until: datetime | None = None

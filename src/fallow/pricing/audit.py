@@ -29,6 +29,8 @@ class Flaw:
 
 def audit_weights(offer: Offer, mode: Mode) -> Iterator[Flaw]:
     values, name = values_of(offer.weights), offer.name
+    if offer.is_free_on_purpose:
+        return
     if free := [kind or "GPU" for kind in offer.gres if not gpu_weight(offer.weights, kind, mode)]:
         yield Flaw(
             "free_gpus", name, f"No weight covers {', '.join(free)}, so its jobs pay only for what else they hold."
@@ -47,11 +49,10 @@ def audit_weights(offer: Offer, mode: Mode) -> Iterator[Flaw]:
             yield Flaw("memory_suffix", name, text)
 
 
-def audit_truncation(runs: pl.DataFrame, exact: pl.Expr) -> Iterator[Flaw]:
+def audit_truncation(runs: pl.DataFrame) -> Iterator[Flaw]:
     """`exact` is each run's billing before Slurm drops the fraction."""
     sums = (
-        runs.with_columns(exact=exact)
-        .filter(c("exact") > 0)
+        runs.filter(c("exact") > 0)
         .group_by("partition")
         .agg(lost=((c("exact") % 1) * c("hours")).sum() / (c("exact") * c("hours")).sum(), free=(c("exact") < 1).sum())
     )
@@ -67,7 +68,7 @@ def audit_truncation(runs: pl.DataFrame, exact: pl.Expr) -> Iterator[Flaw]:
 def audit_blocking(
     offer: Offer, mode: Mode, runs: pl.DataFrame | None, cluster: Cluster, limits: Thresholds
 ) -> Iterator[Flaw]:
-    """A job that takes a node's CPUs or memory shuts others out of its GPUs. `runs` have a `current` billing."""
+    """A job that takes a node's CPUs or memory shuts others out of its GPUs. `runs` have an `exact` billing."""
     node = max(offer.nodes, key=lambda node: node.gpus, default=None)
     if not (node and node.gpus and node.cpus):
         return
@@ -90,10 +91,10 @@ def audit_blocking(
             "start",
             "run_s",
             "hours",
-            "current",
+            "exact",
         )
         here = with_stranding(here.with_row_index("record"), here.clear(), cluster, limits)
-        underpaid = here.filter(c("cramped_gpus") > 0, c("current") < (c("gpus") + c("cramped_gpus") / 2) * each)
+        underpaid = here.filter(c("cramped_gpus") > 0, c("exact") < (c("gpus") + c("cramped_gpus") / 2) * each)
         if underpaid.is_empty():
             return
         hours = underpaid.select((c("cramped_gpus") * c("hours")).sum()).item()

@@ -74,10 +74,6 @@ def billable(tariff: Tariff, mode: Mode) -> pl.Expr:
     return combined(terms, mode, pl.max_horizontal, pl.lit(0.0))
 
 
-def by_shape(runs: pl.DataFrame) -> pl.DataFrame:
-    return runs.group_by("partition", c("^tres .*$")).agg(pl.sum("charged_hours"))
-
-
 def total_su(runs: pl.DataFrame, billing: pl.Expr) -> float:
     return round(float(runs.select((billing * c("charged_hours")).sum()).item()), 3)
 

@@ -26,6 +26,7 @@ class FirstRate:
 
     su_per_gpu_hour: float
     method: Literal["speedup", "specification", "cost", "other_centres"]
+    unadjusted: Line
     working: tuple[Line, ...]
     by_cost: Line | None
     by_specification: Line | None
@@ -50,11 +51,12 @@ def first_rate(
         method, lines = "other_centres", [Line(f"The median of {len(centres)} published rates for the {model}", middle)]
     else:
         return None
-    scarce = lines[-1].su_per_gpu_hour * (1 + options.scarcity_pct / 100)
+    unadjusted = lines[-1]
+    scarce = unadjusted.su_per_gpu_hour * (1 + options.scarcity_pct / 100)
     lines.append(Line(f"Surcharge for scarcity: {options.scarcity_pct:g}%", scarce))
     rate = scarce * (1 - options.adoption_pct / 100)
     lines.append(Line(f"Discount for slow adoption: {options.adoption_pct:g}%", rate))
-    return FirstRate(rounded(rate, 4), method, tuple(lines), by_cost, by_specification, centres)
+    return FirstRate(rounded(rate, 4), method, unadjusted, tuple(lines), by_cost, by_specification, centres)
 
 
 def _by_speedup(gpu_type: str, options: PriceOptions) -> list[Line]:

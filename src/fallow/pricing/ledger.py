@@ -9,12 +9,34 @@ import msgspec
 
 from fallow.model.errors import InputError
 from fallow.model.files import check_writable, replacing
-from fallow.pricing.sides import Side
+from fallow.pricing.sides import CPU_SIDE, Side
 from fallow.pricing.steering import Period
 
 FORMAT_VERSION = 1
 _Moment = Annotated[datetime, msgspec.Meta(tz=True)]
 _Rates = dict[str, Annotated[float, msgspec.Meta(gt=0, le=1e12)]]
+
+
+class Pool(msgspec.Struct, frozen=True):
+    """`gpu_type` is null for the CPU side."""
+
+    gpu_type: str | None
+    capacity: int
+    jobs: int
+    duty_pct: float
+    offered_pct: float
+    queue_pct: float
+    mean_wait_s: float | None
+
+    @staticmethod
+    def of(side: Side) -> "Pool":
+        figures = side.capacity, side.jobs, side.duty_pct, side.offered_pct, side.queue_pct, side.mean_wait_s
+        return Pool(None if side.name == CPU_SIDE else side.name, *figures)
+
+    @property
+    def side(self) -> Side:
+        figures = self.capacity, self.jobs, self.duty_pct, self.offered_pct, self.queue_pct, self.mean_wait_s
+        return Side(CPU_SIDE if self.gpu_type is None else self.gpu_type, *figures)
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -24,11 +46,11 @@ class Entry(msgspec.Struct, frozen=True):
     until: _Moment
     rates: _Rates
     proposed: _Rates
-    sides: tuple[Side, ...]
+    pools: tuple[Pool, ...]
 
     @property
     def period(self) -> Period:
-        return Period(self.rates, self.sides)
+        return Period(self.rates, tuple(pool.side for pool in self.pools))
 
 
 class _Version(msgspec.Struct):

@@ -14,7 +14,7 @@ from fallow.pricing.sides import CPU_SIDE, Side
 
 ELASTICITIES, PERIODS = (0.3, 1.0, 3.0), 10
 ASSUMED_BUDGET = 1.5
-_MOST_JOBS, _LONGEST_S = 20_000, 90 * DAY
+_MOST_JOBS, _SHORTEST_S, _LONGEST_S = 50_000, 3 * DAY, 90 * DAY
 c = pl.col
 
 
@@ -38,7 +38,9 @@ def look_ahead(
     speedups: Mapping[str, float],
     budgets: Mapping[str, float],
 ) -> Outlook | None:
-    """Every period brings the log's latest jobs again. None if some side has no work or no rate."""
+    """Every period brings the log's latest jobs again. None without work on two sides, or if GPUs are free today:
+    nothing then says what they are worth to their users.
+    """
     assert scope.period
     end = scope.period[1]
     jobs = runs.filter(c("size") > 0, c("run_s") > 0, c("side").is_not_null(), end > ARRIVAL)
@@ -48,9 +50,9 @@ def look_ahead(
     works = {side.name: _work(jobs.filter(side=side.name), side, begin, end - begin) for side in sides}
     found = {name: work for name, work in works.items() if work and (name == CPU_SIDE or name in proposed)}
     gpus = [name for name in found if name != CPU_SIDE]
-    if len(found) < 2:
+    if len(found) < 2 or end - begin < _SHORTEST_S or not all(today.get(name) for name in gpus):
         return None
-    rates = {name: today.get(name) or proposed[name] for name in gpus}
+    rates = {name: today[name] for name in gpus}
     slack = np.full(jobs["nth"].n_unique(), ASSUMED_BUDGET)
     for account, nth in jobs.select("account", "nth").unique().rows():
         slack[nth] = budgets.get(account, ASSUMED_BUDGET)

@@ -12,7 +12,7 @@ from fallow.pricing.sides import CPU_SIDE, Side
 
 Verdict = Literal[
     "raise", "lower", "balanced", "both_full", "both_idle", "allocated_unused", "unresponsive", "nothing_to_balance",
-    "no_rate", "too_short",
+    "no_rate", "too_short", "weights_changed",
 ]  # fmt: skip
 MOST_STEP, DEAD_BAND_PCT = 1.5, 2
 _DAMPING = 0.9
@@ -56,7 +56,7 @@ def next_step(name: str, periods: Sequence[Period], hold: Verdict | None = None)
     if not (own and others):
         return Step("nothing_to_balance", rate)
     other_pct = fmean(side.duty_pct for side in others)
-    if hold == "too_short":
+    if hold in ("too_short", "weights_changed"):
         return Step(hold, rate, other_pct)
     if _is_full(own) and all(map(_is_full, others)):
         return Step("both_full", rate, other_pct)

@@ -12,37 +12,48 @@ import polars as pl
 from fallow.model.cluster import UNTYPED, Cluster, Node, is_mig
 from fallow.model.jobs import has
 from fallow.pricing import bills
-from fallow.pricing.bills import OTHERS, RECORDED, Tariff
+from fallow.pricing.bills import OTHERS, RECORDED
 from fallow.pricing.options import rounded
+from fallow.pricing.references import model_of
 from fallow.sharing.mig import slice_of
 from fallow.slurm.billing import DEFAULT, GPU, SHARD, Mode, Weight, Weights, gpu_weight, values_of
 from fallow.slurm.site import Site
 
 c = pl.col
 Source = Literal["configured", "recorded", "unknown"]
-_MOST_SHAPES = 5000
+_MOST_SHAPES, _NOTABLE = 5000, 0.05
 
 
 @dataclass(frozen=True)
 class Offer:
-    """A partition: its nodes, and its weights today."""
+    """A partition: its nodes, and its weights today.
+
+    If they `were_other` in the log's period, `earlier` has those that its billing shows, where it shows any.
+    """
 
     name: str
     nodes: tuple[Node, ...]
     weights: Weights
     source: Source
     hours: Mapping[str | None, float] = field(default_factory=dict)
+    were_other: bool = False
+    earlier: Weights | None = None
 
     @property
     def gres(self) -> Counter[str]:
         return sum((Counter(node.gres) for node in self.nodes), Counter[str]())
 
     @property
+    def is_free_on_purpose(self) -> bool:
+        values = values_of(self.weights)
+        return not any(values.values()) or (values.get(GPU) == 0 and not any(values[t] for t in values if GPU in t))
+
+    @property
     def shards_per_gpu(self) -> int | None:
         return Cluster("file", self.nodes).shards_per_gpu
 
 
-def offers_of(cluster: Cluster, site: Site, runs: pl.DataFrame | None) -> list[Offer]:
+def offers_of(cluster: Cluster, site: Site, runs: pl.DataFrame | None, mode: Mode) -> list[Offer]:
     """Where the cluster's description has no partitions, those of the log have all of it, or without GPU jobs none."""
     nodes = cluster.nodes or (Node("", gres={UNTYPED: cluster.pool["gpus"]} if cluster.pool.get("gpus") else {}),)
     own = runs.partition_by("partition", as_dict=True) if runs is not None else {}
@@ -53,8 +64,10 @@ def offers_of(cluster: Cluster, site: Site, runs: pl.DataFrame | None) -> list[O
             here = ()
         hours = dict(ran.group_by("side").agg((c("hours") * c("size")).sum()).rows()) if ran is not None else {}
         offer = Offer(name, here, (), "unknown", hours)
-        if name in site.partitions:
-            offer = replace(offer, weights=site.partitions[name].billing_weights, source="configured")
+        if name in site.partitions and (weights := site.partitions[name].billing_weights) is not None:
+            offer = replace(offer, weights=weights, source="configured")
+            if ran is not None and not _is_billed_by(ran, offer, mode):
+                offer = replace(offer, were_other=True, earlier=_recorded_weights(ran, offer))
         elif ran is not None and (weights := _recorded_weights(ran, offer)) is not None:
             offer = replace(offer, weights=weights, source="recorded")
         offers.append(offer)
@@ -83,47 +96,41 @@ def reweighted(offer: Offer, offers: list[Offer], rates: Mapping[str, float], mo
     whole = {}
     for gpu_type in offer.gres:
         own, usual = (rate_in(found, gpu_type, mode, unit) for found in (offer, main_offer(offers, gpu_type)))
-        if gpu_type in rates:
-            whole[gpu_type] = rates[gpu_type] * unit * (own / usual if own and usual else 1)
-    parent = max(whole.values(), default=max(rates.values(), default=0) * unit)
-    sliced = {kind: parent * slice_of(kind) for kind in offer.gres if is_mig(kind) and parent}
+        if gpu_type in rates and own is not None and usual and (own or offer.is_free_on_purpose):
+            whole[gpu_type] = rates[gpu_type] * unit * own / usual
+        elif gpu_type in rates:
+            whole[gpu_type] = rates[gpu_type] * unit
+    cards = {kind: rate * unit for kind, rate in rates.items()} | whole
+    sliced = {kind: _parent(kind, cards, whole) * slice_of(kind) for kind in offer.gres if is_mig(kind) and cards}
     if not (new := whole | sliced):
         return offer.weights
     new |= {kind: gpu_weight(offer.weights, kind, mode) for kind in offer.gres.keys() - new.keys()}
     # One type needs no weight of its own, nor a place in AccountingStorageTRES. Untyped cards must share theirs.
     base = next(iter(new.values())) if len(new) == 1 else new.get(UNTYPED, 0)
-    added = [Weight("GRES/gpu", rounded(base, 4))] if base else []
+    added = [Weight("GRES/gpu", rounded(base, 4))] if base or not any(new.values()) else []
     for kind in sorted(new.keys() - {UNTYPED}) if len(new) > 1 else ():
         extra = new[kind] - base * (mode != "max_tres")
         added += [Weight(f"GRES/gpu:{kind}", rounded(extra, 4))] if extra > 0 else []
     if shards := offer.shards_per_gpu:
-        dearest = max(new.get(kind, 0) for node in offer.nodes if node.shards for kind in node.gres)
-        added.append(Weight("GRES/shard", rounded(dearest / shards, 4)))
+        shared = (node for node in offer.nodes if node.shards and node.gpus)
+        dearest = max(new.get(kind, 0) * node.gpus / node.shards for node in shared for kind in node.gres)
+        added.append(Weight("GRES/shard", rounded(dearest, 4)))
     kept = (w for w in offer.weights or DEFAULT if w.tres.partition(":")[0] not in (GPU, SHARD if shards else GPU))
     return (*kept, *added)
 
 
-def revenue_neutral(runs: pl.DataFrame, proposed: Tariff, target_su: float, mode: Mode) -> tuple[float, Tariff] | None:
-    """All weights times one factor. It is searched for, because Slurm's truncation bends the total."""
-    shapes = bills.by_shape(runs)
+def _parent(profile: str, cards: Mapping[str, float], nearby: Mapping[str, float]) -> float:
+    """The weight of the card that a MIG profile names, or else of the dearest."""
+    named = [weight for kind, weight in cards.items() if model_of(kind) and model_of(kind) == model_of(profile)]
+    return max(named or (nearby or cards).values())
 
-    def scaled(factor: float) -> Tariff:
-        return {
-            name: tuple(replace(weight, number=rounded(weight.number * factor, 4)) for weight in weights or DEFAULT)
-            for name, weights in proposed.items()
-        }
 
-    def excess_su(factor: float) -> float:
-        return bills.total_su(shapes, bills.billable(scaled(factor), mode).floor()) - target_su
-
-    if not (target_su and (total := excess_su(1) + target_su)):
-        return None
-    low, high = target_su / total / 2, target_su / total * 4
-    for _ in range(16 if total != target_su else 0):
-        middle = (low * high) ** 0.5
-        low, high = (low, middle) if excess_su(middle) > 0 else (middle, high)
-    factor = min((1, rounded(low, 4), rounded(high, 4)), key=lambda factor: abs(excess_su(factor)))
-    return factor, scaled(factor)
+def _is_billed_by(runs: pl.DataFrame, offer: Offer, mode: Mode) -> bool:
+    """Whether the weights give what Slurm recorded, as far as it did."""
+    tariff = {offer.name: offer.weights}
+    differs = bills.billable(tariff, mode).floor() != RECORDED
+    share = bills.with_amounts(runs, [tariff]).select(c("hours").filter(differs).sum() / c("hours").sum()).item()
+    return not share > _NOTABLE
 
 
 def _recorded_weights(runs: pl.DataFrame, offer: Offer) -> Weights | None:

@@ -74,7 +74,8 @@ def _working(rate: Rate) -> list[str]:
         if rate.chosen_by == "first_rate":
             parts += [_figures("The working", rows), _figures("Beside it", wording.beside(first))]
         else:
-            parts.append(_figures("Beside it", [(rows[-3][0], rows[-1][1]), *wording.beside(first)[:2]]))
+            unadjusted = first.unadjusted.label, wording.su(first.unadjusted.su_per_gpu_hour)
+            parts.append(_figures("Beside it", [unadjusted, *wording.beside(first)[:2]]))
     return parts + [wrapped(wording.parts_of_a_card(rate), "  ") + "\n"] * bool(rate.su_per_gpu_hour)
 
 
@@ -132,7 +133,7 @@ def _bills(table: pl.DataFrame, kind: str) -> str:
             "proposed": number(row["proposed_su"]),
         }
         cells["change"] = change(row["change_pct"])
-        for label, side in (("runs out today", "current"), ("as proposed", "proposed")) if "budget_su" in row else ():
+        for label, side in (("runs out as is", "current"), ("as proposed", "proposed")) if "budget_su" in row else ():
             cells[label] = f"{moment:%Y-%m-%d}" if (moment := row[f"{side}_runs_out"]) else "–"
         rows.append(cells)
     more = f"  ... and {table.height - shown.height:,} more: see --bills\n" * (shown.height < table.height)

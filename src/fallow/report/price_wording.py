@@ -1,5 +1,6 @@
 """The sentences about prices, which the pages and the terminal share."""
 
+from fallow.model.units import counted
 from fallow.pricing.advice import Pricing, Rate
 from fallow.pricing.first import FirstRate
 from fallow.pricing.sides import CPU_SIDE
@@ -19,6 +20,7 @@ _VERDICTS = {
     "unresponsive": "Demand has hardly moved with the price, so price is not the lever. Perhaps budgets do not bind.",
     "nothing_to_balance": "No other pool is known, so there is nothing to balance against.",
     "no_rate": "No rate is in force yet. Set a first one, and run this again after a period.",
+    "weights_changed": "Slurm's weights seem to have changed, so there is no step. Give --since, or --rate.",
     "too_short": "The period is too short to judge, so there is no step. That takes 7 days and 30 jobs a side.",
 }
 _METHODS = {
@@ -58,7 +60,15 @@ def balance(rate: Rate, pricing: Pricing, *, with_verdict: bool) -> str:
     own, other = pricing.side(rate.gpu_type), "the CPU nodes" if pricing.side(CPU_SIDE) else "the other GPUs"
     text = f"These GPUs were {percent(own.duty_pct)} full" if own else ""
     text += "." if own and step.other_duty_pct is None else f", and {other} {percent(step.other_duty_pct)}." * bool(own)
-    return f"{text} {_VERDICTS[step.verdict]}".strip() if with_verdict else text
+    verdict = _VERDICTS[step.verdict]
+    if (
+        own
+        and step.verdict in ("raise", "lower")
+        and (own.duty_pct > (step.other_duty_pct or 0)) != (step.verdict == "raise")
+    ):
+        way = "rises" if step.verdict == "raise" else "falls"
+        verdict = f"The rate still {way}, because of the queue, or of an earlier change that is not yet fully felt."
+    return f"{text} {verdict}".strip() if with_verdict else text
 
 
 def _learnt(rate: Rate) -> str | None:
@@ -93,32 +103,39 @@ def beside(first: FirstRate) -> list[tuple[str, str]]:
 
 def parts_of_a_card(rate: Rate) -> str:
     shards = round((rate.su_per_gpu_hour or 0) / (rate.su_per_shard_hour or 1))
-    return (
-        f"In proportion, one of {shards} shards costs {su(rate.su_per_shard_hour)} SU an hour, and each of MIG's 7 "
-        f"slices {su(rate.su_per_mig_slice_hour)}."
+    text = f"In proportion, one of {shards} shards costs {su(rate.su_per_shard_hour)} SU an hour"
+    return text + (
+        f", and each of MIG's 7 slices {su(rate.su_per_mig_slice_hour)}." if rate.su_per_mig_slice_hour else "."
     )
 
 
 def who_pays(pricing: Pricing) -> str:
     if not (bills := pricing.bills):
         return ""
-    rise = f" ({change(100 * (bills.proposed_su / bills.current_su - 1))})" if bills.current_su else ""
-    text = f"The same jobs would cost {number(bills.proposed_su)} SU, against {number(bills.current_su)} today{rise}."
-    for noun, table in (("accounts", bills.by_account), ("users", bills.by_user)):
+    text = f"The same jobs would cost {number(bills.proposed_su)} SU"
+    if not bills.current_su:
+        return f"{text}. Nothing says what they cost today."
+    text += f", against {number(bills.current_su)} today ({change(100 * (bills.proposed_su / bills.current_su - 1))})."
+    for noun, table in (("account", bills.by_account), ("user", bills.by_user)):
         if table is not None:
             more, less = (table["change_su"] > 0).sum(), (table["change_su"] < 0).sum()
-            text += f" Of {table.height:,} {noun}, {more:,} would pay more and {less:,} less."
+            text += f" Of {counted(table.height, noun)}, {more:,} would pay more and {less:,} less."
     if (neutral := pricing.revenue_neutral) and neutral.is_applied:
-        text += f" To keep the total, every weight is multiplied by {neutral.factor:g}, so a core-hour changes too."
+        text += (
+            f" To keep the total, every charge here is multiplied by {neutral.factor:g}, for cores and for the rates "
+            "above alike. Multiply each QOS's UsageFactor by that, or divide all budgets by it."
+        )
     elif neutral and neutral.factor != 1:
-        text += f" Multiplying every weight by {neutral.factor:g} would keep the total: add --revenue-neutral."
+        text += f" Multiplying every charge by {neutral.factor:g} would keep the total: add --revenue-neutral."
     return text
 
 
 def how_to_apply(pricing: Pricing) -> str:
     text = "Put each on its partition's line in slurm.conf, or try it after `scontrol update`."
-    if pricing.tracked_tres:
-        needed = ", ".join(pricing.tracked_tres)
+    if {flaw.rule for flaw in pricing.audit} & {"memory_suffix", "truncation", "blocked_gpus"}:
+        text += " They keep today's weights for CPUs and memory, so mend the flaws in those by hand."
+    if pricing.missing_tres:
+        needed = ", ".join(pricing.missing_tres)
         text += f" First make sure that AccountingStorageTRES lists {needed}, or slurmctld will not start."
     return text
 
@@ -129,5 +146,5 @@ def assumptions(pricing: Pricing) -> str:
     return (
         f"The log's jobs arrive again every {duration(pricing.outlook.period_s)}, and Fallow sets each period's rate. "
         f"Nobody knows how users respond until the price has moved, so this assumes that a 10% rise cuts GPU demand by "
-        f"about {', '.join(first)} or {last}."
+        f"about {', '.join(first)} or {last}. Accounts stop when their budgets are spent."
     )

@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 Mode = Literal["sum", "max_tres", "max_tres_gres"]
 GPU, SHARD = "gres/gpu", "gres/shard"
 _BUILT_IN = ("cpu", "mem", "energy", "node", "billing", "fs/disk", "vmem", "pages")
-_ITEM = re.compile(r"([^=\s]+)=((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)(?:([kmgtp])\w*)?", re.IGNORECASE)
+_ITEM = re.compile(r"([^=\s]+)=((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)(?:([kmgtp])\S*)?", re.IGNORECASE)
 T = TypeVar("T")
 
 

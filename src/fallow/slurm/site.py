@@ -14,10 +14,12 @@ Caps = Mapping[str, int]
 
 @dataclass(frozen=True)
 class Partition:
+    """`billing_weights` are None if they could not be read."""
+
     tier: int = 1
     job_factor: int = 1
     qos: str | None = None
-    billing_weights: Weights = ()
+    billing_weights: Weights | None = ()
 
 
 @dataclass(frozen=True)
