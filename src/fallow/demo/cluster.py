@@ -32,7 +32,7 @@ DEPARTMENTS = (
 _PARTITIONS = {"a100": 28, "h100": 12}
 _SIZES = {1: 0.64, 2: 0.13, 4: 0.11, 8: 0.085, 16: 0.027, 32: 0.008}
 _LIMITS_S = np.array([1, 2, 4, 8, 12, 24, 48]) * HOUR
-_LOAD = 0.8
+_LOADS = {"a100": 0.76, "h100": 0.9}
 # Which nodes are down, each for which day.
 _OUTAGES = ((3, 1), (4, 2), (5, 2), (17, 1))
 
@@ -76,7 +76,7 @@ def _submissions(random: np.random.Generator) -> pl.DataFrame:
         run = np.clip(wanted * reached, 2, limit).astype(np.int64)
         for name, count in _PARTITIONS.items():
             here = partition == name
-            wanted[here] *= _LOAD * count * 8 * DAYS * DAY / (run[here] @ gpus[here])
+            wanted[here] *= _LOADS[name] * count * 8 * DAYS * DAY / (run[here] @ gpus[here])
     moment = ((pl.Series(submit) + int(START.timestamp())) * 1000).cast(TIME)
     jobs = {
         "job_id": np.arange(JOBS) + 100_001,
