@@ -75,8 +75,9 @@ def offers_of(cluster: Cluster, site: Site, runs: pl.DataFrame | None, mode: Mod
 
 
 def main_offer(offers: list[Offer], side: str) -> Offer | None:
-    """The partition that did most of that side's work, or has most of it."""
+    """The partition that did most of that side's work, or has most of it. A free one counts only if all are."""
     having = [offer for offer in offers if offer.gres[side] or offer.hours.get(side)]
+    having = [offer for offer in having if not offer.is_free_on_purpose] or having
     return max(having, key=lambda offer: (offer.hours.get(side, 0), offer.gres[side]), default=None)
 
 
