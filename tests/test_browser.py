@@ -62,7 +62,7 @@ def test_the_demo_answers_on_its_first_screen(viewport, demo, visit):
     sections = "answers hours work spreads findings groups use idle waits limits outcomes owners".split()
     sections += ["policies", "sharing", "fit", "pricing", "left-out"]
     assert [section.get_attribute("id") for section in page.locator("section").all()] == sections
-    assert page.locator(".chart").count() == 7
+    assert page.locator(".chart").count() == 10
     assert page.evaluate("[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)")
     for bar in ("#hours", "#work"):
         shares = [float(share.strip("<%")) for share in page.locator(f"{bar} .legend b").all_inner_texts()]
