@@ -90,23 +90,28 @@ def test_steps_run_whether_or_not_their_job_got_shards(slurm):
 
 @pytest.mark.parametrize("seed", seeds(2, 12))
 def test_slurm_runs_as_many_jobs_at_once_as_the_replay_and_on_the_same_cards(seed, slurm, tmp_path):
-    """Even seeds run out of shards, and odd ones out of CPUs or memory."""
+    """Even seeds run out of shards, and odd ones out of CPUs or memory.
+
+    Each job's limit is shorter than the last's, so that whether it backfills does not hang on the second.
+    """
     chance = random.Random(seed)
     names = ["heavy"] * 9 + [chance.choice(list(SERIES)[:3]) for _ in range(34)]
     cpus, mem = ((1, 1024), (4, 1024), (1, 1024), (1, 30_000))[seed % 4]
     asked = [(name, 4 if name == "heavy" else cpus, 1024 if name == "heavy" else mem) for name in names]
     burst = [
-        row(n, name, BEGIN + 4 * HOUR + n, HOUR, 1, *size, User="slurm", TimelimitRaw=90)
+        row(n, name, BEGIN + 4 * HOUR + n, HOUR, 1, *size, User="slurm", TimelimitRaw=200 - 3 * n)
         for n, (name, *size) in enumerate(asked)
     ]
     replayed = shared(lab_of(tmp_path, known(["slurm"], BEGIN) + burst), PLAN).jobs.tail(len(burst))
     expected = replayed.with_row_index().filter(pl.col("wait_s") < 600)
     assert 16 < expected.height < len(burst)
 
+    slurm("scancel", "-u", "slurm")
+    until(lambda: not slurm("squeue", "-h"))
     set_rule(slurm, "all")
     ids = [
         slurm.submit(
-            *(name, "-pa100", "-t90", f"--gres=gpu:{'a100:' * (n % 2)}1", f"-c{cpus}", f"--mem={mem}"),
+            *(name, "-pa100", f"-t{200 - 3 * n}", f"--gres=gpu:{'a100:' * (n % 2)}1", f"-c{cpus}", f"--mem={mem}"),
             script="exec sleep 600",
         )
         for n, (name, cpus, mem) in enumerate(asked)
@@ -119,6 +124,4 @@ def test_slurm_runs_as_many_jobs_at_once_as_the_replay_and_on_the_same_cards(see
     time.sleep(3)
     assert running() == {ids[n] for n in expected["index"]}
     assert [card_of(slurm, ids[n]) for n in expected["index"]] == expected["card"].to_list()
-    slurm("scancel", "-u", "slurm")
-    until(lambda: not slurm("squeue", "-h"))
     assert b"drain" not in slurm("sinfo")

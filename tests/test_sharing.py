@@ -141,7 +141,7 @@ def test_who_shares_does_not_depend_on_what_was_not_yet_known(seed, tmp_path):
     first_end = before.select((c("submit_s") + c("run_s")).slice(100).min()).item()
     early = before["submit_s"] < first_end
     assert before["slots"].filter(early).equals(after["slots"].filter(early)) and early.sum() > 100
-    assert after["slots"][-20:].sum() == 0 < before["slots"][-20:].sum()
+    assert after["slots"][-20:].sum() < before["slots"][-20:].sum() / 2
 
 
 def test_a_job_that_outgrows_its_share_risks_its_neighbours_and_is_rerun_whole(tmp_path):

@@ -97,7 +97,7 @@ class Card:
             tenant.is_known |= not tenant.most_neighbours or self.recent_busy < FULL
         if not tenant.most_neighbours:
             tenant.work_s = now - tenant.started
-        elif not tenant.is_known:
+        elif not tenant.is_proven:
             tenant.work_s = tenant.work_if_heavy_s
 
     def observe(self, now: float, reading: Reading, uses: Mapping[Tenant, Use]) -> None:
@@ -168,7 +168,7 @@ class Card:
         alone = {tenant: min(1.0, tenant.busy / speed) if tenant.shares else tenant.busy for tenant, speed in slowed}
         if_light, if_heavy = (
             dict(
-                zip(here, self._model.speeds([1 if doubt and not t.is_known else alone[t] for t in here]), strict=True)
+                zip(here, self._model.speeds([1 if doubt and not t.is_proven else alone[t] for t in here]), strict=True)
             )
             for doubt in (False, is_full)
         )
@@ -179,6 +179,8 @@ class Card:
             tenant.work_if_heavy_s += max(0.0, lived_s * if_heavy.get(tenant, 1) - queued_s)
             tenant.busy_s += lived_s * busy / len(self.tenants)
             tenant.cpu_s += use.cpu_s
+            tenant.room_s += lived_s * (tenant in alone and not is_full)
+            tenant.full_s += lived_s * (tenant in alone and is_full)
 
     def _measure_newcomer(self, newcomer: Tenant, now: float) -> None:
         """It gets what the others do not explain, once it works: it may hold memory and load its data for a while."""

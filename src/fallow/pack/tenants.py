@@ -42,7 +42,7 @@ class Tenant:
     """Others may join one that `is_trusted` before it has been measured. None joins one that `stays_alone`.
 
     `is_known` once its share of the card has been told from its neighbours', which a full card does not allow.
-    `work_s` is how long its work so far would have taken alone. If it is never known, the lower figure counts.
+    `work_s` is how long its work so far would have taken alone. Unless it `is_proven`, the lower figure counts.
     """
 
     command: Command
@@ -63,6 +63,8 @@ class Tenant:
     most_neighbours: int = 0
     busy_s: float = 0
     cpu_s: float = 0
+    room_s: float = 0
+    full_s: float = 0
     work_s: float = 0
     work_if_heavy_s: float = 0
     _settled_mib: float = 0
@@ -71,6 +73,11 @@ class Tenant:
     def busy(self) -> float:
         """It rises at once and falls slowly, so that a pause does not make a heavy command light."""
         return max(self.shares[-1], fmean(self.shares)) if self.shares else self.expected.busy
+
+    @property
+    def is_proven(self) -> bool:
+        """One that was measured while it still loaded its data may be heavy after all, and then keeps its card full."""
+        return self.is_known and self.full_s < 3 * self.room_s
 
     @property
     def needs(self) -> Needs:
