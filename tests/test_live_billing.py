@@ -12,7 +12,7 @@ from slurm_cluster import running_slurm
 from support import FULL, run_json
 
 import fallow
-from fallow.pricing.bills import RECORDED
+from fallow.model.jobs import RECORDED_BILLING
 
 NUMBERS = ("0", "0.1", "0.25", "0.3", "0.7", "1", "1.1", "2.5", "12.5", "30", "108.6", "1e2")
 GRES = ("", "--gres=gpu:a100:1", "--gres=gpu:v100:1", "--gres=gpu:2", "--gres=shard:1", "--gres=shard:3", "--gpus=1")
@@ -68,7 +68,7 @@ def test_billing_is_what_slurm_records(mode, slurm):
     texts = [drawn_weights(chance) for _ in range(30 if FULL else 2)]
     batches = [(f"PartitionName=gpu TRESBillingWeights={t}", [drawn_job(chance) for _ in range(count)]) for t in texts]
     jobs = run_batches(slurm, batches).with_columns(partition=(pl.int_range(pl.len()) // count).cast(pl.String))
-    recorded = jobs.select(RECORDED.fill_null(0)).to_series().to_list()
+    recorded = jobs.select(RECORDED_BILLING.fill_null(0)).to_series().to_list()
     assert billing_of(jobs, {str(nth): text for nth, text in enumerate(texts)}, mode) == recorded
     assert len(set(recorded)) >= count
 
@@ -83,4 +83,4 @@ def test_slurm_takes_the_printed_lines_and_bills_the_rates(slurm):
     assert b"GRES/shard=4" in slurm("scontrol", "show", "partition", "gpu")
     asked = [f"--gres={gres} -c2 --mem=4G" for gres in ("gpu:a100:1", "gpu:v100:1", "shard:2")]
     jobs = run_batches(slurm, [(shlex.join(shlex.split(result["lines"][1])), asked)])
-    assert jobs.select(RECORDED).to_series().to_list() == [43, 19, 11]
+    assert jobs.select(RECORDED_BILLING).to_series().to_list() == [43, 19, 11]

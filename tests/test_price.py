@@ -29,8 +29,7 @@ from support import (
 import fallow
 from fallow.api.inputs import read_history, scope_of
 from fallow.formats.budgets import read_budgets
-from fallow.model.jobs import OUTAGE_SCHEMA
-from fallow.pricing.bills import RECORDED
+from fallow.model.jobs import OUTAGE_SCHEMA, RECORDED_BILLING
 from fallow.pricing.ledger import read_ledger
 from fallow.pricing.sides import CPU_SIDE, Side, measure_sides, with_sides
 from fallow.pricing.steering import Period, next_step
@@ -134,12 +133,13 @@ def test_a_table_of_jobs_is_billed_as_each_would_be(mode, tmp_path):
 @pytest.mark.parametrize("version", ["22.05", "24.11"])
 def test_captured_jobs_are_billed_as_slurm_recorded(version):
     jobs = fallow.read_jobs(CAPTURES / f"slurm-{version}/sacct-P-X.txt").filter(
-        RECORDED.is_not_null(), pl.col("run_s") >= 0
+        RECORDED_BILLING.is_not_null(), pl.col("run_s") >= 0
     )
     gpu = "CPU=1.0,Mem=0.25G,GRES/gpu:a100=30,GRES/gpu:v100=12.5,GRES/shard=3.1"
     assert jobs.height > 10
     assert (
-        billing_of(jobs, {"gpu": gpu, "cpu": "CPU=1.0,Mem=0.25G"}, "sum") == jobs.select(RECORDED).to_series().to_list()
+        billing_of(jobs, {"gpu": gpu, "cpu": "CPU=1.0,Mem=0.25G"}, "sum")
+        == jobs.select(RECORDED_BILLING).to_series().to_list()
     )
 
 

@@ -1,11 +1,12 @@
 """Where the cluster's hours went. Hours are resource-hours inside the period."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from fallow.model.cluster import Resource
+from fallow.model.cluster import Node, Resource
 from fallow.model.jobs import ARRIVAL, BEGAN, RAN, STOPPED, UNFINISHED, has
 from fallow.model.scope import Scope, size_in
 from fallow.model.steps import Steps, Stretches, buckets, timeline
@@ -50,7 +51,7 @@ def measure_use(scope: Scope, resource: Resource) -> Use | None:
     queued = _queue_spans(mine, end)
     waiting = Steps.of(queued, ARRIVAL, pl.col("left_queue"), pl.lit(1))
     wanted = Steps.of(queued, ARRIVAL, pl.col("left_queue"), size)
-    down = _down(scope, resource, end)
+    down = down_time(scope, lambda node: node.amount(resource), end)
 
     time = Stretches.of(scope.covers, used, used_by_all, down, wanted, waiting)
     busy = time.levels(used_by_all)
@@ -97,8 +98,8 @@ def _queue_spans(jobs: pl.DataFrame, period_end: int) -> pl.DataFrame:
     return jobs.filter(competed, ~pl.col("never_fits")).with_columns(left_queue=left_queue)
 
 
-def _down(scope: Scope, resource: Resource, period_end: int) -> Steps:
-    amounts = {node.name: node.amount(resource) for node in scope.cluster.nodes} if scope.cluster else {}
+def down_time(scope: Scope, amount_of: Callable[[Node], int], period_end: int) -> Steps:
+    amounts = {node.name: amount_of(node) for node in scope.cluster.nodes} if scope.cluster else {}
     amount = pl.col("node").replace_strict(amounts, default=None, return_dtype=pl.Int64)
     return Steps.of(
         scope.outages, pl.col("start").dt.epoch("s"), pl.col("end").dt.epoch("s").fill_null(period_end), amount

@@ -74,6 +74,7 @@ SUSPENDED = (pl.col("suspended_s") > 0) | (pl.col("sibling").is_null() & (pl.col
 SUSPENDED = SUSPENDED.fill_null(False)
 # Slurm's database can miss a job's end, and then reports it as running for ever.
 RUNAWAY = (UNFINISHED & (pl.col("run_s") > pl.col("time_limit_s") + DAY)).fill_null(False)
+RECORDED_BILLING = pl.col("alloc_tres").str.extract(r"(?:^|,)billing=(\d+)").cast(pl.Float64)
 _FIRST = pl.col("node_list").str.extract_groups(r"^([^\[,]*)(?:\[([0-9]+)[^\]]*\]([^\[,]*))?").struct
 FIRST_HOST = pl.concat_str(_FIRST[0], _FIRST[1], _FIRST[2], ignore_nulls=True)
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import numpy as np
 import polars as pl
 
-from fallow.model.jobs import BEGAN, RAN, STOPPED, has
+from fallow.model.jobs import BEGAN, RAN, STOPPED, TIME, has
 from fallow.model.scope import Scope
 from fallow.model.steps import Steps
 from fallow.model.units import DAY, HOUR
@@ -18,7 +18,6 @@ c = pl.col
 # Weights by partition. This name stands for any other.
 OTHERS = ""
 Tariff = Mapping[str, Weights]
-RECORDED = c("alloc_tres").str.extract(r"(?:^|,)billing=(\d+)").cast(pl.Float64)
 _COLUMNS = {"cpu": "cpus", "mem": "mem_mib", "node": "nodes", SHARD: "shards"}
 _FARTHEST_S = 3650 * DAY
 
@@ -121,8 +120,7 @@ def _run_outs(runs: pl.DataFrame, scope: Scope, budgets: Mapping[str, float]) ->
     for (name,), own in runs.filter(c("account").is_in(list(budgets)), c("hours") > 0).group_by("account"):
         ends = (_run_out(own, c(side), scope, budgets[name]) for side in ("current", "proposed"))
         rows.append((name, budgets[name], *ends))
-    time = pl.Datetime("ms", "UTC")
-    schema = {"name": pl.String(), "budget_su": pl.Float64(), "current_runs_out": time, "proposed_runs_out": time}
+    schema = {"name": pl.String(), "budget_su": pl.Float64(), "current_runs_out": TIME, "proposed_runs_out": TIME}
     return pl.DataFrame(rows, schema, orient="row")
 
 

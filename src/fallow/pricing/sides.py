@@ -3,9 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import polars as pl
 
+from fallow.analysis.use import down_time
 from fallow.model.cluster import UNTYPED, Cluster, Node, is_mig
 from fallow.model.jobs import ARRIVAL, BEGAN, FIRST_HOST, RAN, STOPPED, WAIT
 from fallow.model.scope import Scope, size_in
@@ -79,9 +81,7 @@ def measure_sides(jobs: pl.DataFrame, scope: Scope) -> list[Side]:
     arrived = pl.any_horizontal(ARRIVAL.is_between(*span) for span in scope.covers)
     for name, capacity in capacities(scope.cluster).items():
         here = jobs.filter(c("side") == name, RAN | (c("eligible").is_not_null() & ~c("never_fits")))
-        amounts = {node.name: _amounts(node).get(name, 0) for node in scope.cluster.nodes}
-        amount = c("node").replace_strict(amounts, default=None, return_dtype=pl.Int64)
-        down = Steps.of(scope.outages, c("start").dt.epoch("s"), c("end").dt.epoch("s").fill_null(end), amount)
+        down = down_time(scope, partial(_amount, name), end)
         used, queue = Steps.of(here, BEGAN, STOPPED, c("size")), Steps.of(here, ARRIVAL, left_queue, c("size"))
         time = Stretches.of(scope.covers, used, down, queue)
         busy = time.levels(used)
@@ -101,6 +101,10 @@ def measure_sides(jobs: pl.DataFrame, scope: Scope) -> list[Side]:
 def _amounts(node: Node) -> dict[str, int]:
     whole = {name: count for name, count in node.gres.items() if not is_mig(name)}
     return whole if node.gres else {CPU_SIDE: node.cpus or 0}
+
+
+def _amount(side: str, node: Node) -> int:
+    return _amounts(node).get(side, 0)
 
 
 def _sole(sides: set[str]) -> pl.Expr:

@@ -11,7 +11,7 @@ from fallow.analysis.efficiency import Efficiency
 from fallow.config import Settings
 from fallow.model.cluster import UNTYPED, Cluster, is_mig
 from fallow.model.errors import InputError
-from fallow.model.jobs import has
+from fallow.model.jobs import RECORDED_BILLING, has
 from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.scope import Scope
 from fallow.model.units import DAY
@@ -165,7 +165,7 @@ class PriceStudy:
             self._tell("warning", text, changed)
         is_stated = c("partition").is_in(list(current)) & bool(self._options.rates)
         computed = bills.billable(current, self._mode).floor()
-        return runs.with_columns(current=pl.coalesce(pl.when(~is_stated).then(bills.RECORDED), computed))
+        return runs.with_columns(current=pl.coalesce(pl.when(~is_stated).then(RECORDED_BILLING), computed))
 
     def _with_period(self, result: Pricing, scope: Scope) -> Pricing:
         since, until = (datetime.fromtimestamp(edge, UTC) for edge in scope.period) if scope.period else (None, None)

@@ -10,9 +10,9 @@ import numpy as np
 import polars as pl
 
 from fallow.model.cluster import UNTYPED, Cluster, Node, is_mig
-from fallow.model.jobs import has
+from fallow.model.jobs import RECORDED_BILLING, has
 from fallow.pricing import bills
-from fallow.pricing.bills import OTHERS, RECORDED
+from fallow.pricing.bills import OTHERS
 from fallow.pricing.options import rounded
 from fallow.pricing.references import model_of
 from fallow.sharing.mig import slice_of
@@ -129,7 +129,7 @@ def _parent(profile: str, cards: Mapping[str, float], nearby: Mapping[str, float
 def _is_billed_by(runs: pl.DataFrame, offer: Offer, mode: Mode) -> bool:
     """Whether the weights give what Slurm recorded, as far as it did."""
     tariff = {offer.name: offer.weights}
-    differs = bills.billable(tariff, mode).floor() != RECORDED
+    differs = bills.billable(tariff, mode).floor() != RECORDED_BILLING
     share = bills.with_amounts(runs, [tariff]).select(c("hours").filter(differs).sum() / c("hours").sum()).item()
     return not share > _NOTABLE
 
@@ -141,7 +141,9 @@ def _recorded_weights(runs: pl.DataFrame, offer: Offer) -> Weights | None:
     kinds = [f"GRES/gpu:{kind}" for kind in offer.gres if kind] if len(offer.gres) > 1 else ["GRES/gpu"]
     names = ["CPU", *kinds, "Mem", "GRES/shard"]
     shapes = runs.tail(20 * _MOST_SHAPES).unique("alloc_tres", maintain_order=True).tail(_MOST_SHAPES)
-    shapes = shapes.select(*(bills.amount(name.lower()).alias(name) for name in names), billing=RECORDED).drop_nulls()
+    shapes = shapes.select(
+        *(bills.amount(name.lower()).alias(name) for name in names), billing=RECORDED_BILLING
+    ).drop_nulls()
     billing, names = shapes["billing"].to_numpy(), [name for name in names if shapes[name].sum()]
     if "CPU" in names and shapes["CPU"].equals(shapes["billing"], check_dtypes=False):
         return ()

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from fallow.model.cluster import Cluster, Resource
-from fallow.model.jobs import ARRIVAL, BEGAN, RAN, SUBMITTED, has
+from fallow.model.jobs import ARRIVAL, BEGAN, RAN, RECORDED_BILLING, SUBMITTED, has
 from fallow.model.scope import Scope
 from fallow.model.units import HOUR
 from fallow.replay.demands import Demands, demands_of
@@ -99,13 +99,13 @@ class World:
 
 
 def build_world(problem: Problem, scope: Scope, site: Site) -> World:
-    billed = pl.col("alloc_tres").str.extract(r"(?:^|,)billing=(\d+)").cast(pl.Float64)
+
     size = scope.size.fill_null(0)
     both = pl.concat([problem.jobs, _waited_in_vain(scope, problem)], how="diagonal_relaxed")
     jobs = both.with_columns(
         size=size,
         share=_share(problem.cluster, size / (scope.capacity or 1)),
-        billing=pl.coalesce(billed, "cpus", size),
+        billing=pl.coalesce(RECORDED_BILLING, "cpus", size),
     ).select(*_COLUMNS, began=BEGAN)
     opening = _opening(scope, jobs)
     resumes = (pl.col("began") < opening) & pl.col("job").is_not_null()
