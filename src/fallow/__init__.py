@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from fallow.api.jobs import read_jobs as read_jobs
     from fallow.api.monitor import run_monitor as run_monitor
     from fallow.api.monitor import write_monitor_setup as write_monitor_setup
+    from fallow.api.mpi import profile_mpi as profile_mpi
+    from fallow.api.mpi import read_mpi_record as read_mpi_record
+    from fallow.api.mpi import reclaim_mpi as reclaim_mpi
+    from fallow.api.mpi import write_mpi_page as write_mpi_page
     from fallow.api.notify import Notified as Notified
     from fallow.api.notify import notify_users as notify_users
     from fallow.api.notify import write_mail_templates as write_mail_templates
@@ -47,6 +51,9 @@ if TYPE_CHECKING:
     from fallow.model.options import SampleOptions as SampleOptions
     from fallow.model.options import SlurmOptions as SlurmOptions
     from fallow.monitor.options import MonitorOptions as MonitorOptions
+    from fallow.mpi.options import MpiOptions as MpiOptions
+    from fallow.mpi.options import ReclaimOptions as ReclaimOptions
+    from fallow.mpi.profile import MpiProfile as MpiProfile
     from fallow.pack.results import Packed as Packed
     from fallow.pack.sweep import PackOptions as PackOptions
     from fallow.pricing.advice import Pricing as Pricing
@@ -118,6 +125,13 @@ _HOMES = {
     "Pricing": "pricing.advice",
     "PriceOptions": "pricing.options",
     "Speedup": "pricing.options",
+    "profile_mpi": "api.mpi",
+    "reclaim_mpi": "api.mpi",
+    "read_mpi_record": "api.mpi",
+    "write_mpi_page": "api.mpi",
+    "MpiOptions": "mpi.options",
+    "ReclaimOptions": "mpi.options",
+    "MpiProfile": "mpi.profile",
 }
 __all__ = list(_HOMES)
 

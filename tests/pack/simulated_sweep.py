@@ -3,9 +3,9 @@
 import random
 from dataclasses import dataclass, field
 
+from fallow.formats.commands import Command
 from fallow.model.devices import Device
 from fallow.pack.card import Card, Reading
-from fallow.pack.commands import Command
 from fallow.pack.host import Host
 from fallow.pack.planner import Planner
 from fallow.pack.tenants import Use

@@ -17,9 +17,9 @@ from support import FULL, refusal, undocumented
 from sweeps import Sweep, work
 
 from fallow import InputError
+from fallow.formats.commands import read_commands
 from fallow.model.devices import Device
 from fallow.monitor.messages import Found
-from fallow.pack.commands import read_commands
 from fallow.pack.failures import blame_on_neighbours
 from fallow.pack.gpus import allowed_devices
 from fallow.pack.journal import Journal

@@ -9,6 +9,7 @@ from fallow.analysis.findings.facts import facts_of_one, run_facts
 from fallow.analysis.header import Directive, corrected_header, header_text
 from fallow.analysis.job_table import with_efficiency
 from fallow.analysis.measured import RUN_COLUMNS, Measured
+from fallow.analysis.mpi import MpiWaits
 from fallow.analysis.periods.phases import search_pieces
 from fallow.analysis.periods.pieces import pending_pieces
 from fallow.analysis.profile import Profile, profile_of
@@ -44,6 +45,7 @@ class JobStudy(Profile):
     header: tuple[Directive, ...]
     sbatch: str
     traits: frozenset[Trait]
+    mpi: MpiWaits | None = None
 
 
 def study_run(

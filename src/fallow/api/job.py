@@ -8,6 +8,7 @@ from pathlib import Path
 import polars as pl
 
 from fallow.analysis.job import JobStudy, study_log, study_run, study_watched
+from fallow.analysis.mpi import measure_mpi_waits
 from fallow.analysis.watched import summarise_takes
 from fallow.api.inputs import Sources, as_list, current, read_history, read_sources
 from fallow.api.measurements import measured_runs
@@ -71,7 +72,10 @@ def study_job(
     if len(runs) > 1:
         notices.append(Notice("note", f"This is run {run or len(runs)} of the job's {len(runs)}. Choose with --run N."))
     notices += _about_the_data(study, seen)
-    return replace(study, notices=(*notices, *study.notices))
+    # A run that only a monitor has seen is known by its samples.
+    this_run = records.filter(is_it) if records.height else measured.usage.filter(is_it).with_columns(user=None)
+    mpi, unreadable = measure_mpi_waits(history.stores, this_run)
+    return replace(study, mpi=mpi, notices=(*notices, *study.notices, *unreadable))
 
 
 def write_job_page(study: JobStudy, out: Path | str) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from fallow.formats.commands import read_commands
 from fallow.formats.files import STANDARD_INPUT
 from fallow.model.errors import InputError
 from fallow.model.files import check_writable, replacing
 from fallow.model.notices import Notice
 from fallow.pack.calibration import measure_pairs
-from fallow.pack.commands import read_commands
 from fallow.pack.results import Packed
 from fallow.pack.sweep import PackOptions, run_sweep
 from fallow.sharing.interference import mean_error, site_interference

@@ -12,6 +12,7 @@ from fallow.analysis.gaps import left_out_of_record
 from fallow.analysis.gpu_needs import with_needs
 from fallow.analysis.limits import measure_limits
 from fallow.analysis.measured import Measured
+from fallow.analysis.mpi import measure_mpi_waits
 from fallow.analysis.shares import by_outcome, by_owner, measure_lost
 from fallow.analysis.use import measure_use
 from fallow.analysis.waits import measure_waits
@@ -123,6 +124,8 @@ def _study(
             scope, gpu_use, measured, settings.findings, settings.costs, anonymous=anonymize
         )
         notices += unrecorded_runs(scope, measured)
+    mpi, unreadable = measure_mpi_waits(history.stores, selected, anonymous=anonymize)
+    notices += tuple(unreadable)
     pricing = None
     if named.cluster and named.cluster.total("gpus"):
         pricing = PriceStudy(named.cluster, replays.site, PriceOptions(), settings, named, efficiency).conclude()
@@ -150,6 +153,7 @@ def _study(
         delivery=delivery,
         notices=tuple(map(without_names, notices)) if anonymize else notices,
         pricing=pricing,
+        mpi=mpi,
     )
 
 

@@ -17,6 +17,7 @@ from fallow.cli import (
     job,
     jobs,
     monitor,
+    mpi,
     notify,
     pack,
     predict,
@@ -36,6 +37,12 @@ class _Commands(TyperGroup):
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         """A name may have two words, and its first may be a command too."""
         name = " ".join(args[:2])
+        begun = [other for other in self.commands if other.startswith(f"{args[0]} ")]
+        if begun and not {name, args[0]} & self.commands.keys() and not ctx.resilient_parsing:
+            choices = "".join(f"\n  fallow {other:<12}  {self.commands[other].help}" for other in begun)
+            asks = args[1:] in (["-h"], ["--help"])
+            print(f"Choose one of:{choices}", file=sys.stdout if asks else sys.stderr)
+            raise typer.Exit(0 if asks else 2)
         return super().resolve_command(ctx, [name, *args[2:]] if name in self.commands else args)
 
 
@@ -62,12 +69,16 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "watch": watch.watch,
     "pack": pack.pack,
     "pack calibrate": pack.calibrate,
+    "mpi profile": mpi.profile,
+    "mpi reclaim": mpi.reclaim,
+    "mpi show": mpi.show,
     "monitor": monitor.monitor,
     "doctor": doctor.doctor,
 }
+_WRAPPING = ("watch", "mpi profile", "mpi reclaim")
 for _name, _function in _COMMANDS.items():
     # What follows the first word of a wrapped command is that command's own, even without `--`.
-    app.command(_name, context_settings={"allow_interspersed_args": _name != "watch"})(as_command(_function))
+    app.command(_name, context_settings={"allow_interspersed_args": _name not in _WRAPPING})(as_command(_function))
 
 
 def _show_version(wanted: bool) -> None:

@@ -2,14 +2,13 @@
 
 import logging
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 from typer import Argument, Option
 
-from fallow.model.errors import FallowError
+from fallow.cli.wrapping import only_warning
 from fallow.model.files import check_writable, replacing
 from fallow.monitor.messages import SamplerOptions
 
@@ -42,13 +41,8 @@ def watch(
     sampler = msgspec.structs.replace(sampler, probes=msgspec.structs.replace(sampler.probes, pause_dcgm=pause_dcgm))
     watching = Watch(WatchOptions(record, alone, sampler), starting_environment(), outputs)
     status = watching.run(command, pass_signals=True)
-    try:
+    with only_warning():
         _report(watching, out, summary, quiet)
-    except BaseException as error:
-        # Even a closed terminal or a Ctrl-C here must leave the command's exit status as it is.
-        with suppress(OSError):
-            problem = error if isinstance(error, FallowError) else f"the summary failed: {error!r}"
-            print(f"warning: {problem}", file=sys.stderr, flush=True)
     sys.exit(exit_like(status))
 
 

@@ -9,8 +9,10 @@ import tzlocal
 from fallow.model.errors import InputError
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
-_SECONDS = {"ms": 0.001, "s": 1, "m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
-_UNIT = r"(\d+(?:\.\d+)?)\s*(ms|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?|w(?:eeks?)?)[\s,]*"
+_SECONDS = {"us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 0.001, "s": 1, "m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
+_UNIT = (
+    r"(\d+(?:\.\d+)?)\s*([muµμ]s|s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?|d(?:ays?)?|w(?:eeks?)?)[\s,]*"
+)
 _CLOCK = re.compile(r"(?:(\d+)(?:-|\s*days?,?\s+))?(\d+)(?::(\d+))?(?::(\d+))?(\.\d+)?")
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgtp])(?:i?b)?)?")
 
@@ -19,7 +21,7 @@ def parse_duration(text: str) -> float:
     """Seconds in `100ms`, `90s`, `1h30m`, `2d`, or Slurm's `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` and `D-H:M:S`."""
     text = text.strip().lower()
     if re.fullmatch(f"(?:{_UNIT})+", text):
-        return sum(float(n) * _SECONDS[u if u == "ms" else u[0]] for n, u in re.findall(_UNIT, text))
+        return sum(float(n) * _SECONDS[u if u in _SECONDS else u[0]] for n, u in re.findall(_UNIT, text))
     clock = _CLOCK.fullmatch(text)
     if not clock or (clock[5] and not clock[3]):
         raise ValueError(f"{text!r} is not a duration such as 90s, 10m, 2d or 1-12:00:00")

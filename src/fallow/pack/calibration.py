@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 
+from fallow.formats.commands import Command
 from fallow.model.errors import FallowError, InputError
 from fallow.model.notices import Notice
 from fallow.model.progress import report_progress
 from fallow.pack.card import Card
-from fallow.pack.commands import Command
 from fallow.pack.mps import find_control
 from fallow.pack.tenants import MEMORY_MARGIN, Needs, Tenant
 from fallow.pack.workshop import Run, Workshop, finding_cards

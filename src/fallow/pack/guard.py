@@ -1,27 +1,18 @@
 """A process that ends what a sweep has started, should the sweep itself be killed. Its standard input tells it."""
 
-import os
 import signal
 import sys
 import time
-from contextlib import suppress
 
-from fallow.probes.processes import Proc
+from fallow.probes.processes import Proc, signal_all
 
 # Every process of a sweep has this variable: the sweep's token, a dot, and the number of the attempt.
 MARK = b"FALLOW_PACK_RUN"
 GRACE_S = 10
 
 
-def signal_all(pids: set[int], number: int) -> None:
-    for pid in pids:
-        with suppress(OSError):
-            os.kill(pid, number)
-
-
 def _marked(proc: Proc, token: bytes) -> set[int]:
-    own = (pid for pid in proc.pids() if proc.uid(pid) == os.getuid())
-    return {pid for pid in own if (proc.environment(pid) or {}).get(MARK, b"").startswith(token + b".")}
+    return proc.marked(MARK, lambda value: value.startswith(token + b"."))
 
 
 def main(token: str) -> None:

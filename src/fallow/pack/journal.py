@@ -10,8 +10,8 @@ from typing import Literal
 
 import msgspec
 
+from fallow.formats.commands import Command
 from fallow.model.errors import FallowError, InputError
-from fallow.pack.commands import Command
 
 FORMAT_VERSION = 1
 Outcome = Literal["done", "failed", "interrupted", "crowded", "card_taken", "mps_fault"]

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import astuple
 
-from fallow.pack.commands import Command
+from fallow.formats.commands import Command
 from fallow.pack.tenants import HEAVY, LEAST_MEMORY_MIB, Needs, Tenant
 
 # A command without its numbers, and then the one number that is found to matter, if any.

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fallow.model.errors import FallowError, InputError
-from fallow.pack.guard import signal_all
+from fallow.probes.processes import signal_all
 
 CONTROL = "nvidia-cuda-mps-control"
 MOST_CLIENTS = 48

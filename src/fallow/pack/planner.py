@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Literal
 
+from fallow.formats.commands import Command
 from fallow.pack.card import FULL, Card
-from fallow.pack.commands import Command
 from fallow.pack.host import Host
 from fallow.pack.likeness import Experience, Kind
 from fallow.pack.tenants import HEAVY, MEMORY_MARGIN, Needs, Tenant

@@ -13,14 +13,14 @@ from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 
+from fallow.formats.commands import Command
 from fallow.model.errors import FallowError
 from fallow.model.records import NS, Client
 from fallow.monitor.processes import ProcessTable
 from fallow.monitor.supervisor import python_command
-from fallow.pack.commands import Command
-from fallow.pack.guard import GRACE_S, MARK, signal_all
+from fallow.pack.guard import GRACE_S, MARK
 from fallow.pack.tenants import Use
-from fallow.probes.processes import Proc, read_small
+from fallow.probes.processes import Proc, read_small, signal_all
 
 _TAIL_BYTES = 1 << 16
 

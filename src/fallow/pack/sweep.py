@@ -10,11 +10,11 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from fallow.formats.commands import Command
 from fallow.model.errors import InputError
 from fallow.model.progress import report_progress
 from fallow.model.units import counted, format_mib
 from fallow.monitor.options import this_node
-from fallow.pack.commands import Command
 from fallow.pack.host import this_host
 from fallow.pack.journal import Attempt, Journal
 from fallow.pack.mps import MOST_CLIENTS, find_control

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from fallow.pack.commands import Command
+from fallow.formats.commands import Command
 
 HEAVY = 0.5
 MEMORY_MARGIN = 1.2

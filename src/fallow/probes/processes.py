@@ -5,6 +5,8 @@ psutil knows no cgroups, and its start times move when the clock is stepped, so 
 
 import os
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,6 +67,12 @@ def is_alive(pid: int) -> bool:
     return True
 
 
+def signal_all(pids: set[int], number: int) -> None:
+    for pid in pids:
+        with suppress(OSError):
+            os.kill(pid, number)
+
+
 def text(data: bytes) -> str:
     return data.decode(errors="backslashreplace")
 
@@ -117,3 +125,8 @@ class Proc:
         return {
             name: value for item in content.split(b"\0") for name, equals, value in [item.partition(b"=")] if equals
         }
+
+    def marked(self, variable: bytes, is_ours: Callable[[bytes], bool]) -> set[int]:
+        """This user's processes that were started with such a value of the variable."""
+        own = (pid for pid in self.pids() if self.uid(pid) == os.getuid())
+        return {pid for pid in own if is_ours((self.environment(pid) or {}).get(variable, b""))}

@@ -8,6 +8,7 @@ import polars as pl
 
 from fallow.analysis.efficiency import Efficiency
 from fallow.analysis.limits import Limits
+from fallow.analysis.mpi import MpiWaits
 from fallow.analysis.shares import Lost
 from fallow.analysis.use import Use
 from fallow.analysis.waits import Waits
@@ -51,6 +52,7 @@ class Study:
     delivery: Delivery | None
     notices: tuple[Notice, ...]
     pricing: "Pricing | None" = None
+    mpi: MpiWaits | None = None
 
     @property
     def period(self) -> tuple[datetime, datetime] | None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fallow.model.units import format_duration, format_mib
+from fallow.model.units import HOUR, format_duration, format_mib
 
 UNKNOWN = "–"
 
@@ -52,3 +52,16 @@ def duration(seconds: float | None) -> str:
 
 def size(mib: float | None) -> str:
     return UNKNOWN if mib is None else format_mib(mib)
+
+
+def span(seconds: float | None) -> str:
+    """Like `duration`, but down to microseconds."""
+    if seconds is None or seconds >= 10:
+        return duration(seconds)
+    scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")
+    value = seconds * scale
+    return "0" if value < 0.05 else f"{value:.0f} {unit}" if value >= 9.95 else f"{value:.2g} {unit}"
+
+
+def core_time(hours: float) -> str:
+    return f"{number(hours)} core-hours" if hours >= 1 else f"{span(hours * HOUR)} of core time" if hours else "no time"

@@ -5,6 +5,7 @@ import polars as pl
 from fallow.analysis.job import JobStudy
 from fallow.model.units import counted
 from fallow.report.figures import duration, percent, size
+from fallow.report.mpi_jobs import launch_sentences
 from fallow.report.output import printable
 from fallow.report.profile import gpu_lines, gpu_time, host_lines, no_findings, profile_page, verdict_lines
 from fallow.report.terminal import wrapped
@@ -18,6 +19,8 @@ def job_summary(study: JobStudy) -> str:
     lines += gpu_lines(study) or _accounted_lines(study)
     if study.cpu_cores is not None or study.host_memory_peak_mib:
         lines += ["", "Host", *host_lines(study)]
+    if study.mpi:
+        lines += ["", "MPI", *(wrapped(text, "  ") for text in launch_sentences(study.mpi))]
     if study.run_s is not None:
         lines += verdict_lines(study, remark(study))
         lines += ["", "For a job like this one", *(f"  {line}" for line in study.sbatch.splitlines())]
@@ -27,9 +30,9 @@ def job_summary(study: JobStudy) -> str:
 def job_page(study: JobStudy) -> str:
     texts = {"title": title(study), "circumstances": circumstances(study), "measurement": measurement(study)}
     banners = [BANNERS[trait] for trait in study.traits & {"generated"}]
-    return profile_page(
-        "job.html", study, "generated" if banners else "measured", banners=banners, remark=remark(study), **texts
-    )
+    launches = launch_sentences(study.mpi) if study.mpi else []
+    basis = "generated" if banners else "measured"
+    return profile_page("job.html", study, basis, banners=banners, remark=remark(study), launches=launches, **texts)
 
 
 def finding_table(study: JobStudy) -> pl.DataFrame:

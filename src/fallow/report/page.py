@@ -12,6 +12,7 @@ from fallow.recommend.caveats import fit_figures
 from fallow.recommend.study import Study
 from fallow.report import advice, charts, figures, price_wording, sharing, wording, work
 from fallow.report.figures import Slice
+from fallow.report.mpi_jobs import mpi_answer
 
 OUTCOME_LABELS = {
     "completed": "Completed",
@@ -39,6 +40,7 @@ def render(template: str, **values: object) -> str:
         "change": figures.change,
         "duration": figures.duration,
         "size": figures.size,
+        "span": figures.span,
         "counted": counted,
     }
     values.setdefault("trace", None)
@@ -66,6 +68,7 @@ def render_page(study: Study) -> str:
         told=study.comparison and sharing.told(study.comparison),
         pricing=study.pricing,
         prices=price_wording,
+        mpi_answer=study.mpi and mpi_answer(study.mpi),
         figures=charts.figures(study),
     )
 

@@ -13,6 +13,7 @@ from fallow.monitor.checkup import Check
 from fallow.recommend.study import Study
 from fallow.report import wording
 from fallow.report.figures import Answer, duration
+from fallow.report.mpi_jobs import mpi_answer
 from fallow.report.output import frame_table, printable
 from fallow.report.work import how_hard
 
@@ -36,7 +37,7 @@ def study_summary(study: Study) -> str:
     period = f", {study.period[0]:%Y-%m-%d} to {study.period[1]:%Y-%m-%d} (UTC)" if study.period else ""
     users = f" of {counted(study.users, 'user')}" if study.users else ""
     lines.append(f"{counted(study.jobs, 'job')}{users}{period}\n")
-    answers = (*wording.answers(study), *filter(None, [how_hard(study)]))
+    answers = (*wording.answers(study), *filter(None, [how_hard(study), mpi_answer(study.mpi) if study.mpi else None]))
     return "\n".join([*lines, *map(answer_lines, answers)]) + "\n"
 
 

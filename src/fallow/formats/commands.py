@@ -1,4 +1,4 @@
-"""A sweep's file: one shell command on each line."""
+"""A file of tasks: one shell command on each line."""
 
 import hashlib
 import os
@@ -12,6 +12,7 @@ from pathlib import Path
 from fallow.formats.files import as_utf8, decode, decompressed, read_raw
 from fallow.model.errors import InputError
 
+PACK = "fallow pack"
 # The kernel's limit on one argument.
 _LONGEST_BYTES = 128 * 1024 - 1
 _WORD = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|\$\([^)]*\)|[^\s&|;<>])+|[&|;<>]+""")
@@ -35,14 +36,14 @@ class Command:
         return decode(self.script)
 
 
-def read_commands(path: Path | str) -> list[Command]:
-    """A line that stands twice is run twice."""
+def read_commands(path: Path | str, runner: str = PACK) -> list[Command]:
+    """A line that stands twice is run twice. `runner` is the command that will run them."""
     data = as_utf8(decompressed(read_raw(path), path))[:]
     if b"\0" in data:
         raise InputError(f"{path} is not text. Give a file with one command on each line.")
     commands, seen = [], Counter[bytes]()
     for line, script in _scripts(data):
-        if problem := _problem(script):
+        if problem := _problem(script, runner):
             raise InputError(f"{path}, line {line}: {problem}")
         seen[script] += 1
         commands.append(Command(line, hashlib.sha256(b"%d %s" % (seen[script], script)).hexdigest()[:12], script))
@@ -69,17 +70,17 @@ def _scripts(data: bytes) -> Iterator[tuple[int, bytes]]:
         script = b""
 
 
-def _problem(script: bytes) -> str | None:
+def _problem(script: bytes, runner: str) -> str | None:
     shown = os.fsdecode(script[:40])
     if len(script) > _LONGEST_BYTES:
         return "the command is longer than 128 KiB, which no shell takes. Put it into a script."
-    if re.search(rb"(?<![\w$])CUDA_VISIBLE_DEVICES=", script):
+    if runner == PACK and re.search(rb"(?<![\w$])CUDA_VISIBLE_DEVICES=", script):
         return "the command sets CUDA_VISIBLE_DEVICES, but pack chooses its GPU. Set that for `fallow pack` instead."
     words = _words(script)
     if _only_sets_up(words):
         return (
             f"each line has a shell of its own, so {shown!r} would not reach the others. "
-            "Do it before `fallow pack`, or join it to each command with &&."
+            f"Do it before `{runner}`, or join it to each command with &&."
         )
     if _SPANS_LINES.fullmatch(script) or "<<" in words:
         return f"{shown!r} goes on over lines, but each line must be a whole command. Let a loop print them."

@@ -1,0 +1,1 @@
+"""MPI waits: the preloaded library in `native`, its launch, its guests, and the reading of its records."""

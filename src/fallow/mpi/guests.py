@@ -1,0 +1,159 @@
+"""Preparing a launch's guests, and collecting what became of them."""
+
+import errno
+import fcntl
+import json
+import os
+import shlex
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from fallow.formats.commands import Command, read_commands
+from fallow.model.errors import InputError
+from fallow.mpi.keeper import GRACE_S, MARK, PLAN, RESULT_VERSION, TASKS
+from fallow.mpi.options import ReclaimOptions
+from fallow.probes.processes import Proc, signal_all
+
+Outcome = Literal["done", "failed", "out_of_memory", "too_many_processes", "interrupted", "crowded_out", "not_started"]
+FAILURES = ("failed", "out_of_memory", "too_many_processes")
+_OWN_SETTINGS = ("OMPI_", "PMIX_MCA_", "PRTE_MCA_", "HYDRA_", "LD_PRELOAD")
+
+
+class Result(msgspec.Struct, frozen=True, kw_only=True):
+    """One run of a guest or a task, as its keeper writes it."""
+
+    format_version: int = RESULT_VERSION
+    outcome: Outcome = "not_started"
+    exit_status: int | None = None
+    rank: int | None = None
+    run_s: float | None = None
+    cpu_s: float | None = None
+    memory_limit_mib: int | None = None
+    log: str | None = None
+
+
+class Account(msgspec.Struct, frozen=True):
+    """A keeper's totals. `taken_s` is time in which its guests ran although the rank was ready to."""
+
+    cpu_s: float
+    taken_s: float
+    paused_s: float
+    ended: bool
+    guest: Result | None
+    problem: str | None = None
+
+
+class Guests:
+    """Holds the lock on the tasks' folder until it is closed."""
+
+    def __init__(self, options: ReclaimOptions) -> None:
+        self._options, self._lock = options, None
+        self.tasks = [] if options.tasks is None else read_commands(options.tasks, "fallow mpi reclaim")
+        if str(options.tasks) == "-" and not options.logs:
+            raise InputError("tasks from standard input need a folder for their results. Name one with --logs.")
+        self.logs = Path(options.logs or (f"{options.tasks}.reclaim" if self.tasks else "fallow-guests")).absolute()
+        try:
+            self.logs.mkdir(parents=True, exist_ok=True)
+            if not os.access(self.logs, os.W_OK):
+                raise PermissionError(errno.EACCES, "permission denied")
+            if self.tasks:
+                (self.logs / "results").mkdir(exist_ok=True)
+                self._lock = (self.logs / "results" / ".lock").open("a")
+        except OSError as error:
+            raise InputError(
+                f"cannot write to {self.logs}: {error.strerror}. Name another folder with --logs."
+            ) from error
+        try:
+            self._take_lock()
+            final = ("done",) if options.retry_failed else ("done", *FAILURES)
+            self.due = [task for task in self.tasks if self.result_of(task).outcome not in final]
+        except InputError:
+            self.close()
+            raise
+
+    def prepare(self, folder: Path, variables: Mapping[str, str]) -> None:
+        options = self._options
+        plan = {
+            "guest": options.guest,
+            "shell": [bash, "-o", "pipefail"] if (bash := shutil.which("bash")) else ["/bin/sh"],
+            "folder": str(Path.cwd()),
+            "logs": str(self.logs),
+            "memory_mib": options.guest_memory_mib,
+            "budget_pct": options.budget_pct if options.strategy == "adaptive" else None,
+            "variables": {name: value for name, value in variables.items() if name.startswith(_OWN_SETTINGS)},
+            "host": os.uname().nodename,
+            "pid": os.getpid(),
+        }
+        (folder / PLAN).write_text(json.dumps(plan))
+        lines = ([task.key, f"{task.line:04}-{task.key}.log", os.fsdecode(task.script)] for task in self.due)
+        (folder / TASKS).write_text("".join(json.dumps(line) + "\n" for line in lines))
+        (folder / "claims").mkdir()
+        # Without `site`, Python starts in half the time.
+        code = (
+            f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); import fallow.mpi.keeper as k; k.main()"
+        )
+        keeper = shlex.join([sys.executable, "-S", "-P", "-c", code])
+        script = (
+            f"unset LD_PRELOAD; export {MARK}={shlex.quote(str(folder))}\nexec 3<&0\n{keeper} <&3 >/dev/null 2>&1 &\n"
+        )
+        (folder / "keeper").write_bytes(os.fsencode(script))
+
+    def result_of(self, task: Command) -> Result:
+        """A result that cannot be read counts as none, so that the task runs again."""
+        path = self.logs / "results" / f"{task.key}.json"
+        try:
+            result = msgspec.json.decode(path.read_bytes(), type=Result)
+        except (OSError, ValueError):
+            return Result()
+        if result.format_version > RESULT_VERSION:
+            raise InputError(f"{path} is from a newer Fallow. Upgrade, or name another folder with --logs.")
+        return result
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def _take_lock(self) -> None:
+        try:
+            if self._lock:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise InputError(f"another `fallow mpi reclaim` is at work in {self.logs}. Wait for it.") from error
+        except OSError:
+            # Some shared file systems have no locks.
+            return
+
+
+def end_guests(folder: Path) -> None:
+    """Keepers end with their ranks. This is for ranks that outlive their launcher, and for keepers that were killed."""
+    proc, mark = Proc(), os.fsencode(folder)
+
+    def left() -> set[int]:
+        return proc.marked(MARK.encode(), mark.__eq__)
+
+    def keepers(pids: set[int]) -> set[int]:
+        return {pid for pid in pids if b"FALLOW_RANK" not in (proc.environment(pid) or {})}
+
+    signal_all(keepers(left()), signal.SIGTERM)
+    deadline = time.monotonic() + GRACE_S + 1
+    while time.monotonic() < deadline and (keepers(left()) or not all(a.ended for a in read_accounts(folder))):
+        time.sleep(0.02)
+    while (pids := left()) and time.monotonic() < deadline + 2:
+        signal_all(pids, signal.SIGKILL)
+        time.sleep(0.02)
+
+
+def read_accounts(folder: Path) -> list[Account]:
+    accounts = []
+    for path in folder.glob("launch-*/*.guests"):
+        with suppress(OSError, ValueError):
+            accounts.append(msgspec.json.decode(path.read_bytes(), type=Account))
+    return accounts

@@ -1,0 +1,104 @@
+"""Whether the same ranks are always late, or the lateness moves."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from fallow.model.mpi import Imbalance
+from fallow.mpi.split import Split
+from fallow.mpi.timeline import Timeline
+
+NONE_BELOW_PCT = 5
+SIGNIFICANT = 0.01
+# A shorter wait is the latency of a message, which no balancing removes.
+_SHORTEST_S = 10e-6
+_DRAWS, _MOST_PERIODS = 1999, 32
+c = pl.col
+# The ranks that took part in a round, and the one that was last.
+_Round = tuple[tuple[int, ...], int]
+
+
+@dataclass(frozen=True)
+class Stragglers:
+    """The evidence. `fixed_share_pct` is the part of the waiting that the ranks' totals explain.
+
+    `p_value` is the chance of lateness so uneven if every rank were as likely to be last. It is None if there are too
+    few rounds for any outcome to be significant, and the totals then decide alone.
+    """
+
+    fixed_share_pct: float
+    rounds: int
+    rounds_are: Literal["collectives", "periods"]
+    p_value: float | None
+    ranks: tuple[int, ...]
+    nodes: tuple[str, ...]
+
+
+def judge_imbalance(split: Split, timeline: Timeline) -> tuple[Imbalance, Stragglers | None]:
+    ranks = split.ranks.with_columns(share=c("wait_s") / c("time_s"))
+    long_waits = split.lengths.filter(c("each_s") >= _SHORTEST_S)
+    if ranks.height < 2 or 100 * long_waits["wait_s"].to_numpy().sum() < NONE_BELOW_PCT * ranks["time_s"].sum():
+        return "none", None
+    shares = ranks["share"].to_numpy()
+    # If only totals differed, the busiest rank would never wait.
+    fixed_share = 1 - shares.min() / shares.mean()
+    met = split.meetings.filter("all_met", c("call") != "MPI_Finalize")
+    by_collectives = met.select((c("wait_s") * c("weight")).sum()).item() >= ranks["wait_s"].to_numpy().sum() / 2
+    rounds = _collectives(met) if by_collectives else _periods(timeline, ranks["rank"].to_list(), long_waits)
+    p_value = _chance(rounds)
+    is_fixed = fixed_share >= 0.5 and (p_value is None or p_value <= SIGNIFICANT)
+    late = ranks.filter(c("share") < (shares.min() + shares.mean()) / 2) if is_fixed else ranks.clear()
+    return "fixed" if is_fixed else "moving", Stragglers(
+        float(100 * fixed_share),
+        len(rounds),
+        "collectives" if by_collectives else "periods",
+        p_value,
+        tuple(late["rank"]),
+        _late_nodes(ranks, late),
+    )
+
+
+def _collectives(met: pl.DataFrame) -> list[_Round]:
+    """Those that hold nine tenths of the waiting: who is last when nobody waits says nothing."""
+    rounds = met.group_by("id").agg(
+        members=c("rank").sort(), last=c("rank").filter("is_last").first(), wait=(c("wait_s") * c("weight")).sum()
+    )
+    rounds = rounds.sort("wait", "id", descending=True).filter(c("wait").cum_sum() - c("wait") < 0.9 * c("wait").sum())
+    return [(tuple(members), last) for members, last in rounds["members", "last"].iter_rows()]
+
+
+def _periods(timeline: Timeline, ranks: list[int], long_waits: pl.DataFrame) -> list[_Round]:
+    """The last is the one that waits least. A period outlasts the usual wait, so that no wait votes many times."""
+    usual_s = long_waits.select((c("each_s") * c("wait_s")).sum() / c("wait_s").sum()).item()
+    bins = max(timeline.wait_s.shape[1] / _MOST_PERIODS, 2 * usual_s / timeline.bin_s)
+    periods = timeline.merged(int(np.ceil(bins)))
+    shares = periods.wait_s / np.maximum(periods.time_s, 1e-12)
+    telling = shares[:, 100 * np.ptp(shares, axis=0) >= NONE_BELOW_PCT]
+    return [(tuple(ranks), ranks[nth]) for nth in telling.argmin(axis=0)]
+
+
+def _chance(rounds: list[_Round]) -> float | None:
+    """Pearson's chi-squared within each group of ranks, against seeded draws, which hold for few rounds too."""
+    groups: dict[tuple[int, ...], Counter[int]] = {}
+    for members, last in rounds:
+        groups.setdefault(members, Counter())[last] += 1
+    random, drawn, seen, log_least = np.random.default_rng(0), np.zeros(_DRAWS), 0.0, 0.0
+    for members, lasts in sorted(groups.items()):
+        size, count = len(members), lasts.total()
+        seen += sum(times**2 for times in lasts.values()) * size / count
+        drawn += (random.multinomial(count, np.full(size, 1 / size), _DRAWS) ** 2).sum(axis=1) * size / count
+        log_least -= (count - 1) * np.log(size)
+    if log_least > np.log(SIGNIFICANT / 2):
+        return None
+    return float((1 + (drawn >= seen - 1e-6).sum()) / (1 + _DRAWS))
+
+
+def _late_nodes(ranks: pl.DataFrame, late: pl.DataFrame) -> tuple[str, ...]:
+    """Nodes are to blame if the late ranks are most of the ranks of some nodes, and those have several."""
+    theirs = ranks.filter(c("node").is_in(late["node"].implode()))
+    nodes = theirs["node"].unique().sort()
+    whole = late.height >= max(0.75 * theirs.height, 2 * len(nodes))
+    return tuple(nodes) if whole and len(nodes) < ranks["node"].n_unique() else ()

@@ -1,0 +1,211 @@
+"""The process beside each rank that runs its guests, holds them in check, and ends them with the rank.
+
+Its standard input is a socket to the rank, which sends one line when MPI has started, and closes it at the end.
+"""
+
+import json
+import os
+import select
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from fallow.mpi.family import Family, Process, process, read
+from fallow.mpi.memory import Memory
+
+# The keeper and its guests have this variable, with the launch's folder as its value.
+MARK = "FALLOW_MPI_GUEST"
+PLAN, TASKS = "guests.json", "tasks.jsonl"
+RESULT_VERSION = 1
+GRACE_S = 2.0
+MOST_THREADS = 512
+_LOOK_EVERY_S, _ACCOUNT_EVERY_S = 0.25, 30
+_ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+# With these, a guest that uses MPI would take itself for one of the host's ranks.
+_LAUNCHERS = (
+    b"OMPI_",
+    b"PMIX_",
+    b"PMI_",
+    b"PRTE_",
+    b"HYDRA_",
+    b"MPI_LOCAL",
+    b"MPIR_CVAR_CH3_INTERFACE",
+    b"FALLOW_MPI_RUN",
+)
+
+
+class Keeper:
+    def __init__(self, runs: str, plan: dict[str, Any], briefing: bytes, woken: int) -> None:
+        *numbers, folder = briefing.split(b" ", 4)
+        self._rank_pid, self._rank, self._size, neighbours = map(int, numbers)
+        self._runs, self._plan, self._woken = runs, plan, woken
+        self._account_path = f"{os.fsdecode(folder)}/{self._rank}.guests"
+        self._family, self._memory = Family(), Memory()
+        free_mib = self._memory.free_mib()
+        self._limit_mib = plan["memory_mib"] or max(16, int(free_mib / 2 / neighbours))
+        self._reserve_mib = free_mib / 10
+        self._watches_fallow = plan["host"] == os.uname().nodename and process(plan["pid"]) is not None
+        self._is_ending = False
+        self._is_paused = False
+        self._looked = self._accounted = time.monotonic()
+        self._delay_s, self._credit_s = self._rank_delay_s(), 0.0
+        self._account: dict[str, Any] = {"cpu_s": 0.0, "taken_s": 0.0, "paused_s": 0.0, "ended": False, "guest": None}
+
+    def work(self) -> None:
+        try:
+            self._write_account()
+            if self._plan["guest"] is not None:
+                self._account["guest"] = self._run(self._plan["guest"], f"rank-{self._rank}.log")
+            for key, log, script in self._claimed_tasks():
+                _write_json(f"{self._plan['logs']}/results/{key}.json", self._run(script, log))
+        except OSError as error:
+            self._account["problem"] = f"{error.filename or 'a guest'}: {error.strerror}"
+        finally:
+            self._family.end(0)
+            self._account |= {"ended": True, "cpu_s": self._family.cpu_s([])}
+            self._write_account()
+
+    def _claimed_tasks(self) -> Iterator[list[str]]:
+        """Its own share first, so that the ranks seldom reach for the same one."""
+        for own_share in (True, False):
+            with open(f"{self._runs}/{TASKS}", "rb") as file:
+                for nth, line in enumerate(file):
+                    if self._is_ending:
+                        return
+                    if (nth % self._size == self._rank) == own_share:
+                        with suppress(FileExistsError):
+                            os.symlink(str(self._rank), f"{self._runs}/claims/{nth}")
+                            yield json.loads(line)
+
+    def _run(self, script: str, log: str) -> dict[str, Any]:
+        result = {"format_version": RESULT_VERSION, "rank": self._rank, "log": log, "outcome": "interrupted"}
+        while self._memory.free_mib() < 2 * self._reserve_mib and not self._is_ending:
+            self._pause(1)
+        if self._is_ending or not (rank := process(self._rank_pid)):
+            self._is_ending = True
+            return result
+        started, cpu_before = time.monotonic(), self._family.cpu_s([])
+        words = [*map(os.fsencode, self._plan["shell"]), b"-c", os.fsencode(script)]
+        with open(f"{self._plan['logs']}/{log}", "ab") as file:
+            pid = self._family.start(words, self._environment(), file.fileno(), rank.core, self._limit_mib)
+        self._is_paused = False
+        outcome, ended = self._supervise(pid)
+        if self._is_ending:
+            self._account["cpu_s"] = self._family.cpu_s(self._family.members())
+            self._write_account()
+        status = (ended | self._family.end(GRACE_S if self._is_ending else 0)).get(pid)
+        outcome = outcome or ("failed" if status else "done")
+        times = {"run_s": time.monotonic() - started, "cpu_s": self._family.cpu_s([]) - cpu_before}
+        return result | times | {"outcome": outcome, "exit_status": status, "memory_limit_mib": self._limit_mib}
+
+    def _supervise(self, pid: int) -> tuple[str | None, dict[int, int]]:
+        """Why it must be ended, if it did not end by itself. What a lone guest leaves running may go on."""
+        ended: dict[int, int] = {}
+        while True:
+            self._pause(self._looked + _LOOK_EVERY_S - time.monotonic())
+            if self._is_ending and pid not in ended:
+                return "interrupted", ended
+            ended |= {child: status for child, status in self._family.reap().items() if child == pid}
+            if pid in ended and (self._is_ending or self._plan["guest"] is None or not self._family.members()):
+                return "interrupted" if self._fell_with_job(ended[pid]) else None, ended
+            if time.monotonic() >= self._looked + _LOOK_EVERY_S and (offence := self._look()):
+                return offence, ended
+
+    def _fell_with_job(self, status: int) -> bool:
+        """Slurm signals a job's processes one by one, so a guest may hear of the end before its keeper."""
+        if abs(status) % 128 not in (*_ENDING, signal.SIGKILL):
+            return False
+        deadline = time.monotonic() + 0.3
+        while not self._is_ending and time.monotonic() < deadline:
+            self._pause(0.1)
+        return self._is_ending
+
+    def _pause(self, seconds: float) -> None:
+        ready = select.select([0, self._woken], [], [], max(0, seconds))[0]
+        signals = os.read(self._woken, 4096) if self._woken in ready else b""
+        self._is_ending |= 0 in ready or any(number in _ENDING for number in signals)
+
+    def _look(self) -> str | None:
+        rank, members = process(self._rank_pid), self._family.members()
+        fallow = process(self._plan["pid"]) if self._watches_fallow else rank
+        if not (rank and fallow) or rank.is_zombie or fallow.is_zombie:
+            self._is_ending = True
+            return None
+        self._family.confine(members, rank.core)
+        self._throttle(members)
+        if self._looked - self._accounted > _ACCOUNT_EVERY_S:
+            self._write_account()
+        if sum(member.threads for member in members) > MOST_THREADS:
+            return "too_many_processes"
+        memory_mib = sum(member.memory_mib for member in members)
+        if memory_mib > self._limit_mib and _own_mib(members) > self._limit_mib:
+            return "out_of_memory"
+        return "crowded_out" if self._memory.free_mib() < self._reserve_mib else None
+
+    def _throttle(self, members: list[Process]) -> None:
+        """Each idle process gets a sliver of a busy core, and many of them a real share. So the guest is stopped
+        while it owes for the time in which the rank was ready to run and did not."""
+        now, cpu_s, delay_s = time.monotonic(), self._family.cpu_s(members), self._rank_delay_s()
+        taken_s = max(0, min(delay_s - self._delay_s, cpu_s - self._account["cpu_s"]))
+        passed_s, self._looked, self._delay_s = now - self._looked, now, delay_s
+        self._account["cpu_s"] = cpu_s
+        self._account["taken_s"] += taken_s
+        if self._plan["budget_pct"] is None:
+            return
+        allowed = self._plan["budget_pct"] / 100
+        self._credit_s = min(self._credit_s + allowed * passed_s - taken_s, 2 * allowed)
+        self._account["paused_s"] += passed_s * self._is_paused
+        if self._credit_s < -allowed * _LOOK_EVERY_S or (self._is_paused and self._credit_s < 0):
+            self._is_paused = True
+            self._family.signal(signal.SIGSTOP, members)
+        elif self._is_paused:
+            self._is_paused = False
+            self._family.signal(signal.SIGCONT, members)
+
+    def _rank_delay_s(self) -> float:
+        return int([*read(f"/proc/{self._rank_pid}/schedstat").split(), b"0", b"0"][1]) / 1e9
+
+    def _environment(self) -> dict[bytes, bytes]:
+        kept = {name: value for name, value in os.environb.items() if not name.startswith(_LAUNCHERS)}
+        own = {os.fsencode(name): os.fsencode(value) for name, value in self._plan["variables"].items()}
+        return kept | own | {b"FALLOW_RANK": b"%d" % self._rank, b"FALLOW_RANKS": b"%d" % self._size}
+
+    def _write_account(self) -> None:
+        self._accounted = time.monotonic()
+        with suppress(OSError):
+            _write_json(self._account_path, self._account)
+        if self._is_ending:
+            # The rank waits for this.
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+
+def _own_mib(members: list[Process]) -> float:
+    """Pages that forked processes share count once."""
+    sums = (read(f"/proc/{member.pid}/smaps_rollup").partition(b"\nPss:")[2].split()[:1] for member in members)
+    return sum(int(kib[0]) for kib in sums if kib) / 1024
+
+
+def _write_json(path: str, value: object) -> None:
+    with open(f"{path}.fresh", "w") as file:
+        json.dump(value, file)
+    os.replace(f"{path}.fresh", path)
+
+
+def main() -> None:
+    # The launcher waits for whoever holds the rank's pipes.
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2:
+            os.closerange(descriptor, descriptor + 1)
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    for number in (*_ENDING, signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    runs = os.environ[MARK]
+    plan = json.loads(read(f"{runs}/{PLAN}"))
+    with suppress(OSError):
+        os.chdir(plan["folder"])
+    if briefing := os.read(0, 8192):
+        Keeper(runs, plan, briefing.removesuffix(b"\n"), woken).work()

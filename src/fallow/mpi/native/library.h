@@ -1,0 +1,222 @@
+/* What the parts of the library share. docs/mpi.md says how they work together. All times are nanoseconds. */
+#pragma once
+#define _GNU_SOURCE
+#include <limits.h>
+#include <mpi.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "record.h"
+
+#define US INT64_C(1000)
+#define MS (1000 * US)
+#define SECOND (1000 * MS)
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
+#define PEEK(variable) atomic_load_explicit(&(variable), memory_order_relaxed)
+#define POKE(variable, value) atomic_store_explicit(&(variable), value, memory_order_relaxed)
+
+/* On 64-bit Linux each argument of an MPI call fills one word, and the caller clears the stack. So one signature
+ * passes on any call unchanged, even to an MPI whose handles have another type than those of this build. */
+typedef uintptr_t Word;
+enum { WORDS = 13 };
+typedef int (*Function)(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word, Word);
+_Static_assert(sizeof(Word) == 8, "Fallow needs a 64-bit machine");
+
+static inline int apply(Function f, const Word *a) {
+    return f(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12]);
+}
+
+typedef enum {
+    START, FINISH, ABORT, CONTROL, SEND, RECEIVE, EXCHANGE, REPLACE, POST, RESTART, WAIT, TEST,
+    ALL_MEET, FROM_ROOT, COLLECTIVE, WINDOW
+} Kind;
+
+#define CALL(name, ...) ID_##name,
+#define BIG CALL
+enum {
+#include "calls.h"
+    CALLS
+};
+
+typedef struct {
+    const char *name;
+    Kind kind;
+    uint8_t comm, peer, count, counts, type, request, flag, child, twin;
+} Call;
+extern const Call calls[CALLS];
+
+/* A place in the program that makes one call: what is written about it, and what has been learnt. */
+typedef struct {
+    SiteRecord record;
+    const void *address;
+    const Call *call;
+    int thinning;
+    _Atomic int64_t usual_wait, last_exit;
+    _Atomic int unrung;
+} Site;
+
+/* One call in progress. */
+typedef struct {
+    const Call *call;
+    Function real;
+    const Word *words;
+    bool big;
+    Site *site;
+    int64_t start, end, waited, slept;
+} Visit;
+#define ARGUMENT(visit, role) ((visit)->words[(visit)->call->role - 1])
+
+/* symbols.c: the real MPI. Nothing links to it, so that the library loads into any process. */
+#define OWN_CALLS(X) \
+    X(Comm_rank) X(Comm_size) X(Comm_group) X(Comm_dup) X(Comm_test_inter) X(Comm_create_keyval) X(Comm_get_attr) \
+    X(Comm_set_attr) X(Group_translate_ranks) X(Group_free) X(Type_size) X(Query_thread) X(Iprobe) X(Test) X(Wait) \
+    X(Cancel) X(Iallreduce) X(Pack) X(Pack_size) X(Get_library_version)
+#define DECLARE(name) __typeof__(&PMPI_##name) name;
+extern struct Mpi {
+    OWN_CALLS(DECLARE)
+    MPI_Comm world, self, no_comm;
+    MPI_Datatype int64, packed, no_type;
+    MPI_Op max;
+    MPI_Request no_request;
+} mpi;
+Function next_function(const char *name);
+Function real_call(int id, bool big);
+bool bind_mpi(char version[MPI_MAX_LIBRARY_VERSION_STRING]);
+
+/* life.c: from MPI_Init to MPI_Finalize. */
+typedef enum { WATCH, SLEEP, ADAPTIVE } Strategy;
+extern struct Run {
+    _Atomic bool active, paused, one_sided;
+    bool threaded, all_loaded;
+    int rank, size;
+    char folder[PATH_MAX];
+    Strategy strategy;
+    int64_t budget_ppm, spin, nap;
+} run;
+int start_run(Visit *visit);
+int finish_run(Visit *visit);
+
+/* launch.c: what the ranks of one launch agree on, through the folder that they share. */
+bool claim_rank(const char *runs);
+bool first_to_say(const char *name, char *value, size_t size);
+bool all_ranks_loaded(void);
+
+/* node.c: the memory that a node's ranks share. */
+enum { SEATS = 1024, BOARDS = 61, NOWHERE = -1, ANYWHERE = -2, NOBODY = -3 };
+typedef struct {
+    _Alignas(64) _Atomic uint32_t bell, asleep, watched;
+    _Atomic int rank_plus_1;
+    _Atomic int64_t rung_at;
+    _Alignas(64) _Atomic int64_t poll_start;
+    _Alignas(64) _Atomic int64_t computed;
+    _Alignas(64) _Atomic uint64_t watchers[SEATS / 64], arrivals[BOARDS];
+} Seat;
+typedef struct {
+    uint64_t token, first_tick, tick_scale;
+    _Atomic int taken, joined;
+    _Atomic int64_t closed_until;
+    Seat seats[SEATS];
+} Node;
+extern Node *node;
+extern Seat *own;
+void time_ticks(void);
+void join_node(void);
+void ring(int seat);
+void ring_watchers(void);
+uint32_t expect_bell(const short *seats, int count);
+bool sleep_until_rung(uint32_t bell, int64_t longest);
+
+static inline bool one_node(void) { return PEEK(node->joined) == run.size; }
+
+static inline int64_t read_clock(clockid_t clock) {
+    struct timespec time;
+    clock_gettime(clock, &time);
+    return time.tv_sec * SECOND + time.tv_nsec;
+}
+
+/* The same on all ranks of a node. */
+static inline int64_t now(void) {
+#ifdef __x86_64__
+    if (node->tick_scale)
+        return (int64_t)((__uint128_t)(__builtin_ia32_rdtsc() - node->first_tick) * node->tick_scale >> 32);
+#endif
+    return read_clock(CLOCK_MONOTONIC);
+}
+
+static inline uint64_t mix(uint64_t a, uint64_t b) {
+    a = (a ^ a >> 31 ^ b * 0x9e3779b97f4a7c15u) * 0xbf58476d1ce4e5b9u;
+    a = (a ^ a >> 29) * 0x94d049bb133111ebu;
+    return a ^ a >> 32;
+}
+
+/* comms.c: communicators, and the peers of requests. */
+typedef struct {
+    MPI_Comm handle;
+    bool inter, certain;
+    int rank, size;
+    uint64_t key, collectives;
+    int64_t unvoted, unvoted_time, votes_to_skip;
+    _Atomic int joined, neighbours;
+    short *seat_of, *seats;
+} Comm;
+extern MPI_Comm quiet_comm;
+void start_comms(void);
+Comm *find_comm(MPI_Comm handle);
+void name_comm(Comm *comm, const Comm *parent);
+int seat_of_peer(const Comm *comm, int peer);
+void note_request(MPI_Request request, int seat);
+int seat_of_request(MPI_Request request);
+
+/* waits.c: polling until something is done. */
+enum { PARTNERS = 32 };
+typedef struct Wait {
+    Visit *visit;
+    int (*poll)(struct Wait *, int *done);
+    void *subject;
+    int requests, partner_count;
+    short partners[PARTNERS];
+    bool unrung, at_gate;
+    int64_t patience;
+} Wait;
+void time_idle_poll(void);
+void add_partner(Wait *wait, int seat);
+int await(Wait *wait);
+int test_once(Visit *visit);
+int make_progress(void);
+
+/* messages.c and collectives.c: the calls themselves. */
+int transfer(Visit *visit);
+int post(Visit *visit);
+int complete(Visit *visit);
+int collective(Visit *visit);
+void announce_start(void);
+Comm *meet_to_finish(Visit *visit);
+
+/* rest.c: when to sleep, and for how long. */
+bool may_rest(int64_t time);
+int64_t patience_at(const Site *site);
+bool rest(Wait *wait, uint32_t bell, int64_t from, int64_t *nap);
+void charge(int64_t delay);
+void learn(Site *site, int64_t waited);
+
+/* budget.c: how much of the time guests may run. */
+void pace_guests(const Visit *visit);
+void forget_block(void);
+
+/* ledger.c: the profile. */
+extern Header header;
+void open_ledger(void);
+Site *find_site(const Call *call, const void *address);
+void enter(const Visit *visit);
+void leave(const Visit *visit);
+void note_meeting(const Visit *visit, const Comm *comm, bool all_met);
+void note_polling(Site *site, int64_t from, int64_t to);
+void write_ledger(Ending ending);

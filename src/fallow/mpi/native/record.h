@@ -1,0 +1,36 @@
+/* A rank's file: a Header, then its modules, sites and meetings. ../records.py reads it. */
+#pragma once
+#include <stdint.h>
+
+enum { RECORD_VERSION = 1, LENGTH_CLASSES = 16, TIME_BINS = 256, PATH_BYTES = 1024 };
+typedef enum { RUNNING, FINISHED, ABORTED, EXITED } Ending;
+typedef enum { IN_TRANSFER, IN_WAIT, IN_POLL, IN_GATED_COLLECTIVE, IN_COLLECTIVE } Nature;
+
+typedef struct {
+    char magic[8];
+    int64_t version, rank, size, ending, modules, sites, meetings;
+    char node[72], library[128];
+    /* Ranks with the same `clock` can compare their times. */
+    int64_t clock, start, end, threads, one_sided;
+    /* The call that was in progress when this was written, or -1. */
+    int64_t open_site, open_since;
+    _Atomic int64_t sleeps, slept, delay;
+    /* The trials of budget.c, on one rank of each node. Slowdowns are millionths. */
+    int64_t trials, trial_sum, trial_squares, open_time, closed_time;
+    int64_t bin_shift, waited[TIME_BINS], in_collectives[TIME_BINS];
+} Header;
+
+/* A collective's waiting is only known once all ranks' files are read, so its `lengths` are those of whole calls. */
+typedef struct {
+    char call[32];
+    int64_t nature, module, offset, calls, time, waited;
+    int64_t counts[LENGTH_CLASSES], lengths[LENGTH_CLASSES];
+} SiteRecord;
+
+/* One rank's part in one collective. The `id` is the same on all its ranks. */
+typedef struct {
+    uint64_t id;
+    int64_t start, end;
+    int32_t size;
+    int16_t site, all_met;
+} Meeting;

@@ -1,0 +1,63 @@
+/* When a waiting rank sleeps, and for how long. */
+#include "library.h"
+
+/* A sleep and its waking cost about a tenth of this. */
+#define WORTH_A_SLEEP (120 * US)
+#define BRIEF_SPIN (3 * US)
+#define SHORTEST_NAP (30 * US)
+/* Even a rank that expects a bell looks up, since MPI may need its help with something else. */
+#define LONGEST_NAP (5 * MS)
+#define LONGEST_NAP_AMONG_NODES MS
+/* A rank may save up the delay that it is allowed over this time. */
+#define SAVINGS (500 * MS)
+
+/* The time up to which this rank's share of the budget is spent. */
+static _Atomic int64_t spent_until;
+
+/* Two ranks that wake each other in turn add up their delays, so each has half of the budget. */
+void charge(int64_t delay) {
+    header.delay += delay;
+    int64_t earliest = now() - SAVINGS, until = PEEK(spent_until);
+    if (run.strategy != ADAPTIVE) return;
+    /* One stall of the machine must not end all sleeping for seconds. */
+    POKE(spent_until, MAX(until, earliest) + MIN(delay, MS) * 2000000 / run.budget_ppm);
+}
+
+bool may_rest(int64_t time) {
+    if (run.strategy == WATCH || PEEK(run.paused) || PEEK(run.one_sided)) return false;
+    return run.strategy == SLEEP || (time >= PEEK(node->closed_until) && time >= PEEK(spent_until));
+}
+
+/* Only waits that outlast the brief spin say whether sleeping after it pays. */
+void learn(Site *site, int64_t waited) {
+    if (run.strategy != ADAPTIVE || waited < BRIEF_SPIN) return;
+    int64_t usual = PEEK(site->usual_wait);
+    /* The limit keeps one stall from making a site of short waits look long. */
+    POKE(site->usual_wait, usual + (MIN(waited, 4 * MAX(usual, WORTH_A_SLEEP)) - usual) / 8);
+}
+
+int64_t patience_at(const Site *site) {
+    if (run.strategy != ADAPTIVE) return run.strategy == SLEEP ? run.spin : INT64_MAX;
+    return PEEK(site->usual_wait) >= 2 * WORTH_A_SLEEP ? BRIEF_SPIN : 2 * WORTH_A_SLEEP;
+}
+
+/* A timed sleep ends half its length late on average, so its length is a share of the wait. */
+static int64_t nap_for(const Wait *wait, int64_t time) {
+    Site *site = wait->visit->site;
+    int64_t waited = time - wait->visit->start, usual = PEEK(site->usual_wait);
+    if (run.strategy == SLEEP) return run.nap;
+    if (!wait->unrung && !PEEK(site->unrung)) return one_node() ? LONGEST_NAP : LONGEST_NAP_AMONG_NODES;
+    int64_t share = MIN(MAX(waited, usual), SECOND) * run.budget_ppm / 500000;
+    return MIN(MAX(share, SHORTEST_NAP), LONGEST_NAP_AMONG_NODES);
+}
+
+bool rest(Wait *wait, uint32_t bell, int64_t from, int64_t *nap) {
+    Site *site = wait->visit->site;
+    bool rung = sleep_until_rung(bell, *nap = nap_for(wait, from));
+    int64_t time = now(), rung_at = PEEK(own->rung_at);
+    header.sleeps++;
+    header.slept += time - from;
+    if (rung) charge(MAX(0, time - MAX(rung_at, from)));
+    if (rung && PEEK(site->unrung) > 0) POKE(site->unrung, PEEK(site->unrung) / 2);
+    return rung;
+}

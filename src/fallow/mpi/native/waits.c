@@ -1,0 +1,130 @@
+/* Polling until something is done. A poll that finds nothing to do returns at once, and one that moves data does
+ * not. That tells waiting from transferring with no help from another rank's clock. */
+#include "library.h"
+
+/* Polls with less than this between them are a loop that only waits. */
+#define TIGHT_LOOP 500
+#define LOOK_AROUND_EVERY (4 * US)
+/* A peer rings when it posts, and its data may follow a little later. */
+#define AFTER_BELL (40 * US)
+
+static int64_t slow_poll;
+
+int make_progress(void) {
+    int found;
+    return mpi.Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, quiet_comm, &found, MPI_STATUS_IGNORE);
+}
+
+void time_idle_poll(void) {
+    int64_t fastest = SECOND;
+    for (int round = 0; round < 4; round++) {
+        int64_t start = now();
+        for (int nth = 0; nth < 8; nth++) make_progress();
+        int64_t each = (now() - start) / 8;
+        fastest = MIN(fastest, each);
+    }
+    slow_poll = 2 * US + 4 * MIN(fastest, 5 * US);
+}
+
+void add_partner(Wait *wait, int seat) {
+    if (seat == NOWHERE) wait->unrung = true;
+    if (seat < 0 || &node->seats[seat] == own) return;
+    for (int nth = 0; nth < wait->partner_count; nth++)
+        if (wait->partners[nth] == seat) return;
+    if (wait->partner_count < PARTNERS) wait->partners[wait->partner_count++] = (short)seat;
+}
+
+/* One side copies a large message while the other has nothing to do. That is transfer for both. */
+static bool partner_is_copying(const Wait *wait, int64_t time) {
+    for (int nth = 0; nth < wait->partner_count; nth++) {
+        int64_t since = PEEK(node->seats[wait->partners[nth]].poll_start);
+        if (since && time - since > 4 * slow_poll) return true;
+    }
+    return false;
+}
+
+/* A poll is also slow if the kernel took the core away. This is how long it has done so since the last call. */
+static int64_t time_off_core(int64_t *behind, int64_t time) {
+    int64_t before = *behind;
+    *behind = time - read_clock(CLOCK_THREAD_CPUTIME_ID);
+    return before ? MAX(0, *behind - before) : 0;
+}
+
+static void ring_partners(const Wait *wait) {
+    for (int nth = 0; nth < wait->partner_count; nth++) ring(wait->partners[nth]);
+    ring_watchers();
+}
+
+int await(Wait *wait) {
+    Visit *visit = wait->visit;
+    int64_t before = visit->start + visit->waited, quiet_since = before, looked = before, behind = 0, nap = 0;
+    int64_t slow = slow_poll + 20 * wait->requests, after_bell = AFTER_BELL;
+    bool copying = false, expecting = false, just_woke = false;
+    uint32_t bell = 0;
+    int error, done = 0;
+    for (bool first = true;; first = false) {
+        POKE(own->poll_start, before);
+        error = wait->poll(wait, &done);
+        int64_t time = now(), took = time - before;
+        done |= error;
+        /* The first poll after a sleep finds the caches cold. */
+        bool moved = took > (just_woke ? 8 * slow : slow);
+        if (moved && behind && took > 20 * US) {
+            int64_t off = time_off_core(&behind, time);
+            visit->waited += MIN(took, off);
+        }
+        if (!moved && !copying && !done) visit->waited += took;
+        if (done && just_woke && nap) {
+            /* It had ended, and nobody rang. */
+            charge(nap / 2);
+            if (!wait->unrung) POKE(visit->site->unrung, 16);
+        }
+        visit->end = before = time;
+        if (done) break;
+        if (first) ring_watchers();
+        else if (moved) ring_partners(wait);
+        if (time - looked > LOOK_AROUND_EVERY) {
+            looked = time;
+            copying = partner_is_copying(wait, time);
+            if (!behind && time - visit->start > 20 * US) time_off_core(&behind, time);
+        }
+        if ((moved && !first) || copying) quiet_since = time, wait->patience = MAX(wait->patience, AFTER_BELL);
+        just_woke = false;
+        if (time - quiet_since < wait->patience || !may_rest(time)) continue;
+        if ((expecting = !expecting)) {
+            bell = expect_bell(wait->partners, wait->partner_count);
+            continue;
+        }
+        POKE(own->poll_start, 0);
+        bool rung = rest(wait, bell, time, &nap);
+        before = now();
+        visit->waited += before - time;
+        visit->slept += before - time;
+        just_woke = true;
+        behind = 0;
+        if (rung) quiet_since = before, wait->patience = after_bell, after_bell += after_bell / 2, nap = 0;
+    }
+    POKE(own->poll_start, 0);
+    if (visit->slept + expecting && !run.threaded) POKE(own->asleep, 0);
+    if (!wait->at_gate) ring_partners(wait);
+    return error;
+}
+
+/* A test never sleeps, for the program may have work to do. Only a tight loop of them counts as waiting. */
+int test_once(Visit *visit) {
+    static THREAD_LOCAL int64_t failed_at, behind;
+    int error = apply(visit->real, visit->words);
+    ring_watchers();
+    visit->end = now();
+    bool failed = !error && !*(int *)ARGUMENT(visit, flag);
+    int64_t took = visit->end - visit->start, gap = visit->start - failed_at;
+    if (failed_at && gap < TIGHT_LOOP) {
+        int64_t idle = took <= slow_poll ? took : time_off_core(&behind, visit->end);
+        note_polling(visit->site, failed_at, visit->start);
+        visit->waited = MIN(took, idle);
+    } else {
+        behind = 0;
+    }
+    failed_at = failed ? visit->end : 0;
+    return error;
+}

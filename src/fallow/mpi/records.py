@@ -1,0 +1,104 @@
+"""The files that ranks write. native/record.h has their layout."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from os import fsdecode
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fallow.model.errors import InputError
+
+VERSION, LENGTH_CLASSES, TIME_BINS, _PATH_BYTES = 1, 16, 256, 1024
+_MAGIC = b"FALLOWMP"
+# More ranks than this share its number of meetings between them.
+_FULL_DETAIL_RANKS = 512
+
+
+class Ending(IntEnum):
+    RUNNING, FINISHED, ABORTED, EXITED = range(4)
+
+
+class Nature(IntEnum):
+    TRANSFER, WAIT, POLL, GATED_COLLECTIVE, COLLECTIVE = range(5)
+
+
+def _integers(names: str) -> list[tuple[str, str]]:
+    return [(name, "<i8") for name in names.split()]
+
+
+HEADER = np.dtype(
+    [
+        ("magic", "S8"),
+        *_integers("version rank size ending modules sites meetings"),
+        ("node", "S72"),
+        ("library", "S128"),
+        *_integers("clock start end threads one_sided open_site open_since sleeps slept delay"),
+        *_integers("trials trial_sum trial_squares open_time closed_time bin_shift"),
+        ("waited", "<i8", TIME_BINS),
+        ("in_collectives", "<i8", TIME_BINS),
+    ]
+)
+SITE = np.dtype(
+    [
+        ("call", "S32"),
+        *_integers("nature module offset calls time waited"),
+        ("counts", "<i8", LENGTH_CLASSES),
+        ("lengths", "<i8", LENGTH_CLASSES),
+    ]
+)
+MEETING = np.dtype([("id", "<u8"), *_integers("start end"), ("size", "<i4"), ("site", "<i2"), ("all_met", "<i2")])
+
+
+@dataclass(frozen=True)
+class RankRecord:
+    """Times are nanoseconds on the node's own clock."""
+
+    header: np.void
+    modules: list[str]
+    sites: NDArray[Any]
+    meetings: NDArray[Any]
+
+    def __getitem__(self, name: str) -> int:
+        return int(self.header[name])
+
+    def text(self, name: str) -> str:
+        return " ".join(bytes(self.header[name]).decode(errors="backslashreplace").split())
+
+
+def read_launches(folder: Path) -> list[list[RankRecord]]:
+    """The ranks of each launch that left any, the longest in rank time first. A damaged file is left out."""
+    launches = [
+        sorted(filter(None, map(_read, launch.glob("*.rank"))), key=lambda record: record["rank"])
+        for launch in folder.glob("launch-*")
+    ]
+    return sorted(filter(None, launches), key=lambda ranks: -sum(rank["end"] - rank["start"] for rank in ranks))
+
+
+def _read(path: Path) -> RankRecord | None:
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return None
+    if not data.startswith(_MAGIC) or len(data) < HEADER.itemsize:
+        return None
+    header = np.frombuffer(data, HEADER, 1).copy()[0]
+    if header["version"] > VERSION:
+        raise InputError(f"{path} has format {header['version']}, from a newer Fallow. Upgrade Fallow.")
+    sites_at = HEADER.itemsize + int(header["modules"]) * _PATH_BYTES
+    meetings_at = sites_at + int(header["sites"]) * SITE.itemsize
+    if len(data) != meetings_at + int(header["meetings"]) * MEETING.itemsize or path.stem != str(header["rank"]):
+        return None
+    paths = (data[at : at + _PATH_BYTES] for at in range(HEADER.itemsize, sites_at, _PATH_BYTES))
+    meetings = _thinned(np.frombuffer(data, MEETING, offset=meetings_at), int(header["size"]))
+    sites = np.frombuffer(data[sites_at:meetings_at], SITE)
+    return RankRecord(header, [fsdecode(path.partition(b"\0")[0]) for path in paths], sites, meetings)
+
+
+def _thinned(meetings: NDArray[Any], ranks: int) -> NDArray[Any]:
+    """By the high bits of the id, which the ranks' own thinning has not used. A rare site keeps all."""
+    counts = np.bincount(meetings["site"])[meetings["site"]]
+    share = np.maximum(_FULL_DETAIL_RANKS / ranks, 32 / np.maximum(counts, 1))
+    return np.asarray(meetings[(meetings["id"] >> np.uint64(40)) < share * 2**24])

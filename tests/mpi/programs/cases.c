@@ -1,0 +1,184 @@
+/* cases NAME [ARGUMENT...]: small programs with a known answer. */
+#include <mpi.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#define WORLD MPI_COMM_WORLD
+#define NO_STATUS MPI_STATUS_IGNORE
+enum { LARGE = 1 << 20 };
+static int rank, size;
+static char **words;
+static double out[LARGE], in[LARGE];
+
+static int is(int nth, const char *word) { return !strcmp(words[nth], word); }
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_REALTIME, &time);
+    return (double)(time.tv_sec % 100000) + (double)time.tv_nsec / 1e9;
+}
+
+/* Sums whose last bits depend on the order of adding. */
+static void sums(void) {
+    uint64_t hash = 0;
+    srand48(rank + 1);
+    for (int step = 0; step < atoi(words[2]); step++) {
+        int n = (int[]){1, 50, 5000}[step % 3];
+        for (int nth = 0; nth < n * size; nth++) out[nth] = (drand48() - 0.5) * (double)(1 << lrand48() % 20);
+        if (step % size == rank) usleep(600);
+        if (step % 4 == 3) MPI_Reduce_scatter_block(out, in, n, MPI_DOUBLE, MPI_SUM, WORLD);
+        else if (step % 4 == 2) MPI_Reduce(out, in, n, MPI_DOUBLE, MPI_SUM, 0, WORLD);
+        else MPI_Allreduce(out, in, n, MPI_DOUBLE, MPI_SUM, WORLD);
+        for (unsigned char *at = (unsigned char *)in; at < (unsigned char *)(in + n); at++) hash = hash * 1099511628211u ^ *at;
+    }
+    if (!rank) printf("%016lx\n", hash);
+}
+
+/* Rank 1 reaches the collective only if rank 0, waiting there, takes its message. */
+static void pending(void) {
+    for (int step = 0; step < 6; step++) {
+        MPI_Request request = MPI_REQUEST_NULL;
+        if (rank == 0) MPI_Irecv(in, LARGE, MPI_DOUBLE, 1, 0, WORLD, &request);
+        if (rank == 1) usleep(20000), out[LARGE - 1] = step, MPI_Ssend(out, LARGE, MPI_DOUBLE, 0, 0, WORLD);
+        step % 2 ? MPI_Barrier(WORLD) : MPI_Bcast(out, 1, MPI_DOUBLE, 1, WORLD);
+        MPI_Wait(&request, NO_STATUS);
+    }
+    if (!rank) printf("%g\n", in[LARGE - 1]);
+}
+
+/* A root may leave a broadcast early, and a rank one of nothing, and the library must not hold them back. */
+static void early(void) {
+    if (rank == 1) MPI_Recv(in, 1, MPI_DOUBLE, 0, 0, WORLD, NO_STATUS);
+    MPI_Bcast(out, 1, MPI_DOUBLE, 0, WORLD);
+    MPI_Allreduce(out, in, 0, MPI_DOUBLE, MPI_SUM, WORLD);
+    MPI_Reduce(out, in, 1, MPI_DOUBLE, MPI_SUM, 1, WORLD);
+    if (rank == 0) MPI_Send(out, 1, MPI_DOUBLE, 1, 0, WORLD), puts("passed");
+}
+
+static void meet(const char *call, int late) {
+    MPI_Request request;
+    int done = 0;
+    if (!strcmp(call, "allreduce")) MPI_Allreduce(out, in, 1, MPI_DOUBLE, MPI_SUM, WORLD); /* the late line */
+    else if (!strcmp(call, "bcast")) MPI_Bcast(out, 1, MPI_DOUBLE, late, WORLD);
+    else if (rank == late) MPI_Send(out, 1, MPI_DOUBLE, 1 - rank, 0, WORLD);
+    else if (!strcmp(call, "recv")) MPI_Recv(in, 1, MPI_DOUBLE, late, 0, WORLD, NO_STATUS);
+    else if (MPI_Irecv(in, 1, MPI_DOUBLE, late, 0, WORLD, &request), !strcmp(call, "wait")) MPI_Wait(&request, NO_STATUS);
+    else while (!done) MPI_Test(&request, &done, NO_STATUS);
+}
+
+/* late CALL RANK|moving STEPS MICROSECONDS. Prints, by the program's own clock, how long all ranks were there before
+ * the last, and how long they were in the call. On a busy machine the two differ. */
+static void late(void) {
+    int steps = atoi(words[4]);
+    double *came = in + LARGE / 2, *last = out + LARGE / 2, times[2] = {0}, totals[2];
+    srand48(1);
+    for (int step = 0; step < steps; step++) {
+        int who = is(3, "moving") ? (int)(lrand48() % size) : atoi(words[3]);
+        if (rank == who) usleep((useconds_t)atoi(words[5]));
+        came[step] = now();
+        meet(words[2], who);
+        times[1] += now() - came[step];
+    }
+    MPI_Allreduce(came, last, steps, MPI_DOUBLE, MPI_MAX, WORLD);
+    for (int step = 0; step < steps; step++) times[0] += last[step] - came[step];
+    MPI_Reduce(times, totals, 2, MPI_DOUBLE, MPI_SUM, 0, WORLD);
+    if (!rank) printf("%f %f\n", totals[0], totals[1]);
+}
+
+static void bulk(void) {
+    for (int step = 0; step < 40; step++)
+        MPI_Sendrecv(out, LARGE, MPI_DOUBLE, 1 - rank, 0, in, LARGE, MPI_DOUBLE, 1 - rank, 0, WORLD, NO_STATUS);
+}
+
+static void many(void) {
+    for (int step = 0; step < atoi(words[2]); step++) MPI_Barrier(WORLD);
+}
+
+static void *thread(void *comm) {
+    long sum = 0;
+    for (long step = 0, got; step < 30; step++) {
+        if (step % 2 == rank) usleep(700);
+        MPI_Allreduce(&step, &got, 1, MPI_LONG, MPI_SUM, *(MPI_Comm *)comm), sum += got;
+        MPI_Sendrecv(&step, 1, MPI_LONG, 1 - rank, 0, &got, 1, MPI_LONG, 1 - rank, 0, *(MPI_Comm *)comm, NO_STATUS), sum += got;
+    }
+    return (void *)sum;
+}
+
+static void threads(void) {
+    MPI_Comm comms[3];
+    pthread_t ids[3];
+    long total = 0;
+    for (int nth = 0; nth < 3; nth++) MPI_Comm_dup(WORLD, &comms[nth]);
+    for (int nth = 0; nth < 3; nth++) pthread_create(&ids[nth], NULL, thread, &comms[nth]);
+    for (int nth = 0; nth < 3; nth++) {
+        void *sum;
+        pthread_join(ids[nth], &sum), total += (long)sum;
+    }
+    if (!rank) printf("%ld\n", total);
+}
+
+static void print_class(int error) {
+    int class;
+    MPI_Error_class(error, &class);
+    if (!rank) printf("%d ", class);
+}
+
+/* Only this communicator returns its errors. Any that strayed to another would end the job. */
+static void errors(void) {
+    MPI_Comm comm;
+    MPI_Comm_dup(WORLD, &comm);
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    print_class(MPI_Send(out, 1, MPI_DOUBLE, size, 0, comm));
+    print_class(MPI_Recv(in, -1, MPI_DOUBLE, 0, 0, comm, NO_STATUS));
+    print_class(MPI_Bcast(in, 1, MPI_DOUBLE, size, comm));
+    print_class(MPI_Allreduce(out, in, 1, MPI_DATATYPE_NULL, MPI_SUM, comm));
+    print_class(MPI_Sendrecv(out, 1, MPI_DOUBLE, size, 0, in, 1, MPI_DOUBLE, 0, 0, comm, NO_STATUS));
+    print_class(MPI_Probe(size, 0, comm, NO_STATUS));
+    print_class(rank ? MPI_Send(out, 2, MPI_DOUBLE, 0, 0, comm) : MPI_Recv(in, 1, MPI_DOUBLE, 1, 0, comm, NO_STATUS));
+    print_class(MPI_Sendrecv(out, 2, MPI_DOUBLE, 1 - rank, 0, in, 1, MPI_DOUBLE, 1 - rank, 0, comm, NO_STATUS));
+    if (!rank) puts("");
+}
+
+static void window(void) {
+    MPI_Win win;
+    MPI_Win_create(in, 8, 8, MPI_INFO_NULL, WORLD, &win);
+    out[0] = 5;
+    if (rank == 1) {
+        usleep(100000);
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, win), MPI_Put(out, 1, MPI_DOUBLE, 0, 0, 1, MPI_DOUBLE, win), MPI_Win_unlock(0, win);
+    }
+    MPI_Barrier(WORLD);
+    MPI_Win_free(&win);
+    if (!rank) printf("%g\n", in[0]);
+}
+
+/* until FILE finish|crash|abort|exit|hang: ranks take turns at being late until the file is there. */
+static void until(void) {
+    for (int step = 0, there = 0; !there; step++) {
+        if (step % size == rank) usleep(10000);
+        int seen = !access(words[2], F_OK);
+        MPI_Allreduce(&seen, &there, 1, MPI_INT, MPI_MAX, WORLD);
+    }
+    if (rank == 1 && is(3, "crash")) raise(SIGKILL);
+    if (rank == 1 && is(3, "abort")) MPI_Abort(WORLD, 7);
+    if (rank == 1 && is(3, "exit")) exit(3);
+    while (rank == 1 && is(3, "hang")) pause();
+    MPI_Barrier(WORLD);
+}
+
+int main(int argc, char **argv) {
+    int provided;
+    words = argv;
+    MPI_Init_thread(&argc, &argv, is(1, "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &provided);
+    MPI_Comm_rank(WORLD, &rank), MPI_Comm_size(WORLD, &size);
+#define CASE(name) if (is(1, #name)) name();
+    CASE(sums) CASE(pending) CASE(early) CASE(late) CASE(bulk) CASE(many) CASE(threads) CASE(errors) CASE(window) CASE(until)
+    MPI_Finalize();
+    return is(1, "status") ? 5 : 0;
+}
