@@ -16,7 +16,7 @@ from pathlib import Path
 from fallow.model.errors import FallowError, InputError
 
 SOURCES = Path(__file__).with_name("native")
-FLAGS = ("-std=gnu11", "-O2", "-fPIC", "-fexceptions", "-fvisibility=hidden", "-Wall", "-Wextra")
+FLAGS = ("-std=gnu11", "-O2", "-fno-tree-vectorize", "-fPIC", "-fexceptions", "-fvisibility=hidden", "-Wall", "-Wextra")
 OPEN_MPI, MPICH = "Open MPI", "MPICH"
 _OTHER_NAMES = ("mpicc", "mpicc.openmpi", "mpicc.mpich", "mpiicx", "mpiicc")
 _LAUNCHER = re.compile(r"(?:mpirun|mpiexec|orterun|prterun)(\..*)?")

@@ -155,7 +155,9 @@ def _pop(ranks: pl.DataFrame) -> PopEfficiencies:
 
 
 def _by_rank(split: Split) -> pl.DataFrame:
+    """Who is last at collectives would mislead where the waiting is elsewhere."""
     met = split.meetings.filter("all_met")
+    met = met.filter((c("wait_s") * c("weight")).sum() >= 0.1 * split.ranks["wait_s"].to_numpy().sum())
     lasts = met.group_by("rank").agg(last_pct=100 * (c("is_last") * c("weight")).sum() / c("weight").sum())
     return split.ranks.join(lasts, on="rank", how="left", maintain_order="left").select(
         "rank",

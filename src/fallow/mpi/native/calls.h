@@ -11,7 +11,7 @@ CALL(Pcontrol, pcontrol, CONTROL)
 BIG(Send, send, SEND, .peer = 4, .comm = 6, .twin = ID_Isend)
 BIG(Ssend, ssend, SEND, .peer = 4, .comm = 6, .twin = ID_Issend)
 BIG(Rsend, rsend, SEND, .peer = 4, .comm = 6, .twin = ID_Irsend)
-BIG(Recv, recv, RECEIVE, .peer = 4, .comm = 6, .twin = ID_Irecv)
+BIG(Recv, recv, RECEIVE, .peer = 4, .comm = 6)
 BIG(Sendrecv, sendrecv, EXCHANGE, .peer = 4, .comm = 11)
 BIG(Sendrecv_replace, sendrecv_replace, REPLACE, .count = 2, .type = 3, .peer = 4, .comm = 8)
 

@@ -71,14 +71,13 @@ static void vote(Visit *visit, Comm *comm) {
 static bool moves_data(const Visit *visit, const Comm *comm) {
     const Call *call = visit->call;
     if (!call->type) return true;
-    if (call->count && (visit->big ? (int64_t)ARGUMENT(visit, count) : (int)ARGUMENT(visit, count)) <= 0) return false;
+    if (call->count && as_count(visit, ARGUMENT(visit, count)) <= 0) return false;
     for (int rank = 0; call->counts && rank < comm->size; rank++) {
         Word counts = ARGUMENT(visit, counts);
         if (!counts || (visit->big ? ((int64_t *)counts)[rank] : ((int *)counts)[rank]) <= 0) return false;
     }
-    MPI_Datatype type = (MPI_Datatype)ARGUMENT(visit, type);
-    int size = 0;
-    return type && type != mpi.no_type && !mpi.Type_size(type, &size) && size;
+    /* Only a gate has to be sure. */
+    return run.strategy == WATCH || size_of(ARGUMENT(visit, type)) > 0;
 }
 
 static void hold_back(Visit *visit, Comm *comm, bool all_meet) {

@@ -5,8 +5,6 @@
 
 enum { REQUEST_BITS = 12, ORDINALS = 1021 };
 
-/* Nothing is ever sent on it. */
-MPI_Comm quiet_comm;
 static MPI_Group world_group;
 static int keyval;
 static _Atomic unsigned freed;
@@ -88,7 +86,6 @@ void name_comm(Comm *comm, const Comm *parent) {
 }
 
 void start_comms(void) {
-    mpi.Comm_dup(mpi.self, &quiet_comm);
     mpi.Comm_group(mpi.world, &world_group);
     mpi.Comm_create_keyval(do_not_copy, forget_comm, &keyval, NULL);
     name_comm(find_comm(mpi.world), &(Comm){.certain = true});

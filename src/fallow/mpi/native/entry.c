@@ -50,8 +50,8 @@ static int intercept(const Call *call, Function real, bool big, const Word *word
 }
 
 static Function resolve(_Atomic Function *known, const char *name) {
-    Function function = PEEK(*known);
-    if (!function) POKE(*known, function = next_function(name));
+    Function function = next_function(name);
+    POKE(*known, function);
     if (function) return function;
     fprintf(stderr, "fallow: the program calls %s, which its MPI lacks. Name that MPI's compiler with --mpicc.\n", name);
     abort();
@@ -65,7 +65,7 @@ static Function resolve(_Atomic Function *known, const char *name) {
         static _Atomic Function known;                                                                              \
         const Word words[WORDS] = {a, b, c, d, e, f, g, h, i, j, k, l, m};                                          \
         const void *caller = __builtin_return_address(0);                                                           \
-        Function real = resolve(&known, #symbol);                                                                   \
+        Function real = PEEK(known) ?: resolve(&known, #symbol);                                                    \
         return body;                                                                                                \
     }
 

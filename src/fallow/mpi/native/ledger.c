@@ -96,25 +96,25 @@ static void merge_bins(int64_t *bins) {
     for (int bin = 0; bin < TIME_BINS; bin++) bins[bin] = bin < TIME_BINS / 2 ? bins[2 * bin] + bins[2 * bin + 1] : 0;
 }
 
-static void make_room_until(int64_t time) {
-    for (; (time - header.start) >> header.bin_shift >= TIME_BINS; header.bin_shift++)
-        merge_bins(header.waited), merge_bins(header.in_collectives);
+static bool has_room_until(const Header *of, int64_t time) { return (time - of->start) >> of->bin_shift < TIME_BINS; }
+
+static void make_room_until(Header *of, int64_t time) {
+    for (; !has_room_until(of, time); of->bin_shift++) merge_bins(of->waited), merge_bins(of->in_collectives);
 }
 
 static void spread(int64_t *bins, int64_t from, int64_t length) {
-    from = MAX(from, header.start);
-    make_room_until(from + length);
-    for (from -= header.start; length > 0;) {
-        int64_t bin = from >> header.bin_shift, part = MIN(length, ((bin + 1) << header.bin_shift) - from);
-        bins[bin] += part, from += part, length -= part;
+    int64_t shift = header.bin_shift;
+    for (from = MAX(0, from - header.start); length > 0;) {
+        int64_t bin = from >> shift, part = MIN(length, ((bin + 1) << shift) - from);
+        bins[MIN(bin, TIME_BINS - 1)] += part, from += part, length -= part;
     }
 }
 
 /* Under 1 µs, under 3 µs, under 10 µs and so on. */
 static void add_length(SiteRecord *record, int64_t length) {
     int class = 0;
-    for (int64_t limit = US; class < LENGTH_CLASSES - 1 && length >= limit; class++)
-        limit = class % 2 ? limit / 3 * 10 : limit * 3;
+    for (int64_t decade = US; class < LENGTH_CLASSES - 1 && length >= (class % 2 ? 3 * decade : decade); class++)
+        decade *= class % 2 ? 10 : 1;
     record->counts[class]++;
     record->lengths[class] += length;
 }
@@ -142,7 +142,9 @@ void leave(const Visit *visit) {
     if (run.threaded) threads_inside--;
     POKE(last_exit, visit->end);
     POKE(open_site, NULL);
-    lock();
+    /* A lock would stall until MPI's own writes have reached the peer. Without it, a copy is at most a call behind. */
+    bool locks = run.threaded || !has_room_until(&header, visit->end);
+    if (locks) lock(), make_room_until(&header, visit->end);
     record->calls++;
     record->time += time;
     if (polling.length && !polling.gap) add_length(&polling.site->record, polling.length), polling.length = 0;
@@ -155,7 +157,7 @@ void leave(const Visit *visit) {
         else add_length(record, waited);
         spread(header.waited, visit->start - polling.gap, waited);
     }
-    unlock();
+    if (locks) unlock();
     polling.gap = 0;
 }
 
@@ -190,29 +192,29 @@ void note_meeting(const Visit *visit, const Comm *comm, bool all_met) {
 
 static char *append(char *to, const void *data, size_t size) { return (char *)memcpy(to, data, size) + size; }
 
-static size_t take_copy(char *copy, Ending ending) {
+static size_t take_copy(Header *copy, Ending ending) {
     const Site *open = PEEK(open_site);
     header.open_site = open && ending == RUNNING ? open - sites : -1;
     header.open_since = PEEK(open_since);
     header.ending = ending;
     header.end = ending == FINISHED ? PEEK(last_exit) : now();
-    make_room_until(header.end);
-    char *end = append(copy, &header, sizeof header);
+    char *end = append((char *)copy, &header, sizeof header);
+    make_room_until(copy, copy->end);
     end = append(end, modules, (size_t)header.modules * PATH_BYTES);
     for (int site = 0; site < header.sites; site++) end = append(end, &sites[site].record, sizeof(SiteRecord));
-    return (size_t)(append(end, meetings, (size_t)header.meetings * sizeof(Meeting)) - copy);
+    return (size_t)(append(end, meetings, (size_t)header.meetings * sizeof(Meeting)) - (char *)copy);
 }
 
 /* The file is replaced whole, so a full disk or a kill leaves the one before. A signal handler may get here while
  * its own thread holds a lock, so no lock is waited for for long. */
 void write_ledger(Ending ending) {
-    static char copy[sizeof header + sizeof modules + sizeof sites + sizeof meetings];
+    static _Alignas(Header) char copy[sizeof header + sizeof modules + sizeof sites + sizeof meetings];
     static pthread_mutex_t writing = PTHREAD_MUTEX_INITIALIZER;
     int64_t limit = read_clock(CLOCK_REALTIME) + 10 * SECOND;
     if (pthread_mutex_timedlock(&writing, &(struct timespec){limit / SECOND, limit % SECOND})) return;
     int tries = header.ending == RUNNING ? 10000 : 0;
     while (tries && atomic_flag_test_and_set(&busy)) tries--, usleep(20);
-    size_t size = tries ? take_copy(copy, ending) : 0;
+    size_t size = tries ? take_copy((Header *)copy, ending) : 0;
     if (tries) unlock();
     char path[PATH_MAX + 32], fresh[PATH_MAX + 32];
     snprintf(path, sizeof path, "%s/%d.rank", run.folder, run.rank);

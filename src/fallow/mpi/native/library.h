@@ -34,6 +34,9 @@ static inline int apply(Function f, const Word *a) {
     return f(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12]);
 }
 
+/* For the calls that the library makes in place of another. */
+typedef int (*ShortFunction)(Word, Word, Word, Word, Word, Word, Word);
+
 typedef enum {
     START, FINISH, ABORT, CONTROL, SEND, RECEIVE, EXCHANGE, REPLACE, POST, RESTART, WAIT, TEST,
     ALL_MEET, FROM_ROOT, COLLECTIVE, WINDOW
@@ -60,7 +63,7 @@ typedef struct {
     const Call *call;
     int thinning;
     _Atomic int64_t usual_wait, last_exit;
-    _Atomic int unrung;
+    _Atomic int unrung, calls_to_poll;
 } Site;
 
 /* One call in progress. */
@@ -76,19 +79,19 @@ typedef struct {
 
 /* symbols.c: the real MPI. Nothing links to it, so that the library loads into any process. */
 #define OWN_CALLS(X) \
-    X(Comm_rank) X(Comm_size) X(Comm_group) X(Comm_dup) X(Comm_test_inter) X(Comm_create_keyval) X(Comm_get_attr) \
+    X(Comm_rank) X(Comm_size) X(Comm_group) X(Comm_test_inter) X(Comm_create_keyval) X(Comm_get_attr) \
     X(Comm_set_attr) X(Group_translate_ranks) X(Group_free) X(Type_size) X(Query_thread) X(Iprobe) X(Test) X(Wait) \
-    X(Cancel) X(Iallreduce) X(Pack) X(Pack_size) X(Get_library_version)
+    X(Cancel) X(Iallreduce) X(Pack) X(Pack_size) X(Get_library_version) X(Comm_get_errhandler) X(Errhandler_free)
 #define DECLARE(name) __typeof__(&PMPI_##name) name;
 extern struct Mpi {
     OWN_CALLS(DECLARE)
-    MPI_Comm world, self, no_comm;
+    MPI_Comm world, no_comm;
     MPI_Datatype int64, packed, no_type;
     MPI_Op max;
     MPI_Request no_request;
 } mpi;
 Function next_function(const char *name);
-Function real_call(int id, bool big);
+ShortFunction real_call(int id, bool big);
 bool bind_mpi(char version[MPI_MAX_LIBRARY_VERSION_STRING]);
 
 /* life.c: from MPI_Init to MPI_Finalize. */
@@ -129,10 +132,19 @@ extern Node *node;
 extern Seat *own;
 void time_ticks(void);
 void join_node(void);
-void ring(int seat);
-void ring_watchers(void);
+void ring_seat(int seat);
+void ring_each_watcher(void);
 uint32_t expect_bell(const short *seats, int count);
 bool sleep_until_rung(uint32_t bell, int64_t longest);
+
+static inline void ring(int seat) {
+    if (run.strategy == ADAPTIVE && seat >= 0) ring_seat(seat);
+}
+
+/* Wakes the ranks that wait for this one, which may need its part in a transfer. */
+static inline void ring_watchers(void) {
+    if (run.strategy == ADAPTIVE) ring_each_watcher();
+}
 
 static inline bool one_node(void) { return PEEK(node->joined) == run.size; }
 
@@ -146,7 +158,7 @@ static inline int64_t read_clock(clockid_t clock) {
 static inline int64_t now(void) {
 #ifdef __x86_64__
     if (node->tick_scale)
-        return (int64_t)((__uint128_t)(__builtin_ia32_rdtsc() - node->first_tick) * node->tick_scale >> 32);
+        return (int64_t)((__uint128_t)(__builtin_ia32_rdtsc() - node->first_tick) * node->tick_scale >> 64);
 #endif
     return read_clock(CLOCK_MONOTONIC);
 }
@@ -167,7 +179,6 @@ typedef struct {
     _Atomic int joined, neighbours;
     short *seat_of, *seats;
 } Comm;
-extern MPI_Comm quiet_comm;
 void start_comms(void);
 Comm *find_comm(MPI_Comm handle);
 void name_comm(Comm *comm, const Comm *parent);
@@ -176,21 +187,28 @@ void note_request(MPI_Request request, int seat);
 int seat_of_request(MPI_Request request);
 
 /* waits.c: polling until something is done. */
-enum { PARTNERS = 32 };
 typedef struct Wait {
     Visit *visit;
     int (*poll)(struct Wait *, int *done);
     void *subject;
     int requests, partner_count;
-    short partners[PARTNERS];
     bool unrung, at_gate;
     int64_t patience;
 } Wait;
+extern int64_t slow_poll;
 void time_idle_poll(void);
 void add_partner(Wait *wait, int seat);
 int await(Wait *wait);
 int test_once(Visit *visit);
 int make_progress(void);
+
+static inline int64_t as_count(const Visit *visit, Word count) { return visit->big ? (int64_t)count : (int)count; }
+
+/* Negative for a type that MPI would refuse, so that the error comes from the program's own call. */
+static inline int size_of(Word type) {
+    int size;
+    return type && (MPI_Datatype)type != mpi.no_type && !mpi.Type_size((MPI_Datatype)type, &size) ? size : -1;
+}
 
 /* messages.c and collectives.c: the calls themselves. */
 int transfer(Visit *visit);

@@ -40,8 +40,8 @@ static void set_clock(Node *fresh) {
     uint64_t tick = read_tick(&time);
     fresh->token = mix((uint64_t)read_clock(CLOCK_REALTIME), (uint64_t)getpid());
     fresh->first_tick = first_tick;
-    if (first_tick && tick > first_tick && time - first_time > MS)
-        fresh->tick_scale = (uint64_t)(((__uint128_t)(time - first_time) << 32) / (tick - first_tick));
+    if (first_tick && time - first_time > MS && (int64_t)(tick - first_tick) > time - first_time)
+        fresh->tick_scale = (uint64_t)(((__uint128_t)(time - first_time) << 64) / (tick - first_tick));
 }
 
 static Node *attach(int id) {
@@ -83,8 +83,7 @@ void join_node(void) {
 }
 
 /* The fence pairs with the one in expect_bell: either the sleeper sees what was done, or this sees the sleeper. */
-void ring(int index) {
-    if (index < 0 || run.strategy != ADAPTIVE) return;
+void ring_seat(int index) {
     Seat *seat = &node->seats[index];
     atomic_thread_fence(memory_order_seq_cst);
     if (!PEEK(seat->asleep) || !atomic_exchange(&seat->asleep, 0)) return;
@@ -93,9 +92,7 @@ void ring(int index) {
     syscall(SYS_futex, &seat->bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
 }
 
-/* Wakes the ranks that wait for this one, which may need its part in a transfer. */
-void ring_watchers(void) {
-    if (run.strategy != ADAPTIVE) return;
+void ring_each_watcher(void) {
     atomic_thread_fence(memory_order_seq_cst);
     if (!PEEK(own->watched) || !atomic_exchange(&own->watched, 0)) return;
     for (int word = 0; word * 64 < MIN(node->taken, SEATS); word++)

@@ -41,13 +41,13 @@ static void *next_symbol(const char *name) {
 
 Function next_function(const char *name) { return (Function)next_symbol(name); }
 
-Function real_call(int id, bool big) {
-    static _Atomic Function known[CALLS][2];
-    Function function = PEEK(known[id][big]);
+ShortFunction real_call(int id, bool big) {
+    static _Atomic ShortFunction known[CALLS][2];
+    ShortFunction function = PEEK(known[id][big]);
     if (!function) {
         char name[64];
         snprintf(name, sizeof name, "P%s%s", calls[id].name, big ? "_c" : "");
-        POKE(known[id][big], function = next_function(name));
+        POKE(known[id][big], function = (ShortFunction)next_symbol(name));
     }
     return function;
 }
@@ -86,7 +86,6 @@ bool bind_mpi(char version[MPI_MAX_LIBRARY_VERSION_STRING]) {
     snprintf(version, MPI_MAX_LIBRARY_VERSION_STRING, "%.*s", (int)MIN(strcspn(text, ",\n"), 120), text);
     if (!whole || !same_interface()) return false;
     mpi.world = HANDLE(MPI_COMM_WORLD, "mpi_comm_world");
-    mpi.self = HANDLE(MPI_COMM_SELF, "mpi_comm_self");
     mpi.no_comm = HANDLE(MPI_COMM_NULL, "mpi_comm_null");
     mpi.int64 = HANDLE(MPI_INT64_T, "mpi_int64_t");
     mpi.packed = HANDLE(MPI_PACKED, "mpi_packed");

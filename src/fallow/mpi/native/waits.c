@@ -8,11 +8,19 @@
 /* A peer rings when it posts, and its data may follow a little later. */
 #define AFTER_BELL (40 * US)
 
-static int64_t slow_poll;
+enum { LARGEST_TAG = 32767, PARTNERS = 32 };
 
+int64_t slow_poll;
+static int64_t polls_per_reading;
+/* The seats that this thread's wait depends on. Clearing them with each Wait would cost a fifth of a call. */
+static THREAD_LOCAL short partners[PARTNERS];
+
+/* MPI makes progress in a probe that finds nothing, but MPICH not on a communicator of one rank. */
 int make_progress(void) {
-    int found;
-    return mpi.Iprobe(MPI_ANY_SOURCE, MPI_ANY_TAG, quiet_comm, &found, MPI_STATUS_IGNORE);
+    static _Atomic int tag = LARGEST_TAG;
+    int found = 0, error = mpi.Iprobe(run.rank, PEEK(tag), mpi.world, &found, MPI_STATUS_IGNORE);
+    if (found) POKE(tag, (PEEK(tag) + LARGEST_TAG) % (LARGEST_TAG + 1));
+    return error;
 }
 
 void time_idle_poll(void) {
@@ -24,20 +32,22 @@ void time_idle_poll(void) {
         fastest = MIN(fastest, each);
     }
     slow_poll = 2 * US + 4 * MIN(fastest, 5 * US);
+    /* Reading the clock after every poll would make each message late. */
+    polls_per_reading = MAX(1, MIN(400 / MAX(fastest, 1), 8));
 }
 
 void add_partner(Wait *wait, int seat) {
     if (seat == NOWHERE) wait->unrung = true;
     if (seat < 0 || &node->seats[seat] == own) return;
     for (int nth = 0; nth < wait->partner_count; nth++)
-        if (wait->partners[nth] == seat) return;
-    if (wait->partner_count < PARTNERS) wait->partners[wait->partner_count++] = (short)seat;
+        if (partners[nth] == seat) return;
+    if (wait->partner_count < PARTNERS) partners[wait->partner_count++] = (short)seat;
 }
 
 /* One side copies a large message while the other has nothing to do. That is transfer for both. */
 static bool partner_is_copying(const Wait *wait, int64_t time) {
     for (int nth = 0; nth < wait->partner_count; nth++) {
-        int64_t since = PEEK(node->seats[wait->partners[nth]].poll_start);
+        int64_t since = PEEK(node->seats[partners[nth]].poll_start);
         if (since && time - since > 4 * slow_poll) return true;
     }
     return false;
@@ -51,7 +61,7 @@ static int64_t time_off_core(int64_t *behind, int64_t time) {
 }
 
 static void ring_partners(const Wait *wait) {
-    for (int nth = 0; nth < wait->partner_count; nth++) ring(wait->partners[nth]);
+    for (int nth = 0; nth < wait->partner_count; nth++) ring(partners[nth]);
     ring_watchers();
 }
 
@@ -64,7 +74,8 @@ int await(Wait *wait) {
     int error, done = 0;
     for (bool first = true;; first = false) {
         POKE(own->poll_start, before);
-        error = wait->poll(wait, &done);
+        int64_t polls = wait->requests > 4 || just_woke ? 1 : polls_per_reading;
+        while (!(error = wait->poll(wait, &done)) && !done && --polls) continue;
         int64_t time = now(), took = time - before;
         done |= error;
         /* The first poll after a sleep finds the caches cold. */
@@ -92,7 +103,7 @@ int await(Wait *wait) {
         just_woke = false;
         if (time - quiet_since < wait->patience || !may_rest(time)) continue;
         if ((expecting = !expecting)) {
-            bell = expect_bell(wait->partners, wait->partner_count);
+            bell = expect_bell(partners, wait->partner_count);
             continue;
         }
         POKE(own->poll_start, 0);
