@@ -11,7 +11,8 @@ from typing import NamedTuple, NoReturn
 _TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 _PAGE_MIB = os.sysconf("SC_PAGE_SIZE") / 2**20
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_prctl = ctypes.CDLL(None).prctl
+_SA_FLAGS_AT, _SA_NOCLDSTOP = 34, 1
+_libc = ctypes.CDLL(None)
 
 
 class Process(NamedTuple):
@@ -20,6 +21,7 @@ class Process(NamedTuple):
     pid: int
     is_zombie: bool
     parent: int
+    group: int
     session: int
     cpu_s: float
     threads: int
@@ -40,21 +42,26 @@ def process(pid: int) -> Process | None:
     fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     if len(fields) < 37:
         return None
-    parent, session, threads, pages, core = (int(fields[nth]) for nth in (1, 3, 17, 21, 36))
+    parent, group, session, threads, pages, core = (int(fields[nth]) for nth in (1, 2, 3, 17, 21, 36))
     cpu_s = sum(map(int, fields[11:15])) * _TICK_S
-    return Process(pid, fields[0] == b"Z" and threads <= 1, parent, session, cpu_s, threads, pages * _PAGE_MIB, core)
+    is_zombie = fields[0] == b"Z" and threads <= 1
+    return Process(pid, is_zombie, parent, group, session, cpu_s, threads, pages * _PAGE_MIB, core)
 
 
 class Family:
     """Orphans come back to this process, so no guest gets away by forking."""
 
     def __init__(self) -> None:
-        _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._lists_children = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
         self._settled: dict[int, tuple[int, int, int]] = {}
 
     def start(self, words: list[bytes], environment: dict[bytes, bytes], log: int, core: int, memory_mib: int) -> int:
-        return os.fork() or _become_guest(words, environment, log, core, memory_mib)
+        """The guest's process id, which is also that of its process group."""
+        pid = os.fork() or _become_guest(words, environment, log, core, memory_mib)
+        with suppress(OSError):
+            os.setpgid(pid, pid)
+        return pid
 
     def members(self) -> list[Process]:
         everyone = [] if self._lists_children else list(filter(None, map(process, _numbers(_entries("/proc")))))
@@ -117,13 +124,21 @@ class Family:
         return reaped.ru_utime + reaped.ru_stime + sum(member.cpu_s for member in members)
 
 
+def ignore_stops() -> None:
+    """Sets SA_NOCLDSTOP on the handler of SIGCHLD, which Python cannot. A guest stops at every wait."""
+    action = (ctypes.c_int * 64)()
+    _libc.sigaction(signal.SIGCHLD, None, action)
+    action[_SA_FLAGS_AT] |= _SA_NOCLDSTOP
+    _libc.sigaction(signal.SIGCHLD, action, None)
+
+
 def _become_guest(words: list[bytes], environment: dict[bytes, bytes], log: int, core: int, mib: int) -> NoReturn:
     try:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.setpgid(0, 0)
-        _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
         for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
             signal.signal(number, signal.SIG_DFL)
         # If memory runs out after all, the kernel takes the guest first.

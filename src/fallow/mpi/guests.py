@@ -101,9 +101,7 @@ class Guests:
             f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); import fallow.mpi.keeper as k; k.main()"
         )
         keeper = shlex.join([sys.executable, "-S", "-P", "-c", code])
-        script = (
-            f"unset LD_PRELOAD; export {MARK}={shlex.quote(str(folder))}\nexec 3<&0\n{keeper} <&3 >/dev/null 2>&1 &\n"
-        )
+        script = f"unset LD_PRELOAD; export {MARK}={shlex.quote(str(folder))}\nexec 3<&0\n{keeper} <&3 2>/dev/null &\n"
         (folder / "keeper").write_bytes(os.fsencode(script))
 
     def result_of(self, task: Command) -> Result:

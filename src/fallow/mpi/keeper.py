@@ -1,6 +1,7 @@
 """The process beside each rank that runs its guests, holds them in check, and ends them with the rank.
 
 Its standard input is a socket to the rank, which sends one line when MPI has started, and closes it at the end.
+Its standard output is the memory of its `Door`.
 """
 
 import json
@@ -12,7 +13,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from fallow.mpi.family import Family, Process, process, read
+from fallow.mpi.door import Door
+from fallow.mpi.family import Family, Process, ignore_stops, process, read
 from fallow.mpi.memory import Memory
 
 # The keeper and its guests have this variable, with the launch's folder as its value.
@@ -42,7 +44,7 @@ class Keeper:
         self._rank_pid, self._rank, self._size, neighbours = map(int, numbers)
         self._runs, self._plan, self._woken = runs, plan, woken
         self._account_path = f"{os.fsdecode(folder)}/{self._rank}.guests"
-        self._family, self._memory = Family(), Memory()
+        self._family, self._memory, self._door = Family(), Memory(), Door(1)
         free_mib = self._memory.free_mib()
         self._limit_mib = plan["memory_mib"] or max(16, int(free_mib / 2 / neighbours))
         self._reserve_mib = free_mib / 10
@@ -91,7 +93,9 @@ class Keeper:
         with open(f"{self._plan['logs']}/{log}", "ab") as file:
             pid = self._family.start(words, self._environment(), file.fileno(), rank.core, self._limit_mib)
         self._is_paused = False
+        self._hand_over({pid})
         outcome, ended = self._supervise(pid)
+        self._hand_over(set())
         if self._is_ending:
             self._account["cpu_s"] = self._family.cpu_s(self._family.members())
             self._write_account()
@@ -104,13 +108,16 @@ class Keeper:
         """Why it must be ended, if it did not end by itself. What a lone guest leaves running may go on."""
         ended: dict[int, int] = {}
         while True:
-            self._pause(self._looked + _LOOK_EVERY_S - time.monotonic())
+            # All keepers look at the same moments, so the program is held up once and not once for each rank.
+            due_s = _LOOK_EVERY_S - time.time() % _LOOK_EVERY_S
+            due = time.monotonic() + due_s
+            self._pause(due_s)
             if self._is_ending and pid not in ended:
                 return "interrupted", ended
             ended |= {child: status for child, status in self._family.reap().items() if child == pid}
             if pid in ended and (self._is_ending or self._plan["guest"] is None or not self._family.members()):
                 return "interrupted" if self._fell_with_job(ended[pid]) else None, ended
-            if time.monotonic() >= self._looked + _LOOK_EVERY_S and (offence := self._look()):
+            if time.monotonic() >= min(due, self._looked + 2 * _LOOK_EVERY_S) and (offence := self._look()):
                 return offence, ended
 
     def _fell_with_job(self, status: int) -> bool:
@@ -145,8 +152,8 @@ class Keeper:
         return "crowded_out" if self._memory.free_mib() < self._reserve_mib else None
 
     def _throttle(self, members: list[Process]) -> None:
-        """Each idle process gets a sliver of a busy core, and many of them a real share. So the guest is stopped
-        while it owes for the time in which the rank was ready to run and did not."""
+        """The guest is stopped while it owes for time in which the rank was ready to run and did not. That catches
+        processes in more groups than the rank can stop."""
         now, cpu_s, delay_s = time.monotonic(), self._family.cpu_s(members), self._rank_delay_s()
         taken_s = max(0, min(delay_s - self._delay_s, cpu_s - self._account["cpu_s"]))
         passed_s, self._looked, self._delay_s = now - self._looked, now, delay_s
@@ -159,10 +166,18 @@ class Keeper:
         self._account["paused_s"] += passed_s * self._is_paused
         if self._credit_s < -allowed * _LOOK_EVERY_S or (self._is_paused and self._credit_s < 0):
             self._is_paused = True
+            self._hand_over(set())
             self._family.signal(signal.SIGSTOP, members)
-        elif self._is_paused:
+            return
+        if self._is_paused:
             self._is_paused = False
             self._family.signal(signal.SIGCONT, members)
+        self._hand_over({member.group for member in members})
+
+    def _hand_over(self, groups: set[int]) -> None:
+        """Under the sleep strategy, guests are left to the kernel."""
+        if self._plan["budget_pct"] is not None:
+            self._door.hand_over(groups)
 
     def _rank_delay_s(self) -> float:
         return int([*read(f"/proc/{self._rank_pid}/schedstat").split(), b"0", b"0"][1]) / 1e9
@@ -203,6 +218,7 @@ def main() -> None:
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     for number in (*_ENDING, signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, lambda *_: None)
+    ignore_stops()
     runs = os.environ[MARK]
     plan = json.loads(read(f"{runs}/{PLAN}"))
     with suppress(OSError):

@@ -44,6 +44,7 @@ static int intercept(const Call *call, Function real, bool big, const Word *word
     if (call->kind == FINISH) return finish_run(&visit);
     int error = carry_out(&visit);
     if (!visit.end) visit.end = now();
+    if (visit.slept) let_guests_run(false);
     leave(&visit);
     if (run.strategy == ADAPTIVE) pace_guests(&visit);
     return error;

@@ -225,6 +225,13 @@ bool rest(Wait *wait, uint32_t bell, int64_t from, int64_t *nap);
 void charge(int64_t delay);
 void learn(Site *site, int64_t waited);
 
+/* guests.c: the keeper, and when its guests may run. */
+void start_keeper(const char *runs);
+void brief_keeper(void);
+void dismiss_keeper(void);
+void wait_for_keeper(void);
+void let_guests_run(bool open);
+
 /* budget.c: how much of the time guests may run. */
 void pace_guests(const Visit *visit);
 void forget_block(void);

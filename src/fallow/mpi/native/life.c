@@ -1,15 +1,9 @@
 /* Starting and ending. Whatever fails here leaves the library idle and the program as it was. */
 #include "library.h"
 
-#include <fcntl.h>
-#include <poll.h>
-#include <spawn.h>
 #include <sys/prctl.h>
-#include <sys/socket.h>
-#include <sys/wait.h>
 
 struct Run run;
-static int keeper = -1;
 static pid_t rank_pid;
 
 static FILE *open_in(const char *folder, const char *name, const char *mode) {
@@ -32,34 +26,6 @@ static void report_wrong_mpi(const char *runs, const char *version) {
     if (!file) return;
     fputs(version, file);
     fclose(file);
-}
-
-/* Guests must descend from their rank: the kernel ranks idle work below other work only within one session and
- * control group. The keeper gets its own process group, to outlive the launcher's kill and clear up. */
-static void start_keeper(const char *runs) {
-    char script[PATH_MAX];
-    int ends[2];
-    if (snprintf(script, sizeof script, "%s/keeper", runs) >= PATH_MAX || access(script, R_OK)) return;
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) return;
-    posix_spawn_file_actions_t files;
-    posix_spawn_file_actions_init(&files);
-    posix_spawn_file_actions_adddup2(&files, ends[1], STDIN_FILENO);
-    posix_spawnattr_t attributes;
-    posix_spawnattr_init(&attributes);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
-    pid_t shell;
-    if (!posix_spawn(&shell, "/bin/sh", &files, &attributes, (char *[]){"sh", script, NULL}, environ))
-        waitpid(shell, NULL, 0);
-    posix_spawn_file_actions_destroy(&files);
-    posix_spawnattr_destroy(&attributes);
-    close(ends[1]);
-    keeper = ends[0];
-}
-
-static void brief_keeper(void) {
-    char line[PATH_MAX + 64];
-    int length = snprintf(line, sizeof line, "%d %d %d %d %s\n", rank_pid, run.rank, run.size, node->joined, run.folder);
-    if (keeper >= 0) send(keeper, line, (size_t)length, MSG_NOSIGNAL);
 }
 
 static bool begin(const char *runs) {
@@ -98,22 +64,21 @@ int start_run(Visit *visit) {
     start_keeper(runs);
     int error = apply(visit->real, visit->words);
     run.active = !error && begin(runs);
-    if (!run.active && keeper >= 0) close(keeper);
+    if (!run.active) dismiss_keeper();
     return error;
 }
 
 int finish_run(Visit *visit) {
     /* A copy, since MPI frees the original. */
     Comm world = *meet_to_finish(visit);
-    if (keeper >= 0) shutdown(keeper, SHUT_WR);
+    dismiss_keeper();
     int error = apply(visit->real, visit->words);
     run.active = false;
     visit->end = now();
     note_meeting(visit, &world, true);
     leave(visit);
     write_ledger(FINISHED);
-    /* Slurm kills what a task leaves behind, so the keeper gets a moment to write its account. */
-    if (keeper >= 0) poll(&(struct pollfd){.fd = keeper, .events = POLLIN}, 1, 200);
+    wait_for_keeper();
     return error;
 }
 

@@ -53,6 +53,7 @@ static int64_t nap_for(const Wait *wait, int64_t time) {
 
 bool rest(Wait *wait, uint32_t bell, int64_t from, int64_t *nap) {
     Site *site = wait->visit->site;
+    let_guests_run(true);
     bool rung = sleep_until_rung(bell, *nap = nap_for(wait, from));
     int64_t time = now(), rung_at = PEEK(own->rung_at);
     header.sleeps++;
