@@ -36,9 +36,9 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Each part runs even if another misses its target. The last needs root and Slurm.
+# Each part runs even if another misses its target. The last needs root and Slurm. MINIFE=PATH adds miniFE.
 bench: setup
-	missed=0; for part in run monitor periods summaries advice sharing price real_slurm; do $(BIN)/python bench/$$part.py || missed=1; done; exit $$missed
+	missed=0; for part in run monitor periods summaries advice sharing price mpi_waits real_slurm; do $(BIN)/python bench/$$part.py || missed=1; done; exit $$missed
 
 gpu-check: setup
 	missed=0; for part in gpu_check gpu_pack; do $(BIN)/python bench/$$part.py || missed=1; done; exit $$missed

@@ -5,12 +5,15 @@ import subprocess
 
 import numpy as np
 import pytest
+from launches import launch, prepare
 from monitors import FALLOW, JOB, until
 from playwright.sync_api import sync_playwright
 from priced_log import CONF, site_log
 from standin.gpus import Gpus
 from standin.stores import fill, gpu, recording
 from support import CAPTURES, FULL, HOUR, run, sacct_row, write_sacct
+
+from fallow import ReclaimOptions, reclaim_mpi, write_mpi_page
 
 LAPTOP, PHONE = {"width": 1280, "height": 720}, {"width": 375, "height": 740}
 MARKUP = "<img/src=x/onerror=document.title='ran'></script><b>bold</b>"
@@ -37,7 +40,7 @@ def visit(browser):
         page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
         page.goto(path.as_uri(), wait_until="networkidle")
         assert page.evaluate("document.documentElement.scrollWidth") <= viewport["width"]
-        assert page.locator(".chart").count() == page.locator(".chart:has(.trace path)").count()
+        assert page.locator(".chart").count() == page.locator(".chart:has(.trace path, .hm image)").count()
         return page
 
     yield open_page
@@ -158,3 +161,15 @@ def test_the_rationale_draws_its_charts_and_keeps_names_as_text(tmp_path, visit)
     run("price", log, "--cluster", tmp_path / "conf", "--out", tmp_path / "price.html")
     page = visit(tmp_path / "price.html", PHONE)
     assert page.locator(".chart").count() == 3 and MARKUP in page.locator("#pricing").inner_text()
+
+
+def test_an_mpi_profiles_page_draws_its_heat_map_and_keeps_text_as_text(visit, tmp_path, tmp_path_factory):
+    prepare(tmp_path_factory.mktemp("mpi"))
+    words = launch("mpich", "cases", "late", "allreduce", 1, 20, 9000, MARKUP)
+    (tmp_path / "tasks").write_text(f"true # {MARKUP}")
+    write_mpi_page(reclaim_mpi(words, ReclaimOptions(tasks=tmp_path / "tasks")), tmp_path / "mpi.html")
+    for viewport in (LAPTOP, PHONE):
+        page = visit(tmp_path / "mpi.html", viewport)
+        assert page.locator("#heat-map .hm image").count() == 1
+        assert "<b>bold</b>" in page.locator("#guests").inner_text()
+        assert page.title() != "ran"

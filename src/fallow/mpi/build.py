@@ -116,7 +116,9 @@ def _describe(name: str, variables: Mapping[str, str]) -> Compiler | None:
 
 
 def _files(launch: Sequence[str], search: str | None) -> Iterator[Path]:
-    return (Path(found) for word in launch if (found := shutil.which(word, path=search)))
+    """A word may be a script for `sh -c`."""
+    words = [piece for word in launch for piece in dict.fromkeys([word, *re.split(r"[\s;&|]+", word)])]
+    return (Path(found) for word in words if (found := shutil.which(word, path=search)))
 
 
 def _beside_launcher(launch: Sequence[str], search: str | None) -> Iterator[str]:

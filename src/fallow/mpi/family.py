@@ -58,9 +58,12 @@ class Family:
 
     def start(self, words: list[bytes], environment: dict[bytes, bytes], log: int, core: int, memory_mib: int) -> int:
         """The guest's process id, which is also that of its process group."""
-        pid = os.fork() or _become_guest(words, environment, log, core, memory_mib)
-        with suppress(OSError):
-            os.setpgid(pid, pid)
+        settled, settling = os.pipe()
+        pid = os.fork() or _become_guest(words, environment, log, core, memory_mib, settling)
+        os.close(settling)
+        # Until then a signal would meet the keeper's handlers, or miss the group.
+        os.read(settled, 1)
+        os.close(settled)
         return pid
 
     def members(self) -> list[Process]:
@@ -132,7 +135,9 @@ def ignore_stops() -> None:
     _libc.sigaction(signal.SIGCHLD, action, None)
 
 
-def _become_guest(words: list[bytes], environment: dict[bytes, bytes], log: int, core: int, mib: int) -> NoReturn:
+def _become_guest(
+    words: list[bytes], environment: dict[bytes, bytes], log: int, core: int, mib: int, settling: int
+) -> NoReturn:
     try:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(log, 1)
@@ -145,6 +150,7 @@ def _become_guest(words: list[bytes], environment: dict[bytes, bytes], log: int,
         _write("/proc/self/oom_score_adj", "1000")
         with suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_DATA, (mib << 20, mib << 20))
+        os.close(settling)
         _give_way(0, core)
         os.execve(words[0], words, environment)
     except BaseException as error:

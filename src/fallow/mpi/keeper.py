@@ -122,7 +122,7 @@ class Keeper:
 
     def _fell_with_job(self, status: int) -> bool:
         """Slurm signals a job's processes one by one, so a guest may hear of the end before its keeper."""
-        if abs(status) % 128 not in (*_ENDING, signal.SIGKILL):
+        if (-status if status < 0 else status - 128) not in (*_ENDING, signal.SIGKILL):
             return False
         deadline = time.monotonic() + 0.3
         while not self._is_ending and time.monotonic() < deadline:

@@ -56,7 +56,9 @@ static void pending(void) {
 static void early(void) {
     if (rank == 1) MPI_Recv(in, 1, MPI_DOUBLE, 0, 0, WORLD, NO_STATUS);
     MPI_Bcast(out, 1, MPI_DOUBLE, 0, WORLD);
+#ifdef OPEN_MPI
     MPI_Allreduce(out, in, 0, MPI_DOUBLE, MPI_SUM, WORLD);
+#endif
     MPI_Reduce(out, in, 1, MPI_DOUBLE, MPI_SUM, 1, WORLD);
     if (rank == 0) MPI_Send(out, 1, MPI_DOUBLE, 1, 0, WORLD), puts("passed");
 }

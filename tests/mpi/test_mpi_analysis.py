@@ -1,0 +1,87 @@
+"""The analysis, on generated records of more ranks and nodes than a test can run."""
+
+from datetime import UTC, datetime
+
+import numpy as np
+import pytest
+from support import seeds
+
+from fallow.mpi.launch import Facts
+from fallow.mpi.profile import profile_of
+from fallow.mpi.records import HEADER, MEETING, SITE, Ending, Nature, RankRecord
+from fallow.mpi.split import EDGES_S
+from fallow.report.mpi import mpi_summary
+
+FACTS = Facts(format_version=1, command=["x"], start=datetime.now(UTC), compiler="cc", family="MPICH", job_id=None)
+TRANSFER_NS = 50_000
+
+
+def records_of(work_ms, per_node=4, kept=1.0, seed=0):
+    """Each row of `work_ms` is a step that ends in a reduction. Each node's clock has its own offset and drift."""
+    random, (steps, size) = np.random.default_rng(seed), work_ms.shape
+    work = (work_ms * 1e6).astype(np.int64)
+    ends = np.cumsum(work.max(axis=1) + TRANSFER_NS)
+    starts = np.r_[0, ends[:-1]][:, None] + work
+    ids, sample = random.integers(2**63, size=steps).astype(np.uint64), random.random(steps) < kept
+    records = []
+    for rank in range(size):
+        node = rank // per_node
+
+        def clock(time, node=node):
+            return np.int64(time * (1 + node * 1e-4) + node * 7e12)
+
+        header, sites = np.zeros(1, HEADER)[0], np.zeros(1, SITE)
+        values = {"rank": rank, "size": size, "node": f"n{node}", "clock": node, "threads": 1, "open_site": -1}
+        values |= {"start": clock(0), "end": clock(ends[-1]), "ending": Ending.FINISHED, "bin_shift": 28}
+        for name, value in values.items():
+            header[name] = value
+        times = ends - starts[:, rank]
+        classes = np.searchsorted(EDGES_S, times / 1e9, side="right") - 1
+        counted = (np.bincount(classes, weights, len(EDGES_S)) for weights in (None, times))
+        sites[0] = ("MPI_Allreduce", Nature.GATED_COLLECTIVE, -1, 0, steps, times.sum(), 0, *counted)
+        meetings = np.zeros(steps, MEETING)
+        meetings["id"], meetings["start"], meetings["end"] = ids, clock(starts[:, rank]), clock(ends)
+        meetings["size"], meetings["all_met"] = size, 1
+        records.append(RankRecord(header, [], sites, meetings[sample]))
+    return records
+
+
+def work(seed, steps=300, size=16, scatter=0.3):
+    return 10 * np.random.default_rng(seed).lognormal(0, scatter, (steps, size))
+
+
+@pytest.mark.parametrize("kept", [1, 0.1])
+def test_waits_and_efficiencies_are_exact_whatever_the_clocks_and_the_sample(kept):
+    each = work(1)
+    run_ms = (each.max(axis=1) + TRANSFER_NS / 1e6).sum()
+    profile = profile_of(records_of(each, kept=kept), FACTS)
+    waits_ms = each.max(axis=1, keepdims=True) - each
+    assert profile.by_rank["wait_s"].to_numpy() == pytest.approx(waits_ms.sum(axis=0) / 1e3, rel=1e-3)
+    assert profile.transfer_pct == pytest.approx(100 * 300 * 0.05 / run_ms, rel=0.03)
+    assert profile.pop.parallel_pct == pytest.approx(100 * each.sum(axis=0).mean() / run_ms, rel=1e-3)
+    assert profile.pop.load_balance_pct == pytest.approx(100 * each.mean() / each.mean(axis=0).max(), rel=1e-3)
+    assert profile.pop.transfer_pct == pytest.approx(100 * each.max(axis=1).sum() / run_ms, rel=1e-3)
+    if kept == 1:
+        assert profile.synchronisations["ranks"].len() == 300
+        assert np.bincount(profile.synchronisations["last_rank"]).tolist() == np.bincount(each.argmax(axis=1)).tolist()
+
+
+@pytest.mark.parametrize("seed", seeds(3, 40))
+def test_chance_is_not_taken_for_a_fixed_straggler(seed):
+    assert profile_of(records_of(work(seed, steps=[20, 100, 400][seed % 3])), FACTS).imbalance == "moving"
+
+
+@pytest.mark.parametrize(
+    ("slow", "ranks", "nodes", "said"),
+    [([5], (5,), (), "waiting for rank 5."), ([8, 9, 10, 11], (8, 9, 10, 11), ("n2",), "waiting for node n2.")],
+)
+def test_slow_ranks_and_nodes_are_named(slow, ranks, nodes, said):
+    each = work(2, scatter=0.05)
+    each[:, slow] *= 1.5
+    profile = profile_of(records_of(each), FACTS)
+    assert (profile.imbalance, profile.stragglers.ranks, profile.stragglers.nodes) == ("fixed", ranks, nodes)
+    assert said in " ".join(mpi_summary(profile).split())
+
+
+def test_even_work_has_no_imbalance():
+    assert profile_of(records_of(work(3, scatter=0.01)), FACTS).imbalance == "none"

@@ -1,0 +1,33 @@
+"""Two nodes, as network namespaces whose clocks disagree."""
+
+import pytest
+from launches import plain, two_nodes, under
+from support import FULL
+from test_mpi_library import mixed
+
+
+@pytest.fixture
+def across(tmp_path):
+    with two_nodes(tmp_path) as launch:
+        yield launch
+
+
+def test_waits_are_measured_across_nodes(mpi, across, capfd):
+    printed, profile = under("profile", across(mpi, "cases", "late", "allreduce", 1, 20, 40000), capfd)
+    assert profile.by_rank["node"].to_list() == ["n1", "n2"]
+    before_last, in_call = map(float, printed.split())
+    assert 0.95 * before_last <= profile.by_site.filter(function="meet")["wait_s"].sum() <= in_call * 1.001
+    assert (profile.imbalance, profile.stragglers.ranks) == ("fixed", (1,))
+
+
+def test_ranks_sleep_for_a_peer_on_another_node_and_guests_run_on_both(mpi, across, capfd, tmp_path):
+    words = across(mpi, "cases", "until", "both", "finish")
+    guest = "hostname > on$FALLOW_RANK; [ -s on0 -a -s on1 ] && touch both"
+    _, profile = under("adaptive", words, capfd, guest=guest)
+    assert [(tmp_path / f"on{rank}").read_text() for rank in (0, 1)] == ["n1\n", "n2\n"]
+    assert profile.reclaimed.slept_s > 0
+
+
+def test_a_mix_gives_the_same_results_across_nodes(mpi, across, capfd):
+    words = across(mpi, "mix", 3, 400 if FULL else 60, each=2)
+    assert mixed(under("adaptive", words, capfd)[0])[0] == mixed(plain(words))[0]
