@@ -14,7 +14,7 @@ PMI = {"openmpi": "pmix", "mpich": "pmi2"}
 def slurm(tmp_path_factory):
     prepare(tmp_path_factory.mktemp("mpi"))
     with running_slurm() as cluster:
-        cluster.work, cluster.command = cluster.folder / "work", cluster.fallow()
+        cluster.work, cluster.command = cluster.folder / "mpi", cluster.fallow()
         cluster.work.mkdir()
         shutil.chown(cluster.work, "slurm")
         for mpi in MPIS:

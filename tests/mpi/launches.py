@@ -56,7 +56,7 @@ def program(mpi, name):
     return str(path)
 
 
-def launch(mpi, name, *arguments, ranks=2, options=(), limit_s=120):
+def launch(mpi, name, *arguments, ranks=2, options=(), limit_s=60):
     words = [f"mpirun.{mpi}", *options, "-n", ranks, program(mpi, name), *arguments]
     return ["timeout", "-k5", str(limit_s), *map(str, words)]
 
@@ -130,9 +130,11 @@ def two_nodes(folder):
         enter = [["nsenter", "-t", pid, "-n", "-u", "-i", "-m", "-T", f"--wd={folder}"] for pid in pids]
         (folder / "hosts").write_text("127.0.0.1 localhost\n10.9.0.1 n1\n10.9.0.2 n2\n")
         plain([*enter[0], "ip", "link", "add", "wire", "type", "veth", "peer", "wire", "netns", pids[1]])
+        mounts = "mount --bind hosts /etc/hosts; mount -t tmpfs none /dev/shm; mount -t sysfs -o ro none /sys"
         for nth, inside in enumerate(enter, 1):
             script = f"ip address add 10.9.0.{nth}/24 dev wire; ip link set wire up; ip link set lo up"
-            plain([*inside, "sh", "-ec", f"{script}; mount --bind hosts /etc/hosts; mount -t tmpfs none /dev/shm"])
+            plain([*inside, "sh", "-ec", f"{script}; {mounts}"])
+        until(lambda: all("state UP" in plain([*inside, "ip", "link", "show", "wire"]) for inside in enter))
         # Like ssh, it passes on no variables.
         agent = folder / "agent"
         there = f'exec {" ".join(enter[1])} env -i PATH="$PATH" sh -c "$*"'

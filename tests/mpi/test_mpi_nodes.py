@@ -12,8 +12,9 @@ def across(tmp_path):
         yield launch
 
 
-def test_waits_are_measured_across_nodes(mpi, across, capfd):
-    printed, profile = under("profile", across(mpi, "cases", "late", "allreduce", 1, 20, 40000), capfd)
+@pytest.mark.parametrize("call", ["allreduce", "wait"])
+def test_waits_are_measured_across_nodes(mpi, call, across, capfd):
+    printed, profile = under("profile", across(mpi, "cases", "late", call, 1, 15, 40000), capfd)
     assert profile.by_rank["node"].to_list() == ["n1", "n2"]
     before_last, in_call = map(float, printed.split())
     assert 0.95 * before_last <= profile.by_site.filter(function="meet")["wait_s"].sum() <= in_call * 1.001
@@ -22,10 +23,11 @@ def test_waits_are_measured_across_nodes(mpi, across, capfd):
 
 def test_ranks_sleep_for_a_peer_on_another_node_and_guests_run_on_both(mpi, across, capfd, tmp_path):
     words = across(mpi, "cases", "until", "both", "finish")
-    guest = "hostname > on$FALLOW_RANK; [ -s on0 -a -s on1 ] && touch both"
+    guest = "hostname > on$FALLOW_RANK; sleep 0.5; [ -s on0 -a -s on1 ] && touch both"
     _, profile = under("adaptive", words, capfd, guest=guest)
     assert [(tmp_path / f"on{rank}").read_text() for rank in (0, 1)] == ["n1\n", "n2\n"]
-    assert profile.reclaimed.slept_s > 0
+    assert profile.reclaimed.slept_pct > 30
+    assert profile.reclaimed.late_wake_pct > 0
 
 
 def test_a_mix_gives_the_same_results_across_nodes(mpi, across, capfd):

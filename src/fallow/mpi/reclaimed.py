@@ -16,7 +16,9 @@ from fallow.mpi.launch import Facts
 from fallow.mpi.records import RankRecord
 
 # Fewer trials than this say too little of their own scatter.
-_FEWEST_TRIALS = 10
+_FEWEST_TRIALS = 20
+# A wider interval comes from a program whose pace varies more than the trials can show.
+_WIDEST_MARGIN = 0.1
 _RESULTS = {
     "line": pl.Int64,
     "command": pl.String,
@@ -63,7 +65,11 @@ def reclaimed_of(
     time_s, slept_s = (total("end") - total("start")) / NS, total("slept") / NS
     all_time_s = sum(record["end"] - record["start"] for launch in launches for record in launch) / NS
     open_share = total("open_time") / max(1, total("open_time") + total("closed_time")) or 1
-    slowdown = _slowdown(total("trials"), total("trial_sum") / 1e6, total("trial_squares") / 1e6, open_share)
+    late_wake_pct = 100 * total("delay") / NS / time_s
+    # Among nodes the trials time only the program's own code.
+    unseen_pct = late_wake_pct * (len({record["clock"] for record in records}) > 1)
+    sums = total("trial_sum") / 1e6, total("trial_squares") / 1e6
+    slowdown = _slowdown(total("trials"), *sums, open_share, unseen_pct)
     paused_share = min(1, sum(account.paused_s for account in accounts) / all_time_s)
     ran = [(None, None, account.guest) for account in accounts if account.guest]
     tasks = [(task.line, task.text, guests.result_of(task)) for task in guests.tasks] if guests else []
@@ -76,7 +82,7 @@ def reclaimed_of(
         guest_cpu_s=sum(account.cpu_s for account in accounts) if accounts else None,
         slowdown_pct=slowdown and slowdown[0],
         slowdown_range_pct=slowdown and slowdown[1],
-        late_wake_pct=100 * total("delay") / NS / time_s,
+        late_wake_pct=late_wake_pct,
         taken_pct=100 * sum(account.taken_s for account in accounts) / all_time_s if accounts else None,
         throttled_pct=100 * (1 - open_share * (1 - paused_share)) if is_adaptive else None,
         logs=facts.logs,
@@ -86,7 +92,9 @@ def reclaimed_of(
     return reclaimed, _notices(reclaimed, accounts, len(records))
 
 
-def _slowdown(trials: int, total: float, squares: float, open_share: float) -> tuple[float, tuple[float, float]] | None:
+def _slowdown(
+    trials: int, total: float, squares: float, open_share: float, unseen_pct: float
+) -> tuple[float, tuple[float, float]] | None:
     """With its 95% interval. Two trials share each closed block, so they count as one."""
     if trials < _FEWEST_TRIALS:
         return None
@@ -94,8 +102,8 @@ def _slowdown(trials: int, total: float, squares: float, open_share: float) -> t
     variance = max(0, squares - total * mean) / (trials - 1)
     # Student's quantile, within 2% from four degrees of freedom on.
     margin = (1.96 + 2.4 / freedom + 3 / freedom**2) * math.sqrt(2 * variance / trials)
-    scale = 100 * open_share
-    return scale * mean, (scale * (mean - margin), scale * (mean + margin))
+    pct, margin_pct = 100 * open_share * mean + unseen_pct, 100 * open_share * margin
+    return (pct, (pct - margin_pct, pct + margin_pct)) if margin <= _WIDEST_MARGIN else None
 
 
 def _table(results: Sequence[tuple[int | None, str | None, Result]], logs: str | None) -> pl.DataFrame:

@@ -123,9 +123,9 @@ def _cost(reclaimed: Reclaimed) -> Answer:
     )
     if reclaimed.strategy == "sleep":
         return Answer(question, UNKNOWN, "The sleep strategy does not measure the slowdown, or limit it.", None, direct)
-    direct += f" Sleeping was held off for {percent(reclaimed.throttled_pct)} of the run, for trials and the budget."
+    direct += f" Reclaiming was held off for {percent(reclaimed.throttled_pct)} of the run, for trials and the budget."
     if reclaimed.slowdown_pct is None or not reclaimed.slowdown_range_pct:
-        return Answer(question, UNKNOWN, "The run had too few trials to measure its slowdown.", None, direct)
+        return Answer(question, UNKNOWN, "The run was too short or too uneven to measure its slowdown.", None, direct)
     low, high = map(_signed, reclaimed.slowdown_range_pct)
     text = (
         f"The run time changed by {_signed(reclaimed.slowdown_pct)} (95% interval {low} to {high}), judged by moments "

@@ -46,6 +46,7 @@ static int intercept(const Call *call, Function real, bool big, const Word *word
     if (!visit.end) visit.end = now();
     if (visit.slept) let_guests_run(false);
     leave(&visit);
+    if (!one_node()) keep_timing_polls(&visit);
     if (run.strategy == ADAPTIVE) pace_guests(&visit);
     return error;
 }

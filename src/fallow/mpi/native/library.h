@@ -197,6 +197,7 @@ typedef struct Wait {
 } Wait;
 extern int64_t slow_poll;
 void time_idle_poll(void);
+void keep_timing_polls(const Visit *visit);
 void add_partner(Wait *wait, int seat);
 int await(Wait *wait);
 int test_once(Visit *visit);

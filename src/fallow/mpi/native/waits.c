@@ -36,6 +36,16 @@ void time_idle_poll(void) {
     polls_per_reading = MAX(1, MIN(400 / MAX(fastest, 1), 8));
 }
 
+/* An MPI may poll its sockets only once they are connected, which makes every poll slower from then on. */
+void keep_timing_polls(const Visit *visit) {
+    static THREAD_LOCAL int64_t seen, due;
+    if (visit->site->record.nature == IN_TRANSFER || visit->call->kind == TEST) return;
+    seen++;
+    if (visit->end < due && seen > 16 && seen & (seen - 1)) return;
+    due = visit->end + 100 * MS;
+    time_idle_poll();
+}
+
 void add_partner(Wait *wait, int seat) {
     if (seat == NOWHERE) wait->unrung = true;
     if (seat < 0 || &node->seats[seat] == own) return;
@@ -68,7 +78,7 @@ static void ring_partners(const Wait *wait) {
 int await(Wait *wait) {
     Visit *visit = wait->visit;
     int64_t before = visit->start + visit->waited, quiet_since = before, looked = before, behind = 0, nap = 0;
-    int64_t slow = slow_poll + 20 * wait->requests, after_bell = AFTER_BELL;
+    int64_t slow = slow_poll + 20 * wait->requests, after_bell = AFTER_BELL, woke = 0;
     bool copying = false, expecting = false, just_woke = false;
     uint32_t bell = 0;
     int error, done = 0;
@@ -85,7 +95,7 @@ int await(Wait *wait) {
             visit->waited += MIN(took, off);
         }
         if (!moved && !copying && !done) visit->waited += took;
-        if (done && just_woke && nap) {
+        if (done && nap && time - woke < 2 * AFTER_BELL) {
             /* It had ended, and nobody rang. */
             charge(nap / 2);
             if (!wait->unrung) POKE(visit->site->unrung, 16);
@@ -108,7 +118,7 @@ int await(Wait *wait) {
         }
         POKE(own->poll_start, 0);
         bool rung = rest(wait, bell, time, &nap);
-        before = now();
+        before = woke = now();
         visit->waited += before - time;
         visit->slept += before - time;
         just_woke = true;
