@@ -1,6 +1,7 @@
 /* Preloaded in front of Fallow's library, this cuts one run into blocks of BENCH_LENGTH calls of MPI_Allreduce. In each
  * round, in random order, one block goes through Fallow with the guest running, and two go straight to MPI with the
- * guest stopped. Then a twin of each guest runs alone for a moment. Rank 0 appends a line for each round to BENCH_OUT. */
+ * guest stopped. Then a twin of each guest runs alone for a moment. Rank 0 appends a line for each round to BENCH_OUT.
+ */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <link.h>
@@ -79,7 +80,8 @@ static void end_round(void) {
 static void next_block(void) {
     static unsigned seed;
     if (place < 0) seed = (unsigned)atoi(getenv("BENCH_SEED"));
-    figures[arm][SECONDS] = now() - started, figures[arm][IN_MPI] = in_mpi, figures[arm][WORK] = guest->work - work_before;
+    figures[arm][SECONDS] = now() - started, figures[arm][IN_MPI] = in_mpi,
+    figures[arm][WORK] = guest->work - work_before;
     let_guest(0);
     if (++place == ARMS) end_round(), place = 0;
     for (int nth = ARMS - 1; !place && nth; nth--) {
@@ -108,11 +110,18 @@ int MPI_Finalize(void) {
 }
 
 /* Fallow is reached by a tail call, so that it sees the program's own call sites. */
-#define TIMED(name, ...) ({ double from = now(); int error_ = REAL(name)(__VA_ARGS__); in_mpi += now() - from; error_; })
+#define TIMED(name, ...)                      \
+    ({                                        \
+        double from = now();                  \
+        int error_ = REAL(name)(__VA_ARGS__); \
+        in_mpi += now() - from;               \
+        error_;                               \
+    })
 #define SWITCH(name, ...) (arm == FALLOW ? NEXT(name)(__VA_ARGS__) : TIMED(name, __VA_ARGS__))
 #define STRAIGHT(name, ...) (arm == FALLOW ? NEXT(name) : REAL(name))(__VA_ARGS__)
 
-__attribute__((noinline)) static int last_of_block(const void *a, void *b, int n, MPI_Datatype t, MPI_Op o, MPI_Comm c) {
+__attribute__((noinline)) static int last_of_block(const void *a, void *b, int n, MPI_Datatype t, MPI_Op o,
+                                                   MPI_Comm c) {
     int error = SWITCH(MPI_Allreduce, a, b, n, t, o, c);
     next_block();
     return error;
@@ -125,7 +134,9 @@ int MPI_Allreduce(const void *a, void *b, int n, MPI_Datatype t, MPI_Op o, MPI_C
 int MPI_Barrier(MPI_Comm c) { return SWITCH(MPI_Barrier, c); }
 int MPI_Wait(MPI_Request *r, MPI_Status *s) { return SWITCH(MPI_Wait, r, s); }
 int MPI_Waitany(int n, MPI_Request *r, int *i, MPI_Status *s) { return SWITCH(MPI_Waitany, n, r, i, s); }
-int MPI_Send(const void *a, int n, MPI_Datatype t, int p, int g, MPI_Comm c) { return SWITCH(MPI_Send, a, n, t, p, g, c); }
+int MPI_Send(const void *a, int n, MPI_Datatype t, int p, int g, MPI_Comm c) {
+    return SWITCH(MPI_Send, a, n, t, p, g, c);
+}
 
 int MPI_Irecv(void *b, int n, MPI_Datatype t, int p, int g, MPI_Comm c, MPI_Request *r) {
     return STRAIGHT(MPI_Irecv, b, n, t, p, g, c, r);

@@ -2,12 +2,16 @@
 
 import json
 import os
+import shutil
+from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
-from support import HOUR, T0, run, run_json, sacct_row, write_sacct
+from support import CAPTURES, HOUR, T0, run, run_json, sacct_row, write_sacct
 
+from fallow import ReclaimOptions
 from fallow.model.mpi import MpiSummary
+from fallow.mpi.guests import Guests
 from fallow.store.mpi import add_summary
 
 MARKUP = "MPI_Recv at <b>\x1b[2Jmine.c:7"
@@ -62,3 +66,16 @@ def test_damaged_summaries_are_named_and_left_out(store):
     found = run_json("job", 2, store)
     assert len(found["mpi"]["launches"]) == 1
     assert "2-cut.json" in found["warnings"][-1]
+
+
+def test_format_1_opens(store, tmp_path):
+    kept = CAPTURES / "format-1/mpi"
+    profile = run_json("mpi", "show", kept / "record")
+    assert (profile["calls"], profile["reclaimed"]["sleeps"], profile["complete"]) == (86, 76, True)
+    assert profile["wait_pct"] == pytest.approx(37.47, abs=0.01)
+    shutil.copy(kept / "3-0123456789ab.json", store / "mpi")
+    assert run_json("job", 3, store)["mpi"]["wait_pct"] == 30
+    shutil.copytree(kept / "results", tmp_path / "tasks.reclaim/results")
+    (tmp_path / "tasks").write_text("true\nexit 3\nnew")
+    with closing(Guests(ReclaimOptions(tasks=tmp_path / "tasks"))) as guests:
+        assert [guests.result_of(task).outcome for task in guests.tasks] == ["done", "failed", "not_started"]

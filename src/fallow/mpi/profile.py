@@ -135,8 +135,8 @@ def _reclaimable(lengths: pl.DataFrame, nodes: int) -> tuple[float, float]:
     can_sleep = c("nature").is_in([Nature.WAIT, Nature.GATED_COLLECTIVE])
     sleep_s = c("each_s")
     if nodes > 1:
-        # On other nodes than the root's these have no gate, and every sleep may be a short timed one.
-        can_sleep &= ~c("call").is_in(["MPI_Bcast", "MPI_Scatter"])
+        # These have no gate between nodes, and every sleep may be a short timed one.
+        can_sleep &= ~c("call").is_in(["MPI_Bcast", "MPI_Scatter", "MPI_Finalize"])
         sleep_s = (c("each_s") * _NAP_SHARE).clip(*_NAPS_S)
     long = lengths.filter(can_sleep, c("each_s") >= SHORTEST_RECLAIMED_S)
     gain = c("wait_s") * _YIELD * (1 - _LOST_PER_SLEEP_S / sleep_s)

@@ -54,7 +54,7 @@ def _prospect(profile: MpiProfile) -> Answer:
     if profile.expected_gain_pct < 1:
         return Answer(question, figure, f"{text} That is too little to reclaim.", "measured")
     gain = (
-        f"Assuming the benchmarks' yield, `fallow mpi reclaim` would give other work "
+        f"Assuming the benchmarks' yield, reclaiming would give other work "
         f"{percent(profile.expected_gain_pct)}: {core_time(profile.expected_gain_core_hours)} in a run like this."
     )
     return Answer(question, figure, text, "measured", gain)

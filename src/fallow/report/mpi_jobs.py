@@ -31,5 +31,5 @@ def mpi_answer(waits: MpiWaits) -> Answer:
         f"waiting. Waits long enough to reclaim come to {core_time(waits.reclaimable_core_hours)}"
     )
     text += f", and guests got {core_time(waits.guest_core_hours)}." if waits.guest_core_hours else "."
-    caveat = "This covers only launches under `fallow mpi`, as their jobs reported them."
+    caveat = "This covers only launches that Fallow profiled, as their jobs reported them."
     return Answer("How long do MPI ranks wait?", percent(waits.wait_pct), text, "measured", caveat)

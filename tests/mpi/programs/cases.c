@@ -9,6 +9,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "settle.h"
+
 #define WORLD MPI_COMM_WORLD
 #define NO_STATUS MPI_STATUS_IGNORE
 enum { LARGE = 1 << 20 };
@@ -35,7 +37,8 @@ static void sums(void) {
         if (step % 4 == 3) MPI_Reduce_scatter_block(out, in, n, MPI_DOUBLE, MPI_SUM, WORLD);
         else if (step % 4 == 2) MPI_Reduce(out, in, n, MPI_DOUBLE, MPI_SUM, 0, WORLD);
         else MPI_Allreduce(out, in, n, MPI_DOUBLE, MPI_SUM, WORLD);
-        for (unsigned char *at = (unsigned char *)in; at < (unsigned char *)(in + n); at++) hash = hash * 1099511628211u ^ *at;
+        for (unsigned char *at = (unsigned char *)in; at < (unsigned char *)(in + n); at++)
+            hash = hash * 1099511628211u ^ *at;
     }
     if (!rank) printf("%016lx\n", hash);
 }
@@ -70,7 +73,8 @@ static void meet(const char *call, int late) {
     else if (!strcmp(call, "bcast")) MPI_Bcast(out, 1, MPI_DOUBLE, late, WORLD);
     else if (rank == late) MPI_Send(out, 1, MPI_DOUBLE, 1 - rank, 0, WORLD);
     else if (!strcmp(call, "recv")) MPI_Recv(in, 1, MPI_DOUBLE, late, 0, WORLD, NO_STATUS);
-    else if (MPI_Irecv(in, 1, MPI_DOUBLE, late, 0, WORLD, &request), !strcmp(call, "wait")) MPI_Wait(&request, NO_STATUS);
+    else if (MPI_Irecv(in, 1, MPI_DOUBLE, late, 0, WORLD, &request), !strcmp(call, "wait"))
+        MPI_Wait(&request, NO_STATUS);
     else while (!done) MPI_Test(&request, &done, NO_STATUS);
 }
 
@@ -107,7 +111,8 @@ static void *thread(void *comm) {
     for (long step = 0, got; step < 30; step++) {
         if (step % 2 == rank) usleep(700);
         MPI_Allreduce(&step, &got, 1, MPI_LONG, MPI_SUM, *(MPI_Comm *)comm), sum += got;
-        MPI_Sendrecv(&step, 1, MPI_LONG, 1 - rank, 0, &got, 1, MPI_LONG, 1 - rank, 0, *(MPI_Comm *)comm, NO_STATUS), sum += got;
+        MPI_Sendrecv(&step, 1, MPI_LONG, 1 - rank, 0, &got, 1, MPI_LONG, 1 - rank, 0, *(MPI_Comm *)comm, NO_STATUS),
+            sum += got;
     }
     return (void *)sum;
 }
@@ -153,7 +158,8 @@ static void window(void) {
     out[0] = 5;
     if (rank == 1) {
         usleep(100000);
-        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, win), MPI_Put(out, 1, MPI_DOUBLE, 0, 0, 1, MPI_DOUBLE, win), MPI_Win_unlock(0, win);
+        MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, win), MPI_Put(out, 1, MPI_DOUBLE, 0, 0, 1, MPI_DOUBLE, win),
+            MPI_Win_unlock(0, win);
     }
     MPI_Barrier(WORLD);
     MPI_Win_free(&win);
@@ -180,7 +186,9 @@ int main(int argc, char **argv) {
     MPI_Init_thread(&argc, &argv, is(1, "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &provided);
     MPI_Comm_rank(WORLD, &rank), MPI_Comm_size(WORLD, &size);
 #define CASE(name) if (is(1, #name)) name();
-    CASE(sums) CASE(pending) CASE(early) CASE(late) CASE(bulk) CASE(many) CASE(threads) CASE(errors) CASE(window) CASE(until)
+    CASE(sums) CASE(pending) CASE(early) CASE(late) CASE(bulk) CASE(many)
+    CASE(threads) CASE(errors) CASE(window) CASE(until)
+    settle();
     MPI_Finalize();
     return is(1, "status") ? 5 : 0;
 }

@@ -7,6 +7,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "settle.h"
+
 enum { MOST = 20000, RANKS = 8, COMMS = 6 };
 static struct { const char *name; long count; } tally[128];
 static uint64_t shared, hash;
@@ -66,8 +68,12 @@ static void messages(int kind, int how, int tag) {
     case 4: M(Recv, in, n, D, down, tag, comm, &status), M(Send, out, n, D, up, tag, comm); break;
     case 5: M(Ssend, out, n, D, up, tag, comm), M(Recv, in, n, D, down, tag, comm, &status); break;
     case 6: M(Bsend, out, n, D, right, tag, comm), M(Recv, in, n, D, from, tag, comm, &status); break;
-    case 7: M(Irecv, in, n, D, from, tag, comm, r), M(Isend, out, n, D, right, tag, comm, r + 1), finish(how, 2, r); break;
-    case 8: M(Irecv, in, n, D, left, tag, comm, r), M(Ibsend, out, n, D, right, tag, comm, r + 1), finish(how, 2, r); break;
+    case 7:
+        M(Irecv, in, n, D, from, tag, comm, r), M(Isend, out, n, D, right, tag, comm, r + 1), finish(how, 2, r);
+        break;
+    case 8:
+        M(Irecv, in, n, D, left, tag, comm, r), M(Ibsend, out, n, D, right, tag, comm, r + 1), finish(how, 2, r);
+        break;
     case 9:
         M(Irecv, in, n, D, left, tag, comm, r), M(Barrier, comm);
         if (how % 2) M(Rsend, out, n, D, right, tag, comm), finish(how, 1, r);
@@ -87,7 +93,8 @@ static void messages(int kind, int how, int tag) {
         break;
     default:
         M(Isend, out, n, D, right, tag, comm, r);
-        if (how < 4) M(Mprobe, from, tag, comm, &message, &status), M(Mrecv, in, n, D, &message, &status), finish(how, 1, r);
+        if (how < 4)
+            M(Mprobe, from, tag, comm, &message, &status), M(Mrecv, in, n, D, &message, &status), finish(how, 1, r);
         else {
             while (!flag) M(Improbe, from, tag, comm, &flag, &message, &status);
             M(Imrecv, in, n, D, &message, r + 1), finish(how, 2, r);
@@ -185,7 +192,8 @@ int main(int argc, char **argv) {
         left = (rank + size - 1) % size, right = (rank + 1) % size;
         for (int nth = 0; nth < size; nth++) counts[nth] = n, places[nth] = nth * n;
         size_t used = (size_t)n * (size_t)(size + 1);
-        for (size_t nth = 0; nth < used; nth++) out[nth] = 1.0 / (double)(nth + (size_t)step * 3 + (size_t)me * 7 + 3), in[nth] = 0;
+        for (size_t nth = 0; nth < used; nth++)
+            out[nth] = 1.0 / (double)(nth + (size_t)step * 3 + (size_t)me * 7 + 3), in[nth] = 0;
         if (late == me) usleep((useconds_t)pause);
         if (family < 8) messages(kind % 13, how, step);
         else if (family < 17) collective(kind % 27, how, pause % size);
@@ -199,10 +207,12 @@ int main(int argc, char **argv) {
         }
         take(in, used * sizeof *in);
     }
+    settle();
     count("MPI_Finalize");
     char line[4096];
     int length = sprintf(line, "%d %016lx", me, hash);
-    for (int nth = 0; tally[nth].name; nth++) length += sprintf(line + length, " %s=%ld", tally[nth].name, tally[nth].count);
+    for (int nth = 0; tally[nth].name; nth++)
+        length += sprintf(line + length, " %s=%ld", tally[nth].name, tally[nth].count);
     line[length++] = '\n';
     return (write(1, line, (size_t)length) < 0) | MPI_Finalize();
 }

@@ -127,7 +127,8 @@ Comm *meet_to_finish(Visit *visit) {
     Comm *world = find_comm(mpi.world);
     world->collectives++;
     ring_watchers();
-    if (run.strategy != WATCH) {
+    /* Over TCP, MPICH can hang if a rank makes progress after another has begun to shut down. */
+    if (run.strategy != WATCH && one_node()) {
         announce(world);
         pass_gate(visit, world, world->seats, world->neighbours, true);
     }

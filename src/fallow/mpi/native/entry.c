@@ -55,7 +55,8 @@ static Function resolve(_Atomic Function *known, const char *name) {
     Function function = next_function(name);
     POKE(*known, function);
     if (function) return function;
-    fprintf(stderr, "fallow: the program calls %s, which its MPI lacks. Name that MPI's compiler with --mpicc.\n", name);
+    fprintf(stderr, "fallow: the program calls %s, which its MPI lacks. Name that MPI's compiler with --mpicc.\n",
+            name);
     abort();
 }
 

@@ -55,7 +55,8 @@ void start_keeper(const char *runs) {
 
 void brief_keeper(void) {
     char line[PATH_MAX + 64];
-    int length = snprintf(line, sizeof line, "%d %d %d %d %s\n", getpid(), run.rank, run.size, node->joined, run.folder);
+    int length =
+        snprintf(line, sizeof line, "%d %d %d %d %s\n", getpid(), run.rank, run.size, node->joined, run.folder);
     if (keeper >= 0) send(keeper, line, (size_t)length, MSG_NOSIGNAL);
 }
 

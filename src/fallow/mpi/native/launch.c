@@ -35,7 +35,9 @@ static uint64_t hydra_launch(void) {
 static uint64_t launch_id(void) {
     uint64_t hydra = hydra_launch();
     const char *pmix = getenv("PMIX_NAMESPACE");
-    return hydra ? hydra : pmix ? mix_text(0, pmix) : mix_text(mix_text(0, getenv("SLURM_JOB_ID")), getenv("SLURM_STEP_ID"));
+    return hydra  ? hydra
+           : pmix ? mix_text(0, pmix)
+                  : mix_text(mix_text(0, getenv("SLURM_JOB_ID")), getenv("SLURM_STEP_ID"));
 }
 
 static bool rank_path(char path[PATH_MAX], int rank) {

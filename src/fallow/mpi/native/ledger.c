@@ -227,7 +227,8 @@ void write_ledger(Ending ending) {
     pthread_mutex_unlock(&writing);
 }
 
-/* A rank that is killed, or hangs in a call, cannot write. This way it loses at most a fifth of its run, or a minute. */
+/* A rank that is killed, or hangs in a call, cannot write. This way it loses at most a fifth of its run, or a minute.
+ */
 static void *keep_writing(void *unused) {
     for (int64_t age = 0; header.ending == RUNNING;) {
         int64_t pause = MIN(MAX(age / 4, 500 * MS), 60 * SECOND);
