@@ -89,6 +89,9 @@ class Rig:
                 (self.folder / str(counter)).write_bytes(bytes(16))
         return self.run([sys.executable, "-m", "fallow", "mpi", *options, "--", *launch], **variables)
 
+    def guests_work(self):
+        return sum(np.fromfile(self.folder / str(rank), float, 1)[0] for rank in range(RANKS))
+
     def rounds(self, program, *options, guest=None):
         out = self.folder / "rounds"
         out.unlink(missing_ok=True)

@@ -15,6 +15,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from mpi_rig import MPIS, SOURCES, Program, Rig, ratio
 from run import verdict
 
@@ -26,7 +27,7 @@ class Bench:
     def __init__(self, rig, effort, minife):
         self.rig, self.effort, self.minife_path = rig, effort, minife
 
-    def straggler(self, mpi, wait_us, rounds=120):
+    def straggler(self, mpi, wait_us, rounds=90):
         """A block lasts 0.15 s, or ten steps if that is longer."""
         length = max(10, 100_000 // wait_us)
         steps = length * (1 + 3 * round(rounds * self.effort))
@@ -50,7 +51,7 @@ class Bench:
             for line in self.rig.fallow(launch, "profile").splitlines():
                 call, (base, low, more, high) = line.split("|")[0], map(float, line.split("|")[1:])
                 met &= more <= CALL_NS
-                added = f"{more:.0f} ({low:.0f} to {high:.0f})"
+                added = f"{more:.0f} (quartiles {low:.0f} to {high:.0f})"
                 print(f"{name}, {call}: {base:.0f} ns, and {added} more: {verdict(more <= CALL_NS)}", flush=True)
         return met
 
@@ -59,42 +60,49 @@ class Bench:
         for mpi, name in MPIS.items():
             for label, wait_us, least in (("50 µs", 50, 0), ("1 ms", 1000, 90), ("20 ms", 20000, 90)):
                 results.append(self.reclaim(f"{name}, {label}", self.straggler(mpi, wait_us), least, 2))
-            self.reclaim(f"{name}, 1 ms, ranks not bound", replace(self.straggler(mpi, 1000), binding="none"))
+            self.reclaim(f"{name}, 1 ms, ranks not bound", replace(self.straggler(mpi, 1000, 40), binding="none"))
             results.append(self.reclaim(f"{name}, 1 ms, streaming guest", self.straggler(mpi, 1000), 30, 3, "stream"))
         return all(met for met, _ in results)
 
     def whole(self):
-        """Whole runs hold what blocks share between the arms: the keepers, and the thread that writes the record."""
+        """Whole runs hold what blocks share between the arms: the keepers, and the thread that writes the record.
+
+        The guest's rate alone is taken as the best that the same loop reached in the baseline.
+        """
         met, order = True, random.Random(0)
         for mpi, name in MPIS.items():
             words = (self.rig.built(mpi, "straggler"), 1000, 100)
             unit_s = self.rig.run(Program(mpi, (*words, 1), 0, 0).launch()).split()[1]
-            launch = Program(mpi, (*words, 2000, unit_s), 0, 0).launch()
-            times = {"with": [], "without": [], "again": []}
-            for _ in range(round(12 * self.effort)):
-                for arm in order.sample(list(times), 3):
-                    said = (
-                        self.rig.fallow(launch, "reclaim", guest="compute") if arm == "with" else self.rig.run(launch)
-                    )
-                    times[arm].append(float(said.split()[0]))
-            baseline = [(a + b) / 2 for a, b in zip(times["without"], times["again"], strict=True)]
-            slowdown, itself = ratio(times["with"], baseline, 1), ratio(times["again"], times["without"], 1)
+            launch = Program(mpi, (*words, 1500, unit_s), 0, 0).launch()
+            runs, work = {"with": [], "without": [], "again": []}, []
+            for _ in range(round(8 * self.effort)):
+                for arm in order.sample(list(runs), 3):
+                    if arm == "with":
+                        runs[arm].append(self.rig.fallow(launch, "reclaim", guest="compute").split())
+                        work.append(self.rig.guests_work())
+                    else:
+                        runs[arm].append(self.rig.run(launch).split())
+            tried, without, again = (np.array(rows, float).T for rows in runs.values())
+            seconds, unit, waited = (without + again) / 2
+            slowdown, reclaimed = ratio(tried[0], seconds, 1), ratio(unit * work, waited)
             met &= slowdown.value <= 2
-            print(
-                f"{name}, 1 ms, whole runs of 3 s: slowdown {slowdown}%, baseline against itself {itself}%", flush=True
-            )
+            control = f"baseline against itself {ratio(again[0], without[0], 1)}%"
+            print(f"{name}, 1 ms, whole runs: reclaimed {reclaimed}%, slowdown {slowdown}%, {control}", flush=True)
         return met
 
     def sleep(self):
-        """A setting of `sleep` has the same slowdown if its interval reaches down to adaptive's figure."""
+        """A setting of `sleep` has the same slowdown if its interval reaches down to adaptive's figure. If none
+        does, the gentlest stands in."""
         met = True
         for mpi, name in MPIS.items():
             _, adaptive = self.reclaim(f"{name}, adaptive", self.straggler(mpi, 1000))
-            program = self.straggler(mpi, 1000, 20)
+            program = self.straggler(mpi, 1000, 15)
             settings = [("--strategy", "sleep", "--spin", spin, "--nap", nap) for spin in SPINS for nap in NAPS]
             found = [self.reclaim(f"{name}, {' '.join(each[1:])}", program, options=each)[1] for each in settings]
             gentle = [each.reclaimed.value for each in found if each.slowdown.low <= adaptive.slowdown.value]
-            lead = adaptive.reclaimed.value - max(gentle, default=0)
+            lead = adaptive.reclaimed.value - max(
+                gentle, default=min(found, key=lambda each: each.slowdown.value).reclaimed.value
+            )
             print(
                 f"{name}: {len(gentle)} settings have the same slowdown, and adaptive reclaims {lead:.1f} points more"
             )
@@ -117,13 +125,13 @@ class Bench:
             return True
         words = (self.minife_path.absolute(), "nx=80", "ny=80", "nz=80", "load_imbalance=40")
         # Its setup has under 60 reductions. Then come 200 iterations, of two each.
-        program = Program("openmpi", words, 40, 60, runs=round(40 * self.effort))
+        program = Program("openmpi", words, 40, 60, runs=round(27 * self.effort))
         self.show("miniFE", program)
         return self.application("miniFE", program, 90)
 
     def application(self, name, program, least):
         # With no guest to settle in, blocks can be short, and the machine's drift then matters less.
-        profiled = self.rig.rounds(replace(program, length=2), "profile")
+        profiled = self.rig.rounds(replace(program, length=2, runs=max(1, program.runs // 3)), "profile")
         cheap = profiled.slowdown.value <= PROFILE_PCT
         control = f"baseline against itself {profiled.itself}%, {profiled.count} rounds"
         print(f"{name}, profiled: slowdown {profiled.slowdown}%, {control}: {verdict(cheap)}")

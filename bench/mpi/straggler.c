@@ -6,7 +6,7 @@
 
 int main(int argc, char **argv) {
     int rank, size, period = atoi(argv[2]);
-    double x = 1, sum, fastest = 1;
+    double x = 1, sum, fastest = 1, in_mpi = 0;
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(MPI_COMM_WORLD, &rank), MPI_Comm_size(MPI_COMM_WORLD, &size);
     for (int nth = 0; nth < 200; nth++) {
@@ -22,8 +22,11 @@ int main(int argc, char **argv) {
         if (step % period == 0) srand48(1);
         double extra = 0.5 + drand48();
         for (long unit = (long)(units * (0.5 + extra * (lrand48() % size == rank))); unit > 0; unit--) x = compute(x);
+        in_mpi -= now();
         MPI_Allreduce(&x, &sum, 1, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
+        in_mpi += now();
     }
-    if (!rank) printf("%.9f %.12f\n", now() - start, fastest);
+    MPI_Reduce(&in_mpi, &sum, 1, MPI_DOUBLE, MPI_SUM, 0, MPI_COMM_WORLD);
+    if (!rank) printf("%.9f %.12f %.9f\n", now() - start, fastest, sum);
     return MPI_Finalize();
 }

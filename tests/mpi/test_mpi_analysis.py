@@ -31,7 +31,7 @@ def records_of(work_ms, per_node=4, kept=1.0, seed=0):
             return np.int64(time * (1 + node * 1e-4) + node * 7e12)
 
         header, sites = np.zeros(1, HEADER)[0], np.zeros(1, SITE)
-        values = {"rank": rank, "size": size, "node": f"n{node}", "clock": node, "threads": 1, "open_site": -1}
+        values = {"rank": rank, "size": size, "node": f"n{node}", "clock": node, "open_site": -1}
         values |= {"start": clock(0), "end": clock(ends[-1]), "ending": Ending.FINISHED, "bin_shift": 28}
         for name, value in values.items():
             header[name] = value

@@ -12,6 +12,7 @@ from support import FULL, run_json, undocumented
 import fallow
 from fallow.mpi.family import read
 from fallow.mpi.memory import Memory
+from fallow.probes.processes import signal_all
 
 # It ignores polite requests, and leaves children in other groups and sessions.
 STUBBORN = (
@@ -71,7 +72,7 @@ def test_tasks_are_shared_out_recorded_and_resumed(tmp_path):
     tasks = summary(tmp_path)["reclaimed"]["tasks"]
     expected = [(1, "done", 0), (3, "failed", 3), (4, "failed", -signal.SIGSEGV), (5, "interrupted", -signal.SIGTERM)]
     assert [(task["line"], task["outcome"], task["exit_status"]) for task in tasks] == expected
-    assert "Of 4 tasks: 1 done, 2 failed, 1 left for the next run." in err
+    assert "Of 4 tasks: 1 done, 2 failed, 1 interrupted." in err
     assert run_json("mpi", "show", "kept")["reclaimed"]["guest_cpu_s"] is not None
 
     (tmp_path / "again").touch()
@@ -84,11 +85,17 @@ def test_tasks_are_shared_out_recorded_and_resumed(tmp_path):
         assert [(tmp_path / name).read_text() for name in "ab"] == ["a b 2\n", b]
 
 
+def test_a_rank_that_never_waits_holds_no_task_up(tmp_path, capfd):
+    (tmp_path / "tasks.txt").write_text("true\n" * 4)
+    _, profile = under("adaptive", launch("mpich", "cases", "late", "recv", 1, 60, 20000), capfd, tasks="tasks.txt")
+    assert profile.reclaimed.tasks["outcome", "rank"].rows() == [("done", 0)] * 4
+
+
 def test_guests_that_crash_fork_hang_or_eat_memory_do_no_harm(mpi, tmp_path, capfd):
     eat = f"{sys.executable} -S -c 'import time; kept = b\"x\" * (%d << 20); time.sleep(600)'"
     lines = {
         "kill -KILL 0": "failed",
-        eat % 500: "failed",
+        eat % 200: "out_of_memory",
         f"for i in 1 2 3; do {eat % 30} & done; wait": "out_of_memory",
         "sh -c 'setsid sleep 600 & sleep 600 &'": "done",
     }
@@ -101,7 +108,6 @@ def test_guests_that_crash_fork_hang_or_eat_memory_do_no_harm(mpi, tmp_path, cap
     (tmp_path / "tasks.txt").write_text("\n".join([hanger, *lines]))
     _, profile = under("adaptive", waiting_for(mpi, "enough"), capfd, tasks="tasks.txt", guest_memory_mib=80)
     assert profile.reclaimed.tasks["outcome"].to_list() == ["interrupted", *lines.values()]
-    assert "MemoryError" in Path(profile.reclaimed.tasks["log"][2]).read_text()
     assert descendants(tmp_path) == set()
 
 
@@ -136,8 +142,7 @@ def test_nothing_is_left_however_the_job_ends(mpi, ending, tmp_path):
         process.communicate(timeout=60)
         until(lambda: not descendants(tmp_path), 20)
     finally:
-        for pid in descendants(tmp_path):
-            os.kill(pid, signal.SIGKILL)
+        signal_all(descendants(tmp_path), signal.SIGKILL)
     until(lambda: shared_memory() <= before, 5)
     expected = {"finish": 0, "abort": 7, "kill launcher": -signal.SIGKILL}
     if ending in expected:

@@ -82,13 +82,14 @@ def test_a_random_mix_gives_the_same_results_and_exact_counts(mpi, seed, capfd):
         assert set(counts(profile)) == {f"MPI_{name}" for name in table}
 
 
-@pytest.mark.parametrize(
-    ("case", "expected"), [("pending", "5\n"), ("early", "passed\n"), ("threads", "3915\n"), ("window", "5\n")]
-)
-def test_no_deadlock(mpi, case, expected, capfd):
+PRINTS = {"pending": "5", "early": "passed", "threads": "3915", "window": "5", "bottom": "2", "callback": "passed"}
+
+
+@pytest.mark.parametrize("case", PRINTS)
+def test_awkward_programs_neither_hang_nor_change(mpi, case, capfd):
     for mode in MODES:
         printed, profile = under(mode, launch(mpi, "cases", case, limit_s=30), capfd)
-        assert printed == expected
+        assert printed.strip() == PRINTS[case]
         if case == "threads":
             assert counts(profile)["MPI_Allreduce"] == counts(profile)["MPI_Sendrecv"] == 180
             assert profile.wait_pct + profile.transfer_pct <= 100.001

@@ -12,6 +12,7 @@ from support import FULL, refusal, run, run_json, undocumented
 
 import fallow
 from fallow.model.errors import FallowError
+from fallow.probes.processes import signal_all
 
 
 def assert_wait_within_5_pct(profile, printed, call):
@@ -50,6 +51,11 @@ def test_large_messages_are_transfer(mpi, capfd):
     _, profile = under("profile", launch(mpi, "cases", "bulk"), capfd)
     # 8 MiB at more than 40 GB a second would be faster than memory.
     assert profile.by_call.filter(call="MPI_Sendrecv")["transfer_s"].item() > 80 * 2**23 / 40e9
+
+
+def test_ranks_that_share_a_core_are_warned_of(capfd):
+    words = ["taskset", "-c", str(min(os.sched_getaffinity(0))), *launch("mpich", "cases", "many", 20)]
+    assert "had to queue for a core" in str(under("profile", words, capfd)[1].notices)
 
 
 def test_a_record_does_not_grow_with_the_run(tmp_path):
@@ -93,8 +99,8 @@ def test_a_killed_job_leaves_a_partial_profile(tmp_path):
         assert "rank 0 in MPI_Barrier" in str(until(hung).notices)
     finally:
         # As Slurm does when a job outlasts its grace.
-        for pid in descendants(tmp_path):
-            os.kill(pid, signal.SIGKILL)
+        process.kill()
+        signal_all(descendants(tmp_path), signal.SIGKILL)
         process.communicate()
     left = run_json("mpi", "show")
     assert (left["complete"], left["exit_status"]) == (False, None)

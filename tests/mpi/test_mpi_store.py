@@ -21,7 +21,7 @@ def add(store, job, at_s, core_hours=10.0, wait_pct=30.0):
     start = datetime.fromtimestamp(T0 + at_s, UTC)
     shares = {"wait_pct": wait_pct, "transfer_pct": 1.0, "reclaimable_pct": wait_pct / 2}
     rest = {"ranks": 8, "nodes": 1, "run_s": 600.0, "complete": True, "imbalance": "moving", "guest_core_hours": None}
-    named = {"format_version": 1, "job_id": str(job), "start": start, "longest_wait": MARKUP}
+    named = {"format_version": 1, "job_id": str(job), "start": start, "worst_site": MARKUP}
     add_summary(store, MpiSummary(core_hours=core_hours, **named, **shares, **rest))
 
 
@@ -74,7 +74,7 @@ def test_format_1_opens(store, tmp_path):
     assert (profile["calls"], profile["reclaimed"]["sleeps"], profile["complete"]) == (86, 76, True)
     assert profile["wait_pct"] == pytest.approx(37.47, abs=0.01)
     shutil.copy(kept / "3-0123456789ab.json", store / "mpi")
-    assert run_json("job", 3, store)["mpi"]["wait_pct"] == 30
+    assert run_json("job", 3, store)["mpi"]["launches"][0]["wait_pct"] == 30
     shutil.copytree(kept / "results", tmp_path / "tasks.reclaim/results")
     (tmp_path / "tasks").write_text("true\nexit 3\nnew")
     with closing(Guests(ReclaimOptions(tasks=tmp_path / "tasks"))) as guests:

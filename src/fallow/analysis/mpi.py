@@ -19,7 +19,7 @@ _SCHEMA: dict[str, pl.DataType | type[pl.DataType]] = {
     **dict.fromkeys(("run_s", "core_hours"), pl.Float64),
     "complete": pl.Boolean,
     **dict.fromkeys(("wait_pct", "transfer_pct", "reclaimable_pct"), pl.Float64),
-    **dict.fromkeys(("imbalance", "longest_wait"), pl.String),
+    **dict.fromkeys(("imbalance", "worst_site"), pl.String),
     "guest_core_hours": pl.Float64,
 }
 c = pl.col
@@ -56,7 +56,7 @@ def measure_mpi_waits(
         .unique("nth", keep="first")
         .drop("raw", "began", "ended", "nth")
         # A file's name can say whose program it is.
-        .with_columns(pl.when(not anonymous).then(c("longest_wait")))
+        .with_columns(pl.when(not anonymous).then(c("worst_site")))
         .sort(c("core_hours") * c("wait_pct"), "start", descending=True)
     )
     if not (core_hours := float(launches["core_hours"].sum())):

@@ -137,6 +137,8 @@ def _read(folder: Path, guests: Guests | None) -> "MpiProfile":
         text = (
             f"The command made {len(launches)} MPI launches. This is the longest, of {counted(profile.ranks, 'rank')}."
         )
+        if all(launch[0]["size"] == 1 for launch in launches):
+            text += " If they should have been one, the launcher is of another MPI than the program."
         notices.append(Notice("warning", text))
     if facts.strategy:
         wait_s = float(profile.by_rank["wait_s"].sum())

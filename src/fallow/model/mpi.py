@@ -12,7 +12,7 @@ _Count = Annotated[int, msgspec.Meta(ge=1, le=10**8)]
 
 
 class MpiSummary(msgspec.Struct, frozen=True, kw_only=True):
-    """`job_id` is SLURM_JOB_ID. `longest_wait` names the call site with the most waiting."""
+    """`job_id` is SLURM_JOB_ID. `worst_site` names the call site with the most waiting."""
 
     format_version: int
     job_id: Annotated[str, msgspec.Meta(pattern=r"^\d{1,20}$")]
@@ -26,5 +26,5 @@ class MpiSummary(msgspec.Struct, frozen=True, kw_only=True):
     transfer_pct: _Percent
     reclaimable_pct: _Percent
     imbalance: Imbalance
-    longest_wait: Annotated[str, msgspec.Meta(max_length=300)] | None
+    worst_site: Annotated[str, msgspec.Meta(max_length=300)] | None
     guest_core_hours: Annotated[float, msgspec.Meta(ge=0, le=1e12)] | None

@@ -6,13 +6,16 @@ import signal
 import time
 from contextlib import suppress
 
-_IS_OPEN, _GOOD_UNTIL, _FIRST_GROUP, _GROUPS = 0, 1, 2, 16
+_IS_OPEN, _SLEPT, _GOOD_UNTIL, _FIRST_GROUP, _GROUPS = 0, 1, 2, 3, 16
 _GOOD_FOR_NS = 5 * 10**9
 
 
 class Door:
     def __init__(self, descriptor: int) -> None:
         self._words = memoryview(mmap.mmap(descriptor, 0)).cast("q")
+
+    def slept_s(self) -> float:
+        return self._words[_SLEPT] / 1e9
 
     def hand_over(self, groups: set[int]) -> None:
         """The rank stops and continues these process groups from now on, and no others."""

@@ -56,10 +56,10 @@ class Family:
         self._lists_children = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
         self._settled: dict[int, tuple[int, int, int]] = {}
 
-    def start(self, words: list[bytes], environment: dict[bytes, bytes], log: int, core: int, memory_mib: int) -> int:
+    def start(self, words: list[bytes], environment: dict[bytes, bytes], log: int, core: int) -> int:
         """The guest's process id, which is also that of its process group."""
         settled, settling = os.pipe()
-        pid = os.fork() or _become_guest(words, environment, log, core, memory_mib, settling)
+        pid = os.fork() or _become_guest(words, environment, log, core, settling)
         os.close(settling)
         # Until then a signal would meet the keeper's handlers, or miss the group.
         os.read(settled, 1)
@@ -135,9 +135,7 @@ def ignore_stops() -> None:
     _libc.sigaction(signal.SIGCHLD, action, None)
 
 
-def _become_guest(
-    words: list[bytes], environment: dict[bytes, bytes], log: int, core: int, mib: int, settling: int
-) -> NoReturn:
+def _become_guest(words: list[bytes], environment: dict[bytes, bytes], log: int, core: int, settling: int) -> NoReturn:
     try:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(log, 1)
@@ -148,8 +146,6 @@ def _become_guest(
             signal.signal(number, signal.SIG_DFL)
         # If memory runs out after all, the kernel takes the guest first.
         _write("/proc/self/oom_score_adj", "1000")
-        with suppress(ValueError):
-            resource.setrlimit(resource.RLIMIT_DATA, (mib << 20, mib << 20))
         os.close(settling)
         _give_way(0, core)
         os.execve(words[0], words, environment)

@@ -18,7 +18,8 @@ import msgspec
 
 from fallow.formats.commands import Command, read_commands
 from fallow.model.errors import InputError
-from fallow.mpi.keeper import GRACE_S, MARK, PLAN, RESULT_VERSION, TASKS
+from fallow.mpi.claims import CLAIMS, TASKS
+from fallow.mpi.keeper import GRACE_S, MARK, PLAN, RESULT_VERSION
 from fallow.mpi.options import ReclaimOptions
 from fallow.probes.processes import Proc, signal_all
 
@@ -95,7 +96,7 @@ class Guests:
         (folder / PLAN).write_text(json.dumps(plan))
         lines = ([task.key, f"{task.line:04}-{task.key}.log", os.fsdecode(task.script)] for task in self.due)
         (folder / TASKS).write_text("".join(json.dumps(line) + "\n" for line in lines))
-        (folder / "claims").mkdir()
+        (folder / CLAIMS).mkdir()
         # Without `site`, Python starts in half the time.
         code = (
             f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); import fallow.mpi.keeper as k; k.main()"

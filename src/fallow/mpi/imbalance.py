@@ -49,7 +49,7 @@ def judge_imbalance(split: Split, timeline: Timeline) -> tuple[Imbalance, Stragg
     by_collectives = met.select((c("wait_s") * c("weight")).sum()).item() >= ranks["wait_s"].to_numpy().sum() / 2
     rounds = _collectives(met) if by_collectives else _periods(timeline, ranks["rank"].to_list(), long_waits)
     p_value = _chance(rounds)
-    is_fixed = fixed_share >= 0.5 and (p_value is None or p_value <= SIGNIFICANT)
+    is_fixed = fixed_share >= (0.5 if p_value is None or p_value <= SIGNIFICANT else 0.9)
     late = ranks.filter(c("share") < (shares.min() + shares.mean()) / 2) if is_fixed else ranks.clear()
     return "fixed" if is_fixed else "moving", Stragglers(
         float(100 * fixed_share),

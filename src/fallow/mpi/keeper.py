@@ -9,21 +9,23 @@ import os
 import select
 import signal
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from fallow.mpi.claims import Claims
 from fallow.mpi.door import Door
 from fallow.mpi.family import Family, Process, ignore_stops, process, read
 from fallow.mpi.memory import Memory
 
 # The keeper and its guests have this variable, with the launch's folder as its value.
 MARK = "FALLOW_MPI_GUEST"
-PLAN, TASKS = "guests.json", "tasks.jsonl"
+PLAN = "guests.json"
 RESULT_VERSION = 1
 GRACE_S = 2.0
 MOST_THREADS = 512
 _LOOK_EVERY_S, _ACCOUNT_EVERY_S = 0.25, 30
+# A rank that sleeps for less than this share of its time takes no task, and gives back one that has hardly begun.
+_LEAST_SLEEP, _STARVED_AFTER_S, _HARDLY_BEGUN_S = 0.02, 5, 0.1
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # With these, a guest that uses MPI would take itself for one of the host's ranks.
 _LAUNCHERS = (
@@ -49,8 +51,8 @@ class Keeper:
         self._limit_mib = plan["memory_mib"] or max(16, int(free_mib / 2 / neighbours))
         self._reserve_mib = free_mib / 10
         self._watches_fallow = plan["host"] == os.uname().nodename and process(plan["pid"]) is not None
-        self._is_ending = False
-        self._is_paused = False
+        self._is_ending = self._is_paused = False
+        self._since = time.monotonic(), self._door.slept_s()
         self._looked = self._accounted = time.monotonic()
         self._delay_s, self._credit_s = self._rank_delay_s(), 0.0
         self._account: dict[str, Any] = {"cpu_s": 0.0, "taken_s": 0.0, "paused_s": 0.0, "ended": False, "guest": None}
@@ -60,8 +62,8 @@ class Keeper:
             self._write_account()
             if self._plan["guest"] is not None:
                 self._account["guest"] = self._run(self._plan["guest"], f"rank-{self._rank}.log")
-            for key, log, script in self._claimed_tasks():
-                _write_json(f"{self._plan['logs']}/results/{key}.json", self._run(script, log))
+            else:
+                self._work_off(Claims(self._runs, self._rank, self._size))
         except OSError as error:
             self._account["problem"] = f"{error.filename or 'a guest'}: {error.strerror}"
         finally:
@@ -69,17 +71,36 @@ class Keeper:
             self._account |= {"ended": True, "cpu_s": self._family.cpu_s([])}
             self._write_account()
 
-    def _claimed_tasks(self) -> Iterator[list[str]]:
-        """Its own share first, so that the ranks seldom reach for the same one."""
-        for own_share in (True, False):
-            with open(f"{self._runs}/{TASKS}", "rb") as file:
-                for nth, line in enumerate(file):
-                    if self._is_ending:
-                        return
-                    if (nth % self._size == self._rank) == own_share:
-                        with suppress(FileExistsError):
-                            os.symlink(str(self._rank), f"{self._runs}/claims/{nth}")
-                            yield json.loads(line)
+    def _work_off(self, claims: Claims) -> None:
+        idle_s = 1.0
+        while not self._is_ending:
+            for nth, (key, log, script) in claims.free():
+                while not self._is_ending and self._sleep_share() < _LEAST_SLEEP:
+                    self._since = time.monotonic(), self._door.slept_s()
+                    self._pause(self._until_next_look())
+                if self._is_ending:
+                    return
+                if claims.take(nth):
+                    result = self._run(script, log)
+                    _write_json(f"{self._plan['logs']}/results/{key}.json", result)
+                    if result["outcome"] == "interrupted":
+                        claims.give_back(nth)
+            # Another rank may give one back.
+            self._pause(idle_s)
+            idle_s = min(1.2 * idle_s, 60)
+
+    def _sleep_share(self) -> float:
+        return (self._door.slept_s() - self._since[1]) / (time.monotonic() - self._since[0])
+
+    def _is_starved(self, cpu_before: float) -> bool:
+        is_new = self._plan["guest"] is None and self._account["cpu_s"] - cpu_before < _HARDLY_BEGUN_S
+        return (
+            is_new and time.monotonic() - self._since[0] > _STARVED_AFTER_S and self._sleep_share() < _LEAST_SLEEP / 2
+        )
+
+    def _until_next_look(self) -> float:
+        """All keepers look at the same moments, so the program is held up once and not once for each rank."""
+        return _LOOK_EVERY_S - time.time() % _LOOK_EVERY_S
 
     def _run(self, script: str, log: str) -> dict[str, Any]:
         result = {"format_version": RESULT_VERSION, "rank": self._rank, "log": log, "outcome": "interrupted"}
@@ -89,12 +110,13 @@ class Keeper:
             self._is_ending = True
             return result
         started, cpu_before = time.monotonic(), self._family.cpu_s([])
+        self._since = started, self._door.slept_s()
         words = [*map(os.fsencode, self._plan["shell"]), b"-c", os.fsencode(script)]
         with open(f"{self._plan['logs']}/{log}", "ab") as file:
-            pid = self._family.start(words, self._environment(), file.fileno(), rank.core, self._limit_mib)
+            pid = self._family.start(words, self._environment(), file.fileno(), rank.core)
         self._is_paused = False
         self._hand_over({pid})
-        outcome, ended = self._supervise(pid)
+        outcome, ended = self._supervise(pid, cpu_before)
         self._hand_over(set())
         if self._is_ending:
             self._account["cpu_s"] = self._family.cpu_s(self._family.members())
@@ -104,15 +126,14 @@ class Keeper:
         times = {"run_s": time.monotonic() - started, "cpu_s": self._family.cpu_s([]) - cpu_before}
         return result | times | {"outcome": outcome, "exit_status": status, "memory_limit_mib": self._limit_mib}
 
-    def _supervise(self, pid: int) -> tuple[str | None, dict[int, int]]:
+    def _supervise(self, pid: int, cpu_before: float) -> tuple[str | None, dict[int, int]]:
         """Why it must be ended, if it did not end by itself. What a lone guest leaves running may go on."""
         ended: dict[int, int] = {}
         while True:
-            # All keepers look at the same moments, so the program is held up once and not once for each rank.
-            due_s = _LOOK_EVERY_S - time.time() % _LOOK_EVERY_S
+            due_s = self._until_next_look()
             due = time.monotonic() + due_s
             self._pause(due_s)
-            if self._is_ending and pid not in ended:
+            if (self._is_ending or self._is_starved(cpu_before)) and pid not in ended:
                 return "interrupted", ended
             ended |= {child: status for child, status in self._family.reap().items() if child == pid}
             if pid in ended and (self._is_ending or self._plan["guest"] is None or not self._family.members()):

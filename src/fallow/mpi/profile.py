@@ -9,6 +9,7 @@ import polars as pl
 
 from fallow.model.mpi import FORMAT_VERSION, Imbalance, MpiSummary
 from fallow.model.notices import MAX_EXAMPLES, Notice
+from fallow.model.records import NS
 from fallow.model.units import HOUR, counted
 from fallow.mpi.imbalance import Stragglers, judge_imbalance
 from fallow.mpi.launch import Facts
@@ -22,6 +23,7 @@ from fallow.mpi.timeline import Timeline, waiting_over_time
 # sleep, and the share of the rest that it gets.
 SHORTEST_RECLAIMED_S, _LOST_PER_SLEEP_S, _YIELD = 240e-6, 20e-6, 0.93
 _NAP_SHARE, _NAPS_S = 0.04, (30e-6, 1e-3)
+_CROWDED_PCT = 5
 _MAP_BINS, _MAP_ROWS, _LISTED_SYNCS = 128, 256, 1000
 c = pl.col
 
@@ -124,7 +126,7 @@ def summary_of(profile: MpiProfile) -> MpiSummary:
     guest_s = profile.reclaimed.guest_cpu_s if profile.reclaimed else None
     return MpiSummary(
         format_version=FORMAT_VERSION,
-        longest_wait=" at ".join(longest[0])[:300] if longest else None,
+        worst_site=" at ".join(longest[0])[:300] if longest else None,
         guest_core_hours=None if guest_s is None else guest_s / HOUR,
         **{name: getattr(profile, name) for name in shared.split()},
     )
@@ -257,6 +259,13 @@ def _about_the_run(records: list[RankRecord], split: Split) -> list[Notice]:
     counts = {text: sum(record["ending"] == ending for record in records) for ending, text in endings.items()}
     if told := [f"{count:,} {text}" for text, count in counts.items() if count]:
         notices.append(Notice("warning", f"This profile is partial. Of {counted(size, 'rank')}, {'; '.join(told)}."))
+    off_core_pct = 100 * sum(record["off_core"] for record in records) / NS / split.ranks["run_s"].to_numpy().sum()
+    if off_core_pct >= _CROWDED_PCT:
+        text = (
+            f"For {min(off_core_pct, 100):.0f}% of their time the ranks had to queue for a core. That makes waits and "
+            "stragglers of its own, and leaves guests little. Give each rank a core to itself, and bind it there."
+        )
+        notices.append(Notice("warning", text))
     hung = split.sites.filter(c("hung_s") >= 1).sort("hung_s", descending=True)["rank", "call", "hung_s"]
     if hung.height:
         examples = tuple(f"rank {rank} in {call} for {s:.0f} s" for rank, call, s in hung.head(MAX_EXAMPLES).rows())
@@ -267,14 +276,19 @@ def _about_the_run(records: list[RankRecord], split: Split) -> list[Notice]:
 def _about_the_method(split: Split, time_s: float, nodes: int, one_sided: bool) -> list[Notice]:
     unsplit_pct = 100 * split.sites["unsplit_s"].to_numpy().sum() / time_s
     polling_pct = 100 * split.lengths.filter(nature=Nature.POLL)["wait_s"].to_numpy().sum() / time_s
+    awake = split.sites.filter(nature=Nature.COLLECTIVE).group_by("call").agg(c("wait_s").sum()).sort("wait_s")
+    awake_pct = 100 * awake["wait_s"].to_numpy().sum() / time_s
+    threads = split.ranks["threads"].to_numpy().max()
     texts = {
         f"{unsplit_pct:.0f}% of the time is in collectives whose ranks could not be matched, as between "
         "two groups. It counts as transfer, though some may be waiting.": unsplit_pct >= 1,
         f"{polling_pct:.0f}% of the time is in loops of MPI_Test or MPI_Iprobe. It counts as waiting, "
         "but can be reclaimed only if the program calls MPI_Wait or MPI_Probe there.": polling_pct >= 1,
-        "Threads were in MPI at the same time, so a rank's time counts once for each of them.": split.ranks.select(
-            (c("threads") > 1).any()
-        ).item(),
+        f"{awake_pct:.0f}% of the time is waiting in collectives such as {''.join(awake['call'][-1:])}, in which ranks "
+        "cannot sleep, because some may leave early. An MPI_Barrier before one makes its wait reclaimable.": (
+            awake_pct >= 1
+        ),
+        "While several threads of a rank were in MPI, its time counts once for each of them.": threads > 1.01,
         "A message's time on the network between nodes counts as waiting, since the core is idle meanwhile.": nodes > 1,
         "The program uses one-sided communication, whose calls count as its own work. Its ranks must stay awake "
         "to serve them, so nothing can be reclaimed.": one_sided,

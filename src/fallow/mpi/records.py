@@ -35,7 +35,7 @@ HEADER = np.dtype(
         *_integers("version rank size ending modules sites meetings"),
         ("node", "S72"),
         ("library", "S128"),
-        *_integers("clock start end threads one_sided open_site open_since sleeps slept delay"),
+        *_integers("clock start end overlap off_core one_sided open_site open_since sleeps slept delay"),
         *_integers("trials trial_sum trial_squares open_time closed_time bin_shift"),
         ("waited", "<i8", TIME_BINS),
         ("in_collectives", "<i8", TIME_BINS),

@@ -135,13 +135,14 @@ def _lengths(records: list[RankRecord], sites: pl.DataFrame) -> pl.DataFrame:
 
 
 def _ranks(records: list[RankRecord], sites: pl.DataFrame) -> pl.DataFrame:
-    """Threads that are in MPI at once each hold a core, so a rank's time counts once for each."""
+    """Threads that are in MPI at once each hold a core, and add to the rank's time. `threads` is the mean number."""
     ranks = pl.DataFrame(
-        [(r["rank"], r.text("node"), r["threads"], (r["end"] - r["start"]) / NS) for r in records],
-        schema={"rank": pl.Int64, "node": pl.String, "threads": pl.Int64, "run_s": pl.Float64},
+        [(r["rank"], r.text("node"), r["overlap"] / NS, (r["end"] - r["start"]) / NS) for r in records],
+        schema={"rank": pl.Int64, "node": pl.String, "overlap_s": pl.Float64, "run_s": pl.Float64},
         orient="row",
     )
     sums = sites.group_by("rank").agg(c("calls", "shutdown_s", "wait_s").sum(), mpi_s=c("time_s").sum())
     ranks = ranks.join(sums, on="rank", how="left", maintain_order="left").fill_null(0)
     ranks = ranks.with_columns(run_s=(c("run_s") - c("shutdown_s")).clip(1e-9))
-    return ranks.with_columns(time_s=pl.max_horizontal(c("run_s") * c("threads"), "mpi_s")).drop("shutdown_s")
+    time_s = pl.max_horizontal(c("run_s") + c("overlap_s"), "mpi_s")
+    return ranks.with_columns(time_s=time_s, threads=time_s / c("run_s")).drop("shutdown_s", "overlap_s")

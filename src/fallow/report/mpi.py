@@ -89,7 +89,7 @@ def _evidence(late: Stragglers) -> str:
     rounds = counted(late.rounds, late.rounds_are.removesuffix("s"))
     if late.p_value is None:
         return f"{totals} With only {rounds}, chance cannot be tested."
-    verdict = "more uneven than chance" if late.p_value <= SIGNIFICANT else "as even as chance would be"
+    verdict = "more uneven than chance" if late.p_value <= SIGNIFICANT else "no more uneven than chance allows"
     chance = "p < 0.001" if late.p_value < 0.001 else f"p = {late.p_value:.2g}"
     return f"{totals} Who was last in {rounds} is {verdict} (chi-squared test, {chance})."
 
@@ -99,17 +99,18 @@ def _gained(reclaimed: Reclaimed) -> Answer:
     if reclaimed.guest_cpu_s is None:
         return Answer("What was gained?", percent(reclaimed.slept_pct), f"{slept} No guest ran.", "measured")
     text = f"Guests got {core_time(reclaimed.guest_cpu_s / HOUR)}. {slept}"
+    if lost_s := reclaimed.tasks.filter(c("outcome").is_in(["interrupted", "crowded_out"]))["cpu_s"].sum():
+        text += f" Interrupted tasks have had {span(float(lost_s))}, and will start again from their beginning."
     outcomes = " ".join(filter(None, [_outcomes(reclaimed.guests, "guest"), _outcomes(reclaimed.tasks, "task")]))
     where = f"{outcomes} Their output is in {printable(reclaimed.logs or '')}".strip()
     return Answer("What was gained?", span(reclaimed.guest_cpu_s), text, "measured", where)
 
 
 def _outcomes(results: pl.DataFrame, noun: str) -> str:
-    left = "left for the next run" if noun == "task" else "ended before finishing"
-    counts = Counter(
-        "done" if each == "done" else "failed" if each in FAILURES else left for each in results["outcome"]
-    )
-    parts = [f"{counts[kind]:,} {kind}" for kind in ("done", "failed", left) if counts[kind]]
+    cut = "interrupted" if noun == "task" else "ended before finishing"
+    kinds = {"done": "done", **dict.fromkeys(FAILURES, "failed"), "interrupted": cut, "crowded_out": cut}
+    counts = Counter(kinds.get(each, "not started") for each in results["outcome"])
+    parts = [f"{counts[kind]:,} {kind}" for kind in ("done", "failed", cut, "not started") if counts[kind]]
     return f"Of {counted(results.height, noun)}: {', '.join(parts)}." if parts else ""
 
 

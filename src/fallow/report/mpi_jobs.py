@@ -14,7 +14,7 @@ def launch_sentences(waits: MpiWaits) -> list[str]:
     for row in waits.launches.head(_SHOWN).to_dicts():
         text = f"{counted(row['ranks'], 'rank')} for {span(row['run_s'])}{'' if row['complete'] else ' (partial)'}: "
         text += f"{percent(row['wait_pct'])} waiting"
-        text += f", most of all in {row['longest_wait']}." if row["longest_wait"] else "."
+        text += f", most of all in {row['worst_site']}." if row["worst_site"] else "."
         text += f" Imbalance: {row['imbalance']}."
         if row["guest_core_hours"] is None:
             text += f" {percent(row['reclaimable_pct'])} of the time could be reclaimed."

@@ -47,7 +47,7 @@ def _lengths(profile: MpiProfile) -> Figure:
     rows = rows[: used[-1] + 2]
     trace = {
         "type": "bar",
-        "x": [f"< {span(row['to_s'])}" if row["to_s"] else "longer" for row in rows],
+        "x": [f"{span(row['from_s'])}–{span(row['to_s'])}" if row["to_s"] else "longer" for row in rows],
         "y": [round(row["wait_pct"], 3) for row in rows],
         "customdata": [row["waits"] for row in rows],
         "marker": {"color": [AMBER if row["from_s"] >= SHORTEST_RECLAIMED_S else GREY for row in rows]},

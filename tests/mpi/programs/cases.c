@@ -152,6 +152,27 @@ static void errors(void) {
     if (!rank) puts("");
 }
 
+static void bottom(void) {
+    MPI_Datatype type;
+    MPI_Aint address;
+    MPI_Get_address(in, &address);
+    MPI_Type_create_hindexed(1, (int[]){2000}, &address, MPI_DOUBLE, &type), MPI_Type_commit(&type);
+    in[0] = rank + 1;
+    MPI_Sendrecv_replace(MPI_BOTTOM, 1, type, 1 - rank, 0, 1 - rank, 0, WORLD, NO_STATUS);
+    if (!rank) printf("%g\n", in[0]);
+}
+
+static int send_at_finalize(MPI_Comm self, int key, void *value, void *extra) {
+    return MPI_Send(out, 1, MPI_DOUBLE, 0, 0, WORLD);
+}
+
+static void callback(void) {
+    int key;
+    MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, send_at_finalize, &key, NULL);
+    if (rank) MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
+    else MPI_Recv(in, 1, MPI_DOUBLE, 1, 0, WORLD, NO_STATUS), puts("passed");
+}
+
 static void window(void) {
     MPI_Win win;
     MPI_Win_create(in, 8, 8, MPI_INFO_NULL, WORLD, &win);
@@ -187,7 +208,7 @@ int main(int argc, char **argv) {
     MPI_Comm_rank(WORLD, &rank), MPI_Comm_size(WORLD, &size);
 #define CASE(name) if (is(1, #name)) name();
     CASE(sums) CASE(pending) CASE(early) CASE(late) CASE(bulk) CASE(many)
-    CASE(threads) CASE(errors) CASE(window) CASE(until)
+    CASE(threads) CASE(errors) CASE(bottom) CASE(callback) CASE(window) CASE(until)
     settle();
     MPI_Finalize();
     return is(1, "status") ? 5 : 0;

@@ -123,14 +123,11 @@ int collective(Visit *visit) {
 /* Others can then wait for this rank at their first collective. */
 void announce_start(void) { announce(find_comm(mpi.world)); }
 
-Comm *meet_to_finish(Visit *visit) {
+void meet_to_finish(Visit *visit) {
     Comm *world = find_comm(mpi.world);
-    world->collectives++;
-    ring_watchers();
     /* Over TCP, MPICH can hang if a rank makes progress after another has begun to shut down. */
-    if (run.strategy != WATCH && one_node()) {
-        announce(world);
-        pass_gate(visit, world, world->seats, world->neighbours, true);
-    }
-    return world;
+    if (run.strategy == WATCH || !one_node()) return;
+    world->collectives++;
+    announce(world);
+    pass_gate(visit, world, world->seats, world->neighbours, true);
 }

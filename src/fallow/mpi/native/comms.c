@@ -19,7 +19,7 @@ static int forget_comm(MPI_Comm handle, int key, void *comm, void *extra) {
     return MPI_SUCCESS;
 }
 
-static int do_not_copy(MPI_Comm handle, int key, void *extra, void *from, void *to, int *copied) {
+int do_not_copy(MPI_Comm handle, int key, void *extra, void *from, void *to, int *copied) {
     (void)handle, (void)key, (void)extra, (void)from, (void)to;
     *copied = 0;
     return MPI_SUCCESS;
@@ -57,12 +57,13 @@ static Comm *describe(MPI_Comm handle) {
 
 Comm *find_comm(MPI_Comm handle) {
     static THREAD_LOCAL Comm *last;
+    static THREAD_LOCAL MPI_Comm last_handle;
     static THREAD_LOCAL unsigned freed_then;
     if (!handle || handle == mpi.no_comm) return NULL;
-    if (last && freed_then == PEEK(freed) && last->handle == handle && PEEK(last->joined) == PEEK(node->joined))
+    if (last && freed_then == PEEK(freed) && last_handle == handle && PEEK(last->joined) == PEEK(node->joined))
         return last;
     int found = 0;
-    freed_then = freed;
+    freed_then = freed, last_handle = handle;
     pthread_mutex_lock(&lock);
     if (mpi.Comm_get_attr(handle, keyval, &last, &found)) last = NULL;
     else if (!found) last = describe(handle);

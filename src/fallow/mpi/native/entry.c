@@ -34,7 +34,7 @@ static int intercept(const Call *call, Function real, bool big, const Word *word
     inside = true;
     if (call->kind == START) return start_run(&visit);
     if (call->kind == CONTROL) {
-        run.paused = (int)words[0] == 0;
+        pause_resting((int)words[0] == 0);
         forget_block();
         return apply(real, words);
     }

@@ -9,14 +9,14 @@
 
 enum { SITES = 1024, INDEX_BITS = 12, MODULES = 64, MEETINGS = 4096 };
 
-Header header = {.magic = "FALLOWMP", .version = RECORD_VERSION, .threads = 1, .bin_shift = 18};
+Header header = {.magic = "FALLOWMP", .version = RECORD_VERSION, .bin_shift = 18};
 static char modules[MODULES][PATH_BYTES];
 /* Past the limit, each call has one more site for all its other places. */
 static Site sites[SITES + CALLS];
 static Site *_Atomic site_index[1 << INDEX_BITS];
 static Meeting meetings[MEETINGS];
 static Site *_Atomic open_site;
-static _Atomic int64_t open_since, threads_inside, last_exit;
+static _Atomic int64_t open_since, last_exit;
 static atomic_flag busy = ATOMIC_FLAG_INIT;
 
 static void lock(void) {
@@ -119,11 +119,21 @@ static void add_length(SiteRecord *record, int64_t length) {
     record->lengths[class] += length;
 }
 
+/* Returns how many were inside before. */
+static int64_t count_threads(int change, int64_t time) {
+    static int64_t inside, changed;
+    lock();
+    int64_t before = inside;
+    if (time > changed) header.overlap += MAX(0, before - 1) * (time - changed), changed = time;
+    inside += change;
+    unlock();
+    return before;
+}
+
 void enter(const Visit *visit) {
     POKE(open_since, visit->start);
     POKE(open_site, visit->site);
-    int64_t others = run.threaded ? threads_inside++ : 0;
-    if (others >= header.threads) lock(), header.threads = MAX(header.threads, others + 1), unlock();
+    int64_t others = run.threaded ? count_threads(1, visit->start) : 0;
     if (run.strategy == ADAPTIVE && !others && PEEK(last_exit))
         POKE(own->computed, PEEK(own->computed) + visit->start - PEEK(last_exit));
 }
@@ -139,7 +149,7 @@ void note_polling(Site *site, int64_t from, int64_t to) { polling.site = site, p
 void leave(const Visit *visit) {
     SiteRecord *record = &visit->site->record;
     int64_t time = MAX(0, visit->end - visit->start) + polling.gap, waited = visit->waited + polling.gap;
-    if (run.threaded) threads_inside--;
+    if (run.threaded) count_threads(-1, visit->end);
     POKE(last_exit, visit->end);
     POKE(open_site, NULL);
     /* A lock would stall until MPI's own writes have reached the peer. Without it, a copy is at most a call behind. */
@@ -190,6 +200,21 @@ void note_meeting(const Visit *visit, const Comm *comm, bool all_met) {
     unlock();
 }
 
+static int64_t time_without_core(void) {
+    long delay = 0;
+    FILE *file = fopen("/proc/self/schedstat", "re");
+    if (file && fscanf(file, "%*s %ld", &delay) != 1) delay = 0;
+    if (file) fclose(file);
+    return delay;
+}
+
+void note_time_without_core(void) {
+    static int64_t at_start = -1;
+    int64_t delay = time_without_core();
+    if (at_start < 0) at_start = delay;
+    header.off_core = delay - at_start;
+}
+
 static char *append(char *to, const void *data, size_t size) { return (char *)memcpy(to, data, size) + size; }
 
 static size_t take_copy(Header *copy, Ending ending) {
@@ -212,6 +237,7 @@ void write_ledger(Ending ending) {
     static pthread_mutex_t writing = PTHREAD_MUTEX_INITIALIZER;
     int64_t limit = read_clock(CLOCK_REALTIME) + 10 * SECOND;
     if (pthread_mutex_timedlock(&writing, &(struct timespec){limit / SECOND, limit % SECOND})) return;
+    if (ending != FINISHED) note_time_without_core();
     int tries = header.ending == RUNNING ? 10000 : 0;
     while (tries && atomic_flag_test_and_set(&busy)) tries--, usleep(20);
     size_t size = tries ? take_copy((Header *)copy, ending) : 0;

@@ -85,7 +85,7 @@ typedef struct {
 #define DECLARE(name) __typeof__(&PMPI_##name) name;
 extern struct Mpi {
     OWN_CALLS(DECLARE)
-    MPI_Comm world, no_comm;
+    MPI_Comm world, self, no_comm;
     MPI_Datatype int64, packed, no_type;
     MPI_Op max;
     MPI_Request no_request;
@@ -179,6 +179,7 @@ typedef struct {
     _Atomic int joined, neighbours;
     short *seat_of, *seats;
 } Comm;
+int do_not_copy(MPI_Comm handle, int key, void *extra, void *from, void *to, int *copied);
 void start_comms(void);
 Comm *find_comm(MPI_Comm handle);
 void name_comm(Comm *comm, const Comm *parent);
@@ -208,7 +209,8 @@ static inline int64_t as_count(const Visit *visit, Word count) { return visit->b
 /* Negative for a type that MPI would refuse, so that the error comes from the program's own call. */
 static inline int size_of(Word type) {
     int size;
-    return type && (MPI_Datatype)type != mpi.no_type && !mpi.Type_size((MPI_Datatype)type, &size) ? size : -1;
+    if (!type || (MPI_Datatype)type == mpi.no_type || mpi.Type_size((MPI_Datatype)type, &size)) return -1;
+    return size == MPI_UNDEFINED ? INT_MAX : size;
 }
 
 /* messages.c and collectives.c: the calls themselves. */
@@ -217,9 +219,10 @@ int post(Visit *visit);
 int complete(Visit *visit);
 int collective(Visit *visit);
 void announce_start(void);
-Comm *meet_to_finish(Visit *visit);
+void meet_to_finish(Visit *visit);
 
 /* rest.c: when to sleep, and for how long. */
+void pause_resting(bool paused);
 bool may_rest(int64_t time);
 int64_t patience_at(const Site *site);
 bool rest(Wait *wait, uint32_t bell, int64_t from, int64_t *nap);
@@ -245,4 +248,5 @@ void enter(const Visit *visit);
 void leave(const Visit *visit);
 void note_meeting(const Visit *visit, const Comm *comm, bool all_met);
 void note_polling(Site *site, int64_t from, int64_t to);
+void note_time_without_core(void);
 void write_ledger(Ending ending);

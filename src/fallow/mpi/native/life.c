@@ -5,6 +5,7 @@
 
 struct Run run;
 static pid_t rank_pid;
+static Visit *finishing;
 
 static FILE *open_in(const char *folder, const char *name, const char *mode) {
     char path[PATH_MAX];
@@ -28,8 +29,16 @@ static void report_wrong_mpi(const char *runs, const char *version) {
     fclose(file);
 }
 
+/* MPI_Finalize first deletes the attributes of MPI_COMM_SELF, the oldest last. The program's may still communicate. */
+static int last_deleted(MPI_Comm self, int key, void *value, void *extra) {
+    (void)self, (void)key, (void)value, (void)extra;
+    if (finishing) meet_to_finish(finishing);
+    dismiss_keeper();
+    return MPI_SUCCESS;
+}
+
 static bool begin(const char *runs) {
-    int threads;
+    int threads, key;
     mpi.Query_thread(&threads);
     mpi.Comm_rank(mpi.world, &run.rank);
     mpi.Comm_size(mpi.world, &run.size);
@@ -38,6 +47,8 @@ static bool begin(const char *runs) {
     if (!claim_rank(runs)) return false;
     join_node();
     start_comms();
+    mpi.Comm_create_keyval(do_not_copy, last_deleted, &key, NULL);
+    mpi.Comm_set_attr(mpi.self, key, NULL);
     announce_start();
     time_idle_poll();
     open_ledger();
@@ -70,8 +81,11 @@ int start_run(Visit *visit) {
 
 int finish_run(Visit *visit) {
     /* A copy, since MPI frees the original. */
-    Comm world = *meet_to_finish(visit);
-    dismiss_keeper();
+    Comm world = *find_comm(mpi.world);
+    world.collectives++;
+    finishing = visit;
+    note_time_without_core();
+    ring_watchers();
     int error = apply(visit->real, visit->words);
     run.active = false;
     visit->end = now();

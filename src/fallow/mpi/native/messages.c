@@ -88,7 +88,9 @@ static int replace(Wait *wait) {
     MPI_Datatype type = (MPI_Datatype)ARGUMENT(visit, type);
     int64_t count = as_count(visit, ARGUMENT(visit, count)), each = size_of(ARGUMENT(visit, type));
     int room = 0, used = 0;
-    bool packs = count > 0 && each > 0 && count < INT_MAX / 2 / each && !mpi.Pack_size((int)count, type, comm, &room);
+    /* MPICH refuses to pack from MPI_BOTTOM. */
+    bool packs = words[0] && count > 0 && each > 0 && count < INT_MAX / 2 / each &&
+                 !mpi.Pack_size((int)count, type, comm, &room);
     void *copy = packs ? malloc((size_t)room) : NULL;
     if (!copy) return apply(visit->real, words);
     int error = mpi.Pack((void *)words[0], (int)count, type, copy, room, &used, comm);

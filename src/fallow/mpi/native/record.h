@@ -11,7 +11,10 @@ typedef struct {
     int64_t version, rank, size, ending, modules, sites, meetings;
     char node[72], library[128];
     /* Ranks with the same `clock` can compare their times. */
-    int64_t clock, start, end, threads, one_sided;
+    int64_t clock, start, end;
+    /* `overlap` is the time in MPI of threads beyond the first that was there. `off_core` is the time in which
+     * the first thread was ready to run and had no core. */
+    int64_t overlap, off_core, one_sided;
     /* The call that was in progress when this was written, or -1. */
     int64_t open_site, open_since;
     _Atomic int64_t sleeps, slept, delay;

@@ -23,6 +23,14 @@ void charge(int64_t delay) {
     POKE(spent_until, MAX(until, earliest) + MIN(delay, MS) * 2000000 / run.budget_ppm);
 }
 
+/* A pause earns no budget. */
+void pause_resting(bool paused) {
+    static int64_t since;
+    if (atomic_exchange(&run.paused, paused) == paused) return;
+    if (paused) since = now();
+    else spent_until += now() - since;
+}
+
 bool may_rest(int64_t time) {
     if (run.strategy == WATCH || PEEK(run.paused) || PEEK(run.one_sided)) return false;
     return run.strategy == SLEEP || (time >= PEEK(node->closed_until) && time >= PEEK(spent_until));

@@ -86,6 +86,7 @@ bool bind_mpi(char version[MPI_MAX_LIBRARY_VERSION_STRING]) {
     snprintf(version, MPI_MAX_LIBRARY_VERSION_STRING, "%.*s", (int)MIN(strcspn(text, ",\n"), 120), text);
     if (!whole || !same_interface()) return false;
     mpi.world = HANDLE(MPI_COMM_WORLD, "mpi_comm_world");
+    mpi.self = HANDLE(MPI_COMM_SELF, "mpi_comm_self");
     mpi.no_comm = HANDLE(MPI_COMM_NULL, "mpi_comm_null");
     mpi.int64 = HANDLE(MPI_INT64_T, "mpi_int64_t");
     mpi.packed = HANDLE(MPI_PACKED, "mpi_packed");
