@@ -27,7 +27,7 @@ class Bench:
     def __init__(self, rig, effort, minife):
         self.rig, self.effort, self.minife_path = rig, effort, minife
 
-    def straggler(self, mpi, wait_us, rounds=90):
+    def straggler(self, mpi, wait_us, rounds=70):
         """A block lasts 0.15 s, or ten steps if that is longer."""
         length = max(10, 100_000 // wait_us)
         steps = length * (1 + 3 * round(rounds * self.effort))
@@ -123,9 +123,9 @@ class Bench:
         if not self.minife_path:
             print("miniFE was not run: name a built one with --minife")
             return True
-        words = (self.minife_path.absolute(), "nx=80", "ny=80", "nz=80", "load_imbalance=40")
+        words = (self.minife_path.absolute(), "nx=100", "ny=100", "nz=100", "load_imbalance=40")
         # Its setup has under 60 reductions. Then come 200 iterations, of two each.
-        program = Program("openmpi", words, 40, 60, runs=round(27 * self.effort))
+        program = Program("openmpi", words, 40, 60, runs=round(20 * self.effort))
         self.show("miniFE", program)
         return self.application("miniFE", program, 90)
 

@@ -54,18 +54,21 @@ static double rate_alone(void) {
     return rate;
 }
 
-/* The ranks take turns at a late barrier, as that is when guests can set themselves up. */
+/* A guest runs only once its rank has slept. It then sets itself up outside MPI, where Fallow learns nothing of it. */
 static void start_guests(void) {
     char command[4096];
     snprintf(command, sizeof command, "FALLOW_RANK=%d %s &", size + rank, getenv("BENCH_GUEST"));
     guest = counter_of(rank), twin = counter_of(size + rank);
     if (system(command)) abort();
-    while (!twin->pid) usleep(1000);
+    while (!twin->work) usleep(1000);
     let_run(twin, 0);
     for (int turn = 0, all = 0; !all; turn++) {
-        if (turn % size == rank) usleep(20000);
+        if (turn % size == rank) usleep(5000);
         NEXT(MPI_Allreduce)(&(int){guest->pid}, &all, 1, MPI_INT, MPI_MIN, MPI_COMM_WORLD);
     }
+    while (!guest->work) let_run(guest, 1), usleep(1000);
+    if (!getenv("BENCH_STOPS")) let_run(guest, 0);
+    REAL(MPI_Barrier)(MPI_COMM_WORLD);
 }
 
 static void end_round(void) {

@@ -6,7 +6,10 @@ import signal
 import time
 from contextlib import suppress
 
-_IS_OPEN, _SLEPT, _GOOD_UNTIL, _FIRST_GROUP, _GROUPS = 0, 1, 2, 3, 16
+_IS_OPEN, _SLEPT, _IS_LARGE, _GOOD_UNTIL, _FIRST_GROUP = range(5)
+_GROUPS = 16
+# A guest of this size can push much of the program out of a shared cache.
+_LARGE_MIB = 16
 _GOOD_FOR_NS = 5 * 10**9
 
 
@@ -16,6 +19,9 @@ class Door:
 
     def slept_s(self) -> float:
         return self._words[_SLEPT] / 1e9
+
+    def tell_size(self, memory_mib: float) -> None:
+        self._words[_IS_LARGE] = int(memory_mib > _LARGE_MIB)
 
     def hand_over(self, groups: set[int]) -> None:
         """The rank stops and continues these process groups from now on, and no others."""

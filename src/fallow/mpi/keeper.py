@@ -168,6 +168,7 @@ class Keeper:
         if sum(member.threads for member in members) > MOST_THREADS:
             return "too_many_processes"
         memory_mib = sum(member.memory_mib for member in members)
+        self._door.tell_size(memory_mib)
         if memory_mib > self._limit_mib and _own_mib(members) > self._limit_mib:
             return "out_of_memory"
         return "crowded_out" if self._memory.free_mib() < self._reserve_mib else None

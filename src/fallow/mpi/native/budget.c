@@ -7,10 +7,14 @@
 
 #define SHORTEST_BLOCK (20 * MS)
 #define LONGEST_CYCLE (300 * MS)
-/* Some blocks stay closed, to notice a guest that turns harmful, and some open, to notice the opposite. */
-static const double MOST_OPEN = 0.975, LEAST_OPEN = 0.02;
-/* Before any trial, a guest is taken to cost nothing, give or take this, and a trial to scatter by that. */
-static const double DOUBT = 0.03, SCATTER = 0.04;
+/* Some blocks stay closed, to notice a guest that turns harmful, and some open, to notice the opposite. Before any
+ * trial, guests are taken to cost `slowdown`, give or take `doubt`. Only a large one can stream memory. */
+typedef struct {
+    double most_open, slowdown, doubt;
+} Suspicion;
+static const Suspicion SMALL = {0.99, 0, 0.01}, LARGE = {0.975, 0.02, 0.03};
+/* A trial is taken to scatter by this much until there are several. */
+static const double LEAST_OPEN = 0.02, SCATTER = 0.04;
 static const double LARGEST_TRIAL = 0.5, MEMORY = 400;
 
 static struct {
@@ -43,13 +47,26 @@ static void add_trial(double open_pace, double closed_pace) {
     header.trial_squares += (int64_t)(slowdown * slowdown * 1e6);
 }
 
+/* Of a number up to 1, without linking the maths library into the program. */
+static double square_root(double square) {
+    double root = 1;
+    for (int step = 0; step < 12; step++) root = (root + square / root) / 2;
+    return root;
+}
+
 /* Suspicion closes more blocks, which brings more trials, which soon settle it. */
 static double open_share(void) {
-    if (!trials) return MOST_OPEN;
-    double variance = (squares - sum * sum / trials + 4 * SCATTER * SCATTER) / (trials + 3);
+    static bool was_large;
+    /* Trials from before a guest grew say nothing about it. */
+    if (!was_large && PEEK(node->has_large_guest)) was_large = true, trials = sum = squares = 0;
+    Suspicion prior = was_large ? LARGE : SMALL;
+    double variance = (squares - sum * sum / MAX(trials, 1) + 4 * SCATTER * SCATTER) / (trials + 3);
     /* A block is in two trials, so a trial tells half as much as its number suggests. */
-    double slowdown = sum / (trials + 2 * variance / (DOUBT * DOUBT)), budget = (double)run.budget_ppm / 1e6;
-    return slowdown * MOST_OPEN <= budget ? MOST_OPEN : MAX(LEAST_OPEN, budget / slowdown);
+    double weight = 2 * variance / (prior.doubt * prior.doubt), budget = (double)run.budget_ppm / 1e6;
+    double slowdown = (sum + weight * prior.slowdown) / (trials + weight);
+    /* A large guest does not get the benefit of the doubt, or a few lucky trials would end the trying. */
+    if (was_large) slowdown += prior.doubt * square_root(weight / (trials + weight));
+    return slowdown * prior.most_open <= budget ? prior.most_open : MAX(LEAST_OPEN, budget / slowdown);
 }
 
 static void next_block(const Site *anchor, int64_t time, bool whole) {

@@ -15,7 +15,7 @@
 /* The keeper lists the guests' process groups. The list expires, as a dead keeper's numbers may come round again. */
 enum { GROUPS = 16 };
 typedef struct {
-    _Atomic int64_t is_open, slept, good_until, groups[GROUPS];
+    _Atomic int64_t is_open, slept, is_large, good_until, groups[GROUPS];
 } Door;
 
 static Door *door;
@@ -74,6 +74,7 @@ void let_guests_run(bool open) {
     POKE(door->slept, PEEK(header.slept));
     if (PEEK(door->is_open) == open) return;
     door->is_open = open;
+    if (PEEK(door->is_large) && !PEEK(node->has_large_guest)) node->has_large_guest = 1;
     if (read_clock(CLOCK_MONOTONIC_COARSE) > door->good_until) return;
     for (int nth = 0, group; nth < GROUPS && (group = (int)door->groups[nth]) > 1; nth++)
         kill(-group, open ? SIGCONT : SIGSTOP);

@@ -124,7 +124,7 @@ typedef struct {
 } Seat;
 typedef struct {
     uint64_t token, first_tick, tick_scale;
-    _Atomic int taken, joined;
+    _Atomic int taken, joined, has_large_guest;
     _Atomic int64_t closed_until;
     Seat seats[SEATS];
 } Node;
