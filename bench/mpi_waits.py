@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from mpi_rig import MPIS, SOURCES, Program, Rig, ratio
+from mpi_rig import MPIS, RANKS, SOURCES, Program, Rig, ratio
 from run import verdict
 
 CALL_NS, PROFILE_PCT, SLEEP_POINTS = 100, 1, 10
@@ -73,9 +73,9 @@ class Bench:
         for mpi, name in MPIS.items():
             words = (self.rig.built(mpi, "straggler"), 1000, 100)
             unit_s = self.rig.run(Program(mpi, (*words, 1), 0, 0).launch()).split()[1]
-            launch = Program(mpi, (*words, 1500, unit_s), 0, 0).launch()
+            launch = Program(mpi, (*words, 4000, unit_s), 0, 0).launch()
             runs, work = {"with": [], "without": [], "again": []}, []
-            for _ in range(round(8 * self.effort)):
+            for _ in range(round(6 * self.effort)):
                 for arm in order.sample(list(runs), 3):
                     if arm == "with":
                         runs[arm].append(self.rig.fallow(launch, "reclaim", guest="compute").split())
@@ -124,9 +124,10 @@ class Bench:
             print("miniFE was not run: name a built one with --minife")
             return True
         words = (self.minife_path.absolute(), "nx=100", "ny=100", "nz=100", "load_imbalance=40")
-        # Its setup has under 60 reductions. Then come 200 iterations, of two each.
-        program = Program("openmpi", words, 40, 60, runs=round(20 * self.effort))
-        self.show("miniFE", program)
+        program = Program("openmpi", words, 40, 0, runs=round(20 * self.effort))
+        (calls,) = (row["calls"] for row in self.show("miniFE", program)["by_call"] if row["call"] == "MPI_Allreduce")
+        # After its setup come 200 iterations of two reductions each, and then a few more.
+        program = replace(program, skip=calls // RANKS - 390)
         return self.application("miniFE", program, 90)
 
     def application(self, name, program, least):
@@ -148,6 +149,7 @@ class Bench:
         )
         for site in profile["by_site"][:4]:
             print(f"  {site['wait_pct']:.1f}% in {site['calls']} {site['call']} at {site['site']}")
+        return profile
 
 
 if __name__ == "__main__":

@@ -40,18 +40,19 @@ static void let_guest(int run) {
     if (getenv("BENCH_STOPS")) let_run(guest, run);
 }
 
+/* Over all rounds so far: one stalled moment would give a low rate, and so too much reclaimed. */
 static double rate_alone(void) {
-    double rate = 1;
+    static double work, seconds;
     for (int turn = 0; twin->pid && turn < size; turn++) {
         REAL(MPI_Barrier)(MPI_COMM_WORLD);
         let_run(twin, turn == rank);
         usleep(ALONE_US / 10);
         double from = now(), done = twin->work;
         usleep(ALONE_US);
-        if (turn == rank) rate = (twin->work - done) / (now() - from);
+        if (turn == rank) work += twin->work - done, seconds += now() - from;
         let_run(twin, 0);
     }
-    return rate;
+    return work ? work / seconds : 1;
 }
 
 /* A guest runs only once its rank has slept. It then sets itself up outside MPI, where Fallow learns nothing of it. */

@@ -13,14 +13,17 @@
 
 /* The time up to which this rank's share of the budget is spent. */
 static _Atomic int64_t spent_until;
+static _Atomic int64_t usual_delay;
 
 /* Two ranks that wake each other in turn add up their delays, so each has half of the budget. */
 void charge(int64_t delay) {
     header.delay += delay;
     int64_t earliest = now() - SAVINGS, until = PEEK(spent_until);
     if (run.strategy != ADAPTIVE) return;
-    /* One stall of the machine must not end all sleeping for seconds. */
-    POKE(spent_until, MAX(until, earliest) + MIN(delay, MS) * 2000000 / run.budget_ppm);
+    /* A rare stall is the machine's, and would have held up a spinning rank too. If stalls go on, they count. */
+    int64_t usual = PEEK(usual_delay), counted = MIN(delay, MAX(4 * usual, WORTH_A_SLEEP));
+    POKE(usual_delay, usual + (counted - usual) / 8);
+    POKE(spent_until, MAX(until, earliest) + counted * 2000000 / run.budget_ppm);
 }
 
 /* A pause earns no budget. */
