@@ -11,6 +11,7 @@ from fallow.config import load_settings
 from fallow.model.errors import FallowError, InputError
 from fallow.model.files import replacing
 from fallow.model.notices import Notice
+from fallow.model.shell import variables_of
 from fallow.model.units import counted
 from fallow.monitor.command import Command
 from fallow.mpi.guests import Guests, end_guests, read_accounts
@@ -35,7 +36,7 @@ class MpiRun:
         if isinstance(command, str) or not command:
             raise InputError('the launch is a list of words, such as ["mpirun", "-n", "4", "./solver"].')
         self._words = [os.fspath(word) for word in command]
-        self._variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+        self._variables = variables_of(environment)
         self._named_store, self._store = bool(options.store), options.store or load_settings().store
         if options.store:
             check_takes_summaries(Path(options.store))

@@ -5,7 +5,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from fallow.model.errors import FallowError, InputError
 from fallow.model.files import check_writable, replacing
 from fallow.model.frames import is_recording
 from fallow.model.notices import Notice
+from fallow.model.shell import variables_of
 from fallow.monitor.messages import SamplerOptions
 from fallow.monitor.tasks import Meeting, task_of
 from fallow.monitor.watcher import Outcome, record_command
@@ -28,7 +29,7 @@ class WatchOptions:
 
     record: Path | None = None
     alone: bool = False
-    sampler: SamplerOptions | None = None
+    sampler: SamplerOptions = field(default_factory=SamplerOptions)
 
 
 class Watch:
@@ -36,7 +37,7 @@ class Watch:
 
     def __init__(self, options: WatchOptions, environment: Mapping[bytes, bytes], outputs: Sequence[Path] = ()) -> None:
         self._options, self._environment = options, environment
-        self._variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
+        self._variables = variables_of(environment)
         self._limits = load_settings().findings
         outputs = [*outputs, *filter(None, [options.record])]
         for nth, path in enumerate(outputs):
@@ -54,11 +55,10 @@ class Watch:
         """The command's exit status, negative for a signal."""
         if not command:
             raise InputError("no command was given. Write: fallow watch -- COMMAND")
-        sampler = self._options.sampler or SamplerOptions()
         self._file = self._open()
         try:
             self._outcome = record_command(
-                command, self._environment, self._file, sampler, self.task, pass_signals=pass_signals
+                command, self._environment, self._file, self._options.sampler, self.task, pass_signals=pass_signals
             )
         except FallowError:
             self._file.close()
@@ -107,7 +107,7 @@ class Watch:
 
     def _notices(self, outcome: Outcome) -> list[Notice]:
         notices = [Notice("warning", f"The command ran to its end, but {outcome.problem}.")] if outcome.problem else []
-        probes = (self._options.sampler or SamplerOptions()).probes
+        probes = self._options.sampler.probes
         if probes.pause_dcgm and "dcgm" in outcome.declined:
             notices.append(Notice("warning", f"DCGM was not paused. {outcome.declined['dcgm']}"))
         if probes.probe and probes.probe in outcome.declined:

@@ -1,6 +1,5 @@
 """Recording one command. Whatever happens to the recording, the command runs to its end."""
 
-import os
 import resource
 import threading
 import time
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from fallow.model.records import NS, Began, Ended, Record
+from fallow.model.shell import storable, variables_of
 from fallow.monitor.command import Command
 from fallow.monitor.messages import SamplerOptions
 from fallow.monitor.options import this_node
@@ -42,11 +42,11 @@ def record_command(
 ) -> Outcome:
     command = Command(words, environment)
     with command.passing_signals() if pass_signals else nullcontext():
-        recording = _Recording(file, options, {os.fsdecode(k): os.fsdecode(v) for k, v in environment.items()}, task)
+        recording = _Recording(file, options, variables_of(environment), task)
         try:
             start_ns = time.monotonic_ns()
             command.start()
-            recording.begin(command.pid, Began(tuple(map(_as_text, words)), start_ns, task.count if task else 1))
+            recording.begin(command.pid, Began(tuple(map(storable, words)), start_ns, task.count if task else 1))
             status, usage = command.wait()
             recording.add(Ended(time.monotonic_ns(), status, usage.ru_utime + usage.ru_stime, _peak_mib(usage)))
         finally:
@@ -112,7 +112,3 @@ class _Recording:
 def _peak_mib(usage: resource.struct_rusage) -> float | None:
     """The largest process. The kernel starts a child's count at its parent's, so anything less says nothing."""
     return usage.ru_maxrss / 1024 if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss else None
-
-
-def _as_text(word: str) -> str:
-    return os.fsencode(word).decode(errors="backslashreplace")

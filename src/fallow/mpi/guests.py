@@ -5,7 +5,6 @@ import fcntl
 import json
 import os
 import shlex
-import shutil
 import signal
 import sys
 import time
@@ -18,6 +17,7 @@ import msgspec
 
 from fallow.formats.commands import Command, read_commands
 from fallow.model.errors import InputError
+from fallow.model.shell import find_shell
 from fallow.mpi.claims import CLAIMS, TASKS
 from fallow.mpi.keeper import GRACE_S, MARK, PLAN, RESULT_VERSION
 from fallow.mpi.options import ReclaimOptions
@@ -84,7 +84,7 @@ class Guests:
         options = self._options
         plan = {
             "guest": options.guest,
-            "shell": [bash, "-o", "pipefail"] if (bash := shutil.which("bash")) else ["/bin/sh"],
+            "shell": find_shell(),
             "folder": str(Path.cwd()),
             "logs": str(self.logs),
             "memory_mib": options.guest_memory_mib,

@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 
 from fallow.model.errors import InputError
+from fallow.model.shell import storable
 from fallow.mpi.build import OPEN_MPI, Compiler, built_library, choose_compiler
 from fallow.mpi.options import MpiOptions, ReclaimOptions, Strategy
 
@@ -124,7 +125,7 @@ def _facts(
 ) -> Facts:
     return Facts(
         format_version=FORMAT_VERSION,
-        command=[os.fsencode(word).decode(errors="backslashreplace") for word in command],
+        command=list(map(storable, command)),
         start=datetime.now(UTC),
         compiler=compiler.path,
         family=compiler.family,

@@ -1,6 +1,5 @@
 """Measuring how a site's own programs slow each other."""
 
-import signal
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -68,7 +67,7 @@ def measure_pairs(
                 for a, b in combinations([bench.alone(command) for command in commands], 2):
                     if pair := bench.together(a, b):
                         keep(pair)
-        return bench.notices, signal.Signals(shop.stopped_by).name if shop.stopped_by else None
+        return bench.notices, shop.signal_name
 
 
 class _Stopped(Exception):

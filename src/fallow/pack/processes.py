@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import shutil
 import signal
 import subprocess
 import time
@@ -16,6 +15,7 @@ from pathlib import Path
 from fallow.formats.commands import Command
 from fallow.model.errors import FallowError
 from fallow.model.records import NS, Client
+from fallow.model.shell import find_shell
 from fallow.monitor.processes import ProcessTable
 from fallow.monitor.supervisor import python_command
 from fallow.pack.guard import GRACE_S, MARK
@@ -63,8 +63,7 @@ class Processes:
     def __init__(self, environment: Mapping[bytes, bytes], keep_open: Sequence[int] = ()) -> None:
         self._token, self._numbers = secrets.token_hex(8), count(1)
         self.environment = {**environment, MARK: f"{self._token}.0".encode()}
-        # Without pipefail, `train | tee log` would hide a failure.
-        self._shell = [bash, "-o", "pipefail"] if (bash := shutil.which("bash")) else ["/bin/sh"]
+        self._shell = find_shell()
         self._table = ProcessTable(Proc())
         self._table.refresh()
         self._children: dict[int, Child] = {}

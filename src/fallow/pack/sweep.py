@@ -1,7 +1,6 @@
 """Working off a sweep."""
 
 import heapq
-import os
 import signal
 import time
 from collections import Counter, deque
@@ -13,6 +12,7 @@ from pathlib import Path
 from fallow.formats.commands import Command
 from fallow.model.errors import InputError
 from fallow.model.progress import report_progress
+from fallow.model.shell import variables_of
 from fallow.model.units import counted, format_mib
 from fallow.monitor.options import this_node
 from fallow.pack.host import this_host
@@ -52,8 +52,7 @@ def run_sweep(
         find_control()
     model = site_interference("mps" if options.mps else "time-slicing")
     with finding_cards(environment, options.settle_s, model) as shop, closing(Journal(folder)) as journal:
-        variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
-        sweep = _Sweep(commands, journal, shop, variables, options)
+        sweep = _Sweep(commands, journal, shop, variables_of(environment), options)
         if sweep.planner.has_waiting:
             with shop.opened(environment, folder / "mps" if options.mps else None, [journal.lock]):
                 sweep.run()
@@ -118,7 +117,7 @@ class _Sweep:
             has_shards=self._has_shards,
             left_processes=self._left_processes,
             host=self._host,
-            signal=signal.Signals(self._shop.stopped_by).name if self._shop.stopped_by else None,
+            signal=self._shop.signal_name,
         )
 
     def _take(self, run: Run) -> None:

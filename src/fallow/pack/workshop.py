@@ -1,6 +1,5 @@
 """Commands at work on cards: what a sweep and a calibration have in common."""
 
-import os
 import signal
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fallow.model.errors import FallowError, InputError
+from fallow.model.shell import variables_of
 from fallow.pack.card import Card, Reading
 from fallow.pack.failures import blame_on_neighbours, may_harm_mps
 from fallow.pack.gpus import SILENT_S, Gpus
@@ -60,6 +60,10 @@ class Workshop:
     @property
     def stopped_by(self) -> int | None:
         return next(iter(self._signals.received), None)
+
+    @property
+    def signal_name(self) -> str | None:
+        return signal.Signals(self.stopped_by).name if self.stopped_by else None
 
     @property
     def is_ready(self) -> bool:
@@ -198,7 +202,7 @@ def finding_cards(environment: Mapping[bytes, bytes], settle_s: float, model: In
     """Nothing is written or started until the workshop is `opened`."""
     if not 0.5 <= settle_s <= 3600:
         raise InputError("--settle must be from 500ms to 1h.")
-    gpus = Gpus({os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()})
+    gpus = Gpus(variables_of(environment))
     with catching_signals() as signals:
         try:
             yield Workshop(gpus, signals, settle_s, model)
