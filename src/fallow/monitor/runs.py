@@ -1,6 +1,6 @@
 """What is known of one run of a job on this node."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -54,14 +54,17 @@ class ProcessMeter:
 
     def __init__(self, proc: Proc) -> None:
         self._proc = proc
-        self._cpu_s: dict[object, float] = {}
+        self._cpu_s: dict[Step | None, float] = {}
 
-    def read(self, groups: Mapping[object, list[int]]) -> tuple[float, float]:
-        """CPU seconds so far, and MiB now. A group's time never falls, though it leaves with an orphan that ends."""
+    def read(self, processes: Iterable[Process]) -> tuple[float, float]:
+        """CPU seconds so far, and MiB now. A step's time never falls, though it leaves with an orphan that ends."""
+        steps: dict[Step | None, list[int]] = {}
+        for process in processes:
+            steps.setdefault(process.step, []).append(process.pid)
         memory_mib = 0.0
-        for group, pids in groups.items():
+        for step, pids in steps.items():
             stats = [stat for pid in pids if (stat := self._proc.stat(pid))]
-            self._cpu_s[group] = max(self._cpu_s.get(group, 0), sum(stat.cpu_s for stat in stats))
+            self._cpu_s[step] = max(self._cpu_s.get(step, 0), sum(stat.cpu_s for stat in stats))
             memory_mib += sum(stat.memory_mib for stat in stats)
         return sum(self._cpu_s.values()), memory_mib
 
@@ -131,10 +134,7 @@ class Run:
         """CPU seconds so far, and MiB of memory now."""
         if self.cgroup_paths and (counted := read_cgroup_use(self.cgroup_paths, cgroups)):
             return counted
-        steps: dict[object, list[int]] = {}
-        for process in self.members.values():
-            steps.setdefault(process.step, []).append(process.pid)
-        return self.meter.read(steps)
+        return self.meter.read(self.members.values())
 
     def _describe(self, step: str | None, variables: Mapping[str, str]) -> None:
         self.job_id = self.job_id or printed_id(variables)

@@ -74,7 +74,7 @@ class CommandCensus:
             survey.claims[device.uuid, _OWN] = Claim(start_ns, "environment", exact=True)
         then_ns, before_s = self._metered or (start_ns, 0)
         if pid in self._members and survey.time_ns - then_ns >= _SHORTEST_READING_NS:
-            cpu_s, memory_mib = self._meter.read(self._by_step())
+            cpu_s, memory_mib = self._meter.read(self._table.processes[member] for member in self._members)
             survey.records.append(HostUse(_OWN, then_ns, survey.time_ns, cpu_s - before_s, memory_mib))
             self._metered = survey.time_ns, cpu_s
         if self._network and (traffic := self._network.read(survey.time_ns)):
@@ -115,12 +115,6 @@ class CommandCensus:
             return self._in_container
         own = self._table.processes.get(os.getpid())
         return pid in self._members or bool(self._task and own and own.step == process.step)
-
-    def _by_step(self) -> dict[object, list[int]]:
-        steps: dict[object, list[int]] = {}
-        for pid in self._members:
-            steps.setdefault(self._table.processes[pid].step, []).append(pid)
-        return steps
 
     def _holder(self, start_ns: int) -> Holder:
         if not self._job:
