@@ -1,10 +1,8 @@
 """Trying the probes, and the ways of telling whose a GPU is, on this machine."""
 
-import math
 import os
 import socket
 import time
-from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +14,9 @@ from fallow.model.units import counted
 from fallow.monitor.daemon import CLAIM_PREFIX
 from fallow.monitor.hooks import Hooks
 from fallow.monitor.messages import Found, SamplerOptions
-from fallow.monitor.processes import ProcessTable
+from fallow.monitor.processes import Process, ProcessTable
 from fallow.monitor.supervisor import Supervisor
+from fallow.monitor.ticks import known_values
 from fallow.probes.base import EXPERIMENTAL, PROBES
 from fallow.probes.cgroups import read_cgroup_use
 from fallow.probes.network import Network
@@ -25,6 +24,8 @@ from fallow.probes.processes import Proc, in_container, read_small
 from fallow.slurm.gres import Numbering
 
 Status = Literal["works", "absent", "problem"]
+_Verdict = tuple[Status, str]
+_NO_JOB: _Verdict = "absent", "No job runs here now. Run this again while one does."
 _PATIENCE_S = 40
 
 
@@ -50,7 +51,7 @@ class Trial:
 
 def try_sampler(options: SamplerOptions) -> Trial:
     """Samples for a second, in a process that may hang or crash."""
-    supervisor, values = Supervisor(options), array("f")
+    supervisor, values = Supervisor(options), b""
     troubles: list[str] = []
     never, unused = socket.socketpair()
     deadline, frames = time.monotonic() + _PATIENCE_S, 0
@@ -63,17 +64,11 @@ def try_sampler(options: SamplerOptions) -> Trial:
                 elif isinstance(event, Trouble):
                     troubles.append(event.reason)
                 elif isinstance(event, Ticks):
-                    values, frames = array("f", event.values), 1
+                    values, frames = event.values, 1
         supervisor.stop()
-    devices, width = supervisor.found.devices, len(METRICS)
-    answered = {
-        device.uuid: {
-            name
-            for at, name in enumerate(METRICS)
-            if not all(map(math.isnan, values[nth * width + at :: width * len(devices)]))
-        }
-        for nth, device in enumerate(devices)
-    }
+    devices = supervisor.found.devices
+    known = {name: known_values(values, devices, name) for name in METRICS}
+    answered = {device.uuid: {name for name in METRICS if known[name][device.uuid]} for device in devices}
     return Trial(supervisor.found, answered, tuple(dict.fromkeys(troubles)))
 
 
@@ -111,66 +106,63 @@ def _device_check(device: Device, answered: set[str]) -> Check:
     )
 
 
-def attribution_checks(devices: Sequence[Device], numbering: Numbering, hooks: Path) -> Iterator[Check]:
+def attribution_checks(devices: Sequence[Device], numbering: Numbering, hooks: Path) -> list[Check]:
     table = ProcessTable(Proc())
     table.refresh()
     members = [process for process in table.processes.values() if process.step]
-    jobs = {process.step.job for process in members if process.step}
+    verdicts = {
+        "processes": _visibility(table),
+        "ancestry": _ancestry(members),
+        "cgroups": _cgroups(members),
+        "environment": _environment(members, table.proc),
+        "prolog": _prolog(hooks),
+    }
+    if devices:
+        verdicts["numbering"] = _numbering(devices, numbering)
+    return [Check("attribution", name, *verdict) for name, verdict in verdicts.items()]
 
-    def check(name: str, status: Status, detail: str) -> Check:
-        return Check("attribution", name, status, detail)
 
+def _visibility(table: ProcessTable) -> _Verdict:
     if 1 not in table.processes:
-        yield check(
-            "processes", "problem", "/proc hides other users' processes. Run the monitor in the group of hidepid."
-        )
-    elif in_container():
-        yield check(
-            "processes",
-            "problem",
-            "This is a container, whose process ids are not the driver's. Run the monitor on the host.",
-        )
-    else:
-        yield check("processes", "works", "All processes are visible, under the ids that the driver gives.")
-    idle = "No job runs here now. Run this again while one does."
-    steps = sum(process.is_stepd for process in members)
-    yield check(
-        "ancestry",
-        *(("works", f"Found {counted(len(jobs), 'job')} through slurmstepd.") if steps else ("absent", idle)),
-    )
+        return "problem", "/proc hides other users' processes. Run the monitor in the group of hidepid."
+    if in_container():
+        return "problem", "This is a container, whose process ids are not the driver's. Run the monitor on the host."
+    return "works", "All processes are visible, under the ids that the driver gives."
+
+
+def _ancestry(members: Sequence[Process]) -> _Verdict:
+    if not any(process.is_stepd for process in members):
+        return _NO_JOB
+    jobs = {process.step.job for process in members if process.step}
+    return "works", f"Found {counted(len(jobs), 'job')} through slurmstepd."
+
+
+def _cgroups(members: Sequence[Process]) -> _Verdict:
     if cgroup := next((process.cgroup for process in members if process.cgroup), None):
         kind = f"Version {2 if '' in cgroup.paths else 1}, named by {'SLUID' if cgroup.sluid else 'job id'}."
         counts = read_cgroup_use(cgroup.paths, Path("/sys/fs/cgroup"))
-        yield check(
-            "cgroups", "works", f"{kind} CPU time and memory come from {'them' if counts else 'the processes'}."
-        )
-    else:
-        advice = (
-            "Jobs have none, so a process that leaves its parent can be missed. Set ProctrackType=proctrack/cgroup."
-        )
-        yield check("cgroups", "absent", advice if jobs else idle)
+        return "works", f"{kind} CPU time and memory come from {'them' if counts else 'the processes'}."
+    advice = "Jobs have none, so a process that leaves its parent can be missed. Set ProctrackType=proctrack/cgroup."
+    return ("absent", advice) if members else _NO_JOB
+
+
+def _environment(members: Sequence[Process], proc: Proc) -> _Verdict:
     tasks = [process for process in members if process.stat.name != "slurmstepd"]
-    if any(table.proc.environment(process.pid) is None and table.proc.stat(process.pid) for process in tasks):
+    if any(proc.environment(process.pid) is None and proc.stat(process.pid) for process in tasks):
         advice = "Run the monitor from its systemd unit, or install the prolog."
-        yield check("environment", "problem", f"This user cannot read which GPUs other users' jobs hold. {advice}")
-    else:
-        yield check(
-            "environment", *(("works", "Jobs' environments say which GPUs they hold.") if tasks else ("absent", idle))
-        )
+        return "problem", f"This user cannot read which GPUs other users' jobs hold. {advice}"
+    return ("works", "Jobs' environments say which GPUs they hold.") if tasks else _NO_JOB
+
+
+def _prolog(hooks: Path) -> _Verdict:
     if notes := sum(note.is_start for note in Hooks(hooks).new_notes()):
-        yield check("prolog", "works", f"{hooks} has notes of {counted(notes, 'job')}.")
-    else:
-        seen = (
-            "has no note of a job"
-            if os.access(hooks, os.R_OK) or not os.path.lexists(hooks)
-            else "is closed to this user"
-        )
-        yield check("prolog", "absent", f"{hooks} {seen}. The prolog is optional: fallow monitor --write-setup DIR")
-    if devices:
-        yield check("numbering", *_numbering(devices, numbering))
+        return "works", f"{hooks} has notes of {counted(notes, 'job')}."
+    is_closed = os.path.lexists(hooks) and not os.access(hooks, os.R_OK)
+    seen = "is closed to this user" if is_closed else "has no note of a job"
+    return "absent", f"{hooks} {seen}. The prolog is optional: fallow monitor --write-setup DIR"
 
 
-def _numbering(devices: Sequence[Device], numbering: Numbering) -> tuple[Status, str]:
+def _numbering(devices: Sequence[Device], numbering: Numbering) -> _Verdict:
     if numbering.file and None in numbering.arrange(devices):
         return "problem", f"{numbering.file} lists device files that no GPU here has. Inside a job that is expected."
     if numbering.file:

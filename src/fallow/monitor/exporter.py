@@ -1,10 +1,8 @@
 """The Prometheus endpoint. Means are worked out when someone asks, so that it costs nothing otherwise."""
 
-import math
 import socket
 import threading
 import time
-from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -17,6 +15,7 @@ from prometheus_client.registry import Collector
 
 from fallow.model.devices import METRICS, MIB, Device, Health
 from fallow.model.records import NS, Checkup, Header, Holder, Holding, Record, Ticks
+from fallow.monitor.ticks import known_values
 
 WINDOW_S = 30
 # Each metric in Prometheus's base units: its name, its scale and its meaning.
@@ -68,7 +67,7 @@ class State:
     def __init__(self, recent: Recent, standing: Sequence[Record], figures: dict[str, tuple[float, str]]) -> None:
         oldest_ns = time.monotonic_ns() - WINDOW_S * NS
         self.node, self.devices, self.figures = recent.node, recent.devices, figures
-        self.values = array("f", b"".join(ticks.values for ticks in recent.ticks if ticks.until_ns > oldest_ns))
+        self.values = b"".join(ticks.values for ticks in recent.ticks if ticks.until_ns > oldest_ns)
         self.health = recent.checkup.health if recent.checkup.time_ns > oldest_ns else {}
         self.holders = {record.key: record for record in standing if isinstance(record, Holder)}
         self.holdings = [record for record in standing if isinstance(record, Holding)]
@@ -128,14 +127,12 @@ class _Collector(Collector):
 
 def _means(state: State, labels: dict[str, list[str]]) -> Iterator[Metric]:
     """What a card does not give is absent, not zero."""
-    for column, metric in enumerate(METRICS):
+    for metric in METRICS:
         name, scale, meaning = _SERIES[metric]
         family = GaugeMetricFamily(f"fallow_gpu_{name}", f"{meaning}: the mean of {WINDOW_S} s.", labels=_LABELS)
-        for nth, device in enumerate(state.devices):
-            series = state.values[nth * len(METRICS) + column :: len(METRICS) * len(state.devices)]
-            known = series if not math.isnan(sum(series)) else [value for value in series if value == value]
+        for uuid, known in known_values(state.values, state.devices, metric).items():
             if known:
-                family.add_metric(labels[device.uuid], sum(known) / len(known) * scale)
+                family.add_metric(labels[uuid], sum(known) / len(known) * scale)
         yield family
 
 

@@ -1,22 +1,20 @@
 """The GPUs that a sweep may use, and their readings."""
 
-import math
 import time
-from array import array
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from fallow.model.devices import METRICS, Device
+from fallow.model.devices import Device
 from fallow.model.errors import FallowError, InputError
 from fallow.model.records import Client, Clients, Ticks, Trouble
 from fallow.monitor.messages import Found, SamplerOptions, Sampling
 from fallow.monitor.supervisor import Supervisor
+from fallow.monitor.ticks import known_values
 from fallow.pack.card import Reading
 from fallow.pack.signals import Signals
 from fallow.probes.base import ProbeOptions
 from fallow.slurm.gres import named_devices
 
-_BUSY, _MEMORY = METRICS.index("busy_pct"), METRICS.index("memory_used_mib")
 SILENT_S = 60
 
 
@@ -53,7 +51,7 @@ class Gpus:
             elif isinstance(event, Clients):
                 self.clients = event.clients
             elif isinstance(event, Ticks):
-                readings = dict(self._readings(array("f", event.values)))
+                readings = self._readings(event)
             elif isinstance(event, Trouble):
                 self.trouble = event.reason
         return readings
@@ -61,15 +59,13 @@ class Gpus:
     def close(self) -> None:
         self._supervisor.stop()
 
-    def _readings(self, values: "array[float]") -> list[tuple[str, Reading]]:
-        found, width = [], len(self._sampled) * len(METRICS)
-        for nth, device in enumerate(self._sampled):
-            busy, memory = (
-                [value for value in values[nth * len(METRICS) + metric :: width] if not math.isnan(value)]
-                for metric in (_BUSY, _MEMORY)
-            )
-            if memory and (busy or "busy_pct" not in device.metrics):
-                found.append((device.uuid, Reading(fmean(busy) / 100 if busy else None, max(memory))))
+    def _readings(self, ticks: Ticks) -> dict[str, Reading]:
+        busy, memory = (known_values(ticks.values, self._sampled, name) for name in ("busy_pct", "memory_used_mib"))
+        found = {}
+        for device in self._sampled:
+            busy_pct, memory_mib = busy[device.uuid], memory[device.uuid]
+            if memory_mib and (busy_pct or "busy_pct" not in device.metrics):
+                found[device.uuid] = Reading(fmean(busy_pct) / 100 if busy_pct else None, max(memory_mib))
         return found
 
 
