@@ -261,10 +261,12 @@ def test_only_gpus_that_were_given_are_used():
 
     assert allowed() == allowed(SLURM_JOB_ID="1", SLURM_GPUS_ON_NODE="2") == [0, 1]
     assert allowed("ab", CUDA_VISIBLE_DEVICES="GPU-1") == allowed(CUDA_VISIBLE_DEVICES="1") == [1]
+    assert allowed("aaa", CUDA_VISIBLE_DEVICES="2,-1,0") == [2]
     for models, variables, message in (
         ("aa", {"SLURM_JOB_ID": "1"}, "job 1 has no GPU"),
         ("aa", {"CUDA_VISIBLE_DEVICES": ""}, "names no GPU"),
         ("aa", {"CUDA_VISIBLE_DEVICES": "-1"}, "names no GPU"),
+        ("aa", {"CUDA_VISIBLE_DEVICES": "-1,0"}, "names no GPU"),
         ("ab", {"CUDA_VISIBLE_DEVICES": "0"}, "the GPUs here differ"),
     ):
         with pytest.raises(InputError, match=message):

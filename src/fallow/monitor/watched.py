@@ -1,10 +1,8 @@
 """`watch`'s look at the node: the command's own processes and GPUs, and whoever else is on those."""
 
 import os
-import re
 import time
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 
 from fallow.model.devices import Device
 from fallow.model.records import Client, Clients, Holder, HostUse
@@ -13,6 +11,7 @@ from fallow.monitor.holdings import UNKNOWN, Claim, Survey
 from fallow.monitor.processes import Process, ProcessTable, user_name
 from fallow.monitor.runs import ProcessMeter, printed_id, restart_count
 from fallow.monitor.tasks import Claims, Task
+from fallow.probes.cuda import heeded, numbers_as_driver
 from fallow.probes.network import Network
 from fallow.probes.processes import Proc, in_container, is_alive
 from fallow.slurm.gres import named_devices
@@ -28,9 +27,7 @@ class CommandCensus:
 
     def __init__(self, variables: Mapping[str, str], task: Task | None) -> None:
         self._variables, self._task = variables, task
-        listing = next((variables[name] for name in _VISIBLE if variables.get(name)), "")
-        # CUDA stops at the first entry that names no device, such as -1.
-        self._listing = ",".join(takewhile(re.compile(r"\s*(\d+\s*$|GPU-|MIG-)").match, listing.split(",")))
+        self._listing = heeded(next((variables[name] for name in _VISIBLE if variables.get(name)), ""))
         self._user = user_name(os.getuid())
         self._in_container = in_container()
         self._job = variables.get("SLURM_JOB_ID") if printed_id(variables) else None
@@ -83,9 +80,8 @@ class CommandCensus:
         return survey
 
     def _named(self, devices: Sequence[Device]) -> list[Device]:
-        """CUDA numbers cards of different models fastest first, so there numbers are left to the evidence."""
-        alike = len({device.model for device in devices}) == 1
-        in_order = self._job or alike or self._variables.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+        """Numbers that are unclear are left to the evidence."""
+        in_order = numbers_as_driver(devices, self._variables, in_job=bool(self._job))
         return named_devices(self._listing, devices if in_order else (), devices)
 
     def _was_launched(self, process: Process, start_ns: int) -> bool:

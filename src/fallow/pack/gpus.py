@@ -13,6 +13,7 @@ from fallow.monitor.ticks import known_values
 from fallow.pack.card import Reading
 from fallow.pack.signals import Signals
 from fallow.probes.base import ProbeOptions
+from fallow.probes.cuda import heeded, numbers_as_driver
 from fallow.slurm.gres import named_devices
 
 SILENT_S = 60
@@ -79,13 +80,13 @@ def allowed_devices(found: Found, variables: Mapping[str, str]) -> list[Device]:
         if job and variables.get("SLURM_GPUS_ON_NODE") != str(len(devices)):
             raise InputError(f"job {job} has no GPU on this node. Ask for one, as with --gres=gpu:1.")
         return list(devices)
-    is_numbered = any(name.strip().isdecimal() for name in listing.split(","))
-    in_order = job or variables.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({d.model for d in devices}) == 1
-    if is_numbered and not in_order:
+    visible = heeded(listing)
+    is_numbered = any(name.strip().isdecimal() for name in visible.split(","))
+    if is_numbered and not numbers_as_driver(devices, variables, in_job=bool(job)):
         raise InputError(
             "the GPUs here differ, so the numbers in CUDA_VISIBLE_DEVICES are unclear. "
             "Give UUIDs, or set CUDA_DEVICE_ORDER=PCI_BUS_ID."
         )
-    if not (named := named_devices(listing, devices, devices)):
+    if not (named := named_devices(visible, devices, devices)):
         raise InputError(f"CUDA_VISIBLE_DEVICES is {listing!r}, which names no GPU here. Mend it, or unset it.")
     return named
