@@ -1,5 +1,6 @@
 """Each rank's waiting over time. A rank's time counts from the end of its own MPI_Init."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from fallow.mpi.records import TIME_BINS, Nature, RankRecord
 from fallow.mpi.split import Split
 
 Floats = NDArray[np.float64]
+_MAP_BINS, _MAP_ROWS = 128, 256
 c = pl.col
 
 
@@ -30,6 +32,15 @@ class Timeline:
         return Timeline(self.bin_s * bins, merge(self.wait_s), merge(self.time_s))
 
 
+@dataclass(frozen=True)
+class HeatMap:
+    """A row of `wait_pct` holds the ranks from its `first_ranks` up to the next row's."""
+
+    bin_s: float
+    first_ranks: list[int]
+    wait_pct: list[list[float | None]]
+
+
 def waiting_over_time(records: list[RankRecord], split: Split) -> Timeline:
     bin_s = 2 ** max(record["bin_shift"] for record in records) / NS
     edges = np.arange(int(np.ceil(split.ranks["run_s"].to_numpy().max() / bin_s)) + 1) * bin_s
@@ -45,6 +56,14 @@ def waiting_over_time(records: list[RankRecord], split: Split) -> Timeline:
         times.append(np.diff(own) * threads)
         waits.append(np.minimum(waited + np.diff(np.maximum(own, run_s - hung.get(rank, 0))), times[-1]))
     return Timeline(bin_s, np.array(waits), np.array(times))
+
+
+def heat_map(timeline: Timeline, ranks: list[int]) -> HeatMap:
+    together = math.ceil(len(ranks) / _MAP_ROWS)
+    shown = timeline.merged(math.ceil(timeline.wait_s.shape[1] / _MAP_BINS), together)
+    rows = zip(shown.wait_s.tolist(), shown.time_s.tolist(), strict=True)
+    cells = [[round(100 * wait / time, 1) if time else None for wait, time in zip(*row, strict=True)] for row in rows]
+    return HeatMap(shown.bin_s, ranks[::together], cells)
 
 
 def _binned(record: RankRecord, name: str, edges: Floats) -> Floats:

@@ -1,0 +1,91 @@
+"""A profile's tables. `time_s` is all ranks' time. docs/output.md describes the columns."""
+
+import numpy as np
+import polars as pl
+
+from fallow.mpi.split import EDGES_S, Split
+
+_LISTED_SYNCS = 1000
+c = pl.col
+
+
+def by_rank(split: Split) -> pl.DataFrame:
+    """Who is last at collectives would mislead where the waiting is elsewhere."""
+    met = split.meetings.filter("all_met")
+    met = met.filter((c("wait_s") * c("weight")).sum() >= 0.1 * split.ranks["wait_s"].to_numpy().sum())
+    lasts = met.group_by("rank").agg(last_pct=100 * (c("is_last") * c("weight")).sum() / c("weight").sum())
+    return split.ranks.join(lasts, on="rank", how="left", maintain_order="left").select(
+        "rank",
+        "node",
+        "calls",
+        "run_s",
+        "wait_s",
+        transfer_s=(c("mpi_s") - c("wait_s")).clip(0),
+        wait_pct=100 * c("wait_s") / c("time_s"),
+        last_pct="last_pct",
+    )
+
+
+def by_call(sites: pl.DataFrame, time_s: float) -> pl.DataFrame:
+    return _summed(sites, ["call"], time_s)
+
+
+def by_site(sites: pl.DataFrame, meetings: pl.DataFrame, time_s: float) -> pl.DataFrame:
+    """The compiler may make several sites of one line."""
+    address = c("offset").map_elements(lambda offset: f"+{offset:#x}", pl.String)
+    short = c("module").str.split("/").list.last()
+    sites = sites.with_columns(
+        site=pl.when(c("line").is_not_null())
+        .then(pl.format("{}:{}", c("file").str.split("/").list.last(), "line"))
+        .when(c("module").str.contains("/mpi4py/", literal=True))
+        .then(pl.lit("mpi4py"))
+        .when(c("module") == "")
+        .then(pl.lit("other places"))
+        .otherwise(short + address),
+        number="site",
+    )
+    in_python = c("site") == "mpi4py"
+    sites = sites.with_columns(pl.when(~in_python).then(c("function")))
+    keys = ["call", "site", "function", "file", "line"]
+    # Counted by the waiting that each last arriver caused at the site.
+    lasts = meetings.filter("all_met").with_columns(last_rank=c("rank").filter("is_last").first().over("id"))
+    lasts = lasts.join(
+        sites.select("rank", "number", place="site"), left_on=["rank", "site"], right_on=["rank", "number"]
+    )
+    caused = lasts.group_by("call", "place", "last_rank").agg(caused=(c("wait_s") * c("weight")).sum())
+    worst = (
+        caused.sort("caused", "last_rank")
+        .group_by("call", site="place")
+        .agg(c("last_rank").last(), last_rank_pct=(100 * c("caused").last() / c("caused").sum()).fill_nan(None))
+    )
+    return _summed(sites, keys, time_s).join(worst, on=["call", "site"], how="left", maintain_order="left")
+
+
+def wait_lengths(lengths: pl.DataFrame, time_s: float) -> pl.DataFrame:
+    classes = np.searchsorted(EDGES_S, lengths["each_s"].to_numpy(), side="right") - 1
+    waits, wait_s = (np.bincount(classes, lengths[name].to_numpy(), len(EDGES_S)) for name in ("waits", "wait_s"))
+    edges = [float(f"{edge:.1g}") for edge in EDGES_S]
+    columns = {
+        "from_s": edges,
+        "to_s": [*edges[1:], None],
+        "waits": waits.astype(np.int64),
+        "wait_s": wait_s.astype(float),
+    }
+    return pl.DataFrame(columns).with_columns(wait_pct=100 * c("wait_s") / time_s)
+
+
+def synchronisations(meetings: pl.DataFrame) -> pl.DataFrame:
+    """The sampled ones with the most waiting, in the order of time."""
+    last = c("call", "at_s", "rank").filter("is_last").first()
+    each = meetings.filter("all_met").group_by("id").agg(last, ranks=pl.len(), wait_s=c("wait_s").sum())
+    each = each.top_k(_LISTED_SYNCS, by="wait_s").sort("at_s", "rank")
+    return each.select("at_s", "call", "ranks", last_rank="rank", wait_s="wait_s")
+
+
+def _summed(sites: pl.DataFrame, keys: list[str], time_s: float) -> pl.DataFrame:
+    sums = sites.group_by(keys).agg(
+        c("calls", "wait_s").sum(),
+        transfer_s=(c("time_s") - c("wait_s")).sum().clip(0),
+        wait_pct=100 * c("wait_s").sum() / time_s,
+    )
+    return sums.sort("wait_s", "transfer_s", *keys, descending=[True, True, *[False] * len(keys)])
