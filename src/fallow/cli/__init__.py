@@ -3,10 +3,9 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperGroup
 
 from fallow import __version__
 from fallow.cli import (
@@ -29,25 +28,12 @@ from fallow.cli import (
     watch,
 )
 from fallow.cli.command import as_command
+from fallow.cli.names import Commands
 
 MAX_THREADS = 8
 
-
-class _Commands(TyperGroup):
-    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
-        """A name may have two words, and its first may be a command too."""
-        name = " ".join(args[:2])
-        begun = [other for other in self.commands if other.startswith(f"{args[0]} ")]
-        if begun and not {name, args[0]} & self.commands.keys() and not ctx.resilient_parsing:
-            choices = "".join(f"\n  fallow {other:<12}  {self.commands[other].help}" for other in begun)
-            asks = args[1:] in (["-h"], ["--help"])
-            print(f"Choose one of:{choices}", file=sys.stdout if asks else sys.stderr)
-            raise typer.Exit(0 if asks else 2)
-        return super().resolve_command(ctx, [name, *args[2:]] if name in self.commands else args)
-
-
 app = typer.Typer(
-    cls=_Commands,
+    cls=Commands,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},

@@ -4,13 +4,14 @@ from typing import Annotated
 
 from typer import Option
 
-from fallow.cli.options import Format, FormatOption, Sources, listed
+from fallow.cli.options import Format, FormatOption, Sources, Store, listed, with_store
 from fallow.model.options import Filter, ReadOptions
 
 
 def jobs(
     sources: Sources = None,
     *,
+    store: Store = None,
     state: Annotated[list[str] | None, Option(metavar="NAME", help="Only these states, as in FAILED,TIMEOUT.")] = None,
     sort: Annotated[
         list[str] | None,
@@ -27,7 +28,7 @@ def jobs(
     from fallow.report.terminal import job_lines
 
     table = read_jobs(
-        sources or None,
+        with_store(sources, store),
         where=where,
         reading=reading,
         states=listed(state),

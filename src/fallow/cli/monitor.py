@@ -22,8 +22,10 @@ def monitor(
         Option(metavar="DIR", help="A folder on a local disk. Default: under /var/lib for root, else /var/tmp."),
     ] = None,
     spool_size: Annotated[str, Option(metavar="SIZE", help="Past this, the oldest waiting samples go.")] = "1G",
-    flush: Annotated[str, Option(metavar="TIME", help="How often the spool is written to the store.")] = "15m",
-    keep: Annotated[str, Option(metavar="TIME", help="How long raw samples stay. Summaries stay for ever.")] = "14d",
+    flush: Annotated[str, Option(metavar="DURATION", help="How often the spool is written to the store.")] = "15m",
+    keep: Annotated[
+        str, Option(metavar="DURATION", help="How long raw samples stay. Summaries stay for ever.")
+    ] = "14d",
     keep_size: Annotated[str | None, Option(metavar="SIZE", help="The most raw samples to keep for this node.")] = None,
     readable_by: Annotated[Readers, Option(help="Who may read this node's files in the store.")] = "group",
     listen: Annotated[str, Option(metavar="HOST:PORT", help="The Prometheus endpoint, or off.")] = DEFAULT_LISTEN,

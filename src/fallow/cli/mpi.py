@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from fallow.cli.options import Format, FormatOption, mebibytes, seconds
-from fallow.cli.wrapping import only_warning
+from fallow.cli.percentages import percentage
+from fallow.cli.wrapping import Quiet, RetryFailed, Summary, only_warning
 from fallow.model.errors import InputError
 from fallow.model.files import check_writable, replacing
 from fallow.mpi.options import MpiOptions, ReclaimOptions, Strategy
@@ -17,28 +18,26 @@ if TYPE_CHECKING:
 
 _Launch = Annotated[
     list[str],
-    Argument(metavar="-- LAUNCH...", help="Such as mpirun -n 4 ./solver, or srun ./solver.", show_default=False),
+    Argument(metavar="-- LAUNCH", help="Such as mpirun -n 4 ./solver, or srun ./solver.", show_default=False),
 ]
 _Out = Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page with the heat map.")]
-_Summary = Annotated[Path | None, Option(metavar="FILE.json", help="Also write the results as JSON.")]
 _Record = Annotated[Path | None, Option(metavar="DIR", help="Keep the ranks' records, for `fallow mpi show`.")]
 _Store = Annotated[
     Path | None,
     Option(metavar="DIR", help="In a Slurm job, add the summary to this store. Default: the configured one."),
 ]
 _Mpicc = Annotated[str | None, Option(metavar="PATH", help="The compiler of the program's MPI. Default: found.")]
-_Quiet = Annotated[bool, Option("--quiet", help="Print no summary.")]
 
 
 def profile(
     launch: _Launch,
     *,
     out: _Out = None,
-    summary: _Summary = None,
+    summary: Summary = None,
     record: _Record = None,
     store: _Store = None,
     mpicc: _Mpicc = None,
-    quiet: _Quiet = False,
+    quiet: Quiet = False,
 ) -> None:
     """Run an MPI program unchanged, and say where its ranks wait, for whom, and how much could be reclaimed."""
     _wrap(launch, MpiOptions(mpicc, record, store), None, out, summary, quiet)
@@ -55,34 +54,44 @@ def reclaim(
     ] = None,
     strategy: Annotated[Strategy, Option(help="Be woken by the peer, or only spin and take timed naps.")] = "adaptive",
     budget: Annotated[
-        str | None, Option(metavar="PERCENT", help="For adaptive: how much slower the program may run. Default: 2%.")
+        str | None,
+        Option(
+            "--budget-pct",
+            "--budget",
+            metavar="PERCENT",
+            help="For adaptive: how much slower the program may run. Default: 2.",
+        ),
     ] = None,
-    spin: Annotated[str | None, Option(metavar="TIME", help="For sleep: spin this long first. Default: 50us.")] = None,
-    nap: Annotated[str | None, Option(metavar="TIME", help="For sleep: each sleep's length. Default: 100us.")] = None,
+    spin: Annotated[
+        str | None, Option(metavar="DURATION", help="For sleep: spin this long first. Default: 50us.")
+    ] = None,
+    nap: Annotated[
+        str | None, Option(metavar="DURATION", help="For sleep: each sleep's length. Default: 100us.")
+    ] = None,
     logs: Annotated[
         Path | None, Option(metavar="DIR", help="For guests' output. Default: FILE.reclaim, or fallow-guests.")
     ] = None,
     guest_memory: Annotated[
         str | None, Option(metavar="SIZE", help="The most for each guest. Default: together, half of what is free.")
     ] = None,
-    retry_failed: Annotated[bool, Option("--retry-failed", help="Also run those again that failed before.")] = False,
+    retry_failed: RetryFailed = False,
     out: _Out = None,
-    summary: _Summary = None,
+    summary: Summary = None,
     record: _Record = None,
     store: _Store = None,
     mpicc: _Mpicc = None,
-    quiet: _Quiet = False,
+    quiet: Quiet = False,
 ) -> None:
     """Run an MPI program unchanged, and other work in its waits. With no guest, waiting cores just sleep."""
     if strategy == "sleep" and budget is not None:
-        raise InputError("--budget needs --strategy adaptive: sleep keeps to no budget.")
+        raise InputError("--budget-pct needs --strategy adaptive: sleep keeps to no budget.")
     if strategy != "sleep" and (spin is not None or nap is not None):
         raise InputError("--spin and --nap need --strategy sleep: adaptive chooses its own.")
     chosen = ReclaimOptions(
         guest=guest,
         tasks=tasks,
         strategy=strategy,
-        budget_pct=ReclaimOptions.budget_pct if budget is None else _percentage(budget),
+        budget_pct=ReclaimOptions.budget_pct if budget is None else percentage(budget, "--budget-pct"),
         spin_s=ReclaimOptions.spin_s if spin is None else _short_time(spin, "--spin"),
         nap_s=ReclaimOptions.nap_s if nap is None else _short_time(nap, "--nap"),
         logs=logs,
@@ -111,13 +120,6 @@ def show(
         write_mpi_page(found, out)
     print_notices(found.notices)
     print_record(as_record(found), form, mpi_summary(found), found.by_site)
-
-
-def _percentage(text: str) -> float:
-    try:
-        return float(text.strip().removesuffix("%"))
-    except ValueError as error:
-        raise InputError(f"--budget: {text!r} is not a percentage such as 2%.") from error
 
 
 def _short_time(text: str, flag: str) -> float:

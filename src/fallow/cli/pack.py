@@ -10,6 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fallow.cli.options import Format, FormatOption, seconds
+from fallow.cli.wrapping import RetryFailed, Summary
 from fallow.model.files import check_writable, replacing
 from fallow.model.units import counted
 
@@ -20,12 +21,17 @@ _Mps = Annotated[bool, Option("--mps", help="Share through a private MPS server,
 def pack(
     file: _File,
     *,
-    out: Annotated[Path | None, Option(metavar="DIR", help="For logs and the journal. Default: FILE.pack")] = None,
+    out: Annotated[
+        Path | None,
+        Option("--logs", "--out", metavar="DIR", help="For commands' output and the journal. Default: FILE.pack."),
+    ] = None,
     mps: _Mps = False,
-    retry_failed: Annotated[bool, Option("--retry-failed", help="Also run those again that failed before.")] = False,
+    retry_failed: RetryFailed = False,
     max_per_gpu: Annotated[int, Option(metavar="N", help="The most commands on a GPU at once.")] = 32,
-    settle: Annotated[str, Option(metavar="TIME", help="Measure a command once its memory is steady so long.")] = "3s",
-    summary: Annotated[Path | None, Option(metavar="FILE.json", help="Also write the results as JSON.")] = None,
+    settle: Annotated[
+        str, Option(metavar="DURATION", help="Measure a command once its memory is steady so long.")
+    ] = "3s",
+    summary: Summary = None,
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Run a sweep's commands, as many on each GPU as fit. Run it again to go on after an interruption."""

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fallow.cli.options import Format, FormatOption, Sources
+from fallow.cli.options import Format, FormatOption, Sources, Store, with_store
 from fallow.model.options import Filter, ReadOptions
 from fallow.model.units import counted
 
@@ -13,6 +13,7 @@ from fallow.model.units import counted
 def predict(
     sources: Sources = None,
     *,
+    store: Store = None,
     out: Annotated[Path, Option(metavar="FILE", help="The table to write.")] = Path("fallow-table.tsv"),
     form: FormatOption = Format.TABLE,
     where: Filter,
@@ -23,7 +24,7 @@ def predict(
     from fallow.cli.printing import print_notices, print_record
     from fallow.report.output import as_record
 
-    result = predict_run_times(sources or None, out=out, where=where, reading=reading)
+    result = predict_run_times(with_store(sources, store), out=out, where=where, reading=reading)
     print_notices(notice for notice in result.notices if notice.level == "warning")
     soft = " It allows soft limits." if result.soft_limits else ""
     text = f"Wrote {counted(result.rows, 'row')} to {out}, from jobs up to {result.as_of:%Y-%m-%d %H:%M} UTC.{soft}\n"

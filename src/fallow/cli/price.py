@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from fallow.cli.options import Format, FormatOption, Sources
+from fallow.cli.options import Format, FormatOption, Sources, Store, with_store
+from fallow.cli.percentages import percentage
 from fallow.model.errors import InputError
 from fallow.model.files import check_writable, replacing
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
@@ -24,6 +25,7 @@ def _typed(text: str, unit: str, panel: str = _FIRST) -> object:
 def price(
     sources: Sources = None,
     *,
+    store: Store = None,
     speedup: Annotated[
         list[str] | None, _typed("One GPU over one core. With @, an application's share of the GPU-hours.", "N[@SHARE]")
     ] = None,
@@ -33,10 +35,12 @@ def price(
     cores: Annotated[
         int | None, Option(metavar="N", help="The cores that they are measured against.", rich_help_panel=_FIRST)
     ] = None,
-    scarcity_pct: Annotated[float, Option(metavar="N", help="A surcharge for scarcity.", rich_help_panel=_FIRST)] = 0,
+    scarcity_pct: Annotated[
+        str, Option(metavar="PERCENT", help="A surcharge for scarcity.", rich_help_panel=_FIRST)
+    ] = "0",
     adoption_pct: Annotated[
-        float, Option(metavar="N", help="A discount for slow adoption.", rich_help_panel=_FIRST)
-    ] = 0,
+        str, Option(metavar="PERCENT", help="A discount for slow adoption.", rich_help_panel=_FIRST)
+    ] = "0",
     gpu_cost: Annotated[list[str] | None, _typed("A GPU's purchase price, with its part of the node.", "PRICE")] = None,
     core_cost: Annotated[
         float | None, Option(metavar="PRICE", help="The same for a core.", rich_help_panel=_FIRST)
@@ -59,7 +63,9 @@ def price(
     bills: Annotated[
         Path | None, Option(metavar="FILE.csv", help="Write every account's and user's bill.", rich_help_panel=_BILLS)
     ] = None,
-    out: Annotated[Path | None, Option(metavar="FILE.html", help="Write the rationale, to forward.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Also write a page with the reasons, to forward.")
+    ] = None,
     form: FormatOption = Format.TABLE,
     described: ClusterOptions,
     slurm: SlurmOptions,
@@ -73,6 +79,7 @@ def price(
     from fallow.report.output import as_record, frame_csv
     from fallow.report.price import bill_rows, price_summary, rate_rows
 
+    sources = with_store(sources, store)
     inputs = [*(sources or []), described.file, *slurm.files, budgets]
     outputs = [path for path in (ledger, bills, out) if path]
     for nth, path in enumerate(outputs):
@@ -82,8 +89,8 @@ def price(
     options = PriceOptions(
         speedups=tuple(_speedup(text, 1 if cores is None else cores) for text in _items(speedup)),
         rates=_by_type(rate, "--rate"),
-        scarcity_pct=scarcity_pct,
-        adoption_pct=adoption_pct,
+        scarcity_pct=percentage(scarcity_pct, "--scarcity-pct"),
+        adoption_pct=percentage(adoption_pct, "--adoption-pct"),
         gpu_costs=_by_type(gpu_cost, "--gpu-cost"),
         gpu_watts=_by_type(gpu_watts, "--gpu-watts"),
         core_cost=core_cost,
@@ -92,7 +99,7 @@ def price(
         ledger=ledger,
         revenue_neutral=revenue_neutral,
     )
-    result = price_gpus(sources or None, options, cluster=described, slurm=slurm, where=where, reading=reading)
+    result = price_gpus(sources, options, cluster=described, slurm=slurm, where=where, reading=reading)
     print_notices(result.notices)
     rows = bill_rows(result)
     if bills:

@@ -23,7 +23,7 @@ GresConf = Annotated[
 
 
 def sampling(
-    interval: Annotated[str, Option(metavar="TIME", help="From 100ms to 1s.", rich_help_panel=_SAMPLING)] = "100ms",
+    interval: Annotated[str, Option(metavar="DURATION", help="From 100ms to 1s.", rich_help_panel=_SAMPLING)] = "100ms",
     probe: Annotated[
         ProbeName | None, Option(help="Use only this one. Default: the best for each card.", rich_help_panel=_SAMPLING)
     ] = None,

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from fallow.cli.options import Format, FormatOption, Sources, seconds
+from fallow.cli.options import Format, FormatOption, Sources, Store, seconds, with_store
+from fallow.cli.percentages import percentage
 from fallow.model.cluster import RESOURCE_NOUNS
 from fallow.model.errors import InputError
 from fallow.model.files import check_writable, replacing
@@ -21,7 +22,8 @@ _PARTS, _SHARING = "Changing the policy's parts", "Sharing GPUs, with --policy s
 def simulate(
     sources: Sources = None,
     *,
-    policy: Annotated[str, Option(metavar="NAME", help="slurm, fcfs, easy, conservative or easy++.")] = "easy",
+    store: Store = None,
+    policy: Annotated[str, Option(metavar="POLICY", help="slurm, fcfs, easy, conservative or easy++.")] = "easy",
     schedule: Annotated[
         Path | None, Option(metavar="FILE.csv", help="Write job_id,submit,start,end in Unix seconds.")
     ] = None,
@@ -55,8 +57,10 @@ def simulate(
         ),
     ] = None,
     share_nodes_pct: Annotated[
-        int | None,
-        Option(metavar="N", help="The share of each kind of node to share. Default: 100.", rich_help_panel=_SHARING),
+        str | None,
+        Option(
+            metavar="PERCENT", help="The share of each kind of node to share. Default: 100.", rich_help_panel=_SHARING
+        ),
     ] = None,
     form: FormatOption = Format.TABLE,
     described: ClusterOptions,
@@ -77,11 +81,15 @@ def simulate(
     )
     if share_nodes_pct is not None and not share:
         raise InputError("--share-nodes-pct has no effect without --share.")
-    plan = SharingPlan.named(share, 100 if share_nodes_pct is None else share_nodes_pct) if share else None
+    nodes_pct = 100.0 if share_nodes_pct is None else percentage(share_nodes_pct, "--share-nodes-pct")
+    if not nodes_pct.is_integer():
+        raise InputError(f"--share-nodes-pct takes a whole number, not {share_nodes_pct!r}.")
+    plan = SharingPlan.named(share, int(nodes_pct)) if share else None
+    sources = with_store(sources, store)
     if schedule:
         check_writable(schedule, inputs=[*(sources or []), described.file, *slurm.files])
     result = simulate_policy(
-        sources or None, policy=chosen, share=plan, cluster=described, slurm=slurm, where=where, reading=reading
+        sources, policy=chosen, share=plan, cluster=described, slurm=slurm, where=where, reading=reading
     )
     if schedule:
         with replacing(schedule) as stream:

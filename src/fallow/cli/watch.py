@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 from typer import Argument, Option
 
-from fallow.cli.wrapping import only_warning
+from fallow.cli.wrapping import Quiet, Summary, only_warning
 from fallow.model.files import check_writable, replacing
 from fallow.monitor.messages import SamplerOptions
 
@@ -17,12 +17,14 @@ if TYPE_CHECKING:
 
 
 def watch(
-    command: Annotated[list[str], Argument(metavar="-- COMMAND...", help="The command to run.", show_default=False)],
+    command: Annotated[list[str], Argument(metavar="-- COMMAND", help="The command to run.", show_default=False)],
     *,
     out: Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page with timelines.")] = None,
-    summary: Annotated[Path | None, Option(metavar="FILE.json", help="Also write the summary as JSON.")] = None,
-    record: Annotated[Path | None, Option(metavar="FILE", help="Keep every sample, for `fallow import`.")] = None,
-    quiet: Annotated[bool, Option("--quiet", help="Print no summary.")] = False,
+    summary: Summary = None,
+    record: Annotated[
+        Path | None, Option(metavar="FILE", help="Keep every sample, for `fallow job` and `fallow import`.")
+    ] = None,
+    quiet: Quiet = False,
     alone: Annotated[bool, Option("--alone", help="Under srun, summarise this task by itself.")] = False,
     pause_dcgm: Annotated[
         bool, Option("--pause-dcgm", help="Pause DCGM's counters on this node while a profiler runs.")

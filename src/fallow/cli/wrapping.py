@@ -1,10 +1,18 @@
-"""For commands that wrap another, and must pass on its exit status."""
+"""For commands that run others: their options, and passing on an exit status."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 from fallow.model.errors import FallowError
+
+Summary = Annotated[Path | None, Option(metavar="FILE.json", help="Also write the results as JSON.")]
+Quiet = Annotated[bool, Option("--quiet", help="Print only warnings.")]
+RetryFailed = Annotated[bool, Option("--retry-failed", help="Also run those again that failed before.")]
 
 
 @contextmanager
