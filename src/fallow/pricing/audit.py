@@ -10,7 +10,8 @@ from fallow.analysis.findings.stranding import with_stranding
 from fallow.config import Thresholds
 from fallow.model.cluster import Cluster
 from fallow.model.units import counted
-from fallow.pricing.tariffs import Offer
+from fallow.pricing import bills
+from fallow.pricing.tariffs import Offer, Offers
 from fallow.slurm.billing import GPU, SHARD, Mode, billable, gpu_weight, values_of
 
 Rule = Literal["free_gpus", "free_shards", "doubled_weight", "memory_suffix", "truncation", "blocked_gpus"]
@@ -27,7 +28,20 @@ class Flaw:
     text: str
 
 
-def audit_weights(offer: Offer, mode: Mode) -> Iterator[Flaw]:
+def audit_offers(offers: Offers, runs: pl.DataFrame | None, cluster: Cluster, limits: Thresholds) -> Iterator[Flaw]:
+    """Of the partitions whose weights are known. `runs` are from `with_amounts`."""
+    known = [offer for offer in offers if offer.source != "unknown"]
+    tariff = {offer.name: offer.weights for offer in known}
+    if runs is not None:
+        runs = runs.with_columns(exact=bills.billable(tariff, offers.mode))
+    for offer in known:
+        yield from _weights(offer, offers.mode)
+        yield from _blocking(offer, offers.mode, runs, cluster, limits)
+    if runs is not None:
+        yield from _truncation(runs.filter(c("partition").is_in(list(tariff))))
+
+
+def _weights(offer: Offer, mode: Mode) -> Iterator[Flaw]:
     values, name = values_of(offer.weights), offer.name
     if offer.is_free_on_purpose:
         return
@@ -49,7 +63,7 @@ def audit_weights(offer: Offer, mode: Mode) -> Iterator[Flaw]:
             yield Flaw("memory_suffix", name, text)
 
 
-def audit_truncation(runs: pl.DataFrame) -> Iterator[Flaw]:
+def _truncation(runs: pl.DataFrame) -> Iterator[Flaw]:
     """`exact` is each run's billing before Slurm drops the fraction."""
     sums = (
         runs.filter(c("exact") > 0)
@@ -65,7 +79,7 @@ def audit_truncation(runs: pl.DataFrame) -> Iterator[Flaw]:
             yield Flaw("truncation", name, f"{text}. Scale all weights and budgets up alike, as by 100.")
 
 
-def audit_blocking(
+def _blocking(
     offer: Offer, mode: Mode, runs: pl.DataFrame | None, cluster: Cluster, limits: Thresholds
 ) -> Iterator[Flaw]:
     """A job that takes a node's CPUs or memory shuts others out of its GPUs. `runs` have an `exact` billing."""

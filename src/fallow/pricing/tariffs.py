@@ -1,7 +1,7 @@
 """Each partition's weights: what they are today, and what they become at other rates."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Literal
@@ -15,6 +15,7 @@ from fallow.pricing import bills
 from fallow.pricing.bills import OTHERS
 from fallow.pricing.options import rounded
 from fallow.pricing.references import model_of
+from fallow.pricing.sides import CPU_SIDE
 from fallow.sharing.mig import slice_of
 from fallow.slurm.billing import DEFAULT, GPU, SHARD, Mode, Weight, Weights, gpu_weight, values_of
 from fallow.slurm.site import Site
@@ -53,7 +54,43 @@ class Offer:
         return Cluster("file", self.nodes).shards_per_gpu
 
 
-def offers_of(cluster: Cluster, site: Site, runs: pl.DataFrame | None, mode: Mode) -> list[Offer]:
+class Offers:
+    """All partitions. `unit` is the weight of a core: sites scale all weights up, because Slurm truncates."""
+
+    def __init__(self, each: Sequence[Offer], mode: Mode) -> None:
+        self._each, self.mode = each, mode
+        ordered = [*filter(None, [self.main(CPU_SIDE)]), *(offer for offer in each if not offer.gres), *each]
+        self.unit = next((weight for offer in ordered if (weight := values_of(offer.weights).get("cpu"))), 1)
+
+    def __iter__(self) -> Iterator[Offer]:
+        return iter(self._each)
+
+    def main(self, side: str) -> Offer | None:
+        """The partition that did most of that side's work, or has most of it. A free one counts only if all are."""
+        having = [offer for offer in self if offer.gres[side] or offer.hours.get(side)]
+        having = [offer for offer in having if not offer.is_free_on_purpose] or having
+        return max(having, key=lambda offer: (offer.hours.get(side, 0), offer.gres[side]), default=None)
+
+    def rate_in(self, offer: Offer | None, gpu_type: str) -> float | None:
+        if not offer or offer.source == "unknown":
+            return None
+        return gpu_weight(offer.weights, gpu_type, self.mode) / self.unit
+
+    def reweighted(self, offer: Offer, rates: Mapping[str, float]) -> Weights:
+        """Other resources keep their weights, and a partition that gives a discount on a GPU keeps that."""
+        whole, unit = {}, self.unit
+        for gpu_type in offer.gres:
+            own, usual = (self.rate_in(found, gpu_type) for found in (offer, self.main(gpu_type)))
+            if gpu_type in rates and own is not None and usual and (own or offer.is_free_on_purpose):
+                whole[gpu_type] = rates[gpu_type] * unit * own / usual
+            elif gpu_type in rates:
+                whole[gpu_type] = rates[gpu_type] * unit
+        cards = {kind: rate * unit for kind, rate in rates.items()} | whole
+        sliced = {kind: _parent(kind, cards, whole) * slice_of(kind) for kind in offer.gres if is_mig(kind) and cards}
+        return _with_gpu_weights(offer, whole | sliced, self.mode) if whole or sliced else offer.weights
+
+
+def offers_of(cluster: Cluster, site: Site, runs: pl.DataFrame | None, mode: Mode) -> Offers:
     """Where the cluster's description has no partitions, those of the log have all of it, or without GPU jobs none."""
     nodes = cluster.nodes or (Node("", gres={UNTYPED: cluster.pool["gpus"]} if cluster.pool.get("gpus") else {}),)
     own = runs.partition_by("partition", as_dict=True) if runs is not None else {}
@@ -71,41 +108,12 @@ def offers_of(cluster: Cluster, site: Site, runs: pl.DataFrame | None, mode: Mod
         elif ran is not None and (weights := _recorded_weights(ran, offer)) is not None:
             offer = replace(offer, weights=weights, source="recorded")
         offers.append(offer)
-    return offers
+    return Offers(offers, mode)
 
 
-def main_offer(offers: list[Offer], side: str) -> Offer | None:
-    """The partition that did most of that side's work, or has most of it. A free one counts only if all are."""
-    having = [offer for offer in offers if offer.gres[side] or offer.hours.get(side)]
-    having = [offer for offer in having if not offer.is_free_on_purpose] or having
-    return max(having, key=lambda offer: (offer.hours.get(side, 0), offer.gres[side]), default=None)
-
-
-def service_unit(offers: list[Offer], cpu_side: str) -> float:
-    """The weight of a core. Sites scale all weights up, because Slurm truncates."""
-    without_gpus = [offer for offer in offers if not offer.gres]
-    ordered = [*filter(None, [main_offer(offers, cpu_side)]), *without_gpus, *offers]
-    return next((weight for offer in ordered if (weight := values_of(offer.weights).get("cpu"))), 1)
-
-
-def rate_in(offer: Offer | None, gpu_type: str, mode: Mode, unit: float) -> float | None:
-    return gpu_weight(offer.weights, gpu_type, mode) / unit if offer and offer.source != "unknown" else None
-
-
-def reweighted(offer: Offer, offers: list[Offer], rates: Mapping[str, float], mode: Mode, unit: float) -> Weights:
-    """Other resources keep their weights, and a partition that gives a discount on a GPU keeps that."""
-    whole = {}
-    for gpu_type in offer.gres:
-        own, usual = (rate_in(found, gpu_type, mode, unit) for found in (offer, main_offer(offers, gpu_type)))
-        if gpu_type in rates and own is not None and usual and (own or offer.is_free_on_purpose):
-            whole[gpu_type] = rates[gpu_type] * unit * own / usual
-        elif gpu_type in rates:
-            whole[gpu_type] = rates[gpu_type] * unit
-    cards = {kind: rate * unit for kind, rate in rates.items()} | whole
-    sliced = {kind: _parent(kind, cards, whole) * slice_of(kind) for kind in offer.gres if is_mig(kind) and cards}
-    if not (new := whole | sliced):
-        return offer.weights
-    new |= {kind: gpu_weight(offer.weights, kind, mode) for kind in offer.gres.keys() - new.keys()}
+def _with_gpu_weights(offer: Offer, new: dict[str, float], mode: Mode) -> Weights:
+    """Written so that a GPU of each type in `new` costs that much."""
+    new = new | {kind: gpu_weight(offer.weights, kind, mode) for kind in offer.gres.keys() - new.keys()}
     # One type needs no weight of its own, nor a place in AccountingStorageTRES. Untyped cards must share theirs.
     base = next(iter(new.values())) if len(new) == 1 else new.get(UNTYPED, 0)
     added = [Weight("GRES/gpu", rounded(base, 4))] if base or not any(new.values()) else []
