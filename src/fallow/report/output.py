@@ -20,6 +20,7 @@ _ISO_MS = "%Y-%m-%dT%H:%M:%S%.3fZ"
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _WIDEST_CELL = 40
 _NESTED = ("change", "mean_wait_change_range_pct", "by_user", "by_size", "equivalent", "headroom", "sharing")
+_FROM_NESTED = ("lowest_change_pct", "highest_change_pct", "equivalent_extra", "headroom_load_pct", "freed_gpu_hours")
 
 
 def printable(text: str) -> str:
@@ -83,28 +84,20 @@ def scenario_table(comparison: Comparison | None) -> pl.DataFrame:
     """The baseline and then the scenarios. The columns are the same if nothing was replayed."""
     rows = []
     for scenario in (comparison.baseline, *comparison.scenarios) if comparison else ():
-        low, high = scenario.mean_wait_change_range_pct or (None, None)
-        record = as_record(scenario, without=_NESTED) | {"lowest_change_pct": low, "highest_change_pct": high}
-        record["equivalent_extra"] = scenario.equivalent and scenario.equivalent.extra
-        record["headroom_load_pct"] = scenario.headroom and scenario.headroom.load_pct
-        record["freed_gpu_hours"] = scenario.sharing and scenario.sharing.freed_gpu_hours
-        rows.append(record)
+        added = (
+            *(scenario.mean_wait_change_range_pct or (None, None)),
+            scenario.equivalent and scenario.equivalent.extra,
+            scenario.headroom and scenario.headroom.load_pct,
+            scenario.sharing and scenario.sharing.freed_gpu_hours,
+        )
+        rows.append(as_record(scenario, without=_NESTED) | dict(zip(_FROM_NESTED, added, strict=True)))
     if rows:
         return flattened(rows)
     parts = {"stats": [field.name for field in fields(WaitStats)], "notices": ["warnings", "notes"]}
     own = [
         name for field in fields(Scenario) if field.name not in _NESTED for name in parts.get(field.name, [field.name])
     ]
-    return pl.DataFrame(
-        schema=[
-            *own,
-            "lowest_change_pct",
-            "highest_change_pct",
-            "equivalent_extra",
-            "headroom_load_pct",
-            "freed_gpu_hours",
-        ]
-    )
+    return pl.DataFrame(schema=[*own, *_FROM_NESTED])
 
 
 def frame_json(frame: pl.DataFrame) -> str:

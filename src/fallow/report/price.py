@@ -9,7 +9,7 @@ from fallow.report.charts import outlook_figures
 from fallow.report.figures import change, duration, number, percent
 from fallow.report.output import frame_table, printable
 from fallow.report.page import render
-from fallow.report.terminal import answer_lines, wrapped
+from fallow.report.terminal import answer_lines, banner_lines, wrapped
 from fallow.report.wording import BANNERS
 
 _ENDS_SHOWN = 6
@@ -20,7 +20,7 @@ def rationale_page(pricing: Pricing) -> str:
 
 
 def price_summary(pricing: Pricing) -> str:
-    parts = [wrapped(BANNERS[trait]) + "\n" for trait in sorted(pricing.traits)]
+    parts = banner_lines(pricing.traits)
     period = f" The period is {pricing.since:%Y-%m-%d} to {pricing.until:%Y-%m-%d} (UTC)." if pricing.since else ""
     parts.append(f"One service unit (SU) is one core-hour.{period}\n")
     for rate in pricing.rates:

@@ -9,15 +9,14 @@ from fallow.recommend.scenarios import Scenario
 from fallow.report import advice, sharing
 from fallow.report.figures import UNKNOWN, change, duration, number, percent
 from fallow.report.output import frame_table, printable
-from fallow.report.terminal import answer_lines, wrapped
-from fallow.report.wording import BANNERS
+from fallow.report.terminal import answer_lines, banner_lines, wrapped
 
 _USERS_NAMED = 3
 
 
 def ranking(result: Recommendation) -> str:
     comparison, resource = result.comparison, result.resource
-    parts = [wrapped(BANNERS[trait]) + "\n" for trait in sorted(result.traits)]
+    parts = banner_lines(result.traits)
     parts.append(answer_lines(advice.best_change(comparison, resource)))
     if best := comparison.winner:
         parts.append(wrapped(advice.worth(best, comparison.baseline, resource), "  ") + "\n")

@@ -8,6 +8,7 @@ from typing import Any
 
 import polars as pl
 
+from fallow.model.history import Trait
 from fallow.model.units import counted
 from fallow.monitor.checkup import Check
 from fallow.recommend.study import Study
@@ -33,12 +34,16 @@ _STATUSES = {
 
 
 def study_summary(study: Study) -> str:
-    lines = [wrapped(wording.BANNERS[trait]) + "\n" for trait in sorted(study.traits)]
+    lines = banner_lines(study.traits)
     period = f", {study.period[0]:%Y-%m-%d} to {study.period[1]:%Y-%m-%d} (UTC)" if study.period else ""
     users = f" of {counted(study.users, 'user')}" if study.users else ""
     lines.append(f"{counted(study.jobs, 'job')}{users}{period}\n")
     answers = (*wording.answers(study), *filter(None, [how_hard(study), mpi_answer(study.mpi) if study.mpi else None]))
     return "\n".join([*lines, *map(answer_lines, answers)]) + "\n"
+
+
+def banner_lines(traits: Iterable[Trait]) -> list[str]:
+    return [wrapped(wording.BANNERS[trait]) + "\n" for trait in sorted(traits)]
 
 
 def answer_lines(answer: Answer) -> str:
