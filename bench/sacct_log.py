@@ -3,11 +3,16 @@
 import numpy as np
 import polars as pl
 
+from fallow.replay.runner import replay_pool
 
-def write_sacct_log(path, rows):
-    """90 days in local time, with arrays, some thousands of distinct requests, and 1 awkward name in 1,000."""
+
+def write_sacct_log(path, rows, days=90, capacity=None):
+    """In local time, with arrays, some thousands of distinct requests, and 1 awkward name in 1,000.
+
+    Waits are random, or with `capacity` those of EASY on that many GPUs.
+    """
     random = np.random.default_rng(0)
-    submit = np.sort(random.integers(0, 90 * 86400, rows)) + 1_775_001_600
+    submit = np.sort(random.integers(0, round(days * 86400), rows)) + 1_775_001_600
     frame = pl.DataFrame(
         {
             "raw": np.arange(rows) + 10_000_000,
@@ -23,6 +28,11 @@ def write_sacct_log(path, rows):
             "limit_h": random.choice([48, 72, 96, 168], rows),
         }
     )
+    if capacity:
+        queued = frame.filter(pl.col("gpus") > 0)
+        starts = replay_pool(*(queued[name].to_numpy() for name in ("submit", "gpus", "run")), capacity)
+        waits = pl.zeros(rows, pl.Int64, eager=True).scatter((frame["gpus"] > 0).arg_true(), starts - queued["submit"])
+        frame = frame.with_columns(wait=waits)
     raw, gpus, start = pl.col("raw"), pl.col("gpus"), pl.col("submit") + pl.col("wait")
 
     def moment(second):

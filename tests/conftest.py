@@ -2,6 +2,7 @@ import os
 
 import pytest
 from hypothesis import settings
+from slurm_cluster import running_slurm
 from support import FULL
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300 if FULL else 25)
@@ -13,6 +14,14 @@ def _no_settings_from_this_machine(tmp_path_factory):
     empty = tmp_path_factory.mktemp("settings") / "config.toml"
     empty.touch()
     os.environ.update(FALLOW_CONFIG=str(empty), TZ="UTC")
+
+
+@pytest.fixture(scope="session")
+def plain_slurm():
+    """For tests that need no settings of their own. `command` runs Fallow inside it."""
+    with running_slurm() as cluster:
+        cluster.command = cluster.fallow()
+        yield cluster
 
 
 @pytest.hookimpl(tryfirst=True)

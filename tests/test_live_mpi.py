@@ -4,22 +4,20 @@ import shutil
 
 import pytest
 from launches import MPIS, SETTINGS, prepare, program, until
-from slurm_cluster import running_slurm
 from support import FULL, run, run_json, undocumented
 
 PMI = {"openmpi": "pmix", "mpich": "pmi2"}
 
 
 @pytest.fixture(scope="module")
-def slurm(tmp_path_factory):
+def slurm(plain_slurm, tmp_path_factory):
     prepare(tmp_path_factory.mktemp("mpi"))
-    with running_slurm() as cluster:
-        cluster.work, cluster.command = cluster.folder / "mpi", cluster.fallow()
-        cluster.work.mkdir()
-        shutil.chown(cluster.work, "slurm")
-        for mpi in MPIS:
-            shutil.copy(program(mpi, "cases"), cluster.work)
-        yield cluster
+    plain_slurm.work = plain_slurm.folder / "mpi"
+    plain_slurm.work.mkdir()
+    shutil.chown(plain_slurm.work, "slurm")
+    for mpi in MPIS:
+        shutil.copy(program(mpi, "cases"), plain_slurm.work)
+    return plain_slurm
 
 
 def submit(slurm, mpi, options, case, *limits):

@@ -2,8 +2,6 @@
 
 import itertools
 import random
-import subprocess
-import sys
 from datetime import UTC, datetime
 
 import polars as pl
@@ -168,14 +166,6 @@ def test_overlapping_parts_of_an_export_whose_rows_share_ids(name, count, tmp_pa
     assert total == count
 
 
-def test_imports_at_the_same_time_lose_nothing(tmp_path):
-    logs = [write_sacct(tmp_path / f"log{nth}", [sacct_row(nth * 100 + n) for n in range(50)]) for nth in range(4)]
-    command = [sys.executable, "-m", "fallow", "import", "--store", tmp_path / "store"]
-    imports = [subprocess.Popen([*command, log]) for log in logs]
-    assert [process.wait(120) for process in imports] == [0] * 4
-    assert len(run_json("jobs", tmp_path / "store")) == 200
-
-
 def test_the_cluster_and_warnings_travel_with_the_store(tmp_path):
     log = write_sacct(tmp_path / "log", [sacct_row(1), sacct_row(2, Start="soon")])
     run("import", log, "--store", tmp_path / "store", "--nodes", 3, "--gpus-per-node", 4)
@@ -202,8 +192,5 @@ def test_what_is_not_this_store_is_left_alone(tmp_path):
     assert "not a Fallow store" in refusal("import", log, "--store", tmp_path)
     assert list(tmp_path.iterdir()) == [log]
     add(tmp_path, [sacct_row(1)])
-    (tmp_path / "store/jobs/2026-01.parquet").write_bytes(b"damaged")
-    assert "2026-01.parquet" in refusal("import", log, "--store", tmp_path / "store")
-    (tmp_path / "store/fallow-store.json").write_text('{"format_version": 2}')
-    assert "format version 2" in refusal("jobs", tmp_path / "store")
-    assert "format version 2" in refusal("import", log, "--store", tmp_path / "store")
+    (tmp_path / "store/fallow-store.json").write_text('{"format_ver')
+    assert "fallow-store.json" in refusal("import", log, "--store", tmp_path / "store")

@@ -50,6 +50,7 @@ if TYPE_CHECKING:
     from fallow.model.options import ReadOptions as ReadOptions
     from fallow.model.options import SampleOptions as SampleOptions
     from fallow.model.options import SlurmOptions as SlurmOptions
+    from fallow.model.options import WorkerOptions as WorkerOptions
     from fallow.monitor.options import MonitorOptions as MonitorOptions
     from fallow.mpi.options import MpiOptions as MpiOptions
     from fallow.mpi.options import ReclaimOptions as ReclaimOptions
@@ -88,6 +89,7 @@ _HOMES = {
     "ClusterOptions": "model.options",
     "Filter": "model.options",
     "ReadOptions": "model.options",
+    "WorkerOptions": "model.options",
     "Study": "recommend.study",
     "Predicted": "api.predict",
     "predict_run_times": "api.predict",

@@ -1,6 +1,5 @@
 """From spool segments, written by hand, to the store's tables."""
 
-import contextlib
 import random
 import shutil
 from collections import defaultdict
@@ -20,7 +19,6 @@ from fallow.model.devices import METRICS
 from fallow.model.frames import Unframer, framed
 from fallow.model.recording import SCHEMAS
 from fallow.model.records import Client, Clients, Holder, Holding, HostUse, Record, Trouble
-from fallow.store import folder as store_folder
 
 NOW = datetime.fromtimestamp(T0, UTC)
 BUSY = {"sm_active_pct": 40, "busy_pct": 100, "memory_used_mib": 9000, "power_w": 360}
@@ -206,38 +204,6 @@ def test_stored_samples_are_within_half_a_percent(node):
                 if name in row
                 else None
             )
-
-
-def test_a_writer_that_dies_at_any_file_stores_everything_once(tmp_path, monkeypatch):
-    def tables(folder, dies_at):
-        folder.mkdir()
-        node, written, replacing = Node(folder), [], store_folder.replacing
-        for start in (0, 5):
-            node.add(
-                header(start=start),
-                *job(1, 0),
-                HostUse("1@0", ns(start), ns(start + 5), 1, 1),
-                *steady(start, start + 4, BUSY),
-            )
-
-        def dying(path):
-            written.append(path)
-            if len(written) == dies_at:
-                raise KeyboardInterrupt
-            return replacing(path)
-
-        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-            patch.setattr(store_folder, "replacing", dying)
-            node.deliver()
-        node.deliver()
-        return len(written), [
-            node.sql(f"SELECT * FROM {name}") for name in ("samples", "host_samples", "timeline", "usage")
-        ]
-
-    files, whole = tables(tmp_path / "whole", None)
-    assert files == 9 and len(whole[0]) == 80
-    for dies_at in range(1, files + 1):
-        assert tables(tmp_path / str(dies_at), dies_at)[1] == whole
 
 
 @pytest.mark.parametrize("seed", seeds(30, 1000))

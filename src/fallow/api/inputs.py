@@ -1,5 +1,6 @@
 """What every command does first: read its sources and settle its scope."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -13,6 +14,7 @@ from fallow.ingest.sources import Source, load_history
 from fallow.model.cluster import Resource
 from fallow.model.errors import InputError
 from fallow.model.history import History
+from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions
 from fallow.model.scope import Scope
 from fallow.model.units import time_zone
@@ -43,11 +45,21 @@ def read_history(sources: Sources, reading: ReadOptions | None, where: Filter, n
 
 
 def read_sources(sources: Sources, reading: ReadOptions | None, where: Filter, now: datetime | None) -> History:
+    return load_history(as_list(sources), with_settings(reading), where, now=current(now))
+
+
+def with_settings(reading: ReadOptions | None) -> ReadOptions:
     reading = reading or ReadOptions()
     reading = replace(reading, timezone=reading.timezone or load_settings().timezone)
     if reading.timezone:
         time_zone(reading.timezone)
-    return load_history(as_list(sources), reading, where, now=current(now))
+    return reading
+
+
+def warn(notice: Notice) -> None:
+    """Where a function returns a frame, which cannot carry notices."""
+    if notice.level == "warning":
+        warnings.warn(str(notice), stacklevel=3)
 
 
 def scope_of(

@@ -27,6 +27,7 @@ from fallow.report.figures import percent
 from fallow.report.job import job_page
 from fallow.slurm.commands import installed
 from fallow.slurm.ids import ONE_JOB
+from fallow.store.damage import on_damage
 from fallow.store.measurements import measured_days
 
 # A store hears of a running job at least this often, unless its monitors write less often than they do by default.
@@ -46,12 +47,19 @@ def study_job(
 ) -> JobStudy:
     """One job of the sources, or a recording of `watch` or an nvidia-smi log. `run` counts a requeued job's runs from
     1; the default is the last. Without `detail`, a long job's trace has minutes and not samples, which is quicker."""
-    limits = load_settings().findings
     if isinstance(job, Path) or not re.fullmatch(ONE_JOB, job_id := str(job).strip()):
         if as_list(sources):
             raise InputError(f"{job} is not a job id such as 1234 or 1234_5. The id comes first: fallow job ID SOURCE")
-        return _study_file(str(job), reading, limits)
-    history = _history_with(job_id, sources, reading, now)
+        return _study_file(str(job), reading, load_settings().findings)
+    damage: list[Notice] = []
+    with on_damage(damage.append):
+        study = _study_run(job_id, _history_with(job_id, sources, reading, now), run, detail, cluster, now)
+    return replace(study, notices=(*damage, *study.notices))
+
+
+def _study_run(
+    job_id: str, history: History, run: int | None, detail: bool, cluster: ClusterOptions | None, now: datetime | None
+) -> JobStudy:
     records = _records(history.jobs, job_id)
     if records.height:
         measured = measured_runs(history, history.jobs, records)
@@ -67,7 +75,7 @@ def study_job(
     stated = stated_cluster(cluster or ClusterOptions(), history)
     seen = measured.usage.filter(is_it).select(pl.max("end")).item()
     is_recent = bool(seen) and (current(now) - seen).total_seconds() < _HEARD_OF_S
-    study = study_run(history, measured, is_it, stated, limits, detail=detail, goes_on=is_recent)
+    study = study_run(history, measured, is_it, stated, load_settings().findings, detail=detail, goes_on=is_recent)
     notices = [notice for notice in history.notices if notice.level == "warning"]
     if len(runs) > 1:
         notices.append(Notice("note", f"This is run {run or len(runs)} of the job's {len(runs)}. Choose with --run N."))
@@ -143,7 +151,8 @@ def _not_found(job_id: str, history: History) -> str:
     has += [f"samples from {days[0]} to {days[1]}" for store in history.stores if (days := measured_days(store))]
     covers = f" It covers {', and '.join(has)} (UTC)." if has else " It is empty." if history.stores else ""
     late = " A job reaches a store with the monitor's next write, within 15 minutes." if history.stores else ""
-    return f"there is no job {job_id} in {', '.join(history.sources)}.{covers}{late}"
+    lost = "".join(f"\n{notice}" for notice in history.notices if "damaged" in notice.text)
+    return f"there is no job {job_id} in {', '.join(history.sources)}.{covers}{late}{lost}"
 
 
 def _about_the_data(study: JobStudy, seen: datetime | None) -> list[Notice]:

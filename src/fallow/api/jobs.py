@@ -1,6 +1,5 @@
 """The job table."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from datetime import datetime
 
@@ -8,7 +7,7 @@ import polars as pl
 
 from fallow.analysis.gaps import missing_columns
 from fallow.analysis.job_table import job_table
-from fallow.api.inputs import Sources, read_history
+from fallow.api.inputs import Sources, read_history, warn
 from fallow.api.measurements import measured_if_readable
 from fallow.config import load_settings
 from fallow.model.errors import InputError
@@ -20,11 +19,6 @@ from fallow.slurm.ids import parse_state
 _WASTED = "-wasted_gpu_hours"
 
 
-def _warn(notice: Notice) -> None:
-    if notice.level == "warning":
-        warnings.warn(str(notice), stacklevel=3)
-
-
 def read_jobs(
     sources: Sources = None,
     *,
@@ -32,7 +26,7 @@ def read_jobs(
     reading: ReadOptions | None = None,
     states: Sequence[str] = (),
     sort: Sequence[str] = (),
-    on_notice: Callable[[Notice], None] = _warn,
+    on_notice: Callable[[Notice], None] = warn,
     now: datetime | None = None,
 ) -> pl.DataFrame:
     """One row for each run of a job, in order of the `sort` columns (`-run_s` for descending). Without them, those

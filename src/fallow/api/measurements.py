@@ -12,6 +12,7 @@ from fallow.model.errors import InputError
 from fallow.model.history import History
 from fallow.model.jobs import UNFINISHED
 from fallow.model.notices import Notice
+from fallow.store.damage import on_damage
 from fallow.store.measurements import read_daily, split_summaries
 
 _SLACK_MS = 600_000
@@ -50,7 +51,8 @@ def measured_if_readable(
     """For commands that have much to say without measurements."""
     try:
         times = jobs.lazy().filter(True if wanted is None else wanted).select("start", "end", "state", "run_s")
-        return measured_runs(history, jobs, times.collect(), edges_s=edges_s)
+        with on_damage(on_notice):
+            return measured_runs(history, jobs, times.collect(), edges_s=edges_s)
     except InputError as error:
         on_notice(Notice("warning", "The store's measurements cannot be read, and are left out.", (str(error),)))
         return measured_runs(replace(history, stores=()), jobs, jobs)

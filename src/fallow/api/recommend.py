@@ -12,7 +12,7 @@ from fallow.api.measurements import jobs_with_needs
 from fallow.model.errors import FallowError, InputError
 from fallow.model.files import check_writable, replacing
 from fallow.model.notices import Notice
-from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
+from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 from fallow.model.units import DAY, MINUTE
 from fallow.recommend.advice import Recommendation
 from fallow.recommend.caveats import inference_notices
@@ -29,6 +29,7 @@ from fallow.replay.sharing.plan import SharingPlan
 from fallow.replay.slurm.baseline import establish
 from fallow.replay.slurm.model import Setup
 from fallow.report.folder import DATA, FILE_NAMES, UNDO, folder_files
+from fallow.workers.opening import open_pool
 
 DEFAULT_BUDGET_S = 10 * MINUTE
 
@@ -43,6 +44,7 @@ def recommend_changes(
     slurm: SlurmOptions | None = None,
     where: Filter | None = None,
     reading: ReadOptions | None = None,
+    workers: WorkerOptions | None = None,
     now: datetime | None = None,
 ) -> Recommendation:
     """Choose changes on the earlier half of the jobs, and score them on the later.
@@ -63,8 +65,12 @@ def recommend_changes(
     problem = prepare(jobs, scope.cluster, policy.placement)
     check = check_capacity(scope)
     today = establish(problem, scope, site, policy, calibrated=slurm.calibrate)
-    lab = Lab(today, scope, refresh_s)
-    comparison, searched = compare(lab, THOROUGH, contradicted=check.contradicted, deadline=deadline)
+    asked = time.monotonic()
+    with open_pool(workers) as pool:
+        # Time in Slurm's queue is no part of the budget.
+        deadline += time.monotonic() - asked
+        lab = Lab(today, scope, refresh_s, pool)
+        comparison, searched = compare(lab, THOROUGH, contradicted=check.contradicted, deadline=deadline)
     winner = comparison.winner and comparison.winner.change
     setup = setup_for(winner or Change(), lab.earlier)
     configuration = configuration_for(setup, lab.world, where.partitions) if winner else None

@@ -28,7 +28,7 @@ from fallow.model.files import replacing
 from fallow.model.history import History
 from fallow.model.jobs import has
 from fallow.model.notices import Notice
-from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
+from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 from fallow.model.progress import report_progress
 from fallow.model.scope import Scope
 from fallow.pricing.options import PriceOptions
@@ -45,6 +45,7 @@ from fallow.replay.problem import NotReplayableError, prepare
 from fallow.replay.slurm.baseline import establish
 from fallow.report.page import render_page
 from fallow.slurm.site import Site
+from fallow.workers.opening import open_pool
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ class _Replays:
     site: Site
     calibrated: bool
     changed: datetime | None
+    workers: WorkerOptions | None = None
 
 
 def study_cluster(
@@ -66,6 +68,7 @@ def study_cluster(
     reading: ReadOptions | None = None,
     resource: Resource | None = None,
     anonymize: bool = False,
+    workers: WorkerOptions | None = None,
     now: datetime | None = None,
 ) -> Study:
     """Where the hours and the waiting went, and which change to `baseline` would help.
@@ -82,7 +85,7 @@ def study_cluster(
     unreadable: list[Notice] = []
     measured = measured_if_readable(history, scope.jobs, unreadable.append, edges_s=sorted(chain(*scope.covers)))
     scope = replace(scope, notices=(*scope.notices, *unreadable))
-    replays = _Replays(policy, site, slurm.calibrate, compare)
+    replays = _Replays(policy, site, slurm.calibrate, compare, workers)
     return _study(history, scope, measured, where, replays, anonymize=anonymize)
 
 
@@ -169,9 +172,10 @@ def _replayed(
         return None, None, [*error.notices, Notice("note", f"Nothing was replayed: {error.reason}.")]
     changed = int(replays.changed.timestamp()) if replays.changed else None
     today = establish(problem, scope, replays.site, replays.policy, calibrated=replays.calibrated, changed=changed)
-    lab = Lab(today, scope, REFRESH_S)
     notices = [*problem.notices, *today.notices, *inference_notices(today.model, scope.resource)]
-    if changed is not None:
-        return None, measure_delivery(lab), notices
-    comparison, searched = verdict.compare(lab, verdict.QUICK, contradicted=contradicted)
+    with open_pool(replays.workers) as pool:
+        lab = Lab(today, scope, REFRESH_S, pool)
+        if changed is not None:
+            return None, measure_delivery(lab), notices
+        comparison, searched = verdict.compare(lab, verdict.QUICK, contradicted=contradicted)
     return comparison, None, notices + searched

@@ -1,27 +1,30 @@
 """Adding to a store, and querying one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import datetime
-from itertools import chain
 from pathlib import Path
 
 import polars as pl
 
 from fallow.analysis.job_usage import job_usage
-from fallow.api.inputs import Sources, as_list, current, read_sources
+from fallow.api.inputs import Sources, as_list, current, warn, with_settings
 from fallow.config import store_folder
 from fallow.ingest.clusters import stated_cluster
 from fallow.ingest.measurements import add_recordings
-from fallow.ingest.sources import Source, live_history
+from fallow.ingest.sources import Source, live_history, load_for_import
 from fallow.model.coverage import clipped
 from fallow.model.errors import InputError
+from fallow.model.history import History
 from fallow.model.jobs import in_period, is_dated, owned_by
 from fallow.model.notices import Notice
-from fallow.model.options import ClusterOptions, Filter, ReadOptions, SampleOptions
+from fallow.model.options import ClusterOptions, Filter, ReadOptions, SampleOptions, WorkerOptions
 from fallow.slurm.sacct import SAVE_COMMAND
+from fallow.store.damage import on_damage
 from fallow.store.history import add_history
 from fallow.store.measurements import read_daily
 from fallow.store.query import run_query
+from fallow.workers.opening import open_pool
 
 
 @dataclass(frozen=True)
@@ -49,12 +52,28 @@ def import_history(
     where: Filter | None = None,
     reading: ReadOptions | None = None,
     samples: SampleOptions | None = None,
+    workers: WorkerOptions | None = None,
     now: datetime | None = None,
 ) -> Imported:
     """Add the sources, or live Slurm if there are none, to a store. Doing it again changes nothing."""
-    folder = store_folder(store)
-    where = where or Filter()
-    history = read_sources(sources, reading, where, now) if as_list(sources) else live_history(where, now=current(now))
+    folder, where, listed = store_folder(store), where or Filter(), as_list(sources)
+    damage: list[Notice] = []
+    with open_pool(workers) as pool, on_damage(damage.append):
+        history = _chosen(
+            load_for_import(listed, with_settings(reading), where, pool, now=current(now))
+            if listed
+            else live_history(where, now=current(now)),
+            cluster,
+            where,
+        )
+        added = add_history(folder, history)
+        measured = add_recordings(folder, history.recordings, samples or SampleOptions(), where, pool)
+    notices = (*history.notices, *damage, *measured.notices(), *_samples_left_behind(listed))
+    counts = history.jobs.height, added.new, added.updated, added.total, measured.read, measured.new
+    return Imported(str(folder), *counts, notices)
+
+
+def _chosen(history: History, cluster: ClusterOptions | None, where: Filter) -> History:
     if history.jobs.height and not is_dated(history.jobs):
         raise InputError(f"without submit or start times, runs cannot be told apart in a store. See: {SAVE_COMMAND}")
     if cluster and cluster != ClusterOptions():
@@ -67,19 +86,21 @@ def import_history(
     )
     if history.recordings and where.names:
         raise InputError("--user, --account and --partition choose jobs, not samples. Import the samples without them.")
-    added = add_history(folder, history)
-    measured = add_recordings(folder, chain(*history.recordings), samples or SampleOptions(), where)
-    notices = (*history.notices, *measured.notices(), *_samples_left_behind(as_list(sources)))
-    counts = history.jobs.height, added.new, added.updated, added.total, measured.read, measured.new
-    return Imported(str(folder), *counts, notices)
+    return history
 
 
-def query_store(query: str, *, store: Path | str | None = None) -> pl.DataFrame:
-    """Run a query, in the SQL of Polars, over a store's tables. docs/formats.md lists them."""
+def query_store(
+    query: str, *, store: Path | str | None = None, on_notice: Callable[[Notice], None] = warn
+) -> pl.DataFrame:
+    """Run a query, in the SQL of Polars, over a store's tables. docs/formats.md lists them.
+
+    Each damaged file that was skipped goes to `on_notice`, and by default becomes a Python warning.
+    """
     folder = store_folder(store)
-    return run_query(
-        folder, query, {"usage": lambda history: job_usage(read_daily([folder], "summaries"), history.jobs)}
-    )
+    with on_damage(on_notice):
+        return run_query(
+            folder, query, {"usage": lambda history: job_usage(read_daily([folder], "summaries"), history.jobs)}
+        )
 
 
 def _samples_left_behind(sources: list[Source]) -> list[Notice]:

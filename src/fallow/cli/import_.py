@@ -6,7 +6,7 @@ from typer import Argument, Option
 
 from fallow.cli.options import Format, FormatOption, Store
 from fallow.model.errors import InputError
-from fallow.model.options import ClusterOptions, Filter, ReadOptions, SampleOptions
+from fallow.model.options import ClusterOptions, Filter, ReadOptions, SampleOptions, WorkerOptions
 from fallow.model.units import counted
 
 _SOURCES = "Job logs, other stores, nvidia-smi logs, recordings of `watch`, or a Prometheus URL. Default: live sacct."
@@ -33,6 +33,7 @@ def import_(
     described: ClusterOptions,
     where: Filter,
     reading: ReadOptions,
+    workers: WorkerOptions,
 ) -> None:
     """Add history or samples to a store. Repeating it changes nothing."""
     from fallow.api.store import import_history
@@ -45,7 +46,7 @@ def import_(
     except ValueError as error:
         raise InputError(f"--node: {error}.") from error
     result = import_history(
-        sources or None, store=store, cluster=described, where=where, reading=reading, samples=samples
+        sources or None, store=store, cluster=described, where=where, reading=reading, workers=workers, samples=samples
     )
     print_notices(result.notices)
     text = f"Read {counted(result.read, 'run')}: {result.new:,} new, {result.updated:,} updated."

@@ -10,10 +10,11 @@ from typer import Argument, Option
 
 from fallow.config import load_settings
 from fallow.model.errors import InputError
-from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
+from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 from fallow.model.units import parse_duration, parse_mib, parse_moment, time_zone
 
 _CLUSTER, _SLURM, _FILTER, _READING = "The cluster", "The Slurm model", "Which jobs", "Reading files"
+_WORKERS = "More machines"
 T = TypeVar("T")
 
 
@@ -158,9 +159,21 @@ def _reading(
     )
 
 
+def _workers(
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Work on this Dask cluster.", rich_help_panel=_WORKERS)
+    ] = None,
+    slurm_workers: Annotated[
+        int | None, Option(metavar="N", help="Work in this many Slurm jobs, through Dask.", rich_help_panel=_WORKERS)
+    ] = None,
+) -> WorkerOptions:
+    return WorkerOptions(scheduler, slurm_workers)
+
+
 OPTION_GROUPS: dict[type, Callable[..., object]] = {
     Filter: chosen_jobs,
     ClusterOptions: _described_cluster,
     SlurmOptions: _slurm,
     ReadOptions: _reading,
+    WorkerOptions: _workers,
 }

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from fallow.cli.options import Baseline, Format, FormatOption, Sources, seconds
-from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
+from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 
 
 def recommend(
@@ -23,6 +23,7 @@ def recommend(
     slurm: SlurmOptions,
     where: Filter,
     reading: ReadOptions,
+    workers: WorkerOptions,
 ) -> None:
     """Search the changes that Slurm can apply, rank them, and write the best one's configuration."""
     from fallow.api.recommend import check_folder, recommend_changes, write_recommendation
@@ -42,6 +43,7 @@ def recommend(
         slurm=slurm,
         where=where,
         reading=reading,
+        workers=workers,
     )
     write_recommendation(result, out)
     print_notices(result.notices)

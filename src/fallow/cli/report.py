@@ -7,7 +7,7 @@ from typer import Option
 
 from fallow.cli.options import Baseline, Format, FormatOption, Page, Sources, moment
 from fallow.model.files import check_writable
-from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
+from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 
 if TYPE_CHECKING:
     from fallow.recommend.study import Study
@@ -32,6 +32,7 @@ def report(
     slurm: SlurmOptions,
     where: Filter,
     reading: ReadOptions,
+    workers: WorkerOptions,
 ) -> None:
     """Write a page on where the hours and the waiting went, and which scheduling change would help."""
     from fallow.api.report import study_cluster
@@ -45,6 +46,7 @@ def report(
         slurm=slurm,
         where=where,
         reading=reading,
+        workers=workers,
         resource=resource,
         anonymize=anonymize,
     )

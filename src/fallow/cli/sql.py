@@ -12,8 +12,8 @@ def sql(
     store: Store = None,
     form: FormatOption = Format.TABLE,
 ) -> None:
-    """Query a store's tables: jobs, outages, usage, summaries, timeline, samples, host_samples, processes and gaps."""
+    """Query a store's jobs, outages, usage, summaries, timeline, periods, samples, host_samples, processes and gaps."""
     from fallow.api.store import query_store
-    from fallow.cli.printing import print_frame
+    from fallow.cli.printing import print_frame, print_notices
 
-    print_frame(query_store(query, store=store), form)
+    print_frame(query_store(query, store=store, on_notice=lambda notice: print_notices([notice])), form)

@@ -1,7 +1,6 @@
 """Settings: defaults that a site or a user writes once."""
 
 import os
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +8,7 @@ import msgspec
 
 from fallow.config.notifying import Notifying
 from fallow.model.errors import InputError
+from fallow.model.limits import decode_toml
 
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 _Percent = Annotated[float, msgspec.Meta(ge=0, le=100)]
@@ -73,7 +73,7 @@ def load_settings() -> Settings:
     values: dict[str, Any] = {}
     for path in paths:
         try:
-            found = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+            found = decode_toml(path.read_text(encoding="utf-8-sig"))
             msgspec.convert(found, Settings)
         except (OSError, ValueError, msgspec.ValidationError) as error:
             known = "The settings are store, cluster, timezone, pairs, [findings], [costs] and [notify]."

@@ -10,6 +10,7 @@ from fallow.formats.ledger import Ledger
 from fallow.formats.values import LARGEST, Cells
 from fallow.model.devices import MIB
 from fallow.model.jobs import ACCOUNTED_USE
+from fallow.model.limits import decode_json
 from fallow.model.notices import MAX_EXAMPLES
 from fallow.model.units import counted
 
@@ -99,7 +100,7 @@ def _read_summaries(codes: pl.Series, lines: pl.Series, ledger: Ledger) -> pl.Da
 
 def _figures(code: str) -> dict[str, float | None]:
     text = zlib.decompressobj(31).decompress(base64.b64decode(code), _LONGEST_SUMMARY)
-    nodes = msgspec.json.decode(text, type=_Summary).nodes.values()
+    nodes = decode_json(text, _Summary).nodes.values()
 
     def known(values: list[float | None], below: float) -> list[float]:
         return [value for value in values if value is not None and 0 <= value <= below]

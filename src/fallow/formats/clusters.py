@@ -1,7 +1,6 @@
 """A cluster's description: TOML, slurm.conf, or the output of `scontrol show nodes`."""
 
 import re
-import tomllib
 from collections import Counter
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +11,7 @@ from fallow.formats.files import read_text
 from fallow.formats.slurm_nodes import parse_slurm_nodes
 from fallow.model.cluster import UNTYPED, Cluster, Node
 from fallow.model.errors import InputError
+from fallow.model.limits import decode_toml
 from fallow.model.units import parse_mib
 from fallow.slurm.hostlist import MAX_HOSTS, expand_hosts
 
@@ -58,7 +58,7 @@ def read_cluster(path: Path | str) -> Cluster:
 def _parse_toml(text: str, source: str) -> tuple[Node, ...]:
     nodes: list[Node] = []
     try:
-        for nth, kind in enumerate(msgspec.convert(tomllib.loads(text), _Description).nodes, 1):
+        for nth, kind in enumerate(msgspec.convert(decode_toml(text), _Description).nodes, 1):
             names = expand_hosts(kind.names) if kind.names else [f"kind{nth}-{n + 1}" for n in range(kind.count or 0)]
             if not names or kind.count not in (None, len(names)):
                 raise ValueError(f"table {nth} needs either count or names, and they must agree")

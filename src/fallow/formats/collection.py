@@ -16,6 +16,7 @@ from fallow.formats.tables import read_text_table
 from fallow.model.cluster import Cluster
 from fallow.model.errors import InputError
 from fallow.model.history import History, combine
+from fallow.model.limits import decode_json
 from fallow.model.notices import Notice
 from fallow.model.options import ReadOptions
 
@@ -44,7 +45,7 @@ def write_collection(stream: IO[bytes], manifest: Manifest, files: Mapping[str, 
 
 def read_collection(archive: zipfile.ZipFile, source: str) -> History:
     try:
-        fields = msgspec.json.decode(archive.read(MANIFEST), type=dict[str, object])
+        fields = decode_json(archive.read(MANIFEST), dict[str, object])
         if fields.get("format_version") != FORMAT_VERSION:
             raise InputError(f"{source} has format version {fields.get('format_version')}. Upgrade Fallow to read it.")
         manifest = msgspec.convert(fields, Manifest)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import dropwhile, groupby, takewhile
 from pathlib import Path
 
-from fallow.formats.files import as_utf8, decode, decompressed, read_raw
+from fallow.formats.files import decode, read_lines
 from fallow.model.errors import InputError
 
 PACK = "fallow pack"
@@ -38,7 +38,7 @@ class Command:
 
 def read_commands(path: Path | str, runner: str = PACK) -> list[Command]:
     """A line that stands twice is run twice. `runner` is the command that will run them."""
-    data = as_utf8(decompressed(read_raw(path), path))[:]
+    data = read_lines(path)
     if b"\0" in data:
         raise InputError(f"{path} is not text. Give a file with one command on each line.")
     commands, seen = [], Counter[bytes]()

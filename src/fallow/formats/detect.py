@@ -7,7 +7,18 @@ from pathlib import Path
 
 from fallow.formats.clusters import describes_nodes
 from fallow.formats.collection import MANIFEST, read_collection
-from fallow.formats.files import DAMAGE, STANDARD_INPUT, Content, as_utf8, decode, decompressed, read_raw
+from fallow.formats.files import (
+    DAMAGE,
+    STANDARD_INPUT,
+    Content,
+    OnDisk,
+    as_utf8,
+    can_reread,
+    check_lines,
+    decode,
+    decompressed,
+    read_raw,
+)
 from fallow.formats.header import HEAD_BYTES, SURROUNDINGS
 from fallow.formats.nvidia_smi import is_gpu_log, read_gpu_log
 from fallow.formats.recordings import read_takes
@@ -19,6 +30,7 @@ from fallow.formats.tables import read_parquet, read_text_table
 from fallow.model.errors import InputError
 from fallow.model.frames import is_recording
 from fallow.model.history import History
+from fallow.model.limits import check_unpacked
 from fallow.model.options import ReadOptions
 from fallow.model.progress import report_progress
 from fallow.slurm.sacct import SAVE_COMMAND
@@ -28,14 +40,15 @@ _SNIFFED_BYTES = 8192
 _JSON_START = re.compile(rb'(?:[^\n"]*\n){0,20}?\s*(?=\{\s*["}]|\[\s*[{\]])')
 
 
-def read_file(path: Path | str, options: ReadOptions) -> History:
-    source = "standard input" if str(path) == STANDARD_INPUT else str(path)
+def read_file(path: Path | str, options: ReadOptions, name: str | None = None) -> History:
+    """`name` is what messages call it."""
+    source = name or ("standard input" if str(path) == STANDARD_INPUT else str(path))
     report_progress(f"Reading {source}")
     data = read_raw(path)
     if is_recording(data):
-        takes = read_takes(data, source)
+        takes = read_takes(OnDisk(Path(path).absolute(), len(data)) if can_reread(path) else data, source)
         return History(recordings=tuple(takes), sources=(source,), notices=tuple(n for t in takes for n in t.notices))
-    return _read_data(decompressed(data, path), source, options)
+    return _read_data(decompressed(data, source), source, options)
 
 
 def _read_data(data: Content, source: str, options: ReadOptions) -> History:
@@ -51,6 +64,7 @@ def _read_data(data: Content, source: str, options: ReadOptions) -> History:
         raise InputError(f"{source} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text or CSV.")
     if (start := _JSON_START.match(head)) and head.count(b"|", 0, start.end()) < 3:
         return read_json(_without_last_prompt(data[start.end() :]), source, options)
+    check_lines(data, source)
     if is_gpu_log(head, options):
         return read_gpu_log(data, source, options)
     if is_swf(data[:HEAD_BYTES]) and not options.columns:
@@ -71,6 +85,7 @@ def _read_zip(data: bytes, source: str, options: ReadOptions) -> History:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX")]
+            check_unpacked(sum(entry.file_size for entry in archive.infolist()), len(data))
             if MANIFEST in names:
                 return read_collection(archive, source)
             if "[Content_Types].xml" in names or "mimetype" in names:
@@ -78,6 +93,8 @@ def _read_zip(data: bytes, source: str, options: ReadOptions) -> History:
             if len(names) != 1:
                 raise InputError(f"{source} is an archive of {len(names)} files. Unpack it and name the job logs.")
             content = archive.read(names[0])
+    except OverflowError as error:
+        raise InputError(f"{source}: {error}.") from error
     except (*DAMAGE, RuntimeError) as error:
         raise InputError(f"{source}: the archive is damaged or cut short ({error}).") from error
     if content.startswith(b"PK\x03\x04"):

@@ -134,9 +134,14 @@ def _with_slurm_ids(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
     if "job_id_raw" not in cells:
         # A plain job's id is its raw id.
         jobs = jobs.with_columns(job_id_raw=job_id.str.extract(r"^([0-9]+)$"))
-    arrays = jobs["job_id"].filter(jobs["job_id"].str.contains("[", literal=True)).unique()
-    tasks = pl.Series([count_array_tasks(array) for array in arrays], dtype=pl.Int64, strict=False)
-    return jobs.with_columns(pending_tasks=job_id.replace_strict(arrays, tasks, default=None)) if len(arrays) else jobs
+    tasks: dict[str, int | None] = {}
+    for array in jobs["job_id"].filter(jobs["job_id"].str.contains("[", literal=True)).unique():
+        try:
+            tasks[array] = count_array_tasks(array)
+        except ValueError as error:
+            cells.fault((jobs["job_id"] == array).fill_null(False), "job_id", str(error))
+    counts = job_id.replace_strict(tasks, default=None, return_dtype=pl.Int64)
+    return jobs.with_columns(pending_tasks=counts) if tasks else jobs
 
 
 def _with_own_columns(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:

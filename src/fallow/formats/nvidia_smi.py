@@ -1,7 +1,8 @@
 """Logs of `nvidia-smi --query-gpu=... --format=csv`."""
 
 import re
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -16,6 +17,7 @@ from fallow.formats.values import Cells, parse_number
 from fallow.model.devices import METRICS, Device
 from fallow.model.history import History
 from fallow.model.options import ReadOptions
+from fallow.model.recording import Recording
 from fallow.slurm.hostlist import short_name
 
 SAVE_COMMAND = (
@@ -40,6 +42,18 @@ _SIGNATURE = re.compile(r"(?i)\b(utilization[._]gpu|memory[._]used|power[._]draw
 _UNITS = {"_pct": "%", "_mib": "MiB", "_w": "W"}
 # Rows closer than this are different GPUs of one round.
 _SAME_ROUND_MS = 8
+
+
+@dataclass(frozen=True)
+class GpuLog:
+    recordings: tuple[Recording, ...]
+
+    @property
+    def nodes(self) -> frozenset[str | None]:
+        return frozenset(recording.node for recording in self.recordings)
+
+    def __iter__(self) -> Iterator[Recording]:
+        return iter(self.recordings)
 
 
 def is_gpu_log(head: bytes, options: ReadOptions) -> bool:
@@ -72,7 +86,7 @@ def read_gpu_log(data: Content, source: str, options: ReadOptions) -> History:
     notices = ledger.close(rows.height)
     if not any(recording.samples.height for recording in recordings):
         raise ledger.error(f"it has no GPU with two readings at different times. Log some with: {SAVE_COMMAND}")
-    return History(recordings=(tuple(recordings),), sources=(source,), notices=notices)
+    return History(recordings=(GpuLog(tuple(recordings)),), sources=(source,), notices=notices)
 
 
 def _cells(data: Content, ledger: Ledger, options: ReadOptions) -> Cells:

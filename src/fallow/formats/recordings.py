@@ -1,16 +1,19 @@
 """The monitor's spool files and `watch`'s recordings."""
 
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
 
-from fallow.formats.files import Content
+from fallow.formats.files import Content, OnDisk, chunks_of
 from fallow.model.devices import METRICS
 from fallow.model.errors import InputError
 from fallow.model.frames import GZIP, Unframer
+from fallow.model.limits import FREE_MIB, MOST_RATIO
 from fallow.model.notices import Notice
 from fallow.model.recording import Recording, table
 from fallow.model.records import (
@@ -34,19 +37,23 @@ from fallow.model.units import counted
 _CHUNK_BYTES = 1 << 16
 
 
-def read_takes(data: Content, source: str) -> list["Take"]:
+def read_takes(data: Content | OnDisk, source: str) -> list["Take"]:
     """A file from `watch` under srun has a take for each task."""
     takes = [Take(data, 0, source)]
-    while data[(offset := takes[-1].end_offset) : offset + 2] == GZIP:
+    while _is_gzip(data, offset := takes[-1].end_offset):
         takes.append(Take(data, offset, source))
     return takes
+
+
+def _is_gzip(data: Content | OnDisk, offset: int) -> bool:
+    return next(chunks_of(data, offset, len(GZIP)), b"") == GZIP
 
 
 class Take:
     """What one recorder wrote. It is read once for who held what, which later records can change, and then gives one
     segment at a time, so that a week's samples are never in memory together."""
 
-    def __init__(self, data: Content, offset: int, source: str) -> None:
+    def __init__(self, data: Content | OnDisk, offset: int, source: str) -> None:
         self._data, self._offset, self._source = data, offset, source
         self.end_offset = len(data)
         self.headers: list[Header] = []
@@ -55,20 +62,26 @@ class Take:
         self.until_ns = 0
         self.holders: dict[str, Holder] = {}
         self._holdings: dict[tuple[str, str, int], Holding] = {}
-        for record in self._records():
+        unframer = Unframer[Record](Record)
+        for record in self._records(unframer):
             self._note(record)
+        self._damaged_bytes, self._unknown = unframer.damaged_bytes, unframer.unknown
         if not self.headers:
-            problem = "comes from a newer Fallow" if self._unframer.unknown else "has lost its header"
+            problem = "comes from a newer Fallow" if self._unknown else "has lost its header"
             raise InputError(f"{source}: the recording {problem}, and cannot be read.")
         if (version := max(header.format_version for header in self.headers)) > FORMAT_VERSION:
             raise InputError(f"{source} has format version {version}. Upgrade Fallow to read it.")
 
     @property
+    def nodes(self) -> frozenset[str | None]:
+        return frozenset(header.node for header in self.headers)
+
+    @property
     def notices(self) -> tuple[Notice, ...]:
         texts = []
-        if damaged := self._unframer.damaged_bytes:
+        if damaged := self._damaged_bytes:
             texts.append(f"Skipped {counted(damaged, 'damaged byte')}. The samples in them count as missing.")
-        if unknown := self._unframer.unknown:
+        if unknown := self._unknown:
             texts.append(f"Skipped {counted(unknown, 'record')} from a newer Fallow.")
         if self.began and not self.ended:
             texts.append("The recording stops before the command did.")
@@ -80,8 +93,14 @@ class Take:
         return start_ns, max(start_ns, self.ended.end_ns if self.ended else self.until_ns)
 
     def __iter__(self) -> Iterator[Recording]:
+        """A spool's segment keeps the name of its part, so that it counts once if it is both imported and delivered."""
+        spooled = re.search(r"\b[0-9]{13}-([0-9a-f]{8})\.(spool|open)(\.gz)?$", self._source)
+        for nth, segment in enumerate(self._segments()):
+            yield replace(segment, part=spooled[1] + (f"-{nth}" if nth else "")) if spooled else segment
+
+    def _segments(self) -> Iterator[Recording]:
         header, found = None, defaultdict[type, list[Any]](list)
-        for record in self._records():
+        for record in self._records(Unframer(Record)):
             if isinstance(record, Header):
                 if header:
                     yield self._segment(header, found)
@@ -106,22 +125,23 @@ class Take:
             case Ended():
                 self.ended = record
 
-    def _records(self) -> Iterator[Record]:
-        self._unframer: Unframer[Record] = Unframer(Record)
-        inflater = zlib.decompressobj(31) if self._data[self._offset : self._offset + 2] == GZIP else None
-        for at in range(self._offset, len(self._data), _CHUNK_BYTES):
-            chunk = self._data[at : at + _CHUNK_BYTES]
-            if not inflater:
-                yield from self._unframer.feed(chunk)
-                continue
-            plain, sound = _inflate(inflater, chunk)
-            yield from self._unframer.feed(plain)
-            self._unframer.damaged_bytes += 0 if sound else len(self._data) - at
-            if inflater.eof:
-                self.end_offset = at + len(chunk) - len(inflater.unused_data)
-            if inflater.eof or not sound:
+    def _records(self, unframer: Unframer[Record]) -> Iterator[Record]:
+        inflater = zlib.decompressobj(31) if _is_gzip(self._data, self._offset) else None
+        at, unpacked = self._offset, 0
+        for chunk in chunks_of(self._data, self._offset, _CHUNK_BYTES):
+            plain, sound = _inflate(inflater, chunk) if inflater else (chunk, True)
+            yield from unframer.feed(plain)
+            unframer.damaged_bytes += 0 if sound else len(self._data) - at
+            at, unpacked = at + len(chunk), unpacked + len(plain)
+            if unpacked > max(FREE_MIB << 20, MOST_RATIO * (at - self._offset)):
+                raise InputError(
+                    f"{self._source}: it unpacks to over {MOST_RATIO} times its size, as no recording does."
+                )
+            if inflater and inflater.eof:
+                self.end_offset = at - len(inflater.unused_data)
+            if inflater and (inflater.eof or not sound):
                 break
-        yield from self._unframer.feed(b"", last=True)
+        yield from unframer.feed(b"", last=True)
 
     def _segment(self, header: Header, found: Mapping[type, Sequence[Any]]) -> Recording:
         def ms(time_ns: int) -> int:
@@ -147,6 +167,7 @@ class Take:
             samples=_samples(header, found[Ticks]),
             unheld="none" if header.source == "monitor" else "unknown",
             slow_interval_ms=header.slow_interval_ms,
+            part=None,
             holders=table(
                 "holders",
                 (

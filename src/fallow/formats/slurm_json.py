@@ -12,6 +12,7 @@ from fallow.formats.ledger import Ledger
 from fallow.formats.normalise import normalise
 from fallow.formats.tables import read_frame
 from fallow.model.history import History
+from fallow.model.limits import check_nesting
 from fallow.model.options import ReadOptions
 from fallow.slurm.ids import array_tasks_from_mask
 
@@ -61,12 +62,13 @@ class _Reply(msgspec.Struct):
 def read_json(data: bytes, source: str, options: ReadOptions) -> History:
     ledger = Ledger(source, place="job")
     try:
+        check_nesting(data)
         records = _records(decode(data), ledger)
         first = msgspec.json.decode(records[0]) if records else {"time": {}}
         if isinstance(first, dict) and (isinstance(first.get("time"), dict) or "tres_req_str" in first):
             return _read_slurm_jobs(records, ledger, options)
         return _read_flat([msgspec.json.decode(record, type=Record) for record in records], ledger, options)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except msgspec.DecodeError as error:
         raise ledger.error(f"not a valid JSON job log: {error}. If it was cut short, save it again.") from error
 
 

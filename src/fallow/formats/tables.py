@@ -14,9 +14,12 @@ from fallow.formats.ledger import Ledger
 from fallow.formats.normalise import normalise
 from fallow.formats.outages import event_dialect, is_event_list, read_outages
 from fallow.model.history import History
+from fallow.model.limits import check_unpacked
 from fallow.model.options import ReadOptions
 from fallow.slurm.sacct import SAVE_COMMAND
 
+# About what a job takes as text.
+_ROW_BYTES = 100
 _COLOUR_CODE = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
 
 
@@ -41,7 +44,10 @@ def _split(data: Content, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.
 def read_parquet(data: bytes, source: str, options: ReadOptions) -> History:
     ledger = Ledger(source, place="row")
     try:
+        check_unpacked(_ROW_BYTES * pl.scan_parquet(data).select(pl.len()).collect().item(), len(data))
         frame = pl.read_parquet(io.BytesIO(data))
+    except OverflowError as error:
+        raise ledger.error(f"{error}.") from error
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         raise ledger.error(f"the Parquet file is damaged ({error}).") from error
     return read_frame(frame, ledger, options)

@@ -172,7 +172,7 @@ class _TimeReader:
         raise cells.ledger.error(f"in {example!r} the day or the month may come first. {advice}", line)
 
     def _localised(self, local: pl.Series, name: str) -> tuple[pl.Series, pl.Series]:
-        self.zone = self.zone or time_zone(self.options.timezone)
+        self.zone = self.zone or time_zone(self.options.timezone or self.options.default_zone)
         if self.zone.key in ("UTC", "Etc/UTC"):
             return local, local
         # Zones change on quarter hours, so each quarter is looked up once.

@@ -1,8 +1,11 @@
 """Adding other tools' samples, and `watch`'s recordings, to a store."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial, reduce
+from itertools import chain, count, groupby
 from pathlib import Path
 
 import msgspec
@@ -17,11 +20,14 @@ from fallow.model.errors import InputError
 from fallow.model.notices import Notice
 from fallow.model.options import Filter, SampleOptions
 from fallow.model.progress import report_progress
-from fallow.model.recording import Recording, table
+from fallow.model.recording import Recording, SampleSource, table
 from fallow.model.units import DAY, counted, format_duration
 from fallow.slurm.hostlist import short_name
+from fallow.store.damage import on_damage, tell
 from fallow.store.folder import locked_store
-from fallow.store.measurements import add_digest, covered, monitored_until
+from fallow.store.measurements import add_digest, covered, locked_node, monitored_until
+from fallow.store.tickets import Ticket, issued
+from fallow.workers.pool import LOCAL, Check, Pool, in_order
 
 # A spool of the default size holds this much, so for so long after its last delivery a monitor may bring more.
 _SPOOLED_MS = 3 * DAY * 1000
@@ -37,6 +43,15 @@ class AddedSamples:
     other_nodes: set[str] = field(default_factory=set)
     job_ignored: bool = False
     spans: list[Stored] = field(default_factory=list)
+    damage: list[Notice] = field(default_factory=list)
+
+    def absorb(self, other: "AddedSamples") -> "AddedSamples":
+        for name in ("read", "new", "unattributed", "left_to_monitor", "missing_s"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.other_nodes |= other.other_nodes
+        self.job_ignored |= other.job_ignored
+        self.damage += other.damage
+        return self
 
     def notices(self) -> Iterator[Notice]:
         if self.other_nodes and not self.read:
@@ -58,46 +73,112 @@ class AddedSamples:
             yield Notice("note", f"{counted(self.unattributed, 'sample')} could not be tied to a job. {advice}")
 
 
-def add_recordings(store: Path, recordings: Iterable[Recording], options: SampleOptions, where: Filter) -> AddedSamples:
+@dataclass(frozen=True)
+class _Import:
+    store: Path
+    ticket: Ticket
+    options: SampleOptions
+    where: Filter
+    jobs: WholeNodeJobs
+
+
+def add_recordings(
+    store: Path, sources: Sequence[SampleSource], options: SampleOptions, where: Filter, pool: Pool = LOCAL
+) -> AddedSamples:
     """Time that the store has for a GPU is left out, so that nothing counts twice. But the same samples replace
     themselves, which lets a second import say whose they were."""
-    added = AddedSamples()
-    with locked_store(store):
-        jobs = WholeNodeJobs(store)
-        for recording in recordings:
-            node = _node_of(recording, options)
-            if node:
-                _add(store, node, _in_period(recording, where), options.job, jobs, added)
-            else:
+    if not sources:
+        return AddedSamples()
+    parts: list[AddedSamples] = []
+    with locked_store(store), issued(store) as ticket:
+        plan = _Import(store.resolve(), ticket, options, where, WholeNodeJobs(store.resolve()))
+        # Each kind of source names nodes in its own way, so kinds take turns.
+        for _, alike in groupby(sources, type):
+            tasks = list(enumerate(_by_node(alike, options), len(parts)))
+            parts += in_order(pool, _add_sources, plan, tasks, "Summarising samples")
+        spans = sorted(span for part in parts for span in part.spans)
+        by_node = [list(found) for _, found in groupby(spans, lambda span: span.node)]
+        parts += in_order(pool, _search_node, plan, by_node, "Searching for periods")
+    added = reduce(AddedSamples.absorb, parts, AddedSamples())
+    for notice in added.damage:
+        tell(notice)
+    return added
+
+
+def _by_node(sources: Iterable[SampleSource], options: SampleOptions) -> list[list[SampleSource]]:
+    """Where sources overlap the first wins, so those that share a node stay together and in order."""
+    given = short_name(options.nodes[0]) if options.nodes else None
+    listed, leaders = list(sources), dict[str | None, str | None]()
+
+    def leader(node: str | None) -> str | None:
+        node = node or given
+        while leaders.setdefault(node, node) != node:
+            node = leaders[node]
+        return node
+
+    for source in listed:
+        first, *others = map(leader, source.nodes)
+        leaders |= dict.fromkeys(others, first)
+    groups: dict[str | None, list[SampleSource]] = defaultdict(list)
+    for source in listed:
+        groups[leader(next(iter(source.nodes)))].append(source)
+    return list(groups.values())
+
+
+def _add_sources(plan: _Import, task: tuple[int, list[SampleSource]], _: Check) -> AddedSamples:
+    (number, sources), added, steps = task, AddedSamples(), count()
+    with on_damage(added.damage.append):
+        for recording in chain(*sources):
+            report_progress(f"Summarising the samples of {recording.node or 'a node'}")
+            if not (node := _node_of(recording, plan.options)):
                 added.other_nodes.add(str(recording.node))
-        report_progress("Searching for periods")
-        search_periods(store, added.spans, jobs_go_on=False)
+                continue
+            plan.ticket.check()
+            with locked_node(plan.store, node):
+                _add(plan, node, recording, added, partial(plan.ticket.first_count, number, next(steps)))
+    return added
+
+
+def _search_node(plan: _Import, spans: list[Stored], _: Check) -> AddedSamples:
+    plan.ticket.check()
+    added = AddedSamples()
+    with on_damage(added.damage.append):
+        search_periods(plan.store, spans, jobs_go_on=False)
     return added
 
 
 def _add(
-    store: Path, node: str, recording: Recording, job: str | None, jobs: WholeNodeJobs, added: AddedSamples
+    plan: _Import, node: str, recording: Recording, added: AddedSamples, as_at_first: Callable[[int], int]
 ) -> None:
-    part = _part(recording)
+    store, job, is_spooled = plan.store, plan.options.job, recording.part is not None
+    whole_ms = _length_ms(recording.spans)
+    recording = _in_period(recording, plan.where)
+    # A cut of a segment must not replace all of it.
+    is_spooled &= _length_ms(recording.spans) == whole_ms
+    part = str(recording.part) if is_spooled else _part(recording)
     recording = _on_node(recording, node, job)
-    spans, length = recording.spans, pl.col("end") - pl.col("start")
-    added.read += (count := _count_inside(recording, spans))
-    holes = spans.group_by("gpu_uuid").agg(ms=pl.max("end") - pl.min("start") - length.sum())
-    added.missing_s += float(holes["ms"].sum()) / 1000
+    spans = recording.spans
+    added.read += (inside := _count_inside(recording, spans))
+    reach = spans.group_by("gpu_uuid").agg(pl.min("start"), pl.max("end"))
+    added.missing_s += (_length_ms(reach) - _length_ms(spans)) / 1000
     added.job_ignored |= bool(job and recording.holders.height)
-    if until := monitored_until(store, node):
+    if not is_spooled and (until := monitored_until(store, node)):
         spans = without(
             spans, table("spans", ((device.uuid, until, until + _SPOOLED_MS) for device in recording.devices))
         )
-        added.left_to_monitor += count - _count_inside(recording, spans)
+        added.left_to_monitor += inside - _count_inside(recording, spans)
     taken = covered(store, node, spans)
     spans = without(spans, taken.filter(pl.col("part") != part).drop("part"))
-    added.new += 0 if part in taken["part"] else _count_inside(recording, spans)
+    added.new += as_at_first(0 if part in taken["part"] else _count_inside(recording, spans))
     if spans.height or recording.spans.is_empty():
-        result = digest(_with_jobs(replace(recording, spans=spans), job, jobs))
+        result = digest(_with_jobs(replace(recording, spans=spans), job, plan.jobs))
         add_digest(store, node, recording.source, part, result)
         added.spans += stored_span(node, recording)
         added.unattributed += result.samples["holders"].null_count()
+
+
+def _length_ms(spans: pl.DataFrame) -> int:
+    return int((spans["end"] - spans["start"]).sum())
 
 
 def _node_of(recording: Recording, options: SampleOptions) -> str | None:

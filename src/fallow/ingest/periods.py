@@ -11,7 +11,7 @@ import polars as pl
 from fallow.analysis.periods.pieces import pending_pieces
 from fallow.model.recording import Recording
 from fallow.model.units import DAY
-from fallow.store.measurements import add_daily, read_daily
+from fallow.store.measurements import add_daily, locked_node, read_daily
 from fallow.store.raw import RawSamples
 
 _DAY_MS = DAY * 1000
@@ -35,13 +35,18 @@ def search_periods(store: Path, stored: Iterable[Stored], *, jobs_go_on: bool) -
     for node, source, *span in stored:
         times[node, source] += span
     for (node, source), moments in times.items():
-        first, last, own = min(moments), max(moments), pl.col("source") == source
-        # What waits to be searched is under a day old, and its last piece under two.
-        usage = read_daily([store], "summaries", (first - _DAY_MS, last), [node], own).filter(holder="job")
-        searched = read_daily([store], "periods", (first - 2 * _DAY_MS, last), [node], own)
-        if pieces := pending_pieces(usage, searched, open_after_ms=last - 1 if jobs_go_on else None):
-            # Only now, because most deliveries end no job, and NumPy's import is a sixth of one's cost.
-            from fallow.analysis.periods.phases import search_pieces
+        with locked_node(store, node):
+            _search(store, Stored(node, source, min(moments), max(moments)), jobs_go_on=jobs_go_on)
 
-            rows = search_pieces(pieces, RawSamples([store]))
-            add_daily(store, node, "periods", source, secrets.token_hex(6), rows)
+
+def _search(store: Path, stored: Stored, *, jobs_go_on: bool) -> None:
+    node, source, first, last = stored
+    own = pl.col("source") == source
+    # What waits to be searched is under a day old, and its last piece under two.
+    usage = read_daily([store], "summaries", (first - _DAY_MS, last), [node], own).filter(holder="job")
+    searched = read_daily([store], "periods", (first - 2 * _DAY_MS, last), [node], own)
+    if pieces := pending_pieces(usage, searched, open_after_ms=last - 1 if jobs_go_on else None):
+        # Only now, because most deliveries end no job, and NumPy's import is a sixth of one's cost.
+        from fallow.analysis.periods.phases import search_pieces
+
+        add_daily(store, node, "periods", source, secrets.token_hex(6), search_pieces(pieces, RawSamples([store])))

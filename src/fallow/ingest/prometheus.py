@@ -7,7 +7,7 @@ import os
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any, Generic, TypeVar
 from urllib.parse import unquote, urlencode, urlsplit
@@ -18,9 +18,9 @@ import polars as pl
 from fallow.formats.dcgm_exporter import SERIES, Series, read_series
 from fallow.model.errors import FallowError, InputError
 from fallow.model.history import History
+from fallow.model.limits import decode_json
 from fallow.model.notices import Notice
 from fallow.model.options import Filter
-from fallow.model.progress import report_progress
 from fallow.model.recording import Recording
 
 TOKEN_VARIABLE = "FALLOW_PROMETHEUS_TOKEN"
@@ -56,18 +56,31 @@ def prometheus_history(url: str, where: Filter, *, now: datetime) -> History:
             "It has no dcgm-exporter series, such as DCGM_FI_DEV_GPU_UTIL, in this period. Check --since and --until."
         )
         notices.append(Notice("warning", text, source=server.name))
-    return History(recordings=(_fetch(server, targets, since, until),), sources=(server.name,), notices=tuple(notices))
+    return History(
+        recordings=tuple(_Target(server, name, since, until) for name in targets),
+        sources=(server.name,),
+        notices=tuple(notices),
+    )
 
 
-def _fetch(server: "_Server", targets: list[str], since: int, until: int) -> Iterator[Recording]:
-    """A range selector gives the scrapes themselves. A range query would fill gaps with the last value."""
-    ends = [*range(since + _SLICE_S, until, _SLICE_S), until]
-    for nth, target in enumerate(targets):
-        report_progress(f"Reading {server.name}", nth / len(targets))
+@dataclass(frozen=True)
+class _Target:
+    server: "_Server"
+    name: str
+    since: int
+    until: int
+
+    @property
+    def nodes(self) -> frozenset[str | None]:
+        return frozenset([self.name.rpartition(":")[0] or self.name])
+
+    def __iter__(self) -> Iterator[Recording]:
+        """A range selector gives the scrapes themselves. A range query would fill gaps with the last value."""
+        ends = [*range(self.since + _SLICE_S, self.until, _SLICE_S), self.until]
         carried: list[Series] = []
-        for start, end in zip([since, *ends], ends, strict=False):
-            query = f"{{{_NAMES},instance={json.dumps(target, ensure_ascii=False)}}}[{max(1, end - start)}s]"
-            found = server.ask("query", _Matrix, {"query": query, "time": end}).result
+        for start, end in zip([self.since, *ends], ends, strict=False):
+            query = f"{{{_NAMES},instance={json.dumps(self.name, ensure_ascii=False)}}}[{max(1, end - start)}s]"
+            found = self.server.ask("query", _Matrix, {"query": query, "time": end}).result
             # The last scrape of the slice before says how long the first of this one stands for.
             done_ms = round(carried[0].values[0][0] * 1000) if carried else 0
             for recording in read_series([*carried, *found]) if found else ():
@@ -99,7 +112,7 @@ class _Server:
             request.add_unredirected_header("Authorization", self._authorization)
         try:
             with urllib.request.urlopen(request, timeout=_TIMEOUT_S) as response:
-                reply = msgspec.json.decode(response.read(), type=_Reply[kind])  # type: ignore[valid-type]
+                reply: _Reply[T] = decode_json(response.read(), _Reply[kind])  # type: ignore[valid-type]
         except urllib.error.HTTPError as error:
             raise self._refusal(error) from error
         except msgspec.DecodeError as error:

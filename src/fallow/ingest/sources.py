@@ -1,19 +1,28 @@
 """From a command's SOURCE arguments to one history."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
+from itertools import chain
 from pathlib import Path
 
 from fallow.config import load_settings
 from fallow.formats.collection import collected_history
 from fallow.formats.detect import read_file
+from fallow.formats.files import can_reread
+from fallow.formats.nvidia_smi import GpuLog
 from fallow.ingest.live import ask_slurm
 from fallow.ingest.prometheus import is_url, prometheus_history
 from fallow.model.coverage import estimate_coverage
+from fallow.model.errors import InputError
 from fallow.model.history import History, combine
+from fallow.model.notices import Notice
 from fallow.model.options import Filter, ReadOptions
+from fallow.model.recording import Recording
+from fallow.model.units import time_zone
+from fallow.store.damage import on_damage
 from fallow.store.history import read_store
+from fallow.workers.pool import LOCAL, Check, Pool, in_order
 
 Source = Path | str
 
@@ -21,10 +30,51 @@ Source = Path | str
 def load_history(sources: Sequence[Source], options: ReadOptions, where: Filter, *, now: datetime) -> History:
     """With no source: the configured store, or else live Slurm."""
     if not sources and (store := load_settings().store):
-        return read_store(Path(store))
+        return _stored(Path(store))
     if not sources:
         return live_history(where, now=now)
     return combine([_history_of(source, options, where, now) for source in sources])
+
+
+def load_for_import(
+    sources: Sequence[Source], options: ReadOptions, where: Filter, pool: Pool, *, now: datetime
+) -> History:
+    """Files are read by the pool, and their samples stay on disk until they are stored."""
+    if pool is not LOCAL and not options.timezone:
+        options = replace(options, default_zone=options.default_zone or time_zone(None).key)
+    files = [(str(source), Path(source).absolute()) for source in dict.fromkeys(sources) if _is_file(source)]
+    read = in_order(pool, _survey, (options, len(files) > 1 or pool is not LOCAL), files, "Reading files")
+    known = {name: history for (name, _), history in zip(files, read, strict=True)}
+    return combine([known.get(str(source)) or _history_of(source, options, where, now) for source in sources])
+
+
+@dataclass(frozen=True)
+class _LogOnDisk:
+    """An nvidia-smi log, which is read a second time rather than kept."""
+
+    path: Path
+    name: str
+    options: ReadOptions
+    nodes: frozenset[str | None]
+
+    def __iter__(self) -> Iterator[Recording]:
+        return chain(*read_file(self.path, self.options, self.name).recordings)
+
+
+def _is_file(source: Source) -> bool:
+    return not is_url(source) and can_reread(source)
+
+
+def _survey(settings: tuple[ReadOptions, bool], file: tuple[str, Path], _: Check) -> History:
+    (options, forgets), (name, path) = settings, file
+    if not path.exists():
+        raise InputError(f"a worker cannot see {path}. Workers need the sources at the same paths as this machine.")
+    history = _with_coverage(read_file(path, options, name))
+    kept = (
+        _LogOnDisk(path, name, options, found.nodes) if forgets and isinstance(found, GpuLog) else found
+        for found in history.recordings
+    )
+    return replace(history, recordings=tuple(kept))
 
 
 def live_history(where: Filter, *, now: datetime) -> History:
@@ -35,6 +85,16 @@ def _history_of(source: Source, options: ReadOptions, where: Filter, now: dateti
     if is_url(source):
         return prometheus_history(str(source), where, now=now)
     if Path(source).is_dir():
-        return read_store(Path(source))
-    history = read_file(source, options)
+        return _stored(Path(source))
+    return _with_coverage(read_file(source, options))
+
+
+def _stored(folder: Path) -> History:
+    damage: list[Notice] = []
+    with on_damage(damage.append):
+        history = read_store(folder)
+    return replace(history, notices=(*damage, *history.notices))
+
+
+def _with_coverage(history: History) -> History:
     return history if history.covers else replace(history, estimated_covers=estimate_coverage(history.jobs))

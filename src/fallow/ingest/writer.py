@@ -18,7 +18,7 @@ from fallow.model.keeping import FILE_MODES, Keeping
 from fallow.monitor.spool import DAMAGED, closed_segments
 from fallow.store.expiry import expire
 from fallow.store.folder import MARKER, check_store, locked_store
-from fallow.store.measurements import add_digest
+from fallow.store.measurements import add_digest, locked_node
 
 _log = logging.getLogger("fallow.writer")
 
@@ -39,7 +39,8 @@ def deliver(spool: Path, store: Path, node: str, keeping: Keeping, *, now: datet
 
 def _expire(store: Path, node: str, keeping: Keeping, now: datetime) -> None:
     try:
-        expire(store, node, keeping, now=now)
+        with locked_node(store, node):
+            expire(store, node, keeping, now=now)
     except OSError as error:
         _log.warning("Old samples could not be removed: %s", error)
 
@@ -69,10 +70,10 @@ def _store_segment(path: Path, store: Path) -> list[Stored]:
         return []
     for notice in take.notices if take else ():
         _log.warning("%s", notice)
-    for nth, (recording, found) in enumerate(digests):
+    for recording, found in digests:
         assert recording.node
-        part = path.stem.rpartition("-")[2] + (f"-{nth}" if nth else "")
-        add_digest(store, recording.node, recording.source, part, found)
+        with locked_node(store, recording.node):
+            add_digest(store, recording.node, recording.source, recording.part or path.stem, found)
     path.unlink(missing_ok=True)
     return [span for recording, _ in digests for span in stored_span(str(recording.node), recording)]
 

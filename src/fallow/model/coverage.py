@@ -1,6 +1,6 @@
 """The stretches of time in which a log holds every job. Use is measured only inside them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import polars as pl
@@ -66,3 +66,7 @@ def union(spans: Iterable[Span]) -> tuple[Span, ...]:
 def clipped(spans: Iterable[Span], since: float | None, until: float | None) -> tuple[Span, ...]:
     cut = ((int(max(begin, since or begin)), int(min(end, until or end))) for begin, end in spans)
     return tuple((begin, end) for begin, end in cut if begin < end)
+
+
+def without(spans: Sequence[Span], lost: Span) -> tuple[Span, ...]:
+    return (*clipped(spans, None, lost[0] or -1), *clipped(spans, lost[1], None))

@@ -1,6 +1,6 @@
 """Everything that one or more sources say about a cluster's past."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -11,7 +11,7 @@ from fallow.model.cluster import Cluster
 from fallow.model.coverage import Span, union
 from fallow.model.jobs import OUTAGE_SCHEMA, SCHEMA, is_dated
 from fallow.model.notices import Notice
-from fallow.model.recording import Recording
+from fallow.model.recording import SampleSource
 from fallow.model.runs import merge_runs, shifted_twins
 from fallow.model.units import counted
 
@@ -38,7 +38,7 @@ class History:
     sources: tuple[str, ...] = ()
     stores: tuple[Path, ...] = ()
     notices: tuple[Notice, ...] = ()
-    recordings: tuple[Iterable[Recording], ...] = ()
+    recordings: tuple[SampleSource, ...] = ()
 
 
 def combine(parts: Sequence[History]) -> History:

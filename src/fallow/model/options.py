@@ -17,12 +17,16 @@ def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """`columns` names the columns of a file with no header. `mapping` gives the column for a field of the job table."""
+    """`columns` names the columns of a file with no header. `mapping` gives the column for a field of the job table.
+
+    Without a `timezone`, times are read in `default_zone`, or else in this machine's, and a note says so.
+    """
 
     columns: tuple[str, ...] = ()
     mapping: Mapping[str, str] = field(default_factory=dict)
     timezone: str | None = None
     date_order: Literal["dmy", "mdy"] | None = None
+    default_zone: str | None = None
 
     def __post_init__(self) -> None:
         if self.date_order not in (None, "dmy", "mdy"):
@@ -115,3 +119,19 @@ class SampleOptions:
         object.__setattr__(self, "nodes", as_names(self.nodes))
         if self.job is not None and not re.fullmatch(r"[0-9]+([_+][0-9]+)?", self.job):
             raise InputError(f"--job takes an id such as 1234 or 1234_5, not {self.job!r}.")
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    """Where work runs, if not on this machine: on the Dask cluster at `scheduler`, or in `slurm_workers` Slurm jobs."""
+
+    scheduler: str | None = None
+    slurm_workers: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.scheduler is not None and self.slurm_workers is not None:
+            raise InputError("give --scheduler or --slurm-workers, not both.")
+        if self.scheduler is not None and not self.scheduler.strip():
+            raise InputError("--scheduler is empty. Give an address such as tcp://login1:8786.")
+        if self.slurm_workers is not None and not 1 <= self.slurm_workers <= 1000:
+            raise InputError(f"--slurm-workers must be from 1 to 1,000, not {self.slurm_workers}.")

@@ -1,9 +1,9 @@
 """A stretch of one node's measurements, from any source, before it is summarised. Times are Unix milliseconds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import polars as pl
 
@@ -54,6 +54,7 @@ class Recording:
     """Each GPU is accounted for in its `spans`. A sample covers the `interval_ms` before its time.
 
     `unheld` is who has a GPU that no holding names: "none" if the source would have seen a holder, else "unknown".
+    `part` is its name in a store, if the source gives it one.
     """
 
     node: str | None
@@ -63,6 +64,7 @@ class Recording:
     samples: pl.DataFrame
     unheld: Literal["none", "unknown"] = "unknown"
     slow_interval_ms: int = 0
+    part: str | None = None
     holders: pl.DataFrame = field(default_factory=partial(table, "holders"))
     holdings: pl.DataFrame = field(default_factory=partial(table, "holdings"))
     clients: pl.DataFrame = field(default_factory=partial(table, "clients"))
@@ -71,3 +73,13 @@ class Recording:
     traffic: pl.DataFrame = field(default_factory=partial(table, "traffic"))
     troubles: pl.DataFrame = field(default_factory=partial(table, "troubles"))
     gaps: pl.DataFrame = field(default_factory=partial(table, "gaps"))
+
+
+class SampleSource(Protocol):
+    """Gives its recordings as they are asked for, again if need be, and can be sent to another machine."""
+
+    @property
+    def nodes(self) -> frozenset[str | None]:
+        """Sources that may overlap share a name here."""
+
+    def __iter__(self) -> Iterator[Recording]: ...

@@ -9,9 +9,10 @@ import polars as pl
 from fallow.model.errors import InputError
 from fallow.model.units import MINUTE
 from fallow.model.waits import WaitStats, wait_stats
-from fallow.recommend.lab import Lab, Trial
+from fallow.recommend.lab import Lab
 from fallow.recommend.outcome import change_pct
 from fallow.recommend.scenarios import MIN_GAIN_PCT
+from fallow.recommend.trials import Trial
 from fallow.replay.fit import Fit, measure_fit
 
 Verdict = Literal["delivered", "worse", "unclear", "too_few_jobs", "no_waiting"]

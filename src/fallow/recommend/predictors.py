@@ -5,8 +5,9 @@ from dataclasses import replace
 import polars as pl
 
 from fallow.recommend.changes import Change
-from fallow.recommend.lab import Lab, Trial
+from fallow.recommend.lab import Lab
 from fallow.recommend.outcome import Outcome, change_pct
+from fallow.recommend.trials import Trial
 from fallow.replay.prediction import PREDICTORS
 from fallow.replay.slurm.submit import SubmitRule
 

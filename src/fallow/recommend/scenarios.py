@@ -9,8 +9,9 @@ import polars as pl
 from fallow.model.notices import Notice
 from fallow.model.waits import WaitStats
 from fallow.recommend.changes import Change
-from fallow.recommend.lab import Lab, Trial
+from fallow.recommend.lab import Lab
 from fallow.recommend.outcome import Harm, Outcome, change_pct, harm
+from fallow.recommend.trials import Trial
 from fallow.recommend.worth import Equivalent, Headroom
 from fallow.replay.sharing.effects import Effects
 

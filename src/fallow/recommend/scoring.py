@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fallow.recommend.lab import Lab, Trial
+from fallow.recommend.lab import Lab
 from fallow.recommend.scenarios import MIN_GAIN_PCT, Scenario, scenario_of
 from fallow.recommend.search import Candidate
+from fallow.recommend.trials import Trial
 
 _FIRST_LOOK = 2
 

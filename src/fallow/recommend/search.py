@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fallow.recommend.changes import Change
-from fallow.recommend.lab import Lab, Trial
+from fallow.recommend.lab import Lab
 from fallow.recommend.levers import Lever
 from fallow.recommend.outcome import Harm, Outcome, change_pct, harm
+from fallow.recommend.trials import Trial
 
 # A choice must keep well inside the limits on harm, because the later part will differ.
 _ALLOWANCE = 0.7

@@ -8,10 +8,11 @@ import polars as pl
 
 from fallow.model.notices import Notice
 from fallow.recommend.changes import Change
-from fallow.recommend.lab import Lab, Trial
+from fallow.recommend.lab import Lab
 from fallow.recommend.scenarios import Scenario, scenario_of
 from fallow.recommend.scoring import wins
 from fallow.recommend.search import Candidate, rank
+from fallow.recommend.trials import Trial
 from fallow.replay.sharing.needs import LIGHT_PCTS
 from fallow.replay.sharing.plan import MIG_SIZES, SharingPlan
 

@@ -12,7 +12,7 @@ from fallow.model.notices import Notice
 from fallow.model.units import MINUTE
 from fallow.recommend.caveats import caveats
 from fallow.recommend.changes import Change
-from fallow.recommend.lab import Lab, Trial
+from fallow.recommend.lab import Lab
 from fallow.recommend.levers import levers, shortlist
 from fallow.recommend.outcome import Outcome
 from fallow.recommend.predictors import compare_predictors
@@ -21,6 +21,7 @@ from fallow.recommend.scoring import score_all, score_until_one_wins, wins
 from fallow.recommend.search import Candidate, rank, search
 from fallow.recommend.sharing import Sharing, study_sharing
 from fallow.recommend.support import Doubt, doubt_after, doubt_before
+from fallow.recommend.trials import Trial
 from fallow.recommend.worth import equivalent_capacity, measure_headroom
 from fallow.replay.fit import Fit, measure_fit
 from fallow.replay.policies import POLICIES, SLURM, Policy

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from fallow.recommend.changes import Change
-from fallow.recommend.lab import Lab, Trial
+from fallow.recommend.lab import Lab
 from fallow.recommend.outcome import Outcome
+from fallow.recommend.trials import Trial
 
 LOADS = (1.02, 1.05, 1.1, 1.15, 1.2, 1.3, 1.5, 2.0)
 

@@ -51,13 +51,17 @@ class Problem:
     unfit: pl.DataFrame
     cluster: Cluster
     pooled: bool
-    islands: tuple[Island, ...]
+    demands: Demands
     assumed: bool
     notices: tuple[Notice, ...]
 
     @property
     def basis(self) -> Literal["simulated", "assumed"]:
         return "assumed" if self.assumed else "simulated"
+
+    @property
+    def islands(self) -> tuple[Island, ...]:
+        return _islands(self.jobs, self.demands)
 
     def on(self, cluster: Cluster) -> "Problem":
         """The same jobs on other hardware."""
@@ -152,8 +156,8 @@ def _placed(jobs: pl.DataFrame, cluster: Cluster, pooled: bool, notices: list[No
     jobs = jobs.filter(kept)
     if not jobs["counted"].any():
         raise NotReplayableError("none of the chosen jobs can be replayed", notices)
-    islands = _islands(jobs, replace(demands, shape_of_job=demands.shape_of_job[kept]))
-    return Problem(jobs, unfit, cluster, pooled, islands, False, tuple(notices))
+    demands = replace(demands, shape_of_job=demands.shape_of_job[kept])
+    return Problem(jobs, unfit, cluster, pooled, demands, False, tuple(notices))
 
 
 def _requests(jobs: pl.DataFrame) -> tuple[str, ...]:

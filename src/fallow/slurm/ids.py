@@ -6,6 +6,9 @@ import re
 JOB_ID = r"[0-9]+(?:_[0-9]+|_\[[^\]\n]*\]?|\+[0-9]+)?"
 STEP_ID = JOB_ID + r"\.[0-9A-Za-z_+]+"
 
+# The highest index that Slurm's MaxArraySize can allow.
+MOST_TASK = 4_000_000
+
 STATES = (
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "COMPLETING", "CONFIGURING", "DEADLINE", "FAILED", "NODE_FAIL",
     "OUT_OF_MEMORY", "PENDING", "PREEMPTED", "REQUEUED", "RESIZING", "REVOKED", "RUNNING", "SUSPENDED", "TIMEOUT",
@@ -35,7 +38,9 @@ def parse_state(text: str) -> str:
 
 
 def count_array_tasks(job_id: str) -> int | None:
-    """34 for `36_[1-100:3%2]`. None if Slurm cut the list short."""
+    """34 for `36_[1-100:3%2]`. None if Slurm cut the list short. Raises ValueError."""
+    if any(len(task) > 7 or int(task) > MOST_TASK for task in re.findall(r"(?<=[\[,-])[0-9]+", job_id)):
+        raise ValueError(f"has tasks past {MOST_TASK:,}")
     listed = re.fullmatch(r"\d+_\[([\d,:-]+)(?:%\d+)?\]", job_id)
     spans = [re.fullmatch(r"(\d+)(?:-(\d+)(?::([1-9]\d*))?)?", span) for span in listed[1].split(",")] if listed else []
     if not spans or not all(spans):
@@ -45,6 +50,8 @@ def count_array_tasks(job_id: str) -> int | None:
 
 def array_tasks_from_mask(mask: str) -> str:
     """The task list, as sacct prints it, for the hexadecimal mask that some JSON versions give."""
+    if int(mask, 16).bit_length() > MOST_TASK + 1:
+        raise ValueError(f"it has tasks past {MOST_TASK:,}")
     tasks = [task for task, bit in enumerate(reversed(bin(int(mask, 16))[2:])) if bit == "1"]
     step = tasks[1] - tasks[0] if len(tasks) > 2 else 1
     if step > 1 and tasks == list(range(tasks[0], tasks[-1] + 1, step)):

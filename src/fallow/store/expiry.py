@@ -32,7 +32,7 @@ def _last_time(path: Path) -> str:
 
 
 def _tidy(written: list[Path], days: list[Path]) -> None:
-    """Removes what killed writers left, and empty days. Only one writer runs at a time for a node."""
+    """Removes what killed writers left, and empty days. The caller has the node's lock."""
     for folder in written:
         for path in folder.glob(".*.monitor.*.partial"):
             path.unlink(missing_ok=True)

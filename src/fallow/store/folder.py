@@ -4,17 +4,16 @@ import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
 from fallow.model.errors import FallowError, InputError
 from fallow.model.files import replacing
+from fallow.model.limits import decode_json
 
 FORMAT_VERSION = 1
 MARKER = "fallow-store.json"
 _LOCK = ".lock"
-T = TypeVar("T")
 
 
 class _Marker(msgspec.Struct):
@@ -25,7 +24,13 @@ def check_store(folder: Path) -> None:
     marker = folder / MARKER
     if not marker.is_file():
         raise InputError(f"{folder} is not a Fallow store. Make one with: fallow import LOG --store {folder}")
-    version = read_json(marker, _Marker).format_version
+    try:
+        version = decode_json(marker.read_bytes(), _Marker).format_version
+    except (OSError, msgspec.DecodeError) as error:
+        advice = (
+            f'Restore it, or if no newer Fallow has used the store, write {{"format_version": {FORMAT_VERSION}}} in it.'
+        )
+        raise InputError(f"cannot read {marker}: {error}. {advice}") from error
     if version != FORMAT_VERSION:
         raise InputError(f"{folder} has format version {version}; this Fallow reads {FORMAT_VERSION}. Upgrade Fallow.")
 
@@ -47,14 +52,17 @@ def locked_store(folder: Path) -> Iterator[None]:
             raise FallowError(f"cannot lock {folder}: {error.strerror}. Use a file system with locks.") from error
         if not (folder / MARKER).exists():
             write_json(folder / MARKER, _Marker(FORMAT_VERSION))
+        # What a killed import left.
+        for pattern in (
+            ".site.json.*.partial",
+            ".outages.*.partial",
+            f".{MARKER}.*.partial",
+            "jobs/.*.partial",
+            "slurm/*/.*.partial",
+        ):
+            for path in folder.glob(pattern):
+                path.unlink(missing_ok=True)
         yield
-
-
-def read_json(path: Path, kind: type[T]) -> T:
-    try:
-        return msgspec.json.decode(path.read_bytes(), type=kind)
-    except (OSError, msgspec.DecodeError) as error:
-        raise InputError(f"cannot read {path}: {error}. Restore it, or import into a new store.") from error
 
 
 def write_json(path: Path, value: object) -> None:
@@ -63,6 +71,9 @@ def write_json(path: Path, value: object) -> None:
 
 def write_if_changed(path: Path, content: bytes) -> None:
     if not (path.exists() and path.read_bytes() == content):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise FallowError(f"cannot write {path}: {error.strerror}") from error
         with replacing(path) as stream:
             stream.write(content)

@@ -1,21 +1,28 @@
 """Job history in a store: adding to it and reading it back."""
 
-import io
+import re
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import polars as pl
 
+from fallow.model.coverage import Span, without
 from fallow.model.errors import InputError
 from fallow.model.history import SHIFTED, History, combine
-from fallow.model.jobs import SCHEMA, by_submission, conform
+from fallow.model.jobs import OUTAGE_SCHEMA, SCHEMA, by_submission
 from fallow.model.progress import report_progress
 from fallow.model.runs import merge_runs, shifted_twins
 from fallow.model.units import counted
+from fallow.store.damage import DamagedError, put_aside, skip
 from fallow.store.folder import check_store, locked_store, write_if_changed
-from fallow.store.site import add_site, read_site
+from fallow.store.parquet import decoding, encoded, read_table, reading
+from fallow.store.site import add_site, read_site, uncover
 
-_UNDATED = "undated"
+_UNDATED, _OUTAGES = "undated", "outages.parquet"
+_MONTH_FILE = re.compile(rf"([0-9]{{4}}-(?:0[1-9]|1[0-2])|{_UNDATED})\.parquet")
+# A month of jobs is written again with each day's import, so speed counts for more than size.
+_LEVEL = 3
 _MONTH = pl.col("submit").dt.strftime("%Y-%m").fill_null(_UNDATED)
 
 
@@ -29,30 +36,32 @@ class Added:
 
 
 def read_store(folder: Path) -> History:
+    """In the reverse of an import's order, so that one running meanwhile can hide nothing that is said to be there."""
     check_store(folder)
-    jobs, outages = _read_all_jobs(folder), _read_outages(folder)
-    return replace(read_site(folder), jobs=jobs, outages=outages, sources=(str(folder),), stores=(folder.resolve(),))
-
-
-def _read_all_jobs(folder: Path) -> pl.DataFrame:
-    paths = _job_files(folder)
-    jobs = _read_jobs(paths)
+    site = read_site(folder)
+    outages = _read_or_skip(folder / _OUTAGES, OUTAGE_SCHEMA)
+    undated = _read_or_skip(_month_file(folder, _UNDATED), SCHEMA)
+    months = {month: _read_or_skip(_month_file(folder, month), SCHEMA) for month in _months(folder) - {_UNDATED}}
+    for lost in (_span(month) for month, jobs in months.items() if jobs is None):
+        site = replace(site, covers=without(site.covers, lost), estimated_covers=without(site.estimated_covers, lost))
+    parts = [part for part in (*map(months.get, sorted(months)), undated) if part is not None and part.height]
+    jobs = pl.concat([site.jobs, *parts])
     # An import that stopped between two files can leave a run both undated and in its month.
-    return merge_runs(jobs) if _UNDATED in {path.stem for path in paths} else jobs
+    jobs = merge_runs(jobs) if undated is not None and undated.height else jobs
+    outages = site.outages if outages is None else outages
+    return replace(site, jobs=jobs, outages=outages, sources=(str(folder),), stores=(folder.resolve(),))
 
 
 def add_history(folder: Path, history: History) -> Added:
     """Each file is replaced whole, so an interrupted import leaves a sound store and can be run again."""
     with locked_store(folder):
         months = set(history.jobs.select(_MONTH.unique()).to_series())
-        paths = _job_files(folder)
         # A record without a submit time may match one in any month.
-        if _UNDATED not in months | {path.stem for path in paths}:
-            paths = [path for path in paths if path.stem in months]
-        stored = _read_jobs(paths)
+        months = _months(folder) if months and _UNDATED in months | _months(folder) else months & _months(folder)
+        stored = pl.concat(
+            [History().jobs, *(_read_own(_month_file(folder, month), SCHEMA) for month in sorted(months))]
+        )
         merged = by_submission(merge_runs(pl.concat([stored, history.jobs])))
-        for path in paths:
-            _check_columns(path)
         if stored.height and (twins := shifted_twins(merged) - shifted_twins(stored)) > 0:
             raise InputError(f"{SHIFTED.format(runs=counted(twins, 'run'))} Nothing was imported.")
         _write_months(folder, merged, stored)
@@ -61,8 +70,7 @@ def add_history(folder: Path, history: History) -> Added:
         add_site(folder, history)
         changed = merged.join(stored, on=SCHEMA.names(), how="anti", nulls_equal=True).height
         new = max(0, merged.height - stored.height)
-        total = sum(pl.scan_parquet(path, glob=False).select(pl.len()).collect().item() for path in _job_files(folder))
-        return Added(new, changed - new, total)
+        return Added(new, changed - new, sum(_count(_month_file(folder, month)) for month in _months(folder)))
 
 
 def _write_months(folder: Path, merged: pl.DataFrame, stored: pl.DataFrame) -> None:
@@ -74,48 +82,60 @@ def _write_months(folder: Path, merged: pl.DataFrame, stored: pl.DataFrame) -> N
     months = sorted(old.keys() | new.keys())
     for nth, month in enumerate(months):
         report_progress("Writing the store", nth / len(months))
-        path = folder / "jobs" / f"{month[0]}.parquet"
+        path = _month_file(folder, month[0])
         if month not in new:
             path.unlink()
         elif month not in old or not old[month].equals(new[month]):
-            _write_parquet(path, new[month])
+            write_if_changed(path, encoded(new[month], level=_LEVEL))
 
 
 def _add_outages(folder: Path, outages: pl.DataFrame) -> None:
     if outages.height:
-        merged = combine([History(outages=_read_outages(folder)), History(outages=outages)]).outages
-        _write_parquet(folder / "outages.parquet", merged)
+        stored = _read_own(folder / _OUTAGES, OUTAGE_SCHEMA)
+        write_if_changed(
+            folder / _OUTAGES, encoded(combine([History(outages=stored), History(outages=outages)]).outages)
+        )
 
 
-def _check_columns(path: Path) -> None:
-    """Writing the file again would drop what a newer Fallow added."""
-    if unknown := [name for name in pl.read_parquet_schema(path) if name not in SCHEMA]:
-        raise InputError(f"{path} has columns from a newer Fallow ({', '.join(unknown)}). Upgrade Fallow to add to it.")
+def _months(folder: Path) -> set[str]:
+    """A copy such as `2026-01 (1).parquet` would count its runs twice."""
+    with reading():
+        names = [path.name for path in (folder / "jobs").iterdir()] if (folder / "jobs").exists() else []
+    return {found[1] for name in names if (found := _MONTH_FILE.fullmatch(name))}
 
 
-def _job_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("jobs/*.parquet"))
+def _month_file(folder: Path, month: str) -> Path:
+    return folder / "jobs" / f"{month}.parquet"
 
 
-def _read_jobs(paths: list[Path]) -> pl.DataFrame:
-    return pl.concat([History().jobs, *(conform(_read_parquet(path)) for path in paths)])
+def _span(month: str) -> Span:
+    first = datetime.strptime(month, "%Y-%m").replace(tzinfo=UTC)
+    return int(first.timestamp()), int((first + timedelta(days=31)).replace(day=1).timestamp())
 
 
-def _read_outages(folder: Path) -> pl.DataFrame:
-    path = folder / "outages.parquet"
-    return _read_parquet(path) if path.exists() else History().outages
-
-
-def _read_parquet(path: Path) -> pl.DataFrame:
+def _count(path: Path) -> int:
     try:
-        return pl.read_parquet(path, glob=False)
-    except (OSError, pl.exceptions.PolarsError) as error:
-        raise InputError(
-            f"cannot read {path}: {error}. Restore it, or remove it and import that period again."
-        ) from error
+        with decoding():
+            return int(pl.scan_parquet(path, glob=False).select(pl.len()).collect().item())
+    except DamagedError:
+        skip(path)
+        return 0
 
 
-def _write_parquet(path: Path, frame: pl.DataFrame) -> None:
-    buffer = io.BytesIO()
-    frame.write_parquet(buffer)
-    write_if_changed(path, buffer.getvalue())
+def _read_or_skip(path: Path, schema: pl.Schema) -> pl.DataFrame | None:
+    """None if it is damaged."""
+    try:
+        return read_table(path, schema)
+    except (DamagedError, OSError):
+        skip(path)
+        return None
+
+
+def _read_own(path: Path, schema: pl.Schema) -> pl.DataFrame:
+    try:
+        return read_table(path, schema, to_rewrite=True)
+    except DamagedError:
+        if path.parent.name == "jobs" and path.stem != _UNDATED:
+            uncover(path.parents[1], _span(path.stem))
+        put_aside(path)
+        return pl.DataFrame(schema=schema)

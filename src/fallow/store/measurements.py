@@ -1,10 +1,8 @@
 """Measurements in a store. Each node has a folder, and each source its own files in it."""
 
-import io
-import logging
-import time
+import fcntl
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from urllib.parse import quote
@@ -12,10 +10,10 @@ from urllib.parse import quote
 import polars as pl
 
 from fallow.model import usage
-from fallow.model.errors import InputError
-from fallow.model.jobs import shaped
 from fallow.model.usage import Digest, merged
+from fallow.store.damage import DamagedError, put_aside
 from fallow.store.folder import write_if_changed
+from fallow.store.parquet import encoded, read_sound, read_table, reading
 
 RAW = {"samples": usage.SAMPLES, "host_samples": usage.HOST_SAMPLES}
 DAILY = {
@@ -26,11 +24,26 @@ DAILY = {
     "periods": usage.PERIODS,
 }
 _DAY_MS = 86_400_000
-_log = logging.getLogger("fallow.store")
 
 
 def node_folder(store: Path, node: str) -> Path:
     return store / "nodes" / quote(node, safe="").replace(".", "%2E", int(node.startswith(".")))
+
+
+@contextmanager
+def locked_node(store: Path, node: str) -> Iterator[None]:
+    """Keeps a node's monitor and an import apart. Without locks no import can run, and the monitor needs none."""
+    with ExitStack() as stack:
+        with suppress(OSError):
+            node_folder(store, node).mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context((node_folder(store, node) / ".lock").open("a")), fcntl.LOCK_EX)
+        yield
+
+
+def remove_partial_files(store: Path, node: str) -> None:
+    with locked_node(store, node), suppress(OSError):
+        for path in node_folder(store, node).rglob(".*.partial"):
+            path.unlink(missing_ok=True)
 
 
 def add_digest(store: Path, node: str, source: str, part: str, digest: Digest) -> None:
@@ -40,9 +53,9 @@ def add_digest(store: Path, node: str, source: str, part: str, digest: Digest) -
         for day, found in _by_day(rows, "time"):
             first, last = found.select(first=pl.min("time"), last=pl.max("time")).row(0)
             path = folder / name / day / f"{first:%H%M%S}-{last:%H%M%S}.{source}.{part}.parquet"
-            write_if_changed(path, encoded(rounded(found)))
             for earlier in set(path.parent.glob(f"*.{source}.{part}.parquet")) - {path}:
-                earlier.unlink()
+                earlier.replace(path)
+            write_if_changed(path, encoded(rounded(found)))
     for name, rows in (("processes", digest.processes), ("gaps", digest.gaps), ("timeline", digest.timeline)):
         add_daily(store, node, name, source, part, rows)
 
@@ -58,13 +71,6 @@ def add_daily(store: Path, node: str, name: str, source: str, part: str, rows: p
         if name == "timeline":
             write_if_changed(folder / "summaries" / path.name, encoded(merged(both, usage.SAME_HOLDING)))
         write_if_changed(path, encoded(both))
-
-
-def encoded(frame: pl.DataFrame) -> bytes:
-    """Files are found by their names, so statistics would only add bytes."""
-    buffer = io.BytesIO()
-    frame.write_parquet(buffer, compression_level=9, statistics=False)
-    return buffer.getvalue()
 
 
 def covered(store: Path, node: str, spans: pl.DataFrame) -> pl.DataFrame:
@@ -83,24 +89,8 @@ def monitored_until(store: Path, node: str) -> int | None:
 
 
 def _timeline(paths: list[Path]) -> pl.DataFrame:
-    try:
-        return (
-            scan(paths, pl.Schema({**usage.USAGE, "part": pl.String()}))
-            .select("gpu_uuid", "start", "end", "part")
-            .collect()
-        )
-    except (OSError, pl.exceptions.PolarsError) as error:
-        raise InputError(f"cannot read the timeline in {paths[0].parent}: {error}") from error
-
-
-@contextmanager
-def reading() -> Iterator[None]:
-    """Files that this user may not see would otherwise look like an empty table."""
-    try:
-        yield
-    except PermissionError as error:
-        advice = "Ask an operator for its group, or for a monitor with --readable-by all."
-        raise InputError(f"cannot read {error.filename}: permission denied. {advice}") from error
+    names = ("gpu_uuid", "start", "end")
+    return read_sound(paths, pl.Schema({**{name: usage.USAGE[name] for name in names}, "part": pl.String()}))
 
 
 def files_of(store: Path, name: str, nodes: Iterable[str] | None = None) -> list[Path]:
@@ -110,8 +100,16 @@ def files_of(store: Path, name: str, nodes: Iterable[str] | None = None) -> list
         else:
             homes = [node_folder(store, node) for node in sorted(set(nodes))]
         folders = [home / name for home in homes if home.is_dir() and (home / name).exists()]
-        folders = [day for folder in folders for day in sorted(folder.iterdir())] if name in RAW else folders
-        return [path for folder in folders for path in sorted(folder.iterdir()) if path.suffix == ".parquet"]
+        folders = [day for folder in folders for day in _entries(folder)] if name in RAW else folders
+        return [path for folder in folders for path in _entries(folder) if path.suffix == ".parquet"]
+
+
+def _entries(folder: Path) -> list[Path]:
+    """Expiry may just have removed the folder."""
+    try:
+        return sorted(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
 
 
 def read_daily(
@@ -124,10 +122,7 @@ def read_daily(
     """The `wanted` rows of a table, of the days that a span touches."""
     first, last = map(day_of, span_ms) if span_ms else ("", "~")
     paths = [path for store in stores for path in files_of(store, name, nodes) if first <= path.name[:10] <= last]
-    try:
-        return scan(paths, DAILY[name]).filter(True if wanted is None else wanted).collect()
-    except (OSError, pl.exceptions.PolarsError) as error:
-        raise InputError(f"cannot read the {name} in {paths[0].parents[2]}: {error}") from error
+    return read_sound(paths, DAILY[name], wanted)
 
 
 def split_summaries(stores: Sequence[Path], summaries: pl.DataFrame, edges_s: Sequence[int]) -> pl.DataFrame:
@@ -148,12 +143,6 @@ def measured_days(store: Path) -> tuple[str, str] | None:
     """The first and the last."""
     days = sorted(path.name[:10] for path in files_of(store, "summaries"))
     return (days[0], days[-1]) if days else None
-
-
-def scan(paths: Iterable[Path], schema: pl.Schema) -> pl.LazyFrame:
-    if not (paths := list(paths)):
-        return pl.LazyFrame(schema=schema)
-    return pl.scan_parquet(paths, schema=schema, glob=False, missing_columns="insert", extra_columns="ignore")
 
 
 def rounded(rows: pl.DataFrame) -> pl.DataFrame:
@@ -178,16 +167,9 @@ def day_of(unix_ms: int) -> str:
 
 
 def _read_own(path: Path, schema: pl.Schema) -> pl.DataFrame:
-    """A damaged file is put aside, because the rest of the day must still be stored."""
     schema = pl.Schema({**schema, "part": pl.String()})
     try:
-        found = pl.read_parquet(path.read_bytes())
-    except FileNotFoundError:
+        return read_table(path, schema, to_rewrite=True)
+    except DamagedError:
+        put_aside(path)
         return pl.DataFrame(schema=schema)
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
-        aside = path.rename(path.with_suffix(f".damaged-{time.time_ns()}"))
-        _log.warning("%s is damaged (%s). It is now %s, and its rows are missing.", path, error, aside.name)
-        return pl.DataFrame(schema=schema)
-    if unknown := [name for name in found.columns if name not in schema]:
-        raise InputError(f"{path} has columns from a newer Fallow ({', '.join(unknown)}). Upgrade Fallow to add to it.")
-    return shaped(found, schema)

@@ -10,6 +10,7 @@ import msgspec
 
 from fallow.model.errors import InputError
 from fallow.model.files import replacing
+from fallow.model.limits import decode_json
 from fallow.model.mpi import FORMAT_VERSION, MpiSummary
 from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.store.folder import check_store
@@ -56,7 +57,7 @@ def _read(path: Path) -> MpiSummary:
     """Any user may have put it there."""
     with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
         data = file.read(_LARGEST_BYTES) if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else b""
-    summary = msgspec.json.decode(data, type=MpiSummary)
+    summary = decode_json(data, MpiSummary)
     if summary.format_version > FORMAT_VERSION or not path.name.startswith(f"{summary.job_id}-"):
         raise ValueError(path)
     return summary

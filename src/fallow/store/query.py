@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -11,8 +12,13 @@ from fallow.model.errors import InputError
 from fallow.model.history import History
 from fallow.model.jobs import with_derived
 from fallow.store.history import read_store
-from fallow.store.measurements import DAILY, RAW, files_of, scan
+from fallow.store.measurements import DAILY, RAW, files_of, read_daily
+from fallow.store.parquet import UNREADABLE, is_sound, scan
 
+# Too large to check whole before each query. Their files are checked only if it fails.
+_STREAMED = {**RAW, "timeline": DAILY["timeline"]}
+# Files expire, and are replaced, while a query runs.
+_TRIES = 2
 _TOKEN = re.compile(r"""'[^']*'|"[^"]*"|--.*|\w+|\S""")
 _NOW = re.compile(r"""('[^']*'|"[^"]*")|\bnow\s*\(\s*\)|\bcurrent_timestamp\b""", re.IGNORECASE)
 _BEFORE_A_VALUE = re.compile(r"case|when|then|else|and|or|not|between|[^\w)'\"]")
@@ -23,11 +29,25 @@ def run_query(store: Path, query: str, derived: Mapping[str, Callable[[History],
     history = read_store(store)
     words = {word.strip('"').lower() for word in _TOKEN.findall(query)}
     tables = {"jobs": with_derived(history.jobs.lazy()), "outages": history.outages.lazy()}
-    tables |= {name: scan(files_of(store, name), schema) for name, schema in (RAW | DAILY).items() if name in words}
+    tables |= {name: read_daily([store], name).lazy() for name in (DAILY.keys() - _STREAMED) & words}
     tables |= {name: make(history).lazy() for name, make in derived.items() if name in words}
+    files = {name: files_of(store, name) for name in _STREAMED.keys() & words}
+
+    def planned() -> pl.LazyFrame:
+        tables.update({name: scan(paths, _STREAMED[name]) for name, paths in files.items()})
+        plan = pl.SQLContext(tables).execute(_quoting_columns(_with_now(query)))
+        plan.collect_schema()
+        return plan
+
     try:
-        return pl.SQLContext(tables).execute(_quoting_columns(_with_now(query))).collect()
-    except (pl.exceptions.PolarsError, OSError) as error:
+        plan = planned()
+        for _ in range(_TRIES if files else 0):
+            with suppress(*UNREADABLE):
+                return plan.collect()
+            files = {name: [path for path in paths if is_sound(path)] for name, paths in files.items()}
+            plan = planned()
+        return plan.collect()
+    except UNREADABLE as error:
         problem = str(error).split("\n")[0]
         named = {name: table for name, table in tables.items() if name in words} or {"jobs": tables["jobs"]}
         columns = "; ".join(f"{name} ({', '.join(table.collect_schema())})" for name, table in named.items())

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import polars as pl
 
-from fallow.model.errors import InputError
 from fallow.model.usage import Digest
-from fallow.store.measurements import RAW, day_of, node_folder, reading, rounded
+from fallow.store.damage import skip
+from fallow.store.measurements import RAW, day_of, node_folder, rounded
+from fallow.store.parquet import UNREADABLE, reading, scan, sound_content
 
 # From and until, in Unix milliseconds.
 SpanMs = tuple[int, int]
@@ -50,22 +51,16 @@ class RawSamples:
         files += [file for store in self.stores for file in _stored(store, table, node, spans)]
         for file in sorted(files, key=lambda file: file.first_ms):
             if any(file.first_ms <= until and file.last_ms >= since for since, until in spans):
-                content = _content(file)
+                content = sound_content(file.content) if isinstance(file.content, Path) else file.content
+                if not content:
+                    continue
                 try:
-                    rows = pl.scan_parquet(content, schema=RAW[table], missing_columns="insert", extra_columns="ignore")
-                    if content:
-                        yield file.first_ms, rows.select(columns).with_columns(pl.col("time").dt.epoch("ms")).collect()
-                except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
-                    raise InputError(f"cannot read {file.content!s:.300}: {error}. Remove it.") from error
-
-
-def _content(file: _File) -> bytes:
-    """Empty if the file has just expired."""
-    with reading():
-        try:
-            return file.content.read_bytes() if isinstance(file.content, Path) else file.content
-        except FileNotFoundError:
-            return b""
+                    rows = scan([content], RAW[table]).select(columns).collect()
+                except UNREADABLE:
+                    assert isinstance(file.content, Path)
+                    skip(file.content)
+                else:
+                    yield file.first_ms, rows.with_columns(pl.col("time").dt.epoch("ms"))
 
 
 def _stored(store: Path, table: str, node: str, spans: Sequence[SpanMs]) -> Iterator[_File]:

@@ -3,7 +3,7 @@
 The structs here are the file's format. They stay apart from the model's classes, which are free to change.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -11,10 +11,13 @@ import msgspec
 
 from fallow.formats.collection import latest_cluster
 from fallow.model.cluster import Cluster, Node, Resource
-from fallow.model.coverage import union
+from fallow.model.coverage import Span, union, without
+from fallow.model.errors import InputError
 from fallow.model.history import History, Trait
+from fallow.model.limits import decode_json
 from fallow.model.notices import Notice
-from fallow.store.folder import read_json, write_if_changed, write_json
+from fallow.store.damage import put_aside, skip
+from fallow.store.folder import write_if_changed, write_json
 
 
 class _Node(msgspec.Struct, omit_defaults=True):
@@ -54,7 +57,11 @@ class _Snapshot(Mapping[str, str]):
         self.paths = {path.name: path for path in sorted(folder.glob("*.txt"))}
 
     def __getitem__(self, name: str) -> str:
-        return self.paths[name].read_text(encoding="utf-8")
+        try:
+            return self.paths[name].read_text(encoding="utf-8")
+        except UnicodeError:
+            skip(self.paths[name])
+            return ""
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.paths)
@@ -64,7 +71,7 @@ class _Snapshot(Mapping[str, str]):
 
 
 def read_site(folder: Path) -> History:
-    site = _read(folder)
+    site = _read(folder, skip)
     snapshots = {taken.name: _Snapshot(taken) for taken in sorted(folder.glob("slurm/*/"))}
     cluster = latest_cluster(snapshots, str(folder))
     if stated := site.cluster:
@@ -82,7 +89,7 @@ def read_site(folder: Path) -> History:
 
 
 def add_site(folder: Path, history: History) -> None:
-    site = _read(folder)
+    site = _read(folder, put_aside)
     site.covers = union([*site.covers, *history.covers])
     site.estimated_covers = union([*site.estimated_covers, *history.estimated_covers])
     site.traits |= history.traits
@@ -101,6 +108,21 @@ def add_site(folder: Path, history: History) -> None:
     write_json(folder / "site.json", site)
 
 
-def _read(folder: Path) -> _Site:
+def uncover(folder: Path, lost: Span) -> None:
+    """So that a period whose jobs are lost does not count as idle."""
+    site = _read(folder, put_aside)
+    site.covers, site.estimated_covers = without(site.covers, lost), without(site.estimated_covers, lost)
+    write_json(folder / "site.json", site)
+
+
+def _read(folder: Path, if_damaged: Callable[[Path], None]) -> _Site:
     path = folder / "site.json"
-    return read_json(path, _Site) if path.exists() else _Site()
+    try:
+        return decode_json(path.read_bytes(), _Site) if path.exists() else _Site()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    except msgspec.ValidationError as error:
+        raise InputError(f"{path} seems to be from a newer Fallow ({error}). Upgrade Fallow, or restore it.") from error
+    except (msgspec.DecodeError, UnicodeError):
+        if_damaged(path)
+        return _Site()

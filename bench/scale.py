@@ -1,0 +1,131 @@
+"""Time and memory of whole commands on generated data, at one size and at ten times it.
+
+usage: python bench/scale.py [samples] [jobs] [--shrink N]
+
+It needs 30 GB of room in the temporary folder. --shrink divides the sizes, for a quick look.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from datetime import UTC, datetime
+from multiprocessing import get_context
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from costs import peak_mib
+from run import verdict
+from sacct_log import write_sacct_log
+from standin.recordings import Recordings
+from support import HOUR, T0, sacct_row, write_sacct
+
+MOST_GROWTH, MOST_GIB, STOPPED_AT_GIB = 12, 4, 14
+NODES, GPUS, JOB_S, DAYS = 5, 8, 6 * HOUR, 3
+JOBS, JOBS_A_DAY, JOB_NODES = 500_000, 5_000_000 / 365, 440
+
+
+def measure(*arguments):
+    """A command's seconds, its peak of resident GiB with mapped files, and its JSON."""
+    command = [sys.executable, "-m", "fallow", *map(str, arguments), "--format", "json"]
+    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
+        began, peak = time.perf_counter(), 0
+        child = subprocess.Popen(command, stdout=out, stderr=errors, env=os.environ | {"FALLOW_CONFIG": os.devnull})
+        while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
+            time.sleep(0.05)
+            try:
+                peak = peak_mib(child.pid) / 1024
+            except TypeError:
+                continue
+            if peak > STOPPED_AT_GIB:
+                child.kill()
+        seconds = time.perf_counter() - began
+        child.returncode = ended[1]
+        out.seek(0), errors.seek(0)
+        assert not child.returncode, (f"{peak:.1f} GiB", errors.read()[-2000:])
+        return seconds, max(peak, ended[2].ru_maxrss / 2**20), json.load(out)
+
+
+def apart(function, *arguments):
+    """So that what generating takes is no part of the commands' memory, which a child inherits as its first peak."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def write_samples(folder, days):
+    recordings, rows = Recordings(JOB_S, GPUS), []
+    for nth in range(round(days * 24 * HOUR / JOB_S)):
+        for node in range(NODES):
+            rows.append(sacct_row(len(rows) + 1, nth * JOB_S, 0, JOB_S, GPUS, NodeList=f"g{node}"))
+            recordings.write(folder / f"{len(rows):05}.fallow", f"g{node}", len(rows), T0 + nth * JOB_S)
+    write_sacct(folder / "jobs.txt", rows)
+    return len(rows) * recordings.samples
+
+
+def bench_samples(folder, factor):
+    """The last day comes in an import of its own, as it would each night."""
+    days = DAYS * factor
+    count, store = apart(write_samples, folder, days), folder / "store"
+    files, a_day = sorted(folder.glob("*.fallow")), NODES * 24 * HOUR // JOB_S
+    report = "report", store, "--nodes", NODES, "--gpus-per-node", GPUS, "--out", folder / "page.html"
+    last_day = datetime.fromtimestamp(T0 + (days - 1) * 24 * HOUR, UTC).isoformat()
+    steps = {
+        "import, but for the last day": measure("import", folder / "jobs.txt", *files[:-a_day], "--store", store),
+        "import of the last day": measure("import", *files[-a_day:], "--store", store),
+        "report on the last day": measure(*report, "--since", last_day),
+        "report on all": measure(*report),
+    }
+    (*_, most), (*_, last), _, (*_, study) = steps.values()
+    assert most["samples_new"] + last["samples_new"] == count and study["efficiency"]
+    earlier, final = steps.pop("import, but for the last day"), steps["import of the last day"]
+    return f"{count:,} samples", {"import of all": (earlier[0] + final[0], max(earlier[1], final[1]))} | steps
+
+
+def bench_jobs(folder, factor):
+    count, store = round(JOBS * factor), folder / "store"
+    apart(write_sacct_log, folder / "sacct.txt", count, count / JOBS_A_DAY, JOB_NODES * GPUS)
+    cluster = "--nodes", JOB_NODES, "--gpus-per-node", GPUS, "--cpus-per-node", 256
+    steps = {
+        "import": measure("import", folder / "sacct.txt", "--store", store, "--timezone", "UTC", *cluster),
+        "the 20 longest waits": measure("jobs", store, "--sort=-wait_s", "--limit", 20),
+        "simulate": measure("simulate", store, "--policy", "easy"),
+        "report": measure("report", store, "--out", folder / "page.html"),
+    }
+    comparison = steps["report"][2]["comparison"]
+    assert steps["import"][2]["total"] == steps["report"][2]["jobs"] == count and comparison["scenarios"]
+    return f"{count:,} jobs ({comparison['replays']} replays)", steps
+
+
+def compare(bench, shrink):
+    found = []
+    for factor in (1, 10):
+        with tempfile.TemporaryDirectory() as folder:
+            found.append(bench(Path(folder), factor / shrink))
+    (small_name, small), (large_name, large) = found
+    print(f"{small_name}, then {large_name}. Targets: at most {MOST_GROWTH} times as long, under {MOST_GIB} GiB.")
+    results = []
+    for name, (first_s, first_gib, *_) in small.items():
+        second_s, second_gib, *_ = large[name]
+        results.append(second_s <= MOST_GROWTH * first_s and max(first_gib, second_gib) < MOST_GIB)
+        times = f"{first_s:7.1f} s {second_s:7.1f} s {second_s / first_s:5.1f} times"
+        print(f"  {name:<24}{times} {first_gib:5.2f} GiB {second_gib:5.2f} GiB  {verdict(results[-1])}", flush=True)
+    return all(results)
+
+
+def main():
+    benches = {"samples": bench_samples, "jobs": bench_jobs}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(benches))
+    parser.add_argument("--shrink", type=float, default=1)
+    options = parser.parse_args()
+    results = [compare(benches[part], options.shrink) for part in options.parts]
+    return int(not all(results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,59 @@
+"""The mark of a running import of samples. It lets other processes write for that import, and repeat their work."""
+
+import secrets
+import shutil
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from fallow.model.errors import FallowError
+from fallow.store.measurements import remove_partial_files
+
+_PREFIX, _COUNT = ".import-", struct.Struct("<q")
+
+
+@dataclass(frozen=True)
+class Ticket:
+    folder: Path
+
+    def check(self) -> None:
+        """Fails on a machine that does not see the store, and once the import is over."""
+        if not self.folder.is_dir():
+            advice = "Workers need the store at the same path as this machine."
+            raise FallowError(f"a worker cannot see the store at {self.folder.parent}. {advice}")
+
+    def first_count(self, task: int, step: int, count: int) -> int:
+        """What the first try of a task's step counted. A later one finds its own samples there, and none to be new."""
+        self.check()
+        path = self.folder / str(task)
+        try:
+            with path.open("a+b") as file:
+                file.seek(step * _COUNT.size)
+                if len(earlier := file.read(_COUNT.size)) == _COUNT.size:
+                    return int(_COUNT.unpack(earlier)[0])
+                file.write(_COUNT.pack(count))
+        except OSError as error:
+            raise FallowError(f"cannot write {path}: {error.strerror}") from error
+        return count
+
+
+@contextmanager
+def issued(store: Path) -> Iterator[Ticket]:
+    """The caller has the store's lock, so any other ticket is that of an import that was killed."""
+    if stale := list(store.glob(f"{_PREFIX}*")):
+        for home in store.glob("nodes/*"):
+            remove_partial_files(store, unquote(home.name))
+    for folder in stale:
+        shutil.rmtree(folder, ignore_errors=True)
+    ticket = Ticket(store.resolve() / f"{_PREFIX}{secrets.token_hex(8)}")
+    try:
+        ticket.folder.mkdir()
+    except OSError as error:
+        raise FallowError(f"cannot write to {store}: {error.strerror}") from error
+    try:
+        yield ticket
+    finally:
+        shutil.rmtree(ticket.folder, ignore_errors=True)

@@ -1,0 +1,85 @@
+"""What every pool does, and the one that uses this machine."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from typing import Protocol, TypeVar
+
+from fallow.model.progress import report_progress
+
+Shared = TypeVar("Shared")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+NO_DEADLINE = float("inf")
+# Long work calls this now and then. It raises OutOfTimeError once the result is no longer wanted.
+Check = Callable[[], None]
+
+
+class OutOfTimeError(Exception):
+    pass
+
+
+class Pool(Protocol):
+    def map(
+        self,
+        function: Callable[[Shared, Item, Check], Result],
+        shared: Shared,
+        items: Sequence[Item],
+        *,
+        deadline: float = NO_DEADLINE,
+        most_threads: int = 1,
+    ) -> Iterator[tuple[int, Result]]:
+        """Each item's position and result, as they come. An item may run twice, and must then give the same result.
+
+        Those that have not ended by `deadline`, a reading of time.monotonic, are left out. `most_threads` is how many
+        items this process has the memory for.
+        """
+
+
+class Local:
+    def map(
+        self,
+        function: Callable[[Shared, Item, Check], Result],
+        shared: Shared,
+        items: Sequence[Item],
+        *,
+        deadline: float = NO_DEADLINE,
+        most_threads: int = 1,
+    ) -> Iterator[tuple[int, Result]]:
+        def check() -> None:
+            if time.monotonic() > deadline:
+                raise OutOfTimeError
+
+        def run(nth: int) -> list[tuple[int, Result]]:
+            try:
+                check()
+                return [(nth, function(shared, items[nth], check))]
+            except OutOfTimeError:
+                return []
+
+        threads = min(len(os.sched_getaffinity(0)), most_threads, len(items))
+        if threads <= 1:
+            yield from (found for nth in range(len(items)) for found in run(nth))
+            return
+        with ThreadPoolExecutor(threads) as executor:
+            try:
+                for future in as_completed([executor.submit(run, nth) for nth in range(len(items))]):
+                    yield from future.result()
+            finally:
+                # On Ctrl-C or an error, the other threads must stop too.
+                deadline = 0
+
+
+LOCAL: Pool = Local()
+
+
+def in_order(
+    pool: Pool, function: Callable[[Shared, Item, Check], Result], shared: Shared, items: Sequence[Item], task: str
+) -> list[Result]:
+    """All results, with progress under the name `task`."""
+    results: dict[int, Result] = {}
+    for nth, result in pool.map(function, shared, items):
+        results[nth] = result
+        report_progress(task, len(results) / len(items))
+    return [results[nth] for nth in range(len(items))]
