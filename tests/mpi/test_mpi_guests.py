@@ -29,6 +29,12 @@ def shared_memory():
     return segments | {path.name for path in Path("/dev/shm").glob("*fallow*")}
 
 
+def mapped_by(pids):
+    """Other tests' jobs have shared memory too. A System V segment's number stands where a file's inode would."""
+    rows = [line.split() for pid in pids for line in read(f"/proc/{pid}/maps").decode().splitlines()]
+    return {row[4] if row[5].startswith("/SYSV") else Path(row[5]).name for row in rows if len(row) > 5}
+
+
 def named(folder, start):
     return [pid for pid in descendants(folder) if read(f"/proc/{pid}/comm").decode().startswith(start)]
 
@@ -119,7 +125,7 @@ QUICK = {"openmpi": ("crash", "ctrl-c", "kill launcher"), "mpich": ("abort", "ki
     ("mpi", "ending"), [(mpi, ending) for mpi, few in QUICK.items() for ending in (ENDINGS if FULL else few)]
 )
 def test_nothing_is_left_however_the_job_ends(mpi, ending, tmp_path):
-    before, words = shared_memory(), waiting_for(mpi, "end", ending)
+    words = waiting_for(mpi, "end", ending)
     # Without `timeout`, so that signals reach the launcher itself. `communicate` has the limit.
     process = command("reclaim", "--budget", 100, "--guest", STUBBORN, "--summary", "summary.json", "--", *words[3:])
     try:
@@ -127,7 +133,7 @@ def test_nothing_is_left_however_the_job_ends(mpi, ending, tmp_path):
         ranks = named(tmp_path, "cases.")
         (launcher,) = named(tmp_path, "mpirun.")
         assert len(ranks) == 2
-        assert shared_memory() - before
+        assert (used := shared_memory() & mapped_by(ranks))
         if ending == "ctrl-c":
             os.killpg(process.pid, signal.SIGINT)
         victims = {"kill launcher": [launcher], "kill fallow": [process.pid]}
@@ -143,7 +149,7 @@ def test_nothing_is_left_however_the_job_ends(mpi, ending, tmp_path):
         until(lambda: not descendants(tmp_path), 20)
     finally:
         signal_all(descendants(tmp_path), signal.SIGKILL)
-    until(lambda: shared_memory() <= before, 5)
+    until(lambda: not shared_memory() & used, 5)
     expected = {"finish": 0, "abort": 7, "kill launcher": -signal.SIGKILL}
     if ending in expected:
         assert process.returncode in (expected[ending], 128 - expected[ending])

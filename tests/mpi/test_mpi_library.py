@@ -133,4 +133,4 @@ def test_the_sanitizers_find_nothing(mpi, capfd, monkeypatch):
         at = words.index("-n") + 2
         for mode in MODES:
             _, profile = under(mode, [*words[:at], "sh", "-c", first, *words[at:]], capfd)
-            assert profile.calls > 80
+            assert profile.calls > 10

@@ -2,6 +2,8 @@
  * not. That tells waiting from transferring with no help from another rank's clock. */
 #include "library.h"
 
+#include <sys/resource.h>
+
 /* Polls with less than this between them are a loop that only waits. */
 #define TIGHT_LOOP 500
 #define LOOK_AROUND_EVERY (4 * US)
@@ -131,20 +133,34 @@ int await(Wait *wait) {
     return error;
 }
 
-/* A test never sleeps, for the program may have work to do. Only a tight loop of them counts as waiting. */
+static int64_t times_slept(void) {
+    struct rusage usage;
+    return getrusage(RUSAGE_THREAD, &usage) ? 0 : usage.ru_nvcsw;
+}
+
+/* A test never sleeps, for the program may have work to do. Only a tight loop of them counts as waiting. The loop
+ * goes on across a gap in which the kernel took the core away, and across interrupts, for which it earns `slack`. */
 int test_once(Visit *visit) {
-    static THREAD_LOCAL int64_t failed_at, behind;
+    static THREAD_LOCAL int64_t failed_at, behind, sleeps, slack;
     int error = apply(visit->real, visit->words);
     ring_watchers();
     visit->end = now();
     bool failed = !error && !*(int *)ARGUMENT(visit, flag);
-    int64_t took = visit->end - visit->start, gap = visit->start - failed_at;
-    if (failed_at && gap < TIGHT_LOOP) {
-        int64_t idle = took <= slow_poll ? took : time_off_core(&behind, visit->end);
+    int64_t took = visit->end - visit->start, gap = failed_at ? visit->start - failed_at : INT64_MAX, off = 0;
+    int64_t unexplained = gap < TIGHT_LOOP ? 0 : gap;
+    bool was_slow = took > slow_poll || gap > 20 * US;
+    if (failed_at && (behind ? was_slow : !unexplained && (was_slow || slack > 100))) {
+        int64_t slept_before = sleeps;
+        off = time_off_core(&behind, visit->end), sleeps = times_slept();
+        if (sleeps == slept_before) unexplained -= MIN(unexplained, off);
+        visit->end = now();
+    }
+    if (unexplained <= slack) {
         note_polling(visit->site, failed_at, visit->start);
-        visit->waited = MIN(took, idle);
+        visit->waited = visit->end - visit->start - (took <= slow_poll ? 0 : took - MIN(took, off));
+        slack = MIN(slack - unexplained + (gap + visit->waited) / 25, 200 * US);
     } else {
-        behind = 0;
+        behind = slack = 0;
     }
     failed_at = failed ? visit->end : 0;
     return error;
