@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 import numpy as np
 import polars as pl
 
+from fallow.analysis.shares import hours_in_period
 from fallow.model.jobs import BEGAN, RAN, STOPPED, TIME, has
 from fallow.model.scope import Scope
 from fallow.model.steps import Steps
@@ -34,10 +35,9 @@ class Bills:
 
 def billed_runs(jobs: pl.DataFrame, scope: Scope, site: Site) -> pl.DataFrame:
     """The runs of the period. `hours` are those inside it, and `charged_hours` have their QOS's usage factor."""
-    inside = (STOPPED.clip(*span) - BEGAN.clip(*span) for span in scope.covers)
     factors = {name: qos.usage_factor for name, qos in site.qos.items() if qos.usage_factor != 1}
     factor = c("qos").str.to_lowercase().replace_strict(factors, default=1, return_dtype=pl.Float64) if factors else 1
-    hours = (pl.sum_horizontal(inside) if scope.covers else c("run_s")) / HOUR
+    hours = hours_in_period(scope, "jobs")
     return jobs.filter(RAN).with_columns(c("partition").fill_null(OTHERS), hours=hours, charged_hours=hours * factor)
 
 
