@@ -12,8 +12,6 @@ def mpi_page(profile: MpiProfile) -> str:
         "mpi.html",
         profile=profile,
         mpi=mpi,
-        warnings=[notice for notice in profile.notices if notice.level == "warning"],
-        notes=[notice for notice in profile.notices if notice.level == "note"],
         figures={"heat-map": _heat_map(profile), "lengths-chart": _lengths(profile)},
     )
 
