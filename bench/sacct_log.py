@@ -9,7 +9,7 @@ from fallow.replay.runner import replay_pool
 def write_sacct_log(path, rows, days=90, capacity=None):
     """In local time, with arrays, some thousands of distinct requests, and 1 awkward name in 1,000.
 
-    Waits are random, or with `capacity` those of EASY on that many GPUs.
+    Waits are random, or with `capacity` those of EASY on that many GPUs, and 1 job in 30 is then cancelled unrun.
     """
     random = np.random.default_rng(0)
     submit = np.sort(random.integers(0, round(days * 86400), rows)) + 1_775_001_600
@@ -28,11 +28,13 @@ def write_sacct_log(path, rows, days=90, capacity=None):
             "limit_h": random.choice([48, 72, 96, 168], rows),
         }
     )
+    ran = (pl.col("raw") % 30 > 0) | (not capacity)
     if capacity:
-        queued = frame.filter(pl.col("gpus") > 0)
+        is_queued = frame.select(ran & (pl.col("gpus") > 0)).to_series()
+        queued = frame.filter(is_queued)
         starts = replay_pool(*(queued[name].to_numpy() for name in ("submit", "gpus", "run")), capacity)
-        waits = pl.zeros(rows, pl.Int64, eager=True).scatter((frame["gpus"] > 0).arg_true(), starts - queued["submit"])
-        frame = frame.with_columns(wait=waits)
+        waits = pl.zeros(rows, pl.Int64, eager=True).scatter(is_queued.arg_true(), starts - queued["submit"])
+        frame = frame.with_columns(wait=pl.when(ran).then(waits).otherwise(5), run=pl.col("run") * ran)
     raw, gpus, start = pl.col("raw"), pl.col("gpus"), pl.col("submit") + pl.col("wait")
 
     def moment(second):
@@ -51,11 +53,11 @@ def write_sacct_log(path, rows, days=90, capacity=None):
         Account=pl.format("project{}", pl.col("user") % 60),
         Partition=pl.when(gpus > 0).then(pl.lit("gpu")).otherwise(pl.lit("cpu")),
         QOS=pl.lit("normal"),
-        State="state",
+        State=pl.when(ran).then("state").otherwise(pl.lit("CANCELLED by 5012")),
         ExitCode=pl.lit("0:0"),
         Submit=moment(pl.col("submit")),
         Eligible=moment(pl.col("submit")),
-        Start=moment(start),
+        Start=pl.when(ran).then(moment(start)).otherwise(pl.lit("None")),
         End=moment(start + pl.col("run")),
         ElapsedRaw="run",
         Suspended=pl.lit("00:00:00"),
@@ -64,9 +66,9 @@ def write_sacct_log(path, rows, days=90, capacity=None):
         Priority=raw % 20_000,
         Reason=pl.lit("None"),
         Flags=pl.lit("SchedMain,StartReceived"),
-        NodeList=pl.format("node{}", "node"),
+        NodeList=pl.when(ran).then(pl.format("node{}", "node")).otherwise(pl.lit("None assigned")),
         ReqTRES=tres(typed=False),
-        AllocTRES=tres(typed=True),
+        AllocTRES=pl.when(ran).then(tres(typed=True)),
         AdminComment=pl.lit(None, pl.String),
         JobName=pl.format("train-{}{}", raw % 50_000, awkward.otherwise(pl.lit(""))),
     ).write_csv(path, separator="|", quote_style="never")

@@ -165,4 +165,4 @@ def test_samples_without_a_job_and_damaged_summaries_are_warned_of(tmp_path):
     run("import", write_sacct(tmp_path / "log", [sacct_row(1)]), "--store", store)
     assert any("1 measured run had no match" in warning for warning in report(store)["warnings"])
     next(store.glob("nodes/*/summaries/*")).write_bytes(b"PAR1 cut short")
-    assert any("measurements cannot be read" in warning for warning in report(store)["warnings"])
+    assert any("is damaged and was skipped" in warning for warning in report(store)["warnings"])

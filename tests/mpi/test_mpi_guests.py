@@ -133,7 +133,8 @@ def test_nothing_is_left_however_the_job_ends(mpi, ending, tmp_path):
         ranks = named(tmp_path, "cases.")
         (launcher,) = named(tmp_path, "mpirun.")
         assert len(ranks) == 2
-        assert (used := shared_memory() & mapped_by(ranks))
+        used = shared_memory() & mapped_by(ranks)
+        assert used
         if ending == "ctrl-c":
             os.killpg(process.pid, signal.SIGINT)
         victims = {"kill launcher": [launcher], "kill fallow": [process.pid]}

@@ -33,13 +33,13 @@ def check_capacity(scope: Scope) -> CapacityCheck:
     warnings = _unused_nodes(scope)
     contradicted = False
     # When a job was suspended is not on record, so it cannot be told what ran beside it.
-    jobs = scope.jobs.filter(~SUSPENDED)
+    jobs = scope.jobs
     resources: set[Resource] = {scope.resource, "gpus", "cpus"}
     for resource in sorted(resources, key=lambda name: (name != scope.resource, name)):
         capacity = scope.cluster.total(resource) if scope.cluster else None
         if not (capacity and scope.period and has(jobs, resource)):
             continue
-        size, noun = size_in(resource, scope.cluster), RESOURCE_NOUNS[resource]
+        size, noun = pl.when(~SUSPENDED).then(size_in(resource, scope.cluster)), RESOURCE_NOUNS[resource]
         held = Steps.of(jobs, BEGAN, STOPPED, size)
         demand = Steps.of(jobs, ARRIVAL, ARRIVAL + pl.col("run_s"), size)
         time = Stretches.of(scope.covers, held, demand)

@@ -1,17 +1,19 @@
 """What a cluster's GPUs did in the hours that jobs held them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import polars as pl
 
 from fallow.analysis.distributions import Distribution, distributions
-from fallow.analysis.findings.facts import run_facts
+from fallow.analysis.findings.facts import fact_batches
 from fallow.analysis.findings.rules import RULES, WASTE, column, findings_of, with_stakes
 from fallow.analysis.measured import Measured
 from fallow.analysis.parts import MEASURED_PARTS, hours_by_part
 from fallow.analysis.shares import hours_in_period
 from fallow.analysis.use import Use
 from fallow.config import Costs, Thresholds
+from fallow.model.compact import compacted, stacked
 from fallow.model.notices import Notice
 from fallow.model.scope import Scope
 from fallow.model.units import HOUR, counted
@@ -20,6 +22,14 @@ from fallow.model.usage import FEW_SMS_PCT, total, weighted_mean
 HELD_PARTS = (*MEASURED_PARTS, "unmeasured")
 _WORST_SHOWN = 20
 c = pl.col
+_STAKE = (c("at_stake_gpu_hours") * c("in_period")).alias("gpu_hours")
+# What the cluster's figures need of each run's facts.
+_KEPT = (
+    *("run", "account", "user", "gpu_type", "gpus", "cpus", "mem_mib", "run_s", "time_limit_s", "timed_out"),
+    *("is_running", "hours", "node_hours", "in_period", "measured_by", "measured_pct", "measured_gpu_hours"),
+    *("sm_active_pct", "gpu_busy_pct", "gpu_busy_peak_pct", "gpu_memory_peak_pct", "cpu_efficiency_pct"),
+    *("host_memory_peak_pct", "stall_gpu_hours", *(f"{part}_gpu_hours" for part in HELD_PARTS)),
+)
 
 
 @dataclass(frozen=True)
@@ -80,8 +90,13 @@ def measure_efficiency(
     scope: Scope, use: Use, measured: Measured, limits: Thresholds, costs: Costs, *, anonymous: bool = False
 ) -> Efficiency | None:
     """`use` is of GPUs, and `measured` was matched with the scope's jobs. None if no chosen job held a GPU."""
-    facts = _in_period(scope, measured, limits)
-    runs = facts.filter(c("hours") > 0)
+    kept, stakes, worst = [], list[pl.DataFrame](), []
+    for facts in _in_period(scope, measured, limits):
+        held_any = facts.filter(c("hours") > 0).with_columns(pl.coalesce("gpu_type", "gpu_model"))
+        kept.append(compacted(held_any.select(_KEPT)))
+        stakes += _stakes_by_user(facts.filter((c("hours") > 0) | (c("stranded_gpus") > 0)))
+        worst.append(_worst(facts))
+    runs = stacked(kept)
     if runs.is_empty():
         return None
     held, unmeasured = runs.select(pl.sum("hours", "unmeasured_gpu_hours")).row(0)
@@ -104,12 +119,12 @@ def measure_efficiency(
         distributions=distributions(runs),
         by_account=_by(runs, "account"),
         by_user=_by(runs, "user"),
-        by_gpu_type=_by(runs.with_columns(pl.coalesce("gpu_type", "gpu_model")), "gpu_type"),
+        by_gpu_type=_by(runs, "gpu_type"),
         by_size=by_size if by_size is None else _with_size_range(by_size),
         idle=_idle_cost(runs, measured, costs),
         host=_host_use(runs),
-        findings=_findings(facts.filter((c("hours") > 0) | (c("stranded_gpus") > 0))),
-        worst_jobs=_worst_jobs(facts, anonymous=anonymous),
+        findings=_findings(pl.concat(stakes)),
+        worst_jobs=_worst_jobs(_worst(pl.concat(worst)), anonymous=anonymous),
         periodic_jobs=runs["stall_gpu_hours"].count(),
         stall_gpu_hours=runs.select(total(c("stall_gpu_hours") * c("in_period"))).item(),
     )
@@ -126,12 +141,17 @@ def unrecorded_runs(scope: Scope, measured: Measured) -> tuple[Notice, ...]:
     return ()
 
 
-def _in_period(scope: Scope, measured: Measured, limits: Thresholds) -> pl.DataFrame:
+def _in_period(scope: Scope, measured: Measured, limits: Thresholds) -> Iterator[pl.DataFrame]:
     """Facts, with `hours` and the parts cut to the period. `in_period` is the share of the run that lies in it."""
     jobs = scope.jobs.with_columns(hours=hours_in_period(scope, "gpus"), node_hours=hours_in_period(scope, "jobs"))
-    facts = run_facts(jobs, measured, scope.cluster, limits, c("selected") & (c("node_hours") > 0))
-    facts = facts.join(jobs.select("hours", "node_hours").with_row_index("record"), on="record", maintain_order="left")
-    facts = facts.join(hours_by_part(measured.usage, scope.covers), on="run", how="left", suffix=" inside")
+    inside = hours_by_part(measured.usage, scope.covers)
+    for facts in fact_batches(jobs, measured, scope.cluster, limits, c("selected") & (c("node_hours") > 0)):
+        recorded = facts.drop_nulls("record")
+        yield _cut_to_period(recorded.hstack(jobs.select("hours", "node_hours")[recorded["record"]]), inside)
+
+
+def _cut_to_period(facts: pl.DataFrame, hours_inside: pl.DataFrame) -> pl.DataFrame:
+    facts = facts.join(hours_inside, on="run", how="left", maintain_order="left", suffix=" inside")
     facts = facts.with_columns(in_period=(c("node_hours") * HOUR / c("run_s")).clip(upper_bound=1))
     names = [f"{part}_gpu_hours" for part in ("measured", *MEASURED_PARTS)]
     # Slurm's counters are peaks, which divide no hours.
@@ -186,7 +206,9 @@ def _idle_cost(runs: pl.DataFrame, measured: Measured, costs: Costs) -> IdleCost
     if not runs["measured_gpu_hours"].sum():
         return None
     hours = float(runs["idle_gpu_hours"].sum())
-    rows = measured.usage.join(runs, on="run", how="semi").filter(c("card_share") == 1, c("idle_energy_j") > 0)
+    rows = measured.usage.join(runs.select("run"), on="run", how="semi").filter(
+        c("card_share") == 1, c("idle_energy_j") > 0
+    )
     joules, seconds = rows.select(pl.sum("idle_energy_j"), (c("idle_s") * c("gpu_s") / c("held_s")).sum()).row(0)
     power_w = joules / seconds if seconds else costs.idle_power_w
     kwh = None if power_w is None else hours * power_w / 1000
@@ -211,29 +233,37 @@ def _host_use(runs: pl.DataFrame) -> HostUse:
     return HostUse(*runs.select(figures).row(0))
 
 
-def _findings(facts: pl.DataFrame) -> pl.DataFrame:
-    rows = []
+def _stakes_by_user(facts: pl.DataFrame) -> Iterator[pl.DataFrame]:
     for rule in RULES:
         hours = c(column(rule))
-        jobs, users, at_stake = (
-            facts.filter(hours > 0 if rule.is_waste else hours.is_not_null())
-            .select(pl.len(), c("user").drop_nulls().n_unique(), (hours * c("in_period")).sum())
-            .row(0)
-        )
+        found = facts.select("user", "in_period", hours).filter(hours > 0 if rule.is_waste else hours.is_not_null())
+        sums = found.group_by("user", maintain_order=True).agg(jobs=pl.len(), hours=(hours * c("in_period")).sum())
+        yield sums.with_columns(rule=pl.lit(rule.name))
+
+
+def _findings(stakes: pl.DataFrame) -> pl.DataFrame:
+    rows = []
+    for rule in RULES:
+        sums = stakes.filter(rule=rule.name).select(pl.sum("jobs"), c("user").drop_nulls().n_unique(), pl.sum("hours"))
+        jobs, users, at_stake = sums.row(0)
         rows += [(rule.name, rule.title, jobs, users or None, at_stake, rule.remedy)] if jobs else []
     schema = {"rule": pl.String, "title": pl.String, "jobs": pl.Int64, "users": pl.Int64, "gpu_hours": pl.Float64}
     found = pl.DataFrame(rows, {**schema, "remedy": pl.String}, orient="row")
     return found.sort("gpu_hours", descending=True, maintain_order=True)
 
 
-def _worst_jobs(facts: pl.DataFrame, *, anonymous: bool) -> pl.DataFrame:
-    facts = with_stakes(facts)
-    stake = (c("at_stake_gpu_hours") * c("in_period")).alias("gpu_hours")
-    worst = facts.filter(stake > 0).sort(stake, "record", descending=[True, False]).head(_WORST_SHOWN)
+def _worst(facts: pl.DataFrame) -> pl.DataFrame:
+    facts = with_stakes(facts).filter(_STAKE > 0)
+    return facts[
+        facts.select(pl.arg_sort_by(_STAKE, "record", descending=[True, False]).head(_WORST_SHOWN)).to_series()
+    ]
+
+
+def _worst_jobs(worst: pl.DataFrame, *, anonymous: bool) -> pl.DataFrame:
     first = [next(found for found in findings_of(row) if found.rule in WASTE) for row in worst.to_dicts()]
     return worst.select(
         pl.when(not anonymous).then("job_id").alias("job_id"),
-        *("user", "gpus", stake),
+        *("user", "gpus", _STAKE),
         rule=pl.Series([finding.rule for finding in first], dtype=pl.String),
         title=pl.Series([finding.title for finding in first], dtype=pl.String),
     )

@@ -55,7 +55,7 @@ def left_out_of_record(scope: Scope) -> list[Notice]:
     texts = [
         f"{counted(count, 'job')} {what}."
         for what, is_such in kinds.items()
-        if has(jobs, "run_s") and (count := jobs.filter(is_such).height)
+        if has(jobs, "run_s") and (count := jobs.select(is_such.sum()).item())
     ]
     if has(jobs, "run_s") and has(jobs, "submit") and not has(jobs, "start"):
         texts.append("With no start times, use over time assumes that each job started as it was submitted.")

@@ -3,7 +3,7 @@
 import polars as pl
 
 from fallow.analysis.findings.accounted import HAS_ACCOUNTED_USE
-from fallow.analysis.findings.facts import run_facts
+from fallow.analysis.findings.facts import fact_batches
 from fallow.analysis.measured import Measured
 from fallow.config import Thresholds
 from fallow.model.needs import NEEDS, ON_ONE_CARD
@@ -20,19 +20,22 @@ def with_needs(jobs: pl.DataFrame, measured: Measured, limits: Thresholds) -> pl
     """
     if measured.usage.is_empty() and not jobs.select(HAS_ACCOUNTED_USE.any()).item():
         return jobs.with_columns(pl.lit(None, dtype).alias(name) for name, dtype in NEEDS.items())
-    facts = run_facts(jobs, measured, None, limits, ON_ONE_CARD).drop_nulls("record")
     is_own = c("is_whole") & (c("mig_slices").fill_null(0) == 0)
     busy = pl.when(is_own, c("gpu_busy_pct").is_not_null()).then(pl.max_horizontal("gpu_busy_pct", "working_busy_pct"))
-    needs = facts.select(
-        "record",
-        need_busy=busy / 100,
-        need_sms=pl.min_horizontal(busy, pl.coalesce("working_activity_pct", busy)) / 100,
-        need_mib="gpu_memory_peak_mib",
-        card_mib="gpu_memory_total_mib",
+    needs = pl.concat(
+        facts.select(
+            "record",
+            need_busy=busy / 100,
+            need_sms=pl.min_horizontal(busy, pl.coalesce("working_activity_pct", busy)) / 100,
+            need_mib="gpu_memory_peak_mib",
+            card_mib="gpu_memory_total_mib",
+        )
+        for facts in fact_batches(jobs, measured, None, limits, ON_ONE_CARD)
     ).unique("record", keep="first")
-    joined = jobs.with_row_index("record").join(needs, on="record", how="left", maintain_order="left")
+    joined = jobs.select("shards", "gpu_busy_pct").with_row_index("record")
+    joined = joined.join(needs, on="record", how="left", maintain_order="left")
     sampled = measured.usage.drop_nulls("record").group_by(c("record").cast(pl.UInt32)).agg(card_pct=pl.max("busy_pct"))
     filled_card = (c("shards") > 0) & (pl.coalesce("card_pct", "gpu_busy_pct") >= _FULL_PCT)
     joined = joined.join(sampled, on="record", how="left", maintain_order="left")
     joined = joined.with_columns(need_busy=pl.coalesce("need_busy", pl.when(filled_card).then(1)))
-    return joined.drop("record", "card_pct").cast(NEEDS)
+    return jobs.hstack(joined.select(NEEDS.names()).cast(NEEDS))

@@ -25,10 +25,11 @@ class Limits:
 
 
 def measure_limits(scope: Scope) -> Limits | None:
-    jobs = scope.jobs.filter("counted", RAN, ~UNFINISHED, pl.col("time_limit_s") > 0)
+    ended = pl.col("counted") & RAN & ~UNFINISHED & (pl.col("time_limit_s") > 0)
+    jobs = scope.jobs.select("run_s", "time_limit_s", ended=ended, timed_out=timed_out(scope.jobs)).filter("ended")
     if jobs.is_empty():
         return None
-    others = jobs.filter(~timed_out(scope.jobs))
+    others = jobs.filter(~pl.col("timed_out"))
     used = others["run_s"] / others["time_limit_s"]
     tenth = (10 * others["run_s"] // others["time_limit_s"]).clip(upper_bound=9)
     return Limits(

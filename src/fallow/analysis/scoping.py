@@ -79,7 +79,7 @@ def _check_selection(everything: pl.DataFrame, jobs: pl.DataFrame, where: Filter
         ).row(0)
         covers = f"covers {first:%Y-%m-%d} to {last:%Y-%m-%d}" if first and last else "has no dates"
         raise InputError(f"no job falls between --since and --until; the log {covers}.")
-    if jobs.filter(owned_by(where)).is_empty():
+    if not jobs.select(owned_by(where).any()).item():
         seen = [
             f"{name}s include {', '.join(jobs[name].drop_nulls().unique().sort().head(8)) or 'none'}"
             for name in where.names
@@ -93,11 +93,15 @@ def _capping_runaways(jobs: pl.DataFrame, notices: list[Notice]) -> pl.DataFrame
     if count := jobs.filter(RUNAWAY).height:
         text = f"{counted(count, 'job')} still ran more than a day past the time limit, and counted only up to it."
         notices.append(Notice("warning", f"{text} `sacctmgr show runawayjobs` mends such records."))
-    return jobs.with_columns(
-        run_s=pl.when(RUNAWAY).then("time_limit_s").otherwise("run_s"),
-        end=pl.when(RUNAWAY)
-        .then(pl.col("start") + pl.duration(seconds="time_limit_s", time_unit="ms"))
-        .otherwise("end"),
+    return (
+        jobs
+        if not count
+        else jobs.with_columns(
+            run_s=pl.when(RUNAWAY).then("time_limit_s").otherwise("run_s"),
+            end=pl.when(RUNAWAY)
+            .then(pl.col("start") + pl.duration(seconds="time_limit_s", time_unit="ms"))
+            .otherwise("end"),
+        )
     )
 
 
@@ -136,7 +140,7 @@ def _covered(history: History, where: Filter, notices: list[Notice]) -> tuple[Sp
 
 def _main_resource(jobs: pl.DataFrame, cluster: Cluster | None) -> Resource:
     """GPUs, unless they are a sideshow that nobody has described."""
-    gpu_jobs = jobs.filter(size_in("gpus", cluster) > 0).height
+    gpu_jobs = jobs.select((size_in("gpus", cluster) > 0).sum()).item()
     described = cluster is not None and cluster.origin != "inferred"
     if gpu_jobs and cluster and described and cluster.total("gpus"):
         return "gpus"

@@ -50,7 +50,7 @@ def by_owner(scope: Scope, column: str) -> pl.DataFrame | None:
 
 
 def measure_lost(scope: Scope) -> Lost | None:
-    jobs = _with_hours(scope).with_columns(outcome=_outcome(scope), size=scope.size).filter(pl.col("size") > 0)
+    jobs = _with_hours(scope, "run_s", outcome=_outcome(scope), size=scope.size).filter(pl.col("size") > 0)
     total = jobs.select(pl.sum("hours")).item()
     if not total or (jobs["outcome"] == "other").all():
         return None
@@ -70,19 +70,20 @@ def _outcome(scope: Scope) -> pl.Expr:
 
 def hours_in_period(scope: Scope, resource: Resource) -> pl.Expr:
     seconds = pl.col("run_s")
-    if scope.covers and not scope.jobs.filter(BEGAN.is_not_null()).is_empty():
+    if scope.covers and scope.jobs.select(BEGAN.is_not_null().any()).item():
         seconds = pl.sum_horizontal(STOPPED.clip(*span) - BEGAN.clip(*span) for span in scope.covers)
     return seconds * size_in(resource, scope.cluster) / HOUR
 
 
-def _with_hours(scope: Scope) -> pl.DataFrame:
-    return scope.jobs.filter("selected").with_columns(hours=hours_in_period(scope, scope.resource))
+def _with_hours(scope: Scope, *columns: str | pl.Expr, **named: pl.Expr) -> pl.DataFrame:
+    hours = hours_in_period(scope, scope.resource)
+    return scope.jobs.select("selected", *columns, **named, hours=hours).filter("selected")
 
 
 def _shares(scope: Scope, group: pl.Expr) -> pl.DataFrame:
-    jobs = _with_hours(scope)
+    jobs = _with_hours(scope, group, wait_s=pl.when("counted").then(WAIT))
     hours = pl.sum("hours") if has(jobs, "hours") else pl.lit(None, pl.Float64)
-    shares = jobs.group_by(group).agg(jobs=pl.len(), hours=hours, mean_wait_s=WAIT.filter("counted").mean())
+    shares = jobs.group_by(group.meta.output_name()).agg(jobs=pl.len(), hours=hours, mean_wait_s=pl.mean("wait_s"))
     # Sorted before the sum, so that its last digit is the same on every run.
     shares = shares.sort("hours", "jobs", pl.first(), descending=[True, True, False])
     return shares.with_columns(hours_pct=(100 * pl.col("hours") / pl.sum("hours")).fill_nan(None))

@@ -41,16 +41,14 @@ class Use:
 def measure_use(scope: Scope, resource: Resource) -> Use | None:
     """None if the log does not say when jobs ran."""
     jobs = scope.jobs
-    if scope.period is None or jobs.filter(BEGAN.is_not_null()).is_empty():
+    if scope.period is None or not jobs.select(BEGAN.is_not_null().any()).item():
         return None
     begin, end = scope.period
     size = size_in(resource, scope.cluster)
     capacity = scope.cluster.total(resource) if scope.cluster else None
-    mine = jobs.filter("selected")
-    used, used_by_all = Steps.of(mine, BEGAN, STOPPED, size), Steps.of(jobs, BEGAN, STOPPED, size)
-    queued = _queue_spans(mine, end)
-    waiting = Steps.of(queued, ARRIVAL, pl.col("left_queue"), pl.lit(1))
-    wanted = Steps.of(queued, ARRIVAL, pl.col("left_queue"), size)
+    own_size, used_by_all = pl.when("selected").then(size), Steps.of(jobs, BEGAN, STOPPED, size)
+    used = used_by_all if jobs["selected"].all() else Steps.of(jobs, BEGAN, STOPPED, own_size)
+    waiting, wanted = (Steps.of(jobs, ARRIVAL, _left_queue(end), amount) for amount in (pl.lit(1), size))
     down = down_time(scope, lambda node: node.amount(resource), end)
 
     time = Stretches.of(scope.covers, used, used_by_all, down, wanted, waiting)
@@ -73,7 +71,7 @@ def measure_use(scope: Scope, resource: Resource) -> Use | None:
         over_capacity_hours=time.hours(np.maximum(0, busy - capacity)) if capacity else None,
         used_hours=used_hours,
         used_pct=100 * used_hours / total if total else None,
-        outside_period_hours=max(0.0, mine.select((size * pl.col("run_s")).sum()).item() / HOUR - used_hours),
+        outside_period_hours=max(0.0, jobs.select((own_size * pl.col("run_s")).sum()).item() / HOUR - used_hours),
         unselected_hours=max(0.0, time.hours(busy) - used_hours),
         down_hours=time.hours(absent) if knows_down else None,
         idle_hours=time.hours(free - absent) if capacity else None,
@@ -90,12 +88,13 @@ def measure_use(scope: Scope, resource: Resource) -> Use | None:
     )
 
 
-def _queue_spans(jobs: pl.DataFrame, period_end: int) -> pl.DataFrame:
-    """When each job left the queue. Held jobs and those that can never fit did not compete, and are dropped."""
-    competed = RAN | pl.col("eligible").is_not_null() if has(jobs, "eligible") else pl.lit(True)
+def _left_queue(period_end: int) -> pl.Expr:
+    """Of the selected jobs. Held jobs and those that can never fit did not compete, and have no such time."""
+    is_eligible = pl.col("eligible").is_not_null()
+    competed = RAN | is_eligible | ~(is_eligible & pl.col("selected")).any()
     never_started = pl.when(UNFINISHED).then(period_end).otherwise(pl.col("end").dt.epoch("s"))
     left_queue = pl.coalesce(pl.col("start").dt.epoch("s"), BEGAN, never_started)
-    return jobs.filter(competed, ~pl.col("never_fits")).with_columns(left_queue=left_queue)
+    return pl.when("selected", competed, ~pl.col("never_fits")).then(left_queue)
 
 
 def down_time(scope: Scope, amount_of: Callable[[Node], int], period_end: int) -> Steps:

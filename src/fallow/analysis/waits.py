@@ -27,8 +27,10 @@ class Waits:
 
 
 def measure_waits(scope: Scope) -> Waits | None:
-    jobs = scope.jobs.filter("counted").with_columns(wait_s=WAIT, size=scope.size.ceil().cast(pl.Int64))
-    jobs = jobs.drop_nulls("wait_s")
+    jobs = scope.jobs.select(
+        "user", "partition", "run_s", "counted", wait_s=WAIT, size=scope.size.ceil().cast(pl.Int64)
+    )
+    jobs = jobs.filter("counted", pl.col("wait_s").is_not_null())
     if jobs.is_empty():
         return None
     holders = jobs.filter(pl.col("size") > 0)

@@ -17,7 +17,7 @@ from fallow.formats.recordings import Take
 from fallow.ingest.clusters import stated_cluster
 from fallow.ingest.live import ask_for_jobs
 from fallow.model.errors import FallowError, InputError
-from fallow.model.files import replacing
+from fallow.model.files import write_text
 from fallow.model.history import History
 from fallow.model.jobs import UNFINISHED, by_submission
 from fallow.model.notices import MAX_EXAMPLES, Notice
@@ -88,9 +88,7 @@ def _study_run(
 
 def write_job_page(study: JobStudy, out: Path | str) -> None:
     """Write the study as one HTML file that opens offline."""
-    page = job_page(study)
-    with replacing(Path(out)) as stream:
-        stream.write(page.encode(errors="backslashreplace"))
+    write_text(out, job_page(study))
 
 
 def _study_file(path: str, reading: ReadOptions | None, limits: Thresholds) -> JobStudy:

@@ -10,8 +10,9 @@ from fallow.analysis.job_table import job_table
 from fallow.api.inputs import Sources, read_history, warn
 from fallow.api.measurements import measured_if_readable
 from fallow.config import load_settings
+from fallow.model.compact import stacked
 from fallow.model.errors import InputError
-from fallow.model.jobs import by_submission, in_period, owned_by
+from fallow.model.jobs import in_period, owned_by, submission_order
 from fallow.model.notices import Notice
 from fallow.model.options import Filter, ReadOptions, as_names
 from fallow.slurm.ids import parse_state
@@ -42,7 +43,10 @@ def read_jobs(
     if states:
         wanted &= pl.col("state").is_in([parse_state(state) for state in as_names(states)]).fill_null(False)
     measured = measured_if_readable(history, history.jobs, on_notice, wanted)
-    table = by_submission(job_table(history, measured, wanted, load_settings().findings))
+    table = job_table(history, measured, wanted, load_settings().findings)
+    # Each column is then let go as soon as it has been sorted.
+    del history
+    table = stacked([table], submission_order(table))
     sort = [_WASTED if key == "wasted" else key for key in as_names(sort)]
     if not sort and table["wasted_gpu_hours"].count():
         sort = [_WASTED]
@@ -55,4 +59,5 @@ def read_jobs(
         pl.col(name).str.extract_all("[0-9]+").cast(pl.List(pl.Float64)) if name == "job_id" else name
         for name in columns
     ]
-    return table.sort(keys, descending=[key.startswith("-") for key in sort], nulls_last=True, maintain_order=True)
+    order = pl.arg_sort_by(keys, descending=[key.startswith("-") for key in sort], nulls_last=True, maintain_order=True)
+    return stacked([table], table.select(order).to_series())

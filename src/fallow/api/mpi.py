@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from fallow.config import load_settings
 from fallow.model.errors import FallowError, InputError
-from fallow.model.files import replacing
+from fallow.model.files import write_text
 from fallow.model.notices import Notice
 from fallow.model.shell import variables_of
 from fallow.model.units import counted
@@ -111,8 +111,7 @@ def write_mpi_page(profile: "MpiProfile", out: Path | str) -> None:
     """Write the profile as one HTML file that opens offline."""
     from fallow.report.mpi_page import mpi_page
 
-    with replacing(Path(out)) as stream:
-        stream.write(mpi_page(profile).encode(errors="backslashreplace"))
+    write_text(out, mpi_page(profile))
 
 
 def _run(launch: Sequence[str], options: MpiOptions | None, reclaim: ReclaimOptions | None) -> "MpiProfile":

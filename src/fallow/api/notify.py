@@ -16,7 +16,7 @@ from fallow.config.notifying import Notifying
 from fallow.ingest.clusters import stated_cluster
 from fallow.ingest.live import ask_for_jobs
 from fallow.model.errors import FallowError, InputError
-from fallow.model.files import replacing
+from fallow.model.files import write_text
 from fallow.model.history import History
 from fallow.model.jobs import UNFINISHED, owned_by
 from fallow.model.notices import Notice
@@ -30,6 +30,7 @@ from fallow.notify.ledger import Kind, Ledger, open_ledger
 from fallow.notify.letters import Letter, idle_exemptions, is_exempt
 from fallow.notify.post import Post
 from fallow.report.mail import TEMPLATES, as_message, default_template, worded
+from fallow.store.damage import on_damage
 
 STATE_FILE = "notified.jsonl"
 _DIGEST_SPAN = timedelta(days=7)
@@ -85,7 +86,7 @@ def notify_users(
     notices = [notice for notice in history.notices if notice.level == "warning"]
     if not send and (unused := idle_exemptions(options, history.jobs)):
         notices.append(Notice("warning", "Some exemptions match no recent job. Check their spelling.", tuple(unused)))
-    with open_ledger(Path(path) if path else None, writing=send) as ledger:
+    with open_ledger(Path(path) if path else None, writing=send) as ledger, on_damage(notices.append):
         digests = list(
             plan_digests(_finished(history, cluster, where, settings, notices, now), ledger, options, current(now))
         )
@@ -119,8 +120,7 @@ def write_mail_templates(folder: Path | str) -> list[Path]:
         raise InputError(f"cannot make the folder {folder}: {error.strerror}.") from error
     paths = [path for name in TEMPLATES if not (path := Path(folder, name)).exists()]
     for path in paths:
-        with replacing(path) as stream:
-            stream.write(default_template(path.name).encode())
+        write_text(path, default_template(path.name))
     return paths
 
 

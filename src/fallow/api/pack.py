@@ -8,7 +8,7 @@ from pathlib import Path
 from fallow.formats.commands import read_commands
 from fallow.formats.files import STANDARD_INPUT
 from fallow.model.errors import InputError
-from fallow.model.files import check_writable, replacing
+from fallow.model.files import check_writable, write_text
 from fallow.model.notices import Notice
 from fallow.pack.calibration import measure_pairs
 from fallow.pack.results import Packed
@@ -58,8 +58,7 @@ def calibrate_sharing(
 
     def keep(pair: Pair) -> None:
         new.append(pair)
-        with replacing(out) as stream:
-            stream.write(pairs_csv(kept()).encode())
+        write_text(out, pairs_csv(kept()))
 
     notices, stopped_by = measure_pairs(commands, method, environment or os.environb, keep)
     shipped, fitted = (mean_error(site_interference(method, own), new) if new else None for own in ((), kept()))

@@ -8,7 +8,7 @@ from fallow.api.inputs import Sources, as_list, current, read_history
 from fallow.api.measurements import jobs_with_needs
 from fallow.ingest.site import running_site
 from fallow.model.errors import InputError
-from fallow.model.files import check_writable, replacing
+from fallow.model.files import check_writable, write_text
 from fallow.model.jobs import has, in_period, owned_by
 from fallow.model.notices import Notice
 from fallow.model.options import Filter, ReadOptions
@@ -60,8 +60,7 @@ def predict_run_times(
         words for name, words in (("user", "users"), ("time_limit_s", "time limits")) if not has(jobs, name)
     ]:
         notices.append(Notice("warning", f"The log has no {' or '.join(missing)}, so the table will match few jobs."))
-    with replacing(Path(out)) as stream:
-        stream.write(table.text.encode())
+    write_text(out, table.text)
     return Predicted(str(out), table.rows, datetime.fromtimestamp(table.as_of, UTC), soft_limits, tuple(notices))
 
 

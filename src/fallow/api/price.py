@@ -17,7 +17,7 @@ from fallow.formats.budgets import read_budgets
 from fallow.ingest.clusters import stated_cluster
 from fallow.ingest.site import stated_site
 from fallow.model.errors import InputError
-from fallow.model.files import replacing
+from fallow.model.files import write_text
 from fallow.model.history import History
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
@@ -83,9 +83,7 @@ def price_gpus(
 
 def write_rationale(result: Pricing, out: Path | str) -> None:
     """Write the rates and their reasons as one HTML page that opens offline."""
-    page = rationale_page(result)
-    with replacing(Path(out)) as stream:
-        stream.write(page.encode(errors="backslashreplace"))
+    write_text(out, rationale_page(result))
 
 
 def _without_history(options: PriceOptions, described: ClusterOptions, slurm: SlurmOptions) -> Pricing:

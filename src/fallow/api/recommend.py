@@ -1,6 +1,7 @@
 """Searching for the best change, and writing it down for Slurm."""
 
 import time
+from dataclasses import replace
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -10,7 +11,7 @@ from fallow.api.baseline import as_policy, site_of
 from fallow.api.inputs import Sources, current, read_history, scope_of
 from fallow.api.measurements import jobs_with_needs
 from fallow.model.errors import FallowError, InputError
-from fallow.model.files import check_writable, replacing
+from fallow.model.files import check_writable, write_text
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 from fallow.model.units import DAY, MINUTE
@@ -22,6 +23,7 @@ from fallow.recommend.lab import Lab
 from fallow.recommend.shards import ShardLines, module_settings, shard_lines
 from fallow.recommend.table import make_table
 from fallow.recommend.verdict import THOROUGH, Comparison, compare
+from fallow.recommend.window import latest_part
 from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
 from fallow.replay.problem import prepare
@@ -61,9 +63,9 @@ def recommend_changes(
     scope = scope_of(history, cluster, where)
     site = site_of(history, scope, slurm, cluster, reading)
     unreadable: list[Notice] = []
-    jobs = jobs_with_needs(history, scope.jobs, unreadable.append)
-    problem = prepare(jobs, scope.cluster, policy.placement)
     check = check_capacity(scope)
+    scope, cut = latest_part(replace(scope, jobs=jobs_with_needs(history, scope.jobs, unreadable.append)), where)
+    problem = prepare(scope.jobs, scope.cluster, policy.placement)
     today = establish(problem, scope, site, policy, calibrated=slurm.calibrate)
     asked = time.monotonic()
     with open_pool(workers) as pool:
@@ -81,7 +83,7 @@ def recommend_changes(
         everyone = jobs_with_needs(history, history.jobs, lambda _: None) if module else history.jobs
         table = make_table(everyone, now=int(current(now).timestamp()), soft_limits=False)
     notices = (
-        *(*check.warnings, *scope.notices, *unreadable, *problem.notices),
+        *(*check.warnings, *scope.notices, *unreadable, *cut, *problem.notices),
         *(*today.notices, *inference_notices(today.model, scope.resource), *searched),
     )
     return Recommendation(
@@ -121,8 +123,7 @@ def write_recommendation(result: Recommendation, out: Path | str) -> None:
         _keep_undo(out, texts.get(UNDO))
         for name in FILE_NAMES:
             if name in texts:
-                with replacing(out / name) as stream:
-                    stream.write(texts[name].encode(errors="backslashreplace"))
+                write_text(out / name, texts[name])
             else:
                 (out / name).unlink(missing_ok=True)
     except OSError as error:

@@ -24,7 +24,7 @@ from fallow.demo.cluster import SITE, generate_history
 from fallow.demo.samples import generate_measurements
 from fallow.model.cluster import Resource
 from fallow.model.errors import InputError
-from fallow.model.files import replacing
+from fallow.model.files import write_text
 from fallow.model.history import History
 from fallow.model.jobs import has
 from fallow.model.notices import Notice
@@ -39,6 +39,7 @@ from fallow.recommend.delivery import Delivery, measure_delivery
 from fallow.recommend.lab import Lab
 from fallow.recommend.study import Study
 from fallow.recommend.verdict import Comparison
+from fallow.recommend.window import latest_part
 from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
 from fallow.replay.problem import NotReplayableError, prepare
@@ -100,9 +101,7 @@ def study_demo(seed: int = 1) -> Study:
 
 def write_report(result: Study, out: Path | str) -> None:
     """Write the study as one HTML file that opens offline."""
-    page = render_page(result)
-    with replacing(Path(out)) as stream:
-        stream.write(page.encode(errors="backslashreplace"))
+    write_text(out, render_page(result))
 
 
 def _study(
@@ -111,7 +110,7 @@ def _study(
     report_progress("Measuring use and waits")
     check = check_capacity(scope)
     # Replays come before anonymising, because the site's limits and shares go by the real names.
-    comparison, delivery, replay_notices = _replayed(scope, measured, replays, contradicted=check.contradicted)
+    comparison, delivery, replay_notices = _replayed(scope, measured, where, replays, contradicted=check.contradicted)
     named = scope
     if anonymize:
         comparison = comparison and comparison.with_users_renamed(aliases(scope, "user"))
@@ -161,18 +160,19 @@ def _study(
 
 
 def _replayed(
-    scope: Scope, measured: Measured, replays: _Replays, *, contradicted: bool
+    scope: Scope, measured: Measured, where: Filter, replays: _Replays, *, contradicted: bool
 ) -> tuple[Comparison | None, Delivery | None, list[Notice]]:
-    jobs = with_needs(scope.jobs, measured, load_settings().findings)
+    scope = replace(scope, jobs=with_needs(scope.jobs, measured, load_settings().findings))
+    scope, cut = (scope, []) if replays.changed else latest_part(scope, where)
     try:
-        problem = prepare(jobs, scope.cluster, replays.policy.placement)
+        problem = prepare(scope.jobs, scope.cluster, replays.policy.placement)
     except NotReplayableError as error:
         if replays.changed:
             raise
         return None, None, [*error.notices, Notice("note", f"Nothing was replayed: {error.reason}.")]
     changed = int(replays.changed.timestamp()) if replays.changed else None
     today = establish(problem, scope, replays.site, replays.policy, calibrated=replays.calibrated, changed=changed)
-    notices = [*problem.notices, *today.notices, *inference_notices(today.model, scope.resource)]
+    notices = [*cut, *problem.notices, *today.notices, *inference_notices(today.model, scope.resource)]
     with open_pool(replays.workers) as pool:
         lab = Lab(today, scope, REFRESH_S, pool)
         if changed is not None:

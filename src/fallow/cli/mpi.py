@@ -10,7 +10,7 @@ from fallow.cli.options import Format, FormatOption, mebibytes, seconds
 from fallow.cli.percentages import percentage
 from fallow.cli.wrapping import Quiet, RetryFailed, Summary, only_warning
 from fallow.model.errors import InputError
-from fallow.model.files import check_writable, replacing
+from fallow.model.files import check_writable, write_text
 from fallow.mpi.options import MpiOptions, ReclaimOptions, Strategy
 
 if TYPE_CHECKING:
@@ -160,8 +160,7 @@ def _report(found: "MpiProfile", out: Path | None, summary: Path | None, quiet: 
 
     try:
         if summary:
-            with replacing(summary) as stream:
-                stream.write(record_json(as_record(found)).encode())
+            write_text(summary, record_json(as_record(found)))
         if out:
             write_mpi_page(found, out)
     finally:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from fallow.cli.options import Format, FormatOption, seconds
 from fallow.cli.wrapping import RetryFailed, Summary
-from fallow.model.files import check_writable, replacing
+from fallow.model.files import check_writable, write_text
 from fallow.model.units import counted
 
 _File = Annotated[str, Argument(metavar="FILE", help="One shell command on each line, or - for standard input.")]
@@ -50,8 +50,7 @@ def pack(
 
     record = as_record(packed)
     if summary:
-        with replacing(summary) as stream:
-            stream.write(record_json(record).encode())
+        write_text(summary, record_json(record))
     # A closed terminal must not change the exit status.
     with suppress(OSError):
         print_notices(packed.notices)

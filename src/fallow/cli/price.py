@@ -9,7 +9,7 @@ from typer import Option
 from fallow.cli.options import Format, FormatOption, Sources, Store, with_store
 from fallow.cli.percentages import percentage
 from fallow.model.errors import InputError
-from fallow.model.files import check_writable, replacing
+from fallow.model.files import check_writable, write_text
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
 
 if TYPE_CHECKING:
@@ -105,8 +105,7 @@ def price(
     if bills:
         if rows is None:
             raise InputError("--bills needs a rate, and a history that names accounts or users.")
-        with replacing(bills) as stream:
-            stream.write(frame_csv(rows).encode())
+        write_text(bills, frame_csv(rows))
     if out:
         write_rationale(result, out)
     text = price_summary(result) + (f"\nThe rationale is in {out}\n" if out else "")

@@ -29,8 +29,7 @@ def recommend(
     from fallow.api.recommend import check_folder, recommend_changes, write_recommendation
     from fallow.cli.printing import print_notices, print_record
     from fallow.report.folder import NOTE, SHARING, recommendation_record
-    from fallow.report.output import scenario_table
-    from fallow.report.ranking import ranking
+    from fallow.report.ranking import ranking, scenario_table
 
     budget_s, refresh_s = seconds(budget, "--budget"), round(seconds(refresh, "--refresh"))
     check_folder(out)

@@ -56,7 +56,8 @@ def report(
 def publish(result: "Study", out: Path, form: Format) -> None:
     from fallow.api.report import write_report
     from fallow.cli.printing import print_notices, print_record
-    from fallow.report.output import as_record, scenario_table
+    from fallow.report.output import as_record
+    from fallow.report.ranking import scenario_table
     from fallow.report.terminal import study_summary
 
     write_report(result, out)

@@ -9,7 +9,7 @@ from fallow.cli.options import Format, FormatOption, Sources, Store, seconds, wi
 from fallow.cli.percentages import percentage
 from fallow.model.cluster import RESOURCE_NOUNS
 from fallow.model.errors import InputError
-from fallow.model.files import check_writable, replacing
+from fallow.model.files import check_writable, write_text
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
 from fallow.model.units import counted
 
@@ -92,8 +92,7 @@ def simulate(
         sources, policy=chosen, share=plan, cluster=described, slurm=slurm, where=where, reading=reading
     )
     if schedule:
-        with replacing(schedule) as stream:
-            stream.write(frame_csv(result.schedule).encode())
+        write_text(schedule, frame_csv(result.schedule))
     print_notices(result.notices)
     print_record({"name": chosen.name, **as_record(result, without=("schedule",))}, form, _summary(result))
 

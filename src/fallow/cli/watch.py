@@ -9,7 +9,7 @@ import msgspec
 from typer import Argument, Option
 
 from fallow.cli.wrapping import Quiet, Summary, only_warning
-from fallow.model.files import check_writable, replacing
+from fallow.model.files import check_writable, write_text
 from fallow.monitor.messages import SamplerOptions
 
 if TYPE_CHECKING:
@@ -63,11 +63,9 @@ def _report(watching: "Watch", out: Path | None, summary: Path | None, quiet: bo
 
     try:
         if summary and watching.speaks_for_all:
-            with replacing(summary) as stream:
-                stream.write(record_json(profile_record(watched)).encode())
+            write_text(summary, record_json(profile_record(watched)))
         if out and watching.speaks_for_all:
-            with replacing(out) as stream:
-                stream.write(watched_page(watched).encode())
+            write_text(out, watched_page(watched))
     finally:
         if not quiet:
             sys.stderr.write(watched_summary(watched))

@@ -12,7 +12,6 @@ from fallow.model.devices import MIB
 from fallow.model.jobs import ACCOUNTED_USE
 from fallow.model.limits import decode_json
 from fallow.model.notices import MAX_EXAMPLES
-from fallow.model.units import counted
 
 _SUMMARY = r"JS1:([A-Za-z0-9+/=]{20,})"
 _LONGEST_SUMMARY = 1 << 24
@@ -92,9 +91,8 @@ def _read_summaries(codes: pl.Series, lines: pl.Series, ledger: Ledger) -> pl.Da
             damaged.append(f"{ledger.place} {line}")
     if damaged:
         advice = "Fixed-width output cuts them short: save the log with sacct -P."
-        ledger.warn(
-            f"Jobstats' summary could not be read for {counted(len(damaged), 'job')}. {advice}", *damaged[:MAX_EXAMPLES]
-        )
+        text = f"Jobstats' summary could not be read for {{}}. {advice}"
+        ledger.tally("warning", text, len(damaged), "job", *damaged[:MAX_EXAMPLES])
     return pl.DataFrame({name: pl.Series([row.get(name) for row in rows], dtype=t) for name, t in _JOBSTATS.items()})
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from fallow.model.errors import InputError
 from fallow.model.notices import MAX_EXAMPLES, Notice
@@ -19,6 +20,7 @@ class Ledger:
     _reasons: list[tuple[int, str]] = field(default_factory=list)
     _lines_by_fate: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     _notices: list[Notice] = field(default_factory=list)
+    _tallies: dict[tuple[str, str], tuple[int, int]] = field(default_factory=dict)
 
     def reject(self, reasons: Iterable[tuple[int, str]], count: int = 1) -> None:
         """Count `count` rows, of which `reasons` explains at least the first few."""
@@ -28,6 +30,13 @@ class Ledger:
     def mention(self, line: int, fate: str) -> None:
         """Record a line that is no job and no fault. `fate` completes "3 lines ..."."""
         self._lines_by_fate[fate].append(line)
+
+    def tally(self, level: Literal["warning", "note"], text: str, count: int, noun: str, *examples: str) -> None:
+        """`text` has {} for the count, to which each slice of a long log adds."""
+        at, earlier = self._tallies.get((text, noun), (len(self._notices), 0))
+        self._tallies[text, noun] = at, earlier + count
+        shown = (*(self._notices[at].examples if earlier else ()), *examples)[:MAX_EXAMPLES]
+        self._notices[at : at + 1] = [Notice(level, text.format(counted(earlier + count, noun)), shown, self.source)]
 
     def note(self, text: str, *examples: str) -> None:
         self._notices.append(Notice("note", text, examples, self.source))
@@ -43,7 +52,7 @@ class Ledger:
         reasons = tuple(f"{self.place} {line}: {reason}" for line, reason in self._reasons)
         if self._rejected and not jobs:
             raise self.error(f"none of its {counted(self._rejected, 'row')} could be read ({'; '.join(reasons)}).")
-        notices = list(self._notices)
+        notices = list(dict.fromkeys(self._notices))
         if self._rejected:
             text = f"Rejected {counted(self._rejected, 'row')} that could not be read; {jobs:,} were read."
             notices.insert(0, Notice("warning", text, reasons, self.source))

@@ -28,10 +28,15 @@ _TEXT_FIELDS = (
 
 
 def normalise(table: pl.DataFrame, dialect: Dialect, ledger: Ledger, options: ReadOptions) -> History:
+    return replace(as_history(job_rows(table, dialect, ledger, options), ledger), traits=dialect.traits)
+
+
+def job_rows(table: pl.DataFrame, dialect: Dialect, ledger: Ledger, options: ReadOptions) -> pl.DataFrame:
+    """In the job table's columns, but perhaps with a run more than once."""
     if "nodes" in table.columns and table["nodes"].head(1000).str.contains(r"^[A-Za-z].*[0-9]").any():
         # Some exports list the nodes under that name, and do not count them.
         table = table.drop("nodes") if "node_list" in table.columns else table.rename({"nodes": "node_list"})
-    cells = Cells(_job_rows(with_step_use(_without_decimal_points(table, dialect)), dialect, ledger), ledger)
+    cells = Cells(_without_steps(with_step_use(_without_decimal_points(table, dialect)), dialect, ledger), ledger)
     if dialect.from_slurm and "job_id" in cells and not dialect.from_fallow:
         is_id = cells.text("job_id").str.contains(f"^{JOB_ID}$").fill_null(False)
         # Other schedulers' exports may use sacct's column names with ids of their own.
@@ -61,7 +66,7 @@ def normalise(table: pl.DataFrame, dialect: Dialect, ledger: Ledger, options: Re
         jobs = number_siblings(jobs, alike_rows_differ=dialect.tasks_share_ids)
     if len(unknown := jobs["state"].filter(~jobs["state"].is_in(STATES)).unique().sort()):
         ledger.note("Some states are not Slurm's, and count as neither success nor failure.", *unknown.head(5))
-    return replace(as_history(jobs, ledger), traits=dialect.traits)
+    return jobs
 
 
 def as_history(rows: pl.DataFrame, ledger: Ledger) -> History:
@@ -80,7 +85,7 @@ def _without_decimal_points(table: pl.DataFrame, dialect: Dialect) -> pl.DataFra
     return table.with_columns(pl.col(floats).str.strip_suffix(".0"))
 
 
-def _job_rows(table: pl.DataFrame, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
+def _without_steps(table: pl.DataFrame, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
     """Without job steps, and with text trimmed."""
     ids = [name for name in ("job_id", "job_id_raw") if name in table.columns]
     if ids:
@@ -94,9 +99,8 @@ def _job_rows(table: pl.DataFrame, dialect: Dialect, ledger: Ledger) -> pl.DataF
                 f"every row is a job step, such as 4.batch, and none is a job. Save jobs with: {SAVE_COMMAND}"
             )
         if is_step.any():
-            ledger.note(
-                f"{counted(len(is_step.arg_true()), 'row')} described job steps, which are parts of jobs and not jobs."
-            )
+            text = "{} described job steps, which are parts of jobs and not jobs."
+            ledger.tally("note", text, len(is_step.arg_true()), "row")
             table = table.filter(~is_step)
     elif dialect.from_slurm and "user" in table.columns and table["user"].has_nulls():
         ledger.note(f"{counted(table['user'].null_count(), 'row')} had no user, which is how sacct prints job steps.")
@@ -111,10 +115,10 @@ def _job_rows(table: pl.DataFrame, dialect: Dialect, ledger: Ledger) -> pl.DataF
         names = [
             name for name, needed in table.lazy().select(untidy.any()).collect().row(0, named=True).items() if needed
         ]
-    text = pl.col(names).str.strip_chars()
+    trimmed = pl.col(names).str.strip_chars()
     if dialect.from_fallow:
-        text = text.str.replace(r"^'([=+\-@])", "$1")
-    return table.lazy().with_columns(pl.when(text != "").then(text).name.keep()).collect()
+        trimmed = trimmed.str.replace(r"^'([=+\-@])", "$1")
+    return table.lazy().with_columns(pl.when(trimmed != "").then(trimmed).name.keep()).collect()
 
 
 def _descriptions(cells: Cells, dialect: Dialect) -> pl.DataFrame:

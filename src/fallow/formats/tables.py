@@ -2,6 +2,7 @@
 
 import io
 import re
+from dataclasses import replace
 
 import polars as pl
 
@@ -11,11 +12,14 @@ from fallow.formats.files import Content
 from fallow.formats.fixed import split_fixed
 from fallow.formats.header import Shape, find_shape
 from fallow.formats.ledger import Ledger
-from fallow.formats.normalise import normalise
+from fallow.formats.normalise import as_history, job_rows, normalise
 from fallow.formats.outages import event_dialect, is_event_list, read_outages
+from fallow.formats.slicing import can_be_sliced, slices
+from fallow.model.compact import compacted, stacked
 from fallow.model.history import History
 from fallow.model.limits import check_unpacked
 from fallow.model.options import ReadOptions
+from fallow.model.progress import as_part_of
 from fallow.slurm.sacct import SAVE_COMMAND
 
 # About what a job takes as text.
@@ -32,11 +36,17 @@ def read_text_table(data: Content, source: str, options: ReadOptions) -> History
         dialect = event_dialect(shape.names)
         return read_outages(_split(data, shape, dialect, ledger), ledger, options)
     dialect = _job_dialect(shape.names, ledger, options)
-    return normalise(_split(data, shape, dialect, ledger), dialect, ledger, options)
+    if not can_be_sliced(data, shape, dialect):
+        return normalise(_split(data, shape, dialect, ledger), dialect, ledger, options)
+    parts = []
+    for text, own, edges in slices(data, shape, dialect):
+        with as_part_of(f"Reading {source}", *edges):
+            parts.append(compacted(job_rows(_split(text, own, dialect, ledger, 0), dialect, ledger, options)))
+    return replace(as_history(stacked(parts), ledger), traits=dialect.traits)
 
 
-def _split(data: Content, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
-    start = shape.body_offset(data)
+def _split(data: Content, shape: Shape, dialect: Dialect, ledger: Ledger, start: int | None = None) -> pl.DataFrame:
+    start = shape.body_offset(data) if start is None else start
     table = (split_delimited if shape.delimiter else split_fixed)(data, start, shape, dialect, ledger)
     return _without_filler(table, shape, dialect, ledger)
 

@@ -27,7 +27,7 @@ def estimate_coverage(jobs: pl.DataFrame) -> tuple[Span, ...]:
     """
     times = jobs.select(arrived=_ARRIVED, ended=_ENDED)
     arrivals, ends = (np.sort(column.drop_nulls().to_numpy()) for column in times)
-    events = np.union1d(arrivals, ends)
+    events = np.sort(np.concatenate([arrivals, ends]), kind="stable")
     spans = []
     # Where nothing arrives or ends for weeks, a part of the log is missing.
     for piece in np.split(events, np.flatnonzero(np.diff(events) > _SILENCE_S) + 1) if len(events) else ():

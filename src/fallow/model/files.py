@@ -22,6 +22,12 @@ def check_writable(path: Path, inputs: Iterable[Path | str | None] = ()) -> None
         raise InputError(f"cannot write {path}: permission denied. Choose another place.")
 
 
+def write_text(path: Path | str, text: str) -> None:
+    """As UTF-8. A name that is not valid in it is written with escapes."""
+    with replacing(Path(path)) as stream:
+        stream.write(text.encode(errors="backslashreplace"))
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     check_writable(path)

@@ -1,10 +1,13 @@
 """The job table: one row for each run of a job. docs/formats.md describes the columns."""
 
+from typing import TypeVar
+
 import polars as pl
 
 from fallow.model.options import Filter
 from fallow.model.units import DAY
 
+Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
 TIME = pl.Datetime("ms", "UTC")
 # From Jobstats' summaries, and then from Slurm's own counters.
 ACCOUNTED_USE = {
@@ -93,7 +96,7 @@ def conform(frame: pl.DataFrame) -> pl.DataFrame:
     return shaped(frame, SCHEMA)
 
 
-def with_derived(jobs: pl.LazyFrame) -> pl.LazyFrame:
+def with_derived(jobs: Frame) -> Frame:
     """The table as users see it, with the columns that follow from the stored ones."""
     cpu_s = pl.col("run_s") * pl.col("cpus")
     return jobs.with_columns(
@@ -138,8 +141,13 @@ def owned_by(where: Filter) -> pl.Expr:
     return kept.fill_null(False)
 
 
-def by_submission(jobs: pl.DataFrame, first: pl.Expr | None = None) -> pl.DataFrame:
-    """Sorted by `first`, then submit time, then id as a number, whatever order the log had."""
+def by_submission(jobs: pl.DataFrame) -> pl.DataFrame:
+    return jobs[submission_order(jobs)]
+
+
+def submission_order(jobs: pl.DataFrame, first: pl.Expr | None = None) -> pl.Series:
+    """The rows by `first`, then submit time, then id as a number, whatever order the log had."""
     number = pl.coalesce("job_id_raw", "job_id").cast(pl.Int64, strict=False)
     keys = [pl.col("submit"), number, pl.col("job_id"), pl.col("start"), pl.col("end"), pl.col("sibling")]
-    return jobs.sort(keys if first is None else [first, *keys], nulls_last=True, maintain_order=True)
+    order = pl.arg_sort_by(keys if first is None else [first, *keys], nulls_last=True, maintain_order=True)
+    return jobs.select(order).to_series()

@@ -21,3 +21,11 @@ def listening(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _listener.reset(token)
+
+
+@contextmanager
+def as_part_of(task: str, first: float, last: float) -> Iterator[None]:
+    """Progress inside the block is that of `task` between two fractions."""
+    outer = _listener.get()
+    with listening(lambda _, fraction: outer(task, first + (last - first) * (fraction or 0)) if outer else None):
+        yield

@@ -2,9 +2,11 @@
 
 import polars as pl
 
+from fallow.model.compact import stacked
 from fallow.model.jobs import BEGAN, RAN, SCHEMA, STOPPED, UNFINISHED, has
 from fallow.model.units import HOUR
 
+TWIN_COLUMNS = ("job_id", "submit", "start", "end", "run_s")
 _OWNER_IF_NO_ID = pl.when(pl.col("job_id").is_null()).then("user")
 _SAME_SUBMISSION = (pl.col("job_id"), pl.col("submit"), _OWNER_IF_NO_ID)
 # For a waiting row, the rows of its submission that have started; for a running one, those of its start that ended.
@@ -45,7 +47,10 @@ def number_siblings(jobs: pl.DataFrame, *, alike_rows_differ: bool) -> pl.DataFr
 
 def shifted_twins(jobs: pl.DataFrame) -> int:
     """How many finished runs stand twice, some hours apart, as when one source is read in the wrong time zone."""
-    runs = jobs.filter(pl.col("job_id").is_not_null(), pl.col("end").is_not_null(), pl.col("run_s") > 0)
+    runs = jobs.select(TWIN_COLUMNS).filter(
+        pl.col("job_id").is_not_null(), pl.col("end").is_not_null(), pl.col("run_s") > 0
+    )
+    runs = runs.filter(pl.col("job_id").hash().is_duplicated())
     start = pl.col("start").dt.epoch("s")
     runs = runs.select("job_id", "run_s", start, shift=start - pl.coalesce("submit", "start").dt.epoch("s"))
     pairs = runs.filter(pl.struct("job_id", "run_s", "shift").is_duplicated()).group_by("job_id", "run_s", "shift")
@@ -90,8 +95,11 @@ def _merge_on(jobs: pl.DataFrame, key: list[pl.Expr], applies: pl.Expr) -> pl.Da
             run_s=pl.when(in_pieces).then(STOPPED.max() - BEGAN.min()).otherwise(_best("run_s")),
         )
     )
-    kept = ["row", *SCHEMA]
-    return pl.concat([jobs.filter(~pl.col("repeated")).select(kept), merged.select(kept)]).sort("row").drop("row")
+    # One gather, and so one copy of the table.
+    alone = jobs["row"].filter(~jobs["repeated"])
+    places = pl.concat([alone, pl.int_range(merged.height, dtype=pl.UInt32, eager=True) + jobs.height])
+    order = pl.concat([alone, merged["row"]]).arg_sort()
+    return stacked([jobs.select(SCHEMA.names()), merged.select(SCHEMA.names())], places.gather(order))
 
 
 def _best(name: str) -> pl.Expr:

@@ -27,10 +27,12 @@ class Steps:
         """The sum of each row's `amount` over [begin, end). Rows that lack any of the three do not count."""
         spans = frame.with_columns(begin_s=begin, end_s=end, amount=amount).select("begin_s", "end_s", "amount")
         spans = spans.cast(pl.Float64).filter(pl.col("end_s") > pl.col("begin_s"), pl.col("amount") > 0)
-        changes = pl.concat([spans.select(t="begin_s", d="amount"), spans.select(t="end_s", d=-pl.col("amount"))])
-        changes = changes.group_by("t").agg(pl.sum("d")).sort("t")
+        times = np.concatenate([spans["begin_s"].to_numpy(), spans["end_s"].to_numpy()])
+        changes, order = spans["amount"].to_numpy(), times.argsort(kind="stable")
+        times, levels = times[order], np.concatenate([changes, -changes])[order].cumsum()
+        is_last = np.append(times[1:] != times[:-1], True)[: len(times)]
         # Rounding removes the residue that fractional amounts leave in a running sum.
-        return Steps(changes["t"].to_numpy(), changes["d"].cum_sum().round(6).to_numpy())
+        return Steps(times[is_last], levels[is_last].round(6))
 
     def at(self, moments: Floats) -> Floats:
         return np.append(0.0, self.levels)[np.searchsorted(self.times, moments, side="right")]
@@ -53,7 +55,7 @@ class Stretches:
     @staticmethod
     def of(spans: Sequence[Span], *series: Steps) -> "Stretches":
         edges = np.array(spans, np.float64).ravel()
-        times = np.unique(np.concatenate([edges, *(steps.times for steps in series)]).clip(edges[0], edges[-1]))
+        times = _merged([edges, *(steps.times for steps in series)], edges[0], edges[-1])
         inside = np.searchsorted(edges, times[:-1], side="right") % 2
         return Stretches(times, np.diff(times) * inside)
 
@@ -68,6 +70,13 @@ class Stretches:
 
     def means(self, levels: Floats, edges: Floats) -> Floats:
         return Steps(self.times, np.append(levels * (self.lengths > 0), 0)).means(edges)
+
+
+def _merged(series: list[Floats], first: float, last: float) -> Floats:
+    """A stable sort merges what is in order already, many times faster than np.unique."""
+    times = np.concatenate(series)
+    times.clip(first, last, out=times).sort(kind="stable")
+    return times.compress(np.append(True, times[1:] != times[:-1]))
 
 
 def buckets(begin: int, end: int, *, most: int) -> tuple[int, Floats]:

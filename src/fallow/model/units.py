@@ -19,7 +19,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgtp])(?:i?b)?)?")
 
 def parse_duration(text: str) -> float:
     """Seconds in `100ms`, `90s`, `1h30m`, `2d`, or Slurm's `M`, `M:S`, `H:M:S`, `D-H`, `D-H:M` and `D-H:M:S`."""
-    text = text.strip().lower()
+    text = _of_sane_length(text).lower()
     if re.fullmatch(f"(?:{_UNIT})+", text):
         return sum(float(n) * _SECONDS[u if u in _SECONDS else u[0]] for n, u in re.findall(_UNIT, text))
     clock = _CLOCK.fullmatch(text)
@@ -33,10 +33,17 @@ def parse_duration(text: str) -> float:
 
 def parse_mib(text: str) -> int:
     """MiB in `4096`, `4G` or `1.5TiB`. As in Slurm, suffixes are powers of 1024."""
-    size = _SIZE.fullmatch(text.strip().lower())
+    size = _SIZE.fullmatch(_of_sane_length(text).lower())
     if not size:
         raise ValueError(f"{text!r} is not a size such as 4096M or 4G")
     return round(float(size[1]) * 1024.0 ** ("kmgtp".index(size[2] or "m") - 1))
+
+
+def _of_sane_length(text: str) -> str:
+    """A number of some hundred digits would be infinite as a float."""
+    if len(text := text.strip()) > 100:
+        raise ValueError(f"'{text[:20]}...' is too long to be an amount")
+    return text
 
 
 def time_zone(name: str | None) -> ZoneInfo:

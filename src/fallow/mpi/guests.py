@@ -17,6 +17,7 @@ import msgspec
 
 from fallow.formats.commands import Command, read_commands
 from fallow.model.errors import InputError
+from fallow.model.limits import decode_json
 from fallow.model.shell import find_shell
 from fallow.mpi.claims import CLAIMS, TASKS
 from fallow.mpi.keeper import GRACE_S, MARK, PLAN, RESULT_VERSION
@@ -109,7 +110,7 @@ class Guests:
         """A result that cannot be read counts as none, so that the task runs again."""
         path = self.logs / "results" / f"{task.key}.json"
         try:
-            result = msgspec.json.decode(path.read_bytes(), type=Result)
+            result = decode_json(path.read_bytes(), Result)
         except (OSError, ValueError):
             return Result()
         if result.format_version > RESULT_VERSION:
@@ -154,5 +155,5 @@ def read_accounts(folder: Path) -> list[Account]:
     accounts = []
     for path in folder.glob("launch-*/*.guests"):
         with suppress(OSError, ValueError):
-            accounts.append(msgspec.json.decode(path.read_bytes(), type=Account))
+            accounts.append(decode_json(path.read_bytes(), Account))
     return accounts

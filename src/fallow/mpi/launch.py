@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 
 from fallow.model.errors import InputError
+from fallow.model.limits import decode_json
 from fallow.model.shell import storable
 from fallow.mpi.build import OPEN_MPI, Compiler, built_library, choose_compiler
 from fallow.mpi.options import MpiOptions, ReclaimOptions, Strategy
@@ -112,7 +113,7 @@ def latest_leftover(variables: Mapping[str, str]) -> Path:
 
 def read_facts(folder: Path) -> Facts:
     try:
-        facts = msgspec.json.decode((folder / FACTS).read_bytes(), type=Facts)
+        facts = decode_json((folder / FACTS).read_bytes(), Facts)
     except (OSError, ValueError) as error:
         raise InputError(f"{folder} is not a record of `fallow mpi`. Name a folder that --record made.") from error
     if facts.format_version > FORMAT_VERSION:

@@ -11,6 +11,7 @@ from typing import IO, Literal
 import msgspec
 
 from fallow.model.errors import FallowError, InputError
+from fallow.model.limits import decode_json
 
 FORMAT_VERSION = 1
 Kind = Literal["digest", "warning", "scancel", "cancelled"]
@@ -73,9 +74,9 @@ class Ledger:
 
     def _decode(self, line: bytes, number: int) -> Entry:
         try:
-            if (version := msgspec.json.decode(line, type=dict).get("format_version", 0)) != FORMAT_VERSION:
+            if (version := decode_json(line, dict).get("format_version", 0)) != FORMAT_VERSION:
                 raise InputError(f"{self._path}, line {number}: format version {version} is not known. Upgrade Fallow.")
-            return msgspec.json.decode(line, type=Entry)
+            return decode_json(line, Entry)
         except msgspec.DecodeError as error:
             advice = "Restore the file, or delete the line, whose mail may then be sent again."
             raise InputError(f"{self._path}, line {number} is damaged ({error}). {advice}") from error

@@ -12,6 +12,7 @@ import msgspec
 
 from fallow.formats.commands import Command
 from fallow.model.errors import FallowError, InputError
+from fallow.model.limits import decode_json
 
 FORMAT_VERSION = 1
 Outcome = Literal["done", "failed", "interrupted", "crowded", "card_taken", "mps_fault"]
@@ -92,14 +93,14 @@ class Journal:
             return self._append(msgspec.json.encode(_Header(FORMAT_VERSION)))
         header, *lines = data.splitlines()
         try:
-            version = msgspec.json.decode(header, type=_Header).format_version
+            version = decode_json(header, _Header).format_version
         except ValueError as error:
             raise InputError(f"{self._path} is not the journal of a sweep. Name another folder with --out.") from error
         if version > FORMAT_VERSION:
             raise InputError(f"{self._path} has format {version}, from a newer Fallow. Upgrade, or use another --out.")
         for line in filter(bytes.strip, lines):
             try:
-                attempt = msgspec.json.decode(line, type=Attempt)
+                attempt = decode_json(line, Attempt)
                 self.attempts.setdefault(attempt.key, []).append(attempt)
             except ValueError:
                 self.damaged_lines += 1

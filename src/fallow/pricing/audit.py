@@ -6,6 +6,7 @@ from typing import Literal
 
 import polars as pl
 
+from fallow.analysis.findings.facts import BATCH_JOBS
 from fallow.analysis.findings.stranding import with_stranding
 from fallow.config import Thresholds
 from fallow.model.cluster import Cluster
@@ -38,7 +39,7 @@ def audit_offers(offers: Offers, runs: pl.DataFrame | None, cluster: Cluster, li
         yield from _weights(offer, offers.mode)
         yield from _blocking(offer, offers.mode, runs, cluster, limits)
     if runs is not None:
-        yield from _truncation(runs.filter(c("partition").is_in(list(tariff))))
+        yield from _truncation(runs.select("partition", "exact", "hours").filter(c("partition").is_in(list(tariff))))
 
 
 def _weights(offer: Offer, mode: Mode) -> Iterator[Flaw]:
@@ -92,23 +93,13 @@ def _blocking(
     if paid >= each * node.gpus / 2:
         return
     text = f"A job that takes all of a node's {what} pays {paid:g}, and blocks GPUs worth {each * node.gpus:g}."
-    if runs is not None:
-        here = runs.filter(partition=offer.name).select(
-            "partition",
-            "node_list",
-            "nodes",
-            "cpus",
-            "mem_mib",
-            "gpus",
-            "shards",
-            "mig_slices",
-            "start",
-            "run_s",
-            "hours",
-            "exact",
+    if runs is not None and runs.height:
+        is_underpaid = (c("cramped_gpus") > 0) & (c("exact") < (c("gpus") + c("cramped_gpus") / 2) * each)
+        batches = (
+            batch.filter(partition=offer.name) for batch in runs.with_row_index("record").iter_slices(BATCH_JOBS)
         )
-        here = with_stranding(here.with_row_index("record"), here.clear(), cluster, limits)
-        underpaid = here.filter(c("cramped_gpus") > 0, c("exact") < (c("gpus") + c("cramped_gpus") / 2) * each)
+        judged = (with_stranding(batch, batch.clear(), cluster, limits).filter(is_underpaid) for batch in batches)
+        underpaid = pl.concat(found.select("cramped_gpus", "hours") for found in judged)
         if underpaid.is_empty():
             return
         hours = underpaid.select((c("cramped_gpus") * c("hours")).sum()).item()

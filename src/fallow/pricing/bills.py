@@ -20,6 +20,23 @@ c = pl.col
 OTHERS = ""
 Tariff = Mapping[str, Weights]
 _COLUMNS = {"cpu": "cpus", "mem": "mem_mib", "node": "nodes", SHARD: "shards"}
+_BILLED = (
+    *(
+        "user",
+        "account",
+        "partition",
+        "qos",
+        "submit",
+        "eligible",
+        "start",
+        "run_s",
+        "nodes",
+        "cpus",
+        "mem_mib",
+        "gpus",
+    ),
+    *("mig_slices", "shards", "gpu_type", "node_list", "alloc_tres", "selected", "side", "size"),
+)
 _FARTHEST_S = 3650 * DAY
 
 
@@ -38,7 +55,11 @@ def billed_runs(jobs: pl.DataFrame, scope: Scope, site: Site) -> pl.DataFrame:
     factors = {name: qos.usage_factor for name, qos in site.qos.items() if qos.usage_factor != 1}
     factor = c("qos").str.to_lowercase().replace_strict(factors, default=1, return_dtype=pl.Float64) if factors else 1
     hours = hours_in_period(scope, "jobs")
-    return jobs.filter(RAN).with_columns(c("partition").fill_null(OTHERS), hours=hours, charged_hours=hours * factor)
+    return (
+        jobs.select(_BILLED)
+        .filter(RAN)
+        .with_columns(c("partition").fill_null(OTHERS), hours=hours, charged_hours=hours * factor)
+    )
 
 
 def amount(tres: str) -> pl.Expr:

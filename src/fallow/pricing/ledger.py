@@ -9,6 +9,7 @@ import msgspec
 
 from fallow.model.errors import InputError
 from fallow.model.files import check_writable, replacing
+from fallow.model.limits import decode_json
 from fallow.pricing.sides import CPU_SIDE, Side
 from fallow.pricing.steering import Period
 
@@ -68,9 +69,9 @@ def read_ledger(path: Path) -> list[Entry]:
         text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
         if not text.strip():
             return []
-        if (version := msgspec.json.decode(text, type=_Version).format_version) > FORMAT_VERSION:
+        if (version := decode_json(text, _Version).format_version) > FORMAT_VERSION:
             raise InputError(f"{path} has format {version}, from a newer Fallow. Upgrade Fallow.")
-        return sorted(msgspec.json.decode(text, type=_Ledger).periods, key=lambda entry: entry.since)
+        return sorted(decode_json(text, _Ledger).periods, key=lambda entry: entry.since)
     except (OSError, ValueError) as error:
         raise InputError(f"{path} cannot be read as a ledger of rates ({error}). It is left as it is.") from error
 

@@ -43,7 +43,9 @@ def look_ahead(
     """
     assert scope.period
     end = scope.period[1]
-    jobs = runs.filter(c("size") > 0, c("run_s") > 0, c("side").is_not_null(), end > ARRIVAL)
+    jobs = runs.select("account", "submit", "eligible", "run_s", "size", "side").filter(
+        c("size") > 0, c("run_s") > 0, c("side").is_not_null(), end > ARRIVAL
+    )
     arrivals = jobs.select(ARRIVAL.sort().tail(_MOST_JOBS)).to_series()
     begin = max(scope.covers[-1][0], end - _LONGEST_S, arrivals[0] if len(arrivals) == _MOST_JOBS else 0)
     jobs = jobs.filter(begin <= ARRIVAL).with_columns(nth=c("account").fill_null("").rank("dense").cast(pl.Int64) - 1)

@@ -80,7 +80,8 @@ def measure_sides(jobs: pl.DataFrame, scope: Scope) -> list[Side]:
     left_queue = pl.coalesce(BEGAN, c("end").dt.epoch("s"), end)
     arrived = pl.any_horizontal(ARRIVAL.is_between(*span) for span in scope.covers)
     for name, capacity in capacities(scope.cluster).items():
-        here = jobs.filter(c("side") == name, RAN | (c("eligible").is_not_null() & ~c("never_fits")))
+        here = jobs.select("submit", "eligible", "start", "end", "run_s", "size", "side", "never_fits")
+        here = here.filter(c("side") == name, RAN | (c("eligible").is_not_null() & ~c("never_fits")))
         down = down_time(scope, partial(_amount, name), end)
         used, queue = Steps.of(here, BEGAN, STOPPED, c("size")), Steps.of(here, ARRIVAL, left_queue, c("size"))
         time = Stretches.of(scope.covers, used, down, queue)

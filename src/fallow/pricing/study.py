@@ -55,8 +55,8 @@ class PriceStudy:
         self._runs, self._sides = None, list[Side]()
         if scope and cluster:
             jobs = with_sides(scope.jobs, cluster)
-            self._runs = billed_runs(jobs, scope, site)
             self._sides = self._measured_sides(jobs, scope)
+            self._runs = billed_runs(jobs, scope, site)
         mode = mode_of(site.scheduling.priority_flags)
         self._offers = offers_of(cluster, site, self._runs, mode) if cluster else Offers((), mode)
 

@@ -23,6 +23,7 @@ from fallow.slurm.site import Site
 c = pl.col
 Source = Literal["configured", "recorded", "unknown"]
 _MOST_SHAPES, _NOTABLE = 5000, 0.05
+_NOT_PRICED = ("user", "account", "qos", "submit", "eligible", "start", "run_s", "node_list", "charged_hours")
 
 
 @dataclass(frozen=True)
@@ -93,10 +94,11 @@ class Offers:
 def offers_of(cluster: Cluster, site: Site, runs: pl.DataFrame | None, mode: Mode) -> Offers:
     """Where the cluster's description has no partitions, those of the log have all of it, or without GPU jobs none."""
     nodes = cluster.nodes or (Node("", gres={UNTYPED: cluster.pool["gpus"]} if cluster.pool.get("gpus") else {}),)
-    own = runs.partition_by("partition", as_dict=True) if runs is not None else {}
+    used = set[str]() if runs is None else set(runs["partition"].unique())
     offers = []
-    for name in sorted(cluster.partitions or [str(name) for (name,) in own] or [OTHERS]):
-        here, ran = tuple(node for node in nodes if name in node.partitions or not cluster.partitions), own.get((name,))
+    for name in sorted(cluster.partitions or used or [OTHERS]):
+        here = tuple(node for node in nodes if name in node.partitions or not cluster.partitions)
+        ran = runs.drop(_NOT_PRICED).filter(partition=name) if runs is not None and name in used else None
         if not cluster.partitions and ran is not None and not ran.select((bills.amount(GPU) > 0).any()).item():
             here = ()
         hours = dict(ran.group_by("side").agg((c("hours") * c("size")).sum()).rows()) if ran is not None else {}

@@ -21,7 +21,7 @@ from fallow.replay.slurm.world import World
 from fallow.workers.pool import LOCAL, NO_DEADLINE, Pool
 
 # Each replay holds its own copy of the jobs, so a long log gets fewer threads.
-_JOBS_IN_MEMORY = 4_000_000
+_JOBS_IN_MEMORY = 2_500_000
 
 
 class Lab:
@@ -42,7 +42,8 @@ class Lab:
     def world(self) -> World:
         jobs, world = self.baseline.problem.jobs, self.baseline.world
         predicted = predict(jobs, self.refresh_s).with_columns(job=jobs["job"])
-        return replace(world, jobs=world.jobs.join(predicted, on="job", how="left", maintain_order="left"))
+        in_order = world.jobs.select("job").join(predicted, on="job", how="left", maintain_order="left")
+        return replace(world, jobs=world.jobs.hstack(in_order.drop("job")))
 
     @property
     def earlier(self) -> World:

@@ -8,8 +8,9 @@ import numpy as np
 import polars as pl
 
 from fallow.model.cluster import Cluster
+from fallow.model.compact import stacked
 from fallow.model.errors import InputError
-from fallow.model.jobs import ARRIVAL, RAN, SUBMITTED, WAIT, by_submission, has
+from fallow.model.jobs import ACCOUNTED_USE, ARRIVAL, RAN, SUBMITTED, WAIT, has, submission_order
 from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.units import counted, format_duration
 from fallow.replay.demands import Demands, demands_of, has_only_counts
@@ -17,6 +18,8 @@ from fallow.replay.engine.machine import Layout
 from fallow.replay.engine.workload import Int64s, Workload
 from fallow.replay.policies import POOL
 from fallow.slurm.sacct import SAVE_COMMAND
+
+_UNUSED = ("node_list", "cpu_time_s", "exit_code", "priority", "reservation", "cluster", "job_id_raw", *ACCOUNTED_USE)
 
 
 class NotReplayableError(InputError):
@@ -83,7 +86,9 @@ class Problem:
 
 def prepare(jobs: pl.DataFrame, cluster: Cluster | None, placement: str | None = None) -> Problem:
     """`jobs` is the job table, with a column `counted` for the jobs that results are about."""
-    ran = jobs.filter(RAN, ARRIVAL.is_not_null())
+    order = submission_order(jobs, first=ARRIVAL)
+    order = order.filter(jobs.select(RAN & ARRIVAL.is_not_null()).to_series().gather(order))
+    ran = stacked([jobs.drop(_UNUSED, strict=False)], order)
     if ran.is_empty():
         raise NotReplayableError("a replay needs jobs with submit and run times, and the log has none")
     if cluster is None:
@@ -100,14 +105,14 @@ def prepare(jobs: pl.DataFrame, cluster: Cluster | None, placement: str | None =
     if unlimited := ran["time_limit_s"].null_count():
         text = f"{counted(unlimited, 'job')} had no time limit. Replays assume the longest seen"
         notices.append(Notice("note", f"{text}, {format_duration(longest)}."))
-    if overlong := ran.filter(pl.col("run_s") > pl.col("time_limit_s")).height:
+    if overlong := int((ran["run_s"] > ran["time_limit_s"]).sum()):
         notices.append(Notice("note", f"{counted(overlong, 'job')} ran past the time limit. Replays stop them at it."))
-    if ran.filter(pl.col("gpus") > 0).height and not cluster.total("gpus") and cluster.origin != "inferred":
+    if (ran["gpus"] > 0).any() and not cluster.total("gpus") and cluster.origin != "inferred":
         notices.append(
             Notice("warning", "Jobs used GPUs, but the cluster's description has none, so replays ignore GPUs.")
         )
     limit = pl.col("time_limit_s").fill_null(longest)
-    ran = by_submission(ran, first=ARRIVAL).with_columns(
+    ran = ran.with_columns(
         submit_s=SUBMITTED,
         arrival_s=ARRIVAL,
         limit_s=limit,

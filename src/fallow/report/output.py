@@ -12,15 +12,11 @@ from rich.cells import cell_len, set_cell_size
 
 from fallow.model.notices import Notice
 from fallow.model.waits import WaitStats
-from fallow.recommend.scenarios import Scenario
-from fallow.recommend.verdict import Comparison
 
 _ISO = "%Y-%m-%dT%H:%M:%SZ"
 _ISO_MS = "%Y-%m-%dT%H:%M:%S%.3fZ"
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _WIDEST_CELL = 40
-_NESTED = ("change", "mean_wait_change_range_pct", "by_user", "by_size", "equivalent", "headroom", "sharing")
-_FROM_NESTED = ("lowest_change_pct", "highest_change_pct", "equivalent_extra", "headroom_load_pct", "freed_gpu_hours")
 
 
 def printable(text: str) -> str:
@@ -78,26 +74,6 @@ def flattened(records: list[dict[str, Any]]) -> pl.DataFrame:
         for record in records
     ]
     return pl.DataFrame(flat, infer_schema_length=None)
-
-
-def scenario_table(comparison: Comparison | None) -> pl.DataFrame:
-    """The baseline and then the scenarios. The columns are the same if nothing was replayed."""
-    rows = []
-    for scenario in (comparison.baseline, *comparison.scenarios) if comparison else ():
-        added = (
-            *(scenario.mean_wait_change_range_pct or (None, None)),
-            scenario.equivalent and scenario.equivalent.extra,
-            scenario.headroom and scenario.headroom.load_pct,
-            scenario.sharing and scenario.sharing.freed_gpu_hours,
-        )
-        rows.append(as_record(scenario, without=_NESTED) | dict(zip(_FROM_NESTED, added, strict=True)))
-    if rows:
-        return flattened(rows)
-    parts = {"stats": [field.name for field in fields(WaitStats)], "notices": ["warnings", "notes"]}
-    own = [
-        name for field in fields(Scenario) if field.name not in _NESTED for name in parts.get(field.name, [field.name])
-    ]
-    return pl.DataFrame(schema=[*own, *_FROM_NESTED])
 
 
 def frame_json(frame: pl.DataFrame) -> str:

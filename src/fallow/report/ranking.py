@@ -1,15 +1,22 @@
 """A recommendation on the terminal."""
 
+from dataclasses import fields
+
 import polars as pl
 
 from fallow.model.cluster import RESOURCE_NOUNS
 from fallow.model.units import counted
+from fallow.model.waits import WaitStats
 from fallow.recommend.advice import Recommendation
 from fallow.recommend.scenarios import Scenario
+from fallow.recommend.verdict import Comparison
 from fallow.report import advice, sharing
 from fallow.report.figures import UNKNOWN, change, duration, number, percent
-from fallow.report.output import frame_table, printable
+from fallow.report.output import as_record, flattened, frame_table, printable
 from fallow.report.terminal import answer_lines, banner_lines, wrapped
+
+_NESTED = ("change", "mean_wait_change_range_pct", "by_user", "by_size", "equivalent", "headroom", "sharing")
+_FROM_NESTED = ("lowest_change_pct", "highest_change_pct", "equivalent_extra", "headroom_load_pct", "freed_gpu_hours")
 
 _USERS_NAMED = 3
 
@@ -94,3 +101,23 @@ def _predictors(predictors: pl.DataFrame) -> str:
     table = pl.DataFrame(rows)
     heading = "The first change that uses run times, under each way of knowing them. Small differences are chance."
     return f"{wrapped(heading)}\n\n{''.join(frame_table(table, right=tuple(table.columns[1:])))}"
+
+
+def scenario_table(comparison: Comparison | None) -> pl.DataFrame:
+    """The baseline and then the scenarios. The columns are the same if nothing was replayed."""
+    rows = []
+    for scenario in (comparison.baseline, *comparison.scenarios) if comparison else ():
+        added = (
+            *(scenario.mean_wait_change_range_pct or (None, None)),
+            scenario.equivalent and scenario.equivalent.extra,
+            scenario.headroom and scenario.headroom.load_pct,
+            scenario.sharing and scenario.sharing.freed_gpu_hours,
+        )
+        rows.append(as_record(scenario, without=_NESTED) | dict(zip(_FROM_NESTED, added, strict=True)))
+    if rows:
+        return flattened(rows)
+    parts = {"stats": [field.name for field in fields(WaitStats)], "notices": ["warnings", "notes"]}
+    own = [
+        name for field in fields(Scenario) if field.name not in _NESTED for name in parts.get(field.name, [field.name])
+    ]
+    return pl.DataFrame(schema=[*own, *_FROM_NESTED])

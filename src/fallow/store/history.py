@@ -1,18 +1,20 @@
 """Job history in a store: adding to it and reading it back."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import polars as pl
 
+from fallow.model.compact import compacted, stacked
 from fallow.model.coverage import Span, without
 from fallow.model.errors import InputError
 from fallow.model.history import SHIFTED, History, combine
 from fallow.model.jobs import OUTAGE_SCHEMA, SCHEMA, by_submission
 from fallow.model.progress import report_progress
-from fallow.model.runs import merge_runs, shifted_twins
+from fallow.model.runs import TWIN_COLUMNS, merge_runs, shifted_twins
 from fallow.model.units import counted
 from fallow.store.damage import DamagedError, put_aside, skip
 from fallow.store.folder import check_store, locked_store, write_if_changed
@@ -44,10 +46,12 @@ def read_store(folder: Path) -> History:
     months = {month: _read_or_skip(_month_file(folder, month), SCHEMA) for month in _months(folder) - {_UNDATED}}
     for lost in (_span(month) for month, jobs in months.items() if jobs is None):
         site = replace(site, covers=without(site.covers, lost), estimated_covers=without(site.estimated_covers, lost))
-    parts = [part for part in (*map(months.get, sorted(months)), undated) if part is not None and part.height]
-    jobs = pl.concat([site.jobs, *parts])
+    has_undated = undated is not None and undated.height
+    jobs = stacked(
+        [History().jobs, *(part for part in (*map(months.get, sorted(months)), undated) if part is not None)]
+    )
     # An import that stopped between two files can leave a run both undated and in its month.
-    jobs = merge_runs(jobs) if undated is not None and undated.height else jobs
+    jobs = merge_runs(jobs) if has_undated else jobs
     outages = site.outages if outages is None else outages
     return replace(site, jobs=jobs, outages=outages, sources=(str(folder),), stores=(folder.resolve(),))
 
@@ -55,38 +59,63 @@ def read_store(folder: Path) -> History:
 def add_history(folder: Path, history: History) -> Added:
     """Each file is replaced whole, so an interrupted import leaves a sound store and can be run again."""
     with locked_store(folder):
-        months = set(history.jobs.select(_MONTH.unique()).to_series())
-        # A record without a submit time may match one in any month.
-        months = _months(folder) if months and _UNDATED in months | _months(folder) else months & _months(folder)
-        stored = pl.concat(
-            [History().jobs, *(_read_own(_month_file(folder, month), SCHEMA) for month in sorted(months))]
-        )
-        merged = by_submission(merge_runs(pl.concat([stored, history.jobs])))
-        if stored.height and (twins := shifted_twins(merged) - shifted_twins(stored)) > 0:
-            raise InputError(f"{SHIFTED.format(runs=counted(twins, 'run'))} Nothing was imported.")
-        _write_months(folder, merged, stored)
+        changes = [_Change.of(folder, months, jobs) for months, jobs in _by_month(history.jobs, _months(folder))]
+        if any(change.stored.height for change in changes):
+            before, after = (pl.concat(getattr(change, side) for change in changes) for side in ("stored", "merged"))
+            if (twins := shifted_twins(after) - shifted_twins(before)) > 0:
+                raise InputError(f"{SHIFTED.format(runs=counted(twins, 'run'))} Nothing was imported.")
+        # Sorted, the undated file comes last: a run that moves out of it is in its month by then.
+        for month, content in sorted(file for change in changes for file in change.files.items()):
+            if content:
+                write_if_changed(_month_file(folder, month), content)
+            else:
+                _month_file(folder, month).unlink()
         _add_outages(folder, history.outages)
         # Last, so that the store never claims to cover a period whose jobs it lacks.
         add_site(folder, history)
-        changed = merged.join(stored, on=SCHEMA.names(), how="anti", nulls_equal=True).height
-        new = max(0, merged.height - stored.height)
-        return Added(new, changed - new, sum(_count(_month_file(folder, month)) for month in _months(folder)))
+        new = max(0, sum(change.merged.height - change.stored.height for change in changes))
+        total = sum(_count(_month_file(folder, month)) for month in _months(folder))
+        return Added(new, sum(change.runs for change in changes) - new, total)
 
 
-def _write_months(folder: Path, merged: pl.DataFrame, stored: pl.DataFrame) -> None:
-    old, new = (
-        jobs.with_columns(month=_MONTH).partition_by("month", as_dict=True, include_key=False)
-        for jobs in (stored, merged)
-    )
-    # Sorted, the undated file comes last: a run that moves out of it is in its month by then.
-    months = sorted(old.keys() | new.keys())
+def _by_month(jobs: pl.DataFrame, stored: set[str]) -> Iterator[tuple[set[str], pl.DataFrame]]:
+    """The jobs in batches, each with the stored months that may hold the same runs."""
+    month_of_job = jobs.select(_MONTH).to_series()
+    months = sorted(month_of_job.unique())
+    # A record without a submit time may match one in any month.
+    if months and _UNDATED in {*months, *stored}:
+        yield stored, jobs
+        return
     for nth, month in enumerate(months):
         report_progress("Writing the store", nth / len(months))
-        path = _month_file(folder, month[0])
-        if month not in new:
-            path.unlink()
-        elif month not in old or not old[month].equals(new[month]):
-            write_if_changed(path, encoded(new[month], level=_LEVEL))
+        yield stored & {month}, jobs.filter(month_of_job == month)
+
+
+@dataclass(frozen=True)
+class _Change:
+    """What a batch would do: to how many `runs`, and the new content of `files` by month, empty for one that goes."""
+
+    stored: pl.DataFrame
+    merged: pl.DataFrame
+    runs: int
+    files: dict[str, bytes]
+
+    @staticmethod
+    def of(folder: Path, months: set[str], jobs: pl.DataFrame) -> "_Change":
+        files = {month: _read_own(_month_file(folder, month), SCHEMA) for month in sorted(months)}
+        stored = pl.concat([History().jobs, *files.values()])
+        merged = by_submission(merge_runs(pl.concat([stored, jobs])))
+        parts = merged.with_columns(month=_MONTH).partition_by("month", as_dict=True, include_key=False)
+        contents = {month: b"" for month, old in files.items() if old.height and (month,) not in parts}
+        for (month,), part in parts.items():
+            if month not in files or not files[month].equals(part):
+                contents[month] = encoded(part, _LEVEL)
+        runs = (
+            merged.join(stored, on=SCHEMA.names(), how="anti", nulls_equal=True).height
+            if stored.height
+            else merged.height
+        )
+        return _Change(stored.select(TWIN_COLUMNS), merged.select(TWIN_COLUMNS), runs, contents)
 
 
 def _add_outages(folder: Path, outages: pl.DataFrame) -> None:
@@ -125,7 +154,7 @@ def _count(path: Path) -> int:
 def _read_or_skip(path: Path, schema: pl.Schema) -> pl.DataFrame | None:
     """None if it is damaged."""
     try:
-        return read_table(path, schema)
+        return compacted(read_table(path, schema))
     except (DamagedError, OSError):
         skip(path)
         return None

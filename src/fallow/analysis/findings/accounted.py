@@ -8,18 +8,19 @@ from fallow.model.units import HOUR
 
 c = pl.col
 HAS_ACCOUNTED_USE = (c("gpus") > 0) & (c("run_s") > 0) & pl.coalesce("gpu_busy_pct", "gpu_busy_peak_pct").is_not_null()
+# Slurm writes 0 where it cannot measure, which may be so for only some of a cluster.
+_COUNTS_HERE = (c("gpu_busy_peak_pct") > 0).any().over("partition", "gpu_type")
+IS_ACCOUNTED = HAS_ACCOUNTED_USE & (c("gpu_busy_pct").is_not_null() | _COUNTS_HERE & ~UNFINISHED)
 
 
 def accounted_facts(jobs: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
-    """`jobs` has the column `record`. Both sources read a GPU about twice a minute, so short jobs are not judged.
+    """`jobs` has the column `record`, and is those with IS_ACCOUNTED.
 
+    Both sources read a GPU about twice a minute, so short jobs are not judged.
     Slurm keeps only highest readings, which show that a job never worked, but not how much it did. It has them
     only for steps that have ended.
     """
     by_jobstats = c("gpu_busy_pct").is_not_null()
-    # Slurm writes 0 where it cannot measure, which may be so for only some of a cluster.
-    counts_here = (c("gpu_busy_peak_pct") > 0).any().over("partition", "gpu_type")
-    jobs = jobs.filter(HAS_ACCOUNTED_USE & (by_jobstats | counts_here & ~UNFINISHED))
     seen = pl.when(by_jobstats).then(pl.min_horizontal("measured_gpus", "gpus")).otherwise("gpus")
     # If they all read under half a percent, but not 0, one may still have done the job's work.
     unused = pl.min_horizontal("unused_gpus", seen - (c("gpu_busy_pct") > 0))

@@ -1,10 +1,11 @@
 """One row for each run, with all that the rules and the cluster's study need to know of it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import polars as pl
 
-from fallow.analysis.findings.accounted import accounted_facts
+from fallow.analysis.findings.accounted import HAS_ACCOUNTED_USE, IS_ACCOUNTED, accounted_facts
 from fallow.analysis.findings.rules import FIT, with_verdicts
 from fallow.analysis.findings.sampled import sampled_facts
 from fallow.analysis.findings.stranding import with_stranding
@@ -23,37 +24,44 @@ _RECORDED = (
 )
 # Some cards are only nominally of different sizes.
 _CLEARLY_SMALLER = 0.8
+BATCH_JOBS = 100_000
 c = pl.col
 
 
 def run_facts(
     jobs: pl.DataFrame, measured: Measured, cluster: Cluster | None, limits: Thresholds, wanted: pl.Expr | None = None
 ) -> pl.DataFrame:
+    return pl.concat(fact_batches(jobs, measured, cluster, limits, wanted))
+
+
+def fact_batches(
+    jobs: pl.DataFrame, measured: Measured, cluster: Cluster | None, limits: Thresholds, wanted: pl.Expr | None = None
+) -> Iterator[pl.DataFrame]:
     """For the `wanted` jobs, whose row in `jobs` is `record`, and for measured runs that have no record.
 
-    `measured` was matched with the same `jobs`. Samples come before what the record says of use.
+    `measured` was matched with the same `jobs`. Samples come before what the record says of use. A run's facts
+    take over a kilobyte, so those of a long log come in batches.
     """
     jobs = jobs.with_row_index("record").with_columns(
-        timed_out=timed_out(jobs), is_running=UNFINISHED, recorded_hours=size_in("gpus", cluster) * c("run_s") / HOUR
+        timed_out=timed_out(jobs), is_accounted=IS_ACCOUNTED if jobs.select(HAS_ACCOUNTED_USE.any()).item() else False
     )
-    sampled = sampled_facts(measured, limits)
-    accounted = accounted_facts(jobs, limits)
-    cards = _cards(measured, jobs)
-    has_samples = c("measured_gpu_hours") > 0
-    accounted = accounted.join(sampled.filter(has_samples), on="record", how="anti")
-    sampled = sampled.join(accounted, on="record", how="anti")
-    use = pl.concat([sampled, accounted], how="diagonal_relaxed")
-    records = jobs.filter(True if wanted is None else wanted)
-    records = records.select("record", *_RECORDED, "timed_out", "is_running", "recorded_hours")
-    facts = with_stranding(records, jobs, cluster, limits).join(
-        use.filter(c("record").is_null() | c("record").is_in(records["record"].implode())),
-        on="record",
-        how="full",
-        coalesce=True,
-        suffix=" seen",
-        maintain_order="left_right",
-    )
-    return with_verdicts(_with_smaller_card(_reconciled(facts), cards), limits)
+    jobs = jobs.with_columns(is_wanted=True if wanted is None else wanted)
+    sampled, cards = sampled_facts(measured, limits), _cards(measured, jobs)
+    sizes = _sizes_of_types(jobs, sampled)
+    for first in range(0, max(1, jobs.height), BATCH_JOBS):
+        records = jobs.slice(first, BATCH_JOBS).filter("is_wanted")
+        own = sampled.filter(
+            c("record").is_in(records["record"].implode()).fill_null(first + BATCH_JOBS >= jobs.height)
+        )
+        accounted = accounted_facts(records.filter("is_accounted"), limits)
+        accounted = accounted.join(own.filter(c("measured_gpu_hours") > 0), on="record", how="anti")
+        use = pl.concat([own.join(accounted, on="record", how="anti"), accounted], how="diagonal_relaxed")
+        hours = size_in("gpus", cluster) * c("run_s") / HOUR
+        records = records.select("record", *_RECORDED, "timed_out", is_running=UNFINISHED, recorded_hours=hours)
+        facts = with_stranding(records, jobs, cluster, limits).join(
+            use, on="record", how="full", coalesce=True, suffix=" seen", maintain_order="left_right"
+        )
+        yield with_verdicts(_with_smaller_card(_reconciled(facts, sizes), cards), limits)
 
 
 def facts_of_one(facts: pl.DataFrame) -> dict[str, Any]:
@@ -61,7 +69,7 @@ def facts_of_one(facts: pl.DataFrame) -> dict[str, Any]:
     return facts.row(0, named=True) if facts.height else dict.fromkeys(facts.columns)
 
 
-def _reconciled(facts: pl.DataFrame) -> pl.DataFrame:
+def _reconciled(facts: pl.DataFrame, sizes: dict[str, int]) -> pl.DataFrame:
     """A running job's record may be older than its samples."""
     seen_s = (c("end seen") - pl.coalesce("start", "start seen")).dt.total_milliseconds() / 1000
     is_stale = c("is_running") | c("record").is_null()
@@ -86,7 +94,8 @@ def _reconciled(facts: pl.DataFrame) -> pl.DataFrame:
         is_whole=(c("is_whole") & (c("seen_gpus") >= c("gpus").fill_null(0))).fill_null(False),
         gpu_model=pl.coalesce("gpu_model", "gpu_type"),
         gpu_memory_total_mib=pl.coalesce(
-            "gpu_memory_total_mib", pl.when(c("gpu_type").is_not_null()).then(_one_size().over("gpu_type"))
+            "gpu_memory_total_mib",
+            c("gpu_type").replace_strict(sizes, default=None, return_dtype=pl.Int64) if sizes else None,
         ),
         measured_by=pl.when(c("measured_gpu_hours") > 0).then("measured_by"),
     )
@@ -101,15 +110,26 @@ def _reconciled(facts: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def _one_size() -> pl.Expr:
-    size = c("gpu_memory_total_mib")
-    return pl.when(size.min() >= _CLEARLY_SMALLER * size.max()).then(size.max())
+def _sizes_of_types(jobs: pl.DataFrame, sampled: pl.DataFrame) -> dict[str, int]:
+    """Of the types whose cards, as far as seen, all have one size."""
+    size, chosen = c("gpu_memory_total_mib"), jobs.lazy().filter("is_wanted")
+    seen = chosen.select("record", "gpu_type").join(sampled.lazy().select("record", size), on="record").drop("record")
+    both = pl.concat([seen, chosen.filter("is_accounted").select("gpu_type", size)], how="vertical_relaxed")
+    sizes = both.group_by("gpu_type").agg(pl.when(size.min() >= _CLEARLY_SMALLER * size.max()).then(size.max()))
+    return dict(sizes.drop_nulls().collect().iter_rows())
 
 
 def _cards(measured: Measured, jobs: pl.DataFrame) -> list[tuple[str, int]]:
     """The whole cards that any source has seen, smallest first."""
-    accounted = jobs.filter(c("gpus") > 0).select(gpu_model="gpu_type", gpu_memory_total_mib="gpu_memory_total_mib")
-    seen = pl.concat([measured.cards, accounted]).drop_nulls().filter(~c("gpu_model").str.contains(",")).unique()
+    accounted = jobs.select(
+        gpu_model="gpu_type", gpu_memory_total_mib=pl.when(c("gpus") > 0).then("gpu_memory_total_mib")
+    )
+    seen = (
+        pl.concat([measured.cards, accounted.drop_nulls()])
+        .drop_nulls()
+        .filter(~c("gpu_model").str.contains(","))
+        .unique()
+    )
     return seen.sort("gpu_memory_total_mib", "gpu_model").rows()
 
 

@@ -44,10 +44,12 @@ def with_stranding(
 def _held_gpus(suspects: pl.DataFrame, everyone: pl.DataFrame) -> pl.DataFrame:
     """The mean number that jobs held on each suspect's host while it ran."""
     hosts = set(suspects["host"].drop_nulls())
-    runs = everyone.filter(c("gpus") > 0, bool(hosts)).drop_nulls(["node_list", "start", "run_s"])
+    start, rate = c("start").dt.epoch("s"), c("gpus") / c("nodes").fill_null(1)
+    first, last = suspects.select(start.min(), last=(start + c("run_s")).max()).row(0)
+    runs = everyone.select("node_list", "start", "run_s", "gpus", "nodes").head(everyone.height * bool(hosts))
+    runs = runs.filter(c("gpus") > 0, start <= (last or 0), start + c("run_s") >= (first or 0)).drop_nulls("node_list")
     places = [(listed, host) for listed in runs["node_list"].unique() for host in hosts & _expanded(listed)]
     runs = runs.join(pl.DataFrame(places, {"node_list": pl.String, "host": pl.String}, orient="row"), on="node_list")
-    start, rate = c("start").dt.epoch("s"), c("gpus") / c("nodes").fill_null(1)
     edges = {1: start, -1: start + c("run_s")}
     steps = pl.concat(runs.select("host", time=edge, rate=sign * rate) for sign, edge in edges.items()).sort("time")
     # GPU-seconds up to a moment are `rate` times that moment, less `offset`.

@@ -52,7 +52,7 @@ class World:
     user_caps: Mapping[str, int] = field(default_factory=dict)
 
     def until(self, moment: int) -> "World":
-        return replace(self, jobs=self.jobs.filter(pl.col("enters_s") < moment))
+        return replace(self, jobs=self.jobs.head(self.jobs["enters_s"].search_sorted(moment)))
 
     def counting_from(self, moment: int) -> "World":
         """Earlier jobs still run, but results leave them out."""

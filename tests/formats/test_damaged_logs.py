@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from mutation import damaged
 from support import CAPTURES, seeds
 from test_saved_files import CSV, SWF
 
@@ -11,21 +12,6 @@ import fallow
 LAB = CAPTURES / "slurm-24.11"
 LOGS = [CSV.encode(), SWF.encode() + b"2 9 0 70 8 -1 -1 8 -1 -1 0 7 3 -1 1 -1 -1 -1\n" * 2]
 LOGS += [(LAB / name).read_bytes() for name in ("sacct-P-X.txt", "sacct-epoch-us.txt", "sacct-fixed.txt", "sacct.json")]
-PIECES = [
-    *(bytes([byte]) for byte in b'|,"\n-0[ .:\xff\x00'),
-    b"",
-    b"99999999999999999999",
-    b"1e400",
-    b"null",
-    b"4000000000",
-]
-
-
-def damaged(data, rng):
-    for _ in range(rng.choice([1, 3, 20])):
-        at = rng.randrange(len(data) + 1) if rng.random() < 0.8 else rng.randrange(min(len(data), 300) + 1)
-        data = data[:at] + rng.choice(PIECES) + data[at + rng.choice([0, 1, 1, 4, 30]) :]
-    return data[: rng.randrange(len(data) + 1)] if rng.random() < 0.15 else data
 
 
 @pytest.mark.parametrize("seed", seeds(40, 600))

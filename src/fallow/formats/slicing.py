@@ -1,0 +1,49 @@
+"""Cutting a long sacct log into slices that are read one after another, so that its text is never all in columns."""
+
+import mmap
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from fallow.formats.fields import Dialect
+from fallow.formats.files import Content, decode
+from fallow.formats.header import Shape
+from fallow.slurm.ids import JOB_ID
+
+# Some 200,000 jobs: enough for each slice to show the log's units and spellings by itself.
+SLICE_BYTES = 1 << 26
+_FEWEST_SLICES = 4
+
+
+def can_be_sliced(data: Content, shape: Shape, dialect: Dialect) -> bool:
+    """An export's rows are told apart by their neighbours, and a quoted cell may hold any lines."""
+    is_sacct = dialect.from_slurm and not dialect.from_fallow and _id_position(dialect) is not None
+    is_plain = shape.delimiter not in (None, ",", ";", "\t") and '"' not in (shape.header_line or "")
+    return len(data) >= _FEWEST_SLICES * SLICE_BYTES and is_sacct and is_plain
+
+
+def slices(data: Content, shape: Shape, dialect: Dialect) -> Iterator[tuple[bytes, Shape, tuple[float, float]]]:
+    """Each has rows only. With it come a shape that says at which line it starts, and its edges as shares of 1."""
+    first, line = shape.body_offset(data), shape.first_line
+    begin, count = first, (len(data) - first) // SLICE_BYTES
+    for nth in range(1, count + 1):
+        end = _next_job(data, max(begin, first + (len(data) - first) * nth // count), shape, dialect)
+        text = data[begin:end]
+        if isinstance(data, mmap.mmap):
+            data.madvise(mmap.MADV_DONTNEED)
+        if text:
+            yield text, replace(shape, first_line=line), (begin / len(data), end / len(data))
+        begin, line = end, line + text.count(b"\n")
+
+
+def _next_job(data: Content, at: int, shape: Shape, dialect: Dialect) -> int:
+    """Where the next whole row of a job starts. Steps, and the rest of a broken row, stay with the row above."""
+    while at := data.find(b"\n", at) + 1:
+        cells = decode(data[at : data.find(b"\n", at) + 1]).rstrip("\n").split(shape.delimiter)
+        if len(cells) == len(shape.names) and re.fullmatch(JOB_ID, cells[_id_position(dialect) or 0]):
+            return at
+    return len(data)
+
+
+def _id_position(dialect: Dialect) -> int | None:
+    return dialect.positions.get("job_id", dialect.positions.get("job_id_raw"))

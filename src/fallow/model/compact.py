@@ -1,0 +1,41 @@
+"""Holding millions of jobs in little memory."""
+
+from collections.abc import Iterator, Sequence
+
+import polars as pl
+
+# Below this many rows, memory is no concern and time is.
+MANY_ROWS = 50_000
+# Polars keeps text of up to this many bytes in the row itself.
+_INLINE_BYTES = 12
+
+
+def compacted(frame: pl.DataFrame) -> pl.DataFrame:
+    """The same table. A column with one value takes no memory, and rows with the same long text share it."""
+    return frame if frame.height < MANY_ROWS else _of_columns(frame.height, frame.iter_columns())
+
+
+def stacked(frames: list[pl.DataFrame], rows: pl.Series | None = None) -> pl.DataFrame:
+    """One below another, or some `rows` of that. It may empty the frames, so that all is never held twice."""
+    height = sum(frame.height for frame in frames) if rows is None else len(rows)
+    if height < MANY_ROWS:
+        return pl.concat(frames) if rows is None else pl.concat(frames)[rows]
+    columns = (pl.concat([frame.drop_in_place(name) for frame in frames]) for name in frames[0].columns)
+    return _of_columns(height, (column if rows is None else column.gather(rows) for column in columns))
+
+
+def _of_columns(height: int, columns: Iterator[pl.Series]) -> pl.DataFrame:
+    parts: Sequence[pl.Expr | pl.Series] = [_compact(column) for column in columns]
+    return pl.DataFrame(height=height).with_columns(parts)
+
+
+def _compact(column: pl.Series) -> pl.Expr | pl.Series:
+    first = column.head(1)
+    if column.head(100).eq_missing(first).all() and column.eq_missing(first).all():
+        return pl.lit(first.item(), column.dtype).alias(column.name)
+    if column.dtype == pl.String and (column.str.len_bytes() > _INLINE_BYTES).any():
+        distinct = column.unique().drop_nulls()
+        if 4 * len(distinct) < len(column):
+            texts = pl.Series(column.name, distinct.to_list(), pl.String)
+            return texts.gather(column.cast(pl.Enum(texts)).to_physical())
+    return column.rechunk()

@@ -1,0 +1,101 @@
+"""What is done only for long logs changes no result. Here the sizes at which it begins are made small."""
+
+import json
+import math
+import random
+import re
+from datetime import UTC, datetime
+
+import polars as pl
+import pytest
+from busy_log import CLUSTER, scheduled, submissions
+from sacct_log import write_sacct_log
+from standin.stores import fill, gpu, recording
+from support import CAPTURES, HOUR, T0, jobstats, run, run_json, sacct_row, write_sacct
+
+import fallow
+from fallow.analysis.findings import facts
+from fallow.formats import slicing
+from fallow.model import compact
+from fallow.pricing import audit
+from fallow.recommend import window
+
+
+def alike(first, second):
+    if isinstance(first, dict):
+        return first.keys() == second.keys() and all(alike(first[key], second[key]) for key in first)
+    if isinstance(first, list):
+        return len(first) == len(second) and all(map(alike, first, second))
+    return math.isclose(first, second, rel_tol=1e-9, abs_tol=1e-9) if isinstance(first, float) else first == second
+
+
+def read(path):
+    result = run("jobs", path, "--format", "json")
+    return json.loads(result.stdout), sorted(result.stderr.splitlines())
+
+
+def test_slices_give_the_whole_logs_jobs_and_notices(tmp_path, monkeypatch):
+    write_sacct_log(generated := tmp_path / "generated", 5000, 3, 3000)
+    header, *lines = generated.read_text().splitlines(keepends=True)
+    for at in (900, 4000):
+        lines[at] = lines[at].replace("|0:0|", "|0:0|never")
+    generated.write_text("".join([header, *lines, *lines[:4]]))
+    with_steps = (CAPTURES / "slurm-24.11/sacct-P.txt").read_text(errors="replace").splitlines(keepends=True)
+    copies = (re.sub(r"^([0-9]+)(?=[_+.|])", rf"{nth}0\1", line) for nth in range(1, 9) for line in with_steps[1:])
+    (steps := tmp_path / "steps").write_text("".join([with_steps[0], *copies]))
+    for log in (generated, steps):
+        whole = read(log)
+        with monkeypatch.context() as patch:
+            patch.setattr(slicing, "SLICE_BYTES", log.stat().st_size // 5)
+            patch.setattr(compact, "MANY_ROWS", 2)
+            patch.setattr("fallow.formats.tables.normalise", None)
+            assert read(log) == whole
+    assert any("job steps" in line for line in whole[1])
+
+
+def test_batches_and_compact_columns_give_the_same_report(tmp_path, monkeypatch):
+    """With samples, Jobstats' summaries, a run that has no record, and jobs that strand GPUs."""
+    rng, rows = random.Random(0), []
+    for number in range(1, 41):
+        held = f"billing=9,cpu={rng.choice([1, 1, 30])},gres/gpu:h100=1,gres/gpu=1,mem=4G,node=1"
+        comment = jobstats([rng.choice([0, 20, 90])], 9000) if number % 3 else ""
+        names = {"User": f"u{number % 4}", "NodeList": f"g{number % 2}", "AdminComment": comment, "AllocTRES": held}
+        rows.append(sacct_row(number, number * HOUR // 4, 0, HOUR, **names))
+    samples = (recording(number, number * HOUR // 4, 60, [gpu(number)], "g1", number % 4) for number in (3, 21, 39, 99))
+    store = fill(tmp_path / "store", *samples)
+    (tmp_path / "nodes").write_text("NodeName=g[0-1] CPUs=32 RealMemory=64000 Gres=gpu:h100:4\n")
+    run("import", write_sacct(tmp_path / "log", rows), "--store", store, "--cluster", tmp_path / "nodes")
+
+    def results():
+        study = run_json("report", store, "--out", tmp_path / "page.html")
+        study = json.loads(json.dumps(study), object_hook=lambda fields: fields | {"engine_s": None})
+        return [study, run_json("jobs", store), run_json("price", store, "--speedup", 30)]
+
+    whole = results()
+    assert {"strands_gpus", "idle_memory"} <= {finding["rule"] for finding in whole[0]["efficiency"]["findings"]}
+    for module in (facts, audit):
+        monkeypatch.setattr(module, "BATCH_JOBS", 11)
+    monkeypatch.setattr(compact, "MANY_ROWS", 2)
+    assert alike(results(), whole)
+
+
+def test_compacting_keeps_every_value(monkeypatch):
+    monkeypatch.setattr(compact, "MANY_ROWS", 2)
+    moment, long = datetime.fromtimestamp(T0, UTC), "longer than twelve bytes"
+    columns = {"same": [moment] * 200, "late": [1] * 199 + [2], "gaps": [long, None] * 100, "none": [None] * 200}
+    frame = pl.DataFrame(columns).cast({"same": pl.Datetime("ms", "UTC"), "none": pl.String})
+    for found in (compact.compacted(frame), compact.stacked([frame[:50], frame[50:]])):
+        assert found.schema == frame.schema and found.equals(frame)
+
+
+def test_a_search_replays_the_latest_jobs_and_says_so(tmp_path, monkeypatch):
+    log = scheduled(submissions(1, count=600), tmp_path / "log")
+    monkeypatch.setattr(window, "MOST_JOBS", 200)
+    monkeypatch.setattr(window, "FEWEST_DAYS", 0)
+    command = "report", log, *CLUSTER, "--out", tmp_path / "page.html"
+    cut = run_json(*command)
+    (since,) = re.findall(r"replays cover its [0-9]+ jobs from (\S+) on", " ".join(cut["notes"]))
+    asked = run_json(*command, "--since", since)
+    assert cut["jobs"] == 600 > asked["jobs"] >= 200 and not any("The log is long" in note for note in asked["notes"])
+    assert cut["comparison"]["baseline"]["mean_wait_s"] == pytest.approx(asked["comparison"]["baseline"]["mean_wait_s"])
+    assert fallow.simulate_policy(log).stats.jobs == 600
