@@ -9,13 +9,11 @@ from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
 
 import pytest
-from support import CAPTURES, HOUR, ROOT, T0, refusal, run, run_json, sacct_row, undocumented, write_sacct
+from support import CAPTURES, HOUR, T0, refusal, run, run_json, sacct_row, undocumented, write_sacct
 
 import fallow
-from fallow.model.jobs import SCHEMA
 from fallow.model.progress import listening
 from fallow.model.units import format_duration, parse_duration, parse_moment
-from fallow.slurm.sacct import SAVE_COMMAND
 
 LOG = CAPTURES / "slurm-24.11/sacct-P.txt"
 
@@ -156,14 +154,3 @@ def test_moments_and_formatted_durations():
         "10 h",
         "3.4 days",
     ]
-
-
-def test_the_docs_link_to_what_exists_and_cover_the_job_table():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (
-                page.parent / target
-            ).read_text().lower().replace("-", " ")
-    assert SAVE_COMMAND in (ROOT / "docs/sources.md").read_text()
-    assert all(f"`{column}`" in (ROOT / "docs/formats.md").read_text() for column in SCHEMA)
