@@ -1,5 +1,7 @@
 """A generated `sacct -X -P` log with the variety of a real one, for timing the reader."""
 
+import math
+
 import numpy as np
 import polars as pl
 
@@ -9,10 +11,14 @@ from fallow.replay.runner import replay_pool
 def write_sacct_log(path, rows, days=90, capacity=None):
     """In local time, with arrays, some thousands of distinct requests, and 1 awkward name in 1,000.
 
-    Waits are random, or with `capacity` those of EASY on that many GPUs, and 1 job in 30 is then cancelled unrun.
+    Waits are random. With `capacity` they are those of EASY on that many GPUs, jobs come in a daily wave, and 1 in 30
+    is cancelled before it runs.
     """
     random = np.random.default_rng(0)
     submit = np.sort(random.integers(0, round(days * 86400), rows)) + 1_775_001_600
+    if capacity:
+        submit += (0.8 * 86400 / math.tau * np.sin(math.tau * submit / 86400)).astype(int)
+        submit.sort()
     frame = pl.DataFrame(
         {
             "raw": np.arange(rows) + 10_000_000,

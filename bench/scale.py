@@ -27,7 +27,7 @@ from support import HOUR, T0, sacct_row, write_sacct
 
 MOST_GROWTH, MOST_GIB, STOPPED_AT_GIB = 12, 4, 14
 NODES, GPUS, JOB_S, DAYS = 5, 8, 6 * HOUR, 3
-JOBS, JOBS_A_DAY, JOB_NODES = 500_000, 5_000_000 / 365, 440
+JOBS, JOBS_A_DAY, JOB_NODES = 500_000, 5_000_000 / 365, 500
 
 
 def measure(*arguments):

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 
 import polars as pl
 import pytest
-from busy_log import CLUSTER, scheduled, submissions
+from busy_log import CLUSTER, OPTIONS, scheduled, submissions
 from sacct_log import write_sacct_log
 from standin.stores import fill, gpu, recording
 from support import CAPTURES, HOUR, T0, jobstats, run, run_json, sacct_row, write_sacct
@@ -99,3 +99,12 @@ def test_a_search_replays_the_latest_jobs_and_says_so(tmp_path, monkeypatch):
     assert cut["jobs"] == 600 > asked["jobs"] >= 200 and not any("The log is long" in note for note in asked["notes"])
     assert cut["comparison"]["baseline"]["mean_wait_s"] == pytest.approx(asked["comparison"]["baseline"]["mean_wait_s"])
     assert fallow.simulate_policy(log).stats.jobs == 600
+
+
+def test_less_capacity_is_not_replayed_where_the_queue_would_never_drain(tmp_path, monkeypatch):
+    monkeypatch.setattr("fallow.recommend.verdict._LONG_LOG_JOBS", 100)
+    for load, replayed in ((0.6, True), (0.92, False)):
+        log = scheduled(submissions(1, count=300, load=load), tmp_path / "log")
+        study = fallow.study_cluster(log, cluster=OPTIONS)
+        assert any(scenario.name.startswith("capacity -") for scenario in study.comparison.scenarios) == replayed
+        assert any("Not replayed: less capacity" in notice.text for notice in study.notices) != replayed

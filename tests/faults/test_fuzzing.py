@@ -201,7 +201,7 @@ def test_recordings_with_sound_checksums_and_odd_values(tmp_path):
         shutil.rmtree(tmp_path / "store", ignore_errors=True)
         fallow.import_history(tmp_path / "input", store=tmp_path / "store")
 
-    assert not crashes(imported, (changed() for _ in seeds(10, 600)))
+    assert not crashes(imported, (changed() for _ in seeds(10, 600)), fallow.FallowError)
 
 
 def test_series_from_prometheus():

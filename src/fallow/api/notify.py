@@ -132,7 +132,7 @@ def _check(options: Notifying, history: History, state: Path | str | None, *, se
     if send and not (options.sender and (options.domain or options.addresses)):
         raise InputError("--send needs sender, and domain or addresses, under [notify] in the settings.")
     if send and not state:
-        raise InputError("--send needs a place to record who was told what. Name a store, or a file with --state.")
+        raise InputError("--send needs a place to record who was told what. Name a store, or a file with --state-file.")
     if send and "generated" in history.traits:
         raise InputError("this history is generated, so there is nobody to mail.")
 

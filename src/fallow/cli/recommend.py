@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fallow.cli.options import Baseline, Format, FormatOption, Sources, seconds
+from fallow.cli.options import Baseline, Format, FormatOption, Sources, Store, seconds, with_store
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 
 
@@ -15,6 +15,7 @@ def recommend(
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the note and Slurm's files.")] = Path(
         "fallow-advice"
     ),
+    store: Store = None,
     baseline: Baseline = None,
     budget: Annotated[str, Option(metavar="DURATION", help="How long the search may take.")] = "10m",
     refresh: Annotated[str, Option(metavar="DURATION", help="How often `fallow predict` will run.")] = "1h",
@@ -34,7 +35,7 @@ def recommend(
     budget_s, refresh_s = seconds(budget, "--budget"), round(seconds(refresh, "--refresh"))
     check_folder(out)
     result = recommend_changes(
-        sources or None,
+        with_store(sources, store),
         baseline=baseline,
         budget_s=budget_s,
         refresh_s=refresh_s,

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from fallow.cli.options import Baseline, Format, FormatOption, Page, Sources, moment
+from fallow.cli.options import Baseline, Format, FormatOption, Page, Sources, Store, moment, with_store
 from fallow.model.files import check_writable
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 
@@ -17,9 +17,10 @@ def report(
     sources: Sources = None,
     *,
     out: Page = Path("fallow-report.html"),
+    store: Store = None,
     baseline: Baseline = None,
     compare: Annotated[
-        str | None, Option(metavar="DATE", help="Say whether a change made at this time delivered.")
+        str | None, Option(metavar="TIME", help="Say whether a change made at this time delivered.")
     ] = None,
     resource: Annotated[
         Literal["gpus", "cpus", "nodes"] | None, Option(help="What to count use in. Default: GPUs, if jobs use them.")
@@ -39,7 +40,7 @@ def report(
 
     check_writable(out, inputs=[*(sources or []), described.file, *slurm.files])
     result = study_cluster(
-        sources or None,
+        with_store(sources, store),
         baseline=baseline,
         compare=moment(compare, reading.timezone),
         cluster=described,

@@ -13,7 +13,7 @@ from fallow.formats.header import Shape, find_shape
 from fallow.formats.ledger import Ledger
 from fallow.formats.series import as_recording
 from fallow.formats.times import read_instants
-from fallow.formats.values import Cells, parse_number
+from fallow.formats.values import LARGEST, Cells, parse_number
 from fallow.model.devices import METRICS, Device
 from fallow.model.history import History
 from fallow.model.options import ReadOptions
@@ -78,6 +78,8 @@ def read_gpu_log(data: Content, source: str, options: ReadOptions) -> History:
     )
     cells.fault(rows["time"].is_null(), "time", "is not a time")
     cells.fault((rows["busy_pct"] > 100).fill_null(False), "busy_pct", "is over 100")
+    for name in ("memory_used_mib", "memory_total_mib", "power_w"):
+        cells.fault((rows[name] >= LARGEST).fill_null(False), name, "is too large")
     rows = _named(cells.without_faults(rows), ledger)
     recordings = [
         as_recording(node and short_name(node), "nvidia-smi", _devices(part), part)

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
 import polars as pl
+from msgspec.structs import astuple
 
 from fallow.formats.files import Content, OnDisk, chunks_of
 from fallow.model.devices import METRICS
@@ -18,6 +20,7 @@ from fallow.model.notices import Notice
 from fallow.model.recording import Recording, table
 from fallow.model.records import (
     FORMAT_VERSION,
+    NS,
     Began,
     Checkup,
     Clients,
@@ -32,9 +35,11 @@ from fallow.model.records import (
     Traffic,
     Trouble,
 )
-from fallow.model.units import counted
+from fallow.model.units import DAY, counted
 
-_CHUNK_BYTES = 1 << 16
+_CHUNK_BYTES, _LONGEST_NAME = 1 << 16, 253
+# Nanoseconds reach this in the year 2116, and two such numbers still add up in 64 bits.
+_MOST, _LONGEST_NS = 2**62, 1000 * DAY * NS
 
 
 def read_takes(data: Content | OnDisk, source: str) -> list["Take"]:
@@ -62,6 +67,7 @@ class Take:
         self.until_ns = 0
         self.holders: dict[str, Holder] = {}
         self._holdings: dict[tuple[str, str, int], Holding] = {}
+        self._is_possible = True
         unframer = Unframer[Record](Record)
         for record in self._records(unframer):
             self._note(record)
@@ -71,6 +77,12 @@ class Take:
             raise InputError(f"{source}: the recording {problem}, and cannot be read.")
         if (version := max(header.format_version for header in self.headers)) > FORMAT_VERSION:
             raise InputError(f"{source} has format version {version}. Upgrade Fallow to read it.")
+        if not self._is_possible or not all(map(self._is_in_living_memory, self.headers)):
+            raise InputError(f"{source}: the recording has impossible times or sizes, and cannot be read.")
+
+    def _is_in_living_memory(self, header: Header) -> bool:
+        """Summarising makes a row for each minute, so an absurd span would fill the memory."""
+        return 0 <= header.start_ns + header.clock_ns < _MOST and self.until_ns - header.start_ns < _LONGEST_NS
 
     @property
     def nodes(self) -> frozenset[str | None]:
@@ -111,6 +123,7 @@ class Take:
             yield self._segment(header, found)
 
     def _note(self, record: Record) -> None:
+        self._is_possible &= _is_possible(record)
         match record:
             case Ticks():
                 self.until_ns = max(self.until_ns, record.until_ns)
@@ -181,6 +194,17 @@ class Take:
             ),
             **slow,
         )
+
+
+def _is_possible(value: object) -> bool:
+    if isinstance(value, Ticks):
+        return abs(value.until_ns) < _MOST and not len(value.times) % 8
+    if isinstance(value, Header) and not (0 < value.interval_ms <= DAY * 1000 and len(value.node) <= _LONGEST_NAME):
+        return False
+    if isinstance(value, msgspec.Struct | tuple | dict):
+        parts = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else astuple(value)
+        return all(map(_is_possible, parts))
+    return abs(value) < _MOST if isinstance(value, int) else True
 
 
 def _inflate(inflater: Any, chunk: bytes) -> tuple[bytes, bool]:

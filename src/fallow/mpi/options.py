@@ -39,7 +39,7 @@ class ReclaimOptions:
             "--guest is empty. Give a command, or leave it out": self.guest is not None and not self.guest.strip(),
             "--retry-failed needs --tasks": self.retry_failed and self.tasks is None,
             "--strategy is adaptive or sleep": self.strategy not in ("adaptive", "sleep"),
-            "--budget is a percentage from 0.1 to 100, such as 2%": not 0.1 <= self.budget_pct <= 100,
+            "--budget-pct is a percentage from 0.1 to 100, such as 2%": not 0.1 <= self.budget_pct <= 100,
             "--spin is a time of at most an hour": not (math.isfinite(self.spin_s) and 0 <= self.spin_s <= 3600),
             "--nap is a time from 1us to 1s": not 1e-6 <= self.nap_s <= 1,
             "--guest-memory must be at least 16M": self.guest_memory_mib is not None and self.guest_memory_mib < 16,

@@ -92,9 +92,20 @@ def _read(path: Path) -> RankRecord | None:
     if len(data) != meetings_at + int(header["meetings"]) * MEETING.itemsize or path.stem != str(header["rank"]):
         return None
     paths = (data[at : at + _PATH_BYTES] for at in range(HEADER.itemsize, sites_at, _PATH_BYTES))
-    meetings = _thinned(np.frombuffer(data, MEETING, offset=meetings_at), int(header["size"]))
-    sites = np.frombuffer(data[sites_at:meetings_at], SITE)
-    return RankRecord(header, [fsdecode(path.partition(b"\0")[0]) for path in paths], sites, meetings)
+    meetings, sites = np.frombuffer(data, MEETING, offset=meetings_at), np.frombuffer(data[sites_at:meetings_at], SITE)
+    if not _is_possible(header, sites, meetings):
+        return None
+    modules = [fsdecode(path.partition(b"\0")[0]) for path in paths]
+    return RankRecord(header, modules, sites, _thinned(meetings, int(header["size"])))
+
+
+def _is_possible(header: np.void, sites: NDArray[Any], meetings: NDArray[Any]) -> bool:
+    return bool(
+        0 <= header["rank"] < header["size"]
+        and all((sites[name] >= 0).all() for name in ("calls", "time", "waited", "counts", "lengths"))
+        and all(name.isascii() for name in sites["call"])
+        and ((meetings["site"] >= 0) & (meetings["site"] < len(sites))).all()
+    )
 
 
 def _thinned(meetings: NDArray[Any], ranks: int) -> NDArray[Any]:

@@ -62,7 +62,7 @@ def by_site(sites: pl.DataFrame, meetings: pl.DataFrame, time_s: float) -> pl.Da
 
 
 def wait_lengths(lengths: pl.DataFrame, time_s: float) -> pl.DataFrame:
-    classes = np.searchsorted(EDGES_S, lengths["each_s"].to_numpy(), side="right") - 1
+    classes = np.searchsorted(EDGES_S, lengths["each_s"].to_numpy(), side="right").clip(min=1) - 1
     waits, wait_s = (np.bincount(classes, lengths[name].to_numpy(), len(EDGES_S)) for name in ("waits", "wait_s"))
     edges = [float(f"{edge:.1g}") for edge in EDGES_S]
     columns = {

@@ -90,7 +90,7 @@ def open_ledger(path: Path | None, *, writing: bool) -> Iterator[Ledger]:
     try:
         file = open(path, "a+b" if writing else "rb", opener=lambda name, flags: os.open(name, flags, 0o640))  # noqa: SIM115
     except OSError as error:
-        raise InputError(f"cannot open {path}: {error.strerror}. Name another file with --state.") from error
+        raise InputError(f"cannot open {path}: {error.strerror}. Name another file with --state-file.") from error
     with file:
         if writing:
             _lock(file, path)
@@ -100,7 +100,7 @@ def open_ledger(path: Path | None, *, writing: bool) -> Iterator[Ledger]:
         if content[whole:].strip() and not content[whole:].lstrip().startswith(
             b'{"format_version"'[: len(content) - whole]
         ):
-            raise InputError(f"{path} is not a record of `fallow notify`. Name another file with --state.")
+            raise InputError(f"{path} is not a record of `fallow notify`. Name another file with --state-file.")
         # An editor may have dropped the last line's end.
         is_complete = content.rstrip().endswith(b"}")
         ledger = Ledger(content + b"\n" * is_complete, path, file)

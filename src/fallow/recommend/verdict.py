@@ -30,6 +30,7 @@ from fallow.replay.slurm.baseline import Model
 Reason = Literal["gain", "no_clear_gain", "out_of_time"] | Doubt
 # Conservative backfill costs time in proportion to its depth, which long logs cannot afford.
 _LONG_LOG_JOBS, _LONG_LOG_DEPTH = 100_000, 100
+_FULLEST_PCT = 90
 _SEARCH_SHARE = 0.5
 REPORT_REPLAYS = 40
 _QUICK_LOOK = 2
@@ -134,7 +135,7 @@ def compare(
         scenarios += shared
     # What more or less hardware would do is worth a report's space even where there is no advice.
     if scenarios or not (effort.searches or reason == "contradicted"):
-        scenarios = _with_worth(lab, effort, before, scenarios)
+        scenarios = _with_worth(lab, _affordable(lab, effort, before, notices), before, scenarios)
         predictors = _predictors(lab, before, scenarios) if effort.searches else None
     if lab.ran_out:
         text = "The time budget ran out, so some changes were not tried or some figures are missing. Raise --budget."
@@ -177,6 +178,15 @@ def _candidates(lab: Lab, effort: Effort, notices: list[Notice]) -> list[Candida
         Notice("note", f"Not tried: {lever.name}, because {lever.obstacle}.") for lever in found if lever.obstacle
     ]
     return search(lab, found, repeats, quick)
+
+
+def _affordable(lab: Lab, effort: Effort, before: Outcome, notices: list[Notice]) -> Effort:
+    """A queue that never drains makes a replay's time grow with the square of the log's length."""
+    overfull = [factor for factor in effort.capacities if factor < 1 and (before.used_pct or 0) > _FULLEST_PCT * factor]
+    if not overfull or lab.world.jobs.height <= _LONG_LOG_JOBS:
+        return effort
+    notices.append(Notice("note", f"Not replayed: less capacity, which would be over {_FULLEST_PCT}% full."))
+    return replace(effort, capacities=tuple(factor for factor in effort.capacities if factor not in overfull))
 
 
 def _with_worth(lab: Lab, effort: Effort, before: Outcome, scenarios: list[Scenario]) -> list[Scenario]:

@@ -48,7 +48,7 @@ def parse_numbering(text: str, node: str, file: Path | None = None) -> Numbering
     minors: list[int] = []
     everywhere = here = None
     for line in re.sub(r"\\\s*\n", " ", re.sub("#.*", "", text)).splitlines():
-        fields = {key.lower(): value.strip('"') for key, value in re.findall(r"(\w+)\s*=\s*(\S+)", line)}
+        fields = {key.lower(): value.strip('"') for key, value in re.findall(r"\b(\w+)\s*=\s*(\S+)", line)}
         if "nodename" in fields and node not in expand_hosts(fields["nodename"]):
             continue
         if "autodetect" in fields:
@@ -62,7 +62,7 @@ def parse_numbering(text: str, node: str, file: Path | None = None) -> Numbering
 def _numbers(files: str) -> list[int]:
     """0, 1 and 3 for `/dev/nvidia[0-1,3]`."""
     numbers: list[int] = []
-    for ranges, single in re.findall(r"(?:\[([\d,-]+)\]|(\d+))(?=,|$)", files):
+    for ranges, single in re.findall(r"(?:\[([\d,-]+)\]|(?<!\d)(\d+))(?=,|$)", files):
         for span in (ranges or single).split(","):
             first, _, last = span.partition("-")
             numbers += range(int(first), min(int(last or first), 1024) + 1)

@@ -8,17 +8,22 @@ from functools import lru_cache
 from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
 MAX_HOSTS = 1_000_000
+_LIST = re.compile(r"(?:[^\[\]]|\[[0-9,/ -]+\])*+")
+# For a name, or a number in it. Expanding takes time with the square of either.
+_TOO_LONG = r"[^\[\],]{256}|[0-9]{31}"
 
 
 @lru_cache(maxsize=4096)
 def expand_hosts(text: str) -> tuple[str, ...]:
     if "[" not in text:
         return tuple(dict.fromkeys(filter(None, text.split(","))))
+    if not _LIST.fullmatch(text) or re.search(_TOO_LONG, text):
+        raise ValueError(f"{text[:40]!r} is not a host list such as g[01-04,07],c1")
     if sum(_size(pattern) for pattern in re.findall(r"(?:\[[^\]]*\]|[^,])+", text)) > MAX_HOSTS:
         raise ValueError(f"the host list {text[:40]!r} names more than {MAX_HOSTS:,} nodes")
     try:
         return tuple(NodeSet(text, resolver=RESOLVER_NOGROUP))
-    except NodeSetException as error:
+    except (NodeSetException, AssertionError) as error:
         raise ValueError(f"{text[:40]!r} is not a host list: {error}") from error
 
 
