@@ -5,6 +5,7 @@ from hypothesis import settings
 from slurm_cluster import running_slurm
 from support import FULL
 
+LIGHT = [f"test_{name}" for name in "probes store notify slurm_model price periods submit_module options cli".split()]
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300 if FULL else 25)
 settings.load_profile("seeded")
 
@@ -27,12 +28,12 @@ def plain_slurm():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A monitor sees every job on this machine, so tests that start either take turns. Two more lanes run beside them:
-    one that computes, and one that mostly waits.
+    one of heavy tests, and one of those that mostly wait or use one core.
     """
     for item in items:
         runs_jobs = item.path.parent.name == "monitor" or item.path.name.startswith("test_live_")
-        waits = item.path.name in ("test_pack.py", "test_probes.py")
-        item.add_marker(pytest.mark.xdist_group("waits" if waits else "jobs" if runs_jobs else "computes"))
+        is_light = item.path.parent.name in ("faults", "formats", "pack", "replay") or item.path.stem in LIGHT
+        item.add_marker(pytest.mark.xdist_group("light" if is_light else "jobs" if runs_jobs else "heavy"))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -18,6 +18,7 @@ from fallow.replay.sharing.run import Cardware
 from fallow.replay.slurm.baseline import Baseline
 from fallow.replay.slurm.model import replay_slurm
 from fallow.replay.slurm.world import World
+from fallow.sharing.interference import site_interference
 from fallow.workers.pool import LOCAL, NO_DEADLINE, Pool
 
 # Each replay holds its own copy of the jobs, so a long log gets fewer threads.
@@ -53,16 +54,16 @@ class Lab:
     def needs(self) -> Needs:
         return Needs(self.baseline.problem.jobs, self.refresh_s)
 
-    @cached_property
+    @property
     def cardware(self) -> Cardware:
-        return Cardware.of_site(self.needs.card_mib)
+        return self._testbed.cardware
 
     @cached_property
     def _testbed(self) -> Testbed:
-        today, resource = self.baseline, self.scope.resource
-        return Testbed(
-            today.policy, today.problem, self.world, today.split, resource, self.needs, self.cardware, self._waiting
-        )
+        """The site's own pairs are read here, since a worker has other settings."""
+        today, models = self.baseline, (site_interference("time-slicing"), site_interference("mps"))
+        given = today.policy, today.problem, self.world, today.split, self.scope.resource
+        return Testbed(*given, self.needs, *models, self._waiting)
 
     def first_replay(self, split: int) -> Replay:
         """The baseline over the whole log. It also serves as the first trial of the part from `split` on."""

@@ -17,6 +17,7 @@ from fallow.replay.sharing.needs import Needs
 from fallow.replay.sharing.run import Cardware, replay_shared
 from fallow.replay.slurm.model import replay_slurm
 from fallow.replay.slurm.world import World
+from fallow.sharing.interference import Interference
 from fallow.workers.pool import Check
 
 Inputs = TypeVar("Inputs", World, Problem)
@@ -49,12 +50,17 @@ class Testbed:
     split: int
     resource: Resource
     needs: Needs
-    cardware: Cardware
+    time_slicing: Interference
+    mps: Interference
     waiting: Mapping[str, float]
 
     @cached_property
     def earlier(self) -> World:
         return self.world.until(self.split)
+
+    @property
+    def cardware(self) -> Cardware:
+        return Cardware(self.needs.card_mib, self.time_slicing, self.mps)
 
     def resized(self, factor: float) -> Cluster:
         """New nodes go where the baseline's jobs wait, as a buyer would put them."""
