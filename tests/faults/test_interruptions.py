@@ -141,3 +141,10 @@ def test_a_spool_that_is_imported_and_then_delivered_counts_once(tmp_path):
     WORK["writer"].run(tmp_path)
     assert len(rows(tmp_path / "store", "samples")) == 180
     assert fallow.query_store("SELECT sum(gpu_s) FROM summaries", store=tmp_path / "store").item() == 18
+
+
+def test_a_shorter_copy_of_a_delivered_segment_takes_nothing_away(tmp_path):
+    segment(tmp_path / "spool", 0, length=9)
+    WORK["writer"].run(tmp_path)
+    assert fallow.import_history(segment(tmp_path / "copy", 0, length=6), store=tmp_path / "store").samples_new == 0
+    assert len(rows(tmp_path / "store", "samples")) == 90

@@ -170,7 +170,10 @@ def _add(
     taken = covered(store, node, spans)
     spans = without(spans, taken.filter(pl.col("part") != part).drop("part"))
     added.new += as_at_first(0 if part in taken["part"] else _count_inside(recording, spans))
-    if spans.height or recording.spans.is_empty():
+    if is_spooled and spans.height and without(spans, taken.drop("part")).is_empty():
+        # An earlier or shorter copy of a segment must not replace what its monitor has delivered.
+        added.spans += stored_span(node, recording)
+    elif spans.height or recording.spans.is_empty():
         result = digest(_with_jobs(replace(recording, spans=spans), job, plan.jobs))
         add_digest(store, node, recording.source, part, result)
         added.spans += stored_span(node, recording)
