@@ -35,7 +35,8 @@ def keys(folder):
 
 def everything(folder):
     files = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
-    return files, [rows(folder / "store", table, "*") for table in KEYS]
+    periods = fallow.query_store("SELECT * FROM periods ORDER BY gpu_uuid, start", store=folder / "store").rows()
+    return files, periods, [rows(folder / "store", table, "*") for table in KEYS]
 
 
 class Case:
@@ -46,7 +47,9 @@ class Case:
         self.template.mkdir()
         self.work.prepare(self.template)
         self.lines = int(victim(name, copied(self.template, folder / "whole"), 0).stdout)
-        self.before, self.after, self.whole = keys(self.template), keys(folder / "whole"), everything(folder / "whole")
+        self.before, self.after = keys(self.template), keys(folder / "whole")
+        self.work.finish(folder / "whole")
+        self.whole = everything(folder / "whole")
         assert self.before != self.after
 
     def check(self, folder):
@@ -61,7 +64,7 @@ class Case:
             start = T0 + int(path.name[:13])
             stored = sum(start < time.timestamp() <= start + 6 for *_, time in found["samples"])
             assert stored == 60 or (folder / "spool" / path.name).exists()
-        self.work.run(folder)
+        self.work.finish(folder)
         assert everything(folder) == self.whole
 
 

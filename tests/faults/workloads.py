@@ -61,6 +61,8 @@ class Import:
         names = "later", "second.csv", "third.csv"
         self._add(folder, *(folder / name for name in names), CAPTURES / "slurm-24.11/sacctmgr-event.txt")
 
+    finish = run
+
     def _add(self, folder, *sources):
         fallow.import_history(sources, store=folder / "store", samples=fallow.SampleOptions("g1", "1"))
 
@@ -75,6 +77,11 @@ class Writer:
     def run(self, folder):
         deliver(folder / "spool", folder / "store", "g1", fallow.Keeping(), now=START)
 
+    def finish(self, folder):
+        """Periods that were not searched for wait for the next segment."""
+        segment(folder / "spool", DAY + 20)
+        self.run(folder)
+
 
 class Expiry:
     def prepare(self, folder):
@@ -85,6 +92,8 @@ class Expiry:
     def run(self, folder):
         keeping = fallow.Keeping(raw_s=DAY)
         deliver(folder / "spool", folder / "store", "g1", keeping, now=START + timedelta(days=3, hours=6))
+
+    finish = run
 
 
 WORK = {"import": Import(), "writer": Writer(), "expiry": Expiry()}

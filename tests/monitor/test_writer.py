@@ -293,3 +293,10 @@ def test_rows_are_placed_as_a_plain_search_would(seed):
         for nth, (gpu, start, end) in enumerate(pieces)
         if gpu == row[0] and start <= row[1] < end
     )
+
+
+def test_periods_have_their_jobs_start(node):
+    node.add(header(), *job(1, 0, 5), *steady(0, 9, BUSY))
+    (path,) = node.deliver().store.glob("nodes/g1/periods/*")
+    assert pl.read_parquet(path)["job_start"].to_list() == [NOW]
+    assert query_store("SELECT DISTINCT job_start FROM periods", store=CAPTURES / "format-1/periodic").item() == NOW

@@ -25,7 +25,7 @@ from fallow.model.units import DAY, counted, format_duration
 from fallow.slurm.hostlist import short_name
 from fallow.store.damage import on_damage, tell
 from fallow.store.folder import locked_store
-from fallow.store.measurements import add_digest, covered, locked_node, monitored_until
+from fallow.store.measurements import add_digest, covered, locked_node, monitored_until, remove_partial_files
 from fallow.store.tickets import Ticket, issued
 from fallow.workers.pool import LOCAL, Check, Pool, in_order
 
@@ -80,6 +80,7 @@ class _Import:
     options: SampleOptions
     where: Filter
     jobs: WholeNodeJobs
+    may_repeat: bool
 
 
 def add_recordings(
@@ -91,7 +92,7 @@ def add_recordings(
         return AddedSamples()
     parts: list[AddedSamples] = []
     with locked_store(store), issued(store) as ticket:
-        plan = _Import(store.resolve(), ticket, options, where, WholeNodeJobs(store.resolve()))
+        plan = _Import(store.resolve(), ticket, options, where, WholeNodeJobs(store.resolve()), pool is not LOCAL)
         # Each kind of source names nodes in its own way, so kinds take turns.
         for _, alike in groupby(sources, type):
             tasks = list(enumerate(_by_node(alike, options), len(parts)))
@@ -144,6 +145,9 @@ def _search_node(plan: _Import, spans: list[Stored], _: Check) -> AddedSamples:
     added = AddedSamples()
     with on_damage(added.damage.append):
         search_periods(plan.store, spans, jobs_go_on=False)
+    # What killed workers left.
+    if plan.may_repeat:
+        remove_partial_files(plan.store, spans[0].node)
     return added
 
 

@@ -24,6 +24,9 @@ DAILY = {
     "periods": usage.PERIODS,
 }
 _DAY_MS = 86_400_000
+# Some files of periods have it in microseconds.
+_STARTED = pl.col("job_start").cast(pl.Int64)
+_JOB_START = pl.when(_STARTED > 10**14).then(_STARTED // 1000).otherwise(_STARTED).cast(usage.PERIODS["job_start"])
 
 
 def node_folder(store: Path, node: str) -> Path:
@@ -122,7 +125,8 @@ def read_daily(
     """The `wanted` rows of a table, of the days that a span touches."""
     first, last = map(day_of, span_ms) if span_ms else ("", "~")
     paths = [path for store in stores for path in files_of(store, name, nodes) if first <= path.name[:10] <= last]
-    return read_sound(paths, DAILY[name], wanted)
+    rows = read_sound(paths, DAILY[name], wanted)
+    return rows.with_columns(_JOB_START) if name == "periods" else rows
 
 
 def split_summaries(stores: Sequence[Path], summaries: pl.DataFrame, edges_s: Sequence[int]) -> pl.DataFrame:

@@ -32,7 +32,7 @@ def search_pieces(pieces: Sequence[Piece], raw: RawSamples) -> pl.DataFrame:
 
 
 def period_rows(rows: list[Row]) -> pl.DataFrame:
-    schema = {name: pl.Int64() if dtype.is_temporal() else dtype for name, dtype in PERIODS.items()}
+    schema = {name: pl.Int64() if name in ("start", "end") else dtype for name, dtype in PERIODS.items()}
     return shaped(pl.DataFrame(rows, schema), PERIODS)
 
 
