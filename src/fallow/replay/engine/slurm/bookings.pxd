@@ -7,7 +7,10 @@ cdef class Bookings:
     cdef int32_t[::1] count
     cdef int64_t[:, ::1] begins
     cdef int64_t[:, ::1] ends
+    cdef int32_t[::1] nodes
+    cdef int booked
 
+    cdef void clear(self) noexcept nogil
     @cython.locals(joins_earlier=bint, joins_later=bint)
     cdef void add(self, int node, int64_t begin, int64_t end) noexcept nogil
     cdef int64_t first_begin(self, int node) noexcept nogil

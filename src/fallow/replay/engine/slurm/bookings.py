@@ -9,14 +9,27 @@ if TYPE_CHECKING:
 
 
 class Bookings:
-    """For each node, at most `most` stretches of time, in order. Stretches that touch are joined."""
+    """For each node, at most `most` stretches of time, in order. Stretches that touch are joined.
+
+    The first `booked` of `nodes` are those that have any.
+    """
 
     def __init__(self, nodes: int, most: int) -> None:
         self.count = np.zeros(nodes, np.int32)
         self.begins, self.ends = np.zeros((2, nodes, most), np.int64)
+        self.nodes = np.zeros(nodes, np.int32)
+        self.booked = 0
+
+    def clear(self) -> None:
+        for at in range(self.booked):
+            self.count[self.nodes[at]] = 0
+        self.booked = 0
 
     def add(self, node: int, begin: int, end: int) -> None:
         at = self.count[node]
+        if not at:
+            self.nodes[self.booked] = node
+            self.booked += 1
         while at and self.begins[node, at - 1] > begin:
             at -= 1
         joins_earlier = at > 0 and self.ends[node, at - 1] == begin
@@ -61,7 +74,8 @@ class Bookings:
     def first_change_after(self, moment: int) -> int:
         """On any node."""
         first = INT64_MAX
-        for node in range(self.count.shape[0]):
+        for nth in range(self.booked):
+            node = self.nodes[nth]
             for at in range(self.count[node]):
                 if self.ends[node, at] > moment:
                     first = min(first, self.begins[node, at] if self.begins[node, at] > moment else self.ends[node, at])

@@ -6,7 +6,9 @@ from fallow.replay.engine.machine cimport Layout
 from fallow.replay.engine.slurm.bookings cimport Bookings
 from fallow.replay.engine.slurm.hardware cimport Hardware
 from fallow.replay.engine.slurm.occupancy cimport Occupancy
+from fallow.replay.engine.slurm.outlook cimport Outlook
 from fallow.replay.engine.slurm.planner cimport Planner
+from fallow.replay.engine.slurm.roomy cimport Roomy
 from fallow.replay.engine.slurm.selection cimport Selector
 
 
@@ -18,9 +20,8 @@ cdef class Nodes(Hardware):
     cdef Heap heap
     cdef Planner planner
     cdef const uint8_t[:, ::1] members
-    cdef const int64_t[::1] least_share
-    cdef int32_t[::1] roomy
-    cdef int roomy_count
+    cdef Outlook outlook
+    cdef Roomy roomy
     cdef bint roomy_known
     cdef int64_t pass_number
     cdef bint any_closed
@@ -29,6 +30,5 @@ cdef class Nodes(Hardware):
     cdef int64_t[::1] refused_after
 
     cdef void _freed(self) noexcept nogil
-    @cython.locals(fits=bint)
     cdef void _list_roomy(self) noexcept nogil
     cdef void _seat(self, int job) noexcept nogil

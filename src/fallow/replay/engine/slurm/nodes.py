@@ -8,7 +8,9 @@ from fallow.replay.engine.slurm.cards import Cards
 from fallow.replay.engine.slurm.hardware import Hardware
 from fallow.replay.engine.slurm.inputs import Flags, Jobs
 from fallow.replay.engine.slurm.occupancy import Occupancy
+from fallow.replay.engine.slurm.outlook import Outlook
 from fallow.replay.engine.slurm.planner import Planner
+from fallow.replay.engine.slurm.roomy import Roomy
 from fallow.replay.engine.slurm.selection import Selector
 from fallow.slurm.scheduling import Scheduling
 
@@ -27,16 +29,14 @@ class Nodes(Hardware):
         cards: Cards | None = None,
     ) -> None:
         Hardware.__init__(self, jobs, layout, settings, cards)
-        self.occupancy = Occupancy(jobs, layout, self.running, cards)
+        self.occupancy = Occupancy(jobs, layout, cards)
+        self.outlook = Outlook(self.occupancy, self.running)
         self.selector = Selector(layout, cpus, settings.least_loaded)
-        self.planner = Planner(self.occupancy, self.selector, settings, modern)
+        self.planner = Planner(self.outlook, self.selector, settings, modern)
         self.bookings = self.planner.bookings
         self.heap = Heap(layout.nodes)
         self.members = members
-        # Only the `roomy` nodes can host anything now, and on a busy cluster they are few.
-        self.least_share = np.asarray(layout.share).min(axis=0)
-        self.roomy = np.zeros(layout.nodes, np.int32)
-        self.roomy_count = 0
+        self.roomy = Roomy(layout, np.asarray(self.occupancy.room), np.asarray(self.occupancy.down))
         self.roomy_known = False
         self.pass_number = 0
         self.any_closed = False
@@ -63,9 +63,9 @@ class Nodes(Hardware):
             return False
         self._list_roomy()
         self.selector.begin(shape)
-        for at in range(self.roomy_count):
-            node = self.roomy[at]
-            if self.closed_in[node] != self.pass_number and self.occupancy.hosts(node, shape):
+        for at in range(self.roomy.find_hosts(shape)):
+            node = self.roomy.hosts[at]
+            if self.closed_in[node] != self.pass_number:
                 self.selector.offer(node, self.occupancy.room[node, self.selector.cpus])
         if self.selector.count < self.layout.width[shape]:
             self.refused_after[shape] = 0 if self.any_closed else self.freeings
@@ -76,17 +76,16 @@ class Nodes(Hardware):
     def close(self, partition: int) -> None:
         self.any_closed = True
         self._list_roomy()
-        for at in range(self.roomy_count):
-            if self.members[partition, self.roomy[at]]:
-                self.closed_in[self.roomy[at]] = self.pass_number
+        for at in range(self.roomy.count[0]):
+            if self.members[partition, self.roomy.listed[0, at]]:
+                self.closed_in[self.roomy.listed[0, at]] = self.pass_number
 
     def take_planned(self, job: int, planned_end: int) -> None:
         self.version += 1
         self.selector.begin(self.shape[job])
-        for at in range(self.roomy_count):
-            node = self.roomy[at]
-            unbooked = self.bookings.first_begin(node) - self.now
-            if unbooked > self.length[job] and self.occupancy.hosts(node, self.shape[job]):
+        for at in range(self.roomy.find_hosts(self.shape[job])):
+            node = self.roomy.hosts[at]
+            if self.bookings.first_begin(node) - self.now > self.length[job]:
                 self.selector.offer(node, self.occupancy.room[node, self.selector.cpus])
         self._seat(job)
 
@@ -98,16 +97,9 @@ class Nodes(Hardware):
         self.roomy_known = False
 
     def _list_roomy(self) -> None:
-        if self.roomy_known:
-            return
-        self.roomy_known = True
-        self.roomy_count = 0
-        for node in range(self.layout.nodes):
-            fits = self.occupancy.down[node] == 0
-            for resource in range(self.layout.resources):
-                fits &= self.occupancy.room[node, resource] >= self.least_share[resource]
-            self.roomy[self.roomy_count] = node
-            self.roomy_count += fits
+        if not self.roomy_known:
+            self.roomy_known = True
+            self.roomy.relist()
 
     def _seat(self, job: int) -> None:
         width = self.layout.width[self.shape[job]]
@@ -115,25 +107,25 @@ class Nodes(Hardware):
         for nth in range(width):
             self.occupancy.assigned[self.occupancy.offset[job] + nth] = self.selector.chosen[nth]
         self.occupancy.add(job, -1)
+        self.outlook.drawn = False
 
     def _begin_plan(self) -> bool:
         self.roomy_known = False
         self._list_roomy()
-        # Planned ends may have moved since the last cycle.
-        self.occupancy.listed = False
         self.planner.begin(self.now, self.window_end)
-        return self.roomy_count > 0
+        return bool(self.roomy.count[0] > 0)
 
     def _longest_now(self, shape: int) -> int:
+        """The heap keeps the longest gaps, as many as the shape has nodes."""
+        width = self.layout.width[shape]
         self.heap.count = 0
-        for at in range(self.roomy_count):
-            if self.occupancy.hosts(self.roomy[at], shape):
-                self.heap.push(self.now + 1 - self.bookings.first_begin(self.roomy[at]))
-        if self.heap.count < self.layout.width[shape]:
-            return 0
-        for _ in range(self.layout.width[shape] - 1):
-            self.heap.pop()
-        longest: int = -self.heap.items[0]
+        for at in range(self.roomy.find_hosts(shape)):
+            gap = self.bookings.first_begin(self.roomy.hosts[at]) - self.now - 1
+            if self.heap.count == width and gap > self.heap.items[0]:
+                self.heap.pop()
+            if self.heap.count < width:
+                self.heap.push(gap)
+        longest: int = self.heap.items[0] if self.heap.count == width else 0
         return longest
 
     def _book(self, shape: int, length: int) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 
 from fallow.replay.engine.heap import Heap
 from fallow.replay.engine.slurm.bookings import Bookings
-from fallow.replay.engine.slurm.occupancy import Occupancy
+from fallow.replay.engine.slurm.outlook import Outlook
 from fallow.replay.engine.slurm.selection import Selector
 from fallow.slurm.scheduling import Scheduling
 
@@ -23,16 +23,17 @@ if TYPE_CHECKING:
 class Planner:
     """With no new event, the same plan results until `stands_until`. `modern` is the search of Slurm 24.11 and later.
 
-    While a job is being booked, `row` is its row of the occupancy's `ready`, and `width` its number of nodes.
+    While a job is being booked, it has `shape` and `width`, and `row` is its forecast in the outlook.
     """
 
-    def __init__(self, occupancy: Occupancy, selector: Selector, settings: Scheduling, modern: bool) -> None:
-        self.occupancy = occupancy
+    def __init__(self, outlook: Outlook, selector: Selector, settings: Scheduling, modern: bool) -> None:
+        self.outlook = outlook
+        self.occupancy = self.outlook.occupancy
         self.selector = selector
-        self.nodes = self.occupancy.layout.nodes
+        nodes = self.occupancy.layout.nodes
         most = min(settings.bf_max_job_test, settings.bf_window_s // settings.bf_resolution_s)
-        self.bookings = Bookings(self.nodes, min(most, self.occupancy.shape.shape[0]) + 2)
-        self.heap = Heap(self.nodes)
+        self.bookings = Bookings(nodes, min(most, self.occupancy.shape.shape[0]) + 2)
+        self.heap = Heap(nodes)
         self.modern = modern
         self.busy_first = settings.bf_busy_nodes
         self.batch_step = settings.bf_window_linear_s
@@ -42,28 +43,33 @@ class Planner:
         self.window_end = 0
         self.stands_until = INT64_MAX
         self.row = 0
+        self.shape = 0
         self.width = 0
-        self.offers = np.zeros(self.nodes, np.int64)
-        self.unbooked = np.zeros(self.nodes, np.uint8)
+        self.offers = np.zeros(nodes, np.int64)
+        self.unbooked = np.zeros(nodes, np.uint8)
 
     def begin(self, now: int, window_end: int) -> None:
         self.now = now
         self.window_end = window_end
         self.stands_until = INT64_MAX
-        for node in range(self.nodes):
-            self.bookings.count[node] = 0
+        self.bookings.clear()
+        # Planned ends may have moved since the last cycle.
+        self.outlook.drawn = False
 
     def book(self, shape: int, length: int) -> int:
         """Try from now, then from each time at which a booking ends."""
-        self.row = self.occupancy.forecast(shape)
+        self.row = self.outlook.forecast(shape, self.window_end)
+        self.shape = shape
         self.width = self.occupancy.layout.width[shape]
+        # The plan may change as the window reaches the next end.
+        self._in_window(self.outlook.beyond)
         earliest = self._earliest(max(0, length - self.resolution))
         if not self._in_window(earliest):
             return HOPELESS
         since = self.now
         while self._in_window(since):
             until = self._next_try(since, length)
-            start = self._will_run(shape, since, until, length) if until >= earliest else INT64_MAX
+            start = self._will_run(since, until, length) if until >= earliest else INT64_MAX
             if start > until or start == INT64_MAX:
                 since = until
                 continue
@@ -87,28 +93,31 @@ class Planner:
             self.stands_until = min(self.stands_until, moment - self.window)
         return bool(moment < self.window_end)
 
-    def _widest(self) -> int:
-        """The time by which `width` of the times in the heap have come."""
-        if self.heap.count < self.width:
-            return INT64_MAX
-        for _ in range(self.width - 1):
+    def _note(self, time: int) -> None:
+        """The heap keeps the `width` earliest times, negated."""
+        if self.heap.count == self.width:
+            if time >= -self.heap.items[0]:
+                return
             self.heap.pop()
-        latest: int = self.heap.items[0]
+        self.heap.push(-time)
+
+    def _widest(self) -> int:
+        """The time by which `width` of the noted times have come."""
+        latest: int = -self.heap.items[0] if self.heap.count == self.width else INT64_MAX
         return latest
 
     def _earliest(self, length: int) -> int:
         """The first slot that an exact search would find. No try that ends before it can succeed."""
-        for node in range(self.nodes):
-            self.offers[node] = -1
+        for at in range(self.outlook.count[self.row]):
+            self.offers[at] = -1
         start = self.now
         while True:
             self.heap.count = 0
-            for node in range(self.nodes):
-                ready = self.occupancy.ready[self.row, node]
-                if ready < INT64_MAX:
-                    if self.offers[node] < start:
-                        self.offers[node] = self.bookings.earliest(node, max(start, ready), length)
-                    self.heap.push(self.offers[node])
+            for at in range(self.outlook.count[self.row]):
+                if self.offers[at] < start:
+                    ready = max(start, self.outlook.ready[self.row, at])
+                    self.offers[at] = self.bookings.earliest(self.outlook.nodes[self.row, at], ready, length)
+                self._note(self.offers[at])
             latest = self._widest()
             if latest == start or latest >= self.window_end or self.width == 1:
                 return latest
@@ -117,9 +126,10 @@ class Planner:
     def _next_try(self, since: int, length: int) -> int:
         """When a node next comes free. Slurm sees that only up to the second change in the plan past the job's end."""
         freed = INT64_MAX
-        for node in range(self.nodes):
-            if self.occupancy.ready[self.row, node] < INT64_MAX:
-                freed = min(freed, self.bookings.first_end_after(node, since))
+        for at in range(self.bookings.booked):
+            end = self.bookings.first_end_after(self.bookings.nodes[at], since)
+            if end < freed and self.occupancy.could_host(self.bookings.nodes[at], self.shape):
+                freed = end
         if freed <= since + length and since > self.now:
             return freed if self._in_window(freed) else INT64_MAX
         change = self.bookings.first_change_after(since + length)
@@ -131,46 +141,48 @@ class Planner:
             freed = self.bookings.first_change_after(change) if self.modern else INT64_MAX
         return freed if self._in_window(freed) else INT64_MAX
 
-    def _will_run(self, shape: int, since: int, until: int, length: int) -> int:
+    def _will_run(self, since: int, until: int, length: int) -> int:
         """When the nodes that are unbooked from `since` on have room. Leaves the choice of them in the selector."""
         self.heap.count = 0
-        for node in range(self.nodes):
-            ready = self.occupancy.ready[self.row, node]
-            self.unbooked[node] = ready < INT64_MAX and self.bookings.earliest(node, since, length) == since
-            if self.unbooked[node]:
-                self.heap.push(ready)
+        for at in range(self.outlook.count[self.row]):
+            self.unbooked[at] = self.bookings.earliest(self.outlook.nodes[self.row, at], since, length) == since
+            if self.unbooked[at]:
+                self._note(self.outlook.ready[self.row, at])
         needed = self._widest()
         if needed > until or needed == INT64_MAX:
             return INT64_MAX
         gone = since - 1 if self.modern and since > self.now else 0
-        moment = gone if needed <= gone else self._end_of_batch(gone, needed, until if self.modern else INT64_MAX)
-        self.selector.begin(shape)
-        for node in range(self.nodes):
-            if self.unbooked[node] and self.occupancy.ready[self.row, node] <= moment:
-                self.selector.offer(node, self.occupancy.room_at(node, self.selector.cpus, moment))
+        moment = gone
+        if needed > gone:
+            moment = self._end_of_batch(gone, needed, until if self.modern else INT64_MAX, since, length)
+        self.selector.begin(self.shape)
+        for at in range(self.outlook.count[self.row]):
+            if self.unbooked[at] and self.outlook.ready[self.row, at] <= moment:
+                node = self.outlook.nodes[self.row, at]
+                self.selector.offer(node, self.outlook.room_at(node, self.selector.cpus, moment))
         if self.busy_first and needed > gone:
             self._choose_busy()
         else:
             self.selector.choose(self.width)
         return max(moment, since)
 
-    def _end_of_batch(self, gone: int, needed: int, until: int) -> int:
+    def _end_of_batch(self, gone: int, needed: int, until: int, since: int, length: int) -> int:
         """Slurm takes running jobs away in batches that double in length, and tests for room only after each."""
         base = 0
         batch = FIRST_BATCH_S
         last = 0
-        for at in range(self.occupancy.running.head, self.occupancy.running.tail):
-            job = self.occupancy.running.jobs[at]
-            end = self.occupancy.running.key[job]
+        for at in range(self.outlook.running.head, self.outlook.running.tail):
+            job = self.outlook.running.jobs[at]
+            end = self.outlook.running.key[job]
             if end > until:
                 break
-            if end <= gone or not self._is_on_unbooked(job):
+            if end <= gone or not self._is_on_unbooked(job, since, length):
                 continue
             last = end
             if not base:
                 base = end - end % FIRST_BATCH_S + FIRST_BATCH_S
-            if at + 1 < self.occupancy.running.tail:
-                following = self.occupancy.running.key[self.occupancy.running.jobs[at + 1]]
+            if at + 1 < self.outlook.running.tail:
+                following = self.outlook.running.key[self.outlook.running.jobs[at + 1]]
                 if following > base + batch and last >= needed:
                     break
                 if self.batch_step and following > base + batch:
@@ -179,9 +191,10 @@ class Planner:
                     batch *= 2
         return last
 
-    def _is_on_unbooked(self, job: int) -> bool:
+    def _is_on_unbooked(self, job: int, since: int, length: int) -> bool:
         for seat in range(self.occupancy.offset[job], self.occupancy.offset[job + 1]):
-            if self.unbooked[self.occupancy.assigned[seat]]:
+            node = self.occupancy.assigned[seat]
+            if self.occupancy.could_host(node, self.shape) and self.bookings.earliest(node, since, length) == since:
                 return True
         return False
 
@@ -190,6 +203,6 @@ class Planner:
         picked = 0
         for idle in range(2):
             for at in range(self.selector.count):
-                if picked < self.width and (self.occupancy.first[self.selector.nodes[at]] < 0) == idle:
+                if picked < self.width and (self.occupancy.seated[self.selector.nodes[at]] == 0) == idle:
                     self.selector.chosen[picked] = self.selector.nodes[at]
                     picked += 1
