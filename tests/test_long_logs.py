@@ -102,7 +102,7 @@ def test_a_search_replays_the_latest_jobs_and_says_so(tmp_path, monkeypatch):
 
 
 def test_less_capacity_is_not_replayed_where_the_queue_would_never_drain(tmp_path, monkeypatch):
-    monkeypatch.setattr("fallow.recommend.verdict._LONG_LOG_JOBS", 100)
+    monkeypatch.setattr("fallow.recommend.valuing.LONG_LOG_JOBS", 100)
     for load, replayed in ((0.6, True), (0.92, False)):
         log = scheduled(submissions(1, count=300, load=load), tmp_path / "log")
         study = fallow.study_cluster(log, cluster=OPTIONS)

@@ -5,6 +5,7 @@ import re
 import shutil
 import time
 from collections import defaultdict
+from dataclasses import replace
 from itertools import combinations_with_replacement, pairwise
 
 import polars as pl
@@ -15,6 +16,10 @@ from test_submit_module import Controller
 
 import fallow
 from fallow.api.recommend import shards_for
+from fallow.recommend.changes import Change
+from fallow.recommend.scenarios import scenario_of
+from fallow.recommend.sharing import study_sharing
+from fallow.recommend.trials import Trial
 from fallow.replay.slurm.model import Setup, replay_slurm
 from fallow.sharing.interference import fit, left_out_error, site_interference
 from fallow.sharing.mig import PROFILES, may_have_mig
@@ -229,6 +234,19 @@ def test_recommend_ranks_sharing_and_writes_its_configuration(measured, tmp_path
         and 'share = "log"' in files["fallow.lua"]
     )
     assert "limit neither memory nor compute" in files["SHARING.md"] and "\n9\tu0\ttiny\t" in files["fallow-table.tsv"]
+
+
+def test_shards_are_not_written_beside_a_change_with_which_they_do_harm(tmp_path, monkeypatch):
+    def harming_together(lab, name, trials, before):
+        found = scenario_of(lab, name, trials, before)
+        return replace(found, refused="tail") if replace(found.change, sharing=None) != Change() else found
+
+    lab = lab_of(tmp_path, mixed(1, 600))
+    lab.first_replay(lab.baseline.split)
+    lab.run(Trial().repeated(6), "")
+    monkeypatch.setattr("fallow.recommend.sharing.scenario_of", harming_together)
+    for winner in (None, Change(packing=True)):
+        assert study_sharing(lab, winner, [], repeats=6, others=1, steering=1)[0].recommended == (not winner)
 
 
 def test_without_measurements_the_gain_is_a_range_marked_as_assumed(measured, tmp_path):

@@ -11,6 +11,8 @@ from support import CAPTURES, FULL, HOUR, T0, public, refusal, run, run_json, sa
 from fallow.api.inputs import read_history
 from fallow.formats.clusters import read_cluster
 from fallow.formats.collection import JOBS, NODES, Manifest, write_collection
+from fallow.model.coverage import settle_coverage, union
+from fallow.model.history import History
 from fallow.model.options import Filter
 
 LAB = CAPTURES / "slurm-24.11"
@@ -148,6 +150,21 @@ def test_format_version_1_opens_whole(name):
     assert (history.outages.height, history.covers) == (1, ((1_798_197_900, 1_798_198_061),))
     assert [notice.text for notice in history.notices if notice.level == "warning"] == ["An example of a warning."]
     assert "PriorityType" in history.snapshots["20261225T112741Z"]["scontrol-config.txt"]
+
+
+def test_a_store_of_some_users_jobs_says_so_until_all_are_imported(tmp_path):
+    log = write_sacct(tmp_path / "log", [sacct_row(1), sacct_row(2, User="u2")])
+    for chosen, warned in ((["--user", "u1"], True), (["--user", "u1,u2"], False)):
+        run_json("import", log, "--store", tmp_path / "store", *chosen)
+        assert any("counts as idle" in text for text in run_json("simulate", tmp_path / "store")["warnings"]) == warned
+
+
+def test_only_estimated_edges_close_a_gap_of_hours():
+    days = [(0, 24 * HOUR), (24 * HOUR + 5, 48 * HOUR), (71 * HOUR, 96 * HOUR)]
+    assert union(days, estimated=False) == ((0, 48 * HOUR), days[2])
+    assert union(days, estimated=True) == ((0, 96 * HOUR),)
+    jobs = History().jobs
+    assert settle_coverage(jobs, tuple(days), ((110 * HOUR, 120 * HOUR),)) == ((0, 48 * HOUR), (71 * HOUR, 120 * HOUR))
 
 
 def test_a_record_without_a_submit_time_matches_by_its_start(tmp_path):

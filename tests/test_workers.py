@@ -19,13 +19,14 @@ from fallow.workers import on_dask
 from fallow.workers.opening import open_pool
 from fallow.workers.pool import OutOfTimeError
 
+LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 60, "memory_limit": 0}
+
 
 @pytest.fixture(scope="module")
 def cluster():
     # Workers in another zone and folder show whether anything rests on theirs.
     env = {"TZ": "Asia/Tokyo", "FALLOW_CONFIG": "/nonexistent"}
-    options = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": 60, "memory_limit": 0}
-    with LocalCluster(n_workers=2, threads_per_worker=1, env=env, **options) as found:
+    with LocalCluster(n_workers=2, threads_per_worker=1, env=env, **LOCAL) as found:
         yield found
 
 
@@ -48,7 +49,7 @@ def killing_a_worker(cluster, task, delay_s):
                     killed.append(worker.pid)
                     return
 
-    cluster.wait_for_workers(2)
+    cluster.wait_for_workers(2, timeout=120)
     (thread := threading.Thread(target=kill)).start()
     try:
         yield
@@ -93,6 +94,26 @@ def test_pools_keep_deadlines_and_pass_errors_on(cluster, spread):
         assert list(pool.map(out_of_time, 0, [1])) == []
         with pytest.raises(fallow.InputError, match="no such nap"):
             list(pool.map(nap, 0, [1, -1], most_threads=2))
+
+
+def test_a_result_that_dies_with_the_last_worker_does_not_hang_the_command():
+    class Fatal:
+        def __reduce__(self):
+            os._exit(1)
+
+    def give_up():
+        raise fallow.FallowError("no worker is left")
+
+    with LocalCluster(n_workers=0, **LOCAL) as empty:
+        words = "worker", empty.scheduler_address, "--no-nanny", "--no-dashboard", "--host=127.0.0.1"
+        worker = subprocess.Popen([sys.executable, "-m", "dask", *words], stderr=subprocess.DEVNULL)
+        try:
+            with Client(empty, set_as_default=False) as client, pytest.raises(fallow.FallowError, match="is left"):
+                client.wait_for_workers(1, timeout=120)
+                list(on_dask.DaskPool(client, give_up).map(lambda *_: Fatal(), 0, [1]))
+        finally:
+            worker.kill()
+            worker.wait()
 
 
 def test_a_worker_that_does_not_see_the_store_writes_nothing(cluster, inputs, tmp_path, monkeypatch):

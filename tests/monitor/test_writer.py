@@ -12,7 +12,7 @@ from standin.gpus import recording
 from standin.segments import T0, as_bytes, header, job, ns, recorded, steady, ticks
 from support import CAPTURES, ROOT, refusal, run, run_json, sacct_row, seeds, write_sacct
 
-from fallow import FallowError, Keeping, query_store
+from fallow import FallowError, Filter, Keeping, import_history, query_store
 from fallow.analysis.stretches import placed
 from fallow.ingest.writer import deliver
 from fallow.model.devices import METRICS
@@ -23,6 +23,7 @@ from fallow.model.records import Client, Clients, Holder, Holding, HostUse, Reco
 NOW = datetime.fromtimestamp(T0, UTC)
 BUSY = {"sm_active_pct": 40, "busy_pct": 100, "memory_used_mib": 9000, "power_w": 360}
 DAY = 86_400
+HELD = "SELECT sum(held_s), sum(cpu_s), sum(host_measured_s) FROM summaries"
 
 
 class Node:
@@ -265,6 +266,33 @@ def test_a_store_and_a_recording_of_format_1_open(tmp_path):
     assert query_store("SELECT count(*) FROM samples", store=store).item() == 100
     shutil.copytree(store, tmp_path / "store")
     assert run_json("import", CAPTURES / "format-1/watch.fallow", "--store", tmp_path / "store")["samples_new"] == 20
+
+
+def test_a_store_of_format_1_with_checksums_opens_whole():
+    store = CAPTURES / "format-1/checksummed"
+    assert query_store("SELECT count(*) FROM jobs", store=store, on_notice=pytest.fail).item() == 3
+    assert query_store("SELECT count(*) FROM samples", store=store, on_notice=pytest.fail).item() == 20
+    assert query_store(HELD, store=store, on_notice=pytest.fail).rows() == [(2, 2, 4)]
+
+
+@pytest.mark.parametrize("cuts", [["until", None], ["since", None], ["until", "since"]])
+def test_a_recording_that_comes_in_parts_is_stored_once(cuts, tmp_path):
+    path = CAPTURES / "format-1/watch.fallow"
+    import_history(path, store=tmp_path / "whole")
+    middle = query_store("SELECT min(start) FROM summaries", store=tmp_path / "whole").item() + timedelta(seconds=1)
+    added = [import_history(path, store=tmp_path / "parts", where=cut and Filter(**{cut: middle})) for cut in cuts]
+    assert [result.samples_new for result in added] == [10, 10]
+    for query in (HELD, "SELECT count(*) FROM host_samples", "SELECT count(*) FROM processes"):
+        assert (
+            query_store(query, store=tmp_path / "parts").rows() == query_store(query, store=tmp_path / "whole").rows()
+        )
+
+
+def test_a_first_delivery_leaves_out_what_was_imported_of_it(node):
+    segment = node.add(header(), *steady(0, 10, BUSY))
+    import_history(segment, store=node.store, where=Filter(until=NOW + timedelta(seconds=4)))
+    assert node.deliver().sql("SELECT sum(measured_s) FROM summaries") == [(10,)]
+    assert node.sql("SELECT count(*) FROM samples") == [(100,)]
 
 
 def test_every_column_is_documented(node):

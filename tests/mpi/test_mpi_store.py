@@ -46,6 +46,7 @@ def test_the_report_weighs_launches_by_their_core_time_and_follows_its_filter(st
     assert run_json("report", store, "--user", "u2")["mpi"]["wait_pct"] == 10
     anonymous = json.dumps(run_json("report", store, "--anonymize")["mpi"])
     assert "mine.c" not in anonymous
+    assert {launch["job_id"] for launch in json.loads(anonymous)["launches"]} == {None}
     assert '"u2"' not in anonymous
 
 

@@ -55,12 +55,12 @@ def measure_mpi_waits(
         .sort(outside)
         .unique("nth", keep="first")
         .drop("raw", "began", "ended", "nth")
-        # A file's name can say whose program it is.
-        .with_columns(pl.when(not anonymous).then(c("worst_site")))
         .sort(c("core_hours") * c("wait_pct"), "start", descending=True)
     )
     if not (core_hours := float(launches["core_hours"].sum())):
         return None, notices
     waited, reclaimable = launches.select((c("wait_pct", "reclaimable_pct") * c("core_hours") / 100).sum()).row(0)
     jobs, guests = launches["job_id"].n_unique(), float(launches["guest_core_hours"].sum())
+    # A job's id or a file's name can say whose program it is.
+    launches = launches.with_columns(pl.when(not anonymous).then(c("job_id", "worst_site")))
     return MpiWaits(jobs, core_hours, 100 * waited / core_hours, reclaimable, guests, launches), notices

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import polars as pl
@@ -122,3 +123,27 @@ def without(spans: pl.DataFrame, taken: pl.DataFrame) -> pl.DataFrame:
                 start = last
         rows.append((gpu, start, end))
     return pl.DataFrame([row for row in rows if row[1] < row[2]], spans.schema, orient="row")
+
+
+def narrowed(recording: Recording, spans: pl.DataFrame) -> Recording:
+    """To some of its spans. What was read of the host goes too, where no GPU is left."""
+    if (lost := without(recording.spans, spans)).is_empty():
+        return recording
+    # Each stretch once, as if the node had one GPU.
+    reach = lost.select(gpu_uuid=pl.lit(""), start=pl.min("start"), end=pl.max("end"))
+    some_lost, some_left = (rows.with_columns(gpu_uuid=pl.lit("")) for rows in (lost, spans))
+    of_all = without(reach, pl.concat([without(reach, some_lost), some_left]))
+
+    def outside(rows: pl.DataFrame, moment: pl.Expr, gone: pl.DataFrame, gpu: pl.Expr) -> pl.DataFrame:
+        inside = placed(rows.with_row_index().select("index", gpu_uuid=gpu, at=moment), pl.col("at"), gone)
+        return rows.with_row_index().join(inside, on="index", how="anti", maintain_order="left").drop("index")
+
+    middle, host = (pl.col("start") + pl.col("end")) // 2, pl.lit("")
+    return replace(
+        recording,
+        spans=spans,
+        clients=outside(recording.clients, pl.col("time"), lost, pl.col("gpu_uuid")),
+        host_use=outside(recording.host_use, middle, of_all, host),
+        traffic=outside(recording.traffic, middle, of_all, host),
+        gaps=outside(recording.gaps, pl.col("end"), of_all, host),
+    )

@@ -7,20 +7,13 @@ from dataclasses import dataclass
 import polars as pl
 
 from fallow.analysis.stretches import cut
+from fallow.model.units import MINUTE_MS
+from fallow.model.usage import SERIES
 from fallow.store.raw import RawSamples, SpanMs
 
-SERIES = {
-    "sm": pl.col("sm_active_pct"),
-    "busy": pl.col("busy_pct"),
-    "memory": pl.col("memory_used_mib"),
-    "pcie": pl.col("pcie_tx_mib_s") + pl.col("pcie_rx_mib_s"),
-    "nvlink": pl.col("nvlink_tx_mib_s") + pl.col("nvlink_rx_mib_s"),
-    "power": pl.col("power_w"),
-}
 # Over all GPUs. A page takes a byte for each series of a sample, and three for a bucket's.
 _MOST_BUCKETS, _MOST_SAMPLES = 110_000, 640_000
 _WINDOW_MS, _MOST_MARKS, _LEAST_DROP_PCT = 120_000, 60, 10
-_MINUTE_MS = 60_000
 _COLUMNS = ("gpu_uuid", "interval_ms", *(name for made in SERIES.values() for name in made.meta.root_names()))
 _THREE = ("least", "mean", "most")
 c = pl.col
@@ -54,7 +47,7 @@ def trace_of(gpus: Sequence[tuple[str, str]], timeline: pl.DataFrame, raw: RawSa
     held = timeline.group_by("node", "gpu_uuid", "gpu").agg(since=pl.min("start"), until=pl.max("end"))
     reader = _Reader(held, raw, start_ms)
     first = next(reader.read([(0, length_ms)]), None)
-    sample_ms = max(100, round(first.select(pl.median("interval_ms")).item())) if first is not None else _MINUTE_MS
+    sample_ms = max(100, round(first.select(pl.median("interval_ms")).item())) if first is not None else MINUTE_MS
     count = max(1, len(gpus))
     fits = length_ms / sample_ms * count <= _MOST_SAMPLES
     bucket_ms = sample_ms * math.ceil(length_ms / sample_ms / (2000 if fits else min(20_000, _MOST_BUCKETS // count)))
@@ -84,7 +77,7 @@ def trace_of(gpus: Sequence[tuple[str, str]], timeline: pl.DataFrame, raw: RawSa
         samples=pl.concat(samples) if samples else pl.DataFrame(),
         windows=tuple(windows) if samples else (),
         marks_ms=tuple(ms for ms, drop in zip(marks_ms, marks["drop"], strict=True) if drop >= _LEAST_DROP_PCT),
-        has_expired=coarse.height * bucket_ms > _MINUTE_MS * count or not partial,
+        has_expired=coarse.height * bucket_ms > MINUTE_MS * count or not partial,
     )
 
 

@@ -13,7 +13,8 @@ from fallow.model.history import History
 from fallow.model.jobs import UNFINISHED
 from fallow.model.notices import Notice
 from fallow.store.damage import on_damage
-from fallow.store.measurements import read_daily, split_summaries
+from fallow.store.measurements import read_daily
+from fallow.store.splitting import split_summaries
 
 _SLACK_MS = 600_000
 _FAR_MS = 2**42

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from fallow.analysis.capacity import check_capacity
-from fallow.api.baseline import as_policy, site_of
+from fallow.api.baseline import as_policy, baseline_for_search, site_of
 from fallow.api.inputs import Sources, current, read_history, scope_of
 from fallow.api.measurements import jobs_with_needs
 from fallow.model.errors import FallowError, InputError
@@ -16,19 +16,16 @@ from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 from fallow.model.units import DAY, MINUTE
 from fallow.recommend.advice import Recommendation
-from fallow.recommend.caveats import inference_notices
 from fallow.recommend.changes import Change, setup_for
 from fallow.recommend.configuration import configuration_for, module_text
+from fallow.recommend.effort import THOROUGH
 from fallow.recommend.lab import Lab
 from fallow.recommend.shards import ShardLines, module_settings, shard_lines
 from fallow.recommend.table import make_table
-from fallow.recommend.verdict import THOROUGH, Comparison, compare
-from fallow.recommend.window import latest_part
+from fallow.recommend.verdict import Comparison, compare
 from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
-from fallow.replay.problem import prepare
 from fallow.replay.sharing.plan import SharingPlan
-from fallow.replay.slurm.baseline import establish
 from fallow.replay.slurm.model import Setup
 from fallow.report.folder import DATA, FILE_NAMES, UNDO, folder_files
 from fallow.workers.opening import open_pool
@@ -64,9 +61,8 @@ def recommend_changes(
     site = site_of(history, scope, slurm, cluster, reading)
     unreadable: list[Notice] = []
     check = check_capacity(scope)
-    scope, cut = latest_part(replace(scope, jobs=jobs_with_needs(history, scope.jobs, unreadable.append)), where)
-    problem = prepare(scope.jobs, scope.cluster, policy.placement)
-    today = establish(problem, scope, site, policy, calibrated=slurm.calibrate)
+    scope = replace(scope, jobs=jobs_with_needs(history, scope.jobs, unreadable.append))
+    today, scope, prepared = baseline_for_search(scope, where, site, policy, calibrated=slurm.calibrate)
     asked = time.monotonic()
     with open_pool(workers) as pool:
         # Time in Slurm's queue is no part of the budget.
@@ -82,10 +78,7 @@ def recommend_changes(
     if module or (configuration and configuration.module):
         everyone = jobs_with_needs(history, history.jobs, lambda _: None) if module else history.jobs
         table = make_table(everyone, now=int(current(now).timestamp()), soft_limits=False)
-    notices = (
-        *(*check.warnings, *scope.notices, *unreadable, *cut, *problem.notices),
-        *(*today.notices, *inference_notices(today.model, scope.resource), *searched),
-    )
+    notices = (*check.warnings, *scope.notices, *unreadable, *prepared, *searched)
     return Recommendation(
         comparison, scope.resource, scope.traits, refresh_s, configuration, table, notices, shards, module
     )

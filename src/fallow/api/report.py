@@ -16,7 +16,7 @@ from fallow.analysis.mpi import measure_mpi_waits
 from fallow.analysis.shares import by_outcome, by_owner, measure_lost
 from fallow.analysis.use import measure_use
 from fallow.analysis.waits import measure_waits
-from fallow.api.baseline import as_policy, site_of
+from fallow.api.baseline import as_policy, baseline_for_search, site_of
 from fallow.api.inputs import Sources, read_history, scope_of
 from fallow.api.measurements import measured_if_readable
 from fallow.config import load_settings
@@ -34,16 +34,14 @@ from fallow.model.scope import Scope
 from fallow.pricing.options import PriceOptions
 from fallow.pricing.study import PriceStudy
 from fallow.recommend import verdict
-from fallow.recommend.caveats import inference_notices
 from fallow.recommend.delivery import Delivery, measure_delivery
+from fallow.recommend.effort import QUICK
 from fallow.recommend.lab import Lab
 from fallow.recommend.study import Study
 from fallow.recommend.verdict import Comparison
-from fallow.recommend.window import latest_part
 from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
-from fallow.replay.problem import NotReplayableError, prepare
-from fallow.replay.slurm.baseline import establish
+from fallow.replay.problem import NotReplayableError
 from fallow.report.page import render_page
 from fallow.slurm.site import Site
 from fallow.workers.opening import open_pool
@@ -163,19 +161,17 @@ def _replayed(
     scope: Scope, measured: Measured, where: Filter, replays: _Replays, *, contradicted: bool
 ) -> tuple[Comparison | None, Delivery | None, list[Notice]]:
     scope = replace(scope, jobs=with_needs(scope.jobs, measured, load_settings().findings))
-    scope, cut = (scope, []) if replays.changed else latest_part(scope, where)
     try:
-        problem = prepare(scope.jobs, scope.cluster, replays.policy.placement)
+        today, scope, notices = baseline_for_search(
+            scope, where, replays.site, replays.policy, calibrated=replays.calibrated, changed=replays.changed
+        )
     except NotReplayableError as error:
         if replays.changed:
             raise
         return None, None, [*error.notices, Notice("note", f"Nothing was replayed: {error.reason}.")]
-    changed = int(replays.changed.timestamp()) if replays.changed else None
-    today = establish(problem, scope, replays.site, replays.policy, calibrated=replays.calibrated, changed=changed)
-    notices = [*cut, *problem.notices, *today.notices, *inference_notices(today.model, scope.resource)]
     with open_pool(replays.workers) as pool:
         lab = Lab(today, scope, REFRESH_S, pool)
-        if changed is not None:
+        if replays.changed:
             return None, measure_delivery(lab), notices
-        comparison, searched = verdict.compare(lab, verdict.QUICK, contradicted=contradicted)
+        comparison, searched = verdict.compare(lab, QUICK, contradicted=contradicted)
     return comparison, None, notices + searched

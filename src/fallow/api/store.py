@@ -78,6 +78,13 @@ def _chosen(history: History, cluster: ClusterOptions | None, where: Filter) -> 
         raise InputError(f"without submit or start times, runs cannot be told apart in a store. See: {SAVE_COMMAND}")
     if cluster and cluster != ClusterOptions():
         history = replace(history, cluster=stated_cluster(cluster, history))
+    if where.names and not history.jobs.filter(in_period(where)).select(owned_by(where).fill_null(False).all()).item():
+        text = (
+            "Only some users', accounts' or partitions' jobs were imported, so what other jobs held of the same nodes "
+            "counts as idle. Import all of them, and choose among them in the report."
+        )
+        warnings = (Notice("warning", text, source=source) for source in history.sources)
+        history = replace(history, notices=(*history.notices, *warnings))
     history = replace(
         history,
         jobs=history.jobs.filter(in_period(where), owned_by(where)),

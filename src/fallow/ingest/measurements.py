@@ -12,7 +12,7 @@ import msgspec
 import polars as pl
 
 from fallow.analysis.digest import MIDDLE, digest
-from fallow.analysis.stretches import placed, without
+from fallow.analysis.stretches import narrowed, placed, without
 from fallow.formats.series import held_by, with_holdings
 from fallow.ingest.periods import Stored, search_periods, stored_span
 from fallow.ingest.whole_nodes import WholeNodeJobs
@@ -173,12 +173,14 @@ def _add(
         added.left_to_monitor += inside - _count_inside(recording, spans)
     taken = covered(store, node, spans)
     spans = without(spans, taken.filter(pl.col("part") != part).drop("part"))
-    added.new += as_at_first(0 if part in taken["part"] else _count_inside(recording, spans))
-    if is_spooled and spans.height and without(spans, taken.drop("part")).is_empty():
+    new = without(spans, taken.drop("part"))
+    # With another --job the same samples come under other GPUs' names.
+    added.new += as_at_first(0 if part in taken["part"] and not is_spooled else _count_inside(recording, new))
+    if is_spooled and spans.height and new.is_empty():
         # An earlier or shorter copy of a segment must not replace what its monitor has delivered.
         added.spans += stored_span(node, recording)
     elif spans.height or recording.spans.is_empty():
-        result = digest(_with_jobs(replace(recording, spans=spans), job, plan.jobs))
+        result = digest(_with_jobs(narrowed(recording, spans), job, plan.jobs))
         add_digest(store, node, recording.source, part, result)
         added.spans += stored_span(node, recording)
         added.unattributed += result.samples["holders"].null_count()
@@ -211,13 +213,23 @@ def _on_node(recording: Recording, node: str, job: str | None) -> Recording:
 
 
 def _in_period(recording: Recording, where: Filter) -> Recording:
-    since, until = (None if moment is None else round(moment * 1000) for moment in where.seconds)
+    """A reading of the host goes by its middle, so that neighbouring periods do not both have it."""
+    first, last = where.seconds
+    since, until = round((first or 0) * 1000), 2**62 if last is None else round(last * 1000)
 
-    def inside(rows: pl.DataFrame) -> pl.DataFrame:
-        return rows.filter(pl.col("end") > (since or 0), pl.col("start") < (until or 2**62))
+    def inside(rows: pl.DataFrame, moment: pl.Expr) -> pl.DataFrame:
+        return rows.filter(moment.is_between(since, until, closed="left"))
 
-    spans = inside(recording.spans).with_columns(pl.col("start", "end").clip(since or 0, until or 2**62))
-    return replace(recording, spans=spans, host_use=inside(recording.host_use), traffic=inside(recording.traffic))
+    middle = (pl.col("start") + pl.col("end")) // 2
+    spans = recording.spans.filter(pl.col("end") > since, pl.col("start") < until)
+    return replace(
+        recording,
+        spans=spans.with_columns(pl.col("start", "end").clip(since, until)),
+        clients=inside(recording.clients, pl.col("time")),
+        host_use=inside(recording.host_use, middle),
+        traffic=inside(recording.traffic, middle),
+        gaps=inside(recording.gaps, pl.col("end")),
+    )
 
 
 def _count_inside(recording: Recording, spans: pl.DataFrame) -> int:

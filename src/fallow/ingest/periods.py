@@ -10,11 +10,9 @@ import polars as pl
 
 from fallow.analysis.periods.pieces import pending_pieces
 from fallow.model.recording import Recording
-from fallow.model.units import DAY
+from fallow.model.units import DAY_MS
 from fallow.store.measurements import add_daily, locked_node, read_daily
 from fallow.store.raw import RawSamples
-
-_DAY_MS = DAY * 1000
 
 
 class Stored(NamedTuple):
@@ -43,8 +41,8 @@ def _search(store: Path, stored: Stored, *, jobs_go_on: bool) -> None:
     node, source, first, last = stored
     own = pl.col("source") == source
     # What waits to be searched is under a day old, and its last piece under two.
-    usage = read_daily([store], "summaries", (first - _DAY_MS, last), [node], own).filter(holder="job")
-    searched = read_daily([store], "periods", (first - 2 * _DAY_MS, last), [node], own)
+    usage = read_daily([store], "summaries", (first - DAY_MS, last), [node], own).filter(holder="job")
+    searched = read_daily([store], "periods", (first - 2 * DAY_MS, last), [node], own)
     if pieces := pending_pieces(usage, searched, open_after_ms=last - 1 if jobs_go_on else None):
         # Only now, because most deliveries end no job, and NumPy's import is a sixth of one's cost.
         from fallow.analysis.periods.phases import search_pieces

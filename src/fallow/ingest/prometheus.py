@@ -8,7 +8,7 @@ import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, Generic, TypeVar
 from urllib.parse import unquote, urlencode, urlsplit
 
@@ -16,6 +16,7 @@ import msgspec
 import polars as pl
 
 from fallow.formats.dcgm_exporter import SERIES, Series, read_series
+from fallow.ingest.live import DEFAULT_SPAN
 from fallow.model.errors import FallowError, InputError
 from fallow.model.history import History
 from fallow.model.limits import decode_json
@@ -25,7 +26,7 @@ from fallow.model.recording import Recording
 
 TOKEN_VARIABLE = "FALLOW_PROMETHEUS_TOKEN"
 _NAMES = f'__name__=~"{"|".join(SERIES)}"'
-_DEFAULT_PERIOD, _SLICE_S, _TIMEOUT_S = timedelta(days=30), 86_400, 120
+_SLICE_S, _TIMEOUT_S = 86_400, 120
 T = TypeVar("T")
 
 
@@ -46,7 +47,7 @@ def prometheus_history(url: str, where: Filter, *, now: datetime) -> History:
     """The series are fetched as they are used, a day of one target at a time."""
     server = _Server(url)
     until = int(min(where.until or now, now).timestamp())
-    since = int(where.since.timestamp()) if where.since else until - int(_DEFAULT_PERIOD.total_seconds())
+    since = int(where.since.timestamp()) if where.since else until - int(DEFAULT_SPAN.total_seconds())
     chosen = {"match[]": f"{{{_NAMES}}}", "start": since, "end": until}
     # Series that lack the label match an empty one.
     targets = [*server.ask("label/instance/values", list[str], chosen), ""]

@@ -6,7 +6,7 @@ from pathlib import Path
 import polars as pl
 
 from fallow.model.jobs import BEGAN, STOPPED
-from fallow.slurm.hostlist import expand_hosts
+from fallow.slurm.hostlist import hosts_if_valid
 from fallow.store.history import read_store
 
 
@@ -32,12 +32,5 @@ class WholeNodeJobs:
         jobs = read_store(self._store).jobs.filter(pl.sum_horizontal("gpus", "shards", "mig_slices") > 0)
         key = pl.coalesce("job_id_raw", "job_id")
         runs = jobs.select("node_list", "nodes", "gpus", key=key, start=BEGAN * 1000, end=STOPPED * 1000).drop_nulls()
-        pairs = [(hosts, node) for hosts in runs["node_list"].unique() for node in _nodes(hosts)]
+        pairs = [(hosts, node) for hosts in runs["node_list"].unique() for node in hosts_if_valid(hosts)]
         return runs.join(pl.DataFrame(pairs, {"node_list": pl.String, "node": pl.String}, orient="row"), on="node_list")
-
-
-def _nodes(node_list: str) -> tuple[str, ...]:
-    try:
-        return expand_hosts(node_list)
-    except ValueError:
-        return ()

@@ -11,6 +11,7 @@ import msgspec
 from polars.exceptions import PanicException
 
 from fallow.analysis.digest import digest
+from fallow.analysis.stretches import narrowed, without
 from fallow.formats.recordings import Take
 from fallow.ingest.periods import Stored, search_periods, stored_span
 from fallow.model.errors import FallowError, InputError
@@ -18,7 +19,7 @@ from fallow.model.keeping import FILE_MODES, Keeping
 from fallow.monitor.spool import DAMAGED, closed_segments
 from fallow.store.expiry import expire
 from fallow.store.folder import MARKER, check_store, locked_store
-from fallow.store.measurements import add_digest, locked_node
+from fallow.store.measurements import add_digest, covered, locked_node
 
 _log = logging.getLogger("fallow.writer")
 
@@ -73,7 +74,11 @@ def _store_segment(path: Path, store: Path) -> list[Stored]:
     for recording, found in digests:
         assert recording.node
         with locked_node(store, recording.node):
-            add_digest(store, recording.node, recording.source, recording.part or path.stem, found)
+            part = recording.part or path.stem
+            # Before a monitor's first delivery, an import cannot know to leave its time alone.
+            taken = covered(store, recording.node, recording.spans).remove(part=part).drop("part")
+            rest = narrowed(recording, without(recording.spans, taken))
+            add_digest(store, recording.node, recording.source, part, found if rest is recording else digest(rest))
     path.unlink(missing_ok=True)
     return [span for recording, _ in digests for span in stored_span(str(recording.node), recording)]
 

@@ -3,7 +3,7 @@
 import re
 from bisect import bisect
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Literal
@@ -97,3 +97,10 @@ class Cluster:
                 nodes.remove(node)
         pool = {name: round(total * factor) if name == resource else total for name, total in self.pool.items()}
         return replace(self, nodes=tuple(nodes), pool=pool)
+
+
+def by_kind(nodes: Iterable[Node]) -> list[list[Node]]:
+    kinds: dict[object, list[Node]] = {}
+    for node in nodes:
+        kinds.setdefault(node.kind, []).append(node)
+    return list(kinds.values())

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from fallow.model.jobs import ARRIVAL, BEGAN, RAN, RUNAWAY, STOPPED, UNFINISHED
-from fallow.model.units import DAY
+from fallow.model.units import DAY, MINUTE
 
 # From and until, in Unix seconds.
 Span = tuple[int, int]
@@ -14,6 +14,8 @@ Span = tuple[int, int]
 _ENOUGH_JOBS = 50
 _SILENCE_S = 14 * DAY
 _FEWEST_IN_A_PIECE = 10
+# A daily `--since 1d` does not start at the same second each day.
+_KNOWN_SLIVER_S = 10 * MINUTE
 # A job that has not started may have an eligible time in the future.
 _ARRIVED = pl.when(RAN).then(pl.coalesce(ARRIVAL, BEGAN)).otherwise(pl.col("submit").dt.epoch("s"))
 _ENDED = pl.when(~UNFINISHED).then(STOPPED)
@@ -39,7 +41,7 @@ def estimate_coverage(jobs: pl.DataFrame) -> tuple[Span, ...]:
 
 def settle_coverage(jobs: pl.DataFrame, known: tuple[Span, ...], estimated: tuple[Span, ...]) -> tuple[Span, ...]:
     """For all sources together. Few jobs, or a burst that drains long after the last arrival, count whole."""
-    spans = union([*known, *estimated])
+    spans = _joined([*((*span, _KNOWN_SLIVER_S) for span in known), *((*span, DAY) for span in estimated)])
     stopped = pl.when(RUNAWAY).then(BEGAN + pl.col("time_limit_s")).otherwise(STOPPED)
     first, last, share_inside = jobs.select(
         first=pl.min_horizontal(pl.col("submit").dt.epoch("s"), _ARRIVED, BEGAN).min(),
@@ -52,14 +54,20 @@ def settle_coverage(jobs: pl.DataFrame, known: tuple[Span, ...], estimated: tupl
     return clipped([(first, last)], None, None) if first is not None else ()
 
 
-def union(spans: Iterable[Span]) -> tuple[Span, ...]:
-    """Estimated edges fall a little short, so logs of neighbouring periods leave slivers. Those under a day close."""
+def union(spans: Iterable[Span], *, estimated: bool) -> tuple[Span, ...]:
+    return _joined((*span, DAY if estimated else _KNOWN_SLIVER_S) for span in spans)
+
+
+def _joined(spans: Iterable[tuple[int, int, int]]) -> tuple[Span, ...]:
+    """Each comes with the longest sliver that it closes beside it. Estimated edges fall short by up to a day."""
     joined: list[Span] = []
-    for begin, end in sorted(spans):
-        if joined and begin < joined[-1][1] + DAY:
-            joined[-1] = joined[-1][0], max(joined[-1][1], end)
-        else:
-            joined.append((begin, end))
+    earlier_sliver_s = 0
+    for begin, end, sliver_s in sorted(spans):
+        if joined and begin < joined[-1][1] + max(sliver_s, earlier_sliver_s):
+            begin, before = joined.pop()
+            end, sliver_s = max((end, sliver_s), (before, earlier_sliver_s))
+        joined.append((begin, end))
+        earlier_sliver_s = sliver_s
     return tuple(joined)
 
 

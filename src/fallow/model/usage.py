@@ -100,6 +100,15 @@ PERIODS = pl.Schema(
         **dict.fromkeys(("transfer_mib_s", "transfer_pct"), _REAL),
     }
 )
+# What is drawn of samples, and searched for periods.
+SERIES = {
+    "sm": pl.col("sm_active_pct"),
+    "busy": pl.col("busy_pct"),
+    "memory": pl.col("memory_used_mib"),
+    "pcie": pl.col("pcie_tx_mib_s") + pl.col("pcie_rx_mib_s"),
+    "nvlink": pl.col("nvlink_tx_mib_s") + pl.col("nvlink_rx_mib_s"),
+    "power": pl.col("power_w"),
+}
 # Busy time has few SMs working if, in its minute, under this share of them were active while busy.
 FEW_SMS_PCT = 10
 # What a node knows a job by.

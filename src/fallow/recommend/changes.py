@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from fallow.model.cluster import Cluster, Node
+from fallow.model.cluster import Cluster, Node, by_kind
 from fallow.model.units import MINUTE, counted, format_duration
 from fallow.replay.sharing.plan import SharingPlan
 from fallow.replay.slurm.model import Setup
@@ -121,10 +121,7 @@ def with_age(settings: Scheduling) -> Scheduling:
 
 def pool_nodes(cluster: Cluster, pct: int) -> list[Node]:
     """The last few of each kind of node. Others of the kind remain, so every one-node job still fits."""
-    kinds: dict[object, list[Node]] = {}
-    for node in cluster.nodes:
-        kinds.setdefault(node.kind, []).append(node)
-    alike = (nodes for nodes in kinds.values() if len(nodes) >= _FEWEST_ALIKE_FOR_A_POOL)
+    alike = (nodes for nodes in by_kind(cluster.nodes) if len(nodes) >= _FEWEST_ALIKE_FOR_A_POOL)
     return [node for nodes in alike for node in nodes[-max(1, len(nodes) * pct // 100) :]]
 
 

@@ -72,8 +72,10 @@ def study_sharing(
         if scenario := found.get(earlier.change):
             refused, gain = earlier.harm or scenario.refused, earlier.mean_wait_change_pct
             found[earlier.change] = replace(scenario, earlier_mean_wait_change_pct=gain, refused=refused)
+    # Shards would be applied beside the winner.
+    go_together = not combined or (combined in found and not found[combined].refused)
     return Sharing(
-        recommended=wins(found[shards.change]),
+        recommended=wins(found[shards.change]) and go_together,
         use="assumed" if profiles else "measured",
         measured_pct=lab.needs.measured_pct,
         card_mib=lab.needs.card_mib,

@@ -11,7 +11,7 @@ import polars as pl
 from fallow.model.notices import Notice
 from fallow.model.units import MINUTE
 from fallow.recommend.caveats import caveats
-from fallow.recommend.changes import Change
+from fallow.recommend.effort import LONG_LOG_JOBS, Effort, few_repeats
 from fallow.recommend.lab import Lab
 from fallow.recommend.levers import levers, shortlist
 from fallow.recommend.outcome import Outcome
@@ -22,33 +22,17 @@ from fallow.recommend.search import Candidate, rank, search
 from fallow.recommend.sharing import Sharing, study_sharing
 from fallow.recommend.support import Doubt, doubt_after, doubt_before
 from fallow.recommend.trials import Trial
-from fallow.recommend.worth import equivalent_capacity, measure_headroom
+from fallow.recommend.valuing import affordable, with_headroom, with_worth
 from fallow.replay.fit import Fit, measure_fit
 from fallow.replay.policies import POLICIES, SLURM, Policy
 from fallow.replay.slurm.baseline import Model
 
 Reason = Literal["gain", "no_clear_gain", "out_of_time"] | Doubt
 # Conservative backfill costs time in proportion to its depth, which long logs cannot afford.
-_LONG_LOG_JOBS, _LONG_LOG_DEPTH = 100_000, 100
-_FULLEST_PCT = 90
+_LONG_LOG_DEPTH = 100
 _SEARCH_SHARE = 0.5
 REPORT_REPLAYS = 40
 _QUICK_LOOK = 2
-
-
-@dataclass(frozen=True)
-class Effort:
-    """`capacities` are factors that get a scenario, and `more_capacities` only serve to find equivalents."""
-
-    searches: bool
-    repeats: int
-    capacities: tuple[float, ...]
-    more_capacities: tuple[float, ...]
-    textbook: tuple[str, ...]
-
-
-QUICK = Effort(False, 6, (1.1, 0.9), (), ("fcfs", "easy", "conservative", "easy++"))
-THOROUGH = Effort(True, 10, (1.05, 1.1, 1.2), (1.02, 1.15, 1.3, 1.5, 2.0), ("easy",))
 
 
 @dataclass(frozen=True)
@@ -128,14 +112,14 @@ def compare(
     sharing, shared = None, list[Scenario]()
     if scenarios:
         winner, others = scenarios[0].change if reason == "gain" else None, repeats if effort.searches else _QUICK_LOOK
-        steering = _few_repeats(lab) if effort.searches else 1
+        steering = few_repeats(lab) if effort.searches else 1
         sharing, shared = study_sharing(lab, winner, notices, repeats=repeats, others=others, steering=steering)
         if sharing and not effort.searches:
-            sharing, shared = _with_headroom(lab, before, sharing, shared)
+            sharing, shared = with_headroom(lab, before, sharing, shared)
         scenarios += shared
     # What more or less hardware would do is worth a report's space even where there is no advice.
     if scenarios or not (effort.searches or reason == "contradicted"):
-        scenarios = _with_worth(lab, _affordable(lab, effort, before, notices), before, scenarios)
+        scenarios = with_worth(lab, affordable(lab, effort, before, notices), before, scenarios)
         predictors = _predictors(lab, before, scenarios) if effort.searches else None
     if lab.ran_out:
         text = "The time budget ran out, so some changes were not tried or some figures are missing. Raise --budget."
@@ -158,18 +142,13 @@ def compare(
     ), notices
 
 
-def _few_repeats(lab: Lab) -> int:
-    """For the many replays that only steer. A long log averages out more by itself."""
-    return max(1, min(3, 500_000 // lab.world.jobs.height))
-
-
 def _candidates(lab: Lab, effort: Effort, notices: list[Notice]) -> list[Candidate]:
     lab.run([Trial(earlier=True)], "Replaying the earlier part")
     if (today := lab.outcome(Trial(earlier=True))) is None:
         return []
     long_wait_s = max(today.stats.p99_wait_s, MINUTE)
     # The shortlist comes first, so that a small budget still gives an answer.
-    repeats = _few_repeats(lab) if effort.searches else 1
+    repeats = few_repeats(lab) if effort.searches else 1
     quick = rank(lab, shortlist(lab.earlier, long_wait_s), repeats, "Trying the usual changes")
     if not effort.searches:
         return quick
@@ -178,65 +157,6 @@ def _candidates(lab: Lab, effort: Effort, notices: list[Notice]) -> list[Candida
         Notice("note", f"Not tried: {lever.name}, because {lever.obstacle}.") for lever in found if lever.obstacle
     ]
     return search(lab, found, repeats, quick)
-
-
-def _affordable(lab: Lab, effort: Effort, before: Outcome, notices: list[Notice]) -> Effort:
-    """A queue that never drains makes a replay's time grow with the square of the log's length."""
-    overfull = [factor for factor in effort.capacities if factor < 1 and (before.used_pct or 0) > _FULLEST_PCT * factor]
-    if not overfull or lab.world.jobs.height <= _LONG_LOG_JOBS:
-        return effort
-    notices.append(Notice("note", f"Not replayed: less capacity, which would be over {_FULLEST_PCT}% full."))
-    return replace(effort, capacities=tuple(factor for factor in effort.capacities if factor not in overfull))
-
-
-def _with_worth(lab: Lab, effort: Effort, before: Outcome, scenarios: list[Scenario]) -> list[Scenario]:
-    """Adds the scenarios with other capacities, and what each change is worth in capacity and in load."""
-    cluster, resource = lab.baseline.problem.cluster, lab.scope.resource
-    today, repeats = cluster.total(resource) or 0, _few_repeats(lab) if effort.searches else 1
-    factors: dict[int, float] = {}
-    for factor in (*effort.capacities, *effort.more_capacities):
-        factors.setdefault(lab.resized(factor).total(resource) or today, factor)
-    factors.pop(today, None)
-    shown = effort.repeats if effort.searches else 1
-    trials = {
-        size: Trial(capacity=factor).repeated(shown if factor in effort.capacities else repeats)
-        for size, factor in factors.items()
-    }
-    lab.run((trial for repeated in trials.values() for trial in repeated), "Trying other capacities")
-    sized = {
-        size: scenario
-        for size, repeated in trials.items()
-        if (scenario := scenario_of(lab, f"capacity {size / today - 1:+.0%}", repeated, before))
-    }
-    waits = {today: before.stats.mean_wait_s} | {size: sized[size].stats.mean_wait_s for size in sized if size > today}
-    room = {}
-    if effort.searches:
-        outcomes = {
-            s.change: lab.mean(Trial(s.change).repeated(s.replays)) for s in scenarios if s.change and s.beats_noise
-        }
-        room = measure_headroom(lab, before, {change: mean for change, mean in outcomes.items() if mean}, repeats)
-    valued = [
-        replace(
-            s,
-            equivalent=equivalent_capacity(s.stats.mean_wait_s, waits),
-            headroom=room.get(s.change or Change(), s.headroom),
-        )
-        if s.beats_noise
-        else s
-        for s in scenarios
-    ]
-    return valued + [scenario for size, scenario in sized.items() if factors[size] in effort.capacities]
-
-
-def _with_headroom(
-    lab: Lab, before: Outcome, sharing: Sharing, shared: list[Scenario]
-) -> tuple[Sharing, list[Scenario]]:
-    """A report measures it only for shards, whose whole point is room for more work."""
-    began, shards = lab.replays, next(scenario for scenario in shared if scenario.name == sharing.shards)
-    if shards.change and shards.beats_noise and (mean := lab.mean(Trial(shards.change).repeated(shards.replays))):
-        room = measure_headroom(lab, before, {shards.change: mean}, 1).get(shards.change)
-        shared = [replace(scenario, headroom=room) if scenario is shards else scenario for scenario in shared]
-    return replace(sharing, replays=sharing.replays + lab.replays - began), shared
 
 
 def _predictors(lab: Lab, before: Outcome, scenarios: list[Scenario]) -> pl.DataFrame | None:
@@ -248,7 +168,7 @@ def _references(lab: Lab, effort: Effort) -> list[Policy]:
     """Beside a textbook baseline, Slurm as it is shows how much of a gain needs no change at all."""
     baseline = lab.baseline.policy
     policies = [replace(POLICIES[name], placement=baseline.placement) for name in effort.textbook]
-    if lab.baseline.problem.jobs.height > _LONG_LOG_JOBS:
+    if lab.baseline.problem.jobs.height > LONG_LOG_JOBS:
         policies = [replace(p, backfill_depth=_LONG_LOG_DEPTH) if p.backfill == "conservative" else p for p in policies]
     return policies if baseline.is_slurm else [*policies, POLICIES[SLURM]]
 

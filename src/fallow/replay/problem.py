@@ -12,7 +12,7 @@ from fallow.model.compact import stacked
 from fallow.model.errors import InputError
 from fallow.model.jobs import ACCOUNTED_USE, ARRIVAL, RAN, SUBMITTED, WAIT, has, submission_order
 from fallow.model.notices import MAX_EXAMPLES, Notice
-from fallow.model.units import counted, format_duration
+from fallow.model.units import MINUTE, counted, format_duration
 from fallow.replay.demands import Demands, demands_of, has_only_counts
 from fallow.replay.engine.machine import Layout
 from fallow.replay.engine.workload import Int64s, Workload
@@ -77,11 +77,15 @@ class Problem:
         """Earlier jobs still run, but results leave them out."""
         return replace(self, jobs=self.jobs.with_columns(pl.col("counted") & (pl.col("arrival_s") >= moment)))
 
-    def perturbed(self, seed: int, shift_s: int = 60) -> "Problem":
-        """Each arrival up to `shift_s` later. How much results move shows how much of a difference is chance."""
-        shifts = np.random.default_rng(seed).integers(0, shift_s + 1, self.jobs.height)
+    def perturbed(self, seed: int) -> "Problem":
+        """Each arrival a little later. How much results move shows how much of a difference is chance."""
+        shifts = arrival_shifts(seed, self.jobs.height)
         jobs = self.jobs.with_columns(pl.col("arrival_s") + shifts).sort("arrival_s", maintain_order=True)
         return replace(self, jobs=jobs).on(self.cluster)
+
+
+def arrival_shifts(seed: int, count: int) -> Int64s:
+    return np.random.default_rng(seed).integers(0, MINUTE + 1, count)
 
 
 def prepare(jobs: pl.DataFrame, cluster: Cluster | None, placement: str | None = None) -> Problem:

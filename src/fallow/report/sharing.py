@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from fallow.model.units import counted
 from fallow.recommend.scenarios import Scenario
+from fallow.recommend.scoring import wins
 from fallow.recommend.sharing import Sharing
 from fallow.recommend.verdict import Comparison
 from fallow.replay.sharing.effects import Effects
@@ -36,7 +37,7 @@ def told(comparison: Comparison) -> Told | None:
     if sharing.profiles:
         figure = f"{_spanned([change(pct) for pct in _changes(sharing.profiles)])} in waiting"
     if not sharing.recommended:
-        figure = "No clear gain"
+        figure = "Not with the best change" if wins(shards) else "No clear gain"
         text += f" Refused: {advice.HARMS[shards.refused]}." if shards.refused else ""
     caveat = _assumption(sharing) if sharing.profiles else None
     answer = Answer("What would sharing GPUs gain?", figure, text, shards.basis, caveat)

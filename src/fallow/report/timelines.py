@@ -7,8 +7,9 @@ import numpy as np
 import polars as pl
 
 from fallow.analysis.profile import Profile
-from fallow.analysis.trace import SERIES, Trace
+from fallow.analysis.trace import Trace
 from fallow.model.units import HOUR, MINUTE
+from fallow.model.usage import SERIES
 from fallow.report.charts import AMBER, BLUE, GREEN, GREY, Figure, figure
 
 _HOST_CHARTS = {

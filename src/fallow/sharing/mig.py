@@ -1,10 +1,11 @@
-"""MIG profiles of the cards that have 7 compute slices and 8 of memory: A100, H100, H200 and B200."""
+"""MIG profiles of the cards that have 7 compute slices and 8 of memory: A100, A800, H100, H800, H200 and B200."""
 
 import math
 import re
 from dataclasses import dataclass
 
 COMPUTE_SLICES, MEMORY_SLICES = 7, 8
+MIG_CARDS = r"(?i)(^|[^a-z])([ah][18]00|g?h200|g?b200)($|[^0-9])"
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ PROFILES = (
 
 def may_have_mig(gpu_type: str) -> bool:
     """A card whose type is not given may be anything."""
-    return not gpu_type or re.search(r"(?<![a-z])(?:a100|g?h[12]00|g?b200)(?!\d)", gpu_type.lower()) is not None
+    return not gpu_type or re.search(MIG_CARDS, gpu_type) is not None
 
 
 def slice_of(profile: str) -> float:

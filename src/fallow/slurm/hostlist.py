@@ -42,3 +42,10 @@ def _size(pattern: str) -> int:
 def short_name(host: str) -> str:
     """Without its domain, as Slurm names nodes. An address stays whole."""
     return host if re.fullmatch(r"[\d.]+", host) else host.partition(".")[0]
+
+
+def hosts_if_valid(text: str) -> tuple[str, ...]:
+    try:
+        return expand_hosts(text)
+    except ValueError:
+        return ()

@@ -1,7 +1,7 @@
 """Measurements in a store. Each node has a folder, and each source its own files in it."""
 
 import fcntl
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -10,6 +10,7 @@ from urllib.parse import quote
 import polars as pl
 
 from fallow.model import usage
+from fallow.model.units import DAY_MS
 from fallow.model.usage import Digest, merged
 from fallow.store.damage import DamagedError, put_aside
 from fallow.store.folder import write_if_changed
@@ -23,7 +24,6 @@ DAILY = {
     "gaps": usage.GAPS,
     "periods": usage.PERIODS,
 }
-_DAY_MS = 86_400_000
 # Some files of periods have it in microseconds.
 _STARTED = pl.col("job_start").cast(pl.Int64)
 _JOB_START = pl.when(_STARTED > 10**14).then(_STARTED // 1000).otherwise(_STARTED).cast(usage.PERIODS["job_start"])
@@ -78,7 +78,7 @@ def add_daily(store: Path, node: str, name: str, source: str, part: str, rows: p
 
 def covered(store: Path, node: str, spans: pl.DataFrame) -> pl.DataFrame:
     """On the days of `spans`, what the node's timeline has of its GPUs, with the part that each row came in."""
-    days = {day_of(ms) for _, start, end in spans.iter_rows() for ms in (*range(start, end, _DAY_MS), end)}
+    days = {day_of(ms) for _, start, end in spans.iter_rows() for ms in (*range(start, end, DAY_MS), end)}
     folder = node_folder(store, node) / "timeline"
     rows = _timeline([path for day in sorted(days) for path in folder.glob(f"{day}.*.parquet")])
     return rows.drop_nulls("gpu_uuid").select("gpu_uuid", pl.col("start", "end").dt.epoch("ms"), "part")
@@ -127,20 +127,6 @@ def read_daily(
     paths = [path for store in stores for path in files_of(store, name, nodes) if first <= path.name[:10] <= last]
     rows = read_sound(paths, DAILY[name], wanted)
     return rows.with_columns(_JOB_START) if name == "periods" else rows
-
-
-def split_summaries(stores: Sequence[Path], summaries: pl.DataFrame, edges_s: Sequence[int]) -> pl.DataFrame:
-    """A node's day that has a job across an edge is summed again from its timeline, on each side of every edge."""
-    start, end = pl.col("start").dt.epoch("ms"), pl.col("end").dt.epoch("ms")
-    crosses = pl.any_horizontal(False, *((start < 1000 * edge) & (end > 1000 * edge) for edge in edges_s))
-    summaries = summaries.with_columns(day=start // _DAY_MS)
-    days = summaries.filter(crosses, holder="job").select("node", "day").unique()
-    side = pl.sum_horizontal(0, *((start >= 1000 * edge).cast(pl.Int32) + (end > 1000 * edge) for edge in edges_s))
-    again = [
-        merged(read_daily(stores, "timeline", (day * _DAY_MS,) * 2, [node]), [*usage.SAME_HOLDING, side])
-        for node, day in days.sort("node", "day").iter_rows()
-    ]
-    return pl.concat([summaries.join(days, on=["node", "day"], how="anti").drop("day"), *again])
 
 
 def measured_days(store: Path) -> tuple[str, str] | None:

@@ -90,8 +90,8 @@ def read_site(folder: Path) -> History:
 
 def add_site(folder: Path, history: History) -> None:
     site = _read(folder, put_aside)
-    site.covers = union([*site.covers, *history.covers])
-    site.estimated_covers = union([*site.estimated_covers, *history.estimated_covers])
+    site.covers = union([*site.covers, *history.covers], estimated=False)
+    site.estimated_covers = union([*site.estimated_covers, *history.estimated_covers], estimated=True)
     site.traits |= history.traits
     # Slurm's own description stays in its snapshot, where the newest wins.
     if (cluster := history.cluster) and cluster.origin != "slurm":

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -70,11 +71,24 @@ class DaskPool:
                         self._has_workers()
                         continue
                     with suppress(OutOfTimeError):
-                        yield waiting.pop(future), future.result()
+                        yield waiting.pop(future), self._result(future, deadline)
                     future.release()
             finally:
                 for future in waiting:
                     future.release()
+
+    def _result(self, future: Future, deadline: float) -> Any:
+        """One that died with its worker is made again, which needs a worker. A large one is given ever longer."""
+        for looks in count(1):
+            try:
+                return future.result(timeout=looks * _LOOK_S)
+            except TimeoutError:
+                if future.status == "error":
+                    raise
+            self._has_workers()
+            if time.monotonic() > deadline:
+                break
+        raise OutOfTimeError
 
     def _send(self, shared: object) -> Future:
         """As a task's result and not as scattered data, which would be lost with the workers that held it."""

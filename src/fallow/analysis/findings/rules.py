@@ -8,12 +8,12 @@ import polars as pl
 from fallow.analysis.findings import evidence
 from fallow.analysis.findings.evidence import Facts
 from fallow.config import Thresholds
+from fallow.sharing.mig import COMPUTE_SLICES, MEMORY_SLICES, MIG_CARDS, PROFILES
 
 # Room for a peak between two readings.
 FIT = 1.2
-# MIG instances of a card with seven slices: how many they take, and their share of the memory.
-_SLICES = {1: 1 / 8, 2: 2 / 8, 3: 4 / 8}
-_HAS_MIG = r"(?i)(^|[^a-z0-9])(a100|a800|h100|h800|g?h200|g?b200)($|[^0-9])"
+# The share of the memory that the smallest instance of so many slices has.
+_SLICES = dict(sorted({found.compute: found.memory / MEMORY_SLICES for found in reversed(PROFILES)}.items()))
 c = pl.col
 
 
@@ -120,14 +120,16 @@ def _slices_needed() -> pl.Expr:
     of_memory = FIT * pl.max_horizontal(c("gpu_memory_peak_pct"), c("working_bandwidth_pct"))
     is_known = c("gpu_memory_peak_pct").is_not_null()
     return pl.coalesce(
-        pl.when(is_known, FIT * c("working_sm_pct") <= 100 * count / 7, of_memory <= 100 * memory).then(count)
+        pl.when(is_known, FIT * c("working_sm_pct") <= 100 * count / COMPUTE_SLICES, of_memory <= 100 * memory).then(
+            count
+        )
         for count, memory in _SLICES.items()
     )
 
 
 def _would_fit_mig(limits: Thresholds) -> pl.Expr:
-    applies = _ONE_CARD & c("gpu_model").str.contains(_HAS_MIG) & _would_share(limits).is_null()
-    return pl.when(applies).then(_USED_HOURS * (1 - c("mig_slices_needed") / 7))
+    applies = _ONE_CARD & c("gpu_model").str.contains(MIG_CARDS) & _would_share(limits).is_null()
+    return pl.when(applies).then(_USED_HOURS * (1 - c("mig_slices_needed") / COMPUTE_SLICES))
 
 
 def _smaller_card(limits: Thresholds) -> pl.Expr:

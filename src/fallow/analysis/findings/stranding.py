@@ -7,7 +7,7 @@ import polars as pl
 from fallow.config import Thresholds
 from fallow.model.cluster import Cluster, Node
 from fallow.model.jobs import FIRST_HOST
-from fallow.slurm.hostlist import expand_hosts
+from fallow.slurm.hostlist import hosts_if_valid
 
 _SHAPE = {"node_gpus": pl.Int64, "node_cpus": pl.Int64, "node_mem_mib": pl.Int64}
 c = pl.col
@@ -48,7 +48,7 @@ def _held_gpus(suspects: pl.DataFrame, everyone: pl.DataFrame) -> pl.DataFrame:
     first, last = suspects.select(start.min(), last=(start + c("run_s")).max()).row(0)
     runs = everyone.select("node_list", "start", "run_s", "gpus", "nodes").head(everyone.height * bool(hosts))
     runs = runs.filter(c("gpus") > 0, start <= (last or 0), start + c("run_s") >= (first or 0)).drop_nulls("node_list")
-    places = [(listed, host) for listed in runs["node_list"].unique() for host in hosts & _expanded(listed)]
+    places = [(listed, host) for listed in runs["node_list"].unique() for host in hosts & set(hosts_if_valid(listed))]
     runs = runs.join(pl.DataFrame(places, {"node_list": pl.String, "host": pl.String}, orient="row"), on="node_list")
     edges = {1: start, -1: start + c("run_s")}
     steps = pl.concat(runs.select("host", time=edge, rate=sign * rate) for sign, edge in edges.items()).sort("time")
@@ -58,13 +58,6 @@ def _held_gpus(suspects: pl.DataFrame, everyone: pl.DataFrame) -> pl.DataFrame:
     ends = ends.sort("time").join_asof(steps, on="time", by="host", check_sortedness=False)
     seconds = (c("sign") * (c("rate") * c("time") - c("offset"))).sum()
     return ends.filter(c("run_s") > 0).group_by("record").agg(held_gpus=seconds / pl.first("run_s"))
-
-
-def _expanded(listed: str) -> set[str]:
-    try:
-        return set(expand_hosts(listed))
-    except ValueError:
-        return set()
 
 
 def _shapes(nodes: Iterable[Node]) -> pl.DataFrame:

@@ -10,14 +10,11 @@ import polars as pl
 from fallow.analysis.periods.pieces import Piece
 from fallow.analysis.periods.series import Series
 from fallow.model.recording import NETWORK
+from fallow.model.usage import SERIES
 from fallow.store.raw import RawSamples
 
 ACTIVITIES, LINKS = ("sm", "busy"), ("nvlink", "pcie")
-_SERIES = {
-    "sm": pl.col("sm_active_pct"),
-    "busy": pl.col("busy_pct"),
-    **{link: pl.col(f"{link}_tx_mib_s") + pl.col(f"{link}_rx_mib_s") for link in LINKS},
-}
+_SERIES = {name: SERIES[name] for name in (*ACTIVITIES, *LINKS)}
 _KEYS = ("source", "gpu_uuid", "job_ids_raw")
 _COLUMNS = (*_KEYS, "holders", "interval_ms", *(name for made in _SERIES.values() for name in made.meta.root_names()))
 _FINEST_MS = 100

@@ -16,7 +16,7 @@ from fallow.model.units import MINUTE
 from fallow.model.usage import PERIODS, SAME_PERIOD
 from fallow.store.raw import RawSamples
 
-# Raise it when the search would find something else in the same samples.
+# Stored with each row, so that a reader can tell rows of different searches apart.
 _VERSION = 1
 # With room for a period of 30 minutes that drifts.
 _LONGEST_MS = 36 * MINUTE * 1000

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 import polars as pl
 
-from fallow.model.cluster import Cluster, Node
+from fallow.model.cluster import Cluster, Node, by_kind
 from fallow.model.errors import InputError
 from fallow.sharing.mig import COMPUTE_SLICES, MEMORY_SLICES, PROFILES, Profile, may_have_mig
 
@@ -87,12 +87,9 @@ class SharingPlan:
 
     def nodes(self, cluster: Cluster, kept: Collection[str] = ()) -> list[Node]:
         """The last of each kind, which Slurm fills last. MIG takes cards from whole jobs, so it leaves them half."""
-        kinds: dict[object, list[Node]] = {}
-        for node in cluster.nodes:
-            if node.gpus and len(node.gres) == 1 and not node.shards and node.name not in kept:
-                kinds.setdefault(node.kind, []).append(node)
+        plain = (node for node in cluster.nodes if node.gpus and len(node.gres) == 1 and not node.shards)
         chosen = []
-        for nodes in kinds.values():
+        for nodes in by_kind(node for node in plain if node.name not in kept):
             count = math.ceil(len(nodes) * self.nodes_pct / 100)
             if self.profile:
                 count = min(count, len(nodes) // 2) * may_have_mig(next(iter(nodes[0].gres)))

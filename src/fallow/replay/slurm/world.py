@@ -13,7 +13,7 @@ from fallow.model.units import HOUR
 from fallow.replay.demands import Demands, demands_of
 from fallow.replay.engine.slurm.inputs import Tree
 from fallow.replay.prediction import requested
-from fallow.replay.problem import Problem
+from fallow.replay.problem import Problem, arrival_shifts
 from fallow.replay.slurm.associations import association_tree
 from fallow.replay.slurm.limits import site_caps
 from fallow.slurm.scheduling import Scheduling
@@ -58,9 +58,8 @@ class World:
         """Earlier jobs still run, but results leave them out."""
         return replace(self, jobs=self.jobs.with_columns(pl.col("counted") & (pl.col("arrival_s") >= moment)))
 
-    def perturbed(self, seed: int, shift_s: int = 60) -> "World":
-        """Each arrival up to `shift_s` later. How much results move shows how much of a difference is chance."""
-        shifts = pl.Series(np.random.default_rng(seed).integers(0, shift_s + 1, self.jobs.height))
+    def perturbed(self, seed: int) -> "World":
+        shifts = pl.Series(arrival_shifts(seed, self.jobs.height))
         jobs = self.jobs.with_columns(pl.col("submit_s", "arrival_s", "enters_s") + shifts)
         return replace(self, jobs=jobs.sort("enters_s", maintain_order=True))
 

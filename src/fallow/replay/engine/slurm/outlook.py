@@ -26,8 +26,7 @@ class Outlook:
         self.running = running
         self.drawn = False
         self.beyond = INT64_MAX
-        # Room for every seat of the log, of which only the pages that are written take memory.
-        steps = self.layout.nodes + len(self.occupancy.assigned)
+        steps = self.layout.nodes + self._most_seats()
         self.following, self.leaver = np.zeros((2, steps), np.int32)
         self.time = np.zeros(steps, np.int64)
         self.room = np.zeros((steps, self.layout.resources), np.int64)
@@ -37,6 +36,15 @@ class Outlook:
         self.remembered, self.count = np.zeros((2, REMEMBERED_SHAPES), np.int32)
         self.nodes = np.zeros((REMEMBERED_SHAPES, self.layout.nodes), np.int32)
         self.ready = np.zeros((REMEMBERED_SHAPES, self.layout.nodes), np.int64)
+
+    def _most_seats(self) -> int:
+        """That can be taken at once. Where cards are shared, the first and last resource count in their own way."""
+        least = (np.asarray(self.layout.demand) // np.asarray(self.layout.width)[:, None]).min(axis=0)
+        limiting = least > 0
+        if self.occupancy.cards is not None:
+            limiting[[0, len(limiting) - 1]] = False
+        fitting = (np.asarray(self.layout.capacity)[:, limiting] // least[limiting]).sum(axis=0, dtype=np.float64)
+        return int(fitting.min(initial=len(self.occupancy.assigned)))
 
     def forecast(self, shape: int, window_end: int) -> int:
         """A row, whose first `count` of `nodes` are `ready` for the shape within the window, at 0 if now."""
