@@ -55,6 +55,13 @@ def test_a_flipped_bit_is_found_unless_it_is_in_the_checksums_name(template, see
         assert path.read_bytes() != sound
 
 
+def test_an_import_of_another_month_does_not_count_a_damaged_one(store, tmp_path):
+    path = store / "jobs/2026-02.parquet"
+    path.write_bytes(path.read_bytes()[:100] + b"damaged!" + path.read_bytes()[108:])
+    added = fallow.import_history(write_sacct(tmp_path / "log", [sacct_row(999)]), store=store)
+    assert added.total == 181 - 2 * 28 and "2026-02" in str(added.notices)
+
+
 def test_a_lost_month_is_named_and_does_not_count_as_idle(store, tmp_path):
     flip(store / "jobs/2026-02.parquet", random.Random(1))
     result = run("report", store, *CLUSTER, "--out", tmp_path / "page.html", "--format", "json")

@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from monitors import FALLOW, JOB, until
 from standin import gpus as standin
 from standin.gpus import Gpus, recording, rows_of, steady_mean
 from standin.segments import as_bytes, header, job, ns, recorded, ticks
-from support import FULL, refusal, run_json, undocumented
+from support import CAPTURES, FULL, refusal, run_json, undocumented
 
 import fallow
 from fallow.model.devices import Device
@@ -190,6 +191,12 @@ def test_a_failing_sampler_never_harms_the_command(fault, watch, gpus):
     gpus[0].fail(fault)
     assert process.communicate()[0] == b"done\n" and process.returncode == 4
     assert "is missing" in watch.summary()["warnings"][0] and watch.summary()["findings"] == []
+
+
+def test_an_earlier_recording_is_kept(watch, tmp_path):
+    earlier = shutil.copy(CAPTURES / "format-1/watch.fallow", tmp_path / "run.fallow").read_bytes()
+    assert "run-1.fallow" in watch("--record", "run.fallow", "--", "true").communicate()[1].decode()
+    assert (tmp_path / "run-1.fallow").read_bytes() == earlier != (tmp_path / "run.fallow").read_bytes()
 
 
 def test_a_recording_that_cannot_be_written_never_harms_the_command(watch):

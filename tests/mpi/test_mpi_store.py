@@ -40,6 +40,13 @@ def test_a_summary_belongs_to_the_run_in_whose_time_it_started(store):
     assert run_json("job", 1, store, "--run", 1)["mpi"]["wait_pct"] == 30
 
 
+def test_the_header_of_an_mpi_job_asks_for_its_ranks(store, tmp_path):
+    run("import", write_sacct(tmp_path / "log", [sacct_row(4, AllocTRES="cpu=16,node=1")]), "--store", store)
+    add(store, 4, 60)
+    header = {directive["option"]: directive["value"] for directive in run_json("job", 4, store)["header"]}
+    assert (header["ntasks"], header["cpus-per-task"]) == ("8", "2")
+
+
 def test_the_report_weighs_launches_by_their_core_time_and_follows_its_filter(store):
     found = run_json("report", store)["mpi"]
     assert (found["jobs"], found["core_hours"], found["wait_pct"], found["reclaimable_core_hours"]) == (2, 40, 15, 3)

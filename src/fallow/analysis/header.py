@@ -37,6 +37,15 @@ def corrected_header(run: Facts, rules: set[str]) -> tuple[Directive, ...]:
     )
 
 
+def for_ranks(header: tuple[Directive, ...], ranks: int, cpus: int | None) -> tuple[Directive, ...]:
+    """Where an MPI launch shows the number of tasks. Waiting ranks spin, so their use of CPUs says nothing."""
+    tasks = Directive("ntasks", str(ranks), reason="as many as its MPI launch had ranks")
+    each = [Directive("cpus-per-task", str(cpus // ranks))] if cpus and cpus >= ranks else []
+    others = [directive for directive in header if directive.option != "cpus-per-task"]
+    at = 1 + [directive.option for directive in others].index("nodes")
+    return (*others[:at], tasks, *each, *others[at:])
+
+
 def header_text(header: tuple[Directive, ...]) -> str:
     lines = [f"#SBATCH --{d.option}={d.value}" if d.value else f"# No --{d.option}" for d in header]
     width = max(map(len, lines), default=0)

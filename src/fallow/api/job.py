@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
+from fallow.analysis.header import for_ranks, header_text
 from fallow.analysis.job import JobStudy, study_log, study_run, study_watched
 from fallow.analysis.mpi import measure_mpi_waits
 from fallow.analysis.watched import summarise_takes
@@ -83,6 +84,9 @@ def _study_run(
     # A run that only a monitor has seen is known by its samples.
     this_run = records.filter(is_it) if records.height else measured.usage.filter(is_it).with_columns(user=None)
     mpi, unreadable = measure_mpi_waits(history.stores, this_run)
+    if mpi:
+        header = for_ranks(study.header, mpi.launches.select(pl.max("ranks")).item(), this_run["cpus"][0])
+        study = replace(study, header=header, sbatch=header_text(header))
     return replace(study, mpi=mpi, notices=(*notices, *study.notices, *unreadable))
 
 

@@ -15,6 +15,7 @@ from fallow.model.errors import InputError
 from fallow.model.jobs import in_period, owned_by, submission_order
 from fallow.model.notices import Notice
 from fallow.model.options import Filter, ReadOptions, as_names
+from fallow.model.units import counted
 from fallow.slurm.ids import parse_state
 
 _WASTED = "-wasted_gpu_hours"
@@ -42,6 +43,8 @@ def read_jobs(
     wanted = in_period(where) & owned_by(where)
     if states:
         wanted &= pl.col("state").is_in([parse_state(state) for state in as_names(states)]).fill_null(False)
+    if history.jobs.height and not history.jobs.select(wanted.any()).item():
+        on_notice(Notice("note", f"The filters leave none of {counted(history.jobs.height, 'job')}."))
     measured = measured_if_readable(history, history.jobs, on_notice, wanted)
     table = job_table(history, measured, wanted, load_settings().findings)
     # Each column is then let go as soon as it has been sorted.

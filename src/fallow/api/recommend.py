@@ -3,7 +3,6 @@
 import time
 from dataclasses import replace
 from datetime import datetime
-from itertools import count
 from pathlib import Path
 
 from fallow.analysis.capacity import check_capacity
@@ -11,7 +10,7 @@ from fallow.api.baseline import as_policy, baseline_for_search, site_of
 from fallow.api.inputs import Sources, current, read_history, scope_of
 from fallow.api.measurements import jobs_with_needs
 from fallow.model.errors import FallowError, InputError
-from fallow.model.files import check_writable, write_text
+from fallow.model.files import check_writable, keep_aside, write_text
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 from fallow.model.units import DAY, MINUTE
@@ -126,4 +125,4 @@ def write_recommendation(result: Recommendation, out: Path | str) -> None:
 def _keep_undo(out: Path, new: str | None) -> None:
     """The earlier change may be in force, and this is the record of what came before it."""
     if (out / UNDO).exists() and (out / UNDO).read_text(errors="replace") != new:
-        (out / UNDO).rename(next(path for nth in count(1) if not (path := out / f"undo-{nth}.txt").exists()))
+        keep_aside(out / UNDO)

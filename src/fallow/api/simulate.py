@@ -74,10 +74,10 @@ def simulate_policy(
         raise InputError(f"{policy.name} cannot share GPUs. Add --policy slurm.")
     history = read_history(sources, reading, where, now)
     scope = scope_of(history, cluster, where)
+    check = check_capacity(scope)
     unreadable: list[Notice] = []
     jobs = jobs_with_needs(history, scope.jobs, unreadable.append) if share else scope.jobs
     problem = prepare(jobs, scope.cluster, policy.placement)
-    check = check_capacity(scope)
     notices = [*scope.notices, *check.warnings, *unreadable, *problem.notices]
     model = since = effects = None
     if policy.is_slurm:

@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING
 
 from fallow.config import Thresholds, load_settings
 from fallow.model.errors import FallowError, InputError
-from fallow.model.files import check_writable, replacing
+from fallow.model.files import check_writable, keep_aside, replacing
 from fallow.model.frames import is_recording
 from fallow.model.notices import Notice
 from fallow.model.shell import variables_of
@@ -50,6 +50,7 @@ class Watch:
         self.meeting = Meeting(self.task, outputs[0].parent if outputs else Path()) if self.task else None
         # False for a task that could not reach the others, and must not write over their results.
         self.speaks_for_all = True
+        self._kept: Path | None = None
 
     def run(self, command: Sequence[str], *, pass_signals: bool) -> int:
         """The command's exit status, negative for a signal."""
@@ -80,12 +81,17 @@ class Watch:
                     return self._summarise_all(parts, notices) if parts else None
             if not os.fstat(self._file.fileno()).st_size:
                 raise FallowError(f"there is no summary: {self._outcome.problem or 'nothing was recorded'}.")
-            return _summary(Path(f"/proc/self/fd/{self._file.fileno()}"), "the recording", self._limits, notices)
+            return self._summary(Path(f"/proc/self/fd/{self._file.fileno()}"), notices)
+
+    def _summary(self, path: Path, notices: list[Notice]) -> "Watched":
+        kept = [Notice("note", "The earlier recording has a new name.", (str(self._kept),))] if self._kept else []
+        return _summary(path, "the recording", self._limits, notices + kept)
 
     def _open(self) -> IO[bytes]:
         record = self._options.record
         if record and not self.task:
             try:
+                self._keep_earlier()
                 return record.open("w+b", buffering=0)
             except OSError as error:
                 raise InputError(f"cannot write {record}: {error.strerror}.") from error
@@ -94,14 +100,20 @@ class Watch:
         except OSError:
             return os.fdopen(os.memfd_create("fallow-recording"), "w+b", buffering=0)
 
+    def _keep_earlier(self) -> None:
+        """A requeued job runs the same line again."""
+        if (record := self._options.record) and record.is_file() and record.stat().st_size:
+            self._kept = keep_aside(record)
+
     def _summarise_all(self, parts: list[Path], notices: list[Notice]) -> "Watched":
         assert self.meeting
         whole = self._options.record or self.meeting.folder / "all.fallow"
+        self._keep_earlier()
         with replacing(whole) as stream:
             for part in parts:
                 with part.open("rb") as file:
                     shutil.copyfileobj(file, stream)
-        watched = _summary(whole, "the recording", self._limits, notices)
+        watched = self._summary(whole, notices)
         self.meeting.clear()
         return watched
 

@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import IO
 
@@ -65,3 +66,9 @@ def _flush_folder(folder: Path) -> None:
 def _is_stream(path: Path) -> bool:
     """A device or a pipe, such as /dev/stdout, which a rename would destroy."""
     return path.exists() and not path.is_file()
+
+
+def keep_aside(path: Path) -> Path:
+    """Renames `a.txt` to the first free one of `a-1.txt`, `a-2.txt` and so on."""
+    names = (path.with_stem(f"{path.stem}-{nth}") for nth in count(1))
+    return path.rename(next(name for name in names if not os.path.lexists(name)))

@@ -22,7 +22,13 @@ def caveats(fit: Fit | None, baseline: Baseline, scope: Scope, span_s: int) -> t
         texts.append("The log records no waits to check the replay against.")
     elif fit.grade != "good":
         how = "only roughly" if fit.grade == "fair" else "poorly"
-        texts.append(f"The replay matches the record {how}: {fit_figures(fit)}. Treat any gain as a lead to test.")
+        texts.append(
+            f"The replay matches the record {how}: one run gives {fit_figures(fit)}. Treat any gain as a lead to test."
+        )
+    elif (ratio := fit.earlier_mean_wait_ratio) and not 0.5 <= ratio <= 2:
+        texts.append(
+            f"In the earlier half, where changes are chosen, the replay's mean wait is {ratio:.2f} times the log's."
+        )
     for what, pct in (("Reservations", model.reserved_pct), ("Preempted runs", model.preempted_pct)):
         if pct and pct >= _WORTH_SAYING_PCT:
             texts.append(f"{what} took {pct:.{int(pct < 10)}f}% of the hours, and the model does not know of them.")

@@ -51,6 +51,8 @@ def configuration_for(setup: Setup, world: World, partitions: tuple[str, ...] = 
     lines = [f"{key}={new[key]}" for key in changed]
     unset = "was not set" if site.is_complete else "Slurm's default, since the site's own value was not given"
     undo_lines = [f"{key}={old[key]}" + ("" if key.lower() in site.lines else f"  # {unset}") for key in changed]
+    if "PriorityType" in changed and not (site.version or "prioritytype" in site.lines):
+        undo_lines[changed.index("PriorityType")] = "# PriorityType: unknown, since its default changed in Slurm 23.11"
     if rule.acts and "lua" not in plugins.lower():
         undo_lines.append(f"JobSubmitPlugins={plugins}" if plugins else f"# JobSubmitPlugins: none  # {unset}")
         lines.append(f"JobSubmitPlugins={','.join(filter(None, [plugins, 'lua']))}")

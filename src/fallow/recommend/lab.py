@@ -9,6 +9,7 @@ import polars as pl
 from fallow.model.cluster import Cluster
 from fallow.model.progress import report_progress
 from fallow.model.scope import Scope
+from fallow.recommend.changes import Change
 from fallow.recommend.outcome import Outcome, mean_outcome, outcome_of
 from fallow.recommend.trials import Testbed, Trial, run_trial
 from fallow.replay.prediction import predict
@@ -21,7 +22,7 @@ from fallow.replay.slurm.world import World
 from fallow.sharing.interference import site_interference
 from fallow.workers.pool import LOCAL, NO_DEADLINE, Pool
 
-# Each replay holds its own copy of the jobs, so a long log gets fewer threads.
+# Each replay holds its own copy of the jobs, so a long log gets fewer threads. One that shares holds two.
 _JOBS_IN_MEMORY = 2_500_000
 
 
@@ -89,7 +90,8 @@ class Lab:
         if not fresh:
             return
         report_progress(task, 0)
-        threads, before = _JOBS_IN_MEMORY // self.world.jobs.height, self.replays
+        shares = any(isinstance(trial.subject, Change) and trial.subject.sharing for trial in fresh)
+        threads, before = _JOBS_IN_MEMORY // (self.world.jobs.height * (2 if shares else 1)), self.replays
         for nth, outcome in self._pool.map(
             run_trial, self._testbed, fresh, deadline=self.deadline, most_threads=threads
         ):

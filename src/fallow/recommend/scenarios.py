@@ -1,6 +1,6 @@
 """A change's results on the later part of the log, beside the baseline's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import stdev
 from typing import Literal
 
@@ -11,6 +11,7 @@ from fallow.model.waits import WaitStats
 from fallow.recommend.changes import Change
 from fallow.recommend.lab import Lab
 from fallow.recommend.outcome import Harm, Outcome, change_pct, harm
+from fallow.recommend.search import Candidate
 from fallow.recommend.trials import Trial
 from fallow.recommend.worth import Equivalent, Headroom
 from fallow.replay.sharing.effects import Effects
@@ -48,6 +49,7 @@ class Scenario:
     p99_wait_change_pct: float | None = None
     mean_user_wait_change_pct: float | None = None
     refused: Harm | None = None
+    refused_half: Literal["earlier", "later"] | None = None
     top_user_gain_pct: float | None = None
     by_user: pl.DataFrame | None = None
     by_size: pl.DataFrame | None = None
@@ -62,6 +64,11 @@ class Scenario:
             return False
         return -self.mean_wait_change_pct >= max(MIN_GAIN_PCT, _STANDARD_ERRORS * self.mean_wait_change_error_pct)
 
+    def after(self, earlier: Candidate) -> "Scenario":
+        """With what the earlier part showed."""
+        found = replace(self, earlier_mean_wait_change_pct=earlier.mean_wait_change_pct)
+        return replace(found, refused=earlier.harm, refused_half="earlier") if earlier.harm else found
+
 
 def scenario_of(lab: Lab, name: str, trials: list[Trial], before: Outcome | None = None) -> Scenario | None:
     """Against `before`, if given. None if time ran out, or if no job fits."""
@@ -74,7 +81,8 @@ def scenario_of(lab: Lab, name: str, trials: list[Trial], before: Outcome | None
     # Without its largest jobs a cluster waits less, which says nothing about its size.
     if before and not unfit:
         compared = _compared(before, after) | _chance(lab, trials, before)
-        compared["refused"] = harm(before, after) if trial.capacity == 1 else None
+        if trial.capacity == 1 and (refused := harm(before, after)):
+            compared |= {"refused": refused, "refused_half": "later"}
     change = trial.subject if isinstance(trial.subject, Change) else None
     plan = change and change.sharing
     return Scenario(

@@ -1,7 +1,6 @@
 """Scoring the chosen changes on the later part of the log, which can veto a change but does not rank them."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from fallow.recommend.lab import Lab
 from fallow.recommend.scenarios import MIN_GAIN_PCT, Scenario, scenario_of
@@ -44,7 +43,7 @@ def _scored(lab: Lab, counts: Mapping[Candidate, int], repeats: int) -> list[Sce
     lab.run([*today, *(trial for repeated in trials.values() for trial in repeated)], "Scoring on the later part")
     before = lab.mean(today)
     return [
-        replace(found, earlier_mean_wait_change_pct=earlier.mean_wait_change_pct, refused=earlier.harm or found.refused)
+        found.after(earlier)
         for earlier, repeated in trials.items()
         if before and (found := scenario_of(lab, earlier.change.name, repeated, before))
     ]

@@ -70,8 +70,7 @@ def study_sharing(
         return None, []
     for earlier in filter(None, (shards, mig)):
         if scenario := found.get(earlier.change):
-            refused, gain = earlier.harm or scenario.refused, earlier.mean_wait_change_pct
-            found[earlier.change] = replace(scenario, earlier_mean_wait_change_pct=gain, refused=refused)
+            found[earlier.change] = scenario.after(earlier)
     # Shards would be applied beside the winner.
     go_together = not combined or (combined in found and not found[combined].refused)
     return Sharing(

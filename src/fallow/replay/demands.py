@@ -12,6 +12,7 @@ from fallow.model.jobs import all_take_whole_nodes, has
 from fallow.replay.engine.workload import Int64s
 
 _UNLIMITED = 2**30
+_BATCH_ROWS = 500_000
 # Every node has this many turns. A job takes one, or all of them if it must have the node to itself.
 _TURNS = 2**20
 _ASKED = ("nodes", "cpus", "mem_mib", "gpus", "mig_slices", "shards")
@@ -140,8 +141,13 @@ def node_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
 
 def distinct_rows(frame: pl.DataFrame) -> tuple[pl.DataFrame, Int64s]:
     """The distinct rows, and each row's index among them."""
-    distinct = frame.unique(maintain_order=True)
-    index = frame.join(distinct.with_row_index("index"), on=frame.columns, how="left", maintain_order="left")["index"]
+    # In batches, because hashing takes several times the rows' own memory.
+    batches = list(frame.iter_slices(_BATCH_ROWS)) or [frame]
+    distinct = pl.concat(batch.unique(maintain_order=True) for batch in batches).unique(maintain_order=True)
+    numbered = distinct.with_row_index("index")
+    index = pl.concat(
+        batch.join(numbered, on=frame.columns, how="left", maintain_order="left")["index"] for batch in batches
+    )
     return distinct, index.cast(pl.Int64).to_numpy()
 
 

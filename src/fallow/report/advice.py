@@ -2,12 +2,13 @@
 
 from fallow.model.cluster import RESOURCE_NOUNS, Resource
 from fallow.model.units import counted
-from fallow.recommend import support
+from fallow.recommend import outcome, support
 from fallow.recommend.caveats import fit_figures
 from fallow.recommend.changes import Change, span
 from fallow.recommend.delivery import MIN_JOBS_AFTER, Delivery
 from fallow.recommend.scenarios import MIN_GAIN_PCT, MIN_REPLAYS, Scenario
 from fallow.recommend.verdict import Comparison
+from fallow.recommend.worth import Equivalent
 from fallow.report.figures import UNKNOWN, Answer, change, duration, percent
 
 POLICY_LABELS = {
@@ -22,13 +23,18 @@ _EXPECTED = {
     "last-two": "the user's last two run times",
     "learned": "predicted run time",
 }
-HARMS = {
+_HARMS = {
     "size_class": "starves jobs of one size",
     "longest_wait": "the longest wait grows too much",
     "tail": "the 1-in-100 wait grows too much",
     "users": "the typical user waits longer",
     "slowed": "jobs lose more by running slower than they gain in the queue",
 }
+LIMITS_ON_HARM = (
+    f"It is refused if the 1-in-100 wait grows by over {outcome.MAX_TAIL_RISE_PCT}%, the per-user wait by over "
+    f"{outcome.MAX_USER_RISE_PCT}%, that of one size of job by over {outcome.MAX_SIZE_RISE_PCT}%, "
+    f"or the longest by over {outcome.MAX_LONGEST_RISE_PCT}%. In the earlier half the limits are tighter."
+)
 VETOED = "It was not the earlier half's first choice: that failed in the later half, so this gain is less certain."
 _NO_GAIN = {
     "contradicted": "The log and the cluster as described do not agree, so the replays support no conclusion.",
@@ -95,12 +101,21 @@ def interval(scenario: Scenario | Delivery) -> str:
     return " to ".join(map(change, spread)) if spread else UNKNOWN
 
 
+def harm(scenario: Scenario) -> str:
+    """The figures beside it are the later half's, so they may not show the earlier half's harm."""
+    return _HARMS[scenario.refused or ""] + ", in the earlier half" * (scenario.refused_half == "earlier")
+
+
+def extra_amount(same: Equivalent) -> str:
+    return f"{same.extra:,.{int(same.extra < 10 and not float(same.extra).is_integer())}f}"
+
+
 def remark(scenario: Scenario) -> str | None:
     """What a scenario's figures do not show: whom it hurts, and whether it is luck."""
     if scenario.unfit_jobs:
         return f"Without {counted(scenario.unfit_jobs, 'job')} that would no longer fit."
     if scenario.refused:
-        return f"Refused: {HARMS[scenario.refused]}."
+        return f"Refused: {harm(scenario)}."
     if not scenario.change:
         return None
     if scenario.replays < MIN_REPLAYS:
@@ -151,9 +166,10 @@ def who_gains(best: Scenario) -> str:
     per_user = best.mean_user_wait_change_pct
     if per_user is None or best.by_user is None or best.by_user.height < 2:
         return ""
-    lopsided = "Most of the gain goes to one user: counting" if (best.top_user_gain_pct or 0) > 50 else "Counting"
+    top_pct = best.top_user_gain_pct or 0
+    lopsided = f"Most of the gain goes to one user: {percent(top_pct)} of the time saved. " * (top_pct > 50)
     moves = f"{'falls' if per_user < 0 else 'rises'} by {abs(per_user):.0f}%"
-    return f"{lopsided} users equally, the wait {moves if abs(per_user) >= 1 else 'hardly changes'}."
+    return f"{lopsided}Counting users equally, the wait {moves if abs(per_user) >= 1 else 'hardly changes'}."
 
 
 def who_loses(best: Scenario, resource: Resource) -> str:
@@ -187,7 +203,7 @@ def sizes(row: dict[str, float], resource: Resource) -> str:
 def worth(best: Scenario, baseline: Scenario, resource: Resource) -> str:
     noun, texts = RESOURCE_NOUNS[resource], []
     if same := best.equivalent:
-        extra = f"{'over' if same.at_least else 'about'} {counted(max(1, same.extra), f'more {noun}')}"
+        extra = f"{'over' if same.at_least else 'about'} {extra_amount(same)} more {noun}{'s' * (same.extra != 1)}"
         texts.append(f"With no change, that mean wait would take {extra} ({change(same.extra_pct)}) where jobs wait.")
     texts.append(f"A new order adds no {noun}-hours: it changes who waits.")
     if (room := best.headroom) and room.load_pct >= 0.5:

@@ -99,11 +99,11 @@ def _gained(reclaimed: Reclaimed) -> Answer:
     if reclaimed.guest_cpu_s is None:
         return Answer("What was gained?", percent(reclaimed.slept_pct), f"{slept} No guest ran.", "measured")
     text = f"Guests got {core_time(reclaimed.guest_cpu_s / HOUR)}. {slept}"
-    if lost_s := reclaimed.tasks.filter(c("outcome").is_in(["interrupted", "crowded_out"]))["cpu_s"].sum():
-        text += f" Interrupted tasks have had {span(float(lost_s))}, and will start again from their beginning."
+    if lost_s := float(reclaimed.tasks.filter(c("outcome").is_in(["interrupted", "crowded_out"]))["cpu_s"].sum()):
+        text += f" Interrupted tasks have had {span(lost_s)}, which is no gain: they will start afresh."
     outcomes = " ".join(filter(None, [_outcomes(reclaimed.guests, "guest"), _outcomes(reclaimed.tasks, "task")]))
     where = f"{outcomes} Their output is in {printable(reclaimed.logs or '')}".strip()
-    return Answer("What was gained?", span(reclaimed.guest_cpu_s), text, "measured", where)
+    return Answer("What was gained?", span(max(0, reclaimed.guest_cpu_s - lost_s)), text, "measured", where)
 
 
 def _outcomes(results: pl.DataFrame, noun: str) -> str:
@@ -111,7 +111,8 @@ def _outcomes(results: pl.DataFrame, noun: str) -> str:
     kinds = {"done": "done", **dict.fromkeys(FAILURES, "failed"), "interrupted": cut, "crowded_out": cut}
     counts = Counter(kinds.get(each, "not started") for each in results["outcome"])
     parts = [f"{counts[kind]:,} {kind}" for kind in ("done", "failed", cut, "not started") if counts[kind]]
-    return f"Of {counted(results.height, noun)}: {', '.join(parts)}." if parts else ""
+    so_far = ", in all calls so far" * (noun == "task")
+    return f"Of {counted(results.height, noun)}{so_far}: {', '.join(parts)}." if parts else ""
 
 
 def _cost(reclaimed: Reclaimed) -> Answer:
@@ -124,7 +125,7 @@ def _cost(reclaimed: Reclaimed) -> Answer:
     )
     if reclaimed.strategy == "sleep":
         return Answer(question, UNKNOWN, "The sleep strategy does not measure the slowdown, or limit it.", None, direct)
-    direct += f" Reclaiming was held off for {percent(reclaimed.throttled_pct)} of the run, for trials and the budget."
+    direct += f" Trials and the budget held sleeping or guests off for {percent(reclaimed.throttled_pct)} of the run."
     if reclaimed.slowdown_pct is None or not reclaimed.slowdown_range_pct:
         return Answer(question, UNKNOWN, "The run was too short or too uneven to measure its slowdown.", None, direct)
     low, high = map(_signed, reclaimed.slowdown_range_pct)

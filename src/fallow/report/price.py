@@ -95,7 +95,7 @@ def _sides(pricing: Pricing) -> str:
                 "size": number(side.capacity),
                 "duty cycle": percent(side.duty_pct),
                 "work arrived": percent(side.offered_pct),
-                "queue": percent(side.queue_pct),
+                "queue / size": percent(side.queue_pct),
                 "mean wait": duration(side.mean_wait_s),
             }
             for side in pricing.sides

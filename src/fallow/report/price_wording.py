@@ -131,7 +131,8 @@ def who_pays(pricing: Pricing) -> str:
 
 
 def how_to_apply(pricing: Pricing) -> str:
-    text = "Put each on its partition's line in slurm.conf, or try it after `scontrol update`."
+    text = "Put each on its partition's line in slurm.conf, or try it with "
+    text += "`scontrol update PartitionName=NAME TRESBillingWeights=WEIGHTS`."
     if {flaw.rule for flaw in pricing.audit} & {"memory_suffix", "truncation", "blocked_gpus"}:
         text += " They keep today's weights for CPUs and memory, so mend the flaws in those by hand."
     if pricing.missing_tres:

@@ -172,7 +172,9 @@ def _one_gpu(profile: Profile, gpu: dict[str, Any], place: int) -> list[str]:
     facts = [gpu_label(profile, gpu), printable(gpu["gpu_model"] or "")]
     facts += [f"shared for {percent(gpu['shared_pct'])} of the time"] if gpu["shared_pct"] else []
     total = gpu["gpu_memory_total_mib"]
-    memory, power = curve.select(pl.col("memory most", "power most").max().fill_null(0)).row(0)
+    memory = curve.select(pl.max("memory most").fill_null(0)).item()
+    # One scale for all cards.
+    power = trace.buckets.select(pl.max("power most").fill_null(0)).item()
     return [
         "  ".join(facts),
         *line("SM activity", "sm mean", 100, percent(gpu["sm_active_pct"])),

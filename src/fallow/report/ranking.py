@@ -62,7 +62,7 @@ def _scenarios(result: Recommendation) -> str:
                 "1 in 100": duration(scenario.stats.p99_wait_s),
                 "slowdown": number(scenario.stats.mean_bounded_slowdown),
                 "use": percent(scenario.used_pct),
-                f"= {noun}s": f"{'>' * same.at_least}+{max(1, same.extra):,.0f}" if same else "",
+                f"= {noun}s": f"{'>' * same.at_least}+{advice.extra_amount(same)}" if same else "",
                 "headroom": f"{'>' * room.at_least}{change(room.load_pct)}" if room else "",
             }
         )
@@ -73,7 +73,8 @@ def _scenarios(result: Recommendation) -> str:
         names.append(wrapped(f"{mark:>3}  {name}{f'  [{verdict}]' if verdict else ''}", hanging="     "))
     jobs, since = counted(comparison.baseline.stats.jobs, "job"), comparison.since
     heading = (
-        f"Chosen on the earlier half, scored on the {jobs} from {since:%Y-%m-%d} on  [{comparison.baseline.basis}]"
+        f"Ranked by mean wait and slowdown on the earlier half, so that luck in the later picks no winner. Scored on "
+        f"the {jobs} from {since:%Y-%m-%d} on  [{comparison.baseline.basis}]"
     )
     table = pl.DataFrame(rows)
     header, *lines = frame_table(table, right=tuple(table.columns))
@@ -83,7 +84,7 @@ def _scenarios(result: Recommendation) -> str:
 
 def _verdict(scenario: Scenario, *, is_best: bool) -> str:
     if scenario.refused:
-        return f"refused: {advice.HARMS[scenario.refused]}"
+        return f"refused: {advice.harm(scenario)}"
     return "best" if is_best else "no clear gain" if scenario.change and not scenario.beats_noise else ""
 
 

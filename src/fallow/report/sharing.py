@@ -38,7 +38,7 @@ def told(comparison: Comparison) -> Told | None:
         figure = f"{_spanned([change(pct) for pct in _changes(sharing.profiles)])} in waiting"
     if not sharing.recommended:
         figure = "Not with the best change" if wins(shards) else "No clear gain"
-        text += f" Refused: {advice.HARMS[shards.refused]}." if shards.refused else ""
+        text += f" Refused: {advice.harm(shards)}." if shards.refused else ""
     caveat = _assumption(sharing) if sharing.profiles else None
     answer = Answer("What would sharing GPUs gain?", figure, text, shards.basis, caveat)
     details = (_worth(shards, effects, sharing), _costs(effects), _beside(comparison, sharing))
@@ -114,7 +114,7 @@ def _beside(comparison: Comparison, sharing: Sharing) -> str:
         texts.append(
             f"With the best change to scheduling as well, the mean wait moves by {change(both.mean_wait_change_pct)}, "
             f"against {change(alone.mean_wait_change_pct)} for that change alone."
-            + (f" The pair is refused: {advice.HARMS[both.refused]}." if both.refused else "")
+            + (f" The pair is refused: {advice.harm(both)}." if both.refused else "")
         )
     if ceiling := sharing.ceiling:
         gain = change(ceiling.mean_wait_change_pct)

@@ -10,7 +10,7 @@ from pathlib import Path
 from fallow.model.notices import Notice
 
 _MOST_NAMED = 20
-_SKIPPED = "was skipped, so the results lack what it held. Restore it from a backup, or remove it"
+_SKIPPED = "was skipped, so the results lack what it held. Restore it from a backup, or import its period again"
 _listener: ContextVar[Callable[[Notice], None]] = ContextVar("damage_listener")
 _log = logging.getLogger("fallow.store")
 

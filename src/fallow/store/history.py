@@ -18,7 +18,7 @@ from fallow.model.runs import TWIN_COLUMNS, merge_runs, shifted_twins
 from fallow.model.units import counted
 from fallow.store.damage import DamagedError, put_aside, skip
 from fallow.store.folder import check_store, locked_store, write_if_changed
-from fallow.store.parquet import decoding, encoded, read_table, reading
+from fallow.store.parquet import checked, decoding, encoded, read_table, reading
 from fallow.store.site import add_site, read_site, uncover
 
 _UNDATED, _OUTAGES = "undated", "outages.parquet"
@@ -145,7 +145,7 @@ def _span(month: str) -> Span:
 def _count(path: Path) -> int:
     try:
         with decoding():
-            return int(pl.scan_parquet(path, glob=False).select(pl.len()).collect().item())
+            return int(pl.scan_parquet(checked(path)).select(pl.len()).collect().item())
     except DamagedError:
         skip(path)
         return 0

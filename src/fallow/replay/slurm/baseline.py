@@ -73,7 +73,7 @@ def establish(
     After a change, use reflects the new settings, and so says nothing of the capacity that the old ones would have had.
     """
     world = build_world(problem, scope, site)
-    arrivals = world.jobs.filter("counted")["arrival_s"].sort()
+    arrivals = world.jobs["arrival_s"].filter(world.jobs["counted"]).sort()
     split = arrivals[len(arrivals) // 2] if changed is None else changed
     inferred, replays = None, 0
     if calibrated and policy.is_slurm:

@@ -9,7 +9,7 @@ from fallow.model.progress import report_progress
 from fallow.model.scope import Scope
 from fallow.model.steps import Steps, timeline
 from fallow.model.units import DAY, MINUTE
-from fallow.replay.slurm.evidence import daily_shortages, user_ceilings
+from fallow.replay.slurm.evidence import EVIDENCE, daily_shortages, user_ceilings
 from fallow.replay.slurm.model import replay_slurm
 from fallow.replay.slurm.world import World
 
@@ -41,7 +41,8 @@ def calibrate(world: World, scope: Scope, split: int, *, daily: bool) -> tuple[W
 
     Capacity is estimated only if `daily`, and then for every day, from that day's record.
     """
-    earlier = world.jobs.filter("counted", pl.col("arrival_s") < split).drop_nulls("recorded_wait_s")
+    earlier = world.jobs.select("user", "counted", "arrival_s", "recorded_wait_s")
+    earlier = earlier.filter("counted", pl.col("arrival_s") < split).drop_nulls("recorded_wait_s")
     if scope.traits or scope.period is None or split - scope.period[0] < _SHORTEST_S or earlier.height < _FEWEST_JOBS:
         return world, None, 0
     report_progress("Calibrating the model")
@@ -81,7 +82,7 @@ def _with_fair_share(world: World, worth: int) -> World:
 
 
 def _earlier_jobs(world: World, split: int) -> pl.DataFrame:
-    return replay_slurm(world.until(split)).jobs
+    return replay_slurm(world.until(split)).jobs.select(*EVIDENCE, "counted", "wait_s")
 
 
 def _error(jobs: pl.DataFrame) -> float:

@@ -10,6 +10,7 @@ from fallow.model.steps import Steps, Stretches
 from fallow.model.units import DAY, HOUR, MINUTE
 from fallow.replay.slurm.world import OUTAGES, World
 
+EVIDENCE = ("job", "user", "island", "shape", "size", "arrival_s", "recorded_wait_s", "run_s")
 _BEGAN = pl.col("arrival_s") + pl.col("recorded_wait_s")
 _ENDED = _BEGAN + pl.col("run_s")
 # A shorter wait may be only the scheduler's delay.
@@ -81,7 +82,7 @@ def user_ceilings(world: World, span: Span) -> dict[str, int]:
 
 
 def _recorded(world: World) -> pl.DataFrame:
-    return world.jobs.drop_nulls(["job", "recorded_wait_s"])
+    return world.jobs.select(EVIDENCE).drop_nulls(["job", "recorded_wait_s"])
 
 
 def _daily_levels(jobs: pl.DataFrame, covers: tuple[Span, ...]) -> pl.DataFrame:

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from fallow.model.cluster import Cluster, Resource
+from fallow.model.compact import stacked
 from fallow.model.jobs import ARRIVAL, BEGAN, RAN, RECORDED_BILLING, SUBMITTED, has
 from fallow.model.scope import Scope
 from fallow.model.units import HOUR
@@ -98,10 +99,9 @@ class World:
 
 
 def build_world(problem: Problem, scope: Scope, site: Site) -> World:
-
     size = scope.size.fill_null(0)
-    both = pl.concat([problem.jobs, _waited_in_vain(scope, problem)], how="diagonal_relaxed")
-    jobs = both.with_columns(
+    jobs = pl.concat([problem.jobs, _waited_in_vain(scope, problem)], how="diagonal_relaxed")
+    jobs = jobs.with_columns(
         size=size,
         share=_share(problem.cluster, size / (scope.capacity or 1)),
         billing=pl.coalesce(RECORDED_BILLING, "cpus", size),
@@ -113,7 +113,10 @@ def build_world(problem: Problem, scope: Scope, site: Site) -> World:
         enters_s=pl.when(resumes).then("began").otherwise(pl.max_horizontal("arrival_s", opening)),
         counted=pl.col("counted") & (pl.col("arrival_s") >= opening),
     )
-    jobs = jobs.drop("began").sort("enters_s", "arrival_s", "submit_s", maintain_order=True)
+    jobs = jobs.drop("began")
+    jobs = stacked(
+        [jobs], jobs.select(pl.arg_sort_by("enters_s", "arrival_s", "submit_s", maintain_order=True)).to_series()
+    )
     jobs, demands = _placed(jobs, problem.cluster, problem.pooled)
     jobs, tree = association_tree(jobs, site)
     jobs, caps = site_caps(jobs, site)
