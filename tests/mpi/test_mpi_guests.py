@@ -78,7 +78,7 @@ def test_tasks_are_shared_out_recorded_and_resumed(tmp_path):
     tasks = summary(tmp_path)["reclaimed"]["tasks"]
     expected = [(1, "done", 0), (3, "failed", 3), (4, "failed", -signal.SIGSEGV), (5, "interrupted", -signal.SIGTERM)]
     assert [(task["line"], task["outcome"], task["exit_status"]) for task in tasks] == expected
-    assert "Of 4 tasks: 1 done, 2 failed, 1 interrupted." in err
+    assert "Of 4 tasks, in all calls so far: 1 done, 2 failed, 1 interrupted." in err
     assert run_json("mpi", "show", "kept")["reclaimed"]["guest_cpu_s"] is not None
 
     (tmp_path / "again").touch()
