@@ -131,11 +131,11 @@ def test_a_store_that_hangs_does_not_stop_the_sampling(gpus, tmp_path):
     (tmp_path / "store/fallow-store.json").write_text('{"format_version": 1}')
     (tmp_path / "store/nodes/g1/timeline").mkdir(parents=True)
     os.mkfifo(fifo := tmp_path / f"store/nodes/g1/timeline/{time.strftime('%Y-%m-%d', time.gmtime())}.monitor.parquet")
-    with monitoring(tmp_path, gpus.environment, "--flush=1s") as monitor:
-        until(lambda: list(monitor.store.glob("nodes/g1/samples/*/*.parquet")))
+    with monitoring(tmp_path, gpus.environment, "--flush=1s") as monitor, fifo.open("wb"):
+        # The pipe opens once the writer reads it, and holds the writer until it is closed.
         waiting = len(closed_segments(monitor.spool))
-        until(lambda: len(closed_segments(monitor.spool)) >= waiting + 3)
-        fifo.write_bytes(b"")
+        until(lambda: len(closed_segments(monitor.spool)) >= waiting + 6)
+        fifo.unlink()
     assert not closed_segments(monitor.spool)
     assert monitor.sql("SELECT sum(measured_s) FROM summaries").item() > 6
 

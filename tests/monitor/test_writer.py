@@ -295,6 +295,13 @@ def test_a_first_delivery_leaves_out_what_was_imported_of_it(node):
     assert node.sql("SELECT count(*) FROM samples") == [(100,)]
 
 
+def test_time_that_comes_again_after_the_clock_was_set_back_is_kept(node):
+    for _ in range(2):
+        node.add(header(), *steady(0, 10, BUSY))
+        node.deliver()
+    assert node.sql("SELECT count(*) FROM samples") == [(200,)]
+
+
 def test_every_column_is_documented(node):
     text = (ROOT / "docs/formats.md").read_text()
     for table in ("jobs", "usage", "summaries", "samples", "host_samples", "processes", "gaps", "periods"):

@@ -20,7 +20,7 @@ from fallow.model.errors import InputError
 from fallow.model.notices import Notice
 from fallow.model.options import Filter, SampleOptions
 from fallow.model.progress import report_progress
-from fallow.model.recording import Recording, SampleSource, table
+from fallow.model.recording import HASHED_PART_DIGITS, Recording, SampleSource, table
 from fallow.model.units import DAY, counted, format_duration
 from fallow.slurm.hostlist import short_name
 from fallow.store.damage import on_damage, tell
@@ -238,7 +238,7 @@ def _count_inside(recording: Recording, spans: pl.DataFrame) -> int:
 
 def _part(recording: Recording) -> str:
     content = repr((recording.spans.rows(), recording.samples.head(50).rows(), recording.host_use.head(1).rows()))
-    return hashlib.sha256(content.encode()).hexdigest()[:12]
+    return hashlib.sha256(content.encode()).hexdigest()[:HASHED_PART_DIGITS]
 
 
 def _with_jobs(recording: Recording, job: str | None, jobs: WholeNodeJobs) -> Recording:

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
+import polars as pl
 from polars.exceptions import PanicException
 
 from fallow.analysis.digest import digest
@@ -16,6 +17,7 @@ from fallow.formats.recordings import Take
 from fallow.ingest.periods import Stored, search_periods, stored_span
 from fallow.model.errors import FallowError, InputError
 from fallow.model.keeping import FILE_MODES, Keeping
+from fallow.model.recording import HASHED_PART_DIGITS, Recording
 from fallow.monitor.spool import DAMAGED, closed_segments
 from fallow.store.expiry import expire
 from fallow.store.folder import MARKER, check_store, locked_store
@@ -74,13 +76,20 @@ def _store_segment(path: Path, store: Path) -> list[Stored]:
     for recording, found in digests:
         assert recording.node
         with locked_node(store, recording.node):
-            part = recording.part or path.stem
-            # Before a monitor's first delivery, an import cannot know to leave its time alone.
-            taken = covered(store, recording.node, recording.spans).remove(part=part).drop("part")
-            rest = narrowed(recording, without(recording.spans, taken))
+            rest, part = _not_imported(store, recording), recording.part or path.stem
             add_digest(store, recording.node, recording.source, part, found if rest is recording else digest(rest))
     path.unlink(missing_ok=True)
     return [span for recording, _ in digests for span in stored_span(str(recording.node), recording)]
+
+
+def _not_imported(store: Path, recording: Recording) -> Recording:
+    """Before a monitor's first delivery, an import cannot know to leave its time alone.
+
+    The monitor's own segments overlap only after its clock was set back, and are then different samples.
+    """
+    taken = covered(store, str(recording.node), recording.spans)
+    imported = taken.filter(pl.col("part").str.len_chars() == HASHED_PART_DIGITS).drop("part")
+    return narrowed(recording, without(recording.spans, imported))
 
 
 def _open_store(spool: Path, store: Path) -> None:

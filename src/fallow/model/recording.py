@@ -11,6 +11,8 @@ from fallow.model.devices import METRICS, Device
 
 # Best first.
 SOURCES = ("monitor", "watch", "prometheus", "nvidia-smi")
+# A part that a spool has not named is named by so many digits of its content's hash.
+HASHED_PART_DIGITS = 12
 NETWORK = ("infiniband_tx", "infiniband_rx", "ethernet_tx", "ethernet_rx")
 _TEXT, _WHOLE, _REAL = pl.String(), pl.Int64(), pl.Float64()
 _SPAN = {"start": _WHOLE, "end": _WHOLE}
