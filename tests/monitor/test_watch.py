@@ -193,6 +193,12 @@ def test_a_failing_sampler_never_harms_the_command(fault, watch, gpus):
     assert "is missing" in watch.summary()["warnings"][0] and watch.summary()["findings"] == []
 
 
+def test_it_samples_on_a_python_without_memfd_create(watch, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os\ndel os.memfd_create\n")
+    watch("--", *JOB, 1.5, 2, variables={"PYTHONPATH": str(tmp_path)}).communicate()
+    assert [gpu["gpu_uuid"] for gpu in watch.summary()["gpus"]] == ["GPU-n-2"]
+
+
 def test_an_earlier_recording_is_kept(watch, tmp_path):
     earlier = shutil.copy(CAPTURES / "format-1/watch.fallow", tmp_path / "run.fallow").read_bytes()
     assert "run-1.fallow" in watch("--record", "run.fallow", "--", "true").communicate()[1].decode()

@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING
 
 from fallow.config import Thresholds, load_settings
 from fallow.model.errors import FallowError, InputError
-from fallow.model.files import check_writable, keep_aside, replacing
+from fallow.model.files import check_writable, file_in_memory, keep_aside, replacing
 from fallow.model.frames import is_recording
 from fallow.model.notices import Notice
 from fallow.model.shell import variables_of
@@ -98,7 +98,7 @@ class Watch:
         try:
             return tempfile.TemporaryFile(buffering=0)
         except OSError:
-            return os.fdopen(os.memfd_create("fallow-recording"), "w+b", buffering=0)
+            return os.fdopen(file_in_memory("fallow-recording"), "w+b", buffering=0)
 
     def _keep_earlier(self) -> None:
         """A requeued job runs the same line again."""

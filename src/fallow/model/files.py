@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -72,3 +73,11 @@ def keep_aside(path: Path) -> Path:
     """Renames `a.txt` to the first free one of `a-1.txt`, `a-2.txt` and so on."""
     names = (path.with_stem(f"{path.stem}-{nth}") for nth in count(1))
     return path.rename(next(name for name in names if not os.path.lexists(name)))
+
+
+def file_in_memory(name: str) -> int:
+    """Its descriptor. Pythons that are built for old systems, as conda's are, lack memfd_create."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    with tempfile.TemporaryFile(prefix=name, dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
+        return os.dup(file.fileno())

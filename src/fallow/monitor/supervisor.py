@@ -16,6 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from fallow.model.devices import Device
+from fallow.model.files import file_in_memory
 from fallow.model.frames import Unframer
 from fallow.model.records import Ticks, Trouble
 from fallow.monitor.messages import NO_CARD, Failed, Found, Message, SamplerOptions, Sampling
@@ -41,7 +42,7 @@ class _Child:
         self.started = time.monotonic()
         self.patience_s: float = _HUNG_AT_START_S
         self.error: str | None = None
-        board = os.memfd_create("fallow-board")
+        board = file_in_memory("fallow-board")
         self.pipe, out = os.pipe()
         try:
             os.write(board, bytes([NO_CARD]))
