@@ -7,6 +7,7 @@ from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
+from standin.stores import fill, gpu, recording
 from support import CAPTURES, HOUR, T0, run, run_json, sacct_row, write_sacct
 
 from fallow import ReclaimOptions
@@ -45,6 +46,12 @@ def test_the_header_of_an_mpi_job_asks_for_its_ranks(store, tmp_path):
     add(store, 4, 60)
     header = {directive["option"]: directive["value"] for directive in run_json("job", 4, store)["header"]}
     assert (header["ntasks"], header["cpus-per-task"]) == ("8", "2")
+
+
+def test_an_mpi_job_that_only_a_monitor_has_seen_gets_a_header(store):
+    fill(store, recording(9, 0, 360, [gpu(45, 50)]))
+    add(store, 9, 60)
+    assert "--ntasks=8" in run_json("job", 9, store)["sbatch"]
 
 
 def test_the_report_weighs_launches_by_their_core_time_and_follows_its_filter(store):

@@ -85,7 +85,7 @@ def _study_run(
     this_run = records.filter(is_it) if records.height else measured.usage.filter(is_it).with_columns(user=None)
     mpi, unreadable = measure_mpi_waits(history.stores, this_run)
     if mpi:
-        header = for_ranks(study.header, mpi.launches.select(pl.max("ranks")).item(), this_run["cpus"][0])
+        header = for_ranks(study.header, mpi.launches.select(pl.max("ranks")).item(), study.facts["cpus"])
         study = replace(study, header=header, sbatch=header_text(header))
     return replace(study, mpi=mpi, notices=(*notices, *study.notices, *unreadable))
 
