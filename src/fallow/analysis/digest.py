@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from fallow.analysis.stretches import cut, placed, stretches, without
+from fallow.analysis.stretches import SPAN_MIDDLE, cut, placed, stretches, without
 from fallow.model import usage
 from fallow.model.devices import METRICS, MIB
 from fallow.model.jobs import shaped
@@ -157,7 +157,7 @@ def _devices(recording: Recording) -> pl.DataFrame:
 
 def _host_timeline(recording: Recording, grain_ms: int) -> tuple[pl.DataFrame, pl.DataFrame]:
     """Each job's CPU time and memory, and the node's traffic. A reading counts where its middle falls."""
-    cell = ((pl.col("start") + pl.col("end")) // 2 // grain_ms).alias("cell")
+    cell = (SPAN_MIDDLE // grain_ms).alias("cell")
     span = (pl.min("start"), pl.max("end"), _LENGTH_S.sum().alias("host_measured_s"))
     jobs = recording.host_use.group_by("key", cell).agg(
         *span, pl.sum("cpu_s").round(2), host_memory_peak_mib=pl.max("memory_mib").round()

@@ -9,6 +9,8 @@ import polars as pl
 
 from fallow.model.recording import Recording
 
+# A reading of the host counts where this falls.
+SPAN_MIDDLE = (pl.col("start") + pl.col("end")) // 2
 _ERA_MS = 2**50
 _SCHEMA = {
     "gpu_uuid": pl.String(),
@@ -138,12 +140,12 @@ def narrowed(recording: Recording, spans: pl.DataFrame) -> Recording:
         inside = placed(rows.with_row_index().select("index", gpu_uuid=gpu, at=moment), pl.col("at"), gone)
         return rows.with_row_index().join(inside, on="index", how="anti", maintain_order="left").drop("index")
 
-    middle, host = (pl.col("start") + pl.col("end")) // 2, pl.lit("")
+    host = pl.lit("")
     return replace(
         recording,
         spans=spans,
         clients=outside(recording.clients, pl.col("time"), lost, pl.col("gpu_uuid")),
-        host_use=outside(recording.host_use, middle, of_all, host),
-        traffic=outside(recording.traffic, middle, of_all, host),
+        host_use=outside(recording.host_use, SPAN_MIDDLE, of_all, host),
+        traffic=outside(recording.traffic, SPAN_MIDDLE, of_all, host),
         gaps=outside(recording.gaps, pl.col("end"), of_all, host),
     )

@@ -12,7 +12,7 @@ import msgspec
 import polars as pl
 
 from fallow.analysis.digest import MIDDLE, digest
-from fallow.analysis.stretches import narrowed, placed, without
+from fallow.analysis.stretches import SPAN_MIDDLE, narrowed, placed, without
 from fallow.formats.series import held_by, with_holdings
 from fallow.ingest.periods import Stored, search_periods, stored_span
 from fallow.ingest.whole_nodes import WholeNodeJobs
@@ -220,14 +220,13 @@ def _in_period(recording: Recording, where: Filter) -> Recording:
     def inside(rows: pl.DataFrame, moment: pl.Expr) -> pl.DataFrame:
         return rows.filter(moment.is_between(since, until, closed="left"))
 
-    middle = (pl.col("start") + pl.col("end")) // 2
     spans = recording.spans.filter(pl.col("end") > since, pl.col("start") < until)
     return replace(
         recording,
         spans=spans.with_columns(pl.col("start", "end").clip(since, until)),
         clients=inside(recording.clients, pl.col("time")),
-        host_use=inside(recording.host_use, middle),
-        traffic=inside(recording.traffic, middle),
+        host_use=inside(recording.host_use, SPAN_MIDDLE),
+        traffic=inside(recording.traffic, SPAN_MIDDLE),
         gaps=inside(recording.gaps, pl.col("end")),
     )
 

@@ -2,7 +2,7 @@
 
 import re
 from bisect import bisect
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -78,11 +78,7 @@ class Cluster:
 
         They are drawn in proportion to each node's `need`, or else in the same mix. No partition loses its last.
         """
-        kinds: dict[object, list[Node]] = defaultdict(list)
-        for node in self.nodes:
-            if node.amount(resource):
-                kinds[node.kind].append(node)
-        listed = [node for kind in kinds.values() for node in kind]
+        listed = [node for kind in by_kind(node for node in self.nodes if node.amount(resource)) for node in kind]
         count = max(1, round(abs(factor - 1) * len(listed))) if listed else 0
         weights = [(need or {}).get(node.name, 0) for node in listed]
         sums = list(accumulate(weights if any(weights) else [1] * len(listed)))

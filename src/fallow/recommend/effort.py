@@ -17,11 +17,10 @@ class Effort:
     more_capacities: tuple[float, ...]
     textbook: tuple[str, ...]
 
+    def steering_repeats(self, lab: Lab) -> int:
+        """For the many replays that only steer. A long log averages out more by itself."""
+        return max(1, min(3, 500_000 // lab.world.jobs.height)) if self.searches else 1
+
 
 QUICK = Effort(False, 6, (1.1, 0.9), (), ("fcfs", "easy", "conservative", "easy++"))
 THOROUGH = Effort(True, 10, (1.05, 1.1, 1.2), (1.02, 1.15, 1.3, 1.5, 2.0), ("easy",))
-
-
-def few_repeats(lab: Lab) -> int:
-    """For the many replays that only steer. A long log averages out more by itself."""
-    return max(1, min(3, 500_000 // lab.world.jobs.height))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fallow.model.notices import Notice
 from fallow.recommend.changes import Change
-from fallow.recommend.effort import LONG_LOG_JOBS, Effort, few_repeats
+from fallow.recommend.effort import LONG_LOG_JOBS, Effort
 from fallow.recommend.lab import Lab
 from fallow.recommend.outcome import Outcome
 from fallow.recommend.scenarios import Scenario, scenario_of
@@ -27,7 +27,7 @@ def affordable(lab: Lab, effort: Effort, before: Outcome, notices: list[Notice])
 def with_worth(lab: Lab, effort: Effort, before: Outcome, scenarios: list[Scenario]) -> list[Scenario]:
     """Adds the scenarios with other capacities, and what each change is worth in capacity and in load."""
     cluster, resource = lab.baseline.problem.cluster, lab.scope.resource
-    today, repeats = cluster.total(resource) or 0, few_repeats(lab) if effort.searches else 1
+    today, repeats = cluster.total(resource) or 0, effort.steering_repeats(lab)
     factors: dict[int, float] = {}
     for factor in (*effort.capacities, *effort.more_capacities):
         factors.setdefault(lab.resized(factor).total(resource) or today, factor)

@@ -11,7 +11,7 @@ import polars as pl
 from fallow.model.notices import Notice
 from fallow.model.units import MINUTE
 from fallow.recommend.caveats import caveats
-from fallow.recommend.effort import LONG_LOG_JOBS, Effort, few_repeats
+from fallow.recommend.effort import LONG_LOG_JOBS, Effort
 from fallow.recommend.lab import Lab
 from fallow.recommend.levers import levers, shortlist
 from fallow.recommend.outcome import Outcome
@@ -112,7 +112,7 @@ def compare(
     sharing, shared = None, list[Scenario]()
     if scenarios:
         winner, others = scenarios[0].change if reason == "gain" else None, repeats if effort.searches else _QUICK_LOOK
-        steering = few_repeats(lab) if effort.searches else 1
+        steering = effort.steering_repeats(lab)
         sharing, shared = study_sharing(lab, winner, notices, repeats=repeats, others=others, steering=steering)
         if sharing and not effort.searches:
             sharing, shared = with_headroom(lab, before, sharing, shared)
@@ -148,7 +148,7 @@ def _candidates(lab: Lab, effort: Effort, notices: list[Notice]) -> list[Candida
         return []
     long_wait_s = max(today.stats.p99_wait_s, MINUTE)
     # The shortlist comes first, so that a small budget still gives an answer.
-    repeats = few_repeats(lab) if effort.searches else 1
+    repeats = effort.steering_repeats(lab)
     quick = rank(lab, shortlist(lab.earlier, long_wait_s), repeats, "Trying the usual changes")
     if not effort.searches:
         return quick
