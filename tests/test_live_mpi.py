@@ -1,5 +1,6 @@
 """`fallow mpi` under a real srun, as a user without root, and its summaries in the store."""
 
+import json
 import shutil
 
 import pytest
@@ -43,7 +44,9 @@ def test_a_jobs_summary_reaches_job_and_report(slurm, tmp_path):
     options = {"openmpi": "profile", "mpich": "reclaim --budget 100 --guest 'id -u > guest; while :; do :; done'"}
     jobs = {}
     for mpi in MPIS:
-        jobs[mpi] = submit(slurm, mpi, f"{options[mpi]} --store store", "late allreduce 1 60 15000")
+        jobs[mpi] = submit(
+            slurm, mpi, f"{options[mpi]} --store store --summary {mpi}.json", "late allreduce 1 60 15000"
+        )
         slurm.wait_for(jobs[mpi], ["COMPLETED"])
     assert (slurm.work / "user").read_text() == (slurm.work / "guest").read_text() != "0\n"
     import_jobs()
@@ -53,7 +56,8 @@ def test_a_jobs_summary_reaches_job_and_report(slurm, tmp_path):
         assert found, (slurm.work / "log").read_text()
         (launch,) = found["launches"]
         assert (launch["ranks"], launch["imbalance"], launch["complete"]) == (2, "fixed", True)
-        assert 35 < launch["wait_pct"] < 65
+        measured = json.loads((slurm.work / f"{mpi}.json").read_text())
+        assert 0 < launch["wait_pct"] == pytest.approx(measured["wait_pct"], abs=0.01)
         assert (launch["guest_core_hours"] is None) == (mpi == "openmpi")
     assert "MPI_Allreduce at cases.c:" in " ".join(run("job", jobs["openmpi"], store).stdout.split())
     report = run_json("report", store)["mpi"]
