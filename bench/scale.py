@@ -19,15 +19,23 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
+import numpy as np
+import polars as pl
 from costs import peak_mib
 from run import verdict
 from sacct_log import write_sacct_log
 from standin.recordings import Recordings
+from standin.stores import fill, gpu, recording
 from support import HOUR, T0, sacct_row, write_sacct
+
+import fallow
+from fallow.model.units import DAY_MS
+from fallow.store.measurements import day_of, node_folder, read_daily
+from fallow.store.parquet import encoded
 
 MOST_GROWTH, MOST_GIB, STOPPED_AT_GIB = 12, 4, 14
 NODES, GPUS, JOB_S, DAYS = 5, 8, 6 * HOUR, 3
-JOBS, JOBS_A_DAY, JOB_NODES = 500_000, 5_000_000 / 365, 500
+JOBS, JOBS_A_DAY, JOB_NODES, MONITORED_DAYS = 500_000, 5_000_000 / 365, 500, 30
 
 
 def measure(*arguments):
@@ -86,16 +94,55 @@ def bench_samples(folder, factor):
     return f"{count:,} samples", {"import of all": (earlier[0] + final[0], max(earlier[1], final[1]))} | steps
 
 
+def write_summaries(store):
+    """What monitors would have stored of the last days' jobs: more than a command reads without being asked."""
+    c, rng = pl.col, np.random.default_rng(0)
+    one = fill(store.with_name("one job"), recording(1, 0, 60, [gpu(50)]))
+    model = read_daily([one], "summaries")
+    jobs = fallow.read_jobs(store).filter(c("gpus") > 0, c("run_s") > 0).drop_nulls(["start", "end"])
+    jobs = jobs.filter(c("start") > pl.max("start") - pl.duration(days=MONITORED_DAYS))
+    began, ended = c("start").dt.epoch("ms"), c("end").dt.epoch("ms")
+    rows = jobs.select(
+        *("job_id", "job_id_raw", "user"),
+        job_start=began,
+        ended=ended,
+        node="node_list",
+        gpu_index=pl.int_ranges("gpus"),
+        day=pl.int_ranges(began // DAY_MS, (ended - 1) // DAY_MS + 1),
+    )
+    start, end = pl.max_horizontal("job_start", c("day") * DAY_MS), pl.min_horizontal("ended", (c("day") + 1) * DAY_MS)
+    rows = rows.explode("gpu_index").explode("day")
+    held_s, idle = (end - start) / 1000, pl.Series(rng.uniform(0, 0.5, rows.height))
+    rows = rows.with_columns(
+        **dict.fromkeys(("held_s", "gpu_s", "measured_s", "sm_measured_s"), held_s),
+        start=start,
+        first_active=start,
+        end=end,
+        last_active=end,
+        gpu_uuid=pl.format("GPU-00000000-0000-0000-0000-{}-{}", "node", "gpu_index"),
+        idle_s=held_s * idle,
+        sm_active_pct=50 * (1 - idle),
+    )
+    rows = rows.join(model.drop(rows.columns, strict=False), how="cross")
+    for (node, day), found in rows.group_by("node", "day"):
+        path = node_folder(store, node) / "summaries" / f"{day_of(day * DAY_MS)}.monitor.parquet"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(encoded(found.select(model.columns).cast(model.schema)))
+
+
 def bench_jobs(folder, factor):
     count, store = round(JOBS * factor), folder / "store"
     apart(write_sacct_log, folder / "sacct.txt", count, count / JOBS_A_DAY, JOB_NODES * GPUS)
     cluster = "--nodes", JOB_NODES, "--gpus-per-node", GPUS, "--cpus-per-node", 256
-    steps = {
-        "import": measure("import", folder / "sacct.txt", "--store", store, "--timezone", "UTC", *cluster),
+    steps = {"import": measure("import", folder / "sacct.txt", "--store", store, "--timezone", "UTC", *cluster)}
+    apart(write_summaries, store)
+    steps |= {
         "the 20 longest waits": measure("jobs", store, "--sort=-wait_s", "--limit", 20),
-        "simulate": measure("simulate", store, "--policy", "easy"),
+        "simulate, EASY": measure("simulate", store, "--policy", "easy"),
+        "simulate, Slurm": measure("simulate", store, "--policy", "slurm"),
         "report": measure("report", store, "--out", folder / "page.html"),
     }
+    assert steps["report"][2]["efficiency"]["measured_gpu_hours"] > 0
     comparison = steps["report"][2]["comparison"]
     assert steps["import"][2]["total"] == steps["report"][2]["jobs"] == count and comparison["scenarios"]
     return f"{count:,} jobs ({comparison['replays']} replays)", steps

@@ -1,4 +1,4 @@
-"""What is done only for long logs changes no result. Here the sizes at which it begins are made small."""
+"""What is done only for long logs changes no result, or says so. Here the sizes at which it begins are made small."""
 
 import json
 import math
@@ -99,6 +99,29 @@ def test_a_search_replays_the_latest_jobs_and_says_so(tmp_path, monkeypatch):
     assert cut["jobs"] == 600 > asked["jobs"] >= 200 and not any("The log is long" in note for note in asked["notes"])
     assert cut["comparison"]["baseline"]["mean_wait_s"] == pytest.approx(asked["comparison"]["baseline"]["mean_wait_s"])
     assert fallow.simulate_policy(log).stats.jobs == 600
+
+
+def test_only_the_latest_of_very_many_summaries_are_read_unless_a_period_is_given(tmp_path, monkeypatch):
+    """Job n ran on day n with n in 10 of its SMs at work."""
+    days = range(1, 5)
+    store = fill(tmp_path / "store", *(recording(n, n * 24 * HOUR, 360, [gpu(10 * n)]) for n in days))
+    log = write_sacct(tmp_path / "log", [sacct_row(n, n * 24 * HOUR, 0, 360, NodeList="g1") for n in days])
+    run("import", log, "--store", store, "--nodes", 1, "--gpus-per-node", 1)
+
+    def measured(*period):
+        study = run_json("report", store, "--out", tmp_path / "page.html", *period)
+        cut = re.findall(r"only its measurements from (\S+) on", " ".join(study["warnings"]))
+        activity = {job["job_id"]: job["sm_active_pct"] for job in run_json("jobs", store, *period)}
+        return cut, round(study["efficiency"]["measured_pct"]), [activity[str(n)] for n in days]
+
+    whole = [], 100, [10, 20, 30, 40]
+    monkeypatch.setattr("fallow.api.measurements.MOST_SUMMARIES", 4)
+    assert measured() == whole
+    monkeypatch.setattr("fallow.api.measurements.MOST_SUMMARIES", 2)
+    assert measured() == (["2026-01-04"], 50, [None, None, 30, 40])
+    assert measured("--since", "2026-01-01") == whole
+    monkeypatch.setattr("fallow.api.measurements.MOST_SUMMARIES", 0)
+    assert measured() == (["2026-01-05"], 25, [None, None, None, 40])
 
 
 def test_less_capacity_is_not_replayed_where_the_queue_would_never_drain(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from fallow.model.compact import stacked
 from fallow.model.devices import METRICS
 from fallow.model.recording import SOURCES
 from fallow.model.units import DAY, HOUR
@@ -63,6 +64,12 @@ def with_runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
     """Adds `run`, which is the same for the rows of one run. Slurm's record, where the store has it, says which run a
     row is of and what it is called, and `record` is its row there. Without it,
     runs differ in id or restart count, or lie more than a day apart."""
+    runs = _runs(rows.select("job_id", "job_id_raw", "user", "sluid", "restart", "start", "end"), jobs)
+    return stacked([rows.drop(runs.columns, strict=False)], runs["row"]).hstack(runs.drop("row"))
+
+
+def _runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """In order of `start`, each with its `row`."""
     rows = rows.with_row_index("row").with_columns(middle=pl.col("start") + (pl.col("end") - pl.col("start")) / 2)
     runs = (
         jobs.select("job_id", "job_id_raw", "user", "start", "end", gpu_s=pl.col("gpus") * pl.col("run_s"))
@@ -86,7 +93,8 @@ def with_runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
         apart=(pl.col("start") - pl.col("end").cum_max().shift()).over("own_id") > pl.duration(seconds=DAY),
     )
     episode = pl.col("apart").fill_null(False).cum_sum().over("own_id")
-    return rows.with_columns(
+    return rows.select(
+        *("row", "restart"),
         run=pl.coalesce(
             pl.col("slurm_run").cast(pl.String),
             pl.format("{} {} {}", "own_id", pl.col("restart").fill_null(0), episode),

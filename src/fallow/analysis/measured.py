@@ -33,12 +33,13 @@ class Measured:
 
     @staticmethod
     def matched(summaries: pl.DataFrame, periods: pl.DataFrame, jobs: pl.DataFrame) -> "Measured":
+        cards = summaries.select("gpu_model", "gpu_memory_total_mib", "card_share").unique().filter(card_share=1)
         rows = pl.concat([summaries.filter(holder="job"), periods], how="diagonal")
         rows = with_runs(rows, jobs if rows.height else jobs.clear())
         is_period = pl.col("searched_s").is_not_null()
-        cards = summaries.filter(card_share=1).select("gpu_model", "gpu_memory_total_mib").unique()
-        usage = each_second_once(rows.filter(~is_period).select(*USAGE, *RUN_COLUMNS))
-        return Measured(usage, rows.filter(is_period).select(*PERIODS, *RUN_COLUMNS), cards)
+        periods = rows.filter(is_period).select(*PERIODS, *RUN_COLUMNS)
+        rows = rows.filter(~is_period).select(*USAGE, *RUN_COLUMNS)
+        return Measured(each_second_once(rows), periods, cards.drop("card_share"))
 
     @staticmethod
     def of_one_run(usage: pl.DataFrame, periods: pl.DataFrame) -> "Measured":

@@ -45,7 +45,7 @@ def read_jobs(
         wanted &= pl.col("state").is_in([parse_state(state) for state in as_names(states)]).fill_null(False)
     if history.jobs.height and not history.jobs.select(wanted.any()).item():
         on_notice(Notice("note", f"The filters leave none of {counted(history.jobs.height, 'job')}."))
-    measured = measured_if_readable(history, history.jobs, on_notice, wanted)
+    measured = measured_if_readable(history, history.jobs, where, on_notice, wanted)
     table = job_table(history, measured, wanted, load_settings().findings)
     # Each column is then let go as soon as it has been sorted.
     del history

@@ -1,7 +1,9 @@
 """Reading what a history's stores have measured of some of its runs."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import polars as pl
 
@@ -12,53 +14,64 @@ from fallow.model.errors import InputError
 from fallow.model.history import History
 from fallow.model.jobs import UNFINISHED
 from fallow.model.notices import Notice
+from fallow.model.options import Filter
 from fallow.store.damage import on_damage
-from fallow.store.measurements import read_daily
+from fallow.store.measurements import latest_summaries, read_daily
+from fallow.store.raw import SpanMs
 from fallow.store.splitting import split_summaries
 
+MOST_SUMMARIES = 1_000_000
 _SLACK_MS = 600_000
 _FAR_MS = 2**42
 
 
 def measured_runs(
-    history: History,
-    jobs: pl.DataFrame,
-    wanted: pl.DataFrame | None,
-    rows: pl.Expr | None = None,
-    edges_s: Sequence[int] = (),
+    history: History, jobs: pl.DataFrame, wanted: pl.DataFrame | None, rows: pl.Expr | None = None
 ) -> Measured:
-    """Matched with `jobs`, for the days on which the `wanted` jobs ran, or for all. Raw samples are not read.
-
-    Summaries are split at `edges_s`, to the minute.
-    """
-    span, stores = None, history.stores
-    if wanted is not None:
-        until = pl.when(UNFINISHED | pl.col("end").is_null()).then(_FAR_MS).otherwise(pl.col("end").dt.epoch("ms"))
-        first, last = (
-            wanted.drop_nulls("start").select(pl.min("start").dt.epoch("ms"), until.max().alias("last")).row(0)
-        )
-        span, stores = ((first - _SLACK_MS, last + _SLACK_MS), stores) if first else (None, ())
-    summaries, periods = (read_daily(stores, name, span, wanted=rows) for name in ("summaries", "periods"))
-    return Measured.matched(split_summaries(stores, summaries, edges_s), periods, jobs)
+    """Matched with `jobs`, for the days on which the `wanted` jobs ran, or for all. Raw samples are not read."""
+    stores, span = (history.stores, None) if wanted is None else _places(history, wanted)
+    return Measured.matched(
+        read_daily(stores, "summaries", span, wanted=rows), read_daily(stores, "periods", span, wanted=rows), jobs
+    )
 
 
 def measured_if_readable(
     history: History,
     jobs: pl.DataFrame,
+    where: Filter,
     on_notice: Callable[[Notice], None],
     wanted: pl.Expr | None = None,
     edges_s: Sequence[int] = (),
 ) -> Measured:
-    """For commands that have much to say without measurements."""
+    """For commands that have much to say without measurements. Summaries are split at `edges_s`, to the minute.
+
+    Summaries are held in memory, so only the latest of very many are read. A period that was asked for stays whole.
+    """
+    times = jobs.lazy().filter(True if wanted is None else wanted).select("start", "end", "state", "run_s")
+    stores, span = _places(history, times.collect())
     try:
-        times = jobs.lazy().filter(True if wanted is None else wanted).select("start", "end", "state", "run_s")
         with on_damage(on_notice):
-            return measured_runs(history, jobs, times.collect(), edges_s=edges_s)
+            summaries, since = latest_summaries(stores, span, sys.maxsize if where.since else MOST_SUMMARIES)
+            if since and span:
+                text = f"The store is large, so only its measurements from {since:%Y-%m-%d} on are used."
+                on_notice(Notice("warning", f"{text} To use those of another period, however long, give --since."))
+                span = round(since.timestamp() * 1000), span[1]
+            summaries = split_summaries(stores, summaries, edges_s)
+            return Measured.matched(summaries, read_daily(stores, "periods", span), jobs)
     except InputError as error:
         on_notice(Notice("warning", "The store's measurements cannot be read, and are left out.", (str(error),)))
         return measured_runs(replace(history, stores=()), jobs, jobs)
 
 
-def jobs_with_needs(history: History, jobs: pl.DataFrame, on_notice: Callable[[Notice], None]) -> pl.DataFrame:
+def jobs_with_needs(
+    history: History, jobs: pl.DataFrame, where: Filter, on_notice: Callable[[Notice], None]
+) -> pl.DataFrame:
     """With what each run needed of a card, where that was measured."""
-    return with_needs(jobs, measured_if_readable(history, jobs, on_notice), load_settings().findings)
+    return with_needs(jobs, measured_if_readable(history, jobs, where, on_notice), load_settings().findings)
+
+
+def _places(history: History, jobs: pl.DataFrame) -> tuple[tuple[Path, ...], SpanMs | None]:
+    """The stores and the time in which to look for the measurements of these jobs."""
+    until = pl.when(UNFINISHED | pl.col("end").is_null()).then(_FAR_MS).otherwise(pl.col("end").dt.epoch("ms"))
+    first, last = jobs.drop_nulls("start").select(pl.min("start").dt.epoch("ms"), until.max().alias("last")).row(0)
+    return (history.stores, (first - _SLACK_MS, last + _SLACK_MS)) if first else ((), None)

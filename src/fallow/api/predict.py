@@ -47,7 +47,7 @@ def predict_run_times(
     site = running_site()
     soft_limits = site.offers_soft_limits and site.scheduling.time_min_as_soft_limit
     notices = list(history.notices)
-    jobs = jobs_with_needs(history, history.jobs, notices.append).filter(in_period(where), owned_by(where))
+    jobs = jobs_with_needs(history, history.jobs, where, notices.append).filter(in_period(where), owned_by(where))
     table = make_table(jobs, now=moment, soft_limits=soft_limits)
     if table.as_of is None or not table.rows:
         raise InputError(f"{', '.join(history.sources)}: no job has ended, so there is nothing to predict from.")

@@ -71,7 +71,8 @@ def price_gpus(
         raise InputError("the log does not say what jobs held. Describe the cluster with --cluster.")
     earlier = _earlier(entries, scope, options)
     unreadable: list[Notice] = []
-    measured = measured_if_readable(history, scope.jobs, unreadable.append, edges_s=sorted(chain(*scope.covers)))
+    edges_s = sorted(chain(*scope.covers))
+    measured = measured_if_readable(history, scope.jobs, asked, unreadable.append, edges_s=edges_s)
     use = measure_use(scope, "gpus") if measured.usage.height or scope.jobs["gpu_busy_pct"].count() else None
     limits, costs = settings.findings, settings.costs
     efficiency = measure_efficiency(scope, use, measured, limits, costs, anonymous=False) if use else None

@@ -60,7 +60,7 @@ def recommend_changes(
     site = site_of(history, scope, slurm, cluster, reading)
     unreadable: list[Notice] = []
     check = check_capacity(scope)
-    scope = replace(scope, jobs=jobs_with_needs(history, scope.jobs, unreadable.append))
+    scope = replace(scope, jobs=jobs_with_needs(history, scope.jobs, where, unreadable.append))
     today, scope, prepared = baseline_for_search(scope, where, site, policy, calibrated=slurm.calibrate)
     asked = time.monotonic()
     with open_pool(workers) as pool:
@@ -75,7 +75,7 @@ def recommend_changes(
     shards, module = shards_for(plan, lab, setup, where.partitions) if plan else (None, None)
     table = None
     if module or (configuration and configuration.module):
-        everyone = jobs_with_needs(history, history.jobs, lambda _: None) if module else history.jobs
+        everyone = jobs_with_needs(history, history.jobs, where, lambda _: None) if module else history.jobs
         table = make_table(everyone, now=int(current(now).timestamp()), soft_limits=False)
     notices = (*check.warnings, *scope.notices, *unreadable, *prepared, *searched)
     return Recommendation(

@@ -1,7 +1,9 @@
 """Assembling the parts of a report."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -46,6 +48,8 @@ from fallow.report.page import render_page
 from fallow.slurm.site import Site
 from fallow.workers.opening import open_pool
 
+_Measure = Callable[[Callable[[Notice], None]], Measured]
+
 
 @dataclass(frozen=True)
 class _Replays:
@@ -81,11 +85,9 @@ def study_cluster(
     history = read_history(sources, reading, where, now)
     scope = scope_of(history, cluster, where, resource)
     site = site_of(history, scope, slurm, cluster, reading, before=compare)
-    unreadable: list[Notice] = []
-    measured = measured_if_readable(history, scope.jobs, unreadable.append, edges_s=sorted(chain(*scope.covers)))
-    scope = replace(scope, notices=(*scope.notices, *unreadable))
     replays = _Replays(policy, site, slurm.calibrate, compare, workers)
-    return _study(history, scope, measured, where, replays, anonymize=anonymize)
+    measure = partial(measured_if_readable, history, scope.jobs, where, edges_s=sorted(chain(*scope.covers)))
+    return _study(history, scope, measure, where, replays, anonymize=anonymize)
 
 
 def study_demo(seed: int = 1) -> Study:
@@ -94,7 +96,7 @@ def study_demo(seed: int = 1) -> Study:
     replays = _Replays(as_policy(None), SITE, calibrated=False, changed=None)
     scope = scope_of(history, None, Filter())
     measured = Measured.matched(*generate_measurements(history, seed), scope.jobs)
-    return _study(history, scope, measured, Filter(), replays, anonymize=False)
+    return _study(history, scope, lambda _: measured, Filter(), replays, anonymize=False)
 
 
 def write_report(result: Study, out: Path | str) -> None:
@@ -103,27 +105,29 @@ def write_report(result: Study, out: Path | str) -> None:
 
 
 def _study(
-    history: History, scope: Scope, measured: Measured, where: Filter, replays: _Replays, *, anonymize: bool
+    history: History, named: Scope, measure: _Measure, where: Filter, replays: _Replays, *, anonymize: bool
 ) -> Study:
     report_progress("Measuring use and waits")
-    check = check_capacity(scope)
-    # Replays come before anonymising, because the site's limits and shares go by the real names.
-    comparison, delivery, replay_notices = _replayed(scope, measured, where, replays, contradicted=check.contradicted)
-    named = scope
-    if anonymize:
-        comparison = comparison and comparison.with_users_renamed(aliases(scope, "user"))
-        scope = anonymized(scope)
-    notices = tuple(dict.fromkeys([*check.warnings, *scope.notices, *left_out_of_record(scope), *replay_notices]))
+    check, unmeasured = check_capacity(named), list[Notice]()
+    measured, scope = measure(unmeasured.append), anonymized(named) if anonymize else named
     other: Resource = "cpus" if scope.resource == "gpus" else "gpus"
     has_other = scope.cluster is not None and scope.cluster.total(other) and has(scope.jobs, other)
-    selected = scope.jobs.filter("selected")
     use, other_use = measure_use(scope, scope.resource), measure_use(scope, other) if has_other else None
     settings, efficiency = load_settings(), None
     if gpu_use := next((found for found in (use, other_use) if found and found.resource == "gpus"), None):
         efficiency = measure_efficiency(
             scope, gpu_use, measured, settings.findings, settings.costs, anonymous=anonymize
         )
-        notices += unrecorded_runs(scope, measured)
+        unmeasured += unrecorded_runs(scope, measured)
+    # The site's limits and shares go by the real names.
+    needing = replace(named, jobs=with_needs(named.jobs, measured, settings.findings))
+    # Replays need the memory.
+    del measured
+    comparison, delivery, replay_notices = _replayed(needing, where, replays, contradicted=check.contradicted)
+    if anonymize:
+        comparison = comparison and comparison.with_users_renamed(aliases(named, "user"))
+    notices = (*check.warnings, *scope.notices, *unmeasured, *left_out_of_record(scope), *replay_notices)
+    notices, selected = tuple(dict.fromkeys(notices)), scope.jobs.filter("selected")
     mpi, unreadable = measure_mpi_waits(history.stores, selected, anonymous=anonymize)
     notices += tuple(unreadable)
     pricing = None
@@ -158,9 +162,8 @@ def _study(
 
 
 def _replayed(
-    scope: Scope, measured: Measured, where: Filter, replays: _Replays, *, contradicted: bool
+    scope: Scope, where: Filter, replays: _Replays, *, contradicted: bool
 ) -> tuple[Comparison | None, Delivery | None, list[Notice]]:
-    scope = replace(scope, jobs=with_needs(scope.jobs, measured, load_settings().findings))
     try:
         today, scope, notices = baseline_for_search(
             scope, where, replays.site, replays.policy, calibrated=replays.calibrated, changed=replays.changed

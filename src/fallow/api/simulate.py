@@ -15,13 +15,14 @@ from fallow.model.errors import InputError
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
 from fallow.model.progress import report_progress
+from fallow.model.scope import Scope
 from fallow.model.steps import Steps, Stretches
 from fallow.model.waits import WaitStats
 from fallow.recommend.caveats import inference_notices
 from fallow.replay.fit import Fit, measure_fit
 from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
-from fallow.replay.problem import NotReplayableError, prepare
+from fallow.replay.problem import UNUSED_BY_REPLAYS, NotReplayableError, Problem, prepare
 from fallow.replay.runner import Replay, replay
 from fallow.replay.sharing.effects import HELD_SIZE, Effects, effects_of
 from fallow.replay.sharing.needs import LIGHT_PCTS, Needs
@@ -29,6 +30,7 @@ from fallow.replay.sharing.plan import SharingPlan
 from fallow.replay.sharing.run import Cardware, SharedReplay, replay_shared
 from fallow.replay.slurm.baseline import Baseline, Model, establish
 from fallow.replay.slurm.model import Setup, replay_slurm
+from fallow.slurm.site import Site
 
 
 @dataclass(frozen=True)
@@ -72,17 +74,15 @@ def simulate_policy(
         raise InputError(f"Slurm's configuration has no effect on {policy.name}. Add --policy slurm.")
     if share and not policy.is_slurm:
         raise InputError(f"{policy.name} cannot share GPUs. Add --policy slurm.")
-    history = read_history(sources, reading, where, now)
-    scope = scope_of(history, cluster, where)
-    check = check_capacity(scope)
-    unreadable: list[Notice] = []
-    jobs = jobs_with_needs(history, scope.jobs, unreadable.append) if share else scope.jobs
-    problem = prepare(jobs, scope.cluster, policy.placement)
-    notices = [*scope.notices, *check.warnings, *unreadable, *problem.notices]
+    scope, problem, site, notices = _read(sources, policy, share, slurm, cluster, where, reading, now)
     model = since = effects = None
-    if policy.is_slurm:
-        site = site_of(history, scope, slurm, cluster, reading)
-        today = establish(problem, scope, site, policy, calibrated=slurm.calibrate)
+    if site:
+        today = establish(problem, scope, site, policy, calibrated=False)
+        # The model has its own copy of the jobs, and three copies of millions are too many.
+        scope = replace(scope, jobs=scope.jobs.clear())
+        problem = problem if share else replace(problem, jobs=problem.jobs.select("counted"))
+        today = replace(today, problem=problem)
+        today = today.calibrated(scope, daily=True) if slurm.calibrate else today
         result: Replay
         if share:
             share, result = _shared(today, share, notices)
@@ -121,6 +121,26 @@ def simulate_policy(
         notices=(*notices, *result.notices),
         sharing=effects,
     )
+
+
+def _read(
+    sources: Sources,
+    policy: Policy,
+    share: SharingPlan | None,
+    slurm: SlurmOptions,
+    cluster: ClusterOptions | None,
+    where: Filter,
+    reading: ReadOptions | None,
+    now: datetime | None,
+) -> tuple[Scope, Problem, Site | None, list[Notice]]:
+    """Only what a replay needs, so that the rest of a long history is let go."""
+    history = read_history(sources, reading, where, now)
+    scope = scope_of(history, cluster, where)
+    notices = [*scope.notices, *check_capacity(scope).warnings]
+    jobs = jobs_with_needs(history, scope.jobs, where, notices.append) if share else scope.jobs
+    problem = prepare(jobs, scope.cluster, policy.placement)
+    site = site_of(history, scope, slurm, cluster, reading) if policy.is_slurm else None
+    return replace(scope, jobs=scope.jobs.drop(UNUSED_BY_REPLAYS)), problem, site, [*notices, *problem.notices]
 
 
 def _shared(today: Baseline, plan: SharingPlan, notices: list[Notice]) -> tuple[SharingPlan, SharedReplay]:

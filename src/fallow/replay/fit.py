@@ -40,7 +40,8 @@ class Fit:
 
 def measure_fit(baseline: Replay, scope: Scope, since: int | None = None, until: int | None = None) -> Fit | None:
     """None if the log records no waits between `since` and `until`."""
-    known = baseline.jobs.drop_nulls("recorded_wait_s")
+    known = baseline.jobs.select("user", "counted", "arrival_s", "run_s", "wait_s", "recorded_wait_s", size=scope.size)
+    known = known.drop_nulls("recorded_wait_s")
     jobs = known.filter("counted")
     is_later = pl.col("arrival_s") >= since if since is not None else pl.lit(True)
     later = jobs.filter(is_later, pl.col("arrival_s") < until if until is not None else pl.lit(True))
@@ -80,7 +81,7 @@ def _daily_use_error(jobs: pl.DataFrame, scope: Scope, begin: int, end: int) -> 
     if len(edges) < 3 or not scope.capacity:
         return None
     starts = (pl.col("arrival_s") + pl.col(wait) for wait in ("recorded_wait_s", "wait_s"))
-    recorded, replayed = (Steps.of(jobs, start, start + pl.col("run_s"), scope.size).means(edges) for start in starts)
+    recorded, replayed = (Steps.of(jobs, at, at + pl.col("run_s"), pl.col("size")).means(edges) for at in starts)
     return 100 * float(np.abs(recorded - replayed).mean()) / scope.capacity
 
 

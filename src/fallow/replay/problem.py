@@ -19,7 +19,7 @@ from fallow.replay.engine.workload import Int64s, Workload
 from fallow.replay.policies import POOL
 from fallow.slurm.sacct import SAVE_COMMAND
 
-_UNUSED = ("node_list", "cpu_time_s", "exit_code", "priority", "reservation", "cluster", "job_id_raw", *ACCOUNTED_USE)
+UNUSED_BY_REPLAYS = ("node_list", "cpu_time_s", "exit_code", "priority", "cluster", "job_id_raw", *ACCOUNTED_USE)
 
 
 class NotReplayableError(InputError):
@@ -92,7 +92,7 @@ def prepare(jobs: pl.DataFrame, cluster: Cluster | None, placement: str | None =
     """`jobs` is the job table, with a column `counted` for the jobs that results are about."""
     order = submission_order(jobs, first=ARRIVAL)
     order = order.filter(jobs.select(RAN & ARRIVAL.is_not_null()).to_series().gather(order))
-    ran = stacked([jobs.drop(_UNUSED, strict=False)], order)
+    ran = stacked([jobs.drop(*UNUSED_BY_REPLAYS, "reservation", strict=False)], order)
     if ran.is_empty():
         raise NotReplayableError("a replay needs jobs with submit and run times, and the log has none")
     if cluster is None:

@@ -1,9 +1,10 @@
 """Measurements in a store. Each node has a folder, and each source its own files in it."""
 
 import fcntl
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from urllib.parse import quote
 
@@ -123,10 +124,32 @@ def read_daily(
     wanted: pl.Expr | None = None,
 ) -> pl.DataFrame:
     """The `wanted` rows of a table, of the days that a span touches."""
-    first, last = map(day_of, span_ms) if span_ms else ("", "~")
-    paths = [path for store in stores for path in files_of(store, name, nodes) if first <= path.name[:10] <= last]
-    rows = read_sound(paths, DAILY[name], wanted)
+    rows = read_sound(_daily_files(stores, name, span_ms, nodes), DAILY[name], wanted)
     return rows.with_columns(_JOB_START) if name == "periods" else rows
+
+
+def latest_summaries(
+    stores: Iterable[Path], span_ms: tuple[int, int] | None, most_rows: int
+) -> tuple[pl.DataFrame, datetime | None]:
+    """Of a span's last days that fit in `most_rows`, and at least one. With their beginning, if any is left out."""
+    by_day = defaultdict[str, list[Path]](list)
+    for path in _daily_files(stores, "summaries", span_ms):
+        by_day[path.name[:10]].append(path)
+    days, since = [pl.DataFrame(schema=usage.USAGE)], None
+    for day in sorted(by_day, reverse=True):
+        rows, held = read_sound(by_day[day], usage.USAGE), sum(map(len, days))
+        if held and held + rows.height > most_rows:
+            since = datetime.fromisoformat(day).replace(tzinfo=UTC) + timedelta(days=1)
+            break
+        days.append(rows)
+    return pl.concat(reversed(days)), since
+
+
+def _daily_files(
+    stores: Iterable[Path], name: str, span_ms: tuple[int, int] | None, nodes: Collection[str] | None = None
+) -> list[Path]:
+    first, last = map(day_of, span_ms) if span_ms else ("", "~")
+    return [path for store in stores for path in files_of(store, name, nodes) if first <= path.name[:10] <= last]
 
 
 def measured_days(store: Path) -> tuple[str, str] | None:

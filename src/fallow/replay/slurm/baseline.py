@@ -1,6 +1,6 @@
 """The stand-in for today's scheduler, and what is known of its limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
@@ -64,6 +64,10 @@ class Baseline:
             notes.append(Notice("note", text))
         return notes
 
+    def calibrated(self, scope: Scope, *, daily: bool) -> "Baseline":
+        world, inferred, replays = calibrate(self.world, scope, self.split, daily=daily)
+        return replace(self, world=world, model=replace(self.model, inferred=inferred), replays=replays)
+
 
 def establish(
     problem: Problem, scope: Scope, site: Site, policy: Policy, *, calibrated: bool, changed: int | None = None
@@ -75,14 +79,12 @@ def establish(
     world = build_world(problem, scope, site)
     arrivals = world.jobs["arrival_s"].filter(world.jobs["counted"]).sort()
     split = arrivals[len(arrivals) // 2] if changed is None else changed
-    inferred, replays = None, 0
-    if calibrated and policy.is_slurm:
-        world, inferred, replays = calibrate(world, scope, split, daily=changed is None)
     version = ".".join(f"{part:02}" if nth == 1 else str(part) for nth, part in enumerate(site.version or ()))
     model = Model(
-        version or None, site.is_complete, site.unmodelled, _reserved(scope, site), _preempted(scope, site), inferred
+        version or None, site.is_complete, site.unmodelled, _reserved(scope, site), _preempted(scope, site), None
     )
-    return Baseline(policy, problem, world, model, split, replays)
+    today = Baseline(policy, problem, world, model, split, 0)
+    return today.calibrated(scope, daily=changed is None) if calibrated and policy.is_slurm else today
 
 
 def _reserved(scope: Scope, site: Site) -> float | None:
@@ -118,4 +120,4 @@ def _preempted(scope: Scope, site: Site) -> float | None:
 
 
 def _held(scope: Scope, which: pl.Expr) -> float:
-    return float(scope.jobs.filter(which).select((scope.size * pl.col("run_s")).sum()).item())
+    return float(scope.jobs.select((scope.size * pl.col("run_s")).filter(which).sum()).item())
