@@ -55,7 +55,9 @@ def lab_of(folder, rows, nodes=NODES, *, pooled=False):
     (folder / "nodes.conf").write_text(nodes)
     history = read_history(write_sacct(folder / "log", rows), None, fallow.Filter(), None)
     scope = scope_of(history, fallow.ClusterOptions(folder / "nodes.conf"), fallow.Filter())
-    problem = prepare(jobs_with_needs(history, scope.jobs, print), scope.cluster, "pool" if pooled else None)
+    problem = prepare(
+        jobs_with_needs(history, scope.jobs, fallow.Filter(), print), scope.cluster, "pool" if pooled else None
+    )
     return Lab(establish(problem, scope, Site(), fallow.Policy.named("slurm"), calibrated=False), scope, 60)
 
 

@@ -1,5 +1,6 @@
 """Every parser written here gets damaged input, and must read it or refuse it with a message."""
 
+import math
 import random
 import shutil
 import traceback
@@ -202,6 +203,20 @@ def test_recordings_with_sound_checksums_and_odd_values(tmp_path):
         fallow.import_history(tmp_path / "input", store=tmp_path / "store")
 
     assert not crashes(imported, (changed() for _ in seeds(10, 600)), fallow.FallowError)
+
+
+@pytest.mark.parametrize("mib", [2.0**64, math.inf])
+def test_absurd_sizes_in_a_recording(mib, tmp_path):
+    """In a sample it is a reading that the driver did not have. Any other is the recorder's own, and cannot be."""
+    path, sound = tmp_path / "input", (header(), *job(1, 0, 3))
+    path.write_bytes(as_bytes(*sound, HostUse("1@0", ns(0), ns(2), 1, mib), *steady(0, 3, BUSY)))
+    with pytest.raises(fallow.InputError, match="impossible times or sizes"):
+        fallow.import_history(path, store=tmp_path / "store")
+    path.write_bytes(as_bytes(*sound, *steady(0, 3, BUSY | {"memory_used_mib": mib})))
+    fallow.import_history(path, store=tmp_path / "store")
+    assert fallow.query_store("SELECT memory_peak_mib, measured_s FROM summaries", store=tmp_path / "store").rows() == [
+        (None, 3)
+    ]
 
 
 def test_series_from_prometheus():

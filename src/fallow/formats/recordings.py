@@ -204,7 +204,7 @@ def _is_possible(value: object) -> bool:
     if isinstance(value, msgspec.Struct | tuple | dict):
         parts = value.values() if isinstance(value, dict) else value if isinstance(value, tuple) else astuple(value)
         return all(map(_is_possible, parts))
-    return abs(value) < _MOST if isinstance(value, int) else True
+    return abs(value) < _MOST if isinstance(value, int | float) else True
 
 
 def _inflate(inflater: Any, chunk: bytes) -> tuple[bytes, bool]:
@@ -252,7 +252,7 @@ def _samples(header: Header, frames: Sequence[Ticks]) -> pl.DataFrame:
     frames = [ticks for ticks in frames if len(ticks.values) * 2 == len(ticks.times) * gpus * width]
     times = (_numbers([ticks.times for ticks in frames], pl.Int64()) + header.clock_ns + 500_000) // 1_000_000
     values = _numbers([ticks.values for ticks in frames], pl.Float32()).fill_nan(None)
-    values = values.set((values < 0).fill_null(False), None)
+    values = values.set(~values.is_between(0, float(_MOST)).fill_null(True), None)
     names = [name for name in METRICS if name in header.metrics]
     parts = [
         pl.DataFrame(
