@@ -9,6 +9,7 @@ import threading
 import time
 from contextlib import contextmanager
 
+import dask
 import pytest
 from distributed import Client, LocalCluster
 from spread_work import imported, recommended, write_inputs
@@ -26,7 +27,9 @@ LOCAL = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs"
 def cluster():
     # Workers in another zone and folder show whether anything rests on theirs.
     env = {"TZ": "Asia/Tokyo", "FALLOW_CONFIG": "/nonexistent"}
-    with LocalCluster(n_workers=2, threads_per_worker=1, env=env, **LOCAL) as found:
+    # Else the cluster gives up a worker for good if a later test has it down 15 s after an earlier one did.
+    patient = dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
+    with patient, LocalCluster(n_workers=2, threads_per_worker=1, env=env, **LOCAL) as found:
         yield found
 
 

@@ -82,8 +82,8 @@ def _with_hours(scope: Scope, *columns: str | pl.Expr, **named: pl.Expr) -> pl.D
 
 def _shares(scope: Scope, group: pl.Expr) -> pl.DataFrame:
     jobs = _with_hours(scope, group, wait_s=pl.when("counted").then(WAIT))
-    hours = pl.sum("hours") if has(jobs, "hours") else pl.lit(None, pl.Float64)
+    # Sorted before each sum, so that its last digit is the same on every run.
+    hours = pl.col("hours").sort().sum() if has(jobs, "hours") else pl.lit(None, pl.Float64)
     shares = jobs.group_by(group.meta.output_name()).agg(jobs=pl.len(), hours=hours, mean_wait_s=pl.mean("wait_s"))
-    # Sorted before the sum, so that its last digit is the same on every run.
     shares = shares.sort("hours", "jobs", pl.first(), descending=[True, True, False])
     return shares.with_columns(hours_pct=(100 * pl.col("hours") / pl.sum("hours")).fill_nan(None))
