@@ -43,7 +43,8 @@ def test_slices_give_the_whole_logs_jobs_and_notices(tmp_path, monkeypatch):
     with_steps = (CAPTURES / "slurm-24.11/sacct-P.txt").read_text(errors="replace").splitlines(keepends=True)
     copies = (re.sub(r"^([0-9]+)(?=[_+.|])", rf"{nth}0\1", line) for nth in range(1, 9) for line in with_steps[1:])
     (steps := tmp_path / "steps").write_text("".join([with_steps[0], *copies]))
-    for log in (generated, steps):
+    (long_delimiter := tmp_path / "long delimiter").write_text(generated.read_text().replace("|", "|||"))
+    for log in (generated, long_delimiter, steps):
         whole = read(log)
         with monkeypatch.context() as patch:
             patch.setattr(slicing, "SLICE_BYTES", log.stat().st_size // 5)

@@ -28,7 +28,7 @@ def split_delimited(data: Content, start: int, shape: Shape, dialect: Dialect, l
     may_quote = len(delimiter) == 1 and (header_quoted or delimiter in ",;\t" or not dialect.from_slurm)
     if may_quote and data.find(b'"') >= 0 and re.search(rb'(?m)(?:^|%b) *"' % re.escape(delimiter.encode()), data):
         return _split_quoted(decode(data[start:]), shape, dialect, ledger)
-    return _split_unquoted(data, start, shape, dialect, ledger)
+    return split_unquoted(data, (start, len(data)), shape, dialect, ledger)
 
 
 def _split_quoted(text: str, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
@@ -61,15 +61,17 @@ def _split_quoted(text: str, shape: Shape, dialect: Dialect, ledger: Ledger) -> 
     return pl.concat([*parts, pl.DataFrame(rows, schema, orient="row")])
 
 
-def _split_unquoted(data: Content, start: int, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
+def split_unquoted(
+    data: Content, span: tuple[int, int], shape: Shape, dialect: Dialect, ledger: Ledger
+) -> pl.DataFrame:
     """Polars splits the lines that have the right number of delimiters. The few others are repaired."""
     delimiter = (shape.delimiter or ",").encode()
-    separator = delimiter if len(delimiter) == 1 else _unused_byte(data, ledger)
+    separator = delimiter if len(delimiter) == 1 else _unused_byte(data, span, ledger)
     splitter = _BlockSplitter(data, delimiter, separator, len(shape.names), dialect)
     repairer = Repairer(shape, dialect, ledger)
     parts = []
     line = shape.first_line
-    blocks = list(_blocks(data, start))
+    blocks = list(_blocks(data, *span))
     # Two at a time: while Polars splits one block, NumPy counts in the next.
     with ThreadPoolExecutor(2) as pool:
         for done, (part, irregular) in enumerate(pool.map(splitter.split, blocks)):
@@ -123,10 +125,10 @@ def _read_block(block: bytes, separator: bytes, wanted: dict[str, pl.Expr]) -> p
         return split(decode(block).encode())
 
 
-def _blocks(data: Content, begin: int) -> Iterator[tuple[int, int]]:
+def _blocks(data: Content, begin: int, stop: int) -> Iterator[tuple[int, int]]:
     """Ranges of about BLOCK_BYTES that end where lines do."""
-    while begin < len(data):
-        end = data.find(b"\n", begin + BLOCK_BYTES) + 1 or len(data)
+    while begin < stop:
+        end = data.find(b"\n", begin + BLOCK_BYTES, stop) + 1 or stop
         yield begin, end
         begin = end
 
@@ -140,8 +142,8 @@ def _count_by_line(block: bytes, separator: bytes) -> tuple[np.ndarray, np.ndarr
     return starts, np.add.reduceat((codes == separator[0]).view(np.uint8), starts[:-1], dtype=counter)
 
 
-def _unused_byte(data: Content, ledger: Ledger) -> bytes:
+def _unused_byte(data: Content, span: tuple[int, int], ledger: Ledger) -> bytes:
     for code in (*range(31, 13, -1), *range(8, 0, -1)):
-        if data.find(bytes([code])) < 0:
+        if data.find(bytes([code]), *span) < 0:
             return bytes([code])
     raise ledger.error("it holds binary data, not a text table.")

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from fallow.formats.fields import Dialect
 from fallow.formats.files import Content, decode
 from fallow.formats.header import Shape
@@ -13,6 +15,8 @@ from fallow.slurm.ids import JOB_ID
 # Some 200,000 jobs: enough for each slice to show the log's units and spellings by itself.
 SLICE_BYTES = 1 << 26
 _FEWEST_SLICES = 4
+# Counting is several times faster in pieces that fit the processor's cache.
+_CACHED_BYTES = 1 << 18
 
 
 def can_be_sliced(data: Content, shape: Shape, dialect: Dialect) -> bool:
@@ -22,18 +26,22 @@ def can_be_sliced(data: Content, shape: Shape, dialect: Dialect) -> bool:
     return len(data) >= _FEWEST_SLICES * SLICE_BYTES and is_sacct and is_plain
 
 
-def slices(data: Content, shape: Shape, dialect: Dialect) -> Iterator[tuple[bytes, Shape, tuple[float, float]]]:
-    """Each has rows only. With it come a shape that says at which line it starts, and its edges as shares of 1."""
+def slices(data: Content, shape: Shape, dialect: Dialect) -> Iterator[tuple[tuple[int, int], Shape]]:
+    """Ranges of bytes that have rows only. With each comes a shape that says at which line it starts."""
     first, line = shape.body_offset(data), shape.first_line
     begin, count = first, (len(data) - first) // SLICE_BYTES
     for nth in range(1, count + 1):
         end = _next_job(data, max(begin, first + (len(data) - first) * nth // count), shape, dialect)
-        text = data[begin:end]
+        if end > begin:
+            yield (begin, end), replace(shape, first_line=line)
+        begin, line = end, line + _lines_between(data, begin, end)
         if isinstance(data, mmap.mmap):
             data.madvise(mmap.MADV_DONTNEED)
-        if text:
-            yield text, replace(shape, first_line=line), (begin / len(data), end / len(data))
-        begin, line = end, line + text.count(b"\n")
+
+
+def _lines_between(data: Content, begin: int, end: int) -> int:
+    pieces = (data[at : min(at + _CACHED_BYTES, end)] for at in range(begin, end, _CACHED_BYTES))
+    return sum(int(np.count_nonzero(np.frombuffer(piece, np.uint8) == ord("\n"))) for piece in pieces)
 
 
 def _next_job(data: Content, at: int, shape: Shape, dialect: Dialect) -> int:

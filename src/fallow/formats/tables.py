@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from fallow.formats.delimited import split_delimited
+from fallow.formats.delimited import split_delimited, split_unquoted
 from fallow.formats.fields import KNOWN_NAMES, TIME_FIELDS, Dialect, choose_dialect, plain
 from fallow.formats.files import Content
 from fallow.formats.fixed import split_fixed
@@ -15,7 +15,7 @@ from fallow.formats.ledger import Ledger
 from fallow.formats.normalise import as_history, job_rows, normalise
 from fallow.formats.outages import event_dialect, is_event_list, read_outages
 from fallow.formats.slicing import can_be_sliced, slices
-from fallow.model.compact import compacted, stacked
+from fallow.model.compact import compacted, restacked
 from fallow.model.history import History
 from fallow.model.limits import check_unpacked
 from fallow.model.options import ReadOptions
@@ -39,14 +39,15 @@ def read_text_table(data: Content, source: str, options: ReadOptions) -> History
     if not can_be_sliced(data, shape, dialect):
         return normalise(_split(data, shape, dialect, ledger), dialect, ledger, options)
     parts = []
-    for text, own, edges in slices(data, shape, dialect):
-        with as_part_of(f"Reading {source}", *edges):
-            parts.append(compacted(job_rows(_split(text, own, dialect, ledger, 0), dialect, ledger, options)))
-    return replace(as_history(stacked(parts), ledger), traits=dialect.traits)
+    for span, own in slices(data, shape, dialect):
+        with as_part_of(f"Reading {source}", span[0] / len(data), span[1] / len(data)):
+            table = _without_filler(split_unquoted(data, span, own, dialect, ledger), own, dialect, ledger)
+            parts.append(compacted(job_rows(table, dialect, ledger, options)))
+    return replace(as_history(restacked(parts), ledger), traits=dialect.traits)
 
 
-def _split(data: Content, shape: Shape, dialect: Dialect, ledger: Ledger, start: int | None = None) -> pl.DataFrame:
-    start = shape.body_offset(data) if start is None else start
+def _split(data: Content, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
+    start = shape.body_offset(data)
     table = (split_delimited if shape.delimiter else split_fixed)(data, start, shape, dialect, ledger)
     return _without_filler(table, shape, dialect, ledger)
 

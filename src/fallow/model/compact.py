@@ -20,20 +20,30 @@ def stacked(frames: list[pl.DataFrame], rows: pl.Series | None = None) -> pl.Dat
     height = sum(frame.height for frame in frames) if rows is None else len(rows)
     if height < MANY_ROWS:
         return pl.concat(frames) if rows is None else pl.concat(frames)[rows]
-    columns = (pl.concat([frame.drop_in_place(name) for frame in frames]) for name in frames[0].columns)
+    columns = _taken_columns(frames)
     return _of_columns(height, (column if rows is None else column.gather(rows) for column in columns))
 
 
-def _of_columns(height: int, columns: Iterator[pl.Series]) -> pl.DataFrame:
-    parts: Sequence[pl.Expr | pl.Series] = [_compact(column) for column in columns]
+def restacked(frames: list[pl.DataFrame]) -> pl.DataFrame:
+    """As `stacked`, but faster, for frames that are already compacted: their rows go on sharing what they share."""
+    height = sum(frame.height for frame in frames)
+    return _of_columns(height, _taken_columns(frames), share_text=False)
+
+
+def _taken_columns(frames: list[pl.DataFrame]) -> Iterator[pl.Series]:
+    return (pl.concat([frame.drop_in_place(name) for frame in frames]) for name in frames[0].columns)
+
+
+def _of_columns(height: int, columns: Iterator[pl.Series], *, share_text: bool = True) -> pl.DataFrame:
+    parts: Sequence[pl.Expr | pl.Series] = [_compact(column, share_text) for column in columns]
     return pl.DataFrame(height=height).with_columns(parts)
 
 
-def _compact(column: pl.Series) -> pl.Expr | pl.Series:
+def _compact(column: pl.Series, share_text: bool) -> pl.Expr | pl.Series:
     first = column.head(1)
     if column.head(100).eq_missing(first).all() and column.eq_missing(first).all():
         return pl.lit(first.item(), column.dtype).alias(column.name)
-    if column.dtype == pl.String and (column.str.len_bytes() > _INLINE_BYTES).any():
+    if share_text and column.dtype == pl.String and (column.str.len_bytes() > _INLINE_BYTES).any():
         distinct = column.unique().drop_nulls()
         if 4 * len(distinct) < len(column):
             texts = pl.Series(column.name, distinct.to_list(), pl.String)
