@@ -6,7 +6,6 @@ from pathlib import Path
 
 from fallow.api.inputs import Sources, as_list, current, read_history
 from fallow.api.measurements import jobs_with_needs
-from fallow.ingest.site import running_site
 from fallow.model.errors import InputError
 from fallow.model.files import check_writable, write_text
 from fallow.model.jobs import has, in_period, owned_by
@@ -18,15 +17,11 @@ from fallow.recommend.table import FILE_NAME, MARK, make_table
 
 @dataclass(frozen=True)
 class Predicted:
-    """The table has `rows` rows, from the jobs that had ended by `as_of`.
-
-    With `soft_limits`, this machine's Slurm runs with time_min_as_soft_limit, so the module may set TimeMin.
-    """
+    """The table has `rows` rows, from the jobs that had ended by `as_of`."""
 
     path: str
     rows: int
     as_of: datetime
-    soft_limits: bool
     notices: tuple[Notice, ...]
 
 
@@ -44,11 +39,9 @@ def predict_run_times(
         raise InputError(f"{out} exists and is not a run-time table. Name another file, or delete it first.")
     where, moment = where or Filter(), int(current(now).timestamp())
     history = read_history(sources, reading, where, now)
-    site = running_site()
-    soft_limits = site.offers_soft_limits and site.scheduling.time_min_as_soft_limit
     notices = list(history.notices)
     jobs = jobs_with_needs(history, history.jobs, where, notices.append).filter(in_period(where), owned_by(where))
-    table = make_table(jobs, now=moment, soft_limits=soft_limits)
+    table = make_table(jobs, now=moment)
     if table.as_of is None or not table.rows:
         raise InputError(f"{', '.join(history.sources)}: no job has ended, so there is nothing to predict from.")
     if moment - table.as_of > DAY:
@@ -61,7 +54,7 @@ def predict_run_times(
     ]:
         notices.append(Notice("warning", f"The log has no {' or '.join(missing)}, so the table will match few jobs."))
     write_text(out, table.text)
-    return Predicted(str(out), table.rows, datetime.fromtimestamp(table.as_of, UTC), soft_limits, tuple(notices))
+    return Predicted(str(out), table.rows, datetime.fromtimestamp(table.as_of, UTC), tuple(notices))
 
 
 def _is_table(path: Path) -> bool:

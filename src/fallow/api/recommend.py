@@ -15,17 +15,14 @@ from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 from fallow.model.units import DAY, MINUTE
 from fallow.recommend.advice import Recommendation
-from fallow.recommend.changes import Change, setup_for
-from fallow.recommend.configuration import configuration_for, module_text
 from fallow.recommend.effort import THOROUGH
 from fallow.recommend.lab import Lab
-from fallow.recommend.shards import ShardLines, module_settings, shard_lines
 from fallow.recommend.table import make_table
 from fallow.recommend.verdict import Comparison, compare
+from fallow.recommend.writing import write_for_slurm
 from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
 from fallow.replay.sharing.plan import SharingPlan
-from fallow.replay.slurm.model import Setup
 from fallow.report.folder import DATA, FILE_NAMES, UNDO, folder_files
 from fallow.workers.opening import open_pool
 
@@ -38,6 +35,7 @@ def recommend_changes(
     baseline: Policy | str | None = None,
     budget_s: float = DEFAULT_BUDGET_S,
     refresh_s: int = REFRESH_S,
+    allow_policy_change: bool = False,
     cluster: ClusterOptions | None = None,
     slurm: SlurmOptions | None = None,
     where: Filter | None = None,
@@ -47,7 +45,8 @@ def recommend_changes(
 ) -> Recommendation:
     """Choose changes on the earlier half of the jobs, and score them on the later.
 
-    Predictions are scored as if `fallow predict` ran every `refresh_s`.
+    Predictions are scored as if `fallow predict` ran every `refresh_s`. A change that overrides the site's own
+    priorities can win only with `allow_policy_change`.
     """
     if not budget_s > 0:
         raise InputError("--budget must be more than 0.")
@@ -66,28 +65,18 @@ def recommend_changes(
     with open_pool(workers) as pool:
         # Time in Slurm's queue is no part of the budget.
         deadline += time.monotonic() - asked
-        lab = Lab(today, scope, refresh_s, pool)
+        lab = Lab(today, scope, refresh_s, pool, allow_policy_change=allow_policy_change)
         comparison, searched = compare(lab, THOROUGH, contradicted=check.contradicted, deadline=deadline)
     winner = comparison.winner and comparison.winner.change
-    setup = setup_for(winner or Change(), lab.earlier)
-    configuration = configuration_for(setup, lab.world, where.partitions) if winner else None
-    plan = _recommended_plan(comparison)
-    shards, module = shards_for(plan, lab, setup, where.partitions) if plan else (None, None)
+    written = write_for_slurm(winner, _recommended_plan(comparison), lab, where.partitions)
     table = None
-    if module or (configuration and configuration.module):
-        everyone = jobs_with_needs(history, history.jobs, where, lambda _: None) if module else history.jobs
-        table = make_table(everyone, now=int(current(now).timestamp()), soft_limits=False)
+    if written.sharing_module or (written.configuration and written.configuration.module):
+        everyone = jobs_with_needs(history, history.jobs, where, lambda _: None) if written.shards else history.jobs
+        table = make_table(everyone, now=int(current(now).timestamp()))
     notices = (*check.warnings, *scope.notices, *unreadable, *prepared, *searched)
     return Recommendation(
-        comparison, scope.resource, scope.traits, refresh_s, configuration, table, notices, shards, module
+        comparison, scope.resource, scope.traits, refresh_s, table=table, notices=notices, **written._asdict()
     )
-
-
-def shards_for(plan: SharingPlan, lab: Lab, setup: Setup, partitions: tuple[str, ...]) -> tuple[ShardLines, str]:
-    """With the text of the module, which has the rules of `setup` too."""
-    kept = setup.submit.short_nodes
-    settings = module_settings(plan, lab.world, lab.needs.card_mib, kept)
-    return shard_lines(plan, lab.world, kept), module_text(setup, lab.world, partitions, settings)
 
 
 def _recommended_plan(comparison: Comparison) -> SharingPlan | None:

@@ -26,6 +26,5 @@ def predict(
 
     result = predict_run_times(with_store(sources, store), out=out, where=where, reading=reading)
     print_notices(notice for notice in result.notices if notice.level == "warning")
-    soft = " It allows soft limits." if result.soft_limits else ""
-    text = f"Wrote {counted(result.rows, 'row')} to {out}, from jobs up to {result.as_of:%Y-%m-%d %H:%M} UTC.{soft}\n"
+    text = f"Wrote {counted(result.rows, 'row')} to {out}, from jobs up to {result.as_of:%Y-%m-%d %H:%M} UTC.\n"
     print_record(as_record(result), form, text)

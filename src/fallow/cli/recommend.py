@@ -19,6 +19,10 @@ def recommend(
     baseline: Baseline = None,
     budget: Annotated[str, Option(metavar="DURATION", help="How long the search may take.")] = "10m",
     refresh: Annotated[str, Option(metavar="DURATION", help="How often `fallow predict` will run.")] = "1h",
+    allow_policy_change: Annotated[
+        bool,
+        Option("--allow-policy-change", help="Let a change win that overrides fair share, QOS or partition priority."),
+    ] = False,
     form: FormatOption = Format.TABLE,
     described: ClusterOptions,
     slurm: SlurmOptions,
@@ -39,6 +43,7 @@ def recommend(
         baseline=baseline,
         budget_s=budget_s,
         refresh_s=refresh_s,
+        allow_policy_change=allow_policy_change,
         cluster=described,
         slurm=slurm,
         where=where,

@@ -22,6 +22,9 @@ _ALIASES = {
     "maxjobsperuser": "maxjobspu",
     "maxtresperaccount": "maxtrespa",
     "maxjobsperaccount": "maxjobspa",
+    "minpriothres": "minpriothresh",
+    "minpriothreshold": "minpriothresh",
+    "mintresperjob": "mintres",
     "timestart": "start",
     "timeend": "end",
 }
@@ -43,8 +46,11 @@ def read_listing(site: Site, text: str, path: Path, zone: ZoneInfo) -> Site:
     reader = _reader(header)
     assert reader is not None
     cluster = site.lines.get("clustername", "").lower()
-    found, unmodelled = [], list(site.unmodelled)
+    found, unmodelled, clusters = [], list(site.unmodelled), set(site.clusters)
     for number, row in _rows(text, header, path):
+        # Every cluster has a root account. A listing without one shows only a part of the database.
+        if row.get("account") == "root" and row.get("cluster"):
+            clusters.add(row["cluster"].lower())
         if cluster and row.get("cluster", cluster).lower() != cluster:
             continue
         try:
@@ -60,6 +66,7 @@ def read_listing(site: Site, text: str, path: Path, zone: ZoneInfo) -> Site:
         associations=(*site.associations, *(item for item in found if isinstance(item, Association))),
         reservations=tuple({*site.reservations, *(item for item in found if isinstance(item, Reservation))}),
         unmodelled=tuple(dict.fromkeys(unmodelled)),
+        clusters=frozenset(clusters),
     )
 
 
@@ -106,6 +113,7 @@ def _qos(row: Row, unmodelled: list[str], _: ZoneInfo) -> tuple[str, Qos]:
         per_user=_caps(capped, "maxjobspu", "maxtrespu", unmodelled),
         per_account=_caps(capped, "maxjobspa", "maxtrespa", unmodelled),
         over_partition="overpartqos" in flags,
+        listed=row,
     )
 
 
@@ -121,6 +129,7 @@ def _association(row: Row, unmodelled: list[str], _: ZoneInfo) -> Association:
         priority=parse_count(row.get("priority") or "0"),
         total=_caps(row, "grpjobs", "grptres", unmodelled),
         max_jobs=parse_count(row["maxjobs"]) if row.get("maxjobs") else None,
+        listed=row,
     )
 
 

@@ -129,7 +129,8 @@ def _fields(key: str, value: str, unmodelled: list[str]) -> dict[str, Any]:
             unmodelled += [f"PriorityWeightTRES for {name}" for name, _ in weights if name not in MODELLED_TRES]
             return {"weight_tres": tuple(pair for pair in weights if pair[0] in MODELLED_TRES)}
         case "schedulerparameters":
-            return dict(_parameters(items, unmodelled))
+            # Of an option that stands twice, Slurm takes the first.
+            return dict(reversed([*_parameters(items, unmodelled)]))
     return {}
 
 
@@ -145,8 +146,8 @@ def _parameters(items: list[str], unmodelled: list[str]) -> Iterator[tuple[str, 
             # Slurm keeps its default in place of a value that is out of range.
             if parameter.least <= (number := _whole(name, value)) <= parameter.most:
                 yield parameter.field, number * parameter.unit
-        elif name != "bf_continue":
-            # A modelled cycle is never interrupted, which is what bf_continue asks for.
+        elif name not in ("bf_continue", "bf_max_time"):
+            # A modelled cycle takes no time and is never interrupted, which is what these two make room for.
             unmodelled.append(f"SchedulerParameters={item}")
 
 
@@ -159,9 +160,8 @@ def _partition(entry: Entry, where: str) -> Partition:
     except ValueError as error:
         raise InputError(f"{where}: {error}.") from error
     qos = entry.get("qos", "").lower()
-    return Partition(
-        tier, factor, None if qos in _UNSET else qos, _billing_weights(entry.get("tresbillingweights", ""))
-    )
+    weights = _billing_weights(entry.get("tresbillingweights", ""))
+    return Partition(tier, factor, None if qos in _UNSET else qos, weights, entry)
 
 
 def _billing_weights(text: str) -> Weights | None:

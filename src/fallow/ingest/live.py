@@ -13,16 +13,11 @@ from fallow.model.history import History
 from fallow.model.notices import Notice
 from fallow.model.options import Filter, ReadOptions
 from fallow.model.progress import report_progress
-from fallow.slurm import sacct
+from fallow.slurm import listings, sacct
 from fallow.slurm.commands import installed, run
 
 DEFAULT_SPAN = timedelta(days=30)
 _QUICK_S = 120
-# sacctmgr's usual fields, and the parent, without which fair share has no tree.
-_ASSOCIATION_FIELDS = (
-    "Cluster,Account,User,Partition,ParentName,Share,Priority,GrpJobs,GrpTRES,GrpSubmit,GrpWall,GrpTRESMins,MaxJobs,"
-    "MaxTRES,MaxTRESPerNode,MaxSubmit,MaxWall,MaxTRESMins,QOS,DefaultQOS,GrpTRESRunMins"
-)
 
 
 def ask_slurm(where: Filter, *, now: datetime) -> tuple[Manifest, dict[str, bytes]]:
@@ -73,11 +68,11 @@ def ask_for_jobs(job_ids: list[str]) -> History:
 def ask_configuration(notices: list[Notice]) -> dict[str, bytes]:
     attempt = partial(_attempt, notices)
     return {
-        CONFIG: attempt("scontrol", "show", "config"),
-        NODES: attempt("scontrol", "-a", "show", "nodes"),
-        PARTITIONS: attempt("scontrol", "-a", "show", "partitions"),
-        QOS: attempt("sacctmgr", "-P", "show", "qos"),
-        ASSOCIATIONS: attempt("sacctmgr", "-P", "show", "assoc", f"format={_ASSOCIATION_FIELDS}"),
+        CONFIG: attempt(*listings.CONFIG),
+        NODES: attempt(*listings.NODES),
+        PARTITIONS: attempt(*listings.PARTITIONS),
+        QOS: attempt(*listings.QOS),
+        ASSOCIATIONS: attempt(*listings.ASSOCIATIONS),
     }
 
 

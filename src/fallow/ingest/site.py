@@ -13,11 +13,10 @@ from fallow.formats.slurm_limits import is_listing, read_listing
 from fallow.formats.slurm_settings import is_settings, parse_version, read_settings
 from fallow.ingest.live import ask_configuration
 from fallow.model.cluster import Cluster
-from fallow.model.errors import FallowError, InputError
+from fallow.model.errors import InputError
 from fallow.model.history import History
 from fallow.model.options import ClusterOptions, SlurmOptions
 from fallow.model.units import time_zone
-from fallow.slurm.commands import run
 from fallow.slurm.site import Site
 
 _KINDS = "slurm.conf, or the output of `scontrol show config`, `scontrol show partitions` or `sacctmgr -P show qos`"
@@ -66,14 +65,6 @@ def stated_site(
         if is_listing(text):
             site = read_listing(site, text, path, time_zone(timezone))
     return replace(site, reservations=tuple(sorted(site.reservations, key=lambda held: (held.start, held.tres))))
-
-
-def running_site() -> Site:
-    """The settings of this machine's Slurm as it runs now, or none if it cannot be asked."""
-    try:
-        return read_settings({Path("scontrol"): decode(run(["scontrol", "show", "config"], timeout_s=30))})
-    except FallowError:
-        return Site()
 
 
 def _snapshot(snapshots: Mapping[str, Mapping[str, str]], latest: str) -> dict[str, str]:

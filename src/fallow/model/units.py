@@ -1,6 +1,7 @@
 """Durations, sizes, moments and counts, read from text and written for people."""
 
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -101,3 +102,8 @@ def format_period(seconds: float) -> str:
 def slurm_duration(seconds: int) -> str:
     days, clock = divmod(seconds, DAY)
     return (f"{days}-" if days else "") + f"{clock // HOUR:02}:{clock % HOUR // MINUTE:02}:{clock % MINUTE:02}"
+
+
+def listed(words: Sequence[str]) -> str:
+    """As "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

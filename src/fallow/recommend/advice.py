@@ -6,6 +6,7 @@ from fallow.model.cluster import Resource
 from fallow.model.history import Trait
 from fallow.model.notices import Notice
 from fallow.recommend.configuration import Configuration
+from fallow.recommend.missing import Missing
 from fallow.recommend.shards import ShardLines
 from fallow.recommend.table import Table
 from fallow.recommend.verdict import Comparison
@@ -16,6 +17,7 @@ class Recommendation:
     """`configuration` applies the winner, and `table` starts its module. Scores assume a new table each `refresh_s`.
 
     `shards` switches sharing on, and `sharing_module` is then the module with both the winner's rules and its own.
+    A change is not written while anything that is needed to tell that it is safe is `missing`.
     """
 
     comparison: Comparison
@@ -27,3 +29,4 @@ class Recommendation:
     notices: tuple[Notice, ...]
     shards: ShardLines | None = None
     sharing_module: str | None = None
+    missing: tuple[Missing, ...] = ()

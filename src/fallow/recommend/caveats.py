@@ -20,11 +20,11 @@ def caveats(fit: Fit | None, baseline: Baseline, scope: Scope, span_s: int) -> t
         texts.append("Only the chosen partitions were replayed, but settings in slurm.conf apply to the others too.")
     if fit is None:
         texts.append("The log records no waits to check the replay against.")
-    elif fit.grade != "good":
-        how = "only roughly" if fit.grade == "fair" else "poorly"
-        texts.append(
-            f"The replay matches the record {how}: one run gives {fit_figures(fit)}. Treat any gain as a lead to test."
-        )
+    elif fit.grade == "poor":
+        texts.append(f"The replay matches the record poorly: it gives {fit_figures(fit)}.")
+    elif fit.grade == "fair":
+        text = f"The replay matches the record only roughly: one run gives {fit_figures(fit)}."
+        texts.append(f"{text} Treat any gain as a lead to test.")
     elif (ratio := fit.earlier_mean_wait_ratio) and not 0.5 <= ratio <= 2:
         texts.append(
             f"In the earlier half, where changes are chosen, the replay's mean wait is {ratio:.2f} times the log's."

@@ -24,12 +24,11 @@ _BY = {"limit": "time limit", "last-two": "last two runs", "learned": "predictio
 class Change:
     """None leaves a thing as it is. Priority is stated as the waiting that it is worth, whatever the site's weights.
 
-    `head_start_s` and `soft_margin` act on run times as `predictor` expects them. `short_pool_pct` of the nodes are
+    `head_start_s` acts on run times as `predictor` expects them. `short_pool_pct` of the nodes are
     kept from one-node jobs whose limit passes `short_pool_s`. `user_cap` is in units of the main resource.
     """
 
     head_start_s: int | None = None
-    soft_margin: float | None = None
     predictor: str = "limit"
     age_factor: int | None = None
     fair_share_s: int | None = None
@@ -52,10 +51,13 @@ class Change:
         return {name: value for name, value in vars(self).items() if name.startswith("bf_") and value is not None}
 
     @property
+    def moves_priorities(self) -> bool:
+        return bool(self.head_start_s or self.age_factor or self.fair_share_s or self.small_first_s)
+
+    @property
     def name(self) -> str:
         parts = [
             self.head_start_s and f"head start {span(self.head_start_s)} by {_BY[self.predictor]}",
-            self.soft_margin and f"soft limits {self.soft_margin:g}x {_BY[self.predictor]}",
             self.age_factor and f"age weight {self.age_factor}x",
             self.fair_share_s and f"fair share worth {span(self.fair_share_s)}",
             self.small_first_s and f"size weight worth {span(self.small_first_s)}",
@@ -80,15 +82,13 @@ def span(seconds: float) -> str:
 def setup_for(change: Change, earlier: World) -> Setup:
     """What is measured for it, such as how large a large job is, comes from the earlier part of the log alone."""
     settings = replace(earlier.scheduling, **change.backfill)  # type: ignore[arg-type]
-    rule = SubmitRule(change.predictor, soft_margin=change.soft_margin)
-    if change.head_start_s or change.age_factor or change.fair_share_s or change.small_first_s:
+    rule = SubmitRule(change.predictor)
+    if change.moves_priorities:
         settings = _reweighted(with_age(settings), change)
     if change.head_start_s:
         area = pl.col("share") * rule.expected_s()
         large_s = earlier.jobs.drop_nulls("job").select(area.quantile(_LARGE)).item()
         rule = replace(rule, head_start=_points(change.head_start_s, settings), large_s=float(f"{large_s or 1:.3g}"))
-    if change.soft_margin:
-        settings = replace(settings, time_min_as_soft_limit=True)
     if change.packing:
         settings = replace(settings, bf_busy_nodes=True, least_loaded=False)
     if change.short_pool_pct and change.short_pool_s:
@@ -108,15 +108,19 @@ def with_age(settings: Scheduling) -> Scheduling:
     if not settings.multifactor:
         # Weights that the basic plugin ignores would come to life.
         settings = replace(settings, multifactor=True, weight_tres=(), **dict.fromkeys(WEIGHTS.values(), 0))  # type: ignore[arg-type]
+    scale = weight_scale(settings)
     weight = settings.weight_age or max(settings.max_age_s // MINUTE, settings.weight_fair_share, settings.weight_size)
-    settings = replace(settings, weight_age=weight)
-    # Priorities are whole numbers. Scaling every weight alike keeps today's order, and lets a head start count.
-    while settings.weight_age * _COARSEST_S < settings.max_age_s:
-        weights = {field: 10 * getattr(settings, field) for field in WEIGHTS.values()}
-        if max(weights.values()) > _MOST_POINTS:
-            break
-        settings = replace(settings, weight_tres=tuple((name, 10 * w) for name, w in settings.weight_tres), **weights)
-    return settings
+    weights = {field: scale * getattr(settings, field) for field in WEIGHTS.values()} | {"weight_age": scale * weight}
+    return replace(settings, weight_tres=tuple((name, scale * w) for name, w in settings.weight_tres), **weights)  # type: ignore[arg-type]
+
+
+def weight_scale(settings: Scheduling) -> int:
+    """Priorities are whole numbers. Scaling every weight alike keeps today's order, and lets a head start count."""
+    largest = max(*(getattr(settings, field) for field in WEIGHTS.values()), *(w for _, w in settings.weight_tres))
+    scale = 1
+    while 0 < scale * settings.weight_age * _COARSEST_S < settings.max_age_s and 10 * scale * largest <= _MOST_POINTS:
+        scale *= 10
+    return scale if settings.multifactor else 1
 
 
 def pool_nodes(cluster: Cluster, pct: int) -> list[Node]:

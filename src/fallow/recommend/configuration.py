@@ -2,152 +2,169 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from importlib.resources import files
+from decimal import Decimal
 
+from fallow.recommend.changes import weight_scale
+from fallow.recommend.module import module_text
+from fallow.recommend.safety import THRESHOLD
 from fallow.replay.slurm.limits import TRES_NAMES
 from fallow.replay.slurm.model import Setup
 from fallow.replay.slurm.world import World
 from fallow.slurm.scheduling import FLAG_PARAMETERS, NUMBER_PARAMETERS, WEIGHTS, Scheduling
-from fallow.slurm.site import Qos, Site
+from fallow.slurm.site import Site
 
-# They wrap the site's own function, so the module sees each job as the site's rules have left it.
-HOOK = (
-    'local fallow_loaded, fallow = pcall(dofile, "/etc/slurm/fallow.lua")',
-    'if fallow_loaded and type(fallow) == "table" then slurm_job_submit = fallow.after(slurm_job_submit) end',
-)
+_LONGEST_CYCLE_S, _HIGHEST_PRIORITY = 3600, 2**32 - 3
+# The options that make a cycle longer or more frequent, or that rest on its reaching the end of the queue.
+_DEEPENING = {"bf_max_job_test", "bf_max_job_user", "bf_window", "bf_interval"}
 
 
 @dataclass(frozen=True)
 class Configuration:
-    """Each of `lines` replaces the line with its key in slurm.conf, and `undo_lines` put the old values back.
+    """Each of `lines` replaces the setting with its key in slurm.conf, and `undo_lines` put the old values back.
 
     `module` is the text of fallow.lua, if the change needs it. It `predicts` if its table must be kept fresh.
-    `names_nodes` is true if it holds node names that Fallow made up, which the site must replace.
+    `commands` are for an accounting database that holds `cluster` alone. All weights grow by `weight_scale`.
     """
 
     lines: tuple[str, ...]
     undo_lines: tuple[str, ...]
     commands: tuple[str, ...]
     undo_commands: tuple[str, ...]
+    cluster: str | None
     module: str | None
     predicts: bool
-    soft_limits: bool
-    names_nodes: bool
+    weight_scale: int
 
 
 def configuration_for(setup: Setup, world: World, partitions: tuple[str, ...] = ()) -> Configuration:
-    """`partitions` are those that were replayed, if not all were."""
-    site, rule = world.site, setup.submit
-    # What was inferred is no part of the site's file. It is written only with priorities that were tuned against it.
-    priorities_stay = _priorities(setup.scheduling) == _priorities(world.scheduling) and not rule.head_start
-    old, new = _values(site.scheduling, site), _values(setup.scheduling, site)
-    changed = [key for key in new if new[key] != old[key] and not (priorities_stay and key.startswith("Priority"))]
-    if not priorities_stay and "prioritytype" not in site.lines:
-        # Its default depends on the version.
-        changed = list(dict.fromkeys(["PriorityType", *changed]))
-    plugins = site.lines.get("jobsubmitplugins", "")
-    lines = [f"{key}={new[key]}" for key in changed]
-    unset = "was not set" if site.is_complete else "Slurm's default, since the site's own value was not given"
-    undo_lines = [f"{key}={old[key]}" + ("" if key.lower() in site.lines else f"  # {unset}") for key in changed]
-    if "PriorityType" in changed and not (site.version or "prioritytype" in site.lines):
-        undo_lines[changed.index("PriorityType")] = "# PriorityType: unknown, since its default changed in Slurm 23.11"
-    if rule.acts and "lua" not in plugins.lower():
-        undo_lines.append(f"JobSubmitPlugins={plugins}" if plugins else f"# JobSubmitPlugins: none  # {unset}")
-        lines.append(f"JobSubmitPlugins={','.join(filter(None, [plugins, 'lua']))}")
-    commands, undo_commands = _cap_commands(setup, world)
+    """For a change of which nothing is missing. `partitions` are those that were replayed, if not all were."""
+    site, rule, new = world.site, setup.submit, setup.scheduling
+    moves_priorities = rule.head_start or _weights(new) != _weights(site.scheduling)
+    scale = weight_scale(site.scheduling) if moves_priorities else 1
+    values = _priorities(site, new, scale) if moves_priorities else {}
+    values["SchedulerParameters"] = _with_options(site, "SchedulerParameters", _scheduler_options(site, new, scale))
+    if scale > 1:
+        exempt = _scaled_option(site, "PreemptParameters", "min_exempt_priority", scale)
+        values["PreemptParameters"] = _with_options(site, "PreemptParameters", exempt)
+    if site.scheduling.least_loaded and not new.least_loaded:
+        kept = (item for item in site.items("SelectTypeParameters") if item.upper() != "CR_LLN")
+        values["SelectTypeParameters"] = ",".join(kept)
+    if rule.acts:
+        values["JobSubmitPlugins"] = with_items(site, "JobSubmitPlugins", "lua")
+    edits = [*_thresholds(site, scale), *_caps(setup, world)]
     return Configuration(
-        lines=tuple(lines),
-        undo_lines=tuple(undo_lines),
-        commands=commands,
-        undo_commands=undo_commands,
+        *edited(site, values),
+        commands=tuple(_modify_qos(name, f"{limit}={value}") for name, limit, _, value in edits),
+        undo_commands=tuple(_modify_qos(name, f"{limit}={value}") for name, limit, value, _ in edits),
+        cluster=min(site.clusters) if edits else None,
         module=module_text(setup, world, partitions) if rule.acts else None,
         predicts=rule.predicts,
-        soft_limits=rule.soft_margin is not None,
-        names_nodes=bool(rule.short_nodes) and not world.cluster.has_real_names,
+        weight_scale=scale,
     )
 
 
-def _priorities(settings: Scheduling) -> dict[str, str]:
+def edited(site: Site, values: Mapping[str, str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The lines for the values that differ from the site's, and those that undo them, in the site's own spelling."""
+    defaults = _weights(site.scheduling)
+    lines, undo_lines = [], []
+    for key, value in values.items():
+        given = site.lines.get(key.lower(), "")
+        old = given or defaults.get(key, "")
+        if value.lower() != old.lower():
+            lines.append(_line(key, value))
+            undo_lines.append(_line(key, old) + ("" if given else "  # was not set"))
+    return tuple(lines), tuple(undo_lines)
+
+
+def with_items(site: Site, key: str, *items: str) -> str:
+    """The site's list, with those of the items that it lacks at its end."""
+    listed = {item.lower().removeprefix("job_submit/") for item in site.items(key)}
+    added = [item for item in items if item not in listed]
+    return ",".join([*site.items(key), *added]) if added else site.lines[key.lower()]
+
+
+def _line(key: str, value: str) -> str:
+    return f"{key}={value}" if re.fullmatch(r"\S+", value) else f'{key}="{value}"'
+
+
+def _weights(settings: Scheduling) -> dict[str, str]:
     return {
         "PriorityType": "priority/multifactor" if settings.multifactor else "priority/basic",
         **{key: str(getattr(settings, field)) for key, field in WEIGHTS.items()},
-        "PriorityWeightTRES": ",".join(f"{name}={weight:.12g}" for name, weight in settings.weight_tres) or "cpu=0",
         "PriorityFavorSmall": "YES" if settings.favor_small else "NO",
     }
 
 
-def _values(settings: Scheduling, site: Site) -> dict[str, str]:
-    """Lists keep the site's other options, since the line is replaced whole."""
-    options = {item.partition("=")[0].lower(): item for item in _items(site, "schedulerparameters")}
-    for name, (field, unit, *_) in NUMBER_PARAMETERS.items():
-        if getattr(settings, field) != getattr(site.scheduling, field):
-            options[name] = f"{name}={getattr(settings, field) // unit}"
-    options |= {name: name for name in FLAG_PARAMETERS if getattr(settings, name)}
-    select = [
-        item for item in _items(site, "selecttypeparameters") if settings.least_loaded or item.upper() != "CR_LLN"
-    ]
-    return _priorities(settings) | {
-        # slurm.conf takes no empty value, so a default stands in.
-        "SchedulerParameters": ",".join(options.values()) or f"bf_interval={Scheduling().bf_interval_s}",
-        "SelectTypeParameters": ",".join(select) or "CR_Core_Memory",
+def _priorities(site: Site, new: Scheduling, scale: int) -> dict[str, str]:
+    old = _weights(site.scheduling)
+    values = {key: value for key, value in _weights(new).items() if value != old[key]}
+    if not site.scheduling.multifactor:
+        # Weights that the basic plugin ignores would come to life.
+        values["PriorityWeightTRES"] = ""
+    elif scale > 1:
+        # From the site's own line, since the model knows only some of the resources.
+        weights = (item.rpartition("=") for item in site.items("PriorityWeightTRES"))
+        scaled = (f"{name}={(Decimal(weight) * scale).normalize():f}" for name, _, weight in weights)
+        values["PriorityWeightTRES"] = ",".join(scaled)
+    return values
+
+
+def _scheduler_options(site: Site, new: Scheduling, scale: int) -> dict[str, int | None]:
+    """None stands for a flag."""
+    old = site.scheduling
+    options: dict[str, int | None] = {
+        name: getattr(new, field) // unit
+        for name, (field, unit, *_) in NUMBER_PARAMETERS.items()
+        if getattr(new, field) != getattr(old, field)
     }
+    options |= {name: None for name in FLAG_PARAMETERS if getattr(new, name) and not getattr(old, name)}
+    if _DEEPENING & options.keys():
+        # The replay's cycles always finish. Without this flag, a real one ends at its first pause on a busy cluster.
+        options["bf_continue"] = None
+    if {"bf_interval", "bf_max_job_test"} & options.keys():
+        # A cycle may take bf_interval unless bf_max_time is set. It keeps the time that it has today for each job.
+        given = site.option("SchedulerParameters", "bf_max_time") or ""
+        today_s = int(given) if given.isdecimal() and 0 < int(given) <= _LONGEST_CYCLE_S else old.bf_interval_s
+        needed_s = -(-today_s * max(new.bf_max_job_test, old.bf_max_job_test) // old.bf_max_job_test)
+        options["bf_max_time"] = min(needed_s, _LONGEST_CYCLE_S)
+    return options | _scaled_option(site, "SchedulerParameters", "bf_min_prio_reserve", scale)
 
 
-def _items(site: Site, key: str) -> list[str]:
-    return [item.strip() for item in site.lines.get(key, "").split(",") if item.strip()]
+def _scaled_option(site: Site, key: str, name: str, scale: int) -> dict[str, int | None]:
+    given = site.option(key, name) or ""
+    return {name: min(int(given) * scale, _HIGHEST_PRIORITY)} if scale > 1 and given.isdecimal() else {}
 
 
-def _cap_commands(setup: Setup, world: World) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def _with_options(site: Site, key: str, options: Mapping[str, int | None]) -> str:
+    """The site's list, with each option in place of its like, or else at the end."""
+    if not options:
+        return site.lines.get(key.lower(), "")
+    texts = {name: name if value is None else f"{name}={value}" for name, value in options.items()}
+    names = [item.partition("=")[0].lower() for item in site.items(key)]
+    kept = (texts.get(name, item) for name, item in zip(names, site.items(key), strict=True))
+    return ",".join([*kept, *(text for name, text in texts.items() if name not in names)])
+
+
+def _thresholds(site: Site, scale: int) -> Iterator[tuple[str, str, int, int]]:
+    """(QOS, limit, old value, new value)."""
+    for name, qos in site.qos.items():
+        if scale > 1 and site.enforces_limits and (given := qos.listed.get(THRESHOLD, "")).isdecimal():
+            # sacctmgr sets it only under this short spelling.
+            yield name, "MinPrioThresh", int(given), min(int(given) * scale, _HIGHEST_PRIORITY)
+
+
+def _caps(setup: Setup, world: World) -> Iterator[tuple[str, str, int, int]]:
+    """Likewise, for each QOS that jobs used and that has no stricter cap. To sacctmgr, -1 is none."""
     if not setup.user_cap:
-        return (), ()
-    tres = TRES_NAMES[world.resource]
-    names = world.jobs["qos"].fill_null("normal").str.to_lowercase().unique().sort()
-    caps = {name: world.site.qos.get(name, Qos()).per_user.get(tres, -1) for name in names}
-    looser = {name: cap for name, cap in caps.items() if not 0 <= cap <= setup.user_cap}
-
-    def command(name: str, cap: int) -> str:
-        return shlex.join(
-            ["sacctmgr", "-i", "modify", "qos", "where", f"name={name}", "set", f"MaxTRESPerUser={tres}={cap}"]
-        )
-
-    return tuple(command(name, setup.user_cap) for name in looser), tuple(command(*item) for item in looser.items())
+        return
+    tres, used = TRES_NAMES[world.resource], set(world.jobs["qos"].unique().str.to_lowercase())
+    for name, qos in world.site.qos.items():
+        old = qos.per_user.get(tres, -1)
+        if used & {name, None} and not 0 <= old <= setup.user_cap:
+            yield name, f"MaxTRESPerUser={tres}", old, setup.user_cap
 
 
-def module_text(
-    setup: Setup, world: World, partitions: tuple[str, ...], more: Mapping[str, tuple[object, str]] | None = None
-) -> str:
-    """`more` has further settings, each with its remark."""
-    rule, cluster = setup.submit, world.cluster
-    values: dict[str, tuple[object, str]] = {"predictor": (rule.predictor, "limit, last-two or learned")}
-    if rule.head_start:
-        values["head_start"] = rule.head_start, "priority points for the smallest job"
-        values["large_s"] = rule.large_s, "share of the cluster x expected seconds at which none are left"
-        totals = {name: cluster.total(name) for name in ("gpus", "cpus")}
-        totals = totals if any(totals.values()) else {"nodes": cluster.total("nodes")}
-        values |= {name: (total, "in the cluster") for name, total in totals.items() if total}
-    if rule.soft_margin:
-        values["soft_margin"] = rule.soft_margin, "TimeMin is this times the expected run time"
-    if rule.short_nodes:
-        listed = ",".join(rule.short_nodes) if cluster.has_real_names else None
-        values["short_nodes"] = listed, f"{len(rule.short_nodes)} of the nodes, as a host list in quotes"
-        values["short_s"] = rule.short_s, "one-node jobs with a longer limit stay off them"
-        values["node_cpus"] = rule.node_cpus, "a job with more may need several nodes"
-        values["node_gpus"] = rule.node_gpus, "likewise"
-    if partitions:
-        values["partitions"] = ",".join(partitions), "other partitions' jobs are left alone; totals are for these"
-    return _with_settings(values | dict(more or {}))
-
-
-def _with_settings(values: Mapping[str, tuple[object, str]]) -> str:
-    lines = (f"  {f'{name} = {_lua(value)},':<27} -- {remark}\n" for name, (value, remark) in values.items())
-    template = files("fallow.recommend").joinpath("templates/fallow.lua").read_text()
-    return template.replace("--SETTINGS\n", "".join(lines))
-
-
-def _lua(value: object) -> str:
-    if isinstance(value, str):
-        escaped = re.sub(rb"[^A-Za-z0-9,._-]", lambda byte: b"\\%03d" % byte[0][0], value.encode())
-        return f'"{escaped.decode()}"'
-    return "nil" if value is None else repr(value)
+def _modify_qos(name: str, setting: str) -> str:
+    return shlex.join(["sacctmgr", "-i", "modify", "qos", "where", f"name={name}", "set", setting])

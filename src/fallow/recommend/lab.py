@@ -12,6 +12,7 @@ from fallow.model.scope import Scope
 from fallow.recommend.changes import Change
 from fallow.recommend.outcome import Outcome, mean_outcome, outcome_of
 from fallow.recommend.trials import Testbed, Trial, run_trial
+from fallow.replay.fit import Fit
 from fallow.replay.prediction import predict
 from fallow.replay.runner import Replay, replay
 from fallow.replay.sharing.needs import Needs
@@ -27,9 +28,16 @@ _JOBS_IN_MEMORY = 2_500_000
 
 
 class Lab:
-    """Each trial runs once. Trials that have not ended by `deadline`, a reading of time.monotonic, have no outcome."""
+    """Each trial runs once. Trials that have not ended by `deadline`, a reading of time.monotonic, have no outcome.
 
-    def __init__(self, baseline: Baseline, scope: Scope, refresh_s: int, pool: Pool = LOCAL) -> None:
+    `fit` is the baseline's, once it has been measured.
+    """
+
+    def __init__(
+        self, baseline: Baseline, scope: Scope, refresh_s: int, pool: Pool = LOCAL, *, allow_policy_change: bool = False
+    ) -> None:
+        self.allow_policy_change = allow_policy_change
+        self.fit: Fit | None = None
         self.baseline = baseline
         self.scope = scope
         self.refresh_s = refresh_s

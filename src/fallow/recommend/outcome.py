@@ -11,42 +11,53 @@ from fallow.analysis.waits import size_class
 from fallow.model.units import MINUTE
 from fallow.model.waits import WaitStats, wait_stats
 from fallow.replay.sharing.effects import HELD_SIZE, Effects
+from fallow.replay.slurm.priority import PARTITION, QOS
 
-Harm = Literal["size_class", "longest_wait", "tail", "users", "slowed"]
+Harm = Literal["size_class", "longest_wait", "tail", "users", "slowed", "record"]
 MAX_SIZE_RISE_PCT = 50
 MAX_LONGEST_RISE_PCT = 100
 MAX_TAIL_RISE_PCT = 20
-MAX_USER_RISE_PCT = 20
 _FEWEST_IN_A_CLASS, _HANDFUL = 20, 5
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one replay, or the mean of several. `by_user` and `by_size` have each group's `jobs` and `mean_wait_s`."""
+    """Of one replay, or the mean of several. The tables have each group's `jobs` and `mean_wait_s`.
+
+    In `by_class`, a group is a `name` of the `kind` "qos" or "partition".
+    """
 
     stats: WaitStats
     used_pct: float | None
     engine_s: float
     by_user: pl.DataFrame
     by_size: pl.DataFrame
+    by_class: pl.DataFrame
     effects: Effects | None = None
 
 
 def outcome_of(jobs: pl.DataFrame, capacity: int | None, engine_s: float, effects: Effects | None = None) -> Outcome:
     """`jobs` is a replay's table with `size`. Use is measured from the first counted arrival to the last."""
-    counted = jobs.select("user", "size", "run_s", "wait_s", "arrival_s", "counted").filter("counted")
+    counted = jobs.select("user", "size", "run_s", "wait_s", "arrival_s", "counted", "qos", "partition").filter(
+        "counted"
+    )
     begin, end = counted.select(begin=pl.min("arrival_s"), end=pl.max("arrival_s")).row(0)
     held_s = (pl.col("start_s") + pl.col("run_s")).clip(begin, end) - pl.col("start_s").clip(begin, end)
     used = jobs.select((held_s * (HELD_SIZE if effects else pl.col("size"))).sum()).item()
     figures = {"jobs": pl.len(), "mean_wait_s": pl.mean("wait_s")}
     sized = counted.with_columns(pl.col("size").ceil().cast(pl.Int64))
     by_size = sized.group_by(size_class(sized)).agg(smallest=pl.min("size"), largest=pl.max("size"), **figures)
+    classes = (
+        counted.group_by(name=name).agg(**figures).select(pl.lit(kind).alias("kind"), pl.all())
+        for kind, name in (("qos", QOS), ("partition", PARTITION))
+    )
     return Outcome(
         stats=wait_stats(counted),
         used_pct=100 * used / capacity / (end - begin) if capacity and end > begin else None,
         engine_s=engine_s,
         by_user=counted.drop_nulls("user").group_by(name="user").agg(**figures).sort("name"),
         by_size=by_size.sort("class"),
+        by_class=pl.concat(classes).drop_nulls("name").sort("kind", "name"),
         effects=effects,
     )
 
@@ -71,6 +82,7 @@ def mean_outcome(outcomes: Sequence[Outcome]) -> Outcome:
         fmean(outcome.engine_s for outcome in outcomes),
         merged([outcome.by_user for outcome in outcomes]),
         merged([outcome.by_size for outcome in outcomes]),
+        merged([outcome.by_class for outcome in outcomes]),
         Effects(*map(mean_of_known, zip(*effects, strict=True))) if effects else None,
     )
 
@@ -99,7 +111,7 @@ def harm(before: Outcome, after: Outcome, allowance: float = 1.0) -> Harm | None
     saved_s = before.stats.mean_wait_s - after.stats.mean_wait_s
     if after.effects and 0 < saved_s < after.effects.mean_added_run_s:
         return "slowed"
-    return "users" if too_high(before.stats.mean_user_wait_s, after.stats.mean_user_wait_s, MAX_USER_RISE_PCT) else None
+    return "users" if too_high(before.stats.mean_user_wait_s, after.stats.mean_user_wait_s, 0) else None
 
 
 def _size_groups(before: Outcome, after: Outcome) -> Iterator[tuple[float, float]]:

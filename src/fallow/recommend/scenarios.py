@@ -11,9 +11,11 @@ from fallow.model.waits import WaitStats
 from fallow.recommend.changes import Change
 from fallow.recommend.lab import Lab
 from fallow.recommend.outcome import Harm, Outcome, change_pct, harm
+from fallow.recommend.policy import PolicyChange, policy_change
 from fallow.recommend.search import Candidate
 from fallow.recommend.trials import Trial
 from fallow.recommend.worth import Equivalent, Headroom
+from fallow.replay.fit import Fit
 from fallow.replay.sharing.effects import Effects
 
 MIN_GAIN_PCT = 5
@@ -26,13 +28,14 @@ class Scenario:
     """Figures are means over `replays` replays, and changes are against the baseline's, negative for less.
 
     `mean_wait_change_range_pct` spans the single replays, and `mean_wait_change_error_pct` is the standard error of
-    their mean. `refused` names the harm that rules the change out.
+    their mean. `refused` names the harm that rules the change out. Where the baseline waits longer than the record,
+    `change_from_record_pct` goes from the recorded mean wait to this one.
     `by_user` and `by_size` have `jobs`, `baseline_mean_wait_s` and `mean_wait_s`; users who lose most come first.
     `unfit_jobs` counts those that a smaller cluster cannot hold.
     """
 
     name: str
-    kind: Literal["scheduling", "sharing", "capacity"]
+    kind: Literal["scheduling", "policy", "sharing", "capacity"]
     basis: Literal["simulated", "assumed"]
     change: Change | None
     capacity: int | None
@@ -44,6 +47,7 @@ class Scenario:
     mean_wait_change_pct: float | None = None
     mean_wait_change_range_pct: tuple[float, float] | None = None
     mean_wait_change_error_pct: float | None = None
+    change_from_record_pct: float | None = None
     earlier_mean_wait_change_pct: float | None = None
     slowdown_change_pct: float | None = None
     p99_wait_change_pct: float | None = None
@@ -56,17 +60,34 @@ class Scenario:
     equivalent: Equivalent | None = None
     headroom: Headroom | None = None
     sharing: Effects | None = None
+    policy: PolicyChange | None = None
     notices: tuple[Notice, ...] = ()
 
     @property
     def beats_noise(self) -> bool:
         if self.mean_wait_change_pct is None or self.mean_wait_change_error_pct is None or self.replays < MIN_REPLAYS:
             return False
-        return -self.mean_wait_change_pct >= max(MIN_GAIN_PCT, _STANDARD_ERRORS * self.mean_wait_change_error_pct)
+        return self.seems_to_gain
+
+    @property
+    def seems_to_gain(self) -> bool:
+        return -(self.mean_wait_change_pct or 0) >= self.least_gain_pct
+
+    @property
+    def least_gain_pct(self) -> float:
+        return max(MIN_GAIN_PCT, _STANDARD_ERRORS * (self.mean_wait_change_error_pct or 0))
+
+    @property
+    def claimed_change_pct(self) -> float:
+        """The smaller gain of the two, so that the replay's own error never counts as one."""
+        change_pct = self.mean_wait_change_pct or 0
+        return change_pct if self.change_from_record_pct is None else max(change_pct, self.change_from_record_pct)
 
     def after(self, earlier: Candidate) -> "Scenario":
         """With what the earlier part showed."""
         found = replace(self, earlier_mean_wait_change_pct=earlier.mean_wait_change_pct)
+        if earlier.policy and not self.policy:
+            found = replace(found, kind="policy", policy=earlier.policy)
         return replace(found, refused=earlier.harm, refused_half="earlier") if earlier.harm else found
 
 
@@ -85,9 +106,10 @@ def scenario_of(lab: Lab, name: str, trials: list[Trial], before: Outcome | None
             compared |= {"refused": refused, "refused_half": "later"}
     change = trial.subject if isinstance(trial.subject, Change) else None
     plan = change and change.sharing
-    return Scenario(
+    policy = policy_change(change, lab.earlier, before, after) if change and before and not (plan or unfit) else None
+    found = Scenario(
         name=name,
-        kind="sharing" if plan else "scheduling" if trial.capacity == 1 else "capacity",
+        kind="sharing" if plan else "policy" if policy else "scheduling" if trial.capacity == 1 else "capacity",
         basis="assumed" if plan and plan.is_assumed else problem.basis,
         change=change,
         capacity=cluster.total(lab.scope.resource),
@@ -97,8 +119,20 @@ def scenario_of(lab: Lab, name: str, trials: list[Trial], before: Outcome | None
         engine_s=after.engine_s,
         unfit_jobs=unfit,
         sharing=after.effects,
+        policy=policy,
         **compared,  # type: ignore[arg-type]
     )
+    return _against_record(found, lab.fit) if change and compared and lab.fit else found
+
+
+def _against_record(scenario: Scenario, fit: Fit) -> Scenario:
+    """A change that only brings a slow replay back to the record has mended the model, not the cluster."""
+    change = change_pct(fit.recorded.mean_wait_s, scenario.stats.mean_wait_s)
+    if fit.replayed.mean_wait_s > fit.recorded.mean_wait_s:
+        scenario = replace(scenario, change_from_record_pct=change)
+    if scenario.seems_to_gain and not scenario.refused and (change is None or -change < scenario.least_gain_pct):
+        return replace(scenario, refused="record", refused_half="later")
+    return scenario
 
 
 def _compared(before: Outcome, after: Outcome) -> dict[str, object]:

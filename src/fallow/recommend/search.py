@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fallow.recommend.changes import Change
 from fallow.recommend.lab import Lab
 from fallow.recommend.levers import Lever
 from fallow.recommend.outcome import Harm, Outcome, change_pct, harm
+from fallow.recommend.policy import PolicyChange, outranked, policy_change
 from fallow.recommend.trials import Trial
 
 # A choice must keep well inside the limits on harm, because the later part will differ.
@@ -15,47 +16,61 @@ _ALLOWANCE = 0.7
 # Each further lever is one more thing to run, and must earn its place.
 _STEP = 0.98
 _MOST_STEPS = 7
+_MOST_SET_APART = 3
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """`score` is the geometric mean of the mean wait and the slowdown, each over the baseline's. Lower is better."""
+    """`score` is the geometric mean of the mean wait and the slowdown, each over the baseline's. Lower is better.
+
+    A change of `policy` is `set_apart` unless such changes may win.
+    """
 
     change: Change
     score: float
     mean_wait_change_pct: float | None
     harm: Harm | None
+    policy: PolicyChange | None = field(default=None, compare=False)
+    set_apart: bool = False
+
+    @property
+    def may_win(self) -> bool:
+        return not (self.harm or self.set_apart)
 
 
 def rank(lab: Lab, changes: Iterable[Change], repeats: int, task: str) -> list[Candidate]:
-    """The best first, and the harmful last. Those for which time ran out are left out."""
+    """The best first, then those set apart, and the harmful last. Those for which time ran out are left out."""
     trials = {change: Trial(change, earlier=True).repeated(repeats) for change in changes}
     baseline = Trial(earlier=True).repeated(repeats)
     lab.run([*baseline, *(trial for repeated in trials.values() for trial in repeated)], task)
     before = lab.mean(baseline)
     outcomes = ((change, lab.mean(repeated)) for change, repeated in trials.items())
-    return in_order(_judged(change, before, after) for change, after in outcomes if before and after)
+    return in_order(_judged(lab, change, before, after) for change, after in outcomes if before and after)
 
 
 def in_order(candidates: Iterable[Candidate]) -> list[Candidate]:
-    return sorted(dict.fromkeys(candidates), key=lambda candidate: (candidate.harm is not None, candidate.score))
+    return sorted(dict.fromkeys(candidates), key=lambda found: (found.harm is not None, found.set_apart, found.score))
 
 
 def search(lab: Lab, levers: list[Lever], repeats: int, known: list[Candidate]) -> list[Candidate]:
     """Each lever's best setting alone, then a climb, one lever at a time, from the best of those and of `known`."""
     alone = rank(lab, (change for lever in levers for change in lever.moves(Change())), repeats, "Trying each change")
-    found = []
+    found, apart = [], []
     for lever in levers:
-        found += [candidate for candidate in alone if candidate.change in lever.moves(Change())][:1]
+        own = [candidate for candidate in alone if candidate.change in lever.moves(Change())]
+        found += [candidate for candidate in own if not candidate.set_apart][:1]
+        apart += [candidate for candidate in own if candidate.set_apart][:1]
+    found += in_order(apart)[:_MOST_SET_APART]
     tried = in_order([*alone, *known])
-    path = [candidate for candidate in tried[:1] if not candidate.harm]
+    path = [candidate for candidate in tried[:1] if candidate.may_win]
     # The greediest change, if it was refused, shows what the limits on harm cost.
-    found += sorted(tried, key=lambda candidate: candidate.score)[:1]
+    found += sorted((candidate for candidate in tried if not candidate.set_apart), key=lambda found: found.score)[:1]
     while 0 < len(path) < _MOST_STEPS:
         moves = (change for lever in levers for change in lever.moves(path[-1].change))
+        moves = (change for change in moves if lab.allow_policy_change or not outranked(change, lab.earlier))
         ranked = rank(lab, moves, repeats, f"Combining changes, step {len(path)}")
         tried += ranked
-        if not ranked or ranked[0].harm or ranked[0].score > _STEP * path[-1].score:
+        if not ranked or not ranked[0].may_win or ranked[0].score > _STEP * path[-1].score:
             break
         path.append(ranked[0])
     return in_order([*found, *path, *(_gentler(path[-1], tried) if path else ())])
@@ -64,7 +79,7 @@ def search(lab: Lab, levers: list[Lever], repeats: int, known: list[Candidate]) 
 def _gentler(best: Candidate, tried: list[Candidate]) -> list[Candidate]:
     """Shorter head starts, each in its best company. If the later part vetoes the best, one of these may pass."""
     by_head_start = {
-        candidate.change.head_start_s or 0: candidate for candidate in reversed(in_order(tried)) if not candidate.harm
+        candidate.change.head_start_s or 0: candidate for candidate in reversed(in_order(tried)) if candidate.may_win
     }
     shorter = sorted(
         (seconds for seconds in by_head_start if 0 < seconds < (best.change.head_start_s or 0)), reverse=True
@@ -72,9 +87,11 @@ def _gentler(best: Candidate, tried: list[Candidate]) -> list[Candidate]:
     return [by_head_start[seconds] for seconds in shorter[:1] + shorter[1::2]]
 
 
-def _judged(change: Change, before: Outcome, after: Outcome) -> Candidate:
+def _judged(lab: Lab, change: Change, before: Outcome, after: Outcome) -> Candidate:
     old, new = before.stats, after.stats
     waits = (new.mean_wait_s + 1) / (old.mean_wait_s + 1)
     slowdowns = (new.mean_bounded_slowdown or 1) / (old.mean_bounded_slowdown or 1)
     gain = change_pct(old.mean_wait_s, new.mean_wait_s)
-    return Candidate(change, math.sqrt(waits * slowdowns), gain, harm(before, after, _ALLOWANCE))
+    policy = None if change.sharing else policy_change(change, lab.earlier, before, after)
+    set_apart = policy is not None and not lab.allow_policy_change
+    return Candidate(change, math.sqrt(waits * slowdowns), gain, harm(before, after, _ALLOWANCE), policy, set_apart)

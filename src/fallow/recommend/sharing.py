@@ -6,17 +6,19 @@ from typing import Literal
 
 import polars as pl
 
+from fallow.model.needs import ASKS_ONE_GPU
 from fallow.model.notices import Notice
 from fallow.recommend.changes import Change
 from fallow.recommend.lab import Lab
+from fallow.recommend.safety import shard_obstacle
 from fallow.recommend.scenarios import Scenario, scenario_of
 from fallow.recommend.scoring import wins
 from fallow.recommend.search import Candidate, rank
 from fallow.recommend.trials import Trial
+from fallow.replay.sharing.eligible import may_share
 from fallow.replay.sharing.needs import LIGHT_PCTS
 from fallow.replay.sharing.plan import MIG_SIZES, SharingPlan
 
-_SHARDS_SINCE = (22, 5)
 _NODES_PCTS = (25, 50, 100)
 # Cards that are set apart are sized at these multiples of what their jobs need on average.
 _SPARE = (1.5, 3)
@@ -91,17 +93,18 @@ def _brief(scenario: Scenario) -> Scenario:
 
 
 def _obstacle(lab: Lab, plan: SharingPlan) -> str | None:
-    site = lab.world.site
     if lab.world.cluster.shards_per_gpu:
         return "the cluster already has shards"
-    if (site.version or _SHARDS_SINCE) < _SHARDS_SINCE:
-        return "shards need Slurm 22.05 or later"
-    if "cons_tres" not in (site.lines.get("selecttype") or "cons_tres").lower():
-        return "shards need SelectType=select/cons_tres"
+    if obstacle := shard_obstacle(lab.world.site):
+        return obstacle
     if not (lab.world.pooled or plan.nodes(lab.world.cluster)):
         return "every node mixes types of GPU"
     if lab.world.jobs["user"].null_count() == lab.world.jobs.height:
         return "the log names no users, so earlier runs cannot be told apart"
+    if not lab.world.jobs.select((ASKS_ONE_GPU & may_share(lab.world, plan)).any()).item():
+        return (
+            "each one-GPU job is under a minimum on GPUs, or in a partition that is exclusive or mixes types on a node"
+        )
     return None if _needed_pct(lab, plan) else "no job of the earlier half was known to be light when it was submitted"
 
 
@@ -110,7 +113,7 @@ def _needed_pct(lab: Lab, plan: SharingPlan) -> float:
     needs = lab.needs.table(plan.light_pct).select("job", slots=plan.slots(lab.needs.card_mib))
     jobs = lab.earlier.jobs.join(needs, on="job", how="left")
     held_s, span_s = jobs.select(
-        (pl.col("slots") * pl.col("run_s")).sum(), pl.max("enters_s") - pl.min("enters_s")
+        (pl.col("slots") * pl.col("run_s") * may_share(lab.world, plan)).sum(), pl.max("enters_s") - pl.min("enters_s")
     ).row(0)
     return float(100 * held_s / plan.slots_a_card / max(1, span_s) / (lab.world.cluster.total("gpus") or 1))
 

@@ -24,8 +24,8 @@ class Table:
     as_of: int | None
 
 
-def make_table(jobs: pl.DataFrame, *, now: int, soft_limits: bool) -> Table:
-    """A log that ended a while ago gives the table as of its end. `soft_limits` lets the module set TimeMin."""
+def make_table(jobs: pl.DataFrame, *, now: int) -> Table:
+    """A log that ended a while ago gives the table as of its end."""
     last = jobs.filter(RAN, ~UNFINISHED).select(pl.coalesce(pl.col("end").dt.epoch("s"), STOPPED).max()).item()
     as_of = None if last is None else min(now, last)
     rows, checksum = [], 0
@@ -35,7 +35,8 @@ def make_table(jobs: pl.DataFrame, *, now: int, soft_limits: bool) -> Table:
         # Simple enough for Lua 5.1, which has no operations on bits.
         checksum = (checksum * 31 + round(value * 10_000) + 7 * round(pull * 10_000) + len(key)) % (2**31 - 1)
     body = "".join(rows)
-    header = f"{MARK}\t{FORMAT_VERSION}\t{as_of or now}\t{soft_limits:d}\t{checksum}\n"
+    # The 0 stops a module that can set TimeMin from doing so.
+    header = f"{MARK}\t{FORMAT_VERSION}\t{as_of or now}\t0\t{checksum}\n"
     return Table(f"{header}{body}end\t{len(rows)}\n", len(rows), as_of)
 
 

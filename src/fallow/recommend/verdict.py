@@ -9,18 +9,20 @@ from typing import Literal
 import polars as pl
 
 from fallow.model.notices import Notice
-from fallow.model.units import MINUTE
+from fallow.model.units import MINUTE, listed
 from fallow.recommend.caveats import caveats
 from fallow.recommend.effort import LONG_LOG_JOBS, Effort
 from fallow.recommend.lab import Lab
 from fallow.recommend.levers import levers, shortlist
 from fallow.recommend.outcome import Outcome
+from fallow.recommend.policy import unknown_levels
 from fallow.recommend.predictors import compare_predictors
+from fallow.recommend.safety import priority_obstacle
 from fallow.recommend.scenarios import Scenario, scenario_of
-from fallow.recommend.scoring import score_all, score_until_one_wins, wins
+from fallow.recommend.scoring import is_set_apart, score_all, score_until_one_wins, wins
 from fallow.recommend.search import Candidate, rank, search
 from fallow.recommend.sharing import Sharing, study_sharing
-from fallow.recommend.support import Doubt, doubt_after, doubt_before
+from fallow.recommend.support import Doubt, doubt_after, doubt_before, fit_remedies
 from fallow.recommend.trials import Trial
 from fallow.recommend.valuing import affordable, with_headroom, with_worth
 from fallow.replay.fit import Fit, measure_fit
@@ -40,7 +42,8 @@ class Comparison:
     """Results are for the jobs that arrived from `since` on. `best` names the first scenario if `reason` is "gain".
 
     `first_choice` names the earlier part's best, which the later part may have vetoed. `textbook` has other policies
-    on the same jobs, without the site's limits or anything inferred.
+    on the same jobs, without the site's limits or anything inferred. `policy_changes` seem to gain, but override the
+    site's own priorities and so cannot win. `remedies` say what could mend a poor fit.
     """
 
     reason: Reason
@@ -51,11 +54,13 @@ class Comparison:
     replays: int
     baseline: Scenario
     scenarios: tuple[Scenario, ...]
+    policy_changes: tuple[Scenario, ...]
     textbook: tuple[Scenario, ...]
     predictors: pl.DataFrame | None
     sharing: Sharing | None
     model: Model
     fit: Fit | None
+    remedies: tuple[str, ...]
 
     @property
     def winner(self) -> Scenario | None:
@@ -70,10 +75,20 @@ class Comparison:
                 rows.with_columns(pl.col("name").replace_strict(names, return_dtype=pl.String)) if rows.height else rows
             )
 
+        def anonymous(scenario: Scenario) -> Scenario:
+            if policy := scenario.policy:
+                nameless = policy.overtaken.with_columns(name=pl.lit(None, pl.String))
+                scenario = replace(scenario, policy=replace(policy, overtaken=nameless))
+            return scenario if scenario.by_user is None else replace(scenario, by_user=renamed(scenario.by_user))
+
         inferred = self.model.inferred
         inferred = inferred and replace(inferred, user_caps=renamed(inferred.user_caps))
-        scenarios = (s if s.by_user is None else replace(s, by_user=renamed(s.by_user)) for s in self.scenarios)
-        return replace(self, scenarios=tuple(scenarios), model=replace(self.model, inferred=inferred))
+        return replace(
+            self,
+            scenarios=tuple(map(anonymous, self.scenarios)),
+            policy_changes=tuple(map(anonymous, self.policy_changes)),
+            model=replace(self.model, inferred=inferred),
+        )
 
 
 def compare(
@@ -85,24 +100,27 @@ def compare(
     reason: Reason | None = doubt_before(baseline, lab.scope)
     since = None if reason else baseline.split
     whole = lab.first_replay(first if since is None else since)
-    fit = measure_fit(whole, lab.scope, since)
+    fit = lab.fit = measure_fit(whole, lab.scope, since)
     reason = reason or doubt_after(whole, baseline.split, fit, contradicted=contradicted)
     del whole
     notices: list[Notice] = []
-    scenarios: list[Scenario] = []
+    scored: list[Scenario] = []
     predictors = first_choice = None
     repeats = 1
     if reason is None:
         lab.deadline = min(deadline, time.monotonic() + _SEARCH_SHARE * (deadline - time.monotonic()))
         candidates = _candidates(lab, effort, notices)
         lab.deadline = deadline
-        first_choice = next((candidate.change.name for candidate in candidates if not candidate.harm), None)
+        first_choice = next((candidate.change.name for candidate in candidates if candidate.may_win), None)
         if effort.searches:
-            scenarios = score_all(lab, candidates, effort.repeats)
+            scored = score_all(lab, candidates, effort.repeats)
         else:
             spare = REPORT_REPLAYS - len(effort.capacities) - len(_references(lab, effort))
-            scenarios = score_until_one_wins(lab, candidates, effort.repeats, spare)
-        repeats = effort.repeats if scenarios else 1
+            scored = score_until_one_wins(lab, candidates, effort.repeats, spare)
+        repeats = effort.repeats if scored else 1
+    scenarios = [scenario for scenario in scored if not is_set_apart(lab, scenario)]
+    apart = [found for found in scored if is_set_apart(lab, found) and found.seems_to_gain and not found.refused]
+    if reason is None:
         reason = "gain" if scenarios and wins(scenarios[0]) else "out_of_time" if lab.ran_out else "no_clear_gain"
     lab.deadline = deadline
     today = Trial().repeated(repeats)
@@ -110,15 +128,16 @@ def compare(
     assert before and stand_in
     textbook = _textbook(lab, effort) if reason != "contradicted" else []
     sharing, shared = None, list[Scenario]()
-    if scenarios:
+    if scored:
         winner, others = scenarios[0].change if reason == "gain" else None, repeats if effort.searches else _QUICK_LOOK
         steering = effort.steering_repeats(lab)
         sharing, shared = study_sharing(lab, winner, notices, repeats=repeats, others=others, steering=steering)
         if sharing and not effort.searches:
             sharing, shared = with_headroom(lab, before, sharing, shared)
         scenarios += shared
-    # What more or less hardware would do is worth a report's space even where there is no advice.
-    if scenarios or not (effort.searches or reason == "contradicted"):
+    # What more or less hardware would do is worth a report's space even where there is no advice, if the replay holds.
+    is_poor = fit is not None and fit.grade == "poor"
+    if scored or not (effort.searches or reason == "contradicted" or is_poor):
         scenarios = with_worth(lab, affordable(lab, effort, before, notices), before, scenarios)
         predictors = _predictors(lab, before, scenarios) if effort.searches else None
     if lab.ran_out:
@@ -134,11 +153,13 @@ def compare(
         replays=lab.replays - (sharing.replays if sharing else 0),
         baseline=replace(stand_in, notices=said),
         scenarios=tuple(replace(scenario, notices=said) for scenario in scenarios),
+        policy_changes=tuple(replace(scenario, notices=said) for scenario in apart),
         textbook=tuple(textbook),
         predictors=predictors,
         sharing=sharing,
         model=baseline.model,
         fit=fit,
+        remedies=fit_remedies(baseline, lab.scope) if is_poor else (),
     ), notices
 
 
@@ -150,7 +171,12 @@ def _candidates(lab: Lab, effort: Effort, notices: list[Notice]) -> list[Candida
     # The shortlist comes first, so that a small budget still gives an answer.
     repeats = effort.steering_repeats(lab)
     quick = rank(lab, shortlist(lab.earlier, long_wait_s), repeats, "Trying the usual changes")
+    if unknown := unknown_levels(lab.earlier):
+        text = f"Without the site's {listed(unknown)}, any new order counts as a change of policy."
+        notices.append(Notice("note", f"{text} `fallow collect` saves them."))
     if not effort.searches:
+        if obstacle := priority_obstacle(lab.world.site):
+            notices.append(Notice("note", f"Not tried: changes to priority, because {obstacle}."))
         return quick
     found = levers(lab.earlier, long_wait_s, lab.scope)
     notices += [
@@ -160,7 +186,7 @@ def _candidates(lab: Lab, effort: Effort, notices: list[Notice]) -> list[Candida
 
 
 def _predictors(lab: Lab, before: Outcome, scenarios: list[Scenario]) -> pl.DataFrame | None:
-    user = next((s.change for s in scenarios if s.change and (s.change.head_start_s or s.change.soft_margin)), None)
+    user = next((s.change for s in scenarios if s.change and s.change.head_start_s), None)
     return compare_predictors(lab, user, before, scenarios[0].replays) if user else None
 
 

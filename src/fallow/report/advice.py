@@ -1,14 +1,17 @@
 """The sentences about changes, which the page, the terminal and the note share."""
 
 from fallow.model.cluster import RESOURCE_NOUNS, Resource
-from fallow.model.units import counted
+from fallow.model.units import counted, listed
 from fallow.recommend import outcome, support
+from fallow.recommend.advice import Recommendation
 from fallow.recommend.caveats import fit_figures
 from fallow.recommend.changes import Change, span
 from fallow.recommend.delivery import MIN_JOBS_AFTER, Delivery
 from fallow.recommend.scenarios import MIN_GAIN_PCT, MIN_REPLAYS, Scenario
+from fallow.recommend.scoring import wins
 from fallow.recommend.verdict import Comparison
 from fallow.recommend.worth import Equivalent
+from fallow.report import policy
 from fallow.report.figures import UNKNOWN, Answer, change, duration, percent
 
 POLICY_LABELS = {
@@ -27,15 +30,16 @@ _HARMS = {
     "size_class": "starves jobs of one size",
     "longest_wait": "the longest wait grows too much",
     "tail": "the 1-in-100 wait grows too much",
-    "users": "the typical user waits longer",
+    "users": "the wait rises when users count equally",
+    "record": "it does not clearly beat the waits that were really recorded",
     "slowed": "jobs lose more by running slower than they gain in the queue",
 }
 LIMITS_ON_HARM = (
-    f"It is refused if the 1-in-100 wait grows by over {outcome.MAX_TAIL_RISE_PCT}%, the per-user wait by over "
-    f"{outcome.MAX_USER_RISE_PCT}%, that of one size of job by over {outcome.MAX_SIZE_RISE_PCT}%, "
-    f"or the longest by over {outcome.MAX_LONGEST_RISE_PCT}%. In the earlier half the limits are tighter."
+    f"It is refused if the per-user wait grows at all, the 1-in-100 wait by over {outcome.MAX_TAIL_RISE_PCT}%, "
+    f"that of one size of job by over {outcome.MAX_SIZE_RISE_PCT}%, or the longest by over "
+    f"{outcome.MAX_LONGEST_RISE_PCT}%. In the earlier half the limits are tighter. It must beat the recorded waits too."
 )
-VETOED = "It was not the earlier half's first choice: that failed in the later half, so this gain is less certain."
+VETOED = "Less certain than usual: the change that did best in the earlier half did not hold up in the later one."
 _NO_GAIN = {
     "contradicted": "The log and the cluster as described do not agree, so the replays support no conclusion.",
     "too_few_jobs": f"The log is too short to support a conclusion: fewer than {support.MIN_JOBS} jobs ran.",
@@ -45,8 +49,8 @@ _NO_GAIN = {
     "unexplained_waits": "Hardly any job waits in the replay, for at least half of the log. The recorded waits "
     "come from something that it lacks, such as limits, reservations or jobs missing from the log.",
     "unknown_waits": "The log records no waits and the replay shows hardly any, so there is nothing to judge by.",
-    "no_clear_gain": f"Nothing beats the noise. No change was shown to cut the mean wait by {MIN_GAIN_PCT}% or more, "
-    "and by more than chance would, without hurting other jobs.",
+    "no_clear_gain": f"Nothing beats the noise. No change to scheduling was shown to cut the mean wait by "
+    f"{MIN_GAIN_PCT}% or more, and by more than chance would, without hurting other jobs or overriding priorities.",
     "out_of_time": "The time budget ran out before any change was shown to help. Raise --budget.",
 }
 
@@ -58,8 +62,6 @@ def actions(found: Change, resource: Resource) -> list[str]:
     parts = [
         found.head_start_s
         and f"give small, short jobs a head start of up to {span(found.head_start_s)} (by size and {by})",
-        found.soft_margin
-        and f"plan with {'' if found.soft_margin == 1 else f'{found.soft_margin:g} times '}{by} as a soft limit",
         found.age_factor and f"make age count {found.age_factor} times as much",
         found.fair_share_s and f"make fair share worth up to {span(found.fair_share_s)} of waiting",
         found.small_first_s and f"make a small size worth up to {span(found.small_first_s)} of waiting",
@@ -134,14 +136,29 @@ def best_change(comparison: Comparison | None, resource: Resource) -> Answer:
         return Answer(question, "Unknown", "The log lacks what is needed to try other scheduling on it.", None)
     best, baseline = comparison.winner, comparison.baseline
     if best is None:
+        if comparison.reason == "poor_fit" and comparison.fit:
+            text = f"The replay does not match this cluster: it gives {fit_figures(comparison.fit)}."
+            return Answer(
+                question, "No advice", f"{text} Any gain could be its own error. {comparison.remedies[0]}", None
+            )
         if comparison.reason == "no_clear_gain":
-            text = _NO_GAIN[comparison.reason].replace("No change", "No change to scheduling") + _or_sharing(comparison)
+            text = _NO_GAIN[comparison.reason] + _or_policy(comparison) + _or_sharing(comparison)
             return Answer(question, "No clear gain", text, baseline.basis, caveat(comparison))
         return Answer(question, "No advice", _NO_GAIN[comparison.reason], None)
-    text = f"{label(best, comparison, resource)}. {gain(best, baseline)} {who_gains(best)}"
+    text = f"{label(best, comparison, resource)}. {gain(best, comparison)} {who_gains(best)}"
     text = f"{text.strip()} {VETOED}" if comparison.first_choice != best.name else text
-    figure = f"{percent(-(best.mean_wait_change_pct or 0))} less waiting"
-    return Answer(question, figure, text.strip() + _or_sharing(comparison), baseline.basis, caveat(comparison))
+    text += f" {policy.overrides(best)}" if best.policy else ""
+    text = text.strip() + _or_sharing(comparison)
+    return Answer(question, less_waiting(best), text, baseline.basis, caveat(comparison))
+
+
+def less_waiting(scenario: Scenario) -> str:
+    return f"{percent(-scenario.claimed_change_pct)} less waiting"
+
+
+def _or_policy(comparison: Comparison) -> str:
+    gains = any(map(wins, comparison.policy_changes))
+    return " A change of policy would cut it, and is listed apart." if gains else ""
 
 
 def _or_sharing(comparison: Comparison) -> str:
@@ -151,14 +168,40 @@ def _or_sharing(comparison: Comparison) -> str:
         return ""
     failing_pct = 100 * (effects.outgrown_jobs + effects.timed_out_jobs) / max(1, effects.sharing_jobs)
     cost = f", but {percent(failing_pct)} of sharers would have to run again" if failing_pct else ""
-    return f" Sharing GPUs would by itself cut the mean wait by {percent(-(shards.mean_wait_change_pct or 0))}{cost}."
+    return f" Sharing GPUs would by itself cut the mean wait by {percent(-shards.claimed_change_pct)}{cost}."
 
 
-def gain(best: Scenario, baseline: Scenario) -> str:
+def gain(scenario: Scenario, comparison: Comparison) -> str:
+    before, after = comparison.baseline.stats.mean_wait_s, scenario.stats.mean_wait_s
+    text = (
+        f"In {scenario.replays} replays of the log's later half, the mean wait {'fell' if after < before else 'went'} "
+        f"from {duration(before)} to {duration(after)}. Single replays gave {interval(scenario)}."
+    )
+    if comparison.fit and change(scenario.claimed_change_pct) != change(scenario.mean_wait_change_pct):
+        recorded, claimed = duration(comparison.fit.recorded.mean_wait_s), change(scenario.claimed_change_pct)
+        text += f" Jobs really waited only {recorded}, so the change counts from there: {claimed}."
+    return text
+
+
+def policy_gain(scenario: Scenario, comparison: Comparison, resource: Resource) -> str:
+    text = f"{label(scenario, comparison, resource)}. The mean wait moves by {change(scenario.claimed_change_pct)}."
+    return text if wins(scenario) else f"{text} {remark(scenario)}"
+
+
+def further_remedies(comparison: Comparison) -> tuple[str, ...]:
+    """Those for a poor fit that the answer itself does not give."""
+    return comparison.remedies[comparison.reason == "poor_fit" :]
+
+
+def withheld(result: Recommendation) -> str:
+    has_winner, sharing = result.comparison.winner, result.comparison.sharing
+    unwritten = {
+        "the best change": has_winner and not result.configuration,
+        "sharing GPUs": sharing and sharing.recommended and not result.shards,
+    }
     return (
-        f"In {best.replays} replays of the log's later half, the mean wait fell from "
-        f"{duration(baseline.stats.mean_wait_s)} to {duration(best.stats.mean_wait_s)}. "
-        f"Single replays gave {interval(best)}."
+        f"No configuration was written for {listed([name for name, is_so in unwritten.items() if is_so])}. To tell "
+        f"what is safe here, Fallow needs {listed([found.what for found in result.missing])}. On the cluster, run:"
     )
 
 

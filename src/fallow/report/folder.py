@@ -1,5 +1,6 @@
 """The files of a recommendation's folder."""
 
+import shlex
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -8,9 +9,10 @@ from fallow.model.units import DAY, HOUR, MINUTE
 from fallow.recommend import table
 from fallow.recommend.advice import Recommendation
 from fallow.recommend.changes import span
-from fallow.recommend.configuration import HOOK
-from fallow.report import advice, figures, sharing
-from fallow.report.output import as_record, record_json
+from fallow.recommend.configuration import Configuration
+from fallow.recommend.module import HOOK
+from fallow.report import advice, figures, policy, sharing
+from fallow.report.output import as_record, printable, record_json
 from fallow.report.wording import BANNERS
 
 DATA, NOTE = "recommendation.json", "NOTE.md"
@@ -19,7 +21,7 @@ MODULE, HOOK_LINES = "fallow.lua", "job_submit-lines.txt"
 SHARING, SHARD_GRES, SHARD_LINES = "SHARING.md", "shards-gres.conf", "shards-slurm.conf"
 # DATA comes first: it marks the folder as Fallow's.
 FILE_NAMES = (DATA, LINES, COMMANDS, UNDO, MODULE, table.FILE_NAME, HOOK_LINES, SHARD_GRES, SHARD_LINES, SHARING, NOTE)
-_REPLACES = "# Each line replaces the one with its key in slurm.conf."
+_REPLACES = "# Each line replaces the setting with its key in slurm.conf."
 
 
 def recommendation_record(result: Recommendation) -> dict[str, Any]:
@@ -46,10 +48,28 @@ def folder_files(result: Recommendation) -> dict[str, str]:
     if configuration.lines:
         texts[LINES] = _lines(_REPLACES, *configuration.lines)
     if configuration.commands:
-        texts[COMMANDS] = _lines("#!/bin/sh -e", *configuration.commands)
+        texts[COMMANDS] = _script(configuration)
     undo_commands = (f"# Run: {command}" for command in configuration.undo_commands)
     texts[UNDO] = _lines("# The old values, for slurm.conf.", *configuration.undo_lines, *undo_commands)
     return texts
+
+
+def _script(configuration: Configuration) -> str:
+    """A cluster may have joined the database since its listing was saved."""
+    return _lines(
+        "#!/bin/sh",
+        "set -e",
+        "# A QOS belongs to every cluster of the accounting database.",
+        f'if [ "$(sacctmgr -nP show cluster format=Cluster)" != {shlex.quote(configuration.cluster or "")} ]; then',
+        '  echo "Nothing was changed: the accounting database does not hold this cluster alone." >&2',
+        "  exit 1",
+        "fi",
+        *configuration.commands,
+    )
+
+
+def _code(name: str) -> str:
+    return "`" + printable(name).replace("`", "'") + "`"
 
 
 def _lines(*lines: str) -> str:
@@ -57,19 +77,22 @@ def _lines(*lines: str) -> str:
 
 
 def _note(result: Recommendation, template: str) -> str:
-    """Names of nodes and types stand only in code, and no other name from the log appears."""
+    """Names from the site stand only in code."""
     environment = Environment(
         loader=PackageLoader("fallow.report"), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     environment.filters |= {"duration": figures.duration, "change": figures.change, "number": figures.number}
     return (
-        environment.get_template(template).render(
+        environment.get_template(template)
+        .render(
             result=result,
             comparison=result.comparison,
             best=result.comparison.winner,
             configuration=result.configuration,
             answer=advice.best_change(result.comparison, result.resource),
             advice=advice,
+            policy=policy,
+            code=_code,
             told=sharing.told(result.comparison),
             banners=[BANNERS[trait] for trait in sorted(result.traits)],
             warnings=[notice.text for notice in result.notices if notice.level == "warning"],
@@ -77,6 +100,7 @@ def _note(result: Recommendation, template: str) -> str:
             refresh=span(result.refresh_s),
             schedule=_cron_schedule(result.refresh_s),
         )
+        .rstrip()
         + "\n"
     )
 

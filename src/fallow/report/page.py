@@ -10,7 +10,7 @@ from fallow.model.units import counted
 from fallow.recommend import scenarios
 from fallow.recommend.caveats import fit_figures
 from fallow.recommend.study import Study
-from fallow.report import advice, charts, figures, price_wording, sharing, wording, work
+from fallow.report import advice, charts, figures, policy, price_wording, sharing, wording, work
 from fallow.report.figures import Slice
 from fallow.report.mpi_jobs import mpi_answer
 
@@ -54,6 +54,7 @@ def render_page(study: Study) -> str:
         study=study,
         wording=wording,
         advice=advice,
+        policy=policy,
         scenarios=scenarios,
         fit_figures=fit_figures,
         replay_basis=replayed.basis if replayed else None,

@@ -10,15 +10,13 @@ from fallow.model.waits import WaitStats
 from fallow.recommend.advice import Recommendation
 from fallow.recommend.scenarios import Scenario
 from fallow.recommend.verdict import Comparison
-from fallow.report import advice, sharing
+from fallow.report import advice, policy, sharing
 from fallow.report.figures import UNKNOWN, change, duration, number, percent
-from fallow.report.output import as_record, flattened, frame_table, printable
+from fallow.report.output import as_record, flattened, frame_table
 from fallow.report.terminal import answer_lines, banner_lines, wrapped
 
-_NESTED = ("change", "mean_wait_change_range_pct", "by_user", "by_size", "equivalent", "headroom", "sharing")
+_NESTED = ("change", "mean_wait_change_range_pct", "by_user", "by_size", "equivalent", "headroom", "sharing", "policy")
 _FROM_NESTED = ("lowest_change_pct", "highest_change_pct", "equivalent_extra", "headroom_load_pct", "freed_gpu_hours")
-
-_USERS_NAMED = 3
 
 
 def ranking(result: Recommendation) -> str:
@@ -27,24 +25,37 @@ def ranking(result: Recommendation) -> str:
     parts.append(answer_lines(advice.best_change(comparison, resource)))
     if best := comparison.winner:
         parts.append(wrapped(advice.worth(best, comparison.baseline, resource), "  ") + "\n")
-        parts.append(wrapped(f"{advice.who_loses(best, resource)} {_losers(best)}", "  ") + "\n")
+        losers = policy.overtaken(best) if best.policy else policy.losers(best)
+        parts.append(wrapped(f"{advice.who_loses(best, resource)} {losers}", "  ") + "\n")
+    if remedies := advice.further_remedies(comparison):
+        parts.append("".join(wrapped(remedy, "  ") + "\n" for remedy in remedies))
     if told := sharing.told(comparison):
         parts += [answer_lines(told.answer), *(wrapped(text, "  ") + "\n" for text in told.details)]
     if comparison.scenarios:
         parts.append(_scenarios(result))
+    if comparison.policy_changes:
+        parts.append(_policy_changes(result))
     if comparison.predictors is not None:
         parts.append(_predictors(comparison.predictors))
+    if result.missing:
+        parts.append(_missing(result))
     return "\n".join(parts) + "\n"
 
 
-def _losers(best: Scenario) -> str:
-    if best.by_user is None or best.by_user.height < 2:
-        return ""
-    rows = best.by_user.filter(pl.col("mean_wait_s") > 1.1 * pl.col("baseline_mean_wait_s") + 60).head(_USERS_NAMED)
-    named = [
-        f"{printable(name)} ({duration(before)} to {duration(after)})" for name, _, before, after in rows.iter_rows()
-    ]
-    return f"Users who lose most: {', '.join(named)}." if named else ""
+def _missing(result: Recommendation) -> str:
+    """Commands are not wrapped, so that they can be pasted."""
+    commands = "".join(f"    {found.command}\n" for found in result.missing)
+    again = f"Then run this again with {' '.join(found.option for found in result.missing)}"
+    return f"{wrapped(advice.withheld(result))}\n\n{commands}\n{wrapped(again)}\n"
+
+
+def _policy_changes(result: Recommendation) -> str:
+    comparison = result.comparison
+    parts = [wrapped(f"{policy.HEADING}  [{comparison.baseline.basis}]"), wrapped(policy.INTRODUCTION, "  ")]
+    for scenario in comparison.policy_changes:
+        text = f"{advice.policy_gain(scenario, comparison, result.resource)} {policy.overrides(scenario)}"
+        parts.append("\n" + wrapped(f"{text} {policy.overtaken(scenario)}", "  - ", "    "))
+    return "\n".join(parts) + "\n"
 
 
 def _scenarios(result: Recommendation) -> str:
@@ -105,9 +116,9 @@ def _predictors(predictors: pl.DataFrame) -> str:
 
 
 def scenario_table(comparison: Comparison | None) -> pl.DataFrame:
-    """The baseline and then the scenarios. The columns are the same if nothing was replayed."""
+    """The baseline, the scenarios and the changes of policy. The columns are the same if nothing was replayed."""
     rows = []
-    for scenario in (comparison.baseline, *comparison.scenarios) if comparison else ():
+    for scenario in (comparison.baseline, *comparison.scenarios, *comparison.policy_changes) if comparison else ():
         added = (
             *(scenario.mean_wait_change_range_pct or (None, None)),
             scenario.equivalent and scenario.equivalent.extra,

@@ -32,8 +32,8 @@ def told(comparison: Comparison) -> Told | None:
     sharing = comparison.sharing
     if not (sharing and (shards := comparison.named(sharing.shards)) and (effects := shards.sharing)):
         return None
-    text = f"{advice.label(shards, comparison, 'gpus')}. {_gain(shards, comparison.baseline)}"
-    figure = f"{percent(-(shards.mean_wait_change_pct or 0))} less waiting"
+    text = f"{advice.label(shards, comparison, 'gpus')}. {advice.gain(shards, comparison)}"
+    figure = advice.less_waiting(shards)
     if sharing.profiles:
         figure = f"{_spanned([change(pct) for pct in _changes(sharing.profiles)])} in waiting"
     if not sharing.recommended:
@@ -58,16 +58,8 @@ def effect_rows(effects: Effects) -> list[tuple[str, str]]:
     ]
 
 
-def _gain(shards: Scenario, baseline: Scenario) -> str:
-    before, after = duration(baseline.stats.mean_wait_s), duration(shards.stats.mean_wait_s)
-    return (
-        f"In {shards.replays} replays of the log's later half, the mean wait went from {before} to {after}. "
-        f"Single replays gave {advice.interval(shards)}."
-    )
-
-
 def _changes(profiles: tuple[Scenario, ...]) -> list[float]:
-    return sorted(scenario.mean_wait_change_pct or 0 for scenario in profiles)
+    return sorted(scenario.claimed_change_pct for scenario in profiles)
 
 
 def _spanned(texts: list[str]) -> str:

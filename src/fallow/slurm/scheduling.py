@@ -7,9 +7,6 @@ from typing import NamedTuple
 from fallow.model.units import DAY, MINUTE
 
 Version = tuple[int, ...]
-SOFT_LIMITS_SINCE: Version = (23, 11)
-# Before this, backfill expects a running job to last until its hard limit, whatever its soft one.
-SOFT_ENDS_SINCE: Version = (25, 5, 4)
 MODERN_BACKFILL_SINCE: Version = (24, 11)
 MULTIFACTOR_BY_DEFAULT_SINCE: Version = (23, 11)
 
@@ -47,7 +44,6 @@ class Scheduling:
     default_queue_depth: int = 100
     partition_job_depth: int = 0
     sched_interval_s: int = 60
-    time_min_as_soft_limit: bool = False
     least_loaded: bool = False
 
     @property
@@ -79,7 +75,7 @@ NUMBER_PARAMETERS: Mapping[str, Parameter] = {
     "partition_job_depth": Parameter("partition_job_depth"),
     "sched_interval": Parameter("sched_interval_s", least=1),
 }
-FLAG_PARAMETERS = ("bf_busy_nodes", "time_min_as_soft_limit")
+FLAG_PARAMETERS = ("bf_busy_nodes",)
 WEIGHTS: Mapping[str, str] = {
     "PriorityWeightAge": "weight_age",
     "PriorityWeightAssoc": "weight_association",

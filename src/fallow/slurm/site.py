@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from fallow.slurm.billing import Weights
-from fallow.slurm.scheduling import MODERN_BACKFILL_SINCE, SOFT_ENDS_SINCE, SOFT_LIMITS_SINCE, Scheduling, Version
+from fallow.slurm.scheduling import MODERN_BACKFILL_SINCE, Scheduling, Version
 
 JOBS = "jobs"
 WHOLE_FILE_KEYS = ("clustername", "slurmctldhost", "controlmachine")
@@ -14,17 +14,21 @@ Caps = Mapping[str, int]
 
 @dataclass(frozen=True)
 class Partition:
-    """`billing_weights` are None if they could not be read."""
+    """`billing_weights` are None if they could not be read. `lines` has its settings as given, by lower-case key."""
 
     tier: int = 1
     job_factor: int = 1
     qos: str | None = None
     billing_weights: Weights | None = ()
+    lines: Mapping[str, str] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
 class Qos:
-    """With `over_partition`, its caps go before those of the partition's QOS."""
+    """With `over_partition`, its caps go before those of the partition's QOS.
+
+    `listed` is its row in sacctmgr's listing, by lower-case column. What has no column there is unknown, not unset.
+    """
 
     priority: int = 0
     usage_factor: float = 1.0
@@ -32,11 +36,15 @@ class Qos:
     per_user: Caps = field(default_factory=dict)
     per_account: Caps = field(default_factory=dict)
     over_partition: bool = False
+    listed: Mapping[str, str] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
 class Association:
-    """An account, or with `user` one of its members. With no `shares`, it competes as part of its parent."""
+    """An account, or with `user` one of its members. With no `shares`, it competes as part of its parent.
+
+    `listed` is as for a QOS.
+    """
 
     account: str
     user: str | None = None
@@ -45,6 +53,7 @@ class Association:
     priority: int = 0
     total: Caps = field(default_factory=dict)
     max_jobs: int | None = None
+    listed: Mapping[str, str] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,8 @@ class Reservation:
 class Site:
     """With nothing given, Slurm's defaults. `lines` has the configuration as it was given, by lower-case key.
 
-    `unmodelled` names the settings that bear on scheduling but that the model lacks.
+    `unmodelled` names the settings that bear on scheduling but that the model lacks. `clusters` are those that
+    share the accounting database, as far as a listing of associations shows.
     """
 
     scheduling: Scheduling = field(default_factory=Scheduling)
@@ -71,6 +81,25 @@ class Site:
     associations: tuple[Association, ...] = ()
     reservations: tuple[Reservation, ...] = ()
     unmodelled: tuple[str, ...] = ()
+    clusters: frozenset[str] = frozenset()
+
+    def items(self, key: str) -> list[str]:
+        """Those of a setting that is a list."""
+        return [item.strip() for item in self.lines.get(key.lower(), "").split(",") if item.strip()]
+
+    def option(self, key: str, name: str) -> str | None:
+        """The value of `name=value` in such a list, or "" for a flag. Slurm takes the first."""
+        options = (item.partition("=") for item in self.items(key))
+        return next((value for found, _, value in options if found.lower() == name.lower()), None)
+
+    @property
+    def version_text(self) -> str | None:
+        return ".".join(f"{part:02}" if nth == 1 else str(part) for nth, part in enumerate(self.version or ())) or None
+
+    @property
+    def is_from_scontrol(self) -> bool:
+        """`scontrol show config` leaves out some of what slurm.conf holds."""
+        return self.is_complete and "boot_time" in self.lines
 
     @property
     def is_complete(self) -> bool:
@@ -82,14 +111,6 @@ class Site:
         """Limits that come without the whole configuration are taken to be in force."""
         enforced = self.lines.get("accountingstorageenforce", "" if self.is_complete else "limits").lower().split(",")
         return not {"limits", "safe", "all"}.isdisjoint(enforced)
-
-    @property
-    def offers_soft_limits(self) -> bool:
-        return self.version is not None and self.version >= SOFT_LIMITS_SINCE
-
-    @property
-    def plans_soft_ends(self) -> bool:
-        return self.version is not None and self.version >= SOFT_ENDS_SINCE
 
     @property
     def has_modern_backfill(self) -> bool:

@@ -12,6 +12,7 @@ from fallow.replay.engine.slurm.inputs import Shares
 from fallow.replay.engine.slurm.state import State
 from fallow.replay.problem import NotReplayableError
 from fallow.replay.runner import Replay
+from fallow.replay.sharing.eligible import may_share
 from fallow.replay.sharing.hardware import Divided, divide
 from fallow.replay.sharing.plan import SharingPlan
 from fallow.replay.slurm.model import Setup, run_model
@@ -80,7 +81,7 @@ def _declared(
     sharers = needs.with_columns(slots=plan.slots(card_mib).cast(pl.Int32)).drop_nulls("slots")
     sharers = sharers.select("job", "slots", "need_busy", pace=plan.pace(), outgrew=plan.outgrows(c("slots"), card_mib))
     jobs = world.jobs.join(sharers, on="job", how="left", maintain_order="left")
-    slots = jobs.select(c("slots").fill_null(0) * (ASKS_ONE_GPU & ~c("resumes"))).to_series()
+    slots = jobs.select(c("slots").fill_null(0) * (ASKS_ONE_GPU & ~c("resumes") & may_share(world, plan))).to_series()
     divided = divide(world, plan, slots.to_numpy().astype(np.int64), setup.submit.short_nodes)
     if not divided.cards.any():
         raise NotReplayableError("no card of this cluster can be shared in that way")

@@ -42,6 +42,7 @@ class Baseline:
     model: Model
     split: int
     replays: int
+    is_calibrated: bool = False
 
     @property
     def notices(self) -> list[Notice]:
@@ -66,7 +67,8 @@ class Baseline:
 
     def calibrated(self, scope: Scope, *, daily: bool) -> "Baseline":
         world, inferred, replays = calibrate(self.world, scope, self.split, daily=daily)
-        return replace(self, world=world, model=replace(self.model, inferred=inferred), replays=replays)
+        model = replace(self.model, inferred=inferred)
+        return replace(self, world=world, model=model, replays=replays, is_calibrated=True)
 
 
 def establish(
@@ -79,10 +81,8 @@ def establish(
     world = build_world(problem, scope, site)
     arrivals = world.jobs["arrival_s"].filter(world.jobs["counted"]).sort()
     split = arrivals[len(arrivals) // 2] if changed is None else changed
-    version = ".".join(f"{part:02}" if nth == 1 else str(part) for nth, part in enumerate(site.version or ()))
-    model = Model(
-        version or None, site.is_complete, site.unmodelled, _reserved(scope, site), _preempted(scope, site), None
-    )
+    hours = _reserved(scope, site), _preempted(scope, site)
+    model = Model(site.version_text, site.is_complete, site.unmodelled, *hours, None)
     today = Baseline(policy, problem, world, model, split, 0)
     return today.calibrated(scope, daily=changed is None) if calibrated and policy.is_slurm else today
 

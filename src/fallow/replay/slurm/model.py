@@ -98,7 +98,6 @@ def _jobs(world: World, setup: Setup, shape: Int64s, partition: Int64s) -> Jobs:
     settings, origin = setup.scheduling, world.jobs["enters_s"][0]
     tiers = {name: found.tier for name, found in world.site.partitions.items()}
     accrued = pl.col("submit_s" if "ACCRUE_ALWAYS" in settings.priority_flags else "arrival_s")
-    soft = settings.time_min_as_soft_limit and setup.submit.soft_margin is not None
     priority = fixed_priority(world, settings) - setup.submit.nice()
     if not (settings.has_weights or setup.submit.head_start):
         # Order of submission, which is not that of arrival where jobs wait for others.
@@ -109,7 +108,6 @@ def _jobs(world: World, setup: Setup, shape: Int64s, partition: Int64s) -> Jobs:
         cancelled=(pl.col("cancelled_s").clip(lower_bound=pl.col("enters_s")) - origin).fill_null(NEVER),
         run="run_s",
         limit=pl.col("limit_s").clip(lower_bound=1),
-        length=(setup.submit.soft_limit_s() if soft else pl.col("limit_s")).clip(lower_bound=1),
         user=pl.col("user").rank("dense").fill_null(0).cast(pl.Int32)
         if settings.bf_max_job_user
         else pl.lit(0, pl.Int32),
@@ -118,7 +116,6 @@ def _jobs(world: World, setup: Setup, shape: Int64s, partition: Int64s) -> Jobs:
     )
     return Jobs(
         **{column.name: column.to_numpy() for column in columns},
-        soft_ends=soft and world.site.plans_soft_ends,
         shape=shape.astype(np.int32),
         partition=partition.astype(np.int32),
     )

@@ -4,22 +4,19 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from fallow.model.units import MINUTE
-
 
 @dataclass(frozen=True)
 class SubmitRule:
     """`predictor` gives a job's expected run time, and that times its share of the cluster is its area.
 
     The smallest jobs get a nice value of -`head_start`, which shrinks with the area's square root, to 0 at `large_s`.
-    A job's soft limit is `soft_margin` times its expected run time. One-node jobs whose limit passes `short_s` stay
-    off `short_nodes`, unless they ask for more than `node_cpus` or `node_gpus`, and so might have needed two nodes.
+    One-node jobs whose limit passes `short_s` stay off `short_nodes`, unless they ask for more than `node_cpus` or
+    `node_gpus`, and so might have needed two nodes.
     """
 
     predictor: str = "limit"
     head_start: int = 0
     large_s: float = 1.0
-    soft_margin: float | None = None
     short_nodes: tuple[str, ...] = ()
     short_s: int = 0
     node_cpus: int | None = None
@@ -27,11 +24,11 @@ class SubmitRule:
 
     @property
     def acts(self) -> bool:
-        return bool(self.head_start or self.soft_margin or self.short_nodes)
+        return bool(self.head_start or self.short_nodes)
 
     @property
     def predicts(self) -> bool:
-        return self.predictor != "limit" and bool(self.head_start or self.soft_margin)
+        return self.predictor != "limit" and bool(self.head_start)
 
     def expected_s(self) -> pl.Expr:
         return pl.coalesce("run_s" if self.predictor == "exact" else self.predictor, "limit_s").clip(lower_bound=1)
@@ -41,13 +38,6 @@ class SubmitRule:
             return pl.lit(0.0)
         area = pl.col("share") * self.expected_s()
         return -(self.head_start * (1 - (area / self.large_s).clip(upper_bound=1).sqrt())).floor()
-
-    def soft_limit_s(self) -> pl.Expr:
-        """In whole minutes, as Slurm takes it."""
-        if not self.soft_margin:
-            return pl.col("limit_s")
-        minutes = (self.soft_margin * self.expected_s() / MINUTE).ceil().cast(pl.Int64)
-        return pl.min_horizontal(minutes * MINUTE, "limit_s")
 
     def avoids_short_nodes(self) -> pl.Expr:
         most = {"cpus": self.node_cpus, "gpus": self.node_gpus}

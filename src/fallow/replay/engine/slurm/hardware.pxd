@@ -16,7 +16,7 @@ cdef class Hardware:
     cdef Ranking running
     cdef readonly Cards cards
     cdef const int32_t[::1] shape
-    cdef const int64_t[::1] length
+    cdef const int64_t[::1] limit
     cdef int64_t resolution
     cdef int64_t window
     cdef int64_t now

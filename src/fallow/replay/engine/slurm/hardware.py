@@ -27,7 +27,7 @@ class Hardware:
         self.cards = cards
         self.running = Ranking(len(jobs.arrival))
         self.shape = jobs.shape
-        self.length = jobs.length
+        self.limit = jobs.limit
         self.resolution = settings.bf_resolution_s
         self.window = settings.bf_window_s
         self.now = 0
@@ -66,22 +66,22 @@ class Hardware:
     def may_start(self, job: int) -> bool:
         """Whether the job fits now, and would end before the bookings so far need its resources."""
         shape = self.shape[job]
-        if self.longest_at[shape] >= self.cycle_version and self.length[job] > self.longest[shape]:
+        if self.longest_at[shape] >= self.cycle_version and self.limit[job] > self.longest[shape]:
             return False
         if self.longest_at[shape] != self.version:
             self.longest_at[shape] = self.version
             self.longest[shape] = self._longest_now(shape)
-        return bool(self.length[job] <= self.longest[shape])
+        return bool(self.limit[job] <= self.longest[shape])
 
     def book(self, job: int) -> bool:
         """Reserve a slot, if one is found that begins within the window."""
         shape = self.shape[job]
-        if self.unplaceable_at[shape] == self.cycle_version and self.length[job] >= self.unplaceable[shape]:
+        if self.unplaceable_at[shape] == self.cycle_version and self.limit[job] >= self.unplaceable[shape]:
             return False
-        outcome = self._book(shape, self.length[job])
+        outcome = self._book(shape, self.limit[job])
         if outcome == HOPELESS:
             self.unplaceable_at[shape] = self.cycle_version
-            self.unplaceable[shape] = self.length[job]
+            self.unplaceable[shape] = self.limit[job]
         self.version += outcome == BOOKED
         return outcome == BOOKED
 

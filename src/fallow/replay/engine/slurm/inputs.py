@@ -13,7 +13,7 @@ Flags = NDArray[np.uint8]
 
 @dataclass(frozen=True)
 class Jobs:
-    """Backfill plans a waiting job for `length`, and a running one for `limit` unless `soft_ends`.
+    """Backfill plans a job for its `limit`.
 
     Its priority is `fixed_priority` plus the factors for fair share and for its age, which counts from `accrued`.
     A higher `tier` goes first whatever the priority. A job that still waits at `cancelled` leaves the queue.
@@ -24,8 +24,6 @@ class Jobs:
     cancelled: Int64s
     run: Int64s
     limit: Int64s
-    length: Int64s
-    soft_ends: bool
     shape: Int32s
     user: Int32s
     partition: Int32s

@@ -36,7 +36,7 @@ cdef class BackfillLoop:
     cdef int passed_count
     cdef int booked_count
 
-    @cython.locals(tests=int, starts=int, verdict=int, matures=int64_t, overdue=int64_t)
+    @cython.locals(tests=int, starts=int, verdict=int, matures=int64_t)
     cdef int64_t run(self) noexcept nogil
     cdef inline bint _within_quota(self, int job) noexcept nogil
     cdef inline bint _starts(self, int job) noexcept nogil

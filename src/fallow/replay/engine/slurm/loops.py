@@ -80,7 +80,6 @@ class BackfillLoop:
 
     def run(self) -> int:
         """Returns when another cycle could start a job, if no event comes first."""
-        overdue = self.state.revise_ends() if self.state.soft_ends else INT64_MAX
         if not self.state.hardware.begin_cycle(self.state.now):
             return INT64_MAX
         self.cycle += 1
@@ -114,7 +113,7 @@ class BackfillLoop:
         if starts:
             return self.state.now
         # Unless a booking held a job back, only an event can let one start.
-        return min(matures, overdue, self.state.hardware.plan_stands_until()) if self.booked_count else INT64_MAX
+        return min(matures, self.state.hardware.plan_stands_until()) if self.booked_count else INT64_MAX
 
     def _within_quota(self, job: int) -> bool:
         """If so, the job counts against its user's and its partition's share of the tests."""

@@ -85,7 +85,7 @@ class Nodes(Hardware):
         self.selector.begin(self.shape[job])
         for at in range(self.roomy.find_hosts(self.shape[job])):
             node = self.roomy.hosts[at]
-            if self.bookings.first_begin(node) - self.now > self.length[job]:
+            if self.bookings.first_begin(node) - self.now > self.limit[job]:
                 self.selector.offer(node, self.occupancy.room[node, self.selector.cpus])
         self._seat(job)
 

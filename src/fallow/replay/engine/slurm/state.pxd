@@ -1,5 +1,5 @@
 cimport cython
-from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t
+from libc.stdint cimport int32_t, int64_t, uint8_t
 
 from fallow.replay.engine.heap cimport Heap
 from fallow.replay.engine.slurm.caps cimport Caps
@@ -20,11 +20,9 @@ cdef class State:
     cdef Heap ends
     cdef readonly Paces paces
     cdef const int32_t[::1] card_of
-    cdef bint soft_ends
     cdef int64_t[::1] accrued
     cdef const int64_t[::1] run
     cdef const int64_t[::1] limit
-    cdef const int64_t[::1] length
     cdef const int32_t[::1] user
     cdef const int32_t[::1] partition
     cdef readonly int64_t[::1] start
@@ -38,5 +36,3 @@ cdef class State:
     cdef void launch(self, int job) noexcept nogil
     cdef void finish(self) noexcept nogil
     cdef void _drop_moved_ends(self) noexcept nogil
-    @cython.locals(first=int64_t)
-    cdef int64_t revise_ends(self) noexcept nogil

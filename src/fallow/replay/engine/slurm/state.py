@@ -12,7 +12,6 @@ from fallow.replay.engine.slurm.paces import Paces
 from fallow.replay.engine.slurm.priorities import Priorities
 
 if TYPE_CHECKING:
-    INT64_MAX: int
     JOB_BITS: int
 
 
@@ -37,11 +36,9 @@ class State:
         self.paces = Paces(jobs, shares, self.ends, np.asarray(self.end)) if shares else None
         if hardware.cards is not None:
             self.card_of = hardware.cards.card_of
-        self.soft_ends = jobs.soft_ends
         self.accrued = self.priorities.accrued
         self.run = jobs.run
         self.limit = jobs.limit
-        self.length = jobs.length
         self.user = jobs.user
         self.partition = jobs.partition
         self.start = np.full(len(jobs.arrival), -1, np.int64)
@@ -57,7 +54,7 @@ class State:
 
     def planned_end(self, job: int) -> int:
         """Of a job that starts now."""
-        end: int = self.now + (self.length[job] if self.soft_ends else self.limit[job])
+        end: int = self.now + self.limit[job]
         return end
 
     def launch(self, job: int) -> None:
@@ -96,14 +93,3 @@ class State:
             if self.ends.items[0] >> JOB_BITS == self.end[job] and not self.has_ended[job]:
                 return
             self.ends.pop()
-
-    def revise_ends(self) -> int:
-        """A job past its soft limit is expected to use half of the time that is left. Returns the first such limit."""
-        first = INT64_MAX
-        for at in range(self.hardware.running.head, self.hardware.running.tail):
-            job = self.hardware.running.jobs[at]
-            first = min(first, self.start[job] + self.length[job])
-            if self.start[job] + self.length[job] <= self.now:
-                self.hardware.running.key[job] = (self.now + self.start[job] + self.limit[job] + 1) // 2
-        self.hardware.running.resort()
-        return first

@@ -1,0 +1,50 @@
+"""The partitions and QOS in which Slurm would run a job with shards in place of its GPU."""
+
+import re
+
+import polars as pl
+
+from fallow.replay.sharing.plan import SharingPlan
+from fallow.replay.slurm.priority import PARTITION, QOS
+from fallow.replay.slurm.world import World
+from fallow.slurm.site import Site
+
+
+def qos_needing_gpus(site: Site) -> set[str]:
+    """Shards count towards no minimum on GPUs, and are billed less. Slurm would hold or reject the job."""
+    minimums = {name: qos.listed.get("mintres", "") for name, qos in site.qos.items() if site.enforces_limits}
+    return {name for name, least in minimums.items() if re.search(r"(?i)(^|,)(gres/gpu[:=]|billing=)", least)}
+
+
+def implied_qos(site: Site) -> set[str]:
+    """Those that a job can get if it names none and its association has no default: its only one, else "normal"."""
+    if not site.associations or not all({"qos", "defqos"} <= found.listed.keys() for found in site.associations):
+        return {"normal", *site.qos}
+    allowed = {found.listed["qos"].lower() for found in site.associations if not found.listed["defqos"]}
+    return {"normal" if "," in names or not names else names for names in allowed}
+
+
+def partitions_without_shards(world: World) -> set[str]:
+    """Also those where a job takes a whole node, or might fit only on a node that mixes types and so has no shards."""
+    needing = qos_needing_gpus(world.site)
+    mixed = {name for node in world.cluster.nodes if node.gpus and len(node.gres) > 1 for name in node.partitions}
+    return mixed | {
+        name
+        for name, partition in world.site.partitions.items()
+        if partition.qos in needing
+        or "exclusive" in (partition.lines.get(key, "").lower() for key in ("oversubscribe", "shared"))
+        or partition.lines.get("exclusive", "").lower() in ("node", "topo")
+    }
+
+
+def may_share(world: World, plan: SharingPlan) -> pl.Expr:
+    """Of a world's jobs. A MIG slice is a GPU to Slurm, so nothing bars it."""
+    if plan.profile:
+        return pl.lit(True)
+    barred, implied = qos_needing_gpus(world.site), implied_qos(world.site)
+    # The module cannot tell which of the implied ones a job will get, and the log does not say who named theirs.
+    barred |= implied if barred & implied else set()
+    return ~(
+        PARTITION.is_in(sorted(partitions_without_shards(world))).fill_null(False)
+        | QOS.is_in(sorted(barred)).fill_null(bool(barred))
+    )

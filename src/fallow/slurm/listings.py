@@ -1,0 +1,18 @@
+"""The commands that list a site's settings."""
+
+# sacctmgr's usual fields, and those that it prints only if asked. Without ParentName, fair share has no tree.
+_QOS_FIELDS = (
+    "Name,Priority,GraceTime,Preempt,PreemptExemptTime,PreemptMode,Flags,UsageThreshold,UsageFactor,GrpTRES,GrpTRESMins,"
+    "GrpTRESRunMins,GrpJobs,GrpSubmit,GrpWall,MaxTRES,MaxTRESPerNode,MaxTRESMins,MaxWall,MaxTRESPU,MaxJobsPU,"
+    "MaxSubmitPU,MaxTRESPA,MaxTRESRunMinsPA,MaxTRESRunMinsPU,MaxJobsPA,MaxSubmitPA,MinTRES,MinPrioThreshold"
+)
+_ASSOCIATION_FIELDS = (
+    "Cluster,Account,User,Partition,ParentName,Share,Priority,GrpJobs,GrpTRES,GrpSubmit,GrpWall,GrpTRESMins,MaxJobs,"
+    "MaxTRES,MaxTRESPerNode,MaxSubmit,MaxWall,MaxTRESMins,QOS,DefaultQOS,GrpTRESRunMins,MinPrioThreshold"
+)
+
+CONFIG = ("scontrol", "show", "config")
+NODES = ("scontrol", "-a", "show", "nodes")
+PARTITIONS = ("scontrol", "-a", "show", "partitions")
+QOS = ("sacctmgr", "-P", "show", "qos", f"format={_QOS_FIELDS}")
+ASSOCIATIONS = ("sacctmgr", "-P", "show", "assoc", f"format={_ASSOCIATION_FIELDS}")
