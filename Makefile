@@ -4,7 +4,7 @@ TYPES := $(shell find src -name '*.pxd')
 COMPILED := $(TYPES) $(TYPES:.pxd=.py)
 LANES := -n 3 --dist loadgroup
 
-.PHONY: setup demo test test-full lint bench gpu-check lock clean
+.PHONY: setup slurm demo test test-full lint bench gpu-check lock clean
 
 setup: .venv/built
 
@@ -23,8 +23,17 @@ demo: setup
 test: setup
 	$(BIN)/pytest $(LANES)
 
+# The releases of Slurm that tests run on beside the installed one. It needs root, and `apt-get update` first.
+slurm: build/slurm-24.11/unpacked build/slurm-26.05/unpacked
+
+build/slurm-24.11/unpacked: SUITE = trixie
+build/slurm-26.05/unpacked: SUITE = forky
+build/slurm-%/unpacked:
+	tests/tools/unpack-slurm $(@D) $(SUITE)
+	touch $@
+
 # Full counts, then the engine's tests again on a build that checks every index.
-test-full: setup
+test-full: setup slurm
 	FALLOW_TEST_FULL=1 $(BIN)/pytest $(LANES)
 	FALLOW_CHECK_BOUNDS=1 $(BIN)/python setup.py --quiet build --build-base build/checked --build-lib build/checked/lib
 	FALLOW_TEST_FULL=1 PYTHONPATH=build/checked/lib $(BIN)/pytest tests/replay tests/test_slurm_model.py \

@@ -6,6 +6,8 @@ usage: python bench/advice.py [LOGS]     LOGS is the folder of public job logs (
 import statistics
 import sys
 import tempfile
+from datetime import UTC, datetime
+from itertools import pairwise
 from pathlib import Path
 
 from run import AAIC, KTH, LOGS, plain_rate, seconds, verdict
@@ -14,12 +16,15 @@ import fallow
 
 Q4 = "aaicwl-2018Q4.csv.gz"
 FITTED = ("KTH-SP2-1996.swf.gz", "RICC-2010-2.swf.gz", Q4)
-SEARCHED = (KTH, "CTC-SP2.easy.swf.gz", "SDSC-BLUE.easy.swf.gz", Q4)
+TUNED_ON = (KTH, "CTC-SP2.easy.swf.gz", "SDSC-BLUE.easy.swf.gz", Q4)
+UNSEEN = ("aaicwl-2018Q2.csv.gz", "aaicwl-2018Q3.csv.gz", "RICC-2010-2.swf.gz")
+PEGASUS, PEGASUS_NODES = "pegasus-2019-2020.csv.gz", fallow.ClusterOptions(nodes=164, cpus_per_node=40)
+QUARTERS = [datetime(2019 + month // 12, month % 12 + 1, 1, tzinfo=UTC) for month in range(3, 22, 3)]
 SPEED_RATIO, REPORT_S, FIT_PCT, MEAN, SLOWDOWN, TAIL = 0.5, 60, 25, 0.7, 0.5, 1.2
 
 
 def cluster_of(log):
-    return AAIC if log == Q4 else None
+    return AAIC if log.startswith("aaic") else None
 
 
 def bench_speed(logs):
@@ -59,39 +64,54 @@ def bench_fit(logs):
     return all(results)
 
 
-def bench_gain(logs):
-    print("The chosen change in the later half (mean wait, slowdown, p99): over Slurm's defaults, and over EASY.")
-    ratios = []
-    for log in SEARCHED:
-        found = fallow.recommend_changes(
-            logs / log, cluster=cluster_of(log), slurm=fallow.SlurmOptions(calibrate=False)
-        )
-        comparison = found.comparison
-        chosen = comparison.winner or comparison.baseline
-        ratios.append(
-            [
-                getattr(chosen.stats, name) / getattr(other.stats, name)
-                for other in (comparison.baseline, comparison.textbook[0])
-                for name in ("mean_wait_s", "mean_bounded_slowdown", "p99_wait_s")
-            ]
-        )
-        name = comparison.best or f"none: {comparison.reason}"
-        print(f"  {log:<24}{' '.join(f'{ratio:.2f}' for ratio in ratios[-1])}  {name}", flush=True)
-        # The later half can veto a change, and one limit for that is the target's own. So show what it vetoed.
-        for first in (s for s in comparison.scenarios if s.name == comparison.first_choice != comparison.best):
-            changes = first.mean_wait_change_pct, first.slowdown_change_pct, first.p99_wait_change_pct
-            print(
-                f"  {'  first choice, vetoed':<24}{' '.join(f'{1 + pct / 100:.2f}' for pct in changes)}  {first.name}"
-            )
+def gains(label, source, **options):
+    """With the options that a user would give. A log that gets no advice counts as no gain."""
+    comparison = fallow.recommend_changes(source, **options).comparison
+    best, baseline = comparison.winner, comparison.baseline
+    ratios = [1 + best.claimed_change_pct / 100 if best else 1]
+    ratios += [
+        getattr((best or baseline).stats, name) / (getattr(baseline.stats, name) or 1) if best else 1
+        for name in ("mean_bounded_slowdown", "p99_wait_s")
+    ]
+    name = comparison.best or f"none: {comparison.reason}"
+    grade = comparison.fit.grade if comparison.fit else "unknown"
+    print(f"  {label:<28}{' '.join(f'{ratio:.2f}' for ratio in ratios)}  {grade} fit  {name}", flush=True)
+    # The later half can veto a change, and one limit for that is the target's own. So show what it vetoed.
+    others = [s for s in comparison.scenarios if s.name == comparison.first_choice != comparison.best]
+    for other in [*others, *comparison.policy_changes[:1]]:
+        changes = other.claimed_change_pct, other.slowdown_change_pct, other.p99_wait_change_pct
+        what = "change of policy" if other.policy else f"first choice ({other.refused or 'noise'})"
+        print(f"    {what:<26}{' '.join(f'{1 + pct / 100:.2f}' for pct in changes)}  {other.name}", flush=True)
+    return ratios
+
+
+def summed_up(ratios):
     means = [statistics.geometric_mean(column) for column in zip(*ratios, strict=True)]
+    print(f"  {'geometric mean':<28}{' '.join(f'{mean:.2f}' for mean in means)}", flush=True)
+    return means
+
+
+def bench_tuned(logs):
+    print("The chosen change in the later half (mean wait, slowdown, p99), on the logs that the search was tuned on.")
+    ratios = [gains(log, logs / log, cluster=cluster_of(log)) for log in TUNED_ON]
+    means = summed_up(ratios)
     met = means[0] <= MEAN and means[1] <= SLOWDOWN and max(row[2] for row in ratios) <= TAIL
-    figures = " ".join(f"{mean:.2f}" for mean in means)
-    print(f"  {'geometric mean':<24}{figures}  target {MEAN}, {SLOWDOWN}, no p99 over {TAIL}: {verdict(met)}")
+    print(f"  target {MEAN}, {SLOWDOWN}, no p99 over {TAIL}: {verdict(met)}")
     return met
+
+
+def bench_unseen(logs):
+    print("The same on logs that the search was not tuned on. There is no target.")
+    ratios = [gains(log, logs / log, cluster=cluster_of(log)) for log in UNSEEN]
+    for since, until in pairwise(QUARTERS):
+        label = f"Pegasus {since.year} Q{since.month // 3 + 1}"
+        ratios.append(gains(label, logs / PEGASUS, cluster=PEGASUS_NODES, where=fallow.Filter(since, until)))
+    summed_up(ratios)
+    return True
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]) if sys.argv[1:] else LOGS
     if not (folder / Q4).exists():
         sys.exit(f"{folder} lacks the public logs. See docs/benchmarks.md.")
-    sys.exit(0 if all([bench_speed(folder), bench_fit(folder), bench_gain(folder)]) else 1)
+    sys.exit(0 if all([bench_speed(folder), bench_fit(folder), bench_tuned(folder), bench_unseen(folder)]) else 1)

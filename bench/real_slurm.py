@@ -3,6 +3,7 @@
 usage: python bench/real_slurm.py [model] [advice]     FALLOW_TEST_SLURM_ROOT chooses Slurm 24.11, as for the tests.
 """
 
+import shutil
 import statistics
 import sys
 import tempfile
@@ -81,9 +82,10 @@ def bench_advice(folder):
     jobs = workload(2, 600, load=0.95, mean_run_s=200, careless=True)
     with fast_slurm() as slurm:
         before = run_workload(slurm, jobs, folder / "before.zip")
-    result = fallow.recommend_changes(before, refresh_s=REFRESH_S)
+        conf = shutil.copy(slurm.folder / "etc/slurm.conf", folder)
+    result = fallow.recommend_changes(before, refresh_s=REFRESH_S, slurm=fallow.SlurmOptions((conf,)))
     best, advice = result.comparison.winner, folder / "advice"
-    if best is None:
+    if result.configuration is None:
         print(f"  no change was recommended ({result.comparison.reason}): MISSED")
         return False
     fallow.write_recommendation(result, advice)

@@ -5,7 +5,10 @@ from hypothesis import settings
 from slurm_cluster import running_slurm
 from support import FULL
 
-LIGHT = [f"test_{name}" for name in "probes store notify slurm_model price periods submit_module options cli".split()]
+LIGHT = [
+    f"test_{name}"
+    for name in "probes store notify slurm_model price periods submit_module safe_changes options cli".split()
+]
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300 if FULL else 25)
 settings.load_profile("seeded")
 

@@ -1,26 +1,20 @@
 """The model and the generated files against a real Slurm on a fast clock. `make bench` runs the longer cases."""
 
 import re
+import shutil
 import time
-from dataclasses import replace
+from pathlib import Path
 
 import polars as pl
 import pytest
-from busy_log import scheduled, submissions
+from sites import EVERY_LEVER, lab_for, write_advice
 from slurm_plans import LOG_PLANS, plans
 from slurm_workload import PROMPT, Job, clock, fast_slurm, run_workload, workload
 
 import fallow
-from fallow.api.inputs import read_history, scope_of
-from fallow.ingest.site import running_site, stated_site
-from fallow.recommend.changes import Change, setup_for
-from fallow.recommend.configuration import configuration_for
-from fallow.recommend.lab import Lab
+from fallow.formats.slurm_settings import read_settings
+from fallow.recommend.changes import setup_for
 from fallow.recommend.table import make_table
-from fallow.replay.problem import prepare
-from fallow.replay.slurm.baseline import establish
-
-HOUR = 3600
 
 
 def job(at_s, run_s, gpus, minutes, *options, nodes=1):
@@ -49,7 +43,8 @@ def recorded(tmp_path_factory):
         steady = run_workload(slurm, STEADY, folder / "steady.zip")
         (slurm.folder / "log/slurmctld.log").write_text("")
         mixed = run_workload(slurm, workload(1, 30, load=5, mean_run_s=500), folder / "mixed.zip")
-        return steady, mixed, (slurm.folder / "log/slurmctld.log").read_text()
+        conf = shutil.copy(slurm.folder / "etc/slurm.conf", folder)
+        return steady, mixed, (slurm.folder / "log/slurmctld.log").read_text(), conf
 
 
 def test_the_model_starts_jobs_when_slurm_does(recorded):
@@ -71,62 +66,34 @@ def test_the_model_plans_the_reservations_that_slurm_logs(recorded):
     assert sum(real == modelled for real, modelled in cycles) >= 0.8 * len(cycles)
 
 
-def every_lever(collection, folder):
-    """The files for a change that pulls every kind of lever, made for a Slurm that has soft limits."""
-    history = read_history(collection, None, fallow.Filter(), None)
-    scope = scope_of(history, None, fallow.Filter())
-    options = fallow.SlurmOptions(version="24.11")
-    site = stated_site(options, fallow.ClusterOptions(), history, scope.cluster, timezone=None)
-    lab = Lab(
-        establish(prepare(scope.jobs, scope.cluster), scope, site, fallow.Policy.named("slurm"), calibrated=False),
-        scope,
-        HOUR,
-    )
-    change = Change(
-        head_start_s=HOUR, soft_margin=1.0, predictor="learned", fair_share_s=HOUR, small_first_s=HOUR,
-        bf_job_part_count_reserve=2, bf_min_age_reserve_s=60, bf_window_s=48 * HOUR, bf_resolution_s=120,
-        bf_interval_s=15, bf_max_job_test=900, bf_max_job_user=50, packing=True, short_pool_pct=10,
-        short_pool_s=HOUR, user_cap=14,
-    )  # fmt: skip
-    log = scheduled(submissions(1, 400), folder / "log")
-    result = fallow.recommend_changes(log, cluster=fallow.ClusterOptions(nodes=6, gpus_per_node=4))
-    configuration = configuration_for(setup_for(change, lab.earlier), lab.world)
-    table = make_table(history.jobs, now=int(time.time()), soft_limits=False)
-    fallow.write_recommendation(replace(result, configuration=configuration, table=table), folder / "advice")
-    return folder / "advice", setup_for(change, lab.earlier).scheduling
-
-
 def test_slurm_takes_the_generated_files_beside_its_own_script(recorded, tmp_path):
-    advice, scheduling = every_lever(recorded[1], tmp_path)
-    with fast_slurm(PROMPT, advice=advice) as slurm:
+    """test_live_levers holds what the module does to jobs."""
+    lab = lab_for(recorded[1], files=[recorded[3]])
+    table = make_table(lab.baseline.problem.jobs, now=int(time.time()))
+    write_advice(tmp_path / "advice", lab, EVERY_LEVER, None, table)
+    with fast_slurm(PROMPT, advice=tmp_path / "advice") as slurm:
         etc = slurm.folder / "etc"
 
-        def submitted(name, *options, script="true"):
-            number = slurm.submit(name, "-p", "a100", "--gres=gpu:1", *options, script=script)
+        def submitted(name, *options):
+            number = slurm.submit(name, "-p", "a100", "--gres=gpu:1", *options)
             return dict(re.findall(r"(\w+)=(\S*)", slurm("scontrol", "show", "job", number).decode()))
 
         def reload():
             (etc / "job_submit.lua").touch()
 
-        assert running_site().scheduling == scheduling and b"gres/gpu=14" in slurm("sacctmgr", "-nP", "show", "qos")
+        running = read_settings({Path("scontrol"): slurm("scontrol", "show", "config").decode()})
+        assert running.scheduling == setup_for(EVERY_LEVER, lab.earlier).scheduling
         assert submitted("task0", "-t90")["Nice"] == "0"
         assert "fallow: log only: user slurm" in (slurm.folder / "log/slurmctld.log").read_text()
 
         # A table in which task0 takes seconds, made as cron would make it.
         slurm.wait_for(submitted("task0", "-t90")["JobId"], ["COMPLETED"])
-        has_soft_limits = fallow.predict_run_times(out=etc / "fallow-table.tsv", now=clock(slurm)).soft_limits
-        assert has_soft_limits == (running_site().version >= (23, 11))
+        fallow.predict_run_times(out=etc / "fallow-table.tsv", now=clock(slurm))
         (etc / "fallow.lua").write_text((etc / "fallow.lua").read_text().replace('mode = "log"', 'mode = "apply"'))
         reload()
-        outrun = submitted("task0", "-t90", script="exec sleep 240")
-        assert int(outrun["Nice"]) < 0 and outrun["ExcNodeList"] == "a4"
-        assert outrun["TimeMin"] == ("00:01:00" if has_soft_limits else "N/A")
-        own = submitted("task0", "-t90", "--nice=7", "--time-min=80")
-        assert (own["Nice"], own["TimeMin"]) == ("7", "01:20:00")
+        assert int(submitted("task0", "-t90")["Nice"]) < 0
         assert submitted("predict", "-t5")["AdminComment"] == "predicted=1"
-        slurm.wait_for(outrun["JobId"], ["COMPLETED"])
-        assert slurm("sacct", "-XnP", "-oTimelimitRaw", "-j", outrun["JobId"]).strip() == b"90"
 
         (etc / "fallow-table.tsv").write_text("damaged")
         reload()
-        assert [submitted("task0", "-t90")[field] for field in ("Nice", "TimeMin")] == ["0", "N/A"]
+        assert submitted("task0", "-t90")["Nice"] == "0"

@@ -3,19 +3,17 @@
 import random
 import re
 import time
-from dataclasses import replace
 
 import polars as pl
 import pytest
-from light_log import NODES, SERIES, known, lab_of, mixed, row, shared
+from light_log import NODES, SERIES, known, lab_of, row, shared
 from monitors import until
+from sites import lab_on, write_advice
 from slurm_cluster import running_slurm
 from support import HOUR, T0, seeds, write_sacct
 
 import fallow
-from fallow.api.recommend import shards_for
 from fallow.recommend.table import make_table
-from fallow.replay.slurm.model import Setup
 
 PLAN = fallow.SharingPlan(nodes_pct=50)
 BEGIN = int(time.time()) - T0 - 5 * HOUR
@@ -24,14 +22,10 @@ BEGIN = int(time.time()) - T0 - 5 * HOUR
 @pytest.fixture(scope="module")
 def slurm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shards")
-    (folder / "nodes.conf").write_text(NODES)
-    cluster = fallow.ClusterOptions(folder / "nodes.conf")
-    result = fallow.recommend_changes(write_sacct(folder / "mixed", mixed(1, 500)), cluster=cluster)
-    lab = lab_of(folder, known(["slurm"], BEGIN))
-    shards, module = shards_for(PLAN, lab, Setup(lab.world.scheduling), ())
-    table = make_table(lab.baseline.problem.jobs, now=int(time.time()), soft_limits=False)
-    fallow.write_recommendation(replace(result, shards=shards, sharing_module=module, table=table), folder / "advice")
-    with running_slurm(a100_nodes=4, advice=folder / "advice") as found:
+    site = "ClusterName=lab\nJobSubmitPlugins=lua\nAccountingStorageTRES=gres/gpu,gres/shard\n" + NODES
+    lab = lab_on(write_sacct(folder / "log", known(["slurm"], BEGIN)), folder, site)
+    write_advice(folder / "advice", lab, None, PLAN, make_table(lab.baseline.problem.jobs, now=int(time.time())))
+    with running_slurm(a100_nodes=4, advice=folder / "advice", release="24.11") as found:
         yield found
 
 
@@ -48,12 +42,12 @@ def shown(slurm, job_id):
 
 
 def card_of(slurm, job_id):
-    """Numbered as the replay does, or -1 for a whole GPU. Slurm 24.11 shows each card's count, and 22.05 an index."""
+    """Numbered as the replay does, or -1 for a whole GPU. Slurm shows each card's count."""
     found = re.search(r"Nodes=a(\d).*GRES=shard\S*\((\S+)\)", shown(slurm, job_id))
     if not found:
         return -1
     counts = [not part.startswith("0/") for part in found[2].split(",")]
-    return 4 * (int(found[1]) - 1) + (int(found[2][4:]) if "IDX" in found[2] else counts.index(True))
+    return 4 * (int(found[1]) - 1) + counts.index(True)
 
 
 def test_the_rule_acts_only_as_far_as_it_is_switched_on(slurm):

@@ -3,39 +3,20 @@
 import json
 import os
 import re
-from dataclasses import replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 import polars as pl
 import pytest
 from busy_log import CLUSTER, OPTIONS, model_starts, scheduled, submissions
+from sites import PLAIN, lab_for, options
 from support import FULL, HOUR, ROOT, T0, public, refusal, run, run_json, sacct_row, undocumented, write_sacct
 
 import fallow
-from fallow.api.inputs import read_history, scope_of
-from fallow.formats.slurm_settings import read_settings
 from fallow.model.waits import WaitStats
 from fallow.recommend.changes import Change, setup_for
-from fallow.recommend.configuration import configuration_for
-from fallow.recommend.lab import Lab
-from fallow.recommend.levers import levers
 from fallow.recommend.outcome import Outcome, harm
 from fallow.recommend.worth import Equivalent, equivalent_capacity
-from fallow.replay.problem import prepare
-from fallow.replay.slurm.baseline import establish
 from fallow.replay.slurm.model import replay_slurm
-from fallow.slurm.site import Qos
-
-SITE = """
-ClusterName=lab
-PriorityType=priority/basic
-PriorityWeightQOS=5000
-SelectTypeParameters=CR_Core,CR_LLN
-JobSubmitPlugins=require_timelimit
-SchedulerParameters=bf_continue,bf_max_job_test=300,enable_user_top
-AccountingStorageEnforce=limits
-"""
 
 
 @pytest.fixture(scope="module")
@@ -45,14 +26,8 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def advice(log):
-    result = run("recommend", log, *CLUSTER, "--out", log.parent / "advice")
+    result = run("recommend", log, *options(log.parent, PLAIN), "--out", log.parent / "advice")
     return json.loads((log.parent / "advice/recommendation.json").read_text()), log.parent / "advice", result.stdout
-
-
-def lab_for(log, site):
-    scope = scope_of(read_history(log, None, fallow.Filter(), None), OPTIONS, fallow.Filter())
-    today = establish(prepare(scope.jobs, scope.cluster), scope, site, fallow.Policy.named("slurm"), calibrated=False)
-    return Lab(today, scope, HOUR)
 
 
 def test_the_winner_comes_first_with_figures_that_agree(advice):
@@ -78,9 +53,6 @@ def test_the_winner_comes_first_with_figures_that_agree(advice):
     )
     assert [scenario["capacity"] for scenario in others if scenario["kind"] == "capacity"] == [28]
     assert {"jobs", "p99_wait_s", "mean_bounded_slowdown", "engine_s", "warnings"} <= set(best)
-    assert "they need Slurm 23.11" in " ".join(record["notes"]) and not any(
-        s["change"] and s["change"]["soft_margin"] for s in others
-    )
 
 
 def test_the_learned_predictor_lies_between_the_limit_and_the_truth(advice):
@@ -90,7 +62,7 @@ def test_the_learned_predictor_lies_between_the_limit_and_the_truth(advice):
 
 def test_the_headroom_is_load_that_really_fits(advice, log):
     baseline, best = advice[0]["baseline"], advice[0]["scenarios"][0]
-    lab = lab_for(log, read_settings({}))
+    lab = lab_for(log, OPTIONS)
     setup, world = setup_for(Change(**best["change"]), lab.earlier), lab.world.counting_from(lab.baseline.split)
     room = best["headroom"]["load_pct"] / 100
 
@@ -128,48 +100,13 @@ def test_the_folder_holds_what_the_note_names(advice):
         file.name for file in folder.iterdir()
     }
     assert all(f"## {heading}\n" in note for heading in ("Expected gain", "Risks", "Apply", "Undo"))
-    assert "configuration was not given" in note and len(note.split()) < 650 and "user-" not in note
+    assert len(note.split()) < 650 and "user-" not in note
     assert all(line in note for line in record["configuration"]["lines"])
     assert (folder / "job_submit-lines.txt").read_text().count("\n") == 2
 
 
 def test_the_json_is_as_documented(advice):
     assert undocumented(advice[0]) == set()
-
-
-def test_the_lines_give_the_settings_that_were_scored_and_can_be_undone(log):
-    site = replace(read_settings({Path("conf"): SITE}, (24, 11)), qos={"normal": Qos(per_user={"gres/gpu": 20})})
-    lab = lab_for(log, site)
-    found = levers(lab.earlier, 4 * HOUR, lab.scope)
-    assert len([lever for lever in found if lever.options]) == 10
-    for change in (change for lever in found for change in lever.moves(Change())):
-        setup = setup_for(change, lab.earlier)
-        written = configuration_for(setup, lab.world)
-        changed = "\n".join([SITE, *written.lines])
-        assert read_settings({Path("conf"): changed}).scheduling == setup.scheduling, change
-        assert read_settings({Path("conf"): "\n".join([changed, *written.undo_lines])}).scheduling == site.scheduling
-        assert all("enable_user_top" in line for line in written.lines if line.startswith("SchedulerParameters"))
-        assert ("JobSubmitPlugins=require_timelimit,lua" in written.lines) == bool(written.module)
-        assert bool(written.module and "soft_margin =" in written.module) == ("time_min_as_soft_limit" in changed)
-        assert [command.rpartition("=")[2] for command in written.undo_commands] == ["20"] * bool(change.user_cap)
-        assert written.lines or written.commands
-
-
-def test_no_cap_is_below_any_job_or_for_part_of_a_cluster(log):
-    lab = lab_for(log, read_settings({}))
-
-    def caps(scope):
-        return [option["user_cap"] for option in levers(lab.earlier, HOUR, scope)[-1].options]
-
-    one_wide = lab.scope.jobs.with_columns(gpus=pl.when(pl.col("job_id") == "1499").then(14).otherwise("gpus"))
-    assert (caps(lab.scope), caps(replace(lab.scope, jobs=one_wide))) == ([12, 18], [18])
-    assert caps(replace(lab.scope, only_partitions=("gpu",))) == []
-
-
-def test_a_small_age_weight_is_scaled_up_with_all_the_others(log):
-    lab = lab_for(log, read_settings({Path("conf"): "PriorityWeightAge=10\nPriorityWeightQOS=30"}))
-    setup = setup_for(Change(head_start_s=4 * HOUR), lab.earlier)
-    assert (setup.scheduling.weight_age, setup.scheduling.weight_qos, setup.submit.head_start) == (1000, 3000, 24)
 
 
 def test_more_hardware_goes_where_jobs_wait(log, tmp_path):
@@ -187,7 +124,7 @@ def test_a_log_without_starts_gets_advice_with_a_caveat(tmp_path):
 
 
 def test_compare_gives_no_verdict_on_a_log_whose_error_drifts(tmp_path):
-    options = [
+    given = [
         "--since",
         "1997-06-01",
         "--compare",
@@ -197,12 +134,12 @@ def test_compare_gives_no_verdict_on_a_log_whose_error_drifts(tmp_path):
         "--out",
         tmp_path / "r.html",
     ]
-    assert run_json("report", public("logs/KTH-SP2-1996.swf.gz"), *options)["delivery"]["verdict"] == "unclear"
+    assert run_json("report", public("logs/KTH-SP2-1996.swf.gz"), *given)["delivery"]["verdict"] == "unclear"
 
 
 def outcome(mean=1000, p99=9000, longest=20_000, per_user=1000, wide=4000):
     sizes = pl.DataFrame({"class": [0, 1, 2, 3], "jobs": [900, 94, 5, 4], "mean_wait_s": [500, 500, wide, wide]})
-    return Outcome(WaitStats(1003, mean, 0, 0, p99, longest, 1, per_user), None, 0, sizes, sizes)
+    return Outcome(WaitStats(1003, mean, 0, 0, p99, longest, 1, per_user), None, 0, sizes, sizes, sizes)
 
 
 def test_a_gain_that_hurts_is_refused():
@@ -210,10 +147,10 @@ def test_a_gain_that_hurts_is_refused():
         "size_class": {"wide": 6100},
         "longest_wait": {"longest": 41_000},
         "tail": {"p99": 11_000},
-        "users": {"per_user": 1210},
+        "users": {"per_user": 1001},
     }
     assert all(harm(outcome(), outcome(mean=500, **worse)) == name for name, worse in hurts.items())
-    assert harm(outcome(), outcome(500, 10_000, 39_000, 1190, 5900)) is None
+    assert harm(outcome(), outcome(500, 10_000, 39_000, 1000, 5900)) is None
 
 
 @pytest.mark.parametrize(
@@ -264,16 +201,16 @@ def test_a_report_keeps_to_its_replays_and_hides_users(log, tmp_path):
     assert "user-" not in result.stdout + (tmp_path / "r.html").read_text().partition("<script>")[0]
 
 
-def test_a_poor_fit_and_unmodelled_hours_stand_beside_every_gain(tmp_path):
+def test_a_rough_fit_and_unmodelled_hours_stand_beside_every_gain(tmp_path):
     rows = submissions(1)
-    slower = {job: start + 5 * HOUR for job, start in model_starts(rows, tmp_path / "log").items()}
+    slower = {job: start + 25 * 60 for job, start in model_starts(rows, tmp_path / "log").items()}
     for row in rows:
         row["Reservation"] = "course" if row["JobID"] % 10 == 0 else ""
     log = scheduled(rows, tmp_path / "log", starts=slower)
     study = run_json("report", log, *CLUSTER, "--no-calibrate", "--out", tmp_path / "r.html")
     first_screen = (tmp_path / "r.html").read_text().partition('id="answers"')[2].partition("</section>")[0]
     for text in (first_screen, *(" ".join(scenario["warnings"]) for scenario in study["comparison"]["scenarios"])):
-        assert "matches the record poorly" in text and re.search(r"Reservations took \d\.\d% of the hours", text)
+        assert "matches the record only roughly" in text and re.search(r"Reservations took \d\.\d% of the hours", text)
 
 
 def test_another_baseline_is_what_gains_are_taken_against(log, tmp_path):
@@ -301,16 +238,16 @@ def test_compare_tells_whether_a_change_delivered(old, new, verdict, tmp_path):
     for part, conf in ((rows[700:], new), (rows[:700], old)):
         (tmp_path / "conf").write_text(conf)
         starts |= model_starts(part, tmp_path / "log", files=[tmp_path / "conf"])
-    options = [scheduled(rows, tmp_path / "log", starts=starts), *CLUSTER, "--out", tmp_path / "r.html"]
-    delivery = run_json("report", *options, "--slurm-config", tmp_path / "conf", "--compare", date)["delivery"]
+    given = [scheduled(rows, tmp_path / "log", starts=starts), *CLUSTER, "--out", tmp_path / "r.html"]
+    delivery = run_json("report", *given, "--slurm-config", tmp_path / "conf", "--compare", date)["delivery"]
     assert undocumented(delivery) == set()
     assert (delivery["verdict"], delivery["recorded"]["jobs"], delivery["fit"]["grade"]) == (verdict, 800, "good")
     assert (
         f"Did the change of {datetime.fromtimestamp(date, UTC):%-d %b %Y} deliver?" in (tmp_path / "r.html").read_text()
     )
-    assert run_json("report", *options, "--compare", rows[-9]["Submit"])["delivery"]["verdict"] == "too_few_jobs"
-    assert run_json("report", *options, "--compare", T0 - HOUR)["delivery"]["verdict"] == "unclear"
-    assert "no job arrived after" in refusal("report", *options, "--compare", "2030-01-01")
+    assert run_json("report", *given, "--compare", rows[-9]["Submit"])["delivery"]["verdict"] == "too_few_jobs"
+    assert run_json("report", *given, "--compare", T0 - HOUR)["delivery"]["verdict"] == "unclear"
+    assert "no job arrived after" in refusal("report", *given, "--compare", "2030-01-01")
 
 
 def test_compare_never_takes_the_new_settings_for_the_old(tmp_path):

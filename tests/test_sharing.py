@@ -11,16 +11,17 @@ from itertools import combinations_with_replacement, pairwise
 import polars as pl
 import pytest
 from light_log import NODES, known, lab_of, mixed, row, shared
+from sites import LIMITS, association_listing, lab_on, qos_listing
 from support import HOUR, T0, public, refusal, run, run_json, seeds, undocumented, write_sacct
 from test_submit_module import Controller
 
 import fallow
-from fallow.api.recommend import shards_for
 from fallow.recommend.changes import Change
 from fallow.recommend.scenarios import scenario_of
 from fallow.recommend.sharing import study_sharing
 from fallow.recommend.trials import Trial
-from fallow.replay.slurm.model import Setup, replay_slurm
+from fallow.recommend.writing import write_for_slurm
+from fallow.replay.slurm.model import replay_slurm
 from fallow.sharing.interference import fit, left_out_error, site_interference
 from fallow.sharing.mig import PROFILES, may_have_mig
 from fallow.sharing.pairs import Pair, pairs_csv, read_pairs, shipped_pairs
@@ -35,6 +36,7 @@ PLANS = {
     "mig": fallow.SharingPlan("mig", 25, 3),
 }
 TIME_SLICED = [pair for pair in shipped_pairs() if pair.method == "time-slicing"]
+SITE = "ClusterName=lab\n" + NODES
 LATER = 4 * HOUR
 
 
@@ -185,21 +187,78 @@ def test_cpus_and_host_memory_limit_how_many_share(asked, at_once, tmp_path):
     assert (jobs["wait_s"] < 600).sum() == at_once
 
 
-@pytest.mark.parametrize("lua", ["lua5.1", "lua5.4"])
-def test_the_submit_rule_gives_the_shards_that_the_replay_did(lua, tmp_path):
+def sharing_controller(lua, folder, lab):
     if not shutil.which(lua):
         pytest.skip(f"needs Lua: apt-get install {lua}")
-    controller, lab = Controller(tmp_path, lua), lab_of(tmp_path, mixed(3, 200, surprises=0.1))
-    module = shards_for(fallow.SharingPlan(), lab, Setup(lab.world.scheduling), ())[1]
-    module = module.replace('share = "log"', 'share = "all"').replace("/etc/slurm", str(tmp_path))
-    (tmp_path / "fallow.lua").write_text(module)
-    controller.jobs, seen = lab.baseline.problem.jobs, set()
+    controller = Controller(folder, lua)
+    module = write_for_slurm(None, fallow.SharingPlan(), lab).sharing_module
+    (folder / "fallow.lua").write_text(
+        module.replace('share = "log"', 'share = "all"').replace("/etc/slurm", str(folder))
+    )
+    controller.partitions = {name: {"nodes": "a[1-4]", "max_time": 600} for name in lab.world.site.partitions}
+    controller.jobs = lab.baseline.problem.jobs
+    controller.refresh()
+    return controller
+
+
+DEFAULTS = """DefCpuPerGPU=4
+DefMemPerGPU=8000
+PartitionName=own Nodes=a[1-4] JobDefaults=DefCpuPerGPU=6,DefMemPerGPU=9000
+PartitionName=per_cpu Nodes=a[1-4] DefMemPerCPU=100
+PartitionName=strict Nodes=a[1-4] QOS=gpus
+"""
+
+
+@pytest.mark.parametrize("lua", ["lua5.1", "lua5.4"])
+def test_a_job_with_shards_asks_for_what_its_gpu_would_have_brought(lua, tmp_path):
+    listings = qos_listing(gpus={"MinTRES": "gres/gpu=1"}, billed={"MinTRES": "billing=9"}), association_listing()
+    lab = lab_on(write_sacct(tmp_path / "known", known()), tmp_path, SITE + LIMITS + DEFAULTS, *listings)
+    controller = sharing_controller(lua, tmp_path, lab)
+
+    def got(partition="a100", **job):
+        fields = controller.changes(user_name="u1", name="tiny", partition=partition, **job)
+        return fields and (fields.pop("tres_per_node"), fields.get("pn_min_cpus"), fields.get("min_mem_per_node"))
+
+    shard = "gres/shard:1"
+    assert [got(), got("own"), got(num_tasks=8)] == [(shard, 4, 8000), (shard, 6, 9000), (shard, 8, 8000)]
+    assert got(cpus_per_task=2, min_mem_per_cpu=50) == (shard, None, None)
+    assert got("per_cpu", min_mem_per_node=50) == (shard, 4, None) and got(qos="Normal")
+    whole = (
+        {"qos": "gpus"},
+        {"default_qos": "billed"},
+        {"qos": "new"},
+        {"qos": "normal,gpus"},
+        {"threads_per_core": 1},
+    )
+    assert not any([got("per_cpu"), got("strict"), got("a100,own"), *(got(**job) for job in whole)])
+    controller.partitions["a100"]["qos"] = "gpus"
+    controller.partitions["own"]["nodes"] = "a[1-3]"
+    assert not got() and not got("own") and "left a job" not in controller.log
+
+
+def test_the_replay_shares_no_job_that_the_module_must_leave_whole(tmp_path):
+    burst = [row(n, "tiny", LATER, QOS=qos) for n, qos in enumerate(("normal", "gpus"))]
+    log = write_sacct(tmp_path / "log", [job | {"QOS": "normal"} for job in known()] + burst)
+    listing = qos_listing(gpus={"MinTRES": "gres/gpu:a100=1"})
+    slots = [
+        shared(lab_on(log, tmp_path, conf, listing, *more)).jobs["slots"][-2:].to_list()
+        for conf, *more in ([SITE], [SITE + LIMITS, association_listing()], [SITE + LIMITS])
+    ]
+    # Without the associations, a job that names no QOS might get the one with the minimum.
+    assert slots == [[1, 1], [1, 0], [0, 0]]
+
+
+@pytest.mark.parametrize("lua", ["lua5.1", "lua5.4"])
+def test_the_submit_rule_gives_the_shards_that_the_replay_did(lua, tmp_path):
+    lab = lab_on(write_sacct(tmp_path / "mixed", mixed(3, 200, surprises=0.1)), tmp_path, SITE)
+    lab.refresh_s = 60
+    controller, seen = sharing_controller(lua, tmp_path, lab), set()
     for job in (
         shared(lab).jobs.join(controller.jobs["job", "name"], "job").filter(c("gpus") == 1).gather_every(6).to_dicts()
     ):
         controller.refresh(job["submit_s"] // 60 * 60)
         asked = {"user_name": job["user"], "name": job["name"], "partition": "a100", "tres_per_task": "cpu=2"}
-        expected = {"gres": f"gres/shard:{job['slots']}"} if job["slots"] else {}
+        expected = {"tres_per_node": f"gres/shard:{job['slots']}"} if job["slots"] else {}
         assert controller.changes(**asked) == expected
         seen.add(job["slots"])
     assert seen == {0, 1, 2, 3}
@@ -208,7 +267,7 @@ def test_the_submit_rule_gives_the_shards_that_the_replay_did(lua, tmp_path):
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
     folder = tmp_path_factory.mktemp("measured")
-    (folder / "nodes.conf").write_text(NODES)
+    (folder / "nodes.conf").write_text(SITE)
     return (
         write_sacct(folder / "log", mixed(1, 600, at=int(time.time()) - T0 - 300 * HOUR)),
         "--cluster",
@@ -217,7 +276,7 @@ def measured(tmp_path_factory):
 
 
 def test_recommend_ranks_sharing_and_writes_its_configuration(measured, tmp_path):
-    result = run_json("recommend", *measured, "--out", tmp_path / "advice")
+    result = run_json("recommend", *measured, "--slurm-version=24.11", "--out", tmp_path / "advice")
     by_name, sharing = {s["name"]: s for s in result["scenarios"]}, result["sharing"]
     shards = by_name[sharing["shards"]]
     assert (sharing["recommended"], sharing["use"], sharing["measured_pct"]) == (True, "measured", 100)
@@ -260,9 +319,9 @@ def test_without_measurements_the_gain_is_a_range_marked_as_assumed(measured, tm
     assert "'u0'" not in str(result)
 
 
-def test_shards_are_not_offered_to_a_slurm_that_lacks_them(measured, tmp_path):
-    result = run_json("report", *measured, "--slurm-version=21.08", "--out", tmp_path / "report.html")
-    assert result["comparison"]["sharing"] is None and any("need Slurm 22.05" in note for note in result["notes"])
+def test_shards_are_not_offered_to_a_slurm_with_the_known_faults(measured, tmp_path):
+    result = run_json("report", *measured, "--slurm-version=23.11.6", "--out", tmp_path / "report.html")
+    assert result["comparison"]["sharing"] is None and any("need Slurm 23.11.7" in note for note in result["notes"])
 
 
 def test_simulate_shares_only_in_the_slurm_model(measured, tmp_path):

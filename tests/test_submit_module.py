@@ -14,7 +14,7 @@ from support import HOUR, ROOT, T0, refusal, run_json, sacct_row, seeds, write_s
 
 import fallow
 from fallow.api.inputs import read_history, scope_of
-from fallow.recommend.configuration import HOOK, configuration_for
+from fallow.recommend.module import HOOK, module_text
 from fallow.recommend.table import make_table
 from fallow.replay.prediction import predict
 from fallow.replay.problem import prepare
@@ -25,9 +25,8 @@ from fallow.slurm.site import Site
 
 NAMES = ["train-1", "train-22", '"]]) os.exit(3) --', "tab\there", "100%s\\", "训练🚀", "end\t0", ""]
 USERS = ["ann", "o'brien", "x%41", "Ünal"]
-RULE = SubmitRule("learned", head_start=10_000, large_s=2000.0, soft_margin=2.0)
+RULE = SubmitRule("learned", head_start=10_000, large_s=2000.0)
 NODES = "NodeName=n[1-4] CPUs=16 Gres=gpu:4\n"
-SOFT = "SchedulerParameters=bf_continue,time_min_as_soft_limit\n"
 JOB = {"user_name": "ann", "name": "train-3", "time_limit": 600, "tres_per_node": "gres/gpu:1"}
 
 
@@ -56,9 +55,13 @@ class Controller:
 
     def __init__(self, folder, lua):
         self.folder, self.lua, self.table = folder, lua, folder / "fallow-table.tsv"
-        (folder / "slurm.conf").write_text(NODES + SOFT)
+        (folder / "slurm.conf").write_text(NODES)
         own = 'function slurm_job_submit(job) return job.name == "banned" and slurm.ERROR or slurm.SUCCESS end'
         (folder / "job_submit.lua").write_text("\n".join([own, *HOOK]).replace("/etc/slurm", str(folder)))
+        self.partitions = {
+            "gpu": {"flag_default": 1, "default_time": 90, "max_time": 2880, "nodes": "n[1-4]"},
+            "open": {"flag_default": 0, "max_time": 2**32 - 1, "nodes": "n[1-4]"},
+        }
         self.learn(history(0))
 
     def learn(self, rows, rule=RULE, mode="apply", partitions=()):
@@ -66,31 +69,29 @@ class Controller:
         scope = scope_of(found, fallow.ClusterOptions(self.folder / "slurm.conf"), fallow.Filter())
         self.jobs, world = found.jobs, build_world(prepare(scope.jobs, scope.cluster), scope, Site())
         self.shares = dict(world.jobs.select("job_id", "share").iter_rows())
-        module = configuration_for(Setup(world.scheduling, rule), world, partitions).module
+        module = module_text(Setup(world.scheduling, rule), world, partitions)
         assert module.count('mode = "log"') == 1
         module = module.replace('mode = "log"', f'mode = "{mode}"').replace("/etc/slurm", str(self.folder))
         (self.folder / "fallow.lua").write_text(module)
         self.refresh()
 
-    def refresh(self, as_of=None, *, age_s=0, soft_limits=True):
+    def refresh(self, as_of=None, *, age_s=0):
         """The table as of that moment, but dated `age_s` before now."""
-        text = make_table(self.jobs, now=as_of or 2**40, soft_limits=soft_limits).text
+        text = make_table(self.jobs, now=as_of or 2**40).text
         self.table.write_text(re.sub(r"\d{10}", str(int(time.time()) - age_s), text, count=1))
 
     def submit(self, *jobs):
-        (self.folder / "jobs.lua").write_text(f"return {as_lua(list(jobs))}")
+        (self.folder / "jobs.lua").write_text(f"return {as_lua(list(jobs))}, {as_lua(self.partitions)}")
         command = [self.lua, ROOT / "tests/tools/submit.lua", self.folder / "job_submit.lua", self.folder / "jobs.lua"]
         done = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
         self.log = done.stderr
         return [json.loads(line) for line in done.stdout.splitlines()]
 
     def changes(self, **job):
-        """The fields that differ from what was submitted."""
+        """The fields that the module sets."""
         (result,) = self.submit(JOB | job)
         assert result.pop("result") == 0
-        sent = JOB | job | ({"nice": job["nice"] - 2**31} if "nice" in job else {})
-        sent["gres"] = sent.get("tres_per_job", "") + sent["tres_per_node"]
-        return {name: value for name, value in result.items() if value not in (sent.get(name), None)}
+        return result
 
 
 @pytest.fixture(params=["lua5.1", "lua5.4"])
@@ -144,7 +145,7 @@ def test_the_module_does_what_was_scored(predictor, controller):
         limit_s="time_limit_s",
         hour=pl.col("submit").dt.truncate("1h"),
     )
-    jobs = jobs.with_columns(nice=rule.nice(), soft_s=rule.soft_limit_s())
+    jobs = jobs.with_columns(nice=rule.nice())
     for hour in jobs["hour"].unique().sort()[2::6]:
         controller.refresh(int(hour.timestamp()))
         scored = jobs.filter(hour=hour).to_dicts()
@@ -158,8 +159,8 @@ def test_the_module_does_what_was_scored(predictor, controller):
             | {"tres_per_job": f"gres/gpu:{job['gpus']}"}
             for job in scored
         ]
-        deployed = [(job["nice"] or 0, 60 * (job["time_min"] or job["time_limit"])) for job in controller.submit(*sent)]
-        assert deployed == [(job["nice"], job["soft_s"]) for job in scored] and controller.log == ""
+        deployed = [job.get("nice", 0) for job in controller.submit(*sent)]
+        assert deployed == [job["nice"] for job in scored] and controller.log == ""
 
 
 def test_every_way_of_asking_for_gpus_counts_the_same(controller):
@@ -180,28 +181,13 @@ def test_it_starts_by_only_logging(controller):
 
 
 def test_a_users_own_choices_and_the_sites_verdict_stand(controller):
-    assert set(controller.changes()) == {"nice", "time_min"}
-    assert set(controller.changes(nice=2**31 + 5)) == {"time_min"}
-    assert set(controller.changes(time_min=599)) == {"nice"}
-    assert controller.submit(JOB | {"name": "banned"})[0] == {
-        "result": -1, "nice": None, "time_min": None, "time_limit": 600, "exc_nodes": None, "gres": "gres/gpu:1",
-    }  # fmt: skip
+    assert set(controller.changes()) == {"nice"} and controller.changes(nice=2**31 + 5) == {}
+    assert controller.submit(JOB | {"name": "banned"}) == [{"result": -1}]
 
 
-def test_time_min_is_set_only_where_it_is_safe(controller):
-    # With TimeMin, Slurm would take a job that asks for more than its partition allows.
-    for job in ({"time_limit": 9999}, {"time_limit": 4294967294}, {"time_limit": 4294967295, "partition": "open"}):
-        assert "time_min" not in controller.changes(**job)
-    controller.refresh(soft_limits=False)
+def test_a_table_that_allowed_soft_limits_still_serves_and_sets_no_time(controller):
+    controller.table.write_text(controller.table.read_text().replace("\t0\t", "\t1\t", 1))
     assert set(controller.changes()) == {"nice"}
-    controller.refresh()
-    for conf in ("", f"# {SOFT}", SOFT + "SchedulerParameters=bf_continue\n"):
-        (controller.folder / "slurm.conf").write_text(NODES + conf)
-        assert set(controller.changes()) == {"nice"} and "no soft limits until" in controller.log
-    (controller.folder / "slurm.conf").write_text(SOFT + "Include more.conf\n")
-    for more, expected in (("SchedulerParameters=defer", {"nice"}), (SOFT.replace(",", ",\\\n"), {"nice", "time_min"})):
-        (controller.folder / "more.conf").write_text(more)
-        assert set(controller.changes()) == expected
 
 
 def test_only_the_partitions_that_were_replayed_are_touched(controller):
@@ -213,8 +199,24 @@ def test_only_the_partitions_that_were_replayed_are_touched(controller):
 def test_long_one_node_jobs_stay_off_the_short_pool(controller):
     controller.learn(history(0), SubmitRule(short_nodes=("n4",), short_s=HOUR, node_cpus=16))
     assert controller.changes() == controller.changes(time_limit=4294967294) == {"exc_nodes": "n4"}
-    for job in ({"time_limit": 60}, {"min_nodes": 2}, {"min_cpus": 17}, {"req_nodes": "n4"}, {"exc_nodes": "n1"}):
+    tied = ({"req_nodes": "n4"}, {"exc_nodes": "n1"}, {"het_job_offset": 0}, {"tres_per_node": "gres/nvme:1"})
+    for job in ({"time_limit": 60}, {"min_nodes": 2}, {"min_cpus": 17}, {"pn_min_tmp_disk": 9}, *tied):
         assert controller.changes(**job) == {}
+
+
+def test_the_short_pool_follows_the_nodes_that_slurm_has_now(controller):
+    (controller.folder / "slurm.conf").write_text("NodeName=r[1-2]n[08-11] CPUs=16 Gres=gpu:4\n")
+    controller.learn(history(0), SubmitRule(short_nodes=("r2n09", "r2n10"), short_s=HOUR))
+    lists = {
+        "r[1-2]n[08-11]": "r2n09,r2n10",
+        "c1,r1n[08,10-11],r2n10,s2n09": "r2n10",
+        "r[1-2]n[8-11]": "r2n10",
+        "r1n[08-11]": None,
+        "r2n[09-10],new[1-9]": None,
+    }
+    for nodes, kept in lists.items():
+        controller.partitions["gpu"]["nodes"] = nodes
+        assert controller.changes().get("exc_nodes") == kept and controller.log == ""
 
 
 DAMAGE = {
@@ -250,7 +252,7 @@ def test_predict_writes_the_table_or_leaves_the_old_one(tmp_path):
     result = run_json("predict", log, "--out", out)
     lines = out.read_text().splitlines()
     assert lines[-1] == f"end\t{result['rows']}" and len(lines) == result["rows"] + 2 and out.read_text().isascii()
-    assert not result["soft_limits"] and "predictions are that old" in result["warnings"][0]
+    assert lines[0].split("\t")[3] == "0" and "predictions are that old" in result["warnings"][0]
     running = write_sacct(tmp_path / "running", [sacct_row(1, State="RUNNING", End="Unknown")])
     assert "no job has ended" in refusal("predict", running, "--out", out) and out.read_text().splitlines() == lines
     assert "is an input" in refusal("predict", log, "--out", log)

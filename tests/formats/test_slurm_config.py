@@ -47,7 +47,7 @@ def test_scontrols_output(version):
         multifactor=True, weight_age=1000, weight_fair_share=10000, weight_qos=1000, calc_period_s=60,
         bf_interval_s=1, sched_interval_s=1,
     )  # fmt: skip
-    assert site.version[:2] == tuple(map(int, version.split("."))) and site.offers_soft_limits == (version == "24.11")
+    assert site.version[:2] == tuple(map(int, version.split(".")))
     assert site.unmodelled == ("SchedulerParameters=batch_sched_delay=0", "JobSubmitPlugins=lua")
 
 

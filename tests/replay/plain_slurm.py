@@ -19,7 +19,6 @@ class Job:
     partition: str = ""
     tier: int = 1
     bonus: int = 0
-    soft: int | None = None
     cancelled: float = NEVER
     start: int | None = None
     end: int | None = None
@@ -138,8 +137,8 @@ class Planner:
 class Controller:
     """`down` has (node, from, until), and `caps` the most GPUs that each of some users may hold."""
 
-    def __init__(self, jobs, sizes, settings, *, modern, soft_ends=False, down=(), caps=None):
-        self.jobs, self.sizes, self.settings, self.modern, self.soft_ends = jobs, sizes, settings, modern, soft_ends
+    def __init__(self, jobs, sizes, settings, *, modern, down=(), caps=None):
+        self.jobs, self.sizes, self.settings, self.modern = jobs, sizes, settings, modern
         self.down, self.caps = down, caps or {}
         self.queue, self.running, self.now = [], [], 0
         for number, job in enumerate(jobs):
@@ -181,7 +180,7 @@ class Controller:
 
     def launch(self, job, seats):
         job.start, job.seats = self.now, seats
-        job.end = self.now + (job.soft if self.soft_ends else job.limit)
+        job.end = self.now + job.limit
         self.queue.remove(job)
         self.running.append(job)
 
@@ -198,9 +197,6 @@ class Controller:
 
     def backfill(self):
         settings = self.settings
-        for job in self.running if self.soft_ends else ():
-            if job.start + job.soft <= self.now:
-                job.end = (self.now + job.start + job.limit + 1) // 2
         planner = Planner(self.now, self.sizes, self.running, settings, self.modern)
         tested, reserved = [], []
         for job in list(self.queue):
@@ -213,7 +209,7 @@ class Controller:
                 settings.bf_job_part_count_reserve or NEVER
             )
             nodes, job.nodes = job.nodes, self.usable(job)
-            start, seats = planner.place(job, job.soft or job.limit, reserve)
+            start, seats = planner.place(job, job.limit, reserve)
             job.nodes = nodes
             if start == self.now:
                 self.launch(job, seats)

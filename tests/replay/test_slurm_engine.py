@@ -43,7 +43,7 @@ def drawn(seed):
         default_queue_depth=pick([100, 2]),
         backfill=chance.random() < 0.95,
     )
-    soft, overlapping = chance.random() < 0.3, chance.random() < 0.4
+    overlapping = chance.random() < 0.4
     jobs = []
     for arrival in [0, *sorted(chance.randrange(1500) for _ in range(45))]:
         partition = pick(list(partitions)) if overlapping else "all"
@@ -54,19 +54,17 @@ def drawn(seed):
             *(pick([1, 1, 2, 3, 4]), pick([2, 4, 8, 20]), partitions[partition], pick(USERS), partition),
             tier=1 + (partition == "some" and seed % 2),
             bonus=pick([0, 0, 150, 600]) * (seed % 3 == 0),
-            soft=chance.randint(1, limit) if soft else None,
         )
         job.cancelled = arrival + chance.randint(1, 500) if chance.random() < 0.08 else job.cancelled
         jobs.append(job)
     return jobs, sizes, settings, {
         "modern": chance.random() < 0.5,
-        "soft_ends": soft and chance.random() < 0.5,
         "down": [(chance.randrange(len(sizes)), since, since + 700) for since in pick([(), (0, 400)])],
         "caps": pick([{}, {"a": 5}]),
     }  # fmt: skip
 
 
-def compiled_starts(jobs, sizes, settings, *, modern, soft_ends, down, caps, pooled=False):
+def compiled_starts(jobs, sizes, settings, *, modern, down, caps, pooled=False):
     def column(value, dtype=np.int64):
         return np.array([value(job) for job in jobs], dtype)
 
@@ -88,8 +86,6 @@ def compiled_starts(jobs, sizes, settings, *, modern, soft_ends, down, caps, poo
         cancelled=column(lambda job: min(job.cancelled, 2**63 - 1)),
         run=column(lambda job: job.run),
         limit=column(lambda job: job.limit),
-        length=column(lambda job: job.soft or job.limit),
-        soft_ends=soft_ends,
         shape=shape.ravel().astype(np.int32),
         user=column(lambda job: USERS.index(job.user), np.int32),
         partition=asked[:, 3].astype(np.int32),
@@ -130,9 +126,7 @@ def test_a_pool_backfills_only_what_delays_no_earlier_job(seed):
             plain_slurm.Job(arrival, run, run + chance.randrange(100), 1, chance.randint(1, 12), 1, {0}, "a", "p")
         )
     settings = Scheduling(bf_interval_s=1, bf_resolution_s=1, bf_window_s=10**6)
-    starts = compiled_starts(
-        jobs, [(capacity, 99)], settings, modern=True, soft_ends=False, down=[], caps={}, pooled=True
-    )
+    starts = compiled_starts(jobs, [(capacity, 99)], settings, modern=True, down=[], caps={}, pooled=True)
     for now in range(max(starts) + 1):
         free = np.full(12_000, capacity)
         for job, start in zip(jobs, starts, strict=True):

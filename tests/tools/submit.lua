@@ -1,29 +1,26 @@
--- Stands in for slurmctld: runs a job_submit.lua on the jobs that a Lua file returns, and prints what became of each.
--- usage: lua submit.lua SCRIPT JOBS
+-- Stands in for slurmctld: runs a job_submit.lua on the jobs and partitions that a Lua file returns, and prints the
+-- fields that it set in each job. usage: lua submit.lua SCRIPT JOBS
 slurm = {SUCCESS = 0, ERROR = -1, NO_VAL = 4294967294, NO_VAL16 = 65534, INFINITE = 4294967295, NICE_OFFSET = 2147483648}
 function slurm.log_info(format, ...) io.stderr:write(string.format(format, ...), "\n") end
 slurm.log_user = slurm.log_info
 
-local partitions = {
-  gpu = {flag_default = 1, default_time = 90, max_time = 2880},
-  open = {flag_default = 0, default_time = slurm.NO_VAL, max_time = slurm.INFINITE},
-}
-local unset = {
-  script = "#!/bin/sh", environment = {},
-  min_nodes = slurm.NO_VAL, num_tasks = slurm.NO_VAL, min_cpus = 1, time_limit = slurm.NO_VAL, time_min = slurm.NO_VAL,
-  nice = slurm.NO_VAL, cpus_per_task = slurm.NO_VAL16, ntasks_per_node = slurm.NO_VAL16, sockets_per_node = slurm.NO_VAL16,
-}
-local function shown(value, offset)
-  return value == slurm.NO_VAL and "null" or string.format("%.0f", value - offset)
+local unset = {script = "#!/bin/sh", environment = {}, min_cpus = 1}
+for name in ("min_nodes num_tasks time_limit time_min nice het_job_offset pn_min_tmp_disk"):gmatch("%S+") do
+  unset[name] = slurm.NO_VAL
 end
-local function quoted(text)
-  return text and '"' .. text .. '"' or "null"
+for name in ("cpus_per_task ntasks_per_node sockets_per_node pn_min_cpus threads_per_core"):gmatch("%S+") do
+  unset[name] = slurm.NO_VAL16
 end
 
 dofile(arg[1])
-for _, job in ipairs(dofile(arg[2])) do
-  local result = slurm_job_submit(setmetatable(job, {__index = unset}), partitions, 1000)
-  print(string.format('{"result": %d, "nice": %s, "time_min": %s, "time_limit": %s, "exc_nodes": %s, "gres": %s}', result,
-    shown(job.nice, slurm.NICE_OFFSET), shown(job.time_min, 0), shown(job.time_limit, 0),
-    quoted(job.exc_nodes), quoted((job.tres_per_job or "") .. (job.tres_per_node or ""))))
+local jobs, partitions = dofile(arg[2])
+for _, sent in ipairs(jobs) do
+  local set = {}
+  local job = setmetatable({}, {__index = setmetatable(sent, {__index = unset}), __newindex = set})
+  local shown = string.format('"result": %d', slurm_job_submit(job, partitions, 1000))
+  for name, value in pairs(set) do
+    value = name == "nice" and value - slurm.NICE_OFFSET or value
+    shown = shown .. string.format(type(value) == "string" and ', "%s": "%s"' or ', "%s": %.0f', name, value)
+  end
+  print("{" .. shown .. "}")
 end
