@@ -10,6 +10,7 @@ import msgspec
 import polars as pl
 from rich.cells import cell_len, set_cell_size
 
+from fallow.model.csv_text import printable_csv
 from fallow.model.notices import Notice
 from fallow.model.waits import WaitStats
 
@@ -83,14 +84,15 @@ def frame_json(frame: pl.DataFrame) -> str:
 
 
 def frame_csv(frame: pl.DataFrame) -> str:
-    """An apostrophe goes before text that a spreadsheet would take for a formula."""
+    """An apostrophe goes before text that a spreadsheet would take for a formula, and controls are spelt out."""
     frame = _with_iso_times(frame)
     frame = frame.with_columns(
         pl.Series(name, [None if cell is None else str(cell) for cell in frame[name].to_list()], pl.String)
         for name, dtype in frame.schema.items()
         if dtype.is_nested()
     )
-    return frame.with_columns(pl.col(pl.String).str.replace(r"^(\s*[=+\-@]|[\t\r])", "'$1")).write_csv()
+    frame = frame.with_columns(pl.col(pl.String).str.replace(r"^(\s*[=+\-@]|[\t\r])", "'$1"))
+    return printable_csv(frame.write_csv())
 
 
 def frame_table(frame: pl.DataFrame, *, right: tuple[str, ...] = ()) -> Iterator[str]:
