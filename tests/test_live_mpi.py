@@ -39,6 +39,8 @@ def test_a_jobs_summary_reaches_job_and_report(slurm, tmp_path):
 
     slurm.wait_for(slurm.submit("other"), ["COMPLETED"])
     import_jobs()
+    store.chmod(0o751)
+    (store / "fallow-store.json").chmod(0o644)
     (store / "mpi").mkdir()
     (store / "mpi").chmod(0o1777)
     options = {"openmpi": "profile", "mpich": "reclaim --budget 100 --guest 'id -u > guest; while :; do :; done'"}

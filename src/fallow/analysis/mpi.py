@@ -1,19 +1,22 @@
 """The MPI summaries that jobs left in a store, matched to the jobs' runs."""
 
+import time
+from collections import defaultdict
 from dataclasses import dataclass
-from datetime import UTC, timedelta
+from datetime import UTC
 from pathlib import Path
 
 import msgspec
 import polars as pl
 
+from fallow.analysis.mpi_checks import Run, credible
+from fallow.model.jobs import TIME
 from fallow.model.notices import Notice
 from fallow.store.mpi import read_summaries, summarised_jobs
 
-# The clocks of a node and of Slurm's controller may differ.
-_SLACK = timedelta(minutes=2)
+_RAW_ID = pl.coalesce("job_id_raw", "job_id")
 _SCHEMA: dict[str, pl.DataType | type[pl.DataType]] = {
-    "job_id": pl.String,
+    **dict.fromkeys(("job_id", "user"), pl.String),
     "start": pl.Datetime("ms", "UTC"),
     **dict.fromkeys(("ranks", "nodes"), pl.Int64),
     **dict.fromkeys(("run_s", "core_hours"), pl.Float64),
@@ -40,23 +43,17 @@ class MpiWaits:
 def measure_mpi_waits(
     stores: tuple[Path, ...], runs: pl.DataFrame, *, anonymous: bool = False
 ) -> tuple[MpiWaits | None, list[Notice]]:
-    """Job ids come round again, so a summary belongs to the run in whose time its launch started."""
     if not (known := summarised_jobs(stores)):
         return None, []
-    runs = runs.select("job_id", "user", raw=pl.coalesce("job_id_raw", "job_id"), began="start", ended="end")
-    runs = runs.filter(c("raw").is_in(list(known)))
-    summaries, notices = read_summaries(stores, set(runs["raw"]))
-    rows = [msgspec.structs.asdict(summary) | {"start": summary.start.astimezone(UTC)} for summary in summaries]
-    found = pl.DataFrame([{name: row[name] for name in _SCHEMA} for row in rows], _SCHEMA).rename({"job_id": "raw"})
-    outside = pl.max_horizontal(c("began") - c("start"), c("start") - c("ended"))
-    launches = (
-        runs.join(found.with_row_index("nth"), on="raw")
-        .filter(c("began").is_not_null(), outside <= _SLACK)
-        .sort(outside)
-        .unique("nth", keep="first")
-        .drop("raw", "began", "ended", "nth")
-        .sort(c("core_hours") * c("wait_pct"), "start", descending=True)
-    )
+    by_id = _runs_by_id(runs, known)
+    counting, notices = credible(*read_summaries(stores, set(by_id)), by_id, time.time())
+    rows = [
+        msgspec.structs.asdict(summary)
+        | {"job_id": run.job_id, "user": run.user, "start": summary.start.astimezone(UTC)}
+        for run, summary in counting
+    ]
+    launches = pl.DataFrame([{name: row[name] for name in _SCHEMA} for row in rows], _SCHEMA)
+    launches = launches.sort(c("core_hours") * c("wait_pct"), "start", descending=True)
     if not (core_hours := float(launches["core_hours"].sum())):
         return None, notices
     waited, reclaimable = launches.select((c("wait_pct", "reclaimable_pct") * c("core_hours") / 100).sum()).row(0)
@@ -64,3 +61,25 @@ def measure_mpi_waits(
     # A job's id or a file's name can say whose program it is.
     launches = launches.with_columns(pl.when(not anonymous).then(c("job_id", "worst_site")))
     return MpiWaits(jobs, core_hours, 100 * waited / core_hours, reclaimable, guests, launches), notices
+
+
+def _runs_by_id(runs: pl.DataFrame, raw_ids: set[str]) -> dict[str, list[Run]]:
+    """`runs` are rows of the job table, or of `usage` for a job that only a monitor has seen."""
+    if "cpus" not in runs.columns:
+        # A monitor may have seen only some of its nodes and of its time.
+        runs = runs.with_columns(pl.lit(None, pl.Int64).alias(name) for name in ("cpus", "nodes", "end"))
+    runs = runs.select(
+        "job_id", "user", c("start", "end").cast(TIME).dt.epoch("s"), "cpus", "nodes", raw=_RAW_ID
+    ).drop_nulls("start")
+    # A launch may span all parts of a heterogeneous job, so one part alone says nothing of its size.
+    is_part = c("job_id").str.contains("+", literal=True)
+    whole = c("job_id").str.extract(r"^([0-9]+)\+"), "user", "start"
+    sizes = (
+        pl.when(is_part).then(pl.when(pl.len() > 1).then(c(name).sum()).over(whole)).otherwise(name).alias(name)
+        for name in ("cpus", "nodes")
+    )
+    runs = runs.filter(is_part | c("raw").is_in(list(raw_ids))).with_columns(sizes)
+    by_id = defaultdict[str, list[Run]](list)
+    for *facts, raw in runs.iter_rows():
+        by_id[raw].append(Run(*facts))
+    return by_id

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from fallow.formats.commands import read_commands
 from fallow.formats.files import STANDARD_INPUT
+from fallow.model.access import PUBLIC
+from fallow.model.csv_text import printable_csv
 from fallow.model.errors import InputError
 from fallow.model.files import check_writable, write_text
 from fallow.model.notices import Notice
@@ -58,7 +60,8 @@ def calibrate_sharing(
 
     def keep(pair: Pair) -> None:
         new.append(pair)
-        write_text(out, pairs_csv(kept()))
+        # It names nobody, and a site's settings may have every user's sweep read it.
+        write_text(out, printable_csv(pairs_csv(kept())), PUBLIC)
 
     notices, stopped_by = measure_pairs(commands, method, environment or os.environb, keep)
     shipped, fitted = (mean_error(site_interference(method, own), new) if new else None for own in ((), kept()))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from fallow.config import Thresholds, load_settings
+from fallow.model.access import privately
 from fallow.model.errors import FallowError, InputError
 from fallow.model.files import check_writable, file_in_memory, keep_aside, replacing
 from fallow.model.frames import is_recording
@@ -92,7 +93,7 @@ class Watch:
         if record and not self.task:
             try:
                 self._keep_earlier()
-                return record.open("w+b", buffering=0)
+                return open(record, "w+b", buffering=0, opener=privately)
             except OSError as error:
                 raise InputError(f"cannot write {record}: {error.strerror}.") from error
         try:

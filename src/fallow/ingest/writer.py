@@ -19,8 +19,9 @@ from fallow.model.errors import FallowError, InputError
 from fallow.model.keeping import FILE_MODES, Keeping
 from fallow.model.recording import HASHED_PART_DIGITS, Recording
 from fallow.monitor.spool import DAMAGED, closed_segments
+from fallow.store.access import MARKER, readable_by
 from fallow.store.expiry import expire
-from fallow.store.folder import MARKER, check_store, locked_store
+from fallow.store.folder import check_store, locked_store
 from fallow.store.measurements import add_digest, covered, locked_node
 
 _log = logging.getLogger("fallow.writer")
@@ -28,7 +29,7 @@ _log = logging.getLogger("fallow.writer")
 
 def deliver(spool: Path, store: Path, node: str, keeping: Keeping, *, now: datetime) -> None:
     """A segment leaves the spool only when all of it is in the store, and storing it again changes nothing."""
-    with (spool / "writer.lock").open("a") as lock:
+    with (spool / "writer.lock").open("a") as lock, readable_by(keeping.readers):
         fcntl.flock(lock, fcntl.LOCK_EX)
         _open_store(spool, store)
         # Before as well as after, because the store may be full of samples that are due to go.

@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import IO
 
+from fallow.model.access import PRIVATE, Access
 from fallow.model.errors import FallowError, InputError
 
 
@@ -24,14 +25,18 @@ def check_writable(path: Path, inputs: Iterable[Path | str | None] = ()) -> None
         raise InputError(f"cannot write {path}: permission denied. Choose another place.")
 
 
-def write_text(path: Path | str, text: str) -> None:
+def write_text(path: Path | str, text: str, new: int | Access = PRIVATE) -> None:
     """As UTF-8. A name that is not valid in it is written with escapes."""
-    with replacing(Path(path)) as stream:
+    with replacing(Path(path), new) as stream:
         stream.write(text.encode(errors="backslashreplace"))
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
+def replacing(path: Path, new: int | Access = PRIVATE) -> Iterator[IO[bytes]]:
+    """A file that is there keeps its mode, ACL, owner and group. A new one gets `new`.
+
+    Where that is a plain mode, the umask applies to it.
+    """
     check_writable(path)
     if _is_stream(path):
         with path.open("wb") as stream:
@@ -40,9 +45,11 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     target = path.resolve()
     partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     try:
-        with partial.open("xb") as stream:
-            if target.exists():
-                partial.chmod(target.stat().st_mode)
+        access = Access.of(target) if target.exists() else new
+        mode = access if isinstance(access, int) else 0o600
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
+            if isinstance(access, Access):
+                access.give(stream.fileno())
             yield stream
             stream.flush()
             os.fsync(stream.fileno())

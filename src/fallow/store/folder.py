@@ -8,24 +8,29 @@ from pathlib import Path
 import msgspec
 
 from fallow.model.errors import FallowError, InputError
-from fallow.model.files import replacing
 from fallow.model.limits import decode_json
+from fallow.store.access import MARKER, make_folder, make_store_folder, open_lock, writing
 
 FORMAT_VERSION = 1
-MARKER = "fallow-store.json"
-_LOCK = ".lock"
 
 
 class _Marker(msgspec.Struct):
     format_version: int
 
 
+def closed(path: Path | str) -> InputError:
+    advice = "A store is closed to users outside its group until its owner opens it, as docs/privacy.md describes."
+    return InputError(f"cannot read {path}: permission denied. {advice}")
+
+
 def check_store(folder: Path) -> None:
     marker = folder / MARKER
-    if not marker.is_file():
-        raise InputError(f"{folder} is not a Fallow store. Make one with: fallow import LOG --store {folder}")
     try:
+        if not marker.is_file():
+            raise InputError(f"{folder} is not a Fallow store. Make one with: fallow import LOG --store {folder}")
         version = decode_json(marker.read_bytes(), _Marker).format_version
+    except PermissionError as error:
+        raise closed(marker) from error
     except (OSError, msgspec.DecodeError) as error:
         advice = (
             f'Restore it, or if no newer Fallow has used the store, write {{"format_version": {FORMAT_VERSION}}} in it.'
@@ -39,10 +44,10 @@ def check_store(folder: Path) -> None:
 def locked_store(folder: Path) -> Iterator[None]:
     """Hold the write lock of the store, which is made if the folder is new or empty."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        make_store_folder(folder)
         if {path.name for path in folder.iterdir() if not path.name.startswith(".")} - {"lost+found"}:
             check_store(folder)
-        lock = (folder / _LOCK).open("a")
+        lock = open_lock(folder)
     except OSError as error:
         raise InputError(f"cannot use {folder} as a store: {error.strerror}.") from error
     with lock:
@@ -72,8 +77,8 @@ def write_json(path: Path, value: object) -> None:
 def write_if_changed(path: Path, content: bytes) -> None:
     if not (path.exists() and path.read_bytes() == content):
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_folder(path.parent)
         except OSError as error:
             raise FallowError(f"cannot write {path}: {error.strerror}") from error
-        with replacing(path) as stream:
+        with writing(path) as stream:
             stream.write(content)

@@ -4,35 +4,50 @@ import os
 import secrets
 import stat
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
+from fallow.model.access import Access
 from fallow.model.errors import InputError
 from fallow.model.files import replacing
 from fallow.model.limits import decode_json
 from fallow.model.mpi import FORMAT_VERSION, MpiSummary
-from fallow.model.notices import MAX_EXAMPLES, Notice
+from fallow.store.access import make_folder
 from fallow.store.folder import check_store
 
 FOLDER = "mpi"
 _LARGEST_BYTES = 1 << 16
 
 
+@dataclass(frozen=True)
+class SummaryFile:
+    """`owner` and `store_owner` are user ids."""
+
+    path: Path
+    summary: MpiSummary
+    owner: int
+    store_owner: int
+
+
 def check_takes_summaries(store: Path) -> None:
     check_store(store)
     folder = store / FOLDER
     with suppress(OSError):
-        folder.mkdir(exist_ok=True)
+        make_folder(folder)
     if not os.access(folder, os.W_OK):
         raise InputError(f"cannot write to {folder}. The store's owner can allow it with: install -d -m 1777 {folder}")
 
 
 def add_summary(store: Path, summary: MpiSummary) -> None:
+    """The file stays the user's own, which is what vouches for it."""
     check_takes_summaries(store)
-    with replacing(store / FOLDER / f"{summary.job_id}-{secrets.token_hex(6)}.json") as stream:
-        # Whoever may read the store may read this, whatever the job's umask.
-        os.fchmod(stream.fileno(), 0o644)
+    folder = (store / FOLDER).stat()
+    # An outsider's file gets the operators' group only from a setgid folder. Without it, they read it as others.
+    lacks_group = folder.st_mode & stat.S_IWOTH and not folder.st_mode & stat.S_ISGID
+    access = Access(0o644 if folder.st_mode & stat.S_IROTH or lacks_group else 0o640, group=folder.st_gid)
+    with replacing(store / FOLDER / f"{summary.job_id}-{secrets.token_hex(6)}.json", access) as stream:
         stream.write(msgspec.json.encode(summary))
 
 
@@ -40,24 +55,26 @@ def summarised_jobs(stores: tuple[Path, ...]) -> set[str]:
     return {path.name.partition("-")[0] for store in stores for path in (store / FOLDER).glob("*.json")}
 
 
-def read_summaries(stores: tuple[Path, ...], job_ids: set[str]) -> tuple[list[MpiSummary], list[Notice]]:
-    summaries, damaged = [], []
-    for path in (path for store in stores for path in sorted((store / FOLDER).glob("*.json"))):
-        if path.name.partition("-")[0] not in job_ids:
-            continue
-        try:
-            summaries.append(_read(path))
-        except (OSError, ValueError):
-            damaged.append(str(path))
-    text = "Some MPI summaries in the store are damaged or from a newer Fallow, and are left out."
-    return summaries, [Notice("warning", text, tuple(damaged[:MAX_EXAMPLES]))] * bool(damaged)
+def read_summaries(stores: tuple[Path, ...], job_ids: set[str]) -> tuple[list[SummaryFile], list[Path]]:
+    """Those of the jobs, and the files that could not be read as one."""
+    found, unreadable = [], []
+    for store in stores:
+        store_owner = store.stat().st_uid
+        for path in sorted((store / FOLDER).glob("*.json")):
+            if path.name.partition("-")[0] in job_ids:
+                try:
+                    found.append(_read(path, store_owner))
+                except (OSError, ValueError):
+                    unreadable.append(path)
+    return found, unreadable
 
 
-def _read(path: Path) -> MpiSummary:
-    """Any user may have put it there."""
-    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
-        data = file.read(_LARGEST_BYTES) if stat.S_ISREG(os.fstat(file.fileno()).st_mode) else b""
+def _read(path: Path, store_owner: int) -> SummaryFile:
+    """Any user may have put it there, so the owner is that of the very file that is read."""
+    with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
+        status = os.fstat(file.fileno())
+        data = file.read(_LARGEST_BYTES) if stat.S_ISREG(status.st_mode) else b""
     summary = decode_json(data, MpiSummary)
     if summary.format_version > FORMAT_VERSION or not path.name.startswith(f"{summary.job_id}-"):
         raise ValueError(path)
-    return summary
+    return SummaryFile(path, summary, status.st_uid, store_owner)

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
+from fallow.model.access import privately
 from fallow.model.errors import FallowError
+from fallow.store.access import make_folder
 from fallow.store.measurements import remove_partial_files
 
 _PREFIX, _COUNT = ".import-", struct.Struct("<q")
@@ -30,7 +32,7 @@ class Ticket:
         self.check()
         path = self.folder / str(task)
         try:
-            with path.open("a+b") as file:
+            with open(path, "a+b", opener=privately) as file:
                 file.seek(step * _COUNT.size)
                 if len(earlier := file.read(_COUNT.size)) == _COUNT.size:
                     return int(_COUNT.unpack(earlier)[0])
@@ -50,7 +52,7 @@ def issued(store: Path) -> Iterator[Ticket]:
         shutil.rmtree(folder, ignore_errors=True)
     ticket = Ticket(store.resolve() / f"{_PREFIX}{secrets.token_hex(8)}")
     try:
-        ticket.folder.mkdir()
+        make_folder(ticket.folder)
     except OSError as error:
         raise FallowError(f"cannot write to {store}: {error.strerror}") from error
     try:

@@ -1,0 +1,93 @@
+"""Who may read what is added to a store: those who can read the folder that it goes into."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import IO
+
+from fallow.model.access import PRIVATE, PUBLIC, Access
+from fallow.model.files import replacing
+from fallow.model.keeping import Readers
+
+MARKER, SITE, LOCK = "fallow-store.json", "site.json", ".lock"
+_MONITOR_MODES: dict[Readers, int] = {"owner": 0o600, "group": PRIVATE, "all": PUBLIC}
+_chosen: ContextVar[int | None] = ContextVar("chosen_mode", default=None)
+
+
+@contextmanager
+def readable_by(readers: Readers) -> Iterator[None]:
+    """For a monitor, whose operator has said who may read what it writes."""
+    token = _chosen.set(_MONITOR_MODES[readers])
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
+
+
+def writing(path: Path) -> AbstractContextManager[IO[bytes]]:
+    return replacing(path, _for_file(path))
+
+
+def make_folder(folder: Path) -> None:
+    """With any that are missing between it and the store."""
+    if folder.is_dir():
+        return
+    make_folder(folder.parent)
+    with suppress(FileExistsError):
+        if chosen := _chosen.get():
+            folder.mkdir(_enterable(chosen))
+        else:
+            like = _inherited(folder)
+            mode = _enterable(like.mode) | folder.parent.stat().st_mode & stat.S_ISGID
+            folder.mkdir(mode)
+            made = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                Access(mode, like.owner, like.group).give(made)
+            finally:
+                os.close(made)
+
+
+def make_store_folder(folder: Path) -> None:
+    folder.mkdir(_enterable(_chosen.get() or PRIVATE), parents=True, exist_ok=True)
+
+
+def open_lock(folder: Path) -> IO[bytes]:
+    """A lock must keep its inode, so it is made in place and never replaced."""
+    access = _for_file(path := folder / LOCK)
+    with suppress(FileExistsError):
+        made = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, access if isinstance(access, int) else access.mode)
+        with os.fdopen(made, "wb"):
+            if isinstance(access, Access):
+                access.give(made)
+    return path.open("ab")
+
+
+def _for_file(path: Path) -> int | Access:
+    return _chosen.get() or _inherited(path)
+
+
+def _inherited(path: Path) -> Access:
+    """Other users never get to write."""
+    folder = path.parent.stat()
+    mode = 0o600 | folder.st_mode & (stat.S_IRGRP | stat.S_IWGRP | stat.S_IROTH)
+    return Access(mode & ~stat.S_IROTH if _is_kept_closed(path) else mode, folder.st_uid, folder.st_gid)
+
+
+def _is_kept_closed(path: Path) -> bool:
+    """A store's own folder may be open merely because `mkdir` left it so, or to let MPI jobs in.
+
+    So a store counts as open only if others can read its first files, and a new one if it has mode 2775 or the like.
+    """
+    folder = path.parent
+    if (folder / MARKER).exists():
+        return any(
+            file.exists() and not file.stat().st_mode & stat.S_IROTH for file in (folder / MARKER, folder / SITE)
+        )
+    return path.name in (MARKER, LOCK) and not folder.stat().st_mode & stat.S_ISGID
+
+
+def _enterable(mode: int) -> int:
+    return mode | (mode & 0o444) >> 2
