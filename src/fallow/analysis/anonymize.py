@@ -1,12 +1,18 @@
-"""Replacing the names in a study's input."""
+"""Replacing the site's own names in a study."""
 
+import re
 from dataclasses import replace
 
 import polars as pl
 
+from fallow.formats.anonymous_settings import setting_rules
+from fallow.model.cluster import Cluster
 from fallow.model.notices import Notice
 from fallow.model.options import Filter
 from fallow.model.scope import Scope
+from fallow.slurm.aliases import Aliases
+
+_RESOURCE = r"(?i)(?<![\w=/])(?:gres|license|bb|fs|ic)/\S+"
 
 
 def anonymized(scope: Scope) -> Scope:
@@ -21,21 +27,49 @@ def anonymized(scope: Scope) -> Scope:
     )
     cluster = scope.cluster
     if cluster:
-        nodes = (
-            replace(n, partitions=tuple(partitions.get(p, f"unused {p}") for p in n.partitions)) for n in cluster.nodes
-        )
+        nodes = (replace(node, partitions=tuple(partitions[p] for p in node.partitions)) for node in cluster.nodes)
         cluster = replace(cluster, nodes=tuple(nodes))
     return replace(scope, jobs=jobs, cluster=cluster)
 
 
 def aliases(scope: Scope, column: str) -> dict[str, str]:
     names = scope.jobs[column].drop_nulls()
-    names = names.str.split(",").explode() if column == "partition" else names
-    return {name: f"{column}{nth:03}" for nth, name in enumerate(names.unique(maintain_order=True), 1)}
+    if column != "partition":
+        return _numbered(column, names.unique(maintain_order=True).to_list())
+    used = names.unique(maintain_order=True).str.split(",").explode().to_list()
+    return _numbered(column, [*used, *sorted(scope.cluster.partitions if scope.cluster else ())])
+
+
+def all_aliases(scope: Scope | None, cluster: Cluster | None, more_types: list[str]) -> dict[str, dict[str, str]]:
+    """By kind: `user`, `account`, `partition` and `gpu_type`. A job's several types of GPU are one name there."""
+    types = [kind for node in cluster.nodes for kind in node.gres] if cluster else []
+    if scope:
+        types += scope.jobs["gpu_type"].drop_nulls().unique(maintain_order=True).to_list()
+        names = {column: aliases(scope, column) for column in ("user", "account", "partition")}
+    else:
+        names = {
+            "user": {},
+            "account": {},
+            "partition": _numbered("partition", sorted(cluster.partitions if cluster else ())),
+        }
+    new = Aliases().gpu_type
+    return names | {"gpu_type": {kinds: ",".join(map(new, kinds.split(","))) for kinds in (*types, *more_types)}}
 
 
 def without_names(notice: Notice) -> Notice:
     return Notice(notice.level, notice.text)
+
+
+def settings_without_names(texts: tuple[str, ...]) -> tuple[str, ...]:
+    """For phrases about settings, in which the site's words stand as in `Key=value` or `license/name`."""
+    names = Aliases()
+    rules = setting_rules(names)
+
+    def setting(found: re.Match[str]) -> str:
+        return f"{found[1]}={rules.get(found[1].lower(), names.words)(found[2])}"
+
+    texts = tuple(re.sub(_RESOURCE, lambda found: names.tres(found[0]), text) for text in texts)
+    return tuple(re.sub(r"(?s)(\w+)=(.*?)(?=(?: in a partition)?\Z)", setting, text, count=1) for text in texts)
 
 
 def filter_without_names(where: Filter, anonymous: Scope) -> Filter:
@@ -46,3 +80,7 @@ def filter_without_names(where: Filter, anonymous: Scope) -> Filter:
         for column in ("user", "account", "partition")
     )
     return Filter(where.since, where.until, users, accounts, partitions)
+
+
+def _numbered(kind: str, names: list[str]) -> dict[str, str]:
+    return {name: f"{kind}{nth:03}" for nth, name in enumerate(dict.fromkeys(names), 1)}

@@ -5,6 +5,7 @@ from datetime import datetime
 from pathlib import Path
 
 from fallow.api.inputs import current
+from fallow.formats.anonymous_collection import anonymous_collection
 from fallow.formats.collection import collected_history, write_collection
 from fallow.ingest.live import ask_slurm
 from fallow.model.files import check_writable, replacing
@@ -24,11 +25,21 @@ class Collected:
 
 
 def collect_history(
-    out: Path | str, *, since: datetime | None = None, until: datetime | None = None, now: datetime | None = None
+    out: Path | str,
+    *,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    anonymize: bool = False,
+    now: datetime | None = None,
 ) -> Collected:
-    """Save jobs, configuration, nodes, limits, reservations and down time as one source. The default is 30 days."""
+    """Save jobs, configuration, nodes, limits, reservations and down time as one source. The default is 30 days.
+
+    With `anonymize`, every name of the site's own is replaced or left out.
+    """
     check_writable(Path(out))
     manifest, files = ask_slurm(Filter(since, until), now=current(now))
+    if anonymize:
+        manifest, files = anonymous_collection(manifest, files)
     with replacing(Path(out)) as stream:
         write_collection(stream, manifest, files)
     history = collected_history(manifest, files, str(out))

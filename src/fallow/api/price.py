@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
+from fallow.analysis.anonymize import all_aliases
 from fallow.analysis.efficiency import measure_efficiency
 from fallow.analysis.use import measure_use
 from fallow.api.baseline import site_of
@@ -25,6 +26,7 @@ from fallow.model.scope import Scope
 from fallow.model.units import DAY
 from fallow.pricing import ledger
 from fallow.pricing.advice import Pricing
+from fallow.pricing.anonymize import renamed, without_lines
 from fallow.pricing.options import PriceOptions
 from fallow.pricing.study import PriceStudy
 from fallow.report.price import rationale_page
@@ -38,11 +40,13 @@ def price_gpus(
     slurm: SlurmOptions | None = None,
     where: Filter | None = None,
     reading: ReadOptions | None = None,
+    anonymize: bool = False,
     now: datetime | None = None,
 ) -> Pricing:
     """Rates, the next step, Slurm's lines and who pays. With a ledger, the period is added to it.
 
     A speed-up or a cost needs no history, and none is read unless a source, a period, a ledger or budgets ask for it.
+    With `anonymize`, the result has aliases for the site's names, and no lines for Slurm. Inputs keep their real names.
     """
     options, where, slurm, settings = (
         options or PriceOptions(),
@@ -53,7 +57,7 @@ def price_gpus(
     if not (sources or options.ledger or options.budgets or where != Filter()) and (
         options.speedups or options.gpu_costs
     ):
-        return _without_history(options, cluster or ClusterOptions(), slurm)
+        return _without_history(options, cluster or ClusterOptions(), slurm, anonymize=anonymize)
     if options.ledger and where.partitions:
         raise InputError("a ledger is for the whole cluster. Leave out --partition or --ledger.")
     budgets = read_budgets(Path(options.budgets)) if options.budgets else None
@@ -79,7 +83,10 @@ def price_gpus(
     site = site_of(history, scope, slurm, cluster, reading)
     result = PriceStudy(scope.cluster, site, options, settings, scope, efficiency, earlier).conclude(budgets)
     recorded = _record(result, earlier, Path(options.ledger)) if options.ledger else ()
-    return replace(result, notices=(*scope.notices, *unreadable, *result.notices, *recorded))
+    result = replace(result, notices=(*scope.notices, *unreadable, *result.notices, *recorded))
+    if anonymize:
+        return renamed(result, all_aliases(scope, scope.cluster, options.named_types))
+    return without_lines(result) if history.is_anonymized else result
 
 
 def write_rationale(result: Pricing, out: Path | str) -> None:
@@ -87,13 +94,16 @@ def write_rationale(result: Pricing, out: Path | str) -> None:
     write_text(out, rationale_page(result))
 
 
-def _without_history(options: PriceOptions, described: ClusterOptions, slurm: SlurmOptions) -> Pricing:
+def _without_history(
+    options: PriceOptions, described: ClusterOptions, slurm: SlurmOptions, *, anonymize: bool
+) -> Pricing:
     if options.revenue_neutral:
         raise InputError("--revenue-neutral needs a history to bill. Name a SOURCE.")
     history, settings = History(), load_settings()
     cluster = stated_cluster(described, history)
     site = stated_site(slurm, described, history, cluster, timezone=settings.timezone)
-    return PriceStudy(cluster, site, options, settings).conclude()
+    result = PriceStudy(cluster, site, options, settings).conclude()
+    return renamed(result, all_aliases(None, cluster, options.named_types)) if anonymize else result
 
 
 def _earlier(entries: list[ledger.Entry], scope: Scope, options: PriceOptions) -> list[ledger.Entry]:

@@ -7,9 +7,15 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from fallow.analysis.anonymize import aliases, anonymized, filter_without_names, without_names
+from fallow.analysis.anonymize import (
+    all_aliases,
+    anonymized,
+    filter_without_names,
+    settings_without_names,
+    without_names,
+)
 from fallow.analysis.capacity import check_capacity
-from fallow.analysis.efficiency import measure_efficiency, unrecorded_runs
+from fallow.analysis.efficiency import Efficiency, measure_efficiency, unrecorded_runs
 from fallow.analysis.gaps import left_out_of_record
 from fallow.analysis.gpu_needs import with_needs
 from fallow.analysis.limits import measure_limits
@@ -33,6 +39,7 @@ from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 from fallow.model.progress import report_progress
 from fallow.model.scope import Scope
+from fallow.pricing.anonymize import renamed, without_lines
 from fallow.pricing.options import PriceOptions
 from fallow.pricing.study import PriceStudy
 from fallow.recommend import verdict
@@ -124,8 +131,6 @@ def _study(
     # Replays need the memory.
     del measured
     comparison, delivery, replay_notices = _replayed(needing, where, replays, contradicted=check.contradicted)
-    if anonymize:
-        comparison = comparison and comparison.with_users_renamed(aliases(named, "user"))
     notices = (*check.warnings, *scope.notices, *unmeasured, *left_out_of_record(scope), *replay_notices)
     notices, selected = tuple(dict.fromkeys(notices)), scope.jobs.filter("selected")
     mpi, unreadable = measure_mpi_waits(history.stores, selected, anonymous=anonymize)
@@ -133,8 +138,12 @@ def _study(
     pricing = None
     if named.cluster and named.cluster.total("gpus"):
         pricing = PriceStudy(named.cluster, replays.site, PriceOptions(), settings, named, efficiency).conclude()
-        if anonymize:
-            pricing = pricing.renamed({kind: aliases(named, kind) for kind in ("user", "account", "partition")})
+        pricing = without_lines(pricing) if history.is_anonymized else pricing
+    if anonymize:
+        names = all_aliases(named, named.cluster, [])
+        comparison = comparison and _anonymous_comparison(comparison, names["user"])
+        efficiency = efficiency and _with_types_renamed(efficiency, names["gpu_type"])
+        pricing = pricing and renamed(pricing, names)
     return Study(
         sources=() if anonymize else tuple(Path(source).name or source for source in history.sources),
         filter=filter_without_names(where, scope) if anonymize else where,
@@ -158,6 +167,19 @@ def _study(
         notices=tuple(map(without_names, notices)) if anonymize else notices,
         pricing=pricing,
         mpi=mpi,
+    )
+
+
+def _anonymous_comparison(comparison: Comparison, users: dict[str, str]) -> Comparison:
+    model = replace(comparison.model, unmodelled=settings_without_names(comparison.model.unmodelled))
+    return replace(comparison, model=model).with_users_renamed(users)
+
+
+def _with_types_renamed(efficiency: Efficiency, types: dict[str, str]) -> Efficiency:
+    """A name that is not Slurm's type is the model, as the GPU's driver gave it."""
+    rows = efficiency.by_gpu_type
+    return (
+        efficiency if rows is None else replace(efficiency, by_gpu_type=rows.with_columns(rows["name"].replace(types)))
     )
 
 

@@ -14,6 +14,9 @@ def collect(
     since: Since = None,
     until: Until = None,
     timezone: Timezone = None,
+    anonymize: Annotated[
+        bool, Option("--anonymize", help="Replace or leave out every name of the site's own.")
+    ] = False,
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Save this cluster's last 30 days and its configuration as one SOURCE, to study anywhere."""
@@ -22,7 +25,7 @@ def collect(
     from fallow.report.output import as_record
 
     period = chosen_jobs(since, until, timezone=timezone)
-    result = collect_history(out, since=period.since, until=period.until)
+    result = collect_history(out, since=period.since, until=period.until, anonymize=anonymize)
     print_notices(result.notices)
     nodes = f" and {counted(result.nodes, 'node')}" if result.nodes else ""
     text = f"Saved {counted(result.jobs, 'job')} of {counted(result.users, 'user')}{nodes}. Next: fallow report {out}\n"

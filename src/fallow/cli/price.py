@@ -66,6 +66,9 @@ def price(
     out: Annotated[
         Path | None, Option(metavar="FILE.html", help="Also write a page with the reasons, to forward.")
     ] = None,
+    anonymize: Annotated[
+        bool, Option("--anonymize", help="Replace or leave out every name of the site's own.")
+    ] = False,
     form: FormatOption = Format.TABLE,
     described: ClusterOptions,
     slurm: SlurmOptions,
@@ -99,7 +102,9 @@ def price(
         ledger=ledger,
         revenue_neutral=revenue_neutral,
     )
-    result = price_gpus(sources, options, cluster=described, slurm=slurm, where=where, reading=reading)
+    result = price_gpus(
+        sources, options, cluster=described, slurm=slurm, where=where, reading=reading, anonymize=anonymize
+    )
     print_notices(result.notices)
     rows = bill_rows(result)
     if bills:

@@ -26,7 +26,7 @@ def report(
         Literal["gpus", "cpus", "nodes"] | None, Option(help="What to count use in. Default: GPUs, if jobs use them.")
     ] = None,
     anonymize: Annotated[
-        bool, Option("--anonymize", help="Replace the names of users, accounts and partitions.")
+        bool, Option("--anonymize", help="Replace or leave out every name of the site's own.")
     ] = False,
     form: FormatOption = Format.TABLE,
     described: ClusterOptions,

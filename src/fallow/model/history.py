@@ -9,6 +9,7 @@ import polars as pl
 
 from fallow.model.cluster import Cluster
 from fallow.model.coverage import Span, union
+from fallow.model.errors import InputError
 from fallow.model.jobs import OUTAGE_SCHEMA, SCHEMA, is_dated
 from fallow.model.notices import Notice
 from fallow.model.recording import SampleSource
@@ -17,6 +18,9 @@ from fallow.model.units import counted
 
 # Ways in which a log is not a plain record. They follow it into a store and onto every page.
 Trait = Literal["generated", "simulated_waits"]
+# The name of a file in the snapshot of an anonymised collection. As such it follows the collection into a store.
+ANONYMIZED = "fallow-anonymized.txt"
+MIXED_ALIASES = "an anonymised collection cannot be joined with other history, because its aliases hold for it alone."
 SHIFTED = "{runs} would count twice, some hours apart. One source seems to be in another time zone: check --timezone."
 
 
@@ -40,11 +44,22 @@ class History:
     notices: tuple[Notice, ...] = ()
     recordings: tuple[SampleSource, ...] = ()
 
+    @property
+    def is_anonymized(self) -> bool:
+        """Whether its names are aliases, which must not go into anything that is written for Slurm."""
+        return any(ANONYMIZED in list(files) for files in self.snapshots.values())
+
 
 def combine(parts: Sequence[History]) -> History:
     """One history with each run once. The cluster is that of the newest snapshot, else of the last part."""
     if len(parts) == 1:
         return parts[0]
+    with_jobs = [part for part in parts if part.jobs.height]
+    if (
+        any(part.is_anonymized for part in with_jobs)
+        and len({(part.is_anonymized, *part.snapshots) for part in with_jobs}) > 1
+    ):
+        raise InputError(f"{MIXED_ALIASES} Collect the whole period at once.")
     rows = pl.concat(part.jobs for part in parts)
     jobs = merge_runs(rows)
     notices = [notice for part in parts for notice in part.notices]
@@ -52,10 +67,10 @@ def combine(parts: Sequence[History]) -> History:
         repeats = counted(rows.height - jobs.height, "row")
         notices.append(Notice("note", f"{repeats} repeated a run from another source; each run counts once."))
     outages = pl.concat(part.outages for part in parts).sort("node", "start", "end", nulls_last=True)
-    if len({is_dated(part.jobs) for part in parts if part.jobs.height}) > 1:
+    if len({is_dated(part.jobs) for part in with_jobs}) > 1:
         notices.append(Notice("warning", "A source has no times, so its jobs may also be counted from the others."))
     described = sorted((part for part in parts if part.cluster), key=lambda part: max(part.snapshots, default=""))
-    if sum(part.jobs.height > 0 for part in parts) > 1 and (twins := shifted_twins(jobs)):
+    if len(with_jobs) > 1 and (twins := shifted_twins(jobs)):
         notices.append(Notice("warning", SHIFTED.format(runs=counted(twins, "run"))))
     return History(
         jobs=jobs,

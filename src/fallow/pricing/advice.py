@@ -1,11 +1,8 @@
 """Everything that `fallow price` says, as data. docs/output.md describes the fields."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
-
-import polars as pl
 
 from fallow.model.history import Trait
 from fallow.model.notices import Notice
@@ -73,16 +70,3 @@ class Pricing:
 
     def side(self, name: str) -> Side | None:
         return next((side for side in self.sides if side.name == name), None)
-
-    def renamed(self, names: Mapping[str, Mapping[str, str]]) -> "Pricing":
-        """With other names for users, accounts and partitions. Weights may name licences, so they are left out."""
-
-        def rows(table: pl.DataFrame | None, kind: str) -> pl.DataFrame | None:
-            return None if table is None else table.with_columns(pl.col("name").replace(names[kind]))
-
-        bills = self.bills and replace(
-            self.bills, by_account=rows(self.bills.by_account, "account"), by_user=rows(self.bills.by_user, "user")
-        )
-        audit = tuple(replace(flaw, partition=names["partition"].get(flaw.partition, "unused")) for flaw in self.audit)
-        notices = tuple(Notice(notice.level, notice.text) for notice in self.notices)
-        return replace(self, partitions=(), lines=(), audit=audit, bills=bills, notices=notices)

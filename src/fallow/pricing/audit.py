@@ -22,7 +22,7 @@ c = pl.col
 
 @dataclass(frozen=True)
 class Flaw:
-    """`text` holds no name from the log."""
+    """`text` holds no name from the log but those of types of GPU."""
 
     rule: Rule
     partition: str

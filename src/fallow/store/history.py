@@ -19,7 +19,7 @@ from fallow.model.units import counted
 from fallow.store.damage import DamagedError, put_aside, skip
 from fallow.store.folder import check_store, locked_store, write_if_changed
 from fallow.store.parquet import checked, decoding, encoded, read_table, reading
-from fallow.store.site import add_site, read_site, uncover
+from fallow.store.site import add_site, keep_aliases_apart, read_site, uncover
 
 _UNDATED, _OUTAGES = "undated", "outages.parquet"
 _MONTH_FILE = re.compile(rf"([0-9]{{4}}-(?:0[1-9]|1[0-2])|{_UNDATED})\.parquet")
@@ -59,6 +59,8 @@ def read_store(folder: Path) -> History:
 def add_history(folder: Path, history: History) -> Added:
     """Each file is replaced whole, so an interrupted import leaves a sound store and can be run again."""
     with locked_store(folder):
+        if history.jobs.height:
+            keep_aliases_apart(folder, history, has_jobs=bool(_months(folder)))
         changes = [_Change.of(folder, months, jobs) for months, jobs in _by_month(history.jobs, _months(folder))]
         if any(change.stored.height for change in changes):
             before, after = (pl.concat(getattr(change, side) for change in changes) for side in ("stored", "merged"))

@@ -13,11 +13,12 @@ from fallow.formats.collection import latest_cluster
 from fallow.model.cluster import Cluster, Node, Resource
 from fallow.model.coverage import Span, union, without
 from fallow.model.errors import InputError
-from fallow.model.history import History, Trait
+from fallow.model.history import ANONYMIZED, MIXED_ALIASES, History, Trait
 from fallow.model.limits import decode_json
 from fallow.model.notices import Notice
+from fallow.store.access import SITE
 from fallow.store.damage import put_aside, skip
-from fallow.store.folder import write_if_changed, write_json
+from fallow.store.folder import closed, write_if_changed, write_json
 
 
 class _Node(msgspec.Struct, omit_defaults=True):
@@ -102,23 +103,39 @@ def add_site(folder: Path, history: History) -> None:
         if notice.level == "warning" and notice.source:
             found.setdefault(notice.source, []).append(_Warning(notice.text, notice.examples))
     site.warnings = {source: warnings for source, warnings in (site.warnings | found).items() if warnings}
+    _add_snapshots(folder, history)
+    write_json(folder / SITE, site)
+
+
+def keep_aliases_apart(folder: Path, history: History, *, has_jobs: bool) -> None:
+    """An anonymised collection needs a store to itself. It is marked before any job is in, so a kill cannot hide it."""
+    stored = {path.parent.name for path in folder.glob(f"slurm/*/{ANONYMIZED}")}
+    new = set(history.snapshots) if history.is_anonymized else set()
+    if stored != new and (stored or has_jobs):
+        raise InputError(f"{MIXED_ALIASES} Import into a new store.")
+    if new:
+        _add_snapshots(folder, history)
+
+
+def _add_snapshots(folder: Path, history: History) -> None:
     for taken, files in history.snapshots.items():
         for name, text in files.items():
             write_if_changed(folder / "slurm" / taken / name, text.encode())
-    write_json(folder / "site.json", site)
 
 
 def uncover(folder: Path, lost: Span) -> None:
     """So that a period whose jobs are lost does not count as idle."""
     site = _read(folder, put_aside)
     site.covers, site.estimated_covers = without(site.covers, lost), without(site.estimated_covers, lost)
-    write_json(folder / "site.json", site)
+    write_json(folder / SITE, site)
 
 
 def _read(folder: Path, if_damaged: Callable[[Path], None]) -> _Site:
-    path = folder / "site.json"
+    path = folder / SITE
     try:
         return decode_json(path.read_bytes(), _Site) if path.exists() else _Site()
+    except PermissionError as error:
+        raise closed(path) from error
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
     except msgspec.ValidationError as error:
