@@ -26,7 +26,8 @@ def here():
 
 
 def everything(folder):
-    return {folder, *folder.rglob("*")}
+    """But for locks, which no reader needs."""
+    return {folder, *folder.rglob("*")} - set(folder.rglob(".lock"))
 
 
 def jobs_in(store):
@@ -150,7 +151,7 @@ def test_operators_share_a_store_that_was_made_for_their_group(here, mask, made)
     with acting_as(NOBODY, OPERATORS):
         assert jobs_in(store) == 2
     assert readable(everything(store), NOBODY) == (everything(store) if made == 0o2775 else set())
-    assert mode(store / "jobs") == made
+    assert (mode(store / "jobs"), mode(store / ".lock")) == (made, 0o660)
 
 
 @UMASKS

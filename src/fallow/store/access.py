@@ -73,7 +73,9 @@ def _inherited(path: Path) -> Access:
     """Other users never get to write."""
     folder = path.parent.stat()
     mode = 0o600 | folder.st_mode & (stat.S_IRGRP | stat.S_IWGRP | stat.S_IROTH)
-    return Access(mode & ~stat.S_IROTH if _is_kept_closed(path) else mode, folder.st_uid, folder.st_gid)
+    # Whoever can read a lock can hold it, and so stop every import.
+    is_closed = path.name == LOCK or _is_kept_closed(path)
+    return Access(mode & ~stat.S_IROTH if is_closed else mode, folder.st_uid, folder.st_gid)
 
 
 def _is_kept_closed(path: Path) -> bool:
@@ -86,7 +88,7 @@ def _is_kept_closed(path: Path) -> bool:
         return any(
             file.exists() and not file.stat().st_mode & stat.S_IROTH for file in (folder / MARKER, folder / SITE)
         )
-    return path.name in (MARKER, LOCK) and not folder.stat().st_mode & stat.S_ISGID
+    return path.name == MARKER and not folder.stat().st_mode & stat.S_ISGID
 
 
 def _enterable(mode: int) -> int:
