@@ -22,9 +22,14 @@ _Launch = Annotated[
 ]
 _Out = Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page with the heat map.")]
 _Record = Annotated[Path | None, Option(metavar="DIR", help="Keep the ranks' records, for `fallow mpi show`.")]
+# A job needs only to enter the store, not to list it.
 _Store = Annotated[
     Path | None,
-    Option(metavar="DIR", help="In a Slurm job, add the summary to this store. Default: the configured one."),
+    Option(
+        metavar="DIR",
+        readable=False,
+        help="In a Slurm job, add the summary to this store. Default: the configured one.",
+    ),
 ]
 _Mpicc = Annotated[str | None, Option(metavar="PATH", help="The compiler of the program's MPI. Default: found.")]
 
