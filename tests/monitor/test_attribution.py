@@ -176,11 +176,39 @@ def test_what_a_job_leaves_on_a_gpu_is_work_outside_slurm(node):
 
 def test_a_missed_epilog_does_not_hold_a_gpu_for_ever(node):
     node.hook("prolog", 31, SLURM_JOB_GPUS="0")
-    node.hook("prolog", 32, SLURM_JOB_GPUS="1", SLURM_JOB_END_TIME=str(int(time.time()) - 1))
     step = node.step(31)
     assert node.look() == ["a 31 prolog"]
     step.end()
     assert node.look() == []
+
+
+def test_a_job_keeps_its_gpus_past_the_end_time_that_its_prolog_was_told(node):
+    # The hook that a site has installed may still pass the variable on.
+    fields = f"SLURM_JOB_ID=31\nSLURM_JOB_GPUS=1\nSLURM_JOB_END_TIME={int(time.time()) - 3600}"
+    (node.folder / "hooks/31.1.job").write_text(f"SLURM_SCRIPT_CONTEXT=prolog_slurmd\n{fields}\nend\n")
+    assert node.look() == ["b 31 prolog"]
+    step = node.step(31, "0", SLURM_STEP_GPUS="1")
+    node.look()
+    step.end()
+    assert node.look() == node.look() == ["b 31 prolog"]
+    node.hook("epilog", 31)
+    assert node.look() == []
+
+
+def test_a_job_with_the_whole_gpu_ends_a_sharing_job_whose_epilog_was_missed(node):
+    node.hook("prolog", 31, ago_s=150, SLURM_JOB_GPUS="0")
+    step = node.step(31, "0", SLURM_STEP_GPUS="0", SLURM_SHARDS_ON_NODE="2")
+    node.look()
+    step.end()
+    node.hook("prolog", 32, SLURM_JOB_GPUS="0")
+    sharer = node.step(32, SLURM_JOB_GPUS="0", SLURM_SHARDS_ON_NODE="2")
+    assert node.look() == node.look() == ["a 31 prolog", "a 32 prolog"]
+    sharer.end()
+    node.hook("epilog", 32)
+    node.hook("prolog", 33, SLURM_JOB_GPUS="0")
+    node.step(33, SLURM_JOB_GPUS="0")
+    node.look()
+    assert node.look() == ["a 33 prolog"]
 
 
 def test_a_later_prolog_for_its_gpu_ends_a_job_whose_epilog_was_missed(node):

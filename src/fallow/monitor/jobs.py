@@ -7,7 +7,6 @@ from fallow.monitor.hooks import Hooks, Note
 from fallow.monitor.processes import Process, ProcessTable, Step
 from fallow.monitor.recorder import clock_offset_ns
 from fallow.monitor.runs import ProcessMeter, Run, slurm_variables
-from fallow.slurm.ids import is_number
 
 # An epilog follows the job's last process within moments. A job that has ended is remembered for longer than that.
 _REMEMBERED_NS = 600 * NS
@@ -120,12 +119,13 @@ class JobTable:
     def _is_over(self, run: Run) -> bool:
         """For a run with no process here. Between steps, only the prolog's note shows that it still has the node.
 
-        If its epilog was missed, its time limit ends it, or a later job's prolog for a GPU that it had to itself.
+        If its epilog was missed, a later job's prolog for one of its GPUs ends it, unless both may share that GPU.
+        SLURM_JOB_END_TIME is no evidence: TimeMin makes it too early, and so does a limit that is raised later.
         """
         if not run.note or run.lasting_steps:
             return True
-        limit = run.note.fields.get("SLURM_JOB_END_TIME", "")
-        if is_number(limit) and int(limit) < time.time():
-            return True
-        later = (o.note for o in self._runs.values() if o.note and o.start_ns > run.start_ns + _LAUNCH_NS)
-        return not run.shares_gpus and any(note.gpus & run.note.gpus for note in later)
+        return any(
+            later.note.gpus & run.note.gpus and (not run.shares_gpus or later.has_whole_gpus)
+            for later in self._runs.values()
+            if later.note and later.start_ns > run.start_ns + _LAUNCH_NS
+        )

@@ -94,6 +94,11 @@ class Run:
     def __post_init__(self) -> None:
         self.key = f"{self.job}@{self.start_ns}"
 
+    @property
+    def has_whole_gpus(self) -> bool:
+        """Only a task's environment tells."""
+        return bool(self.listings) and not self.shares_gpus
+
     def holder(self) -> Holder:
         raw = self.job if self.job.isdecimal() else None
         return Holder(self.key, "job", self.start_ns, self.job_id, raw, self.sluid, self.restart, self.user)
