@@ -98,6 +98,7 @@ def study_log(recordings: list[Recording], limits: Thresholds) -> JobStudy:
 
 
 def _timeline(history: History, own: Measured) -> pl.DataFrame:
+    """The minutes that the run's summaries were made from, so that the two cannot go to different jobs."""
     first, last = own.usage.select(pl.min("start"), pl.max("end")).row(0)
     stores = history.stores if first else ()
     span = (round(first.timestamp() * 1000), round(last.timestamp() * 1000)) if first else None
@@ -105,7 +106,8 @@ def _timeline(history: History, own: Measured) -> pl.DataFrame:
     wanted = OWN_ID.is_in(ids.implode())
     rows = read_daily(stores, "timeline", span, set(own.usage["node"]), wanted)
     rows = rows.filter(c("end") > first, c("start") < last) if first else rows
-    return rows.join(own.usage, on=["node", "source"], how="semi").with_columns(task="node")
+    holding = ["node", "source", "gpu_uuid", "job_start"]
+    return rows.join(own.usage, on=holding, how="semi", nulls_equal=True).with_columns(task="node")
 
 
 def _as_study(profile: Profile, record: pl.DataFrame | None, traits: frozenset[Trait]) -> JobStudy:

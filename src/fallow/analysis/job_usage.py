@@ -2,14 +2,12 @@
 
 import polars as pl
 
+from fallow.analysis.matching import match_records, telling_user
 from fallow.model.compact import stacked
 from fallow.model.devices import METRICS
 from fallow.model.recording import SOURCES
 from fallow.model.units import DAY, HOUR
 from fallow.model.usage import OWN_ID, merged, total
-
-# Nodes' clocks and the controller's can differ a little, and a prolog runs before the job starts.
-_SLACK = pl.duration(seconds=30)
 
 
 def job_usage(summaries: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
@@ -61,49 +59,44 @@ def each_second_once(rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def with_runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
-    """Adds `run`, which is the same for the rows of one run. Slurm's record, where the store has it, says which run a
-    row is of and what it is called, and `record` is its row there. Without it,
-    runs differ in id or restart count, or lie more than a day apart."""
-    runs = _runs(rows.select("job_id", "job_id_raw", "user", "sluid", "restart", "start", "end"), jobs)
+    """Adds `run`, which is the same for the rows of one run. Slurm's record, where one matches, says which run a row is
+    of and what it is called, and `record` is its row in `jobs`. Without it, runs differ in id, user or restart count,
+    or lie more than a day apart. `is_disputed` marks rows that match no record although one has their id and time."""
+    runs = _runs(rows.select("job_id", "job_id_raw", "node", "user", "sluid", "restart", "start", "end"), jobs)
     return stacked([rows.drop(runs.columns, strict=False)], runs["row"]).hstack(runs.drop("row"))
 
 
 def _runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
     """In order of `start`, each with its `row`."""
-    rows = rows.with_row_index("row").with_columns(middle=pl.col("start") + (pl.col("end") - pl.col("start")) / 2)
-    runs = (
-        jobs.select("job_id", "job_id_raw", "user", "start", "end", gpu_s=pl.col("gpus") * pl.col("run_s"))
-        .with_row_index("run")
-        .drop_nulls("start")
+    matches = match_records(rows, jobs).with_columns(is_disputed=pl.col("record").is_null())
+    rows = rows.with_row_index("row").join(matches, on="row", how="left").sort("start", "row")
+    records = jobs.select("job_id", "job_id_raw", "user", "start", "end", gpu_s=pl.col("gpus") * pl.col("run_s"))
+    rows = rows.hstack(stacked([records], rows["record"]).rename(lambda name: f"slurm_{name}"))
+    rows = rows.with_columns(own_id=OWN_ID, owner=telling_user(pl.col("user")))
+    for within in (["own_id", "node"], ["own_id"]):
+        rows = rows.with_columns(_filled("owner").over(within))
+    job = ("own_id", "owner")
+    rows = rows.with_columns(
+        _filled("restart").over(job),
+        apart=(pl.col("start") - pl.col("end").cum_max().shift()).over(job) > pl.duration(seconds=DAY),
     )
-    runs = runs.rename(lambda name: f"slurm_{name}")
-    inside = (pl.col("middle") >= pl.col("slurm_start") - _SLACK) & (
-        pl.col("middle") <= pl.col("slurm_end") + _SLACK
-    ).fill_null(True)
-    exactly = (pl.col("middle") >= pl.col("slurm_start")).cast(pl.Int8)
-    candidates = [
-        rows.select("row", "middle", id=column).join(runs.with_columns(id=f"slurm_{column}"), on="id")
-        for column in ("job_id_raw", "job_id")
-    ]
-    # The raw id comes first, because a job can forge the other.
-    matches = pl.concat(c.filter(inside).sort(exactly, "slurm_start", descending=True) for c in candidates)
-    rows = rows.join(matches.unique("row", keep="first").drop("middle", "id"), on="row", how="left").sort("start")
-    rows = rows.with_columns(own_id=OWN_ID).with_columns(
-        pl.col("restart").fill_null(strategy="forward").fill_null(strategy="backward").over("own_id"),
-        apart=(pl.col("start") - pl.col("end").cum_max().shift()).over("own_id") > pl.duration(seconds=DAY),
-    )
-    episode = pl.col("apart").fill_null(False).cum_sum().over("own_id")
+    episode = pl.col("apart").fill_null(False).cum_sum().over(job)
     return rows.select(
-        *("row", "restart"),
+        *("row", "restart", "record"),
+        pl.col("is_disputed").fill_null(False),
         run=pl.coalesce(
-            pl.col("slurm_run").cast(pl.String),
-            pl.format("{} {} {}", "own_id", pl.col("restart").fill_null(0), episode),
+            pl.col("record").cast(pl.String),
+            pl.format("{} {} {} {}", "own_id", pl.col("owner").fill_null(""), pl.col("restart").fill_null(0), episode),
         ),
         job_id=pl.coalesce("slurm_job_id", "job_id", "job_id_raw"),
         job_id_raw=pl.coalesce("slurm_job_id_raw", "job_id_raw"),
         user=pl.coalesce("slurm_user", "user"),
-        record="slurm_run",
         allocated_s="slurm_gpu_s",
         run_start="slurm_start",
         run_end="slurm_end",
     )
+
+
+def _filled(name: str) -> pl.Expr:
+    """A node learns some facts of a run only after its first moments."""
+    return pl.col(name).fill_null(strategy="forward").fill_null(strategy="backward")

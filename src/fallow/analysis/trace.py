@@ -44,8 +44,7 @@ def trace_of(gpus: Sequence[tuple[str, str]], timeline: pl.DataFrame, raw: RawSa
     start_ms, length_ms = span[0], max(1, span[1] - span[0])
     places = pl.DataFrame(list(gpus), {"node": pl.String, "gpu_uuid": pl.String}, orient="row").with_row_index("gpu")
     timeline = timeline.join(places, on=["node", "gpu_uuid"]).with_columns(c("start", "end").dt.epoch("ms") - start_ms)
-    held = timeline.group_by("node", "gpu_uuid", "gpu").agg(since=pl.min("start"), until=pl.max("end"))
-    reader = _Reader(held, raw, start_ms)
+    reader = _Reader(_held(timeline), raw, start_ms)
     first = next(reader.read([(0, length_ms)]), None)
     sample_ms = max(100, round(first.select(pl.median("interval_ms")).item())) if first is not None else MINUTE_MS
     count = max(1, len(gpus))
@@ -81,6 +80,13 @@ def trace_of(gpus: Sequence[tuple[str, str]], timeline: pl.DataFrame, raw: RawSa
     )
 
 
+def _held(timeline: pl.DataFrame) -> pl.DataFrame:
+    """The stretches in which each GPU was the job's. Between two of them it may have been someone else's."""
+    follows_break = (c("start") > c("end").cum_max().shift().over("gpu")).fill_null(True)
+    rows = timeline.sort("gpu", "start").with_columns(stretch=follows_break.cum_sum())
+    return rows.group_by("node", "gpu_uuid", "gpu", "stretch").agg(since=pl.min("start"), until=pl.max("end"))
+
+
 @dataclass(frozen=True)
 class _Reader:
     held: pl.DataFrame
@@ -96,7 +102,8 @@ class _Reader:
                 rows = rows.select("gpu_uuid", "interval_ms", middle=middle, **SERIES)
                 first, last = rows.select(a=pl.min("middle"), b=pl.max("middle")).row(0)
                 near = (c("middle").is_between(a, b, "left") for a, b in windows if a <= last and b > first)
-                rows = rows.filter(pl.any_horizontal(False, *near)).join(held, on="gpu_uuid")
+                stretches = held.filter(c("since") <= last, c("until") > first).drop("stretch")
+                rows = rows.filter(pl.any_horizontal(False, *near)).join(stretches, on="gpu_uuid")
                 if (rows := rows.filter(c("middle").is_between("since", "until", "left"))).height:
                     yield rows
 

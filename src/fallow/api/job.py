@@ -12,7 +12,7 @@ from fallow.analysis.job import JobStudy, study_log, study_run, study_watched
 from fallow.analysis.mpi import measure_mpi_waits
 from fallow.analysis.watched import summarise_takes
 from fallow.api.inputs import Sources, as_list, current, read_history, read_sources
-from fallow.api.measurements import measured_runs
+from fallow.api.measurements import about_disputed, measured_runs
 from fallow.config import Thresholds, load_settings
 from fallow.formats.recordings import Take
 from fallow.ingest.clusters import stated_cluster
@@ -78,8 +78,15 @@ def _study_run(
     is_recent = bool(seen) and (current(now) - seen).total_seconds() < _HEARD_OF_S
     study = study_run(history, measured, is_it, stated, load_settings().findings, detail=detail, goes_on=is_recent)
     notices = [notice for notice in history.notices if notice.level == "warning"]
-    if len(runs) > 1:
+    if study.job and records["cluster"].drop_nulls().n_unique() > 1:
+        text = f"Jobs of several clusters have this id. This is run {run or len(runs)} of their {len(runs)}."
+        owners = (
+            f"{nth}: {user} on {name}" for nth, (user, name) in enumerate(records["user", "cluster"].iter_rows(), 1)
+        )
+        notices.append(Notice("warning", f"{text} Choose with --run N.", tuple(owners)))
+    elif len(runs) > 1:
         notices.append(Notice("note", f"This is run {run or len(runs)} of the job's {len(runs)}. Choose with --run N."))
+    notices += about_disputed(measured.disputed.filter(c("job_id").is_in([job_id, study.job_id])))
     notices += _about_the_data(study, seen)
     # A run that only a monitor has seen is known by its samples.
     this_run = records.filter(is_it) if records.height else measured.usage.filter(is_it).with_columns(user=None)

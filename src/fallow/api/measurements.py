@@ -1,7 +1,7 @@
 """Reading what a history's stores have measured of some of its runs."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from fallow.config import load_settings
 from fallow.model.errors import InputError
 from fallow.model.history import History
 from fallow.model.jobs import UNFINISHED
-from fallow.model.notices import Notice
+from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.options import Filter
 from fallow.store.damage import on_damage
 from fallow.store.measurements import latest_summaries, read_daily
@@ -57,10 +57,23 @@ def measured_if_readable(
                 on_notice(Notice("warning", f"{text} To use those of another period, however long, give --since."))
                 span = round(since.timestamp() * 1000), span[1]
             summaries = split_summaries(stores, summaries, edges_s)
-            return Measured.matched(summaries, read_daily(stores, "periods", span), jobs)
+            measured = Measured.matched(summaries, read_daily(stores, "periods", span), jobs)
     except InputError as error:
         on_notice(Notice("warning", "The store's measurements cannot be read, and are left out.", (str(error),)))
         return measured_runs(replace(history, stores=()), jobs, jobs)
+    for notice in about_disputed(measured.disputed):
+        on_notice(notice)
+    return measured
+
+
+def about_disputed(disputed: pl.DataFrame) -> Iterator[Notice]:
+    if disputed.height:
+        text = (
+            "Some samples have a job's id and time, but were not joined to it: their node or user is another, or they "
+            "fit jobs of two clusters. If Slurm has another name for their node, give that name with --node."
+        )
+        examples = (f"job {job_id} on {node}" for job_id, node in disputed.head(MAX_EXAMPLES).iter_rows())
+        yield Notice("warning", text, tuple(examples))
 
 
 def jobs_with_needs(
