@@ -8,6 +8,16 @@ import subprocess
 from fallow.model.errors import FallowError
 
 TIMEOUT_S = 1800
+# These change a command's defaults: what it prints, which jobs it acts on, or which cluster it asks. With one of them
+# set, scancel can succeed and do nothing. SLURM_CONF, SLURM_CONF_SERVER and what authentication needs all stay.
+_CLEARED_PREFIXES = ("SACCT_", "SACCTMGR_", "SCANCEL_", "SCONTROL_", "SINFO_", "SQUEUE_")
+_CLEARED = ("SLURM_CLUSTERS", "SLURM_DEBUG_FLAGS", "SLURM_JSON", "SLURM_YAML")
+# Under FederationParameters=fed_display, scontrol would show the other clusters' nodes and partitions too.
+_SET = {"SLURM_TIME_FORMAT": "%s", "TZ": "UTC", "SLURM_BITSTR_LEN": "0", "SCONTROL_LOCAL": "1"}
+
+
+class NoAnswerError(FallowError):
+    """Slurm did not answer in time, so it may or may not have done what was asked."""
 
 
 def installed(program: str) -> bool:
@@ -16,19 +26,22 @@ def installed(program: str) -> bool:
 
 def run(command: list[str], timeout_s: float = TIMEOUT_S) -> bytes:
     """The command's output, with times in Unix seconds. A failure reports the command, its status and its errors."""
-    # Users set these variables to change the commands' defaults, which would change what is parsed.
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(("SACCT_", "SQUEUE_"))}
-    environment |= {"SLURM_TIME_FORMAT": "%s", "TZ": "UTC", "SLURM_BITSTR_LEN": "0"}
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not (name in _CLEARED or name.startswith(_CLEARED_PREFIXES))
+    } | _SET
     shown = shlex.join(command).replace("\x1f", "\\x1f")
     try:
         done = subprocess.run(
             command, env=environment, capture_output=True, stdin=subprocess.DEVNULL, timeout=timeout_s
         )
     except subprocess.TimeoutExpired as error:
-        raise FallowError(f"`{shown}` gave no answer in {timeout_s:.0f} s.") from error
+        raise NoAnswerError(f"`{shown}` gave no answer in {timeout_s:.0f} s.") from error
     except OSError as error:
         raise FallowError(f"cannot run `{command[0]}`: {error.strerror}.") from error
     if done.returncode:
         errors = (done.stderr or done.stdout).decode(errors="replace").strip()[-2000:]
-        raise FallowError(f"`{shown}` failed with status {done.returncode}: {errors}")
+        kind = NoAnswerError if "Socket timed out" in errors else FallowError
+        raise kind(f"`{shown}` failed with status {done.returncode}: {errors}")
     return done.stdout

@@ -64,6 +64,7 @@ def slurm_time(moment: datetime) -> str:
 
 def _base_command(offered: Collection[str]) -> list[str]:
     # One unknown field fails the whole call. With -p, a delimiter also marks the end of the last field.
+    # Without --local, FederationParameters=fed_display adds the jobs of the federation's other clusters.
     known = {name.lower() for name in offered}
     fields = ",".join(name for name in _WANTED if name.lower() in known)
-    return ["sacct", "-a", "-D", "-p", "--noconvert", f"--delimiter={DELIMITER}", "-o", fields]
+    return ["sacct", "--local", "-a", "-D", "-p", "--noconvert", f"--delimiter={DELIMITER}", "-o", fields]

@@ -1,5 +1,6 @@
 """A Dask cluster of Slurm jobs, which lasts for one command."""
 
+import os
 import shlex
 import tempfile
 import time
@@ -96,7 +97,9 @@ class _Jobs(SchedulerPlugin):  # type: ignore[misc]
         if time.monotonic() < self._asked + _ASK_SLURM_S:
             return
         self._asked = time.monotonic()
-        if set(run(["squeue", "--me", "-h", "-n", _JOB_NAME, "-o", "%i"]).decode().split()) & set(self._ids):
+        # Dask's sbatch follows this variable, which `run` clears.
+        clusters = [f"--clusters={name}"] if (name := os.environ.get("SLURM_CLUSTERS")) else []
+        if set(run(["squeue", *clusters, "--me", "-h", "-n", _JOB_NAME, "-o", "%i"]).decode().split()) & set(self._ids):
             return
         if not self._any_joined:
             logs = sorted(self._folder.glob("*.err"))
