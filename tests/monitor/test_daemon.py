@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
@@ -22,7 +23,9 @@ from support import FULL, refusal, run
 
 from fallow.formats.recordings import Take
 from fallow.monitor import spool as spooling
+from fallow.monitor.processes import user_name
 from fallow.monitor.spool import Spool, closed_segments
+from fallow.store.states import read_state
 
 READING = {"busy_pct": 50}
 
@@ -36,6 +39,50 @@ def seconds(gap):
     return (gap["end"] - gap["start"]).total_seconds()
 
 
+def state_writer(monitor):
+    def found():
+        children = Path(f"/proc/{monitor.process.pid}/task/{monitor.process.pid}/children").read_text().split()
+        for pid in children:
+            with suppress(OSError):
+                if b"fallow.store.state_writer" in Path(f"/proc/{pid}/cmdline").read_bytes():
+                    return int(pid)
+        return None
+
+    return until(found)
+
+
+def published(monitor, condition=lambda state: True):
+    return until(lambda: (state := read_state(monitor.store, "g1")) and condition(state) and state)
+
+
+@pytest.mark.parametrize(("readers", "modes"), [("owner", [0o600, 0o700]), ("all", [0o644, 0o755])])
+def test_the_node_publishes_who_holds_each_gpu_and_whether_it_works(readers, modes, gpus, tmp_path):
+    step = Step(tmp_path, 31, SLURM_JOB_GPUS="1")
+    try:
+        with monitoring(tmp_path, gpus.environment, "--flush=2s", f"--readable-by={readers}") as monitor:
+            state = published(monitor, lambda state: [gpu.activity for gpu in state.gpus] == ["working", "idle"])
+    finally:
+        step.end()
+    busy, idle = state.gpus
+    assert (idle.uuid, idle.index, idle.model, busy.idle_since) == ("GPU-n-1", 1, "Stand-in H100", None)
+    assert ("31", user_name(os.getuid()) if os.getuid() else None) in [(h.job_id, h.user) for h in idle.holders]
+    assert idle.idle_since < idle.last_reading <= state.time and idle.memory_used_mib < busy.memory_used_mib
+    path = monitor.store / "nodes/g1/state.json"
+    assert [stat.S_IMODE(place.stat().st_mode) for place in (path, path.parent)] == modes
+
+
+def test_a_stuck_state_writer_holds_nothing_up_and_a_dead_one_is_replaced(gpus, tmp_path):
+    with monitoring(tmp_path, gpus.environment, "--flush=2s") as monitor:
+        published(monitor)
+        os.kill(state_writer(monitor), signal.SIGKILL)
+        killed_at = time.time()
+        published(monitor, lambda state: state.time.timestamp() > killed_at)
+        os.kill(stuck := state_writer(monitor), signal.SIGSTOP)
+        stuck_at = time.time()
+        until(lambda: (last := monitor.sql("SELECT max(time) FROM samples").item()) and last.timestamp() > stuck_at + 4)
+    until(lambda: not Path(f"/proc/{stuck}").exists())
+
+
 def test_a_job_is_recorded_and_only_the_group_can_read_it(gpus, tmp_path):
     with monitoring(tmp_path, gpus.environment) as monitor:
         monitor.samples_for(0)
@@ -46,7 +93,7 @@ def test_a_job_is_recorded_and_only_the_group_can_read_it(gpus, tmp_path):
             assert monitor.address.startswith("127.0.0.1:")
             children = Path(f"/proc/{monitor.process.pid}/task/{monitor.process.pid}/children").read_text().split()
             sampler = next(pid for pid in children if b"sampler" in Path(f"/proc/{pid}/cmdline").read_bytes())
-            for pid in (monitor.process.pid, sampler):
+            for pid in (monitor.process.pid, sampler, state_writer(monitor)):
                 assert not re.search("polars|numpy", Path(f"/proc/{pid}/maps").read_text())
             time.sleep(2)
         finally:

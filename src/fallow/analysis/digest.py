@@ -5,13 +5,12 @@ import polars as pl
 from fallow.analysis.stretches import SPAN_MIDDLE, cut, placed, stretches, without
 from fallow.model import usage
 from fallow.model.devices import METRICS, MIB
+from fallow.model.idle import IDLE_BUSY_PCT, IDLE_SM_PCT
 from fallow.model.jobs import shaped
 from fallow.model.recording import NETWORK, Recording
 from fallow.model.units import MINUTE_MS
 from fallow.model.usage import OWN_ID, Digest, all_reasons, total, weighted_mean, with_few_sms
 
-# A GPU is idle when neither figure, where known, reaches these. One small kernel after another reads 13% and 0.4%.
-IDLE_BUSY_PCT, IDLE_SM_PCT = 1, 0.1
 _SHORTEST_GAP_MS = 500
 MIDDLE = pl.col("time") - pl.col("interval_ms") // 2
 _SECONDS = pl.col("interval_ms") / 1000

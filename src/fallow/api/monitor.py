@@ -20,9 +20,9 @@ def run_monitor(store: Path | str | None = None, options: MonitorOptions | None 
     spool = options.spool_folder().absolute()
     if spool.is_relative_to(folder):
         raise InputError(f"the spool must be on a local disk, outside the store {folder}.")
-    keeping = msgspec.json.encode(options.keeping).decode()
-    writer = python_command("fallow.ingest.writer", str(spool), str(folder), options.node or this_node(), keeping)
-    Daemon(folder, options, writer).run()
+    place = str(folder), options.node or this_node(), msgspec.json.encode(options.keeping).decode()
+    writer = python_command("fallow.ingest.writer", str(spool), *place)
+    Daemon(folder, options, writer, python_command("fallow.store.state_writer", *place)).run()
 
 
 def write_monitor_setup(

@@ -1,4 +1,4 @@
-"""Starting the process that moves the spool to the store. Only it ever touches the shared file system."""
+"""Starting the process that moves the spool to the store. The monitor itself never touches the shared file system."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""The monitor: a recorder, a spool, a writer and an endpoint."""
+"""The monitor: a recorder, a spool, a writer, a publisher and an endpoint."""
 
 import logging
 import os
@@ -6,6 +6,7 @@ import random
 import signal
 import socket
 import struct
+import time
 import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -14,9 +15,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from fallow.model.errors import FallowError
+from fallow.model.node_state import PUBLISH_EVERY_S
 from fallow.model.records import NS, Header, Record
 from fallow.model.units import counted
 from fallow.monitor import exporter
+from fallow.monitor.activity import Activity
 from fallow.monitor.census import NodeCensus
 from fallow.monitor.courier import Courier
 from fallow.monitor.hooks import Hooks
@@ -24,6 +27,7 @@ from fallow.monitor.jobs import JobTable
 from fallow.monitor.messages import Found
 from fallow.monitor.options import MonitorOptions, this_node
 from fallow.monitor.processes import ProcessTable
+from fallow.monitor.publisher import Publisher
 from fallow.monitor.recorder import Recorder
 from fallow.monitor.spool import Spool, closed_segments
 from fallow.probes.processes import Proc
@@ -37,10 +41,12 @@ _log = logging.getLogger("fallow.monitor")
 
 
 class Daemon:
-    def __init__(self, store: Path, options: MonitorOptions, writer: list[str]) -> None:
+    def __init__(self, store: Path, options: MonitorOptions, writer: list[str], state_writer: list[str]) -> None:
         self._store, self._options = store, options
         self._node = options.node or this_node()
         self._courier = Courier(writer)
+        self._publisher, self._activity = Publisher(state_writer), Activity()
+        self._publish_at_ns = 0
         self._recent = exporter.Recent()
         self._announced: Found | None = None
         # Nodes that start together must not write together.
@@ -55,6 +61,7 @@ class Daemon:
             self._spool = Spool(options.spool_folder(), options.spool_mib << 20)
             cleanup.callback(lambda: self._courier.finish(self._spool.closed_count, _LAST_WRITE_S))
             cleanup.callback(self._spool.close)
+            cleanup.callback(self._publisher.close)
             with suppress(OSError):
                 options.hooks.mkdir(0o750, exist_ok=True)
             table = ProcessTable(Proc())
@@ -74,6 +81,7 @@ class Daemon:
     def _write(self, records: Sequence[Record]) -> None:
         self._spool.write(records)
         self._recent.take(records)
+        self._activity.take(records)
         if records and isinstance(records[0], Header) and self._spool.closed_count > 1:
             self._flush_ns = self._options.flush_s * NS
 
@@ -89,6 +97,18 @@ class Daemon:
         # The first writer waits for the sampler, and so shows within seconds whether the store can be reached.
         if self._spool.closed_count or self._recorder.ready.is_set():
             self._courier.tend(self._spool.closed_count)
+        # Before the first look at the node, every GPU would seem free.
+        if self._recorder.ready.is_set():
+            self._publish()
+
+    def _publish(self) -> None:
+        """When it is due, and at once when a GPU wakes, since its job may be about to be cancelled."""
+        now_ns = time.monotonic_ns()
+        if now_ns >= self._publish_at_ns or self._activity.woke:
+            self._publish_at_ns = now_ns + round(min(PUBLISH_EVERY_S, self._options.flush_s) * NS)
+            with self._recorder.lock:
+                state = self._activity.state(self._recorder.holdings, now_ns)
+            self._publisher.publish(state)
 
     def _listen(self, cleanup: ExitStack) -> None:
         host, port = self._options.address()

@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from urllib.parse import quote
 
 import polars as pl
 
@@ -15,6 +14,7 @@ from fallow.model.units import DAY_MS
 from fallow.model.usage import Digest, merged
 from fallow.store.damage import DamagedError, put_aside
 from fallow.store.folder import write_if_changed
+from fallow.store.nodes import folder_name
 from fallow.store.parquet import encoded, read_sound, read_table, reading
 
 RAW = {"samples": usage.SAMPLES, "host_samples": usage.HOST_SAMPLES}
@@ -31,7 +31,7 @@ _JOB_START = pl.when(_STARTED > 10**14).then(_STARTED // 1000).otherwise(_STARTE
 
 
 def node_folder(store: Path, node: str) -> Path:
-    return store / "nodes" / quote(node, safe="").replace(".", "%2E", int(node.startswith(".")))
+    return store / "nodes" / folder_name(node)
 
 
 @contextmanager

@@ -1,0 +1,8 @@
+"""The names of nodes' folders. Nothing here may load Polars."""
+
+from urllib.parse import quote
+
+
+def folder_name(node: str) -> str:
+    """One that is neither hidden nor a path, whatever the node is called."""
+    return quote(node, safe="").replace(".", "%2E", int(node.startswith(".")))

@@ -1,0 +1,61 @@
+"""Each node's present state in a store. Nothing here may load Polars."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from fallow.model.errors import InputError
+from fallow.model.keeping import FILE_MODES, Readers
+from fallow.model.limits import decode_json
+from fallow.model.node_state import FORMAT_VERSION, NodeState
+from fallow.store.folder import MARKER
+from fallow.store.nodes import folder_name
+
+_MOST_BYTES = 1 << 20
+
+
+class _Versioned(msgspec.Struct):
+    format_version: int
+
+
+def state_path(store: Path, node: str) -> Path:
+    return store / "nodes" / folder_name(node) / "state.json"
+
+
+def write_state(store: Path, node: str, content: bytes, readers: Readers) -> None:
+    """Nothing is written where there is no store, as under an empty mount point.
+
+    The file is not flushed to disk: another follows within seconds, and readers make nothing of a damaged one.
+    """
+    if not (store / MARKER).exists():
+        return
+    path, mode = state_path(store, node), FILE_MODES[readers]
+    if not path.parent.is_dir():
+        for folder in (path.parent.parent, path.parent):
+            folder.mkdir(mode | (mode & 0o444) >> 2, exist_ok=True)
+    new = path.with_name(".state.new")
+    new.unlink(missing_ok=True)
+    with open(new, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(content)
+    new.replace(path)
+
+
+def read_state(store: Path, node: str) -> NodeState | None:
+    """None if no monitor has published one. It is as old as its `time` says, since a silent node leaves its last."""
+    path = state_path(store, node)
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES)
+        if (version := decode_json(content, _Versioned).format_version) != FORMAT_VERSION:
+            raise InputError(f"{path} has format version {version}; this Fallow reads {FORMAT_VERSION}.")
+        state = decode_json(content, NodeState)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InputError(f"{path} is damaged: {error}.") from error
+    if state.node != node:
+        raise InputError(f"{path} is the state of another node.")
+    return state
