@@ -1,9 +1,10 @@
 """Telling users about their wasteful jobs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -22,13 +23,15 @@ from fallow.model.jobs import UNFINISHED, owned_by
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions
 from fallow.model.units import counted
+from fallow.notify.cancelling import Canceller
 from fallow.notify.digests import plan_digests
 from fallow.notify.dispatch import Dispatcher, Status
-from fallow.notify.escalation import plan_idle_jobs, untold_cancellations
-from fallow.notify.idleness import Watchlist
+from fallow.notify.escalation import cancelled_letter, escalate, plan_warnings
+from fallow.notify.idleness import Spell, Watchlist
 from fallow.notify.ledger import Kind, Ledger, open_ledger
 from fallow.notify.letters import Letter, idle_exemptions, is_exempt
 from fallow.notify.post import Post
+from fallow.notify.present import Present
 from fallow.report.mail import TEMPLATES, as_message, default_template, worded
 from fallow.store.damage import on_damage
 
@@ -86,30 +89,35 @@ def notify_users(
     notices = [notice for notice in history.notices if notice.level == "warning"]
     if not send and (unused := idle_exemptions(options, history.jobs)):
         notices.append(Notice("warning", "Some exemptions match no recent job. Check their spelling.", tuple(unused)))
+    clock = partial(current, now)
     with open_ledger(Path(path) if path else None, writing=send) as ledger, on_damage(notices.append):
         digests = list(
-            plan_digests(_finished(history, cluster, where, settings, notices, now), ledger, options, current(now))
+            plan_digests(_finished(history, cluster, where, settings, notices, now), ledger, options, clock())
         )
-        untold = list(untold_cancellations(ledger))
-        # Last to be planned and first to be done, so that Slurm's answer is fresh when a job is cancelled.
-        idle = list(_idle_letters(history, where, ledger, options, notices, current(now)))
-        letters = [*idle, *untold, *digests]
-        doomed = [letter for letter in idle if letter.kind == "cancelled"]
-        mails = [_mail(letter, options) for letter in letters]
-        cancelled = [letter.job_ids[0] for letter in doomed]
-        if send:
-            with closing(Post(options)) as post:
-                dispatcher = Dispatcher(ledger, post, lambda: current(now))
-                problems = {letter.runs: dispatcher.cancel(letter) for letter in doomed}
-                cancelled = [letter.job_ids[0] for letter in doomed if not problems[letter.runs]]
-                for nth, (letter, mail) in enumerate(zip(letters, mails, strict=True)):
-                    if letter in doomed and problems[letter.runs]:
-                        mails[nth] = replace(mail, status="not_cancelled", problem=problems[letter.runs])
-                    elif mail.address:
-                        message = as_message(mail.subject, mail.body, mail.address, options, current(now))
-                        status, problem = dispatcher.mail(letter, message, mail.address)
-                        mails[nth] = replace(mail, status=status, problem=problem)
-    return Notified(not send, tuple(mails), tuple(cancelled), tuple(notices))
+        present = Present(history.stores, clock)
+        canceller = Canceller(ledger, present, lambda ids: ask_for_jobs(ids).jobs, clock, notices.append, acts=send)
+        untold = canceller.untold()
+        new, unheeded = _idle_jobs(history, where, ledger, options, notices, clock())
+        letters = [*plan_warnings(present.not_working(new, notices.append), options), *untold, *digests]
+        doomed = [cancelled_letter(spell.job["user"], spell.run, spell.idle_s()) for spell in unheeded]
+        # All are worded first, so that a broken template stops the run before it has done anything.
+        drafts = {(letter.kind, letter.runs): _mail(letter, options) for letter in (*letters, *doomed)}
+
+        def deliver(batch: list[Letter]) -> list[Mail]:
+            mails = [drafts[letter.kind, letter.runs] for letter in batch]
+            return _sent(batch, mails, ledger, options, clock) if send else mails
+
+        # Cancelling waits for the nodes, so it comes after the warnings, whose evidence would grow old meanwhile.
+        mails = deliver(letters)
+        outcomes = canceller.cancel(list(zip(unheeded, doomed, strict=True)))
+        ended = [letter for letter, problem in outcomes if not problem]
+        mails += deliver(ended)
+        mails += [
+            replace(drafts[letter.kind, letter.runs], status="not_cancelled", problem=why)
+            for letter, why in outcomes
+            if why
+        ]
+    return Notified(not send, tuple(mails), tuple(letter.job_ids[0] for letter in ended), tuple(notices))
 
 
 def write_mail_templates(folder: Path | str) -> list[Path]:
@@ -145,6 +153,21 @@ def _mail(letter: Letter, options: Notifying) -> Mail:
     )
 
 
+def _sent(
+    letters: list[Letter], drafts: list[Mail], ledger: Ledger, options: Notifying, clock: Callable[[], datetime]
+) -> list[Mail]:
+    mails = []
+    with closing(Post(options)) as post:
+        dispatcher = Dispatcher(ledger, post, clock)
+        for letter, mail in zip(letters, drafts, strict=True):
+            status, problem = mail.status, mail.problem
+            if mail.address:
+                message = as_message(mail.subject, mail.body, mail.address, options, clock())
+                status, problem = dispatcher.mail(letter, message, mail.address)
+            mails.append(replace(mail, status=status, problem=problem))
+    return mails
+
+
 def _finished(
     history: History,
     cluster: ClusterOptions | None,
@@ -166,17 +189,19 @@ def _finished(
     return run_facts(history.jobs, measured, stated, settings.findings, wanted).drop_nulls("record")
 
 
-def _idle_letters(
+def _idle_jobs(
     history: History, where: Filter, ledger: Ledger, options: Notifying, notices: list[Notice], now: datetime
-) -> Iterator[Letter]:
+) -> tuple[list[Spell], list[Spell]]:
+    """Those to warn of, and those to cancel if their nodes confirm it."""
     if not options.warn_idle_after:
-        return
+        return [], []
     watchlist = Watchlist(history.stores, now, options.seconds("stale_after") or 0)
     if watchlist.recent.is_empty():
         notices.append(Notice("note", "The store has no recent sample of any job, so none can be called idle."))
     jobs, is_live = _running(watchlist.quiet_ids(), history, notices)
-    spells = watchlist.spells(jobs.filter(owned_by(where), ~is_exempt(options), c("user").is_not_null()))
-    yield from plan_idle_jobs(spells, ledger, options, may_cancel=is_live)
+    spells = watchlist.spells(jobs, owned_by(where) & ~is_exempt(options) & c("user").is_not_null())
+    new, unheeded = escalate(spells, ledger, options)
+    return new, unheeded if is_live else []
 
 
 def _running(ids: list[str], history: History, notices: list[Notice]) -> tuple[pl.DataFrame, bool]:

@@ -8,23 +8,29 @@ from fallow.notify.ledger import Entry, Ledger, Run, Seen
 from fallow.notify.letters import Letter
 
 
-def plan_idle_jobs(
-    spells: Iterable[Spell], ledger: Ledger, settings: Notifying, *, may_cancel: bool
-) -> Iterator[Letter]:
-    """One warning for each user's newly idle jobs, and a letter `cancelled` for each job that is to be cancelled."""
+def escalate(spells: Iterable[Spell], ledger: Ledger, settings: Notifying) -> tuple[list[Spell], list[Spell]]:
+    """By the store's samples, the spells to warn of, and those whose warning has gone unheeded."""
     warnings = {run: entry for entry in ledger.of_kind("warning") for run in entry.runs}
-    ended = {run for entry in ledger.of_kind("scancel") if entry.status == "done" for run in entry.runs}
     least_s, grace_s = settings.seconds("warn_idle_after") or 0, settings.seconds("cancel_after_warning")
-    new: dict[str, list[Spell]] = {}
+    new, unheeded = [], []
     for spell in spells:
-        if spell.idle_s() < least_s or spell.run in ended:
+        if spell.idle_s() < least_s:
             continue
         warning = warnings.get(spell.run)
         if not warning or not _stands(warning, spell, grace_s):
-            new.setdefault(spell.job["user"], []).append(spell)
-        elif may_cancel and grace_s and _is_unheeded(warning, spell, grace_s):
-            yield _cancelled(spell.job["user"], spell.run, spell.idle_s())
-    for user, found in sorted(new.items()):
+            new.append(spell)
+        elif grace_s and _is_unheeded(warning, spell, grace_s):
+            unheeded.append(spell)
+    return new, unheeded
+
+
+def plan_warnings(spells: Iterable[Spell], settings: Notifying) -> Iterator[Letter]:
+    """One for each user."""
+    by_user: dict[str, list[Spell]] = {}
+    for spell in spells:
+        by_user.setdefault(spell.job["user"], []).append(spell)
+    grace_s = settings.seconds("cancel_after_warning")
+    for user, found in sorted(by_user.items()):
         jobs = [
             {name: spell.job[name] for name in ("job_id", "name", "account", "partition", "gpus")}
             | {"idle_s": spell.idle_s(), "until": spell.until}
@@ -34,15 +40,7 @@ def plan_idle_jobs(
         yield Letter("warning", user, tuple(s.run for s in seen), values, cancel_after_s=grace_s, seen=seen)
 
 
-def untold_cancellations(ledger: Ledger) -> Iterator[Letter]:
-    """Those whose mail was refused."""
-    told = {entry.runs for entry in ledger.of_kind("cancelled")}
-    for entry in ledger.of_kind("scancel"):
-        if entry.status == "done" and entry.runs not in told:
-            yield _cancelled(entry.user, entry.runs[0], entry.idle_s or 0)
-
-
-def _cancelled(user: str, run: Run, idle_s: float) -> Letter:
+def cancelled_letter(user: str, run: Run, idle_s: float) -> Letter:
     return Letter("cancelled", user, (run,), {"job_id": run.job_id, "idle_s": idle_s}, idle_s=idle_s)
 
 

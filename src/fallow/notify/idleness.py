@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from fallow.analysis.job_usage import with_runs
+from fallow.model.idle import HOLE_S
 from fallow.model.usage import OWN_ID
 from fallow.notify.ledger import Run
-from fallow.slurm.hostlist import expand_hosts, short_name
 from fallow.slurm.ids import ONE_JOB
 from fallow.store.measurements import read_daily
 
-# A minute may lack a few ticks, as when the counters are stale. Those never count as idle, and more ends a spell.
-_HOLE_S = 3
 _GPU = ("node", "gpu_uuid")
 c = pl.col
 
@@ -34,6 +34,11 @@ class Spell:
     def run(self) -> Run:
         return Run(self.job["job_id"], self.job["start"])
 
+    @cached_property
+    def gpus(self) -> dict[str, set[str]]:
+        """Their UUIDs, by node."""
+        return {node: set(uuids) for node, uuids in self.rows.group_by("node").agg(c("gpu_uuid").unique()).iter_rows()}
+
     def idle_s(self, after: datetime | None = None) -> float:
         """As measured, on the GPU that was measured least."""
         seconds = c("idle_s").filter(c("start") >= (after or self.since)).sum()
@@ -51,23 +56,21 @@ class Watchlist:
         latest = self.recent.group_by(id=OWN_ID).agg(c("first_active").sort_by("end").last())
         return sorted(latest.filter(c("first_active").is_null(), c("id").str.contains(ONE_JOB))["id"])
 
-    def spells(self, jobs: pl.DataFrame) -> Iterator[Spell]:
-        for job in jobs.to_dicts():
-            is_own = OWN_ID.is_in([name for name in (job["job_id_raw"], job["job_id"]) if name])
-            if (seen := self.recent.filter(is_own)).height and _is_same_job(job, seen):
-                timeline = self._timeline(job["start"], set(seen["node"]), is_own)
-                yield from filter(None, [_idle_spell(job, timeline, self._now, self._stale_s)])
+    def spells(self, jobs: pl.DataFrame, wanted: pl.Expr) -> Iterator[Spell]:
+        """Of the `wanted` jobs. The others count too in telling whose a sample is."""
+        recent = with_runs(self.recent, jobs)
+        records = jobs.with_row_index("record")
+        for job in records.filter(wanted, c("record").is_in(recent["record"].drop_nulls().implode())).to_dicts():
+            ids = [name for name in (job["job_id_raw"], job["job_id"]) if name]
+            namesakes = records.filter(c("job_id_raw").is_in(ids) | c("job_id").is_in(ids))
+            nodes = set(recent.filter(record=job["record"])["node"])
+            timeline = with_runs(self._timeline(job["start"], nodes, OWN_ID.is_in(ids)), namesakes)
+            own = timeline.filter(record=namesakes["record"].index_of(job["record"]))
+            yield from filter(None, [_idle_spell(job, own, self._now, self._stale_s)])
 
     def _timeline(self, since: datetime, nodes: set[str] | None, wanted: pl.Expr) -> pl.DataFrame:
         span = round(since.timestamp() * 1000), round(self._now.timestamp() * 1000)
         return read_daily(self._stores, "timeline", span, nodes, wanted & (c("end") >= since)).drop_nulls("gpu_uuid")
-
-
-def _is_same_job(job: dict[str, Any], seen: pl.DataFrame) -> bool:
-    """Another cluster's job can have the same id. A node that lacks a user's name gives a number."""
-    nodes = {short_name(node) for node in expand_hosts(job["node_list"])} if job["node_list"] else set()
-    users = {user for user in seen["user"].drop_nulls() if not user.isdigit()}
-    return set(seen["node"]) <= nodes and users <= {job["user"]}
 
 
 def _idle_spell(job: dict[str, Any], timeline: pl.DataFrame, now: datetime, stale_s: float) -> Spell | None:
@@ -77,8 +80,8 @@ def _idle_spell(job: dict[str, Any], timeline: pl.DataFrame, now: datetime, stal
     # A job that was suspended could not have worked, and nothing says when that was.
     if not 0 < gpus <= rows.select(_GPU).n_unique() or job["suspended_s"]:
         return None
-    hole = pl.duration(seconds=_HOLE_S)
-    is_broken = c("first_active").is_not_null() | (c("held_s") - c("idle_s").fill_null(0) > _HOLE_S)
+    hole = pl.duration(seconds=HOLE_S)
+    is_broken = c("first_active").is_not_null() | (c("held_s") - c("idle_s").fill_null(0) > HOLE_S)
     follows_hole = (c("start") - c("end").shift() > hole).fill_null(True)
     edges = rows.group_by(_GPU).agg(
         since=pl.max_horizontal(c("end").filter(is_broken).max(), c("start").filter(follows_hole).max()),

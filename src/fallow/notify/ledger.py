@@ -32,7 +32,8 @@ class Seen(msgspec.Struct, frozen=True):
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     """A later entry with the same `id` replaces it. `scancel` is the act, and `cancelled` the mail about it.
 
-    `begun` is written before a mail is handed over, so one whose fate is unknown is never sent again.
+    `begun` is written before a mail is handed over, so one whose fate is unknown is never sent again. A `scancel`
+    is `refused` once it is known that it did not end the job.
     """
 
     format_version: int
@@ -71,6 +72,9 @@ class Ledger:
         except OSError as error:
             raise FallowError(f"cannot write {self._path}: {error.strerror}. Nothing more was sent.") from error
         self._entries[entry.id] = entry
+
+    def settle(self, entry: Entry, status: Literal["done", "refused"], time: datetime) -> None:
+        self.add(msgspec.structs.replace(entry, status=status, time=time))
 
     def _decode(self, line: bytes, number: int) -> Entry:
         try:

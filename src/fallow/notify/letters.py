@@ -1,12 +1,14 @@
 """What is to be said to one user, before it is put into words."""
 
+import secrets
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 import polars as pl
 
 from fallow.config.notifying import Notifying
-from fallow.notify.ledger import Kind, Run, Seen
+from fallow.notify.ledger import FORMAT_VERSION, Entry, Kind, Run, Seen
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Letter:
     @property
     def job_ids(self) -> tuple[str, ...]:
         return tuple(run.job_id for run in self.runs)
+
+    def begun(self, kind: Kind, time: datetime, address: str | None = None) -> Entry:
+        """What the ledger is told before this is mailed or acted on."""
+        facts = self.user, self.runs, address, self.idle_s, self.cancel_after_s, self.seen
+        return Entry(FORMAT_VERSION, secrets.token_hex(8), kind, "begun", time, *facts)
 
 
 # An array's number exempts all its tasks.
