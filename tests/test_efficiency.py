@@ -27,7 +27,7 @@ def drawn_cluster(seed, folder):
                 sm = busy * np.repeat(random.choice([0.01, 0.03, 0.3, 0.9], run_s), 900)[: run_s * 10]
                 sm[: int(random.choice([0, 100]))] = np.nan
                 gpus.append(gpu(sm, busy, random.integers(500, random.integers(600, 80_000), run_s * 10)))
-            recordings += [recording(number, start, run_s, gpus, node)] if gpus else []
+            recordings += [recording(number, start, run_s, gpus, node, user=f"u{number % 3}")] if gpus else []
             owner = {"User": f"u{number % 3}", "Account": f"a{number % 2}", "TimelimitRaw": int(random.integers(7, 30))}
             jobs.append((sacct_row(number, start, run=run_s, gpus=count, NodeList=node, **owner), gpus))
             start += run_s + int(random.integers(0, 30))

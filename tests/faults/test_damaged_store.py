@@ -19,7 +19,7 @@ CLUSTER = ("--nodes", 1, "--gpus-per-node", 1)
 def template(tmp_path_factory):
     """One GPU that jobs hold all the time for three months, and samples of two nodes."""
     folder = tmp_path_factory.mktemp("sound")
-    jobs = [sacct_row(n + 1, submit=n * 12 * HOUR, run=12 * HOUR, TimelimitRaw=720) for n in range(180)]
+    jobs = [sacct_row(n + 1, submit=n * 12 * HOUR, run=12 * HOUR, TimelimitRaw=720, User="ann") for n in range(180)]
     fallow.import_history(write_sacct(folder / "log", jobs), store=folder / "store")
     segment(folder / "spool", 0)
     WORK["writer"].run(folder)
@@ -74,7 +74,9 @@ def test_a_lost_month_is_named_and_does_not_count_as_idle(store, tmp_path):
 
 def test_an_import_puts_a_damaged_month_aside_and_the_log_restores_it(template, store, tmp_path):
     cut(store / "jobs/2026-02.parquet")
-    one = write_sacct(tmp_path / "one", [sacct_row(70, submit=69 * 12 * HOUR, run=12 * HOUR, TimelimitRaw=720)])
+    one = write_sacct(
+        tmp_path / "one", [sacct_row(70, submit=69 * 12 * HOUR, run=12 * HOUR, TimelimitRaw=720, User="ann")]
+    )
     assert "2026-02.parquet is now 2026-02.damaged-" in run("import", one, "--store", store).stderr
     covers = json.loads((store / "site.json").read_text())["estimated_covers"]
     assert (covers[0][1], covers[1][0]) == (T0 + 31 * DAY, T0 + 59 * DAY)

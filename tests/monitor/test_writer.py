@@ -155,7 +155,12 @@ def test_time_without_a_monitor_is_held_and_not_measured(node, tmp_path):
     query = "SELECT round(gpu_hours * 3600), measured_pct FROM usage"
     assert node.deliver().sql(query) == [(14, 57.1)]
     # Slurm knows of a second node, which has no monitor.
-    run("import", write_sacct(tmp_path / "jobs.txt", [sacct_row(1, run=14, gpus=2, nodes=2)]), "--store", node.store)
+    run(
+        "import",
+        write_sacct(tmp_path / "jobs.txt", [sacct_row(1, run=14, gpus=2, nodes=2, User="ann")]),
+        "--store",
+        node.store,
+    )
     assert node.sql(query) == [(28, 28.6)]
 
 
@@ -190,9 +195,9 @@ def test_runs_are_told_apart_and_named_by_slurms_record(node, tmp_path):
         ("8", 0, "ann", 10),
         ("8", 0, "ann", 5),
     ]
-    rows = [sacct_row("6_1", submit, run=10, JobIDRaw=7) for submit in (0, 100)]
+    rows = [sacct_row("6_1", submit, run=10, JobIDRaw=7, User="1001") for submit in (0, 100)]
     run("import", write_sacct(tmp_path / "jobs.txt", rows), "--store", node.store)
-    assert node.sql(query)[:3] == [("6_1", 0, "u1", 10), ("6_1", 1, "u1", 10), ("8", 0, "ann", 10)]
+    assert node.sql(query)[:3] == [("6_1", 0, "1001", 10), ("6_1", 1, "1001", 10), ("8", 0, "ann", 10)]
 
 
 def test_stored_samples_are_within_half_a_percent(node):
