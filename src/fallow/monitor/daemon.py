@@ -105,7 +105,8 @@ class Daemon:
         """When it is due, and at once when a GPU wakes, since its job may be about to be cancelled."""
         now_ns = time.monotonic_ns()
         if now_ns >= self._publish_at_ns or self._activity.woke:
-            self._publish_at_ns = now_ns + round(min(PUBLISH_EVERY_S, self._options.flush_s) * NS)
+            # This is asked only once a frame, so the frame that is nearest to the time counts as due.
+            self._publish_at_ns = now_ns + round((min(PUBLISH_EVERY_S, self._options.flush_s) - _FRAME_MS / 2000) * NS)
             with self._recorder.lock:
                 state = self._activity.state(self._recorder.holdings, now_ns)
             self._publisher.publish(state)
