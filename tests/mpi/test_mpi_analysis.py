@@ -8,7 +8,7 @@ from support import seeds
 
 from fallow.mpi.launch import Facts
 from fallow.mpi.profile import profile_of
-from fallow.mpi.records import HEADER, MEETING, SITE, Ending, Nature, RankRecord
+from fallow.mpi.records import HEADER, MEETING, SITE, TIME_BINS, Ending, Nature, RankRecord
 from fallow.mpi.split import EDGES_S
 from fallow.report.mpi import mpi_summary
 
@@ -46,6 +46,19 @@ def records_of(work_ms, per_node=4, kept=1.0, seed=0):
     return records
 
 
+def messages_of(work_ms):
+    """The same steps, but each ends in receives, which leave no record of who was last."""
+    records = records_of(work_ms, per_node=work_ms.shape[1])
+    for record in records:
+        starts, ends = record.meetings["start"], record.meetings["end"]
+        record.header["bin_shift"] = shift = int(ends[-1] // TIME_BINS).bit_length()
+        edges = np.arange(TIME_BINS + 1)[:, None] << shift
+        record.header["waited"] = np.diff((edges - starts).clip(0, ends - starts).sum(axis=1))
+        record.sites["call"], record.sites["nature"] = "MPI_Recv", Nature.WAIT
+        record.sites["waited"] = record.sites["time"]
+    return [RankRecord(record.header, [], record.sites, record.meetings[:0]) for record in records]
+
+
 def work(seed, steps=300, size=16, scatter=0.3):
     return 10 * np.random.default_rng(seed).lognormal(0, scatter, (steps, size))
 
@@ -81,6 +94,35 @@ def test_slow_ranks_and_nodes_are_named(slow, ranks, nodes, said):
     profile = profile_of(records_of(each), FACTS)
     assert (profile.imbalance, profile.stragglers.ranks, profile.stragglers.nodes) == ("fixed", ranks, nodes)
     assert said in " ".join(mpi_summary(profile).split())
+
+
+@pytest.mark.parametrize("size", [2, 16])
+@pytest.mark.parametrize("stalls_ms", [[], [150], [600], [200, 400]], ids=str)
+def test_a_stall_does_not_hide_a_fixed_straggler(size, stalls_ms):
+    each = np.full((40, size), 0.1)
+    each[:, 1] = 15
+    each[: 10 * len(stalls_ms) : 10, 1] += stalls_ms
+    late = profile_of(messages_of(each), FACTS).stragglers
+    assert (late.ranks, late.rounds_are) == ((1,), "periods")
+    assert late.p_value < 0.01
+    assert late.rounds <= 20
+
+
+@pytest.mark.parametrize("size", [2, 16])
+def test_a_stall_is_not_taken_for_a_fixed_straggler(size):
+    profiles = []
+    for seed in range(20):
+        each = work(seed, steps=100, size=size)
+        each[30, 1] += 4 * (each.max(axis=1) - each[:, 1]).sum()
+        profiles.append(profile_of(messages_of(each), FACTS))
+    assert all(profile.stragglers.fixed_share_pct > 50 for profile in profiles)
+    # One in a hundred is significant by chance.
+    assert [profile.imbalance for profile in profiles].count("moving") >= 19
+
+
+def test_a_few_long_waits_are_too_few_to_test():
+    late = profile_of(messages_of(np.tile([1.0, 500], (3, 1))), FACTS).stragglers
+    assert (late.ranks, late.rounds, late.p_value) == ((1,), 2, None)
 
 
 def test_even_work_has_no_imbalance():

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from fallow.model.mpi import Imbalance
 from fallow.mpi.split import Split
@@ -15,7 +16,7 @@ NONE_BELOW_PCT = 5
 SIGNIFICANT = 0.01
 # A shorter wait is the latency of a message, which no balancing removes.
 _SHORTEST_S = 10e-6
-_DRAWS, _MOST_PERIODS = 1999, 32
+_DRAWS, _MOST_PERIODS, _MOST_STALLS = 1999, 32, 3
 c = pl.col
 # The ranks that took part in a round, and the one that was last.
 _Round = tuple[tuple[int, ...], int]
@@ -71,13 +72,37 @@ def _collectives(met: pl.DataFrame) -> list[_Round]:
 
 
 def _periods(timeline: Timeline, ranks: list[int], long_waits: pl.DataFrame) -> list[_Round]:
+    """One stall would make all periods long, and too few. So each rank's longest waits may be left out, but only so
+    few that they could not be significant by themselves."""
+    stalls = min(_MOST_STALLS, int(np.ceil(np.log(2 / SIGNIFICANT) / np.log(len(ranks)))))
+    return max((_periods_without(most, timeline, ranks, long_waits) for most in (0, stalls)), key=len)
+
+
+def _periods_without(stalls: int, timeline: Timeline, ranks: list[int], long_waits: pl.DataFrame) -> list[_Round]:
     """The last is the one that waits least. A period outlasts the usual wait, so that no wait votes many times."""
-    usual_s = long_waits.select((c("each_s") * c("wait_s")).sum() / c("wait_s").sum()).item()
+    longer = (c("waits").cum_sum() - c("waits")).over("rank")
+    waits = long_waits.sort("each_s", descending=True).with_columns(rare=(stalls - longer).clip(0, c("waits")))
+    rest_s = c("each_s") * (c("waits") - c("rare"))
+    usual_s = waits.select(((c("each_s") * rest_s).sum() / rest_s.sum()).fill_nan(0)).item()
     bins = max(timeline.wait_s.shape[1] / _MOST_PERIODS, 2 * usual_s / timeline.bin_s)
     periods = timeline.merged(int(np.ceil(bins)))
+    stalled = waits.filter(c("each_s") > periods.bin_s).group_by("rank").agg((c("each_s") * c("rare")).sum())
+    stalled_s = dict(stalled.rows())
     shares = periods.wait_s / np.maximum(periods.time_s, 1e-12)
-    telling = shares[:, 100 * np.ptp(shares, axis=0) >= NONE_BELOW_PCT]
-    return [(tuple(ranks), ranks[nth]) for nth in telling.argmin(axis=0)]
+    is_telling = 100 * np.ptp(shares, axis=0) >= NONE_BELOW_PCT
+    is_telling &= ~_holding(periods, [stalled_s.get(rank, 0) for rank in ranks])
+    return [(tuple(ranks), ranks[nth]) for nth in shares[:, is_telling].argmin(axis=0)]
+
+
+def _holding(periods: Timeline, stalled_s: list[float]) -> NDArray[np.bool_]:
+    """The periods that hold each rank's stalls. A record has no times of single waits, so they are its fullest."""
+    holds = np.zeros(periods.wait_s.shape[1], bool)
+    for wait_s, needed_s in zip(periods.wait_s, stalled_s, strict=True):
+        for period in np.argsort(-wait_s):
+            if wait_s[holds].sum() >= 0.999 * needed_s:
+                break
+            holds[period] = True
+    return holds
 
 
 def _chance(rounds: list[_Round]) -> float | None:

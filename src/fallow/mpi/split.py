@@ -129,8 +129,8 @@ def _lengths(records: list[RankRecord], sites: pl.DataFrame) -> pl.DataFrame:
     waits = np.maximum(times - counts * sites["each_transfer_s"].to_numpy()[:, None], 0)
     waits *= (sites["wait_s"].to_numpy() / np.maximum(waits.sum(axis=1), 1e-12))[:, None]
     row, column = np.nonzero(waits)
-    ended = sites[row].select("call", "nature", waits=counts[row, column], wait_s=waits[row, column])
-    hung = sites.filter(c("hung_s") > 0).select("call", "nature", waits=pl.lit(1, pl.Int64), wait_s="hung_s")
+    ended = sites[row].select("rank", "call", "nature", waits=counts[row, column], wait_s=waits[row, column])
+    hung = sites.filter(c("hung_s") > 0).select("rank", "call", "nature", waits=pl.lit(1, pl.Int64), wait_s="hung_s")
     return pl.concat([ended, hung]).with_columns(each_s=c("wait_s") / c("waits"))
 
 
