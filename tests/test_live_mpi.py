@@ -7,6 +7,8 @@ import pytest
 from launches import MPIS, SETTINGS, prepare, program, until
 from support import FULL, run, run_json, undocumented
 
+import fallow
+
 PMI = {"openmpi": "pmix", "mpich": "pmi2"}
 
 
@@ -43,12 +45,12 @@ def test_a_jobs_summary_reaches_job_and_report(slurm, tmp_path):
     (store / "fallow-store.json").chmod(0o644)
     (store / "mpi").mkdir()
     (store / "mpi").chmod(0o1777)
-    options = {"openmpi": "profile", "mpich": "reclaim --budget 100 --guest 'id -u > guest; while :; do :; done'"}
+    guest = "[ $FALLOW_RANK = 0 ] && id -u > guest && touch ran; while :; do :; done"
+    options = {"openmpi": "profile", "mpich": f"reclaim --budget 100 --guest '{guest}'"}
     jobs = {}
     for mpi in MPIS:
-        jobs[mpi] = submit(
-            slurm, mpi, f"{options[mpi]} --store store --summary {mpi}.json", "late allreduce 1 60 15000"
-        )
+        case = "late allreduce 1 60 15000" + " until ran" * (mpi == "mpich")
+        jobs[mpi] = submit(slurm, mpi, f"{options[mpi]} --store store --summary {mpi}.json", case)
         slurm.wait_for(jobs[mpi], ["COMPLETED"])
     assert (slurm.work / "user").read_text() == (slurm.work / "guest").read_text() != "0\n"
     import_jobs()
@@ -69,9 +71,10 @@ def test_a_jobs_summary_reaches_job_and_report(slurm, tmp_path):
 @pytest.mark.parametrize("mpi", MPIS if FULL else MPIS[1:])
 def test_a_job_that_is_cut_off_leaves_a_partial_profile(slurm, mpi):
     """Slurm ends a job at its time limit as it ends a cancelled one, but the shortest limit is a minute."""
-    options = f"reclaim --budget 100 --guest 'sleep 1.5; touch up-{mpi}; exec sleep 600' --record {mpi}"
+    options = f"reclaim --budget 100 --guest 'touch up-{mpi}; exec sleep 600' --record {mpi}"
     job = submit(slurm, mpi, options, "until never finish", "--time", "1")
     until((slurm.work / f"up-{mpi}").exists)
+    until(lambda: fallow.read_mpi_record(slurm.work / mpi).calls > 20)
     times_out = FULL and mpi == "mpich"
     if not times_out:
         slurm("scancel", job)

@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
@@ -38,6 +39,23 @@ _SOURCES = {
     "mix": ("mpicc", "-w", "mix.c"),
     "cases": ("mpicc", "-pthread", "cases.c"),
 }
+
+
+class Own(NamedTuple):
+    """What the case `late` measured itself. The first two times are sums over its ranks, and the others by rank.
+
+    On a busy machine, the ranks' time in the call is longer than their time there before the last one came.
+    """
+
+    steps: int
+    before_last_s: float
+    in_call_s: float
+    outside_s: list[float]
+    without_core_s: list[float]
+
+
+def own_figures(printed):
+    return Own(*json.loads(printed))
 
 
 def prepare(folder):

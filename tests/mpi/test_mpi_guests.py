@@ -1,15 +1,17 @@
 """Guests run in the waits, do no harm, and end with the job."""
 
+import json
 import os
 import signal
 import sys
 from pathlib import Path
 
 import pytest
-from launches import command, descendants, finished, launch, summary, under, until
+from launches import EAGER, command, descendants, finished, launch, own_figures, summary, under, until
 from support import FULL, run_json, undocumented
 
 import fallow
+from fallow.formats.commands import read_commands
 from fallow.mpi.family import read
 from fallow.mpi.memory import Memory
 from fallow.probes.processes import signal_all
@@ -18,6 +20,7 @@ from fallow.probes.processes import signal_all
 STUBBORN = (
     "trap '' TERM INT HUP; setsid sleep 600 & (timeout 600 sleep 600 &); touch up$FALLOW_RANK; while :; do :; done"
 )
+RESULTS = "tasks.txt.reclaim/results"
 
 
 def waiting_for(mpi, name, ending="finish"):
@@ -39,16 +42,21 @@ def named(folder, start):
     return [pid for pid in descendants(folder) if read(f"/proc/{pid}/comm").decode().startswith(start)]
 
 
+def until_ended(tasks):
+    """A shell command. A task has ended only when its keeper has written the result."""
+    return f"until [ $(ls {RESULTS} | grep -c 'json$') -ge {tasks} ]; do sleep 0.05; done"
+
+
 def test_a_guest_runs_only_while_its_rank_sleeps(mpi, capfd):
     """The late rank is idle too, but not in MPI."""
-    words = launch(mpi, "cases", "late", "recv", 1, 50, 20000)
-    _, profile = under("adaptive", words, capfd, guest="while :; do :; done")
+    words = launch(mpi, "cases", "late", "recv", 1, 50, 20000, "until", "up0")
+    printed, profile = under("adaptive", words, capfd, guest=": > up$FALLOW_RANK; while :; do :; done")
     waiting_s, late_s = profile.reclaimed.guests["cpu_s"]
     assert late_s < 0.05
     assert 0 < waiting_s <= profile.reclaimed.slept_s + 0.05
     assert profile.reclaimed.slept_pct > 60
-    # One for each wait and each 5 ms, where naps would take thousands.
-    assert profile.reclaimed.sleeps < 400
+    # A few for each wait and one for each 5 ms, where naps would take thousands.
+    assert profile.reclaimed.sleeps < 4 * own_figures(printed).steps + profile.reclaimed.slept_s / 0.005
 
 
 def test_short_waits_are_not_slept_through(capfd):
@@ -58,8 +66,11 @@ def test_short_waits_are_not_slept_through(capfd):
 
 def test_the_sleep_strategy_naps(mpi, capfd):
     words = launch(mpi, "cases", "late", "wait", 1, 20, 20000)
-    _, profile = under("sleep", words, capfd, nap_s=0.002)
-    assert 60 < profile.reclaimed.sleeps <= profile.reclaimed.slept_s / 0.002
+    printed, profile = under("sleep", words, capfd, nap_s=0.002)
+    own = own_figures(printed)
+    # A rank that queues for a core takes no naps meanwhile.
+    napping_s = own.in_call_s - sum(own.without_core_s)
+    assert max(own.steps, napping_s / 0.006) <= profile.reclaimed.sleeps <= profile.reclaimed.slept_s / 0.002
     assert profile.reclaimed.guest_cpu_s is profile.reclaimed.slowdown_pct is None
 
 
@@ -69,7 +80,7 @@ def test_tasks_are_shared_out_recorded_and_resumed(tmp_path):
         "# not a task",
         "echo b >> b; exit 3",
         "echo c >> c; kill -SEGV $$",
-        "until [ -e a -a -e b -a -e c ]; do sleep 0.05; done; [ -e again ] || { touch enough; sleep 600; }",
+        f"{until_ended(3)}; [ -e again ] || {{ touch enough; sleep 600; }}",
     ]
     (tmp_path / "tasks.txt").write_text("\r\n".join(lines))
     options = ("--budget", 100, "--tasks", "tasks.txt", "--summary", "summary.json", "--out", "page.html")
@@ -82,19 +93,28 @@ def test_tasks_are_shared_out_recorded_and_resumed(tmp_path):
     assert run_json("mpi", "show", "kept")["reclaimed"]["guest_cpu_s"] is not None
 
     (tmp_path / "again").touch()
-    for retry, b in ((False, "b\n"), (True, "b\nb\n")):
+    results = [f"{RESULTS}/{task.key}.json" for task in read_commands(tmp_path / "tasks.txt")]
+    for retry, b, due in ((False, "b\n", results[3:]), (True, "b\nb\n", results[1:3])):
         chosen = fallow.ReclaimOptions(tasks="tasks.txt", budget_pct=100, retry_failed=retry)
+        (tmp_path / f"began{retry}").touch()
+        rewritten = " -a ".join(f"{result} -nt began{retry}" for result in due)
         with (tmp_path / "tasks.txt").open("a") as file:
-            file.write(f"\nsleep 0.5; touch enough{retry}")
+            file.write(f"\nuntil [ {rewritten} ]; do sleep 0.05; done; touch enough{retry}")
         profile = fallow.reclaim_mpi(waiting_for("mpich", f"enough{retry}"), chosen)
         assert profile.reclaimed.tasks["outcome"][:4].to_list() == ["done", "failed", "failed", "done"]
         assert [(tmp_path / name).read_text() for name in "ab"] == ["a b 2\n", b]
 
 
-def test_a_rank_that_never_waits_holds_no_task_up(tmp_path, capfd):
+def test_a_rank_that_never_waits_holds_no_task_up(tmp_path):
     (tmp_path / "tasks.txt").write_text("true\n" * 4)
-    _, profile = under("adaptive", launch("mpich", "cases", "late", "recv", 1, 60, 20000), capfd, tasks="tasks.txt")
+    # A rank takes its own share first, so this is the last that rank 0 gets to.
+    last = f"{RESULTS}/{read_commands(tmp_path / 'tasks.txt')[-1].key}.json"
+    words = launch("mpich", "cases", "late", "recv", 1, 60, 20000, "until", last)
+    record = fallow.MpiOptions(record=tmp_path / "kept")
+    profile = fallow.reclaim_mpi(words, fallow.ReclaimOptions(tasks="tasks.txt", **EAGER), record)
     assert profile.reclaimed.tasks["outcome", "rank"].rows() == [("done", 0)] * 4
+    # Nor did it take one and give it back.
+    assert json.loads(next(tmp_path.glob("kept/launch-*/1.guests")).read_text())["cpu_s"] == 0
 
 
 def test_guests_that_crash_fork_hang_or_eat_memory_do_no_harm(mpi, tmp_path, capfd):
@@ -109,8 +129,7 @@ def test_guests_that_crash_fork_hang_or_eat_memory_do_no_harm(mpi, tmp_path, cap
         threads = "[t.Thread(target=time.sleep, args=[600]).start() for _ in range(600)]"
         script = f"import threading as t, time; t.stack_size(32768); {threads}"
         lines[f"MALLOC_ARENA_MAX=1 {sys.executable} -S -c '{script}'"] = "too_many_processes"
-    results = "tasks.txt.reclaim/results"
-    hanger = f"until [ $(ls {results} | grep -c 'json$') = {len(lines)} ]; do sleep 0.1; done; touch enough; sleep 600"
+    hanger = f"{until_ended(len(lines))}; touch enough; sleep 600"
     (tmp_path / "tasks.txt").write_text("\n".join([hanger, *lines]))
     _, profile = under("adaptive", waiting_for(mpi, "enough"), capfd, tasks="tasks.txt", guest_memory_mib=80)
     assert profile.reclaimed.tasks["outcome"].to_list() == ["interrupted", *lines.values()]
@@ -147,10 +166,10 @@ def test_nothing_is_left_however_the_job_ends(mpi, ending, tmp_path):
         if ending not in ("ctrl-c", "kill launcher"):
             (tmp_path / "end").touch()
         process.communicate(timeout=60)
-        until(lambda: not descendants(tmp_path), 20)
+        until(lambda: not descendants(tmp_path))
     finally:
         signal_all(descendants(tmp_path), signal.SIGKILL)
-    until(lambda: not shared_memory() & used, 5)
+    until(lambda: not shared_memory() & used)
     expected = {"finish": 0, "abort": 7, "kill launcher": -signal.SIGKILL}
     if ending in expected:
         assert process.returncode in (expected[ending], 128 - expected[ending])

@@ -1,7 +1,7 @@
 """Two nodes, as network namespaces whose clocks disagree."""
 
 import pytest
-from launches import plain, two_nodes, under
+from launches import own_figures, plain, two_nodes, under
 from support import FULL
 from test_mpi_library import mixed
 
@@ -16,8 +16,11 @@ def across(tmp_path):
 def test_waits_are_measured_across_nodes(mpi, call, across, capfd):
     printed, profile = under("profile", across(mpi, "cases", "late", call, 1, 15, 40000), capfd)
     assert profile.by_rank["node"].to_list() == ["n1", "n2"]
-    before_last, in_call = map(float, printed.split())
-    assert 0.95 * before_last <= profile.by_site.filter(function="meet")["wait_s"].sum() <= in_call * 1.001
+    own = own_figures(printed)
+    # Nodes are aligned by a collective's end, which is off by as long as the late rank has no core in it.
+    unseen_s = min(own.without_core_s[1], own.in_call_s - own.before_last_s) if call == "allreduce" else 0
+    wait_s = profile.by_site.filter(function="meet")["wait_s"].sum()
+    assert 0.95 * own.before_last_s - unseen_s <= wait_s <= own.in_call_s * 1.001
     assert (profile.imbalance, profile.stragglers.ranks) == ("fixed", (1,))
 
 

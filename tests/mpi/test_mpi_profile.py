@@ -6,8 +6,9 @@ import shutil
 import signal
 import subprocess
 
+import polars as pl
 import pytest
-from launches import MPIS, PROGRAMS, command, descendants, finished, launch, summary, under, until
+from launches import MPIS, PROGRAMS, command, descendants, finished, launch, own_figures, summary, under, until
 from support import FULL, refusal, run, run_json, undocumented
 
 import fallow
@@ -15,31 +16,46 @@ from fallow.model.errors import FallowError
 from fallow.probes.processes import signal_all
 
 
-def assert_wait_within_5_pct(profile, printed, call):
+def assert_wait_within_5_pct(profile, own, call):
     """The program's own two figures differ only by the call's work, and by any time that its ranks had no core."""
-    before_last, in_call = map(float, printed.split())
     sites = profile.by_site.filter(function="meet")
     assert f"MPI_{call.title()}" in sites["call"]
-    assert 0.95 * before_last <= sites["wait_s"].sum() <= 1.05 * (before_last if call == "allreduce" else in_call)
+    most_s = own.before_last_s if call == "allreduce" else own.in_call_s
+    assert 0.95 * own.before_last_s <= sites["wait_s"].sum() <= 1.05 * most_s
+
+
+def assert_load_balance_is_the_programs(profile, own):
+    assert profile.pop.load_balance_pct == pytest.approx(50 * sum(own.outside_s) / max(own.outside_s), abs=3)
 
 
 @pytest.mark.parametrize("call", ["allreduce", "recv", "wait", *["bcast", "test"] * FULL])
 def test_injected_waits_are_measured_and_a_fixed_straggler_is_named(mpi, call, capfd):
-    printed, profile = under("profile", launch(mpi, "cases", "late", call, 1, 30, 15000), capfd)
-    assert_wait_within_5_pct(profile, printed, call)
+    printed, profile = under("profile", launch(mpi, "cases", "late", call, 1, 60, 15000), capfd)
+    assert_wait_within_5_pct(profile, own := own_figures(printed), call)
     assert (profile.imbalance, profile.stragglers.ranks) == ("fixed", (1,))
     assert profile.stragglers.p_value < 0.01
-    assert profile.pop.load_balance_pct < 70
+    assert_load_balance_is_the_programs(profile, own)
     assert (profile.reclaimable_pct > 0.9 * profile.wait_pct) == (call != "test")
     assert profile.wait_lengths["wait_s"].sum() == pytest.approx(profile.by_rank["wait_s"].sum())
-    assert profile.wait_lengths.filter(from_s=0.01)["waits"].item() >= 15
+    long = profile.wait_lengths.filter(pl.col("from_s") >= 0.01, pl.col("waits") > 0)
+    assert long["waits"].sum() >= own.steps / 2
+    assert (long["wait_s"] / long["waits"]).is_between(long["from_s"], long["to_s"]).all()
+
+
+def test_one_stall_does_not_hide_a_fixed_straggler(capfd):
+    """Rank 1 comes out of MPI_Init late, as it may on a cold or busy machine."""
+    printed, profile = under("profile", launch("mpich", "cases", "late", "recv", 1, 60, 15000, "stall", 500000), capfd)
+    assert_wait_within_5_pct(profile, own_figures(printed), "recv")
+    assert (profile.imbalance, profile.stragglers.ranks) == ("fixed", (1,))
+    assert profile.stragglers.p_value < 0.01
 
 
 def test_a_moving_straggler_is_seen_although_the_totals_balance(mpi, capfd):
     printed, profile = under("profile", launch(mpi, "cases", "late", "allreduce", "moving", 150, 6000), capfd)
-    assert_wait_within_5_pct(profile, printed, "allreduce")
+    assert_wait_within_5_pct(profile, own := own_figures(printed), "allreduce")
     assert profile.imbalance == "moving"
-    assert profile.pop.load_balance_pct > 85 > 70 > profile.pop.serialisation_pct
+    assert_load_balance_is_the_programs(profile, own)
+    assert profile.pop.serialisation_pct < 70
     site = profile.by_site.row(0, named=True)
     assert "the late line" in (PROGRAMS / "cases.c").read_text().splitlines()[site["line"] - 1]
     assert set(profile.synchronisations["last_rank"]) == {0, 1}
@@ -72,7 +88,7 @@ def test_a_record_does_not_grow_with_the_run(tmp_path):
 def test_the_command_passes_on_output_and_status_and_writes_what_is_documented(mpi, tmp_path):
     options = ("--summary", "summary.json", "--out", "page.html", "--record", "kept")
     out, err = finished("profile", *options, "--", *launch(mpi, "cases", "late", "allreduce", 1, 20, 9000))
-    assert len(out.split()) == 2
+    assert own_figures(out).steps == 20
     assert "Imbalance: fixed. The others keep waiting for rank 1." in err
     written = summary(tmp_path)
     assert undocumented(written) == set()
@@ -93,10 +109,10 @@ def test_a_killed_job_leaves_a_partial_profile(tmp_path):
             found = fallow.read_mpi_record()
         except FallowError:
             return None
-        return found if list(found.command) == words and "had not returned" in str(found.notices) else None
+        return found if list(found.command) == words and "rank 0 in MPI_Barrier" in str(found.notices) else None
 
     try:
-        assert "rank 0 in MPI_Barrier" in str(until(hung).notices)
+        assert "had not returned" in str(until(hung).notices)
     finally:
         # As Slurm does when a job outlasts its grace.
         process.kill()
@@ -104,7 +120,11 @@ def test_a_killed_job_leaves_a_partial_profile(tmp_path):
         process.communicate()
     left = run_json("mpi", "show")
     assert (left["complete"], left["exit_status"]) == (False, None)
-    assert left["wait_pct"] > 40
+    # The ranks' last writes may be far apart, so the hang is no fixed share of their time.
+    waiting = left["by_rank"][0]
+    assert waiting["wait_s"] >= 1
+    time_s = sum(rank["run_s"] for rank in left["by_rank"])
+    assert left["wait_pct"] >= 99.9 * waiting["wait_s"] / time_s
     assert "partial" in left["warnings"][0]
 
 
@@ -137,8 +157,9 @@ def test_no_calls_seen_names_a_static_binary(tmp_path):
 
 def test_a_script_of_several_launches_gives_the_longest(capfd):
     short, long = (" ".join(launch("mpich", "cases", "late", "recv", 0, steps, 9000)) for steps in (1, 40))
-    _, profile = under("profile", ["sh", "-c", f"{short}; {long}; {short}"], capfd)
-    assert profile.by_call.filter(call="MPI_Recv")["calls"].item() == 40
+    printed, profile = under("profile", ["sh", "-c", f"{short}; {long}; {short}"], capfd)
+    longest = max(map(own_figures, printed.splitlines()), key=lambda own: own.in_call_s + sum(own.outside_s))
+    assert profile.by_call.filter(call="MPI_Recv")["calls"].item() == longest.steps
     assert "made 3 MPI launches" in profile.notices[-1].text
 
 

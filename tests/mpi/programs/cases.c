@@ -1,11 +1,14 @@
 /* cases NAME [ARGUMENT...]: small programs with a known answer. */
+#include <fcntl.h>
 #include <mpi.h>
 #include <pthread.h>
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -78,23 +81,55 @@ static void meet(const char *call, int late) {
     else while (!done) MPI_Test(&request, &done, NO_STATUS);
 }
 
-/* late CALL RANK|moving STEPS MICROSECONDS. Prints, by the program's own clock, how long all ranks were there before
- * the last, and how long they were in the call. On a busy machine the two differ. */
+/* A word that both ranks see, without a call that would be in the profile. */
+static _Atomic int *shared_word(void) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s.word", words[0]);
+    int file = open(path, O_RDWR | O_CREAT, 0666);
+    if (ftruncate(file, sizeof(int))) abort();
+    return mmap(NULL, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+}
+
+static double time_without_core(void) {
+    double delay;
+    FILE *file = fopen("/proc/self/schedstat", "r");
+    if (fscanf(file, "%*s %lf", &delay) != 1) abort();
+    fclose(file);
+    return delay / 1e9;
+}
+
+/* late CALL RANK|moving STEPS MICROSECONDS [until FILE | stall MICROSECONDS], on two ranks. It goes on until the file
+ * is there, or rank 1 stalls once. A delay begins when the other rank has come, so each step has its wait however
+ * the ranks are scheduled. Prints what `Own` in ../launches.py reads. */
 static void late(void) {
-    int steps = atoi(words[4]);
-    double *came = in + LARGE / 2, *last = out + LARGE / 2, times[2] = {0}, totals[2];
+    enum { NOT_COME, MORE, LAST } next = MORE;
+    double began = now(), queued = time_without_core(), before_last = 0, in_call = 0;
+    double *came = in + LARGE / 2, *last = out + LARGE / 2;
+    const char *file = words[6] && is(6, "until") ? words[7] : NULL;
+    _Atomic int *word = shared_word();
+    int steps = 0;
     srand48(1);
-    for (int step = 0; step < steps; step++) {
+    if (rank == 1 && words[6] && is(6, "stall")) usleep((useconds_t)atoi(words[7]));
+    for (; next == MORE; steps++) {
         int who = is(3, "moving") ? (int)(lrand48() % size) : atoi(words[3]);
-        if (rank == who) usleep((useconds_t)atoi(words[5]));
-        came[step] = now();
+        if (rank == who) {
+            while (!(next = atomic_exchange(word, NOT_COME))) usleep(100);
+            usleep((useconds_t)atoi(words[5]));
+        } else {
+            *word = next = steps + 1 < atoi(words[4]) || (file && access(file, F_OK)) ? MORE : LAST;
+        }
+        came[steps] = now();
         meet(words[2], who);
-        times[1] += now() - came[step];
+        in_call += now() - came[steps];
     }
+    double outside = now() - began - in_call, all[2][4];
+    queued = time_without_core() - queued;
     MPI_Allreduce(came, last, steps, MPI_DOUBLE, MPI_MAX, WORLD);
-    for (int step = 0; step < steps; step++) times[0] += last[step] - came[step];
-    MPI_Reduce(times, totals, 2, MPI_DOUBLE, MPI_SUM, 0, WORLD);
-    if (!rank) printf("%f %f\n", totals[0], totals[1]);
+    for (int step = 0; step < steps; step++) before_last += last[step] - came[step];
+    MPI_Gather((double[]){before_last, in_call, outside, queued}, 4, MPI_DOUBLE, all, 4, MPI_DOUBLE, 0, WORLD);
+    if (rank) return;
+    printf("[%d, %f, %f, [%f, %f], [%f, %f]]\n", steps, all[0][0] + all[1][0], all[0][1] + all[1][1], all[0][2],
+           all[1][2], all[0][3], all[1][3]);
 }
 
 static void bulk(void) {
