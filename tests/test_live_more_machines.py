@@ -12,6 +12,8 @@ from slurm_cluster import TOOL
 from spread_work import imported, recommended, write_inputs
 from support import FULL, run_json
 
+from fallow.store.measurements import locked_node
+
 
 @pytest.fixture(scope="module")
 def slurm(plain_slurm):
@@ -48,10 +50,14 @@ def test_an_import_equals_the_local_one_though_jobs_are_killed(slurm, cancelled,
     """If both go, they are submitted again."""
     monkeypatch.chdir(slurm.inputs)
     store = slurm.inputs / f"store-{cancelled}"
-    with ThreadPoolExecutor(1) as thread:
+    for each in (store, tmp_path / "store"):
+        run_json("import", "jobs.txt", "--store", each)
+    # The lock keeps the import from ending before the kill.
+    with ThreadPoolExecutor(1) as thread, locked_node(store, "g2"):
+        subprocess.run(["chown", "-R", "slurm", store], check=True)
         spread = thread.submit(imported, succeeding(slurm), store, "--slurm-workers", 2)
-        until(lambda: spread.done() or (store / "nodes").exists(), 120)
-        jobs = spread.result() if spread.done() else workers(slurm)
+        until(lambda: spread.result() if spread.done() else len(list(store.glob("nodes/*"))) > 1, 120)
+        jobs = workers(slurm)
         assert len(jobs) == 2
         slurm("scancel", "--signal=KILL", "--full", *jobs[:cancelled])
     assert spread.result() == imported(run_json, tmp_path / "store")

@@ -107,7 +107,8 @@ def test_an_interruption_leaves_nothing_running_and_the_sweep_resumes(sweep, way
     escapes = "setsid -f sleep 600; " * (way != "ctrl-c")
     sweep.write(work("a", work=0), escapes + work("b", until="go"), work("c", until="go", on_term=0))
     process = sweep.start("--mps", "--format=json", SLURM_JOB_ID="7", CUDA_VISIBLE_DEVICES="0")
-    until(lambda: "c" in sweep.names("start") and sweep.journal())
+    sweep.wait_for("b", "c")
+    until(sweep.journal)
     numbers = {"ctrl-c": signal.SIGINT, "kill -9": signal.SIGKILL, "hang-up": signal.SIGHUP, "warning": signal.SIGUSR1}
     number = numbers.get(way, signal.SIGTERM)
     # Slurm signals each process of the job itself, and may come to pack last.
@@ -124,7 +125,7 @@ def test_an_interruption_leaves_nothing_running_and_the_sweep_resumes(sweep, way
         assert (result["done"], result["unfinished"], result["signal"]) == (1, 2, number.name)
         assert outcomes(sweep, "c") == ["interrupted"]
     if way == "ctrl-c":
-        pids = [event["pid"] for event in sweep.events("start")[1:]]
+        pids = [event["pid"] for event in sweep.events("start") if event["name"] != "a"]
         assert all(f"terminate {pid} alive" in sweep.mps_log() for pid in pids) and sweep.mps_log().endswith("quit\n")
     (sweep.folder / "go").touch()
     assert sweep.run()["done"] == 3 and sorted(sweep.names("end")) == ["a", "b", "c"]
