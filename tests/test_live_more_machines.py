@@ -1,10 +1,12 @@
 """`--slurm-workers` on a real Slurm, as a user without root."""
 
 import json
+import re
 import shlex
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from launches import until
@@ -45,6 +47,10 @@ def workers(slurm):
     return slurm("squeue", "-h", "-n", "fallow-worker", "-o", "%i").split()
 
 
+def is_awaited(lock):
+    return re.search(rf"-> FLOCK .*:{lock.stat().st_ino} ", Path("/proc/locks").read_text())
+
+
 @pytest.mark.parametrize("cancelled", [1, 2] if FULL else [1])
 def test_an_import_equals_the_local_one_though_jobs_are_killed(slurm, cancelled, tmp_path, monkeypatch):
     """If both go, they are submitted again."""
@@ -56,7 +62,7 @@ def test_an_import_equals_the_local_one_though_jobs_are_killed(slurm, cancelled,
     with ThreadPoolExecutor(1) as thread, locked_node(store, "g2"):
         subprocess.run(["chown", "-R", "slurm", store], check=True)
         spread = thread.submit(imported, succeeding(slurm), store, "--slurm-workers", 2)
-        until(lambda: spread.result() if spread.done() else len(list(store.glob("nodes/*"))) > 1, 120)
+        until(lambda: spread.result() if spread.done() else is_awaited(store / "nodes/g2/.lock"), 120)
         jobs = workers(slurm)
         assert len(jobs) == 2
         slurm("scancel", "--signal=KILL", "--full", *jobs[:cancelled])

@@ -14,7 +14,8 @@ def across(tmp_path):
 
 @pytest.mark.parametrize("call", ["allreduce", "wait"])
 def test_waits_are_measured_across_nodes(mpi, call, across, capfd):
-    printed, profile = under("profile", across(mpi, "cases", "late", call, 1, 15, 40000), capfd)
+    # Long enough that a stall of rank 0 while the ranks settle is a small part of the waiting.
+    printed, profile = under("profile", across(mpi, "cases", "late", call, 1, 30, 50000), capfd)
     assert profile.by_rank["node"].to_list() == ["n1", "n2"]
     own = own_figures(printed)
     # Nodes are aligned by a collective's end, which is off by as long as the late rank has no core in it.
