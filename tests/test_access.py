@@ -54,9 +54,10 @@ def test_new_pages_tables_and_stores_are_closed_to_others(here, mask):
         run("predict", log, "--out", out / "fallow-table.tsv")
         run("mpi", "show", CAPTURES / "format-1/mpi/record", "--out", out / "mpi.html")
         run("import", COLLECTION, "--store", out / "store")
+        run("import", CAPTURES / "format-1/watch.fallow", "--store", out / "store")
         run("recommend", here / "january", "--nodes", 1, "--gpus-per-node", 1, "--out", out / "advice")
     written = everything(out) - {out, out / "advice"}
-    assert len(written) > 18 and out / "advice/recommendation.json" in written
+    assert len(written) > 18 and {out / "advice/recommendation.json", out / "store/nodes"} <= written
     assert [path for path in written if mode(path) & 0o007] == []
     assert mode(out / "report.html") == 0o660 & ~mask
     assert readable(written, NOBODY) == set()

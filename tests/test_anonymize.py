@@ -5,11 +5,13 @@ import gzip
 import json
 import re
 import zipfile
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from anonymity import MARKER, contents, figures, page_text
+from busy_log import scheduled, submissions
 from priced_log import CONF, DAY, site_log
+from sites import PLAIN, options
 from support import CAPTURES, T0, jobstats, refusal, run, run_json, sacct_row, write_sacct
 
 from fallow.formats.anonymous_collection import anonymous_collection
@@ -136,16 +138,16 @@ def test_what_is_not_known_is_dropped(tmp_path):
             "zqx.txt": "zqx",
             "scontrol-config.txt": "PriorityZqx = zqx\nSLURM_VERSION = 24.11.5-zqx\nPriorityParameters = 4711\n",
             "scontrol-nodes.txt": "NodeName=zqx Zqx=1 CPUTot=4\n   Reason=zqx CPUTot=4711 Extra=zqx [zqx@4711]\n",
-            "sacctmgr-qos.txt": "Name|Description|MinPrioThresh|MinTRES|Preempt\nzqxa|zqx|7|gres/gpu=1|normal,zqxb\n",
+            "sacctmgr-qos.txt": "Name|Description|MinPrioThres|MinTRES|Preempt\nzqxa|zqx|7|gres/gpu=1|normal,zqxb\n",
             "sacctmgr-events.txt": f"NodeName|TimeStart|TimeEnd|State|Reason\nzqx|{T0}|Unknown|DOWN*|\nzqx|a|b|c|d\n",
-            "sacctmgr-clusters.txt": "Cluster|ControlHost|RPC\nzqxa|zqx|10752\nzqxb|10.0.47.11|10752\n",
+            "sacctmgr-associations.txt": "Cluster|Account|User|Comment\nzqxa|root||zqx\nzqxb|root||10.0.47.11\n",
         },
         Manifest(MANIFEST.collected, MANIFEST.since, MANIFEST.until, (Notice("note", "It failed.", ("zqx",)),)),
     )
     assert not re.search("zqx|4711", repr((files, history.notices)).lower())
     assert history.jobs["state"].to_list() == ["CANCELLED"] and history.outages.rows()[0][::3] == ("node001", "DOWN*")
-    assert files["sacctmgr-qos.txt"] == "Name|MinPrioThresh|MinTRES|Preempt\nqos001|7|gres/gpu=1|normal,qos002\n"
-    assert files["sacctmgr-clusters.txt"] == "Cluster|ControlHost|RPC\ncluster001||10752\ncluster002||10752\n"
+    assert files["sacctmgr-qos.txt"] == "Name|MinPrioThres|MinTRES|Preempt\nqos001|7|gres/gpu=1|normal,qos002\n"
+    assert files["sacctmgr-associations.txt"] == "Cluster|Account|User\ncluster001|root|\ncluster002|root|\n"
     assert files["scontrol-config.txt"].startswith("SLURM_VERSION = 24.11.5\n")
 
 
@@ -191,3 +193,13 @@ def test_aliases_are_not_mixed_with_other_history(collections, tmp_path):
     for nth, (first, second) in enumerate((collections, collections[::-1])):
         run("import", first, "--store", tmp_path / str(nth))
         assert "Import into a new store" in refusal("import", second, "--store", tmp_path / str(nth))
+
+
+def test_nothing_for_slurm_is_written_from_aliases(tmp_path):
+    rows, hidden = scheduled(submissions(1), tmp_path / "log").read_bytes(), tmp_path / "hidden.zip"
+    with hidden.open("wb") as stream:
+        whole = Manifest(MANIFEST.collected + timedelta(30), MANIFEST.since, MANIFEST.until + timedelta(30), ())
+        write_collection(stream, *anonymous_collection(whole, {"sacct.txt": rows}))
+    found = run_json("recommend", hidden, *options(tmp_path, PLAIN), "--out", tmp_path / "advice")
+    assert found["best"] and found["configuration"] is None and "real names" in found["missing"][0]["what"]
+    assert "is anonymised" in refusal("predict", hidden, "--out", tmp_path / "table")

@@ -1,4 +1,4 @@
-"""Every lever at once on a real Slurm, beside a control run of the same jobs. Then nodes are retired, and it is undone."""
+"""Every lever at once on a real Slurm, beside a control run of the same jobs. Then it is undone."""
 
 import os
 import re
@@ -189,6 +189,12 @@ def test_the_levers_are_in_force_and_keep_the_rest(site):
     assert now["SelectTypeParameters"] == "CR_CORE_MEMORY,CR_CORE_DEFAULT_DIST_BLOCK"
     qos = site.slurm("sacctmgr", "-nP", "show", "qos", "format=Name,MaxTRESPU,MinPrioThreshold").decode().split()
     assert {"normal|cpu=500,gres/gpu=14|", "tight|gres/gpu=2|500", "partition||"} <= set(qos)
+
+
+def test_slurmctld_can_read_a_new_table_and_others_cannot(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", f"{site.slurm.clients()}:{os.environ['PATH']}")
+    fallow.predict_run_times(out=(table := tmp_path / "fallow-table.tsv"))
+    assert (table.owner(), table.stat().st_mode & 0o777) == ("slurm", 0o640)
 
 
 def test_undoing_gives_the_old_settings(site):

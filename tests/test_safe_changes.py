@@ -1,4 +1,4 @@
-"""What Fallow writes for Slurm keeps what it does not mean to change, and is written only where it is known to be safe."""
+"""What Fallow writes for Slurm keeps what it does not mean to change, and is written only where it is safe."""
 
 import json
 import re

@@ -1,11 +1,14 @@
 """Refreshing the run-time table."""
 
+import os
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 from fallow.api.inputs import Sources, as_list, current, read_history
 from fallow.api.measurements import jobs_with_needs
+from fallow.ingest.live import ask_slurm_user
+from fallow.model.access import PRIVATE, Access
 from fallow.model.errors import InputError
 from fallow.model.files import check_writable, write_text
 from fallow.model.jobs import has, in_period, owned_by
@@ -39,6 +42,8 @@ def predict_run_times(
         raise InputError(f"{out} exists and is not a run-time table. Name another file, or delete it first.")
     where, moment = where or Filter(), int(current(now).timestamp())
     history = read_history(sources, reading, where, now)
+    if history.is_anonymized:
+        raise InputError(f"{', '.join(history.sources)} is anonymised, so a table from it would match no real user.")
     notices = list(history.notices)
     jobs = jobs_with_needs(history, history.jobs, where, notices.append).filter(in_period(where), owned_by(where))
     table = make_table(jobs, now=moment)
@@ -53,8 +58,17 @@ def predict_run_times(
         words for name, words in (("user", "users"), ("time_limit_s", "time limits")) if not has(jobs, name)
     ]:
         notices.append(Notice("warning", f"The log has no {' or '.join(missing)}, so the table will match few jobs."))
-    write_text(out, table.text)
+    write_text(out, table.text, PRIVATE if Path(out).exists() else _for_slurmctld(notices))
     return Predicted(str(out), table.rows, datetime.fromtimestamp(table.as_of, UTC), tuple(notices))
+
+
+def _for_slurmctld(notices: list[Notice]) -> int | Access:
+    """The table names users, so a new one is closed to others. Only root can hand it to Slurm's own user."""
+    owner = ask_slurm_user()
+    if owner is not None and os.geteuid() in (0, owner):
+        return Access(0o640, owner)
+    notices.append(Notice("note", "The new table is closed to other users. Give it to your SlurmUser with `chown`."))
+    return PRIVATE
 
 
 def _is_table(path: Path) -> bool:

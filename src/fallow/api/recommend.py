@@ -9,6 +9,7 @@ from fallow.analysis.capacity import check_capacity
 from fallow.api.baseline import as_policy, baseline_for_search, site_of
 from fallow.api.inputs import Sources, current, read_history, scope_of
 from fallow.api.measurements import jobs_with_needs
+from fallow.model.access import PRIVATE, PUBLIC
 from fallow.model.errors import FallowError, InputError
 from fallow.model.files import check_writable, keep_aside, write_text
 from fallow.model.notices import Notice
@@ -23,7 +24,7 @@ from fallow.recommend.writing import write_for_slurm
 from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
 from fallow.replay.sharing.plan import SharingPlan
-from fallow.report.folder import DATA, FILE_NAMES, UNDO, folder_files
+from fallow.report.folder import DATA, FILE_NAMES, READ_BY_SLURM, UNDO, folder_files
 from fallow.workers.opening import open_pool
 
 DEFAULT_BUDGET_S = 10 * MINUTE
@@ -67,8 +68,9 @@ def recommend_changes(
         deadline += time.monotonic() - asked
         lab = Lab(today, scope, refresh_s, pool, allow_policy_change=allow_policy_change)
         comparison, searched = compare(lab, THOROUGH, contradicted=check.contradicted, deadline=deadline)
-    winner = comparison.winner and comparison.winner.change
-    written = write_for_slurm(winner, _recommended_plan(comparison), lab, where.partitions)
+    winner = comparison.winner.change if comparison.winner else None
+    plan = _recommended_plan(comparison)
+    written = write_for_slurm(winner, plan, lab, where.partitions, is_anonymized=history.is_anonymized)
     table = None
     if written.sharing_module or (written.configuration and written.configuration.module):
         everyone = jobs_with_needs(history, history.jobs, where, lambda _: None) if written.shards else history.jobs
@@ -104,7 +106,7 @@ def write_recommendation(result: Recommendation, out: Path | str) -> None:
         _keep_undo(out, texts.get(UNDO))
         for name in FILE_NAMES:
             if name in texts:
-                write_text(out / name, texts[name])
+                write_text(out / name, texts[name], PUBLIC if name in READ_BY_SLURM else PRIVATE)
             else:
                 (out / name).unlink(missing_ok=True)
     except OSError as error:

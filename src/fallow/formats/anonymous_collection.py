@@ -30,7 +30,6 @@ _REWRITERS: dict[str, Callable[[str, Aliases], str]] = {
     collection.ASSOCIATIONS: anonymous_listing,
     collection.RESERVATIONS: anonymous_listing,
     collection.EVENTS: anonymous_listing,
-    "sacctmgr-clusters.txt": anonymous_listing,
 }
 _EXPLANATION = b"The names in this collection are aliases, so nothing in it can be put into the site's Slurm.\n"
 

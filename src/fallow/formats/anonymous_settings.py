@@ -31,9 +31,9 @@ _PARTITION = """
 """
 _RESERVATION = "StartTime EndTime Duration NodeCnt CoreCnt Flags State MaxStartDelay"
 _COLUMNS = """
-    Priority GraceTime PreemptExemptTime PreemptMode Flags UsageThres UsageFactor LimitFactor MinPrioThresh Share
+    Priority GraceTime PreemptExemptTime PreemptMode Flags UsageThres UsageFactor LimitFactor MinPrioThres Share
     GrpJobs GrpJobsAccrue GrpSubmit GrpWall MaxWall MaxJobs MaxJobsPU MaxJobsPA MaxJobsAccrue MaxJobsAccruePU
-    MaxJobsAccruePA MaxSubmit MaxSubmitPU MaxSubmitPA TimeStart TimeEnd Start End State UnusedWall RPC
+    MaxJobsAccruePA MaxSubmit MaxSubmitPU MaxSubmitPA TimeStart TimeEnd Start End State UnusedWall
 """
 _TRES_COLUMNS = """
     TRES GrpTRES GrpTRESMins GrpTRESRunMins MaxTRES MaxTRESPerNode MaxTRESMins MaxTRESPU MaxTRESPA MaxTRESRunMinsPU
@@ -114,7 +114,6 @@ def anonymous_listing(text: str, aliases: Aliases, *, of_qos: bool = False) -> s
             "Cluster": partial(aliases.name, "cluster"),
             "User": partial(aliases.name, "user"),
             "Partition": partial(aliases.name, "partition"),
-            "ControlHost": lambda _: "",
         },
     )
     header, *rows = (line.split("|") for line in text.split("\n"))

@@ -76,6 +76,16 @@ def ask_configuration(notices: list[Notice]) -> dict[str, bytes]:
     }
 
 
+def ask_slurm_user() -> int | None:
+    """The uid under which slurmctld runs."""
+    return _slurm_user(decode(_attempt([], *listings.CONFIG)))
+
+
+def _slurm_user(settings: str) -> int | None:
+    found = re.search(r"(?m)^SlurmUser\s*=\s*\S*\((\d+)\)", settings)
+    return int(found[1]) if found else None
+
+
 def _attempt(notices: list[Notice], *command: str) -> bytes:
     try:
         return run(list(command), _QUICK_S)
@@ -89,7 +99,7 @@ def privacy_notices(settings: str, *, user_id: int) -> list[Notice]:
     hidden = {
         item for line in re.findall(r"(?m)^PrivateData\s*=\s*(\S+)", settings) for item in line.lower().split(",")
     }
-    privileged = user_id == 0 or re.search(rf"(?m)^SlurmUser\s*=\s*\S*\({user_id}\)", settings)
+    privileged = user_id in (0, _slurm_user(settings))
     notices = []
     if "jobs" in hidden and privileged:
         notices.append(Notice("note", "PrivateData hides jobs from ordinary users, but not from this one."))

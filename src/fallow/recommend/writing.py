@@ -5,7 +5,7 @@ from typing import NamedTuple
 from fallow.recommend.changes import Change, setup_for
 from fallow.recommend.configuration import Configuration, configuration_for
 from fallow.recommend.lab import Lab
-from fallow.recommend.missing import Missing
+from fallow.recommend.missing import REAL_NAMES, Missing
 from fallow.recommend.module import module_text
 from fallow.recommend.safety import missing_for
 from fallow.recommend.shards import ShardLines, module_settings, shard_lines
@@ -22,9 +22,16 @@ class Written(NamedTuple):
 
 
 def write_for_slurm(
-    change: Change | None, plan: SharingPlan | None, lab: Lab, partitions: tuple[str, ...] = ()
+    change: Change | None,
+    plan: SharingPlan | None,
+    lab: Lab,
+    partitions: tuple[str, ...] = (),
+    *,
+    is_anonymized: bool = False,
 ) -> Written:
     """`partitions` are those that were replayed, if not all were."""
+    if is_anonymized and (change or plan):
+        return Written(None, None, None, (REAL_NAMES,))
     world = lab.world
     for_change = missing_for(change, world) if change else ()
     for_shards = missing_for(Change(sharing=plan), world) if plan else ()

@@ -21,6 +21,8 @@ MODULE, HOOK_LINES = "fallow.lua", "job_submit-lines.txt"
 SHARING, SHARD_GRES, SHARD_LINES = "SHARING.md", "shards-gres.conf", "shards-slurm.conf"
 # DATA comes first: it marks the folder as Fallow's.
 FILE_NAMES = (DATA, LINES, COMMANDS, UNDO, MODULE, table.FILE_NAME, HOOK_LINES, SHARD_GRES, SHARD_LINES, SHARING, NOTE)
+# These name no user. Once copied to /etc/slurm, they must be readable for slurmctld and for every Slurm command.
+READ_BY_SLURM = (MODULE, HOOK_LINES, LINES, SHARD_GRES, SHARD_LINES)
 _REPLACES = "# Each line replaces the setting with its key in slurm.conf."
 
 

@@ -12,6 +12,7 @@ import polars as pl
 from fallow.model import usage
 from fallow.model.units import DAY_MS
 from fallow.model.usage import Digest, merged
+from fallow.store.access import make_folder, open_lock
 from fallow.store.damage import DamagedError, put_aside
 from fallow.store.folder import write_if_changed
 from fallow.store.nodes import folder_name
@@ -39,8 +40,8 @@ def locked_node(store: Path, node: str) -> Iterator[None]:
     """Keeps a node's monitor and an import apart. Without locks no import can run, and the monitor needs none."""
     with ExitStack() as stack:
         with suppress(OSError):
-            node_folder(store, node).mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context((node_folder(store, node) / ".lock").open("a")), fcntl.LOCK_EX)
+            make_folder(node_folder(store, node))
+            fcntl.flock(stack.enter_context(open_lock(node_folder(store, node))), fcntl.LOCK_EX)
         yield
 
 

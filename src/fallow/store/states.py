@@ -9,7 +9,7 @@ from fallow.model.errors import InputError
 from fallow.model.keeping import FILE_MODES, Readers
 from fallow.model.limits import decode_json
 from fallow.model.node_state import FORMAT_VERSION, NodeState
-from fallow.store.folder import MARKER
+from fallow.store.access import MARKER
 from fallow.store.nodes import folder_name
 
 _MOST_BYTES = 1 << 20
