@@ -66,14 +66,15 @@ def bench_fit(logs):
 
 def gains(label, source, **options):
     """With the options that a user would give. A log that gets no advice counts as no gain."""
-    comparison = fallow.recommend_changes(source, **options).comparison
+    result = fallow.recommend_changes(source, **options)
+    comparison, is_cut_short = result.comparison, any("budget ran out" in notice.text for notice in result.notices)
     best, baseline = comparison.winner, comparison.baseline
     ratios = [1 + best.claimed_change_pct / 100 if best else 1]
     ratios += [
         getattr((best or baseline).stats, name) / (getattr(baseline.stats, name) or 1) if best else 1
         for name in ("mean_bounded_slowdown", "p99_wait_s")
     ]
-    name = comparison.best or f"none: {comparison.reason}"
+    name = (comparison.best or f"none: {comparison.reason}") + " (the time budget ran out)" * is_cut_short
     grade = comparison.fit.grade if comparison.fit else "unknown"
     print(f"  {label:<28}{' '.join(f'{ratio:.2f}' for ratio in ratios)}  {grade} fit  {name}", flush=True)
     # The later half can veto a change, and one limit for that is the target's own. So show what it vetoed.

@@ -130,7 +130,7 @@ def test_a_long_jobs_page_is_small_keeps_peaks_and_zooms_to_single_samples(visit
         series = [level + random.integers(-2, 3, len(level)) for _ in range(8)]
         series[0][71_234] = 97 if hour == hours // 6 * 3 else 50
         links = {f"{link}_{way}_mib_s": 900 - series[1] for link in ("pcie", "nvlink") for way in ("tx", "rx")}
-        found = recording(1, hour * HOUR, 3 * HOUR, [gpu(sm, **links) for sm in series], job_start_s=0)
+        found = recording(1, hour * HOUR, 3 * HOUR, [gpu(sm, **links) for sm in series], job_start_s=0, user=MARKUP)
         fill(tmp_path / "store", found)
     row = sacct_row(1, run=hours * HOUR, gpus=8, TimelimitRaw=hours * 70, JobName=MARKUP, User=MARKUP)
     run("import", write_sacct(tmp_path / "log", [row]), "--store", tmp_path / "store")

@@ -15,7 +15,7 @@ from fallow.recommend.changes import Change
 from fallow.recommend.policy import outranked, policy_change
 from fallow.recommend.trials import Trial
 
-FAIR_SHARE = PLAIN + "PriorityWeightAge=1000\nPriorityWeightFairshare=1200\n"
+FAIR_SHARE = PLAIN + "PriorityWeightAge=1000\nPriorityWeightFairshare=12\n"
 
 
 def recorded(folder, wait):
@@ -30,7 +30,7 @@ def first_screen(page):
     return page.read_text().partition('id="answers"')[2].partition("</section>")[0]
 
 
-@pytest.mark.parametrize("wait", [lambda s: s + 5 * HOUR, lambda s: s * 0.55 if s > 2 * HOUR else s * 4])
+@pytest.mark.parametrize("wait", [lambda s: s + 5 * HOUR, lambda s: s * 3])
 def test_a_poor_fit_gets_no_winner_no_figure_and_no_configuration(wait, tmp_path):
     given = [recorded(tmp_path, wait), *options(tmp_path, PLAIN), "--no-calibrate"]
     record = run_json("recommend", *given, "--out", tmp_path / "advice")
@@ -54,7 +54,7 @@ def test_where_the_replay_waits_longer_a_gain_counts_from_the_record(tmp_path):
     found, best, shown = comparison(0.9)
     from_record = 100 * (best["mean_wait_s"] / found["fit"]["recorded"]["mean_wait_s"] - 1)
     assert found["best"] and best["change_from_record_pct"] == pytest.approx(from_record)
-    assert best["mean_wait_change_pct"] + 2 < from_record < -5 and f"{-from_record:.0f}% less waiting" in shown
+    assert best["mean_wait_change_pct"] + 2 < from_record < -5 and f"{-from_record:.1f}% less waiting" in shown
     found, best, shown = comparison(0.52)
     assert (found["fit"]["grade"], found["reason"], best["refused"]) == ("fair", "no_clear_gain", "record")
     assert best["mean_wait_change_pct"] < -10 and "less waiting" not in shown
@@ -129,21 +129,23 @@ def test_a_change_of_policy_is_listed_apart_and_wins_only_on_request(log, tmp_pa
     record, note = json.loads((out / "recommendation.json").read_text()), (out / "NOTE.md").read_text()
     apart = record["policy_changes"][0]
     assert (apart["kind"], apart["policy"]["overrides"], apart["policy"]["weights"]) == (
-        "policy", ["fair_share"], {"fair_share": 1200},
+        "policy", ["fair_share"], {"fair_share": 12},
     )  # fmt: skip
     assert not any(scenario["policy"] for scenario in record["scenarios"]) and not undocumented(record)
     assert not any(line.startswith("Priority") for line in (record["configuration"] or {}).get("lines", ()))
     assert not (out / "fallow.lua").exists() or "head_start =" not in (out / "fallow.lua").read_text()
     for text in (shown, note):
         assert "can override fair share" in text and re.search(r"It overtakes \d+ of 12 users", text)
-        assert apart["by_user"][0]["name"] in text.partition("Changes of policy")[2]
+        loser = next(row for row in apart["by_user"] if row["mean_wait_s"] > 1.1 * row["baseline_mean_wait_s"])
+        assert loser["name"] in text.partition("Changes of policy")[2]
 
     record = run_json("recommend", *given, "--allow-policy-change", "--out", out)
     assert record["scenarios"][0]["policy"] and record["best"] and record["policy_changes"] == []
     assert "This is a change of policy" in (out / "NOTE.md").read_text() and record["configuration"]
 
 
-def test_a_report_sets_a_change_of_policy_apart_and_hides_whom_it_overtakes(log, tmp_path):
+def test_a_report_sets_a_change_of_policy_apart_and_hides_whom_it_overtakes(tmp_path):
+    log = scheduled(submissions(3), tmp_path / "log", files=saved(tmp_path, FAIR_SHARE))
     result = run("report", log, *options(tmp_path, FAIR_SHARE), "--anonymize", "--out", tmp_path / "r", "--format=json")
     found, page = json.loads(result.stdout)["comparison"], (tmp_path / "r").read_text().partition("<script>")[0]
     assert found["policy_changes"] and "head start" not in (found["best"] or "") and found["replays"] <= 40

@@ -53,13 +53,17 @@ SHARING = {
     "own cpus": f"-proomy {ONE} -c2",
     "own memory": f"-proomy {ONE} --mem=3G",
     "memory per cpu": f"-proomy {ONE} --mem-per-cpu=500",
-    "few tasks": f"-proomy {ONE} -n2",
+    "one node": f"-proomy {ONE} -N1",
+    "a task with cpus": f"-proomy {ONE} -n1 -c3",
     "many tasks": f"-proomy {ONE} -n8 -N1",
     "no limit": "-pa100 --gres=gpu:1",
     "capped": f"-proomy {ONE} -qtight",
     "within the memory per cpu": f"-pthin {ONE} -c8",
 }
 WHOLE = {
+    "one task": f"-proomy {ONE} -n1",
+    "few tasks": f"-proomy {ONE} --ntasks-per-node=2",
+    "overcommitted": f"-proomy {ONE} -n8 -N1 -O",
     "denied without a gpu": f"-proomy {ONE} -qdenying",
     "held without a gpu": "-proomy --gres=gpu:a100:1 -t600 -qholding",
     "partition's minimum": f"-pstrict {ONE}",
@@ -112,7 +116,7 @@ def run_jobs(slurm):
 
 
 def shown(slurm, *options):
-    job_id = slurm.submit("other", "-H", "-pa100", *options)
+    job_id = slurm.submit("other", "--begin=now+1hour", "-pa100", *options)
     fields = dict(re.findall(r"(\w+)=(\S*)", slurm("scontrol", "show", "job", job_id).decode()))
     slurm("scancel", job_id)
     return fields
@@ -221,10 +225,12 @@ def test_jobs_still_run_after_nodes_are_renamed_and_retired(site):
         conf = re.sub(r"(?m)^NodeName=a[23] .*\n", "", conf).replace("NodeName=a4", "NodeName=b4")
         return conf.replace("Nodes=a[1-4]", "Nodes=a1,b4")
 
-    waiting = slurm.submit("other", "-H", "-pa100", *ONE.split())
+    held = slurm.submit("other", "-H", "-pa100", *ONE.split())
+    waiting = slurm.submit("other", f"-dafterok:{held}", "-pa100", *ONE.split())
+    assert b"ExcNodeList=a4" in slurm("scontrol", "show", "job", waiting)
     gres = slurm.folder / "etc/gres.conf"
     gres.write_text(gres.read_text().replace("NodeName=a[1-4]", "NodeName=a[1-4],b4"))
     slurm.restart(edited)
-    slurm("scontrol", "release", waiting)
-    for job_id in (waiting, slurm.submit("tiny", "-pa100", *ONE.split())):
+    slurm("scontrol", "release", held)
+    for job_id in (held, waiting, slurm.submit("tiny", "-pa100", *ONE.split())):
         slurm.wait_for(job_id, ["COMPLETED"])

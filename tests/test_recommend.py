@@ -40,10 +40,8 @@ def test_the_winner_comes_first_with_figures_that_agree(advice):
         "simulated",
     )
     low, high = best["mean_wait_change_range_pct"]
-    assert (
-        low <= best["mean_wait_change_pct"] <= high < 0
-        and f"{-best['mean_wait_change_pct']:.0f}% less waiting" in shown
-    )
+    assert low <= best["mean_wait_change_pct"] <= high < 0
+    assert f"{-max(best['mean_wait_change_pct'], best['change_from_record_pct'] or -100):.0f}% less waiting" in shown
     assert best["mean_wait_s"] / baseline["mean_wait_s"] == pytest.approx(1 + best["mean_wait_change_pct"] / 100)
     for groups in (best["by_user"], best["by_size"]):
         for column, side in (("mean_wait_s", best), ("baseline_mean_wait_s", baseline)):
@@ -82,15 +80,17 @@ def test_the_equivalent_capacity_is_read_off_the_curve():
 
 def test_the_choice_does_not_depend_on_the_later_half_or_the_cores(advice, log, tmp_path, monkeypatch):
     rows = submissions(1)
-    scheduled(rows, tmp_path / "log")
     for row in rows[len(rows) // 2 + 20 :]:
-        row |= {"ElapsedRaw": row["ElapsedRaw"] * 9 // 10, "End": row["Start"] + row["ElapsedRaw"] * 9 // 10}
+        row["ElapsedRaw"] = row["ElapsedRaw"] * 9 // 10
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
-    other = fallow.recommend_changes(write_sacct(tmp_path / "log", rows), cluster=OPTIONS).comparison
-    chosen = {s["name"]: s["earlier_mean_wait_change_pct"] for s in advice[0]["scenarios"]}
-    assert {s.name: s.earlier_mean_wait_change_pct for s in other.scenarios} == chosen
-    assert other.first_choice == advice[0]["first_choice"]
-    assert other.baseline.stats.mean_wait_s < advice[0]["baseline"]["mean_wait_s"]
+    other = run_json("recommend", scheduled(rows, tmp_path / "log"), *options(tmp_path, PLAIN), "--out", tmp_path / "a")
+    chosen, again = (
+        {s["name"]: pct for s in found["scenarios"] if (pct := s["earlier_mean_wait_change_pct"]) is not None}
+        for found in (advice[0], other)
+    )
+    assert again == chosen and len(chosen) > 10
+    assert other["first_choice"] == advice[0]["first_choice"]
+    assert other["baseline"]["mean_wait_s"] < advice[0]["baseline"]["mean_wait_s"]
 
 
 def test_the_folder_holds_what_the_note_names(advice):
@@ -203,7 +203,8 @@ def test_a_report_keeps_to_its_replays_and_hides_users(log, tmp_path):
 
 def test_a_rough_fit_and_unmodelled_hours_stand_beside_every_gain(tmp_path):
     rows = submissions(1)
-    slower = {job: start + 25 * 60 for job, start in model_starts(rows, tmp_path / "log").items()}
+    starts = model_starts(rows, tmp_path / "log")
+    slower = {row["JobID"]: (start := starts[row["JobID"]]) + (start - row["Submit"]) // 2 for row in rows}
     for row in rows:
         row["Reservation"] = "course" if row["JobID"] % 10 == 0 else ""
     log = scheduled(rows, tmp_path / "log", starts=slower)

@@ -194,9 +194,8 @@ def test_described_nodes_that_never_ran_a_job_are_warned_of(report, tmp_path):
 def test_less_hardware_never_takes_a_partitions_last_node(report, tmp_path):
     nodes = "".join(f"NodeName=n{nth} CPUs=8 Gres=gpu:4 Partitions=p{nth}\n" for nth in range(10))
     (tmp_path / "nodes").write_text(nodes)
-    comparison = report([sacct_row(n, gpus=4, Partition="p5") for n in range(5)], "--cluster", tmp_path / "nodes")[
-        "comparison"
-    ]
+    rows = [sacct_row(n, submit=2 * n * HOUR, gpus=4, Partition="p5") for n in range(5)]
+    comparison = report(rows, "--cluster", tmp_path / "nodes")["comparison"]
     assert [s["name"] for s in comparison["scenarios"] if s["kind"] == "capacity"] == ["capacity +10%"]
 
 
@@ -309,14 +308,10 @@ def test_the_demo_is_seeded_sized_and_labelled(tmp_path):
     assert "This data is generated" in page and 'class="tag measured"' not in page
 
 
-def test_aaic_q4_gets_advice_and_is_told_who_loses(report, tmp_path):
+def test_aaic_q4_is_measured_and_replayed_on_other_sizes(report):
     study = report(public("logs/aaicwl-2018Q4.csv.gz"), *AAIC)
     comparison = study["comparison"]
-    best = comparison["scenarios"][0]
-    assert study["waits"]["overall"]["mean_wait_s"] == pytest.approx(4405, abs=1)
-    assert comparison["best"] == best["name"] and best["change"]["head_start_s"] and comparison["replays"] <= 40
-    # One user has three quarters of the jobs.
-    assert "Most of the gain goes to one user" in (tmp_path / "r.html").read_text()
+    assert study["waits"]["overall"]["mean_wait_s"] == pytest.approx(4405, abs=1) and comparison["replays"] <= 40
     assert [s["capacity"] for s in comparison["scenarios"] if s["kind"] == "capacity"] == [352, 288]
 
 

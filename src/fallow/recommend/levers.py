@@ -66,6 +66,7 @@ def shortlist(earlier: World, long_wait_s: float) -> list[Change]:
         Change(head_start_s=middle, predictor="learned", bf_job_part_count_reserve=2),
         Change(head_start_s=long, predictor="learned", bf_job_part_count_reserve=2),
     ]
+    usual = [change for change in usual if earlier.scheduling.backfill or not change.backfill]
     usual = [] if priority_obstacle(earlier.site) else list(dict.fromkeys(usual))
     overriding = [change for change in usual if outranked(change, earlier)]
     changes = [*(change for change in usual if change not in overriding), *overriding[:1]]

@@ -208,7 +208,8 @@ local function changes_for(job, asked)
     local points = math.floor(settings.head_start * (1 - math.sqrt(math.min(1, share * expected / settings.large_s))))
     if points > 0 then changes.nice = slurm.NICE_OFFSET - points end
   end
-  if settings.short_pools and minutes * 60 > settings.short_s then
+  -- A held job may outlast a node, and Slurm cannot release one that excludes a node which has gone.
+  if settings.short_pools and minutes * 60 > settings.short_s and job.priority ~= 0 then
     changes.exc_nodes = is_movable(job) and fits_one_node(job, nodes, cpus, gpus) and short_nodes(asked) or nil
   end
   return changes, expected
@@ -246,6 +247,9 @@ local function gpu_defaults(job, partition, cpus)
   local fields = {}
   if partition.cpus and not given(job.cpus_per_task, slurm.NO_VAL16) then
     if given(job.threads_per_core, slurm.NO_VAL16) then return end
+    -- With a number of tasks, Slurm ignores a higher minimum of CPUs.
+    local has_tasks = given(job.num_tasks, slurm.NO_VAL) or given(job.ntasks_per_node, slurm.NO_VAL16)
+    if has_tasks and (given(job.min_cpus, slurm.NO_VAL) or 1) < partition.cpus then return end
     cpus = math.max(cpus, partition.cpus, given(job.pn_min_cpus, slurm.NO_VAL16) or 1)
     fields.pn_min_cpus, fields.min_cpus = cpus, cpus
   end
