@@ -76,19 +76,19 @@ def gains(label, source, **options):
     ]
     name = (comparison.best or f"none: {comparison.reason}") + " (the time budget ran out)" * is_cut_short
     grade = comparison.fit.grade if comparison.fit else "unknown"
-    print(f"  {label:<28}{' '.join(f'{ratio:.2f}' for ratio in ratios)}  {grade} fit  {name}", flush=True)
+    print(f"  {label:<32}{' '.join(f'{ratio:.2f}' for ratio in ratios)}  {grade} fit  {name}", flush=True)
     # The later half can veto a change, and one limit for that is the target's own. So show what it vetoed.
     others = [s for s in comparison.scenarios if s.name == comparison.first_choice != comparison.best]
     for other in [*others, *comparison.policy_changes[:1]]:
         changes = other.claimed_change_pct, other.slowdown_change_pct, other.p99_wait_change_pct
         what = "change of policy" if other.policy else f"first choice ({other.refused or 'noise'})"
-        print(f"    {what:<26}{' '.join(f'{1 + pct / 100:.2f}' for pct in changes)}  {other.name}", flush=True)
+        print(f"    {what:<30}{' '.join(f'{1 + pct / 100:.2f}' for pct in changes)}  {other.name}", flush=True)
     return ratios
 
 
 def summed_up(ratios):
     means = [statistics.geometric_mean(column) for column in zip(*ratios, strict=True)]
-    print(f"  {'geometric mean':<28}{' '.join(f'{mean:.2f}' for mean in means)}", flush=True)
+    print(f"  {'geometric mean':<32}{' '.join(f'{mean:.2f}' for mean in means)}", flush=True)
     return means
 
 

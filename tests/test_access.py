@@ -11,6 +11,8 @@ from priced_log import CONF, DAY, site_log
 from support import CAPTURES, refusal, run, run_json, sacct_row, write_sacct
 
 from fallow.model.files import replacing, write_text
+from fallow.store.access import readable_by
+from fallow.store.folder import locked_store
 
 pytestmark = needs_root
 UMASKS = pytest.mark.parametrize("mask", [0o000, 0o022, 0o077], ids=oct)
@@ -113,11 +115,12 @@ def test_a_group_that_cannot_be_kept_does_not_pass_its_access_to_another(here):
     assert mode(page) == 0o600
 
 
-@pytest.mark.parametrize("made", [0o755, 0o777], ids=oct)
-def test_a_folder_from_mkdir_does_not_open_the_store_in_it(here, made):
-    (store := here / "store").mkdir()
-    store.chmod(made)
-    with umask(0):
+@pytest.mark.parametrize("mask", [0o022, 0o002, 0o000], ids=oct)
+@pytest.mark.parametrize("parent", [0o755, 0o2775], ids=oct)
+def test_a_folder_from_mkdir_does_not_open_the_store_in_it(here, mask, parent):
+    here.chmod(parent)
+    with umask(mask):
+        (store := here / "store").mkdir()
         run("import", COLLECTION, "--store", store)
     assert readable(everything(store), NOBODY) == {store}
 
@@ -126,7 +129,7 @@ def test_a_folder_from_mkdir_does_not_open_the_store_in_it(here, made):
 def test_an_open_store_stays_open(here, mask):
     store = here / "store"
     run("import", here / "january", "--store", store)
-    subprocess.run(["chmod", "-R", "o+rX", store], check=True)
+    subprocess.run(["find", store, "!", "-name", ".lock", "-exec", "chmod", "o+rX", "{}", "+"], check=True)
     before = {path: mode(path) for path in everything(store)}
     with umask(mask):
         run("import", here / "march", COLLECTION, "--store", store)
@@ -172,6 +175,14 @@ def test_letting_mpi_jobs_in_opens_nothing_that_is_imported_later(here, entered)
     run("import", here / "january", "--store", store := here / "store")
     store.chmod(entered)
     (store / "fallow-store.json").chmod(0o644)
+    run("import", COLLECTION, "--store", store)
+    assert readable(store.rglob("*"), NOBODY) == {store / "fallow-store.json"}
+
+
+def test_letting_mpi_jobs_into_a_monitors_store_does_not_open_its_first_import(here):
+    (store := here / "store").mkdir(0o755)
+    with readable_by("group"), locked_store(store):
+        (store / "fallow-store.json").chmod(0o644)
     run("import", COLLECTION, "--store", store)
     assert readable(store.rglob("*"), NOBODY) == {store / "fallow-store.json"}
 

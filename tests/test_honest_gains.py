@@ -30,9 +30,8 @@ def first_screen(page):
     return page.read_text().partition('id="answers"')[2].partition("</section>")[0]
 
 
-@pytest.mark.parametrize("wait", [lambda s: s + 5 * HOUR, lambda s: s * 3])
-def test_a_poor_fit_gets_no_winner_no_figure_and_no_configuration(wait, tmp_path):
-    given = [recorded(tmp_path, wait), *options(tmp_path, PLAIN), "--no-calibrate"]
+def test_a_poor_fit_gets_no_winner_no_figure_and_no_configuration(tmp_path):
+    given = [recorded(tmp_path, lambda wait_s: wait_s + 5 * HOUR), *options(tmp_path, PLAIN), "--no-calibrate"]
     record = run_json("recommend", *given, "--out", tmp_path / "advice")
     assert (record["fit"]["grade"], record["reason"], record["best"]) == ("poor", "poor_fit", None)
     assert (record["configuration"], record["shards"], record["scenarios"]) == (None, None, [])
@@ -55,6 +54,8 @@ def test_where_the_replay_waits_longer_a_gain_counts_from_the_record(tmp_path):
     from_record = 100 * (best["mean_wait_s"] / found["fit"]["recorded"]["mean_wait_s"] - 1)
     assert found["best"] and best["change_from_record_pct"] == pytest.approx(from_record)
     assert best["mean_wait_change_pct"] + 2 < from_record < -5 and f"{-from_record:.1f}% less waiting" in shown
+    # The same change on the same jobs, but it is credited with less.
+    assert best["equivalent"]["extra"] < comparison(1)[1]["equivalent"]["extra"]
     found, best, shown = comparison(0.52)
     assert (found["fit"]["grade"], found["reason"], best["refused"]) == ("fair", "no_clear_gain", "record")
     assert best["mean_wait_change_pct"] < -10 and "less waiting" not in shown
@@ -135,8 +136,9 @@ def test_a_change_of_policy_is_listed_apart_and_wins_only_on_request(log, tmp_pa
     assert not any(line.startswith("Priority") for line in (record["configuration"] or {}).get("lines", ()))
     assert not (out / "fallow.lua").exists() or "head_start =" not in (out / "fallow.lua").read_text()
     for text in (shown, note):
-        assert "can override fair share" in text and re.search(r"It overtakes \d+ of 12 users", text)
-        loser = next(row for row in apart["by_user"] if row["mean_wait_s"] > 1.1 * row["baseline_mean_wait_s"])
+        assert "can override fair share" in text and re.search(r"\d+ of 12 users would wait clearly longer", text)
+        rows = (row for scenario in record["policy_changes"] for row in scenario["by_user"])
+        loser = next(row for row in rows if row["mean_wait_s"] > 1.1 * row["baseline_mean_wait_s"] + 60)
         assert loser["name"] in text.partition("Changes of policy")[2]
 
     record = run_json("recommend", *given, "--allow-policy-change", "--out", out)

@@ -151,9 +151,22 @@ def test_a_copy_of_a_store_needs_its_owners_where_the_users_are_known(store):
 
 
 @needs_root
+def test_the_real_user_is_checked_in_an_anonymised_report_and_for_a_job_that_only_a_monitor_has_seen(store):
+    import_jobs(store, job_row(4, User="daemon"), job_row(5, User="daemon"))
+    fill(store, recording(9, 0, 360, [gpu(45, 50)], user="daemon"))
+    for job in (4, 5, 9):
+        add(store, job, 60, core_hours=float(job))
+    for job in (4, 9):
+        os.chown(next(store.glob(f"mpi/{job}-*")), DAEMON.pw_uid, -1)
+    assert launches(store, 9) == (1, [])
+    found = run_json("report", store, "--anonymize")["mpi"]
+    assert found["core_hours"] == 44 and "daemon" not in json.dumps(found)
+
+
+@needs_root
 def test_where_the_users_are_unknown_only_the_stores_owner_is_believed(store):
     count, (said,) = launches(store, 2)
-    assert count == 1 and "count on the word of the store's owner" in said
+    assert count == 1 and "their owners cannot be checked" in said
     os.chown(next(store.glob("mpi/2-*")), NOBODY.pw_uid, -1)
     count, (said,) = launches(store, 2)
     assert count == 0 and said.startswith("Ignored 1 MPI summary: this machine does not know the job's user")

@@ -2,14 +2,14 @@
 
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC
 from pathlib import Path
 
 import msgspec
 import polars as pl
 
-from fallow.analysis.mpi_checks import Run, credible
+from fallow.analysis.mpi_checks import JobBounds, credible
 from fallow.model.jobs import TIME
 from fallow.model.notices import Notice
 from fallow.store.mpi import read_summaries, summarised_jobs
@@ -39,10 +39,15 @@ class MpiWaits:
     guest_core_hours: float
     launches: pl.DataFrame
 
+    def anonymous(self, users: dict[str, str]) -> "MpiWaits":
+        """A job's id or a file's name can say whose program it is."""
+        hidden = dict.fromkeys(("job_id", "worst_site"), pl.lit(None, pl.String))
+        return replace(
+            self, launches=self.launches.with_columns(c("user").replace_strict(users, default=None), **hidden)
+        )
 
-def measure_mpi_waits(
-    stores: tuple[Path, ...], runs: pl.DataFrame, *, anonymous: bool = False
-) -> tuple[MpiWaits | None, list[Notice]]:
+
+def measure_mpi_waits(stores: tuple[Path, ...], runs: pl.DataFrame) -> tuple[MpiWaits | None, list[Notice]]:
     if not (known := summarised_jobs(stores)):
         return None, []
     by_id = _runs_by_id(runs, known)
@@ -58,12 +63,10 @@ def measure_mpi_waits(
         return None, notices
     waited, reclaimable = launches.select((c("wait_pct", "reclaimable_pct") * c("core_hours") / 100).sum()).row(0)
     jobs, guests = launches["job_id"].n_unique(), float(launches["guest_core_hours"].sum())
-    # A job's id or a file's name can say whose program it is.
-    launches = launches.with_columns(pl.when(not anonymous).then(c("job_id", "worst_site")))
     return MpiWaits(jobs, core_hours, 100 * waited / core_hours, reclaimable, guests, launches), notices
 
 
-def _runs_by_id(runs: pl.DataFrame, raw_ids: set[str]) -> dict[str, list[Run]]:
+def _runs_by_id(runs: pl.DataFrame, raw_ids: set[str]) -> dict[str, list[JobBounds]]:
     """`runs` are rows of the job table, or of `usage` for a job that only a monitor has seen."""
     if "cpus" not in runs.columns:
         # A monitor may have seen only some of its nodes and of its time.
@@ -79,7 +82,7 @@ def _runs_by_id(runs: pl.DataFrame, raw_ids: set[str]) -> dict[str, list[Run]]:
         for name in ("cpus", "nodes")
     )
     runs = runs.filter(is_part | c("raw").is_in(list(raw_ids))).with_columns(sizes)
-    by_id = defaultdict[str, list[Run]](list)
+    by_id = defaultdict[str, list[JobBounds]](list)
     for *facts, raw in runs.iter_rows():
-        by_id[raw].append(Run(*facts))
+        by_id[raw].append(JobBounds(*facts))
     return by_id

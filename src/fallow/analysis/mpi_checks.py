@@ -20,11 +20,14 @@ _NOT_OWNED = "the file's owner is not the job's user. A copy of a store must kee
 _UNKNOWN_USER = "this machine does not know the job's user, so the file's owner cannot be checked"
 _REPEATED = "the same launch is in another file"
 _UNFIT = "the figures do not fit the job's CPUs, nodes or run time"
-_ON_TRUST = "This machine does not know the users behind {}, so they count on the word of the store's owner."
+_ON_TRUST = (
+    "This machine does not know the users behind {}, so their owners cannot be checked. They count because root or the "
+    "store's owner owns the files."
+)
 
 
 @dataclass(frozen=True)
-class Run:
+class JobBounds:
     """Times are Unix seconds. None is unknown, and limits nothing."""
 
     job_id: str
@@ -39,12 +42,12 @@ class Run:
 
 
 def credible(
-    files: Iterable[SummaryFile], unreadable: list[Path], runs: dict[str, list[Run]], now: float
-) -> tuple[list[tuple[Run, MpiSummary]], list[Notice]]:
+    files: Iterable[SummaryFile], unreadable: list[Path], runs: dict[str, list[JobBounds]], now: float
+) -> tuple[list[tuple[JobBounds, MpiSummary]], list[Notice]]:
     """`runs` are by raw id. Ids come round again, so a summary belongs to the run in whose time its launch started."""
-    kept: dict[MpiSummary, Run] = {}
+    kept: dict[MpiSummary, JobBounds] = {}
     ignored = defaultdict[str, list[Path]](list, {_UNREADABLE: unreadable})
-    claimed, on_trust, user_id = Counter[tuple[Run, str]](), 0, cache(_user_id)
+    claimed, on_trust, user_id = Counter[tuple[JobBounds, str]](), 0, cache(_user_id)
     # The smallest first, so that an inflated one cannot use up the hours of the others.
     for file in sorted(files, key=lambda file: file.summary.core_hours):
         summary, start = file.summary, file.summary.start.timestamp()
@@ -74,7 +77,7 @@ def credible(
     return [(run, summary) for summary, run in kept.items()], notices
 
 
-def _fits(summary: MpiSummary, run: Run, core_hours: float, now: float) -> bool:
+def _fits(summary: MpiSummary, run: JobBounds, core_hours: float, now: float) -> bool:
     """`core_hours` are those of all the run's launches so far, with this one."""
     end = (now if run.end is None else run.end) + _SLACK_S
     return (

@@ -89,7 +89,7 @@ def _study_run(
     notices += about_disputed(measured.disputed.filter(c("job_id").is_in([job_id, study.job_id])))
     notices += _about_the_data(study, seen)
     # A run that only a monitor has seen is known by its samples.
-    this_run = records.filter(is_it) if records.height else measured.usage.filter(is_it).with_columns(user=None)
+    this_run = records.filter(is_it) if records.height else measured.usage.filter(is_it)
     mpi, unreadable = measure_mpi_waits(history.stores, this_run)
     if mpi:
         header = for_ranks(study.header, mpi.launches.select(pl.max("ranks")).item(), study.facts["cpus"])

@@ -69,8 +69,8 @@ def measured_if_readable(
 def about_disputed(disputed: pl.DataFrame) -> Iterator[Notice]:
     if disputed.height:
         text = (
-            "Some samples have a job's id and time, but were not joined to it: their node or user is another, or they "
-            "fit jobs of two clusters. If Slurm has another name for their node, give that name with --node."
+            "Some samples match a job's id and time but not its node or user, or match jobs on two clusters. They were "
+            "not joined to the job. If Slurm calls the node something else, give that name with --node."
         )
         examples = (f"job {job_id} on {node}" for job_id, node in disputed.head(MAX_EXAMPLES).iter_rows())
         yield Notice("warning", text, tuple(examples))

@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from fallow.config import store_folder
+from fallow.model.access import PUBLIC
 from fallow.model.errors import InputError
 from fallow.model.files import replacing
 from fallow.monitor.daemon import Daemon
@@ -35,7 +36,7 @@ def write_monitor_setup(
     except OSError as error:
         raise InputError(f"cannot make the folder {folder}: {error.strerror}.") from error
     for name, text in files.items():
-        with replacing(Path(folder, name)) as stream:
+        with replacing(Path(folder, name), PUBLIC) as stream:
             stream.write(text.encode(errors="surrogateescape"))
     Path(folder, HOOK).chmod(0o755)
     return [Path(folder, name) for name in files]

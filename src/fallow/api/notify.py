@@ -16,6 +16,7 @@ from fallow.config import Settings, load_settings
 from fallow.config.notifying import Notifying
 from fallow.ingest.clusters import stated_cluster
 from fallow.ingest.live import ask_for_jobs
+from fallow.model.access import PUBLIC
 from fallow.model.errors import FallowError, InputError
 from fallow.model.files import write_text
 from fallow.model.history import History
@@ -31,7 +32,7 @@ from fallow.notify.idleness import Spell, Watchlist
 from fallow.notify.ledger import Kind, Ledger, open_ledger
 from fallow.notify.letters import Letter, idle_exemptions, is_exempt
 from fallow.notify.post import Post
-from fallow.notify.present import Present
+from fallow.notify.present import NodeStates
 from fallow.report.mail import TEMPLATES, as_message, default_template, worded
 from fallow.store.damage import on_damage
 
@@ -94,7 +95,7 @@ def notify_users(
         digests = list(
             plan_digests(_finished(history, cluster, where, settings, notices, now), ledger, options, clock())
         )
-        present = Present(history.stores, clock)
+        present = NodeStates(history.stores, clock)
         canceller = Canceller(ledger, present, lambda ids: ask_for_jobs(ids).jobs, clock, notices.append, acts=send)
         untold = canceller.untold()
         new, unheeded = _idle_jobs(history, where, ledger, options, notices, clock())
@@ -128,7 +129,7 @@ def write_mail_templates(folder: Path | str) -> list[Path]:
         raise InputError(f"cannot make the folder {folder}: {error.strerror}.") from error
     paths = [path for name in TEMPLATES if not (path := Path(folder, name)).exists()]
     for path in paths:
-        write_text(path, default_template(path.name))
+        write_text(path, default_template(path.name), PUBLIC)
     return paths
 
 

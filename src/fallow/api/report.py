@@ -133,7 +133,7 @@ def _study(
     comparison, delivery, replay_notices = _replayed(needing, where, replays, contradicted=check.contradicted)
     notices = (*check.warnings, *scope.notices, *unmeasured, *left_out_of_record(scope), *replay_notices)
     notices, selected = tuple(dict.fromkeys(notices)), scope.jobs.filter("selected")
-    mpi, unreadable = measure_mpi_waits(history.stores, selected, anonymous=anonymize)
+    mpi, unreadable = measure_mpi_waits(history.stores, named.jobs.filter("selected"))
     notices += tuple(unreadable)
     pricing = None
     if named.cluster and named.cluster.total("gpus"):
@@ -144,6 +144,7 @@ def _study(
         comparison = comparison and _anonymous_comparison(comparison, names["user"])
         efficiency = efficiency and _with_types_renamed(efficiency, names["gpu_type"])
         pricing = pricing and renamed(pricing, names)
+        mpi = mpi and mpi.anonymous(names["user"])
     return Study(
         sources=() if anonymize else tuple(Path(source).name or source for source in history.sources),
         filter=filter_without_names(where, scope) if anonymize else where,

@@ -15,6 +15,7 @@ from fallow.analysis.digest import digest
 from fallow.analysis.stretches import narrowed, without
 from fallow.formats.recordings import Take
 from fallow.ingest.periods import Stored, search_periods, stored_span
+from fallow.model.access import enterable
 from fallow.model.errors import FallowError, InputError
 from fallow.model.keeping import FILE_MODES, Keeping
 from fallow.model.recording import HASHED_PART_DIGITS, Recording
@@ -112,8 +113,7 @@ def _open_store(spool: Path, store: Path) -> None:
 def main(spool: str, store: str, node: str, keeping: str) -> int:
     logging.basicConfig(format="%(levelname)s: %(message)s")
     settings = msgspec.json.decode(keeping, type=Keeping)
-    mode = FILE_MODES[settings.readers]
-    os.umask(0o777 & ~(mode | (mode & 0o444) >> 2))
+    os.umask(0o777 & ~enterable(FILE_MODES[settings.readers]))
     # Behind the jobs, whatever the monitor's own priority.
     os.nice(max(0, 10 - os.nice(0)))
     try:

@@ -46,6 +46,11 @@ class Access:
             os.fchown(file, self.owner, -1)
 
 
+def enterable(mode: int) -> int:
+    """A folder's mode for the readers of a file's."""
+    return mode | (mode & 0o444) >> 2
+
+
 def privately(path: str, flags: int) -> int:
     """An `opener` for `open`."""
     return os.open(path, flags, PRIVATE)

@@ -72,8 +72,11 @@ def _collectives(met: pl.DataFrame) -> list[_Round]:
 
 
 def _periods(timeline: Timeline, ranks: list[int], long_waits: pl.DataFrame) -> list[_Round]:
-    """One stall would make all periods long, and too few. So each rank's longest waits may be left out, but only so
-    few that they could not be significant by themselves."""
+    """Splits the run into periods, and gives the rank that was last in each.
+
+    One long stall would leave too few periods to test. So it also tries without each rank's longest waits, as few as
+    could not be significant by themselves, and keeps the split with more periods.
+    """
     stalls = min(_MOST_STALLS, int(np.ceil(np.log(2 / SIGNIFICANT) / np.log(len(ranks)))))
     return max((_periods_without(most, timeline, ranks, long_waits) for most in (0, stalls)), key=len)
 

@@ -16,7 +16,7 @@ from fallow.notify.escalation import cancelled_letter
 from fallow.notify.idleness import Spell
 from fallow.notify.ledger import Entry, Ledger, Run
 from fallow.notify.letters import Letter
-from fallow.notify.present import Doubt, Present
+from fallow.notify.present import NodeStates, NotConfirmedIdle
 from fallow.slurm.commands import NoAnswerError, run
 
 # Slurm's accounting hears of a job's end a moment after the controller.
@@ -31,7 +31,7 @@ class Canceller:
     """`ask` gives Slurm's records of some job ids. Without `acts`, it makes the same checks and changes nothing."""
 
     ledger: Ledger
-    present: Present
+    present: NodeStates
     ask: Callable[[list[str]], pl.DataFrame]
     clock: Callable[[], datetime]
     on_notice: Callable[[Notice], None]
@@ -65,7 +65,7 @@ class Canceller:
                 self.present.await_idle(spell, [later for later, _ in doomed[nth + 1 :]])
                 self._confirm_running(spell)
                 self.present.confirm_idle(spell)
-            except Doubt as doubt:
+            except NotConfirmedIdle as doubt:
                 self._spared(spell.run, str(doubt))
                 continue
             if not self.acts:
@@ -85,9 +85,9 @@ class Canceller:
         try:
             record = self._records([spell.run]).get(spell.run)
         except FallowError as error:
-            raise Doubt(f"Slurm could not be asked about it: {str(error).rstrip('.')}") from error
+            raise NotConfirmedIdle(f"Slurm could not be asked about it: {str(error).rstrip('.')}") from error
         if not record or record["state"] != "RUNNING" or record["suspended_s"]:
-            raise Doubt("it has just ended, or been requeued or suspended")
+            raise NotConfirmedIdle("it has just ended, or been requeued or suspended")
 
     def _scancel(self, spell: Spell, letter: Letter) -> Entry | str | None:
         """The ledger's entry if Slurm may have obeyed, the problem if it refused, and None if the job was spared."""
@@ -99,7 +99,7 @@ class Canceller:
             run(["scancel", "--state=RUNNING", f"--user={letter.user}", spell.run.job_id], fresh_s)
         except NoAnswerError as error:
             self.on_notice(Notice("warning", "scancel got no answer.", (str(error),), f"job {spell.run.job_id}"))
-        except Doubt as doubt:
+        except NotConfirmedIdle as doubt:
             self.ledger.settle(entry, "refused", self.clock())
             self._spared(spell.run, str(doubt))
             return None

@@ -23,11 +23,11 @@ _AHEAD_S = 5
 RENEWAL_S, POLL_S = 2.5 * PUBLISH_EVERY_S, 0.5
 
 
-class Doubt(Exception):
+class NotConfirmedIdle(Exception):
     """Why a job cannot be said to be idle now."""
 
 
-class _NotRenewed(Doubt):
+class _NotRenewed(NotConfirmedIdle):
     """Waiting for the node's next state may settle it."""
 
 
@@ -41,7 +41,7 @@ class _Sighting:
     written_after: float | None
 
 
-class Present:
+class NodeStates:
     """A state is fresh only if its own times say so, and it was seen to replace another.
 
     Times alone could deceive: the last state of a dead node whose clock was ahead looks fresh for a while.
@@ -75,12 +75,12 @@ class Present:
                 return
 
     def confirm_idle(self, spell: Spell) -> float:
-        """Raises Doubt unless the spell goes on, on every GPU. Returns for how many seconds the readings stay fresh."""
+        """Raises unless the spell goes on, on every GPU. Returns for how many seconds the readings stay fresh."""
         nodes = spell.gpus
         if not (hosts := hosts_if_valid(spell.job["node_list"] or "")):
-            raise Doubt("Slurm does not say which nodes it has")
+            raise NotConfirmedIdle("Slurm does not say which nodes it has")
         if unseen := [host for host in hosts if not any(same_node(node, host) for node in nodes)]:
-            raise Doubt(f"the store has no samples of it from {unseen[0]}")
+            raise NotConfirmedIdle(f"the store has no samples of it from {unseen[0]}")
         sightings = {node: self._sight(node) for node in sorted(nodes)}
         now, now_s = self._clock(), time.monotonic()
         oldest = {node: _oldest_idle_reading(spell, node, seen.state, now) for node, seen in sightings.items()}
@@ -89,7 +89,7 @@ class Present:
             unseen_s = FRESH_S if seen.written_after is None else now_s - seen.written_after
             ages.append(unseen_s + (seen.state.time - oldest[node]).total_seconds())
             if ages[-1] >= FRESH_S - _SCANCEL_S:
-                kind = _NotRenewed if now_s - seen.first_seen < RENEWAL_S else Doubt
+                kind = _NotRenewed if now_s - seen.first_seen < RENEWAL_S else NotConfirmedIdle
                 raise kind(f"{node} has stopped renewing its state")
         return FRESH_S - max(ages)
 
@@ -99,7 +99,7 @@ class Present:
         for node in nodes:
             try:
                 states.append((node, self._sight(node).state))
-            except Doubt:
+            except NotConfirmedIdle:
                 continue
         return states
 
@@ -109,9 +109,11 @@ class Present:
         try:
             states = [state for store in self._stores if (state := read_state(store, node))]
         except InputError as error:
-            raise Doubt(str(error).rstrip(".")) from error
+            raise NotConfirmedIdle(str(error).rstrip(".")) from error
         if not states:
-            raise Doubt(f"no monitor publishes the state of {node}, and stored or imported samples alone are too old")
+            raise NotConfirmedIdle(
+                f"no monitor publishes the state of {node}, and stored or imported samples alone are too old"
+            )
         state, last = max(states, key=lambda state: state.time), self._sightings.get(node)
         if last and last.state == state:
             self._sightings[node] = replace(last, last_seen=now_s)
@@ -122,24 +124,26 @@ class Present:
 
 
 def _oldest_idle_reading(spell: Spell, node: str, state: NodeState, now: datetime) -> datetime:
-    """Of the last readings of the job's GPUs on one node. Raises Doubt unless they continue the spell."""
+    """Of the last readings of the job's GPUs on one node. Raises NotConfirmedIdle unless they continue the spell."""
     if (ahead_s := (state.time - now).total_seconds()) > _AHEAD_S:
-        raise Doubt(f"the clock of {node} is {ahead_s:.0f} s ahead of this machine's")
+        raise NotConfirmedIdle(f"the clock of {node} is {ahead_s:.0f} s ahead of this machine's")
     gpus, stored, readings = list(_gpus_of(spell, node, state)), spell.gpus[node], []
     if lost := stored - {gpu.uuid for gpu in gpus}:
-        raise Doubt(f"the monitor of {node} does not see {min(lost)}")
+        raise NotConfirmedIdle(f"the monitor of {node} does not see {min(lost)}")
     for gpu in gpus:
         name = f"GPU {gpu.uuid if gpu.index is None else gpu.index} of {node}"
         if _has_worked(gpu, spell):
-            raise Doubt(f"{name} has worked again")
+            raise NotConfirmedIdle(f"{name} has worked again")
         if gpu.last_reading is None or gpu.idle_since is None or gpu.last_reading > state.time:
-            raise Doubt(f"{name} has no reading")
+            raise NotConfirmedIdle(f"{name} has no reading")
         if (age_s := (now - gpu.last_reading).total_seconds()) >= FRESH_S - _SCANCEL_S:
-            raise Doubt(f"the last reading of {name} is {age_s:.0f} s old, by that node's clock")
+            raise NotConfirmedIdle(f"the last reading of {name} is {age_s:.0f} s old, by that node's clock")
         if gpu.uuid not in stored or not any(_is_job(h, spell) and h.since <= spell.until for h in gpu.holders):
-            raise Doubt(f"{name} has changed hands since the store's last sample")
+            raise NotConfirmedIdle(f"{name} has changed hands since the store's last sample")
         if gpu.idle_since > spell.until:
-            raise Doubt(f"{name} went unmeasured after the store's last sample, as when its monitor restarts")
+            raise NotConfirmedIdle(
+                f"{name} went unmeasured after the store's last sample, as when its monitor restarts"
+            )
         readings.append(gpu.last_reading)
     return min(readings)
 

@@ -49,7 +49,7 @@ def configuration_for(setup: Setup, world: World, partitions: tuple[str, ...] = 
         exempt = _scaled_option(site, "PreemptParameters", "min_exempt_priority", scale)
         values["PreemptParameters"] = _with_options(site, "PreemptParameters", exempt)
     if site.scheduling.least_loaded and not new.least_loaded:
-        kept = (item for item in site.items("SelectTypeParameters") if item.upper() != "CR_LLN")
+        kept = (item for item in site.list_setting("SelectTypeParameters") if item.upper() != "CR_LLN")
         values["SelectTypeParameters"] = ",".join(kept)
     if rule.acts:
         values["JobSubmitPlugins"] = with_items(site, "JobSubmitPlugins", "lua")
@@ -80,9 +80,9 @@ def edited(site: Site, values: Mapping[str, str]) -> tuple[tuple[str, ...], tupl
 
 def with_items(site: Site, key: str, *items: str) -> str:
     """The site's list, with those of the items that it lacks at its end."""
-    listed = {item.lower().removeprefix("job_submit/") for item in site.items(key)}
+    listed = {item.lower().removeprefix("job_submit/") for item in site.list_setting(key)}
     added = [item for item in items if item not in listed]
-    return ",".join([*site.items(key), *added]) if added else site.lines[key.lower()]
+    return ",".join([*site.list_setting(key), *added]) if added else site.lines[key.lower()]
 
 
 def _line(key: str, value: str) -> str:
@@ -105,7 +105,7 @@ def _priorities(site: Site, new: Scheduling, scale: int) -> dict[str, str]:
         values["PriorityWeightTRES"] = ""
     elif scale > 1:
         # From the site's own line, since the model knows only some of the resources.
-        weights = (item.rpartition("=") for item in site.items("PriorityWeightTRES"))
+        weights = (item.rpartition("=") for item in site.list_setting("PriorityWeightTRES"))
         scaled = (f"{name}={(Decimal(weight) * scale).normalize():f}" for name, _, weight in weights)
         values["PriorityWeightTRES"] = ",".join(scaled)
     return values
@@ -142,8 +142,8 @@ def _with_options(site: Site, key: str, options: Mapping[str, int | None]) -> st
     if not options:
         return site.lines.get(key.lower(), "")
     texts = {name: name if value is None else f"{name}={value}" for name, value in options.items()}
-    names = [item.partition("=")[0].lower() for item in site.items(key)]
-    kept = (texts.get(name, item) for name, item in zip(names, site.items(key), strict=True))
+    names = [item.partition("=")[0].lower() for item in site.list_setting(key)]
+    kept = (texts.get(name, item) for name, item in zip(names, site.list_setting(key), strict=True))
     return ",".join([*kept, *(text for name, text in texts.items() if name not in names)])
 
 

@@ -11,6 +11,7 @@ from fallow.model.progress import report_progress
 from fallow.model.scope import Scope
 from fallow.recommend.changes import Change
 from fallow.recommend.outcome import Outcome, mean_outcome, outcome_of
+from fallow.recommend.policy import PolicyChange
 from fallow.recommend.trials import Testbed, Trial, run_trial
 from fallow.replay.fit import Fit
 from fallow.replay.prediction import predict
@@ -73,6 +74,9 @@ class Lab:
         today, models = self.baseline, (site_interference("time-slicing"), site_interference("mps"))
         given = today.policy, today.problem, self.world, today.split, self.scope.resource
         return Testbed(*given, self.needs, *models, self._waiting)
+
+    def sets_apart(self, policy: PolicyChange | None) -> bool:
+        return policy is not None and not self.allow_policy_change
 
     def first_replay(self, split: int) -> Replay:
         """The baseline over the whole log. It also serves as the first trial of the part from `split` on."""

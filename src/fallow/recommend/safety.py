@@ -54,7 +54,11 @@ def cap_obstacle(world: World) -> str | None:
         return "a QOS serves both jobs and a partition, where its cap would replace stricter ones"
     if len(site.qos) > 1 and world.jobs["qos"].has_nulls():
         return "the log does not name each job's QOS"
-    if site.is_complete and tres == "gres/gpu" and tres not in map(str.lower, site.items("AccountingStorageTRES")):
+    if (
+        site.is_complete
+        and tres == "gres/gpu"
+        and tres not in map(str.lower, site.list_setting("AccountingStorageTRES"))
+    ):
         return "AccountingStorageTRES does not include gres/gpu"
     return None
 
@@ -64,7 +68,7 @@ def shard_obstacle(site: Site) -> str | None:
         return "shards need Slurm 23.11.7 or later: older ones can give a GPU out twice, or crash"
     if "cons_tres" not in (site.lines.get("selecttype") or "cons_tres").lower():
         return "shards need SelectType=select/cons_tres"
-    plugins = [item.lower().removeprefix("job_submit/") for item in site.items("JobSubmitPlugins")]
+    plugins = [item.lower().removeprefix("job_submit/") for item in site.list_setting("JobSubmitPlugins")]
     return "another submit plugin runs after lua, and may move a job" if "lua" in plugins[:-1] else None
 
 
@@ -80,7 +84,7 @@ def missing_for(change: Change, world: World) -> tuple[Missing, ...]:
 
 
 def _needed(change: Change, world: World) -> Iterator[Missing]:
-    site, limits = world.site, world.site.enforces_limits
+    site = world.site
     if change.moves_priorities:
         yield from _needed_for_priorities(site)
     hides_some = site.is_from_scontrol and (site.version or ()) < _WHOLE_SELECT_PARAMETERS_SINCE
@@ -88,14 +92,16 @@ def _needed(change: Change, world: World) -> Iterator[Missing]:
         yield missing.SLURM_CONF
     if change.user_cap:
         yield from _unlisted(site, qos=("maxtrespu", "flags"), partitions=True)
-        yield from [missing.ASSOCIATIONS] * (not site.clusters)
+        if not site.clusters:
+            yield missing.ASSOCIATIONS
     if (change.short_pool_pct or change.sharing) and not (
         world.cluster.has_real_names and world.cluster.partitions and not world.pooled
     ):
         yield missing.NODES
     if change.sharing:
-        yield from [missing.VERSION] * ((site.version or ()) < SOUND_SHARDS_SINCE)
-        yield from _unlisted(site, qos=("mintres",) * limits, partitions=True)
+        if (site.version or ()) < SOUND_SHARDS_SINCE:
+            yield missing.VERSION
+        yield from _unlisted(site, qos=("mintres",) if site.enforces_limits else (), partitions=True)
 
 
 def _needed_for_priorities(site: Site) -> Iterator[Missing]:
@@ -103,16 +109,22 @@ def _needed_for_priorities(site: Site) -> Iterator[Missing]:
         # The default plugin changed in 23.11.
         yield missing.VERSION
     preempts_by = site.lines.get("preempttype", "").lower()
-    yield from _unlisted(site, qos=("preemptmode",) * ("qos" in preempts_by), partitions="partition" in preempts_by)
-    yield from _unlisted(site, qos=("priority",) * bool(site.scheduling.multifactor and site.scheduling.weight_qos))
+    if "qos" in preempts_by:
+        yield from _unlisted(site, qos=("preemptmode",))
+    if "partition" in preempts_by:
+        yield from _unlisted(site, partitions=True)
+    if site.scheduling.multifactor and site.scheduling.weight_qos:
+        yield from _unlisted(site, qos=("priority",))
     columns: tuple[str, ...] = ()
     if not site.scheduling.multifactor:
         # scontrol shows no priority settings under the basic plugin, though slurm.conf may hold some.
-        yield from [missing.SLURM_CONF] * site.is_from_scontrol
+        if site.is_from_scontrol:
+            yield missing.SLURM_CONF
         columns = (THRESHOLD, *_LIMITS_ON_USAGE)
     elif weight_scale(site.scheduling) > 1:
         columns = (THRESHOLD,)
-        yield from [missing.ASSOCIATIONS] * (_is_set(site, THRESHOLD) and not site.clusters)
+        if _is_set(site, THRESHOLD) and not site.clusters:
+            yield missing.ASSOCIATIONS
     if site.enforces_limits:
         yield from _unlisted(site, qos=columns, associations=columns)
 

@@ -122,13 +122,13 @@ def scenario_of(lab: Lab, name: str, trials: list[Trial], before: Outcome | None
         policy=policy,
         **compared,  # type: ignore[arg-type]
     )
-    return _against_record(found, lab.fit) if change and compared and lab.fit else found
+    return _against_record(found, before, lab.fit) if change and before and compared and lab.fit else found
 
 
-def _against_record(scenario: Scenario, fit: Fit) -> Scenario:
+def _against_record(scenario: Scenario, before: Outcome, fit: Fit) -> Scenario:
     """A change that only brings a slow replay back to the record has mended the model, not the cluster."""
     change = change_pct(fit.recorded.mean_wait_s, scenario.stats.mean_wait_s)
-    if fit.replayed.mean_wait_s > fit.recorded.mean_wait_s:
+    if before.stats.mean_wait_s > fit.recorded.mean_wait_s:
         scenario = replace(scenario, change_from_record_pct=change)
     if scenario.seems_to_gain and not scenario.refused and (change is None or -change < scenario.least_gain_pct):
         return replace(scenario, refused="record", refused_half="later")

@@ -14,10 +14,6 @@ def wins(scenario: Scenario) -> bool:
     return scenario.beats_noise and not scenario.refused and (scenario.earlier_mean_wait_change_pct or 0) < 0
 
 
-def is_set_apart(lab: Lab, scenario: Scenario) -> bool:
-    return scenario.policy is not None and not lab.allow_policy_change
-
-
 def score_all(lab: Lab, candidates: list[Candidate], repeats: int) -> list[Scenario]:
     return _ranked(lab, _scored(lab, dict.fromkeys(candidates, repeats), repeats))
 
@@ -34,7 +30,7 @@ def score_until_one_wins(lab: Lab, candidates: list[Candidate], repeats: int, mo
             (scenario,) = _scored(lab, {candidate: count}, repeats)
             if scenario.refused or (scenario.mean_wait_change_pct or 0) > -MIN_GAIN_PCT:
                 break
-        if wins(scenario) and not is_set_apart(lab, scenario):
+        if wins(scenario) and not lab.sets_apart(scenario.policy):
             break
     rest = [candidate for candidate in candidates if candidate not in counts]
     return _ranked(lab, _scored(lab, counts | dict.fromkeys(rest[: max(0, most_replays - lab.replays)], 1), repeats))
@@ -55,5 +51,5 @@ def _scored(lab: Lab, counts: Mapping[Candidate, int], repeats: int) -> list[Sce
 
 def _ranked(lab: Lab, scenarios: list[Scenario]) -> list[Scenario]:
     """In the earlier part's order, but for the winner first and the refused last."""
-    winner = next((scenario for scenario in scenarios if wins(scenario) and not is_set_apart(lab, scenario)), None)
+    winner = next((scenario for scenario in scenarios if wins(scenario) and not lab.sets_apart(scenario.policy)), None)
     return sorted(scenarios, key=lambda scenario: (scenario is not winner, scenario.refused is not None))

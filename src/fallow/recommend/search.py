@@ -93,5 +93,5 @@ def _judged(lab: Lab, change: Change, before: Outcome, after: Outcome) -> Candid
     slowdowns = (new.mean_bounded_slowdown or 1) / (old.mean_bounded_slowdown or 1)
     gain = change_pct(old.mean_wait_s, new.mean_wait_s)
     policy = None if change.sharing else policy_change(change, lab.earlier, before, after)
-    set_apart = policy is not None and not lab.allow_policy_change
+    set_apart = lab.sets_apart(policy)
     return Candidate(change, math.sqrt(waits * slowdowns), gain, harm(before, after, _ALLOWANCE), policy, set_apart)

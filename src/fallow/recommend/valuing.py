@@ -53,7 +53,7 @@ def with_worth(lab: Lab, effort: Effort, before: Outcome, scenarios: list[Scenar
     valued = [
         replace(
             s,
-            equivalent=equivalent_capacity(s.stats.mean_wait_s, waits),
+            equivalent=equivalent_capacity(waits[today] * (1 + s.claimed_change_pct / 100), waits),
             headroom=room.get(s.change or Change(), s.headroom),
         )
         if s.beats_noise

@@ -19,7 +19,7 @@ from fallow.recommend.policy import unknown_levels
 from fallow.recommend.predictors import compare_predictors
 from fallow.recommend.safety import priority_obstacle
 from fallow.recommend.scenarios import Scenario, scenario_of
-from fallow.recommend.scoring import is_set_apart, score_all, score_until_one_wins, wins
+from fallow.recommend.scoring import score_all, score_until_one_wins, wins
 from fallow.recommend.search import Candidate, rank, search
 from fallow.recommend.sharing import Sharing, study_sharing
 from fallow.recommend.support import Doubt, doubt_after, doubt_before, fit_remedies
@@ -118,8 +118,8 @@ def compare(
             spare = REPORT_REPLAYS - len(effort.capacities) - len(_references(lab, effort))
             scored = score_until_one_wins(lab, candidates, effort.repeats, spare)
         repeats = effort.repeats if scored else 1
-    scenarios = [scenario for scenario in scored if not is_set_apart(lab, scenario)]
-    apart = [found for found in scored if is_set_apart(lab, found) and found.seems_to_gain and not found.refused]
+    scenarios = [scenario for scenario in scored if not lab.sets_apart(scenario.policy)]
+    apart = [found for found in scored if lab.sets_apart(found.policy) and found.seems_to_gain and not found.refused]
     if reason is None:
         reason = "gain" if scenarios and wins(scenarios[0]) else "out_of_time" if lab.ran_out else "no_clear_gain"
     lab.deadline = deadline

@@ -49,9 +49,11 @@ def measure_headroom(
     lab: Lab, today: Outcome, outcomes: Mapping[Change, Outcome], repeats: int
 ) -> dict[Change, Headroom]:
     """Load rises in steps until a wait passes today's. Changes for which time ran out are left out."""
+    # Where the replay waits longer than the record, the difference is no room for more load.
+    mean_s = min(today.stats.mean_wait_s, lab.fit.recorded.mean_wait_s if lab.fit else math.inf)
 
     def strain(outcome: Outcome) -> float:
-        pairs = ((getattr(outcome.stats, name), getattr(today.stats, name)) for name in ("mean_wait_s", "p95_wait_s"))
+        pairs = (outcome.stats.mean_wait_s, mean_s), (outcome.stats.p95_wait_s, today.stats.p95_wait_s)
         return max(math.log((new + 1) / (old + 1)) for new, old in pairs)
 
     found = {

@@ -12,8 +12,8 @@ from fallow.recommend.shards import ShardLines, module_settings, shard_lines
 from fallow.replay.sharing.plan import SharingPlan
 
 
-class Written(NamedTuple):
-    """As in a recommendation."""
+class SlurmFiles(NamedTuple):
+    """The texts and lines for Slurm, or the settings that are needed before they can be written."""
 
     configuration: Configuration | None
     shards: ShardLines | None
@@ -28,10 +28,10 @@ def write_for_slurm(
     partitions: tuple[str, ...] = (),
     *,
     is_anonymized: bool = False,
-) -> Written:
+) -> SlurmFiles:
     """`partitions` are those that were replayed, if not all were."""
     if is_anonymized and (change or plan):
-        return Written(None, None, None, (REAL_NAMES,))
+        return SlurmFiles(None, None, None, (REAL_NAMES,))
     world = lab.world
     for_change = missing_for(change, world) if change else ()
     for_shards = missing_for(Change(sharing=plan), world) if plan else ()
@@ -39,7 +39,7 @@ def write_for_slurm(
     setup = setup_for(change or Change(), lab.earlier)
     configuration = configuration_for(setup, world, partitions) if change else None
     if for_shards or not plan:
-        return Written(configuration, None, None, missing)
+        return SlurmFiles(configuration, None, None, missing)
     kept = setup.submit.short_nodes
     module = module_text(setup, world, partitions, module_settings(plan, world, lab.needs.card_mib, kept))
-    return Written(configuration, shard_lines(plan, world, kept), module, missing)
+    return SlurmFiles(configuration, shard_lines(plan, world, kept), module, missing)

@@ -29,15 +29,16 @@ _EXPECTED = {
 _HARMS = {
     "size_class": "starves jobs of one size",
     "longest_wait": "the longest wait grows too much",
-    "tail": "the 1-in-100 wait grows too much",
+    "tail": "the 99th-percentile wait grows too much",
     "users": "the wait rises when users count equally",
     "record": "it does not clearly beat the waits that were really recorded",
     "slowed": "jobs lose more by running slower than they gain in the queue",
 }
 LIMITS_ON_HARM = (
-    f"It is refused if the per-user wait grows at all, the 1-in-100 wait by over {outcome.MAX_TAIL_RISE_PCT}%, "
-    f"that of one size of job by over {outcome.MAX_SIZE_RISE_PCT}%, or the longest by over "
-    f"{outcome.MAX_LONGEST_RISE_PCT}%. In the earlier half the limits are tighter. It must beat the recorded waits too."
+    "It is refused if the wait with users weighed equally grows at all, the 99th-percentile wait by over "
+    f"{outcome.MAX_TAIL_RISE_PCT}%, that of one size of job by over {outcome.MAX_SIZE_RISE_PCT}%, or the longest "
+    f"by over {outcome.MAX_LONGEST_RISE_PCT}%. In the earlier half the limits are tighter. It must beat the recorded "
+    "waits too."
 )
 VETOED = "Less certain than usual: the change that did best in the earlier half did not hold up in the later one."
 _NO_GAIN = {
@@ -190,7 +191,7 @@ def policy_gain(scenario: Scenario, comparison: Comparison, resource: Resource) 
 
 def further_remedies(comparison: Comparison) -> tuple[str, ...]:
     """Those for a poor fit that the answer itself does not give."""
-    return comparison.remedies[comparison.reason == "poor_fit" :]
+    return comparison.remedies[1:] if comparison.reason == "poor_fit" else comparison.remedies
 
 
 def withheld(result: Recommendation) -> str:
@@ -216,10 +217,10 @@ def who_gains(best: Scenario) -> str:
 
 
 def who_loses(best: Scenario, resource: Resource) -> str:
-    """By user and by size. A change of under a tenth, or under a minute, is none."""
+    """By user and by size."""
     texts = []
     for rows in (best.by_user, best.by_size):
-        moved = [row for row in (rows.iter_rows(named=True) if rows is not None else ()) if _moved(row)]
+        moved = [] if rows is None else rows.filter(policy.MOVED_CLEARLY).to_dicts()
         worse = [row for row in moved if row["mean_wait_s"] > row["baseline_mean_wait_s"]]
         if rows is best.by_user and rows is not None and rows.height > 1:
             texts.append(
@@ -234,10 +235,6 @@ def who_loses(best: Scenario, resource: Resource) -> str:
     return " ".join(texts)
 
 
-def _moved(row: dict[str, float]) -> bool:
-    return abs(row["mean_wait_s"] - row["baseline_mean_wait_s"]) > max(60, row["baseline_mean_wait_s"] / 10)
-
-
 def sizes(row: dict[str, float], resource: Resource) -> str:
     largest = counted(row["largest"], RESOURCE_NOUNS[resource])
     return largest if row["smallest"] == row["largest"] else f"{row['smallest']:,}–{largest}"
@@ -247,7 +244,7 @@ def worth(best: Scenario, baseline: Scenario, resource: Resource) -> str:
     noun, texts = RESOURCE_NOUNS[resource], []
     if same := best.equivalent:
         extra = f"{'over' if same.at_least else 'about'} {extra_amount(same)} more {noun}{'s' * (same.extra != 1)}"
-        texts.append(f"With no change, that mean wait would take {extra} ({change(same.extra_pct)}) where jobs wait.")
+        texts.append(f"With no change, that gain would take {extra} ({change(same.extra_pct)}) where jobs wait.")
     texts.append(f"A new order adds no {noun}-hours: it changes who waits.")
     if (room := best.headroom) and room.load_pct >= 0.5:
         use = f", at {percent(room.used_pct)} use where today has {percent(baseline.used_pct)}" if room.used_pct else ""

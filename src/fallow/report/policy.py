@@ -23,6 +23,9 @@ _FACTORS = {
 }
 _CLASSES = {"qos": "QOS", "partition": "partition"}
 _MOST_NAMED = 3
+_OLD, _NEW = pl.col("baseline_mean_wait_s"), pl.col("mean_wait_s")
+# A change of under a tenth, or under a minute, is none.
+MOVED_CLEARLY = (_NEW - _OLD).abs() > pl.max_horizontal(60, _OLD / 10)
 Quote = Callable[[str], str]
 
 
@@ -46,7 +49,9 @@ def overtaken(scenario: Scenario, quote: Quote = printable) -> str:
     ]
     if scenario.by_user is not None and scenario.by_user.height > 1:
         count, users = _losers(scenario).height, scenario.by_user.height
-        texts.append(f"It overtakes {count:,} of {users:,} users." if count else "No user waits clearly longer.")
+        texts.append(
+            f"{count:,} of {users:,} users would wait clearly longer." if count else "No user waits clearly longer."
+        )
     return " ".join([*texts, losers(scenario, quote)]).strip()
 
 
@@ -59,7 +64,5 @@ def losers(scenario: Scenario, quote: Quote = printable) -> str:
 
 
 def _losers(scenario: Scenario) -> pl.DataFrame:
-    """A change of under a tenth, or under a minute, is none."""
     assert scenario.by_user is not None
-    old = pl.col("baseline_mean_wait_s")
-    return scenario.by_user.filter(pl.col("mean_wait_s") - old > pl.max_horizontal(60, old / 10))
+    return scenario.by_user.filter(MOVED_CLEARLY, _NEW > _OLD)

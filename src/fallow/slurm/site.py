@@ -83,13 +83,13 @@ class Site:
     unmodelled: tuple[str, ...] = ()
     clusters: frozenset[str] = frozenset()
 
-    def items(self, key: str) -> list[str]:
-        """Those of a setting that is a list."""
+    def list_setting(self, key: str) -> list[str]:
+        """The items of a setting that is a list."""
         return [item.strip() for item in self.lines.get(key.lower(), "").split(",") if item.strip()]
 
     def option(self, key: str, name: str) -> str | None:
         """The value of `name=value` in such a list, or "" for a flag. Slurm takes the first."""
-        options = (item.partition("=") for item in self.items(key))
+        options = (item.partition("=") for item in self.list_setting(key))
         return next((value for found, _, value in options if found.lower() == name.lower()), None)
 
     @property

@@ -8,11 +8,12 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import IO
 
-from fallow.model.access import PRIVATE, PUBLIC, Access
+from fallow.model.access import PRIVATE, PUBLIC, Access, enterable
 from fallow.model.files import replacing
 from fallow.model.keeping import Readers
 
 MARKER, SITE, LOCK = "fallow-store.json", "site.json", ".lock"
+# The writer's umask takes the rights to write from these, unless a default ACL gives them.
 _MONITOR_MODES: dict[Readers, int] = {"owner": 0o600, "group": PRIVATE, "all": PUBLIC}
 _chosen: ContextVar[int | None] = ContextVar("chosen_mode", default=None)
 
@@ -38,10 +39,10 @@ def make_folder(folder: Path) -> None:
     make_folder(folder.parent)
     with suppress(FileExistsError):
         if chosen := _chosen.get():
-            folder.mkdir(_enterable(chosen))
+            folder.mkdir(enterable(chosen))
         else:
             like = _inherited(folder)
-            mode = _enterable(like.mode) | folder.parent.stat().st_mode & stat.S_ISGID
+            mode = enterable(like.mode) | folder.parent.stat().st_mode & stat.S_ISGID
             folder.mkdir(mode)
             made = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             try:
@@ -51,7 +52,7 @@ def make_folder(folder: Path) -> None:
 
 
 def make_store_folder(folder: Path) -> None:
-    folder.mkdir(_enterable(_chosen.get() or PRIVATE), parents=True, exist_ok=True)
+    folder.mkdir(enterable(_chosen.get() or PRIVATE), parents=True, exist_ok=True)
 
 
 def open_lock(folder: Path) -> IO[bytes]:
@@ -81,15 +82,22 @@ def _inherited(path: Path) -> Access:
 def _is_kept_closed(path: Path) -> bool:
     """A store's own folder may be open merely because `mkdir` left it so, or to let MPI jobs in.
 
-    So a store counts as open only if others can read its first files, and a new one if it has mode 2775 or the like.
+    So a store counts as open only if others can read its marker, and what it already holds about jobs.
     """
     folder = path.parent
-    if (folder / MARKER).exists():
-        return any(
-            file.exists() and not file.stat().st_mode & stat.S_IROTH for file in (folder / MARKER, folder / SITE)
-        )
-    return path.name == MARKER and not folder.stat().st_mode & stat.S_ISGID
+    if not (folder / MARKER).exists():
+        return path.name == MARKER and not _was_made_open(folder)
+    if (folder / SITE).exists():
+        return not (_others_read(folder / MARKER) and _others_read(folder / SITE))
+    return not (_others_read(folder / MARKER) and (_was_made_open(folder) or _others_read(folder / "nodes")))
 
 
-def _enterable(mode: int) -> int:
-    return mode | (mode & 0o444) >> 2
+def _was_made_open(folder: Path) -> bool:
+    """With mode 2775 or the like. The setgid bit says nothing if `mkdir` may have copied it from the parent."""
+    own, parent = folder.stat(), folder.resolve().parent.stat()
+    is_inherited = parent.st_mode & stat.S_ISGID and parent.st_gid == own.st_gid
+    return bool(own.st_mode & stat.S_ISGID) and not is_inherited
+
+
+def _others_read(path: Path) -> bool:
+    return path.exists() and bool(path.stat().st_mode & stat.S_IROTH)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from fallow.model.access import enterable
 from fallow.model.errors import InputError
 from fallow.model.keeping import FILE_MODES, Readers
 from fallow.model.limits import decode_json
@@ -33,7 +34,7 @@ def write_state(store: Path, node: str, content: bytes, readers: Readers) -> Non
     path, mode = state_path(store, node), FILE_MODES[readers]
     if not path.parent.is_dir():
         for folder in (path.parent.parent, path.parent):
-            folder.mkdir(mode | (mode & 0o444) >> 2, exist_ok=True)
+            folder.mkdir(enterable(mode), exist_ok=True)
     new = path.with_name(".state.new")
     new.unlink(missing_ok=True)
     with open(new, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
