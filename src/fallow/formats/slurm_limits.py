@@ -91,7 +91,7 @@ def _rows(text: str, header: list[str], path: Path) -> Iterator[tuple[int, Row]]
     for number, line in enumerate(text.split("\n"), 1):
         if _header(line) == header:
             seen_header = True
-        elif seen_header and "|" in line:
+        elif seen_header and "|" in line and line.strip("| \t"):
             cells = [cell.strip() for cell in line.split("|")]
             if len(cells) != len(header):
                 raise InputError(f"{path}, line {number}: {len(cells)} fields, where the header has {len(header)}.")
