@@ -124,6 +124,16 @@ def test_a_change_that_sets_no_priority_can_still_overtake_a_favoured_qos(tmp_pa
     assert (slower("high").overrides, slower("high").overtaken["name"].to_list()) == (("qos",), ["high"])
 
 
+def test_under_fair_share_a_new_order_that_slows_a_user_is_a_change_of_policy(log, tmp_path):
+    lab = lab_on(log, tmp_path, AGE + "PriorityWeightFairshare=10000\n", association_listing())
+    lab.run([Trial(earlier=True)], "")
+    before, tie_breaker = lab.outcome(Trial(earlier=True)), Change(head_start_s=4 * HOUR)
+    waits = pl.col("mean_wait_s") + 9 * HOUR * (pl.col("name") == "user-3")
+    after = replace(before, by_user=before.by_user.with_columns(waits))
+    assert policy_change(tie_breaker, lab.earlier, before, before) is None
+    assert policy_change(tie_breaker, lab.earlier, before, after).overrides == ("fair_share",)
+
+
 def test_a_change_of_policy_is_listed_apart_and_wins_only_on_request(log, tmp_path):
     given, out = [log, *options(tmp_path, FAIR_SHARE)], tmp_path / "advice"
     shown = " ".join(run("recommend", *given, "--out", out).stdout.split())

@@ -63,6 +63,12 @@ SHARING = {
 WHOLE = {
     "one task": f"-proomy {ONE} -n1",
     "few tasks": f"-proomy {ONE} --ntasks-per-node=2",
+    "tasks that spread": f"-proomy {ONE} -n8",
+    "tasks on three nodes": f"-proomy {ONE} -n3 -c20",
+    "a range of nodes": f"-pa100 {ONE} -N1-4",
+    "spread": "-pa100 -t600 -n4 --spread-job",
+    "memory on four nodes": "-pa100 -t600 --gpus=4 --mem-per-gpu=200G",
+    "a step with a gpu": f"-proomy {ONE}",
     "overcommitted": f"-proomy {ONE} -n8 -N1 -O",
     "denied without a gpu": f"-proomy {ONE} -qdenying",
     "held without a gpu": "-proomy --gres=gpu:a100:1 -t600 -qholding",
@@ -76,6 +82,7 @@ WHOLE = {
     "wide": "-proomy -N3 --gres=gpu:4 -t600",
     "no gpu": "-pcpu -t600",
 }
+ELASTIC = ("tasks that spread", "a range of nodes", "spread")
 INTERACTIVE = {"srun": f"srun -proomy {ONE}", "salloc": f"salloc -Q -proomy {ONE}"}
 # What the job is told, and how many tasks a plain srun gives it.
 SCRIPT = "echo $SLURM_JOB_START_TIME $SLURM_JOB_END_TIME $(srun echo task) >told-$SLURM_JOB_ID"
@@ -88,8 +95,12 @@ def run_jobs(slurm):
     ids = {"reserved": slurm.submit("tiny", *shlex.split(WHOLE["reserved"]), script=SCRIPT)}
     until(lambda: not slurm("squeue", "-h"), 120)
     slurm("scontrol", "delete", "reservation=course")
-    for name, asked in (SHARING | WHOLE).items():
-        ids[name] = ids.get(name) or slurm.submit("tiny", *shlex.split(asked), script=SCRIPT)
+    for name, asked in ({name: WHOLE[name] for name in ELASTIC} | SHARING | WHOLE).items():
+        script = SCRIPT.replace("srun", "srun --gres=gpu:1") if name == "a step with a gpu" else SCRIPT
+        ids[name] = ids.get(name) or slurm.submit("tiny", *shlex.split(asked), script=script)
+        # What these get depends on what is free.
+        if name in ELASTIC:
+            until(lambda: not slurm("squeue", "-h"), 240)
     for name, command in INTERACTIVE.items():
         script = "echo $SLURM_JOB_ID; " + SCRIPT.replace("$(srun echo task)", "")
         ids[name] = slurm(*shlex.split(command), "-Jtiny", "sh", "-c", script, timeout=180).split()[0].decode()

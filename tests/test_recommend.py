@@ -163,7 +163,7 @@ def test_a_gain_that_hurts_is_refused():
         (
             lambda: [sacct_row(n, submit=n // 18 * 4 * HOUR, gpus=4, TimelimitRaw=60) for n in range(600)],
             "no_clear_gain",
-            "Nothing beats the noise",
+            "No change to scheduling was shown",
         ),
     ],
 )

@@ -220,15 +220,26 @@ def test_a_job_with_shards_asks_for_what_its_gpu_would_have_brought(lua, tmp_pat
         return fields and (fields.pop("tres_per_node"), fields.get("pn_min_cpus"), fields.get("min_mem_per_node"))
 
     shard = "gres/shard:1"
-    assert [got(), got("own"), got(num_tasks=8)] == [(shard, 4, 8000), (shard, 6, 9000), (shard, 8, 8000)]
+    assert [got(), got("own"), got(num_tasks=8, min_cpus=8, max_nodes=1)] == [
+        (shard, 4, 8000),
+        (shard, 6, 9000),
+        (shard, 8, 8000),
+    ]
     assert got(cpus_per_task=2, min_mem_per_cpu=50) == (shard, None, None)
     assert got("per_cpu", min_mem_per_node=50) == (shard, 4, None) and got(qos="Normal")
+    assert got(script="#!/bin/sh\n#SBATCH --gres=gpu:1\nsrun hostname\ntrain --gpus 1")
     whole = (
         {"qos": "gpus"},
         {"default_qos": "billed"},
         {"qos": "new"},
         {"qos": "normal,gpus"},
         {"threads_per_core": 1},
+        {"num_tasks": 1},
+        {"num_tasks": 8, "min_cpus": 8},
+        {"max_nodes": 4},
+        {"script": "#!/bin/sh\n#SBATCH -t5 -O\ntrain"},
+        {"script": "#!/bin/sh\nsrun -n1 \\\n --gres=gpu:1 train"},
+        {"script": "#!/bin/sh\ntorchrun --nproc_per_node=$SLURM_GPUS_ON_NODE train"},
     )
     assert not any([got("per_cpu"), got("strict"), got("a100,own"), *(got(**job) for job in whole)])
     controller.partitions["a100"]["qos"] = "gpus"

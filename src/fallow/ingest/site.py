@@ -20,6 +20,7 @@ from fallow.model.units import time_zone
 from fallow.slurm.site import Site
 
 _KINDS = "slurm.conf, or the output of `scontrol show config`, `scontrol show partitions` or `sacctmgr -P show qos`"
+_HINT = " A listing from sacctmgr needs -P, and its header."
 
 
 def stated_site(
@@ -46,7 +47,7 @@ def stated_site(
     named = {Path(file): read_text(file) for file in options.files}
     for path, text in named.items():
         if not (is_listing(text) or is_settings(text)):
-            raise InputError(f"--slurm-config: {path} is not {_KINDS}, `assoc` or `reservation`.")
+            raise InputError(f"--slurm-config: {path} is not {_KINDS}, `assoc` or `reservation`.{_HINT}")
     cluster_file = described.file or (load_settings().cluster if cluster and cluster.origin == "file" else None)
     if cluster_file and Path(cluster_file).is_file():
         named = {Path(cluster_file): read_text(cluster_file)} | named

@@ -11,7 +11,7 @@ from fallow.model.notices import Notice
 from fallow.pricing.advice import Pricing
 from fallow.pricing.audit import Flaw
 
-_NO_LINES = "Slurm's lines are left out, because they need the site's real names. Price the plain history to get them."
+_NO_LINES = "Slurm's lines are left out. They need a source with the site's real names, and no --anonymize."
 
 
 def renamed(pricing: Pricing, names: Mapping[str, Mapping[str, str]]) -> Pricing:

@@ -34,7 +34,11 @@ class PolicyChange:
 def policy_change(change: Change, earlier: World, before: Outcome, after: Outcome) -> PolicyChange | None:
     """None if the site's order stands, both by the change's points and in the replays."""
     overtaken = _overtaken(earlier, before, after)
-    overrides = tuple(dict.fromkeys([*outranked(change, earlier), *overtaken["kind"]]))
+    found = outranked(change, earlier)
+    # Points that outweigh no rank of fair share by themselves can still do so together with age.
+    if change.moves_priorities and "fair_share" in _weights(earlier) and _slowed(before.by_user, after.by_user).height:
+        found.append("fair_share")
+    overrides = tuple(dict.fromkeys([*found, *overtaken["kind"]]))
     weights = {factor: weight for factor, weight in _weights(earlier).items() if factor in overrides}
     return PolicyChange(overrides, _points(change, earlier), weights, overtaken) if overrides else None
 
@@ -127,7 +131,12 @@ def _overtaken(world: World, before: Outcome, after: Outcome) -> pl.DataFrame:
         own, others = ranks[kind, name], [rank for key, rank in ranks.items() if key[0] == kind and key[1] != name]
         return any(own is None or other is None or own > other for other in others)
 
+    favoured = pl.Series([is_favoured(*key) for key in ranks], dtype=pl.Boolean)
+    return _slowed(before.by_class.filter(favoured), after.by_class.filter(favoured))
+
+
+def _slowed(before: pl.DataFrame, after: pl.DataFrame) -> pl.DataFrame:
+    """The groups that wait clearly longer."""
     old, new = pl.col("baseline_mean_wait_s"), pl.col("mean_wait_s")
-    rows = before.by_class.rename({"mean_wait_s": "baseline_mean_wait_s"}).with_columns(after.by_class["mean_wait_s"])
-    rows = rows.filter(pl.Series([is_favoured(*key) for key in ranks], dtype=pl.Boolean))
+    rows = before.rename({"mean_wait_s": "baseline_mean_wait_s"}).with_columns(after["mean_wait_s"])
     return rows.filter(pl.col("jobs") >= _FEWEST_JOBS, new > _RISE * old, new > old + _RISE_S)

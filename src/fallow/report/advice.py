@@ -50,7 +50,7 @@ _NO_GAIN = {
     "unexplained_waits": "Hardly any job waits in the replay, for at least half of the log. The recorded waits "
     "come from something that it lacks, such as limits, reservations or jobs missing from the log.",
     "unknown_waits": "The log records no waits and the replay shows hardly any, so there is nothing to judge by.",
-    "no_clear_gain": f"Nothing beats the noise. No change to scheduling was shown to cut the mean wait by "
+    "no_clear_gain": "No change to scheduling was shown to cut the mean wait by "
     f"{MIN_GAIN_PCT}% or more, and by more than chance would, without hurting other jobs or overriding priorities.",
     "out_of_time": "The time budget ran out before any change was shown to help. Raise --budget.",
 }
@@ -138,7 +138,8 @@ def best_change(comparison: Comparison | None, resource: Resource) -> Answer:
     best, baseline = comparison.winner, comparison.baseline
     if best is None:
         if comparison.reason == "poor_fit" and comparison.fit:
-            text = f"The replay does not match this cluster: it gives {fit_figures(comparison.fit)}."
+            where = "for the log's later half, " if comparison.fit.since else ""
+            text = f"The replay does not match this cluster: {where}it gives {fit_figures(comparison.fit)}."
             return Answer(
                 question, "No advice", f"{text} Any gain could be its own error. {comparison.remedies[0]}", None
             )
@@ -176,12 +177,17 @@ def gain(scenario: Scenario, comparison: Comparison) -> str:
     before, after = comparison.baseline.stats.mean_wait_s, scenario.stats.mean_wait_s
     text = (
         f"In {scenario.replays} replays of the log's later half, the mean wait {'fell' if after < before else 'went'} "
-        f"from {duration(before)} to {duration(after)}. Single replays gave {interval(scenario)}."
+        f"from {duration(before)} to {duration(after)}."
     )
-    if comparison.fit and change(scenario.claimed_change_pct) != change(scenario.mean_wait_change_pct):
-        recorded, claimed = duration(comparison.fit.recorded.mean_wait_s), change(scenario.claimed_change_pct)
-        text += f" Jobs really waited only {recorded}, so the change counts from there: {claimed}."
-    return text
+    spread, fit = scenario.mean_wait_change_range_pct, comparison.fit
+    if not (fit and spread and change(scenario.claimed_change_pct) != change(scenario.mean_wait_change_pct)):
+        return f"{text} Single replays gave {interval(scenario)}."
+    recorded = fit.recorded.mean_wait_s
+    from_record = " to ".join(change((100 + pct) * before / recorded - 100) for pct in spread)
+    return (
+        f"{text} Jobs really waited only {duration(recorded)}, so the gain counts from there. On that basis, single "
+        f"replays gave {from_record}."
+    )
 
 
 def policy_gain(scenario: Scenario, comparison: Comparison, resource: Resource) -> str:

@@ -10,6 +10,7 @@ local UNLIMITED_MINUTES = 365 * 24 * 60
 local CHECK_EVERY_S, STALE_AFTER_S = 60, 7 * 24 * 3600
 local TIED_TO_NODES = {"req_nodes", "exc_nodes", "features", "reservation"}
 local TIED_TO_A_WHOLE_GPU = {"tres_per_job", "tres_per_socket", "cpus_per_tres", "mem_per_tres", "tres_bind", "tres_freq"}
+local LAYOUT = {"ntasks_per_node", "ntasks_per_socket", "ntasks_per_core", "ntasks_per_tres", "threads_per_core", "tres_per_socket"}
 local known, checked_at
 
 local function say(text)
@@ -170,6 +171,21 @@ local function expected_seconds(job, minutes, cpus, gpus)
   return math.max(1, math.floor(limit * math.exp(math.min(estimate, 0)) + 0.5))
 end
 
+-- Whether Slurm cannot give the job a second node. Without --nodes=1, it may spread tasks and GPUs over several.
+local function has_one_node(job)
+  if given(job.max_nodes, slurm.NO_VAL) then return job.max_nodes == 1 end
+  return request(job) == 1 and (given(job.num_tasks, slurm.NO_VAL) or 1) == 1 and gpus_in(job.tres_per_job) <= 1
+    and not given(job.ntasks_per_tres, slurm.NO_VAL16)
+end
+
+-- Whether the job says how its tasks must be spread, and so may need more nodes than its size shows.
+local function is_laid_out(job)
+  for _, field in ipairs(LAYOUT) do
+    if given(job[field], slurm.NO_VAL16) then return true end
+  end
+  return math.floor((job.bitflags or 0) / slurm.SPREAD_JOB) % 2 == 1
+end
+
 local function fits_one_node(job, nodes, cpus, gpus)
   -- Nodes that Fallow takes to be alike may differ in other generic resources.
   for _, field in ipairs({"tres_per_job", "tres_per_node", "tres_per_socket", "tres_per_task"}) do
@@ -177,7 +193,9 @@ local function fits_one_node(job, nodes, cpus, gpus)
       if name ~= "gpu" then return false end
     end
   end
-  local mib = (job.min_mem_per_cpu or 0) * cpus
+  if not has_one_node(job) and (given(job.max_nodes, slurm.NO_VAL) or is_laid_out(job)) then return false end
+  local per_gpu = tonumber((job.mem_per_tres or ""):match("gpu[:=](%d+)"))
+  local mib = math.max((job.min_mem_per_cpu or 0) * cpus, (per_gpu or 0) * gpus)
   return nodes == 1 and cpus <= (settings.node_cpus or cpus) and gpus <= (settings.node_gpus or gpus)
     and mib <= (settings.node_mib or mib)
 end
@@ -262,12 +280,23 @@ local function gpu_defaults(job, partition, cpus)
   if per_cpu <= (partition.most_mib_per_cpu or per_cpu) then return fields end
 end
 
+-- With shards, a step that asks for a GPU fails, SLURM_GPUS_ON_NODE is not set, and --overcommit gets one CPU.
+local function needs_a_whole_gpu(script)
+  if script:find("--overcommit", 1, true) or script:find("#SBATCH[^\n]*%s%-O") then return true end
+  local commands = script:gsub("\n#[^\n]*", ""):gsub("\\\n", " ")
+  if commands:find("SLURM_[%u_]*GPUS") then return true end
+  for step in commands:gmatch("srun[^\n]*") do
+    if step:find("%-%-[%a-]*gres") or step:find("%-%-[%a-]*gpu") or step:find("%s%-G") then return true end
+  end
+end
+
 -- If the job asks for one GPU and nothing else that depends on it: the fields that give it so many shards instead.
 local function as_shards(job, asked, shards)
   local nodes, cpus, gpus = request(job)
   if nodes > 1 or gpus ~= 1 or job.shared == 0 or not is_movable(job) or has_any(job, TIED_TO_A_WHOLE_GPU) then return end
+  if not has_one_node(job) then return end
   -- Steps inherit --gpus-per-node, and that of a plain srun keeps its --gres. They would find no GPU.
-  if not job.script or job.environment.SLURM_GPUS_PER_NODE then return end
+  if not job.script or job.environment.SLURM_GPUS_PER_NODE or needs_a_whole_gpu(job.script) then return end
   -- Newer Slurm puts --cpus-per-task in tres_per_task too.
   if given(job.ntasks_per_tres, slurm.NO_VAL16) or (job.tres_per_task or ""):find("gres") then return end
   local prefix, rest = (job.tres_per_node or ""):match("^(gres[:/])gpu([^,]*)$")
