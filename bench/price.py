@@ -15,8 +15,8 @@ from price_loop import BY_PERIOD, PERIODS, WITHIN_PCT, Linear, Simulation, draw_
 from run import SACCT_ROWS, seconds, spread, verdict
 from sacct_log import write_sacct_log
 
-from fallow import Filter
 from fallow.api.inputs import read_history, scope_of
+from fallow.ingest.inputs import Inputs
 from fallow.pricing import bills
 from fallow.pricing.sides import with_sides
 from fallow.slurm.billing import parse_weights
@@ -71,10 +71,8 @@ def bill(scope):
 def bench_billing():
     with tempfile.TemporaryDirectory() as folder:
         write_sacct_log(path := Path(folder) / "sacct.txt", SACCT_ROWS)
-        scope = scope_of(read_history(path, None, Filter(), None), None, Filter())
-        ratios = [
-            seconds(lambda: bill(scope)) / seconds(lambda: read_history(path, None, Filter(), None)) for _ in range(5)
-        ]
+        scope = scope_of(inputs := Inputs.of(path), read_history(inputs))
+        ratios = [seconds(lambda: bill(scope)) / seconds(lambda: read_history(inputs)) for _ in range(5)]
     met = statistics.median(ratios) <= 1
     print(f"Billing {SACCT_ROWS:,} jobs over reading them: {spread(ratios)}  target at most 1×: {verdict(met)}")
     return met

@@ -18,10 +18,12 @@ from sacct_log import write_sacct_log
 
 from fallow.api.inputs import read_history, scope_of
 from fallow.formats.detect import read_file
-from fallow.model.options import ClusterOptions, Filter, ReadOptions
+from fallow.ingest.inputs import Inputs
+from fallow.model.options import ClusterOptions, ReadOptions
 from fallow.replay.policies import Policy
-from fallow.replay.problem import prepare
-from fallow.replay.runner import replay
+from fallow.replay.run import replay
+from fallow.replay.scenario import build_scenario
+from fallow.slurm.site import Site
 
 LOGS = Path(__file__).resolve().parents[2] / "shared/data/logs"
 ROUNDS = 15
@@ -69,16 +71,16 @@ def bench_engine(logs):
     print(f"EASY, against plain_easy.py on KTH. Medians of {ROUNDS} rounds; the two alternate within each.")
     results = []
     for name, log, cluster, placement, target in REPLAYS:
-        scope = scope_of(read_history(logs / log, None, Filter(), None), cluster, Filter())
-        problem = prepare(scope.jobs, scope.cluster, placement)
+        scope = scope_of(inputs := Inputs.of(logs / log, cluster=cluster), read_history(inputs))
+        scenario = build_scenario(scope, Site(), Policy(placement=placement))
         plain, engine = [], []
         for _ in range(ROUNDS):
             plain.append(plain_rate(logs))
             # The engine runs for as long as the yardstick did, so that a noisy machine hits both alike.
             runs = []
             while sum(runs) < len(plain_jobs(logs)) / plain[-1]:
-                runs.append(replay(problem, Policy(placement=placement)).engine_s)
-            engine.append(problem.jobs.height / statistics.mean(runs))
+                runs.append(replay(scenario).engine_s)
+            engine.append(scenario.jobs["job"].count() / statistics.mean(runs))
         ratios = [fast / slow for fast, slow in zip(engine, plain, strict=True)]
         results.append(statistics.median(ratios) >= target)
         rates = f"{statistics.median(engine):>10,.0f} jobs/s, yardstick {statistics.median(plain):,.0f}"

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import polars as pl
 
-from fallow.replay.runner import replay_pool
+from fallow.replay.textbook import replay_pool
 
 
 def write_sacct_log(path, rows, days=90, capacity=None):

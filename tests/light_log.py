@@ -2,17 +2,7 @@
 
 import random
 
-from support import HOUR, jobstats, sacct_row, write_sacct
-
-import fallow
-from fallow.api.inputs import read_history, scope_of
-from fallow.api.measurements import jobs_with_needs
-from fallow.recommend.lab import Lab
-from fallow.replay.problem import prepare
-from fallow.replay.sharing.run import replay_shared
-from fallow.replay.slurm.baseline import establish
-from fallow.replay.slurm.model import Setup
-from fallow.slurm.site import Site
+from support import HOUR, jobstats, sacct_row
 
 # Busy % and MiB, of cards of 80 GiB. The light ones need 1, 2 and 3 shards.
 SERIES = {"tiny": (10, 1000), "small": (20, 4000), "roomy": (12, 24_000), "heavy": (98, 30_000)}
@@ -49,18 +39,3 @@ def mixed(seed, count=900, load=0.95, surprises=0.02, at=0):
         )
         for number, (submit, (name, run, gpus)) in enumerate(zip(submits, drawn, strict=True), 1)
     ]
-
-
-def lab_of(folder, rows, nodes=NODES, *, pooled=False):
-    (folder / "nodes.conf").write_text(nodes)
-    history = read_history(write_sacct(folder / "log", rows), None, fallow.Filter(), None)
-    scope = scope_of(history, fallow.ClusterOptions(folder / "nodes.conf"), fallow.Filter())
-    problem = prepare(
-        jobs_with_needs(history, scope.jobs, fallow.Filter(), print), scope.cluster, "pool" if pooled else None
-    )
-    return Lab(establish(problem, scope, Site(), fallow.Policy.named("slurm"), calibrated=False), scope, 60)
-
-
-def shared(lab, plan=None, needs=None):
-    needs = lab.needs.table() if needs is None else needs
-    return replay_shared(lab.world, Setup(lab.world.scheduling), plan or fallow.SharingPlan(), needs, lab.cardware)

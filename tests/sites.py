@@ -1,20 +1,22 @@
-"""Generated sites for tests of what Fallow writes: their settings, and a lab that replays a log on them."""
+"""Generated sites for tests of what Fallow writes: their settings, and a runner that replays a log on them."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cache
 
 from light_log import NODES, mixed
 from support import HOUR, write_sacct
 
 import fallow
-from fallow.api.baseline import site_of
+from fallow.api.baseline import baseline_for_search
 from fallow.api.inputs import read_history, scope_of
 from fallow.api.measurements import jobs_with_needs
-from fallow.recommend.changes import Change
-from fallow.recommend.lab import Lab
+from fallow.ingest.inputs import Inputs
+from fallow.ingest.site import stated_site
+from fallow.recommend.runner import TrialRunner
 from fallow.recommend.writing import write_for_slurm
-from fallow.replay.problem import prepare
-from fallow.replay.slurm.baseline import establish
+from fallow.replay.changes.base import all_kinds
+from fallow.replay.changes.change_set import ChangeSet
+from fallow.replay.run import replay
 
 # The cluster of busy_log.
 HARDWARE = "NodeName=n[1-6] CPUs=8 Gres=gpu:4\nPartitionName=gpu Nodes=n[1-6] Default=YES\n"
@@ -22,7 +24,18 @@ PLAIN = "ClusterName=lab\nPriorityType=priority/multifactor\nAccountingStorageTR
 LIMITS = "AccountingStorageEnforce=limits\n"
 _QOS = "Name Priority Flags PreemptMode GrpTRESMins GrpWall MaxTRESPU MinTRES MinPrioThres"
 _ASSOCIATIONS = "Cluster Account User ParentName Share QOS DefQOS GrpTRESMins GrpWall MinPrioThres"
-EVERY_LEVER = Change(
+
+
+def changes(**settings):
+    """From settings as JSON has them."""
+    own = (
+        {f.name: settings[f.name] for f in fields(kind) if settings.get(f.name) not in (None, kind.unset.get(f.name))}
+        for kind in all_kinds()
+    )
+    return ChangeSet(*(kind(**given) for kind, given in zip(all_kinds(), own, strict=True) if given))
+
+
+EVERY_LEVER = changes(
     head_start_s=HOUR, predictor="learned", age_factor=4, fair_share_s=HOUR, small_first_s=HOUR,
     bf_job_part_count_reserve=2, bf_min_age_reserve_s=60, bf_window_s=48 * HOUR, bf_resolution_s=120,
     bf_interval_s=1, bf_max_job_test=900, bf_max_job_user=50, packing=True, short_pool_pct=10, short_pool_s=HOUR,
@@ -58,23 +71,27 @@ def options(folder, *texts, version="24.11.5"):
     return ["--cluster", conf, f"--slurm-version={version}", *(f"--slurm-config={file}" for file in listings)]
 
 
-def lab_for(source, cluster=None, files=(), version=None):
-    history = read_history(source, None, fallow.Filter(), None)
-    scope = scope_of(history, cluster, fallow.Filter())
-    site = site_of(history, scope, fallow.SlurmOptions(tuple(files), version), cluster, None)
-    jobs = jobs_with_needs(history, scope.jobs, fallow.Filter(), print)
-    today = establish(prepare(jobs, scope.cluster), scope, site, fallow.Policy.named("slurm"), calibrated=False)
-    return Lab(today, scope, HOUR)
+def scope_for(source, cluster=None):
+    inputs = Inputs.of(source, cluster=cluster)
+    return scope_of(inputs, read_history(inputs))
 
 
-def lab_on(log, folder, *texts, version="24.11.5"):
+def runner_for(source, cluster=None, files=(), version=None, *, placement=None, refresh_s=HOUR):
+    inputs = Inputs.of(source, cluster=cluster, slurm=fallow.SlurmOptions(tuple(files), version, calibrate=False))
+    scope = scope_of(inputs, history := read_history(inputs))
+    scope = replace(scope, jobs=jobs_with_needs(inputs, history, scope.jobs, print))
+    site, policy = stated_site(inputs, history, scope.cluster), fallow.Policy.named("slurm", placement=placement)
+    return TrialRunner(*baseline_for_search(inputs, scope, site, policy, refresh_s)[:2])
+
+
+def runner_on(log, folder, *texts, version="24.11.5", **more):
     conf, *listings = saved(folder, *texts)
-    return lab_for(log, fallow.ClusterOptions(conf), listings, version)
+    return runner_for(log, fallow.ClusterOptions(conf), listings, version, **more)
 
 
-def write_advice(out, lab, change, plan, table):
+def write_advice(out, runner, change, plan, table):
     """The folder for a change and a plan that the test has chosen, around another log's figures."""
-    written = write_for_slurm(change, plan, lab)
+    written = write_for_slurm(change, plan, runner)
     assert written.missing == ()
     fallow.write_recommendation(replace(_some_result(out.parent), table=table, **written._asdict()), out)
     return written
@@ -85,3 +102,19 @@ def _some_result(folder):
     (folder / "nodes.conf").write_text(NODES)
     log = write_sacct(folder / "mixed", mixed(1, 500))
     return fallow.recommend_changes(log, cluster=fallow.ClusterOptions(folder / "nodes.conf"))
+
+
+def runner_of(folder, rows, *, pooled=False):
+    """For rows of light_log."""
+    return runner_on(
+        write_sacct(folder / "log", rows),
+        folder,
+        NODES,
+        version=None,
+        placement="pool" if pooled else None,
+        refresh_s=60,
+    )
+
+
+def shared(runner, plan=None):
+    return replay(replace(runner.today, sharing=plan or fallow.SharingPlan()))

@@ -17,10 +17,10 @@ from support import CAPTURES, T0, jobstats, refusal, run, run_json, sacct_row, w
 from fallow.formats.anonymous_collection import anonymous_collection
 from fallow.formats.collection import MANIFEST as MANIFEST_NAME
 from fallow.formats.collection import Manifest, collected_history, write_collection
+from fallow.ingest.inputs import Inputs
 from fallow.ingest.sources import load_history
 from fallow.model.limits import decode_json
 from fallow.model.notices import Notice
-from fallow.model.options import Filter, ReadOptions
 from fallow.slurm.aliases import Aliases
 
 MANIFEST = Manifest(*(datetime.fromtimestamp(T0 + days * DAY, UTC) for days in (1, 0, 1)), notices=())
@@ -178,10 +178,7 @@ def test_an_anonymised_collection_is_known_as_such_in_a_store_too_and_gives_no_l
     plain, hidden = collections
     for _ in range(2):
         run("import", hidden, "--store", tmp_path / "store")
-    histories = (
-        load_history([source], ReadOptions(), Filter(), now=MANIFEST.until)
-        for source in (*collections, tmp_path / "store")
-    )
+    histories = (load_history(Inputs.of(source)) for source in (*collections, tmp_path / "store"))
     assert [history.is_anonymized for history in histories] == [False, True, True]
     assert [bool(run_json("price", source)["lines"]) for source in (plain, hidden)] == [True, False]
     assert run_json("report", hidden, "--out", tmp_path / "page")["pricing"]["lines"] == []

@@ -7,13 +7,13 @@ from dataclasses import replace
 import polars as pl
 import pytest
 from busy_log import CLUSTER, model_starts, scheduled, submissions
-from sites import PLAIN, association_listing, lab_on, options, qos_listing, saved
+from sites import PLAIN, association_listing, changes, options, qos_listing, runner_on, saved
 from support import CAPTURES, HOUR, public, run, run_json, undocumented
 
 import fallow
-from fallow.recommend.changes import Change
-from fallow.recommend.policy import outranked, policy_change
+from fallow.recommend.policy import policy_change
 from fallow.recommend.trials import Trial
+from fallow.replay.changes.overriding import outranked
 
 FAIR_SHARE = PLAIN + "PriorityWeightAge=1000\nPriorityWeightFairshare=12\n"
 
@@ -105,19 +105,19 @@ LEVELS = qos_listing(mid={"Priority": 9}, high={"Priority": 10})
     ],
 )
 def test_a_head_start_overrides_the_factors_whose_smallest_step_it_outweighs(texts, factors, log, tmp_path):
-    assert outranked(Change(head_start_s=4 * HOUR), lab_on(log, tmp_path, *texts).earlier) == factors
+    assert outranked(changes(head_start_s=4 * HOUR), runner_on(log, tmp_path, *texts).earlier) == factors
 
 
 def test_a_change_that_sets_no_priority_can_still_overtake_a_favoured_qos(tmp_path):
     rows = [row | {"QOS": "high" if row["JobID"] % 3 else "normal"} for row in submissions(1, 400)]
-    lab = lab_on(scheduled(rows, tmp_path / "log"), tmp_path, AGE + "PriorityWeightQOS=5000\n", LEVELS)
-    lab.run([Trial(earlier=True)], "")
-    before = lab.outcome(Trial(earlier=True))
+    runner = runner_on(scheduled(rows, tmp_path / "log"), tmp_path, AGE + "PriorityWeightQOS=5000\n", LEVELS)
+    runner.run([Trial(earlier=True)], "")
+    before = runner.outcome(Trial(earlier=True))
 
     def slower(name):
         waits = pl.col("mean_wait_s") + HOUR * (pl.col("name") == name)
         return policy_change(
-            Change(user_cap=12), lab.earlier, before, replace(before, by_class=before.by_class.with_columns(waits))
+            changes(user_cap=12), runner.earlier, before, replace(before, by_class=before.by_class.with_columns(waits))
         )
 
     assert slower("normal") is None and slower("gpu") is None
@@ -125,13 +125,13 @@ def test_a_change_that_sets_no_priority_can_still_overtake_a_favoured_qos(tmp_pa
 
 
 def test_under_fair_share_a_new_order_that_slows_a_user_is_a_change_of_policy(log, tmp_path):
-    lab = lab_on(log, tmp_path, AGE + "PriorityWeightFairshare=10000\n", association_listing())
-    lab.run([Trial(earlier=True)], "")
-    before, tie_breaker = lab.outcome(Trial(earlier=True)), Change(head_start_s=4 * HOUR)
+    runner = runner_on(log, tmp_path, AGE + "PriorityWeightFairshare=10000\n", association_listing())
+    runner.run([Trial(earlier=True)], "")
+    before, tie_breaker = runner.outcome(Trial(earlier=True)), changes(head_start_s=4 * HOUR)
     waits = pl.col("mean_wait_s") + 9 * HOUR * (pl.col("name") == "user-3")
     after = replace(before, by_user=before.by_user.with_columns(waits))
-    assert policy_change(tie_breaker, lab.earlier, before, before) is None
-    assert policy_change(tie_breaker, lab.earlier, before, after).overrides == ("fair_share",)
+    assert policy_change(tie_breaker, runner.earlier, before, before) is None
+    assert policy_change(tie_breaker, runner.earlier, before, after).overrides == ("fair_share",)
 
 
 def test_a_change_of_policy_is_listed_apart_and_wins_only_on_request(log, tmp_path):

@@ -10,15 +10,17 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
-from light_log import known, lab_of
+from light_log import known
 from monitors import until
-from sites import EVERY_LEVER, lab_for, write_advice
+from sites import EVERY_LEVER, runner_for, runner_of, write_advice
 from slurm_cluster import RELEASES, TOOL, running_slurm
 from support import FULL, HOUR, T0
 
 import fallow
-from fallow.recommend.safety import cap_obstacle, priority_obstacle, shard_obstacle
 from fallow.recommend.table import make_table
+from fallow.replay.changes.priority import priority_obstacle
+from fallow.replay.changes.share_gpus import shard_obstacle
+from fallow.replay.changes.user_cap import cap_obstacle
 from fallow.slurm import listings
 
 # Only backfill starts jobs here, because that is where Slurm can shorten a limit.
@@ -165,11 +167,13 @@ def site(request, tmp_path_factory):
         with patch.dict(os.environ, PATH=f"{slurm.clients()}:{os.environ['PATH']}"):
             fallow.collect_history(folder / "history.zip")
         # An older scontrol hides a part of SelectTypeParameters.
-        lab = lab_for(folder / "history.zip", files=[slurm.folder / "etc/slurm.conf"] * (request.param == "22.05"))
-        assert not (priority_obstacle(lab.world.site) or cap_obstacle(lab.world))
-        plan = None if shard_obstacle(lab.world.site) else fallow.SharingPlan(nodes_pct=50)
-        light = lab_of(folder, known(["slurm"], int(time.time()) - T0 - 5 * HOUR)).baseline.problem.jobs
-        written = write_advice(folder / "advice", lab, EVERY_LEVER, plan, make_table(light, now=int(time.time())))
+        runner = runner_for(
+            folder / "history.zip", files=[slurm.folder / "etc/slurm.conf"] * (request.param == "22.05")
+        )
+        assert not (priority_obstacle(runner.today.site) or cap_obstacle(runner.today))
+        plan = None if shard_obstacle(runner.today.site) else fallow.SharingPlan(nodes_pct=50)
+        light = runner_of(folder, known(["slurm"], int(time.time()) - T0 - 5 * HOUR)).scope.jobs
+        written = write_advice(folder / "advice", runner, EVERY_LEVER, plan, make_table(light, now=int(time.time())))
         slurm.apply(folder / "advice")
         yield SimpleNamespace(slurm=slurm, release=request.param, control=control, before=before, written=written)
 

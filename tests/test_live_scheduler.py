@@ -7,13 +7,12 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from sites import EVERY_LEVER, lab_for, write_advice
+from sites import EVERY_LEVER, runner_for, write_advice
 from slurm_plans import LOG_PLANS, plans
 from slurm_workload import PROMPT, Job, clock, fast_slurm, run_workload, workload
 
 import fallow
 from fallow.formats.slurm_settings import read_settings
-from fallow.recommend.changes import setup_for
 from fallow.recommend.table import make_table
 
 
@@ -68,9 +67,9 @@ def test_the_model_plans_the_reservations_that_slurm_logs(recorded):
 
 def test_slurm_takes_the_generated_files_beside_its_own_script(recorded, tmp_path):
     """test_live_levers holds what the module does to jobs."""
-    lab = lab_for(recorded[1], files=[recorded[3]])
-    table = make_table(lab.baseline.problem.jobs, now=int(time.time()))
-    write_advice(tmp_path / "advice", lab, EVERY_LEVER, None, table)
+    runner = runner_for(recorded[1], files=[recorded[3]])
+    table = make_table(runner.scope.jobs, now=int(time.time()))
+    write_advice(tmp_path / "advice", runner, EVERY_LEVER, None, table)
     with fast_slurm(PROMPT, advice=tmp_path / "advice") as slurm:
         etc = slurm.folder / "etc"
 
@@ -82,7 +81,7 @@ def test_slurm_takes_the_generated_files_beside_its_own_script(recorded, tmp_pat
             (etc / "job_submit.lua").touch()
 
         running = read_settings({Path("scontrol"): slurm("scontrol", "show", "config").decode()})
-        assert running.scheduling == setup_for(EVERY_LEVER, lab.earlier).scheduling
+        assert running.scheduling == EVERY_LEVER.apply(runner.earlier, runner.earlier).scheduling
         assert submitted("task0", "-t90")["Nice"] == "0"
         assert "fallow: log only: user slurm" in (slurm.folder / "log/slurmctld.log").read_text()
 

@@ -6,9 +6,9 @@ import time
 
 import polars as pl
 import pytest
-from light_log import NODES, SERIES, known, lab_of, row, shared
+from light_log import NODES, SERIES, known, row
 from monitors import until
-from sites import lab_on, write_advice
+from sites import runner_of, runner_on, shared, write_advice
 from slurm_cluster import running_slurm
 from support import HOUR, T0, seeds, write_sacct
 
@@ -23,8 +23,8 @@ BEGIN = int(time.time()) - T0 - 5 * HOUR
 def slurm(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shards")
     site = "ClusterName=lab\nJobSubmitPlugins=lua\nAccountingStorageTRES=gres/gpu,gres/shard\n" + NODES
-    lab = lab_on(write_sacct(folder / "log", known(["slurm"], BEGIN)), folder, site)
-    write_advice(folder / "advice", lab, None, PLAN, make_table(lab.baseline.problem.jobs, now=int(time.time())))
+    runner = runner_on(write_sacct(folder / "log", known(["slurm"], BEGIN)), folder, site)
+    write_advice(folder / "advice", runner, None, PLAN, make_table(runner.scope.jobs, now=int(time.time())))
     with running_slurm(a100_nodes=4, advice=folder / "advice", release="24.11") as found:
         yield found
 
@@ -96,7 +96,7 @@ def test_slurm_runs_as_many_jobs_at_once_as_the_replay_and_on_the_same_cards(see
         row(n, name, BEGIN + 4 * HOUR + n, HOUR, 1, *size, User="slurm", TimelimitRaw=200 - 3 * n)
         for n, (name, *size) in enumerate(asked)
     ]
-    replayed = shared(lab_of(tmp_path, known(["slurm"], BEGIN) + burst), PLAN).jobs.tail(len(burst))
+    replayed = shared(runner_of(tmp_path, known(["slurm"], BEGIN) + burst), PLAN).jobs.tail(len(burst))
     expected = replayed.with_row_index().filter(pl.col("wait_s") < 600)
     assert 16 < expected.height < len(burst)
 

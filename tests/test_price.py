@@ -29,6 +29,7 @@ from support import (
 import fallow
 from fallow.api.inputs import read_history, scope_of
 from fallow.formats.budgets import read_budgets
+from fallow.ingest.inputs import Inputs
 from fallow.model.jobs import OUTAGE_SCHEMA, RECORDED_BILLING
 from fallow.pricing.ledger import read_ledger
 from fallow.pricing.sides import CPU_SIDE, Side, measure_sides, with_sides
@@ -187,9 +188,10 @@ def test_gpus_that_are_held_but_idle_get_no_rise(price):
 def test_down_time_is_left_out_of_the_duty_cycle(tmp_path):
     (tmp_path / "conf").write_text(CONF)
     rows = [row for row in site_log((0.8, 0.3, 0.6)) if row["NodeList"] != "a2"]
-    history = read_history(write_sacct(tmp_path / "log", rows), None, fallow.Filter(), None)
+    inputs = Inputs.of(write_sacct(tmp_path / "log", rows), cluster=fallow.ClusterOptions(tmp_path / "conf"))
+    history = read_history(inputs)
     down = pl.DataFrame([("a2", history.jobs["start"].min(), None, "DOWN")], OUTAGE_SCHEMA, orient="row")
-    scope = scope_of(replace(history, outages=down), fallow.ClusterOptions(tmp_path / "conf"), fallow.Filter())
+    scope = scope_of(inputs, replace(history, outages=down))
     assert measure_sides(with_sides(scope.jobs, scope.cluster), scope)[0].duty_pct == pytest.approx(80, abs=1)
 
 

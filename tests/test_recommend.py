@@ -8,15 +8,14 @@ from datetime import UTC, datetime
 import polars as pl
 import pytest
 from busy_log import CLUSTER, OPTIONS, model_starts, scheduled, submissions
-from sites import PLAIN, lab_for, options
+from sites import PLAIN, changes, options, runner_for
 from support import FULL, HOUR, ROOT, T0, public, refusal, run, run_json, sacct_row, undocumented, write_sacct
 
 import fallow
 from fallow.model.waits import WaitStats
-from fallow.recommend.changes import Change, setup_for
 from fallow.recommend.outcome import Outcome, harm
 from fallow.recommend.worth import Equivalent, equivalent_capacity
-from fallow.replay.slurm.model import replay_slurm
+from fallow.replay.run import replay
 
 
 @pytest.fixture(scope="module")
@@ -60,12 +59,12 @@ def test_the_learned_predictor_lies_between_the_limit_and_the_truth(advice):
 
 def test_the_headroom_is_load_that_really_fits(advice, log):
     baseline, best = advice[0]["baseline"], advice[0]["scenarios"][0]
-    lab = lab_for(log, OPTIONS)
-    setup, world = setup_for(Change(**best["change"]), lab.earlier), lab.world.counting_from(lab.baseline.split)
+    runner = runner_for(log, OPTIONS)
+    changed = changes(**best["change"]).apply(runner.today.counting_from(runner.baseline.split), runner.earlier)
     room = best["headroom"]["load_pct"] / 100
 
     def strain(load):
-        stats = replay_slurm(world.loaded(load), setup).stats()
+        stats = replay(changed.loaded(load)).stats()
         return max(stats.mean_wait_s / baseline["mean_wait_s"], stats.p95_wait_s / baseline["p95_wait_s"])
 
     assert room > 0.01 and strain(1) < 1 < strain(1 + room + 0.05) and strain(1 + room) == pytest.approx(1, abs=0.2)

@@ -11,19 +11,34 @@ import pytest
 from busy_log import CLUSTER, OPTIONS, scheduled, submissions
 from hypothesis import given
 from hypothesis import strategies as st
-from sites import EVERY_LEVER, HARDWARE, LIMITS, PLAIN, association_listing, lab_for, lab_on, options, qos_listing
+from sites import (
+    EVERY_LEVER,
+    HARDWARE,
+    LIMITS,
+    PLAIN,
+    association_listing,
+    changes,
+    options,
+    qos_listing,
+    runner_for,
+    runner_on,
+)
 from support import CAPTURES, HOUR, run, run_json, undocumented
 
 import fallow
 from fallow.formats.slurm_settings import read_settings
-from fallow.recommend import missing
-from fallow.recommend.changes import Change, setup_for
-from fallow.recommend.levers import levers, shortlist
-from fallow.recommend.safety import shard_obstacle
+from fallow.recommend.shortlist import shortlist
 from fallow.recommend.writing import write_for_slurm
+from fallow.replay.changes.backfill import BackfillChange
+from fallow.replay.changes.base import Sizing, all_kinds
+from fallow.replay.changes.change_set import ChangeSet
+from fallow.replay.changes.priority import PriorityChange
+from fallow.replay.changes.share_gpus import shard_obstacle
+from fallow.replay.changes.user_cap import UserCap
+from fallow.slurm import missing
 from fallow.slurm.scheduling import WEIGHTS
 
-HEAD_START, CAP, SHARDS = Change(head_start_s=4 * HOUR), Change(user_cap=12), fallow.SharingPlan()
+HEAD_START, CAP, SHARDS = changes(head_start_s=4 * HOUR), changes(user_cap=12), fallow.SharingPlan()
 LISTINGS = qos_listing(), association_listing()
 SMALL_WEIGHTS = "PriorityWeightAge=10\nPriorityWeightQOS=30\n"
 
@@ -35,19 +50,20 @@ def log(tmp_path_factory):
 
 @pytest.fixture
 def site(log, tmp_path):
-    return lambda *texts, **more: lab_on(log, tmp_path, *texts, **more)
+    return lambda *texts, **more: runner_on(log, tmp_path, *texts, **more)
 
 
-def written(lab, change):
-    found = write_for_slurm(change, None, lab)
+def written(runner, change):
+    found = write_for_slurm(change, None, runner)
     assert found.missing == ()
     return found.configuration
 
 
-def offered(lab):
-    found = levers(lab.earlier, 4 * HOUR, lab.scope)
-    changes = [change for lever in found for change in lever.moves(Change())]
-    return [*changes, *shortlist(lab.earlier, 4 * HOUR)], " ".join(lever.obstacle or "" for lever in found)
+def offered(runner):
+    sizing = Sizing(runner.earlier, 4 * HOUR, runner.scope)
+    obstacles = {kind: kind.obstacle(sizing) or "" for kind in all_kinds()}
+    found = [ChangeSet(option) for kind, why in obstacles.items() if not why for option in kind.options(sizing)]
+    return [*found, *shortlist(sizing)], " ".join(obstacles.values())
 
 
 def put_in(settings, lines):
@@ -95,7 +111,7 @@ LEVERS = (
     ["bf_max_job_user"], ["packing"], ["short_pool_pct", "short_pool_s"], ["user_cap"],
 )  # fmt: skip
 CHANGES = st.lists(st.sampled_from(LEVERS), min_size=1).map(
-    lambda chosen: Change(**{name: getattr(EVERY_LEVER, name) for names in chosen for name in names})
+    lambda chosen: changes(**{name: getattr(EVERY_LEVER, name) for names in chosen for name in names})
 )
 
 
@@ -108,8 +124,10 @@ def test_applying_and_undoing_any_change_leaves_any_configuration_as_it_was(
         "MaxTRESPU": f"cpu=9,gres/gpu={cap}" if cap >= 0 else "cpu=9",
         "MinPrioThres": threshold if threshold >= 0 else "",
     }
-    lab = lab_on(log, tmp_path_factory.mktemp("site"), as_text(conf), qos_listing(normal=row), association_listing())
-    found = write_for_slurm(change, SHARDS if shares else None, lab)
+    runner = runner_on(
+        log, tmp_path_factory.mktemp("site"), as_text(conf), qos_listing(normal=row), association_listing()
+    )
+    found = write_for_slurm(change, SHARDS if shares else None, runner)
     parts = [part for part in (found.configuration, found.shards) if part]
     assert len(parts) == 1 + shares
 
@@ -117,11 +135,11 @@ def test_applying_and_undoing_any_change_leaves_any_configuration_as_it_was(
     assert put_in(changed, (line for part in parts for line in part.undo_lines)) == conf
     assert (
         read_settings({Path("conf"): as_text(changed)}, (24, 11)).scheduling
-        == setup_for(change, lab.earlier).scheduling
+        == change.apply(runner.earlier, runner.earlier).scheduling
     )
     # An undo line that is pasted whole, in place of being deleted, must mean the same.
     pasted = as_text(changed) + "".join(f"{line}\n" for part in parts for line in part.undo_lines)
-    assert read_settings({Path("conf"): pasted}, (24, 11)).scheduling == lab.world.site.scheduling
+    assert read_settings({Path("conf"): pasted}, (24, 11)).scheduling == runner.today.site.scheduling
     for key in ("schedulerparameters", "selecttypeparameters", "preemptparameters", "jobsubmitplugins", "grestypes"):
         old, new = (
             {item.partition("=")[0].lower() for item in side.get(key, "").split(",")} for side in (conf, changed)
@@ -142,8 +160,8 @@ def test_scaled_weights_keep_every_resource_and_take_the_thresholds_along(site):
         "PriorityWeightTRES=CPU=1,GRES/gpu:a100=7,License/solver=0.25\nPreemptParameters=min_exempt_priority=70\n"
         "SchedulerParameters=defer,bf_min_prio_reserve=5\n"
     )
-    lab = site(PLAIN + LIMITS + SMALL_WEIGHTS + conf, qos_listing(low={"MinPrioThres": 8}), association_listing())
-    found = written(lab, HEAD_START)
+    runner = site(PLAIN + LIMITS + SMALL_WEIGHTS + conf, qos_listing(low={"MinPrioThres": 8}), association_listing())
+    found = written(runner, HEAD_START)
     assert found.lines == (
         "PriorityWeightAge=1000",
         "PriorityWeightQOS=3000",
@@ -160,15 +178,15 @@ def test_scaled_weights_keep_every_resource_and_take_the_thresholds_along(site):
 @pytest.mark.parametrize(
     ("today", "change", "line"),
     [
-        ("defer", Change(bf_interval_s=15), "defer,bf_interval=15,bf_continue,bf_max_time=30"),
-        ("bf_max_time=200,bf_continue", Change(bf_interval_s=15), "bf_max_time=200,bf_continue,bf_interval=15"),
+        ("defer", changes(bf_interval_s=15), "defer,bf_interval=15,bf_continue,bf_max_time=30"),
+        ("bf_max_time=200,bf_continue", changes(bf_interval_s=15), "bf_max_time=200,bf_continue,bf_interval=15"),
         (
             "bf_interval=60",
-            Change(bf_max_job_test=2000),
+            changes(bf_max_job_test=2000),
             "bf_interval=60,bf_max_job_test=2000,bf_continue,bf_max_time=240",
         ),
-        ("defer", Change(bf_window_s=48 * HOUR), "defer,bf_window=2880,bf_continue"),
-        ("defer", Change(bf_job_part_count_reserve=2), "defer,bf_job_part_count_reserve=2"),
+        ("defer", changes(bf_window_s=48 * HOUR), "defer,bf_window=2880,bf_continue"),
+        ("defer", changes(bf_job_part_count_reserve=2), "defer,bf_job_part_count_reserve=2"),
     ],
 )
 def test_a_backfill_cycle_keeps_the_time_to_finish(today, change, line, site):
@@ -176,8 +194,8 @@ def test_a_backfill_cycle_keeps_the_time_to_finish(today, change, line, site):
 
 
 def test_no_lever_switches_backfill_on_or_is_ignored_by_it(site):
-    changes, why = offered(site(PLAIN + "SchedulerParameters=bf_interval=-1\n"))
-    assert changes and not any(change.backfill for change in changes) and "backfill is switched off" in why
+    tried, why = offered(site(PLAIN + "SchedulerParameters=bf_interval=-1\n"))
+    assert tried and not any(change.find(BackfillChange) for change in tried) and "backfill is switched off" in why
     assert any(change.bf_max_job_user for change in offered(site(PLAIN))[0])
     assert not any(c.bf_max_job_user for c in offered(site(PLAIN + "SchedulerParameters=bf_max_job_assoc=9\n"))[0])
 
@@ -206,23 +224,23 @@ SCALED = PLAIN + LIMITS + SMALL_WEIGHTS
     ],
 )
 def test_priorities_stay_as_they_are_where_a_change_could_harm_jobs(texts, why, site):
-    changes, obstacles = offered(site(*texts))
-    assert changes and any(change.moves_priorities for change in changes) == (why is None)
+    tried, obstacles = offered(site(*texts))
+    assert tried and any(change.find(PriorityChange) for change in tried) == (why is None)
     assert why is None or why in obstacles
 
 
 def test_a_cap_tightens_only_and_only_the_qos_that_jobs_used(tmp_path):
     rows = [row | {"QOS": ("normal", "tight", "loose", "gone")[row["JobID"] % 4]} for row in submissions(1, 300)]
     listing = qos_listing(tight={"MaxTRESPU": "gres/gpu=8"}, loose={"MaxTRESPU": "gres/gpu=20"}, unused={})
-    lab = lab_on(scheduled(rows, tmp_path / "log"), tmp_path, PLAIN + LIMITS, listing, association_listing())
-    found = written(lab, CAP)
+    runner = runner_on(scheduled(rows, tmp_path / "log"), tmp_path, PLAIN + LIMITS, listing, association_listing())
+    found = written(runner, CAP)
     assert [command.split(" where ")[1] for command in (*found.commands, *found.undo_commands)] == [
         "name=normal set MaxTRESPerUser=gres/gpu=12",
         "name=loose set MaxTRESPerUser=gres/gpu=12",
         "name=normal set MaxTRESPerUser=gres/gpu=-1",
         "name=loose set MaxTRESPerUser=gres/gpu=20",
     ]
-    both = lab_on(tmp_path / "log", tmp_path, f"{PLAIN}{LIMITS}PartitionName=p Nodes=n1 QOS=normal\n", listing)
+    both = runner_on(tmp_path / "log", tmp_path, f"{PLAIN}{LIMITS}PartitionName=p Nodes=n1 QOS=normal\n", listing)
     assert "serves both jobs and a partition" in offered(both)[1]
 
 
@@ -238,22 +256,22 @@ def test_a_cap_tightens_only_and_only_the_qos_that_jobs_used(tmp_path):
     ],
 )
 def test_no_cap_is_offered_that_could_loosen_one_or_reach_another_cluster(texts, why, site):
-    changes, obstacles = offered(site(*texts))
-    assert any(change.user_cap for change in changes) == (why is None) and (why is None or why in obstacles)
+    tried, obstacles = offered(site(*texts))
+    assert any(change.user_cap for change in tried) == (why is None) and (why is None or why in obstacles)
 
 
 def test_no_cap_is_below_any_job_or_for_part_of_a_cluster(log):
-    lab = lab_for(log, OPTIONS)
+    runner = runner_for(log, OPTIONS)
 
     def caps(**columns):
-        scope = replace(lab.scope, jobs=lab.scope.jobs.with_columns(**columns))
-        return [option["user_cap"] for option in levers(lab.earlier, HOUR, scope)[-1].options]
+        scope = replace(runner.scope, jobs=runner.scope.jobs.with_columns(**columns))
+        return [option.user_cap for option in UserCap.options(Sizing(runner.earlier, HOUR, scope))]
 
     first = pl.int_range(pl.len()) < 2
     parts = pl.when(first).then(pl.format("7+{}", pl.int_range(pl.len()))).otherwise("job_id")
     assert caps() == [12, 18] and caps(gpus=pl.when(first).then(14).otherwise("gpus")) == [18]
     assert caps(job_id=parts, gpus=pl.when(first).then(7).otherwise("gpus")) == [18]
-    assert levers(lab.earlier, HOUR, replace(lab.scope, only_partitions=("gpu",)))[-1].options == ()
+    assert "left out" in UserCap.obstacle(Sizing(runner.earlier, HOUR, replace(runner.scope, only_partitions=("gpu",))))
 
 
 @pytest.mark.parametrize(
@@ -261,15 +279,15 @@ def test_no_cap_is_below_any_job_or_for_part_of_a_cluster(log):
     [("22.05", True), ("23.02.8", True), ("23.11.6", True), ("23.11.7", False), ("24.05", False), ("23.11", False)],
 )
 def test_no_shards_for_a_slurm_with_the_known_faults(version, is_barred, site):
-    lab = site(PLAIN, version=version)
-    found = write_for_slurm(None, SHARDS, lab)
-    assert bool(shard_obstacle(lab.world.site)) == is_barred
+    runner = site(PLAIN, version=version)
+    found = write_for_slurm(None, SHARDS, runner)
+    assert bool(shard_obstacle(runner.today.site)) == is_barred
     assert bool(found.shards) == bool(found.sharing_module) == (version in ("23.11.7", "24.05"))
 
 
-def scontrol(version, **changes):
+def scontrol(version, **settings):
     text = (CAPTURES / f"slurm-{version}/scontrol-config.txt").read_text()
-    return HARDWARE + text + "".join(f"{key} = {value}\n" for key, value in changes.items())
+    return HARDWARE + text + "".join(f"{key} = {value}\n" for key, value in settings.items())
 
 
 OLD_QOS = "Name|Priority|Flags|PreemptMode|MaxTRESPU|MinTRES\nnormal|0||cluster||\n"
@@ -279,7 +297,7 @@ LLN = {"SelectTypeParameters": "CR_CORE_MEMORY,CR_LLN"}
 @pytest.mark.parametrize(
     ("texts", "version", "change", "needed"),
     [
-        ([HARDWARE], "24.11", Change(bf_job_part_count_reserve=1), ["CONFIG", "QOS", "ASSOCIATIONS"]),
+        ([HARDWARE], "24.11", changes(bf_job_part_count_reserve=1), ["CONFIG", "QOS", "ASSOCIATIONS"]),
         ([PLAIN], None, HEAD_START, []),
         (["ClusterName=lab\n" + HARDWARE], None, HEAD_START, ["VERSION"]),
         ([BY_QOS], "24.11", HEAD_START, ["QOS"]),
@@ -287,15 +305,15 @@ LLN = {"SelectTypeParameters": "CR_CORE_MEMORY,CR_LLN"}
         ([BASIC], "24.11", HEAD_START, ["QOS", "ASSOCIATIONS"]),
         ([PLAIN + LIMITS], "24.11", CAP, ["QOS", "ASSOCIATIONS"]),
         ([PLAIN + LIMITS, OLD_QOS, "Account|User|Share\nroot||1\n"], "24.11", CAP, ["ASSOCIATIONS"]),
-        ([PLAIN + LIMITS], None, Change(sharing=SHARDS), ["VERSION", "QOS"]),
-        ([scontrol("22.05", **LLN)], None, Change(packing=True), ["SLURM_CONF"]),
-        ([scontrol("24.11", **LLN)], None, Change(packing=True), []),
+        ([PLAIN + LIMITS], None, changes(sharing=SHARDS), ["VERSION", "QOS"]),
+        ([scontrol("22.05", **LLN)], None, changes(packing=True), ["SLURM_CONF"]),
+        ([scontrol("24.11", **LLN)], None, changes(packing=True), []),
         ([scontrol("24.11", PriorityType="priority/basic"), *LISTINGS], None, HEAD_START, ["SLURM_CONF"]),
     ],
 )
 def test_nothing_is_written_without_the_settings_that_show_it_safe(texts, version, change, needed, site):
-    lab = site(*texts, version=version)
-    found = write_for_slurm(None, change.sharing, lab) if change.sharing else write_for_slurm(change, None, lab)
+    runner = site(*texts, version=version)
+    found = write_for_slurm(None, change.sharing, runner) if change.sharing else write_for_slurm(change, None, runner)
     assert list(found.missing) == [getattr(missing, name) for name in needed]
     assert bool(found.configuration or found.shards or found.sharing_module) == (not needed)
 
@@ -303,7 +321,7 @@ def test_nothing_is_written_without_the_settings_that_show_it_safe(texts, versio
 def test_no_pool_is_written_for_nodes_whose_names_are_made_up(log, tmp_path):
     (tmp_path / "conf").write_text(PLAIN)
     found = write_for_slurm(
-        Change(short_pool_pct=10, short_pool_s=HOUR), None, lab_for(log, OPTIONS, [tmp_path / "conf"])
+        changes(short_pool_pct=10, short_pool_s=HOUR), None, runner_for(log, OPTIONS, [tmp_path / "conf"])
     )
     assert (found.configuration, found.missing) == (None, (missing.NODES,))
 

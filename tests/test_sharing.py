@@ -10,19 +10,20 @@ from itertools import combinations_with_replacement, pairwise
 
 import polars as pl
 import pytest
-from light_log import NODES, known, lab_of, mixed, row, shared
-from sites import LIMITS, association_listing, lab_on, qos_listing
+from light_log import NODES, known, mixed, row
+from sites import LIMITS, association_listing, changes, qos_listing, runner_of, runner_on, shared
 from support import HOUR, T0, public, refusal, run, run_json, seeds, undocumented, write_sacct
 from test_submit_module import Controller
 
 import fallow
-from fallow.recommend.changes import Change
+from fallow.config import load_settings
 from fallow.recommend.scenarios import scenario_of
 from fallow.recommend.sharing import study_sharing
 from fallow.recommend.trials import Trial
 from fallow.recommend.writing import write_for_slurm
-from fallow.replay.slurm.model import replay_slurm
-from fallow.sharing.interference import fit, left_out_error, site_interference
+from fallow.replay.run import replay
+from fallow.replay.sharing.needs import Needs
+from fallow.sharing.interference import fit, left_out_error, site_interference, site_pairs
 from fallow.sharing.mig import PROFILES, may_have_mig
 from fallow.sharing.pairs import Pair, pairs_csv, read_pairs, shipped_pairs
 
@@ -72,10 +73,10 @@ def test_a_sites_own_pairs_outweigh_the_shipped_ones(tmp_path, monkeypatch):
     shipped = site_interference("time-slicing").speeds([0.2, 0.2])[0]
     (tmp_path / "config.toml").write_text('pairs = "pairs.csv"')
     monkeypatch.setenv("FALLOW_CONFIG", str(tmp_path / "config.toml"))
-    assert site_interference("time-slicing").speeds([0.2, 0.2])[0] < 0.82 < 0.9 < shipped
+    assert site_interference("time-slicing", site_pairs(load_settings())).speeds([0.2, 0.2])[0] < 0.82 < 0.9 < shipped
     (tmp_path / "pairs.csv").write_text(pairs_csv(own).replace("0.71", "fast"))
     with pytest.raises(fallow.InputError, match=r"pairs.csv, line 3: .*a_speed"):
-        site_interference("mps")
+        site_pairs(load_settings())
 
 
 def test_mig_has_the_makers_profiles():
@@ -100,13 +101,13 @@ def stretches(jobs):
 @pytest.mark.parametrize("seed", seeds(2, 25))
 @pytest.mark.parametrize("name", PLANS)
 def test_shares_never_exceed_a_card_and_work_is_conserved(name, seed, tmp_path):
-    plan, lab = PLANS[name], lab_of(tmp_path, mixed(seed, 300, load=1.5, surprises=0.05), pooled=name == "pooled")
-    jobs, work_s = shared(lab, plan).jobs, defaultdict(float)
+    plan, runner = PLANS[name], runner_of(tmp_path, mixed(seed, 300, load=1.5, surprises=0.05), pooled=name == "pooled")
+    jobs, work_s = shared(runner, plan).jobs, defaultdict(float)
     assert (jobs["slots"] > 0).sum() > 20 and jobs["start_s"].ge(jobs["arrival_s"]).all()
     for length_s, rows in stretches(jobs):
         assert sum(job["slots"] for job in rows) <= plan.slots_a_card
         one_user = len({job["user"] for job in rows}) == 1
-        speeds = (lab.cardware.mps if plan.method == "mps" else lab.cardware.time_slicing).speeds
+        speeds = (runner.today.interference["mps" if plan.method == "mps" else "time-slicing"]).speeds
         for job, speed in zip(rows, speeds([job["need_busy"] for job in rows]), strict=True):
             unchecked = plan.method == "mps" and not one_user
             work_s[job["job"]] += length_s * (float("nan") if unchecked else job["pace"] if plan.profile else speed)
@@ -133,18 +134,19 @@ def test_shares_never_exceed_a_card_and_work_is_conserved(name, seed, tmp_path):
 
 
 @pytest.mark.parametrize("seed", seeds(3, 40))
-def test_with_nobody_sharing_the_schedule_is_the_plain_one(seed, tmp_path):
-    lab = lab_of(tmp_path, mixed(seed, 300, load=1.2))
-    plain = replay_slurm(lab.world).jobs
+def test_with_nobody_sharing_the_schedule_is_the_plain_one(seed, tmp_path, monkeypatch):
+    runner = runner_of(tmp_path, mixed(seed, 300, load=1.2))
+    plain = replay(runner.today).jobs
     assert plain["wait_s"].mean() > 600
-    assert shared(lab, needs=lab.needs.table().clear()).jobs["start_s"].equals(plain["start_s"])
+    monkeypatch.setattr(Needs, "table", lambda needs, *_, whole=Needs.table: whole(needs).clear())
+    assert shared(runner).jobs["start_s"].equals(plain["start_s"])
 
 
 @pytest.mark.parametrize("seed", seeds(2, 20))
 def test_who_shares_does_not_depend_on_what_was_not_yet_known(seed, tmp_path):
     rows = mixed(seed, 200)
     changed = rows[:100] + [r | {"AdminComment": row(0, "heavy")["AdminComment"]} for r in rows[100:]]
-    before, after = (shared(lab_of(tmp_path, log)).jobs for log in (rows, changed))
+    before, after = (shared(runner_of(tmp_path, log)).jobs for log in (rows, changed))
     first_end = before.select((c("submit_s") + c("run_s")).slice(100).min()).item()
     early = before["submit_s"] < first_end
     assert before["slots"].filter(early).equals(after["slots"].filter(early)) and early.sum() > 100
@@ -153,7 +155,7 @@ def test_who_shares_does_not_depend_on_what_was_not_yet_known(seed, tmp_path):
 
 def test_a_job_that_outgrows_its_share_risks_its_neighbours_and_is_rerun_whole(tmp_path):
     burst = [row(1, "tiny", LATER), row(2, "tiny", LATER + 1, use=(10, 30_000)), row(3, "tiny", LATER + 3000)]
-    jobs = shared(lab_of(tmp_path, known() + burst)).jobs.tail(3)
+    jobs = shared(runner_of(tmp_path, known() + burst)).jobs.tail(3)
     assert jobs["slots", "outgrew", "is_rerun", "at_risk"].rows() == [
         (1, False, False, True),
         (1, True, True, False),
@@ -171,32 +173,32 @@ def test_only_sound_runs_prove_a_series_light(states, slots, tmp_path):
     shard = {"AllocTRES": "cpu=1,gres/shard=1,mem=1024M,node=1"}
     ways = {"C": {}, "F": {"State": "FAILED"}, "T": {"State": "TIMEOUT"}, "S": shard, "B": shard | {"use": (99, 900)}}
     rows = [row(n, "tiny", n * HOUR, 900, **ways[state]) for n, state in enumerate(states + "C")]
-    lab = lab_of(tmp_path, rows)
-    assert shared(lab).jobs["slots"][-1] == slots
+    runner = runner_of(tmp_path, rows)
+    assert shared(runner).jobs["slots"][-1] == slots
 
 
 def test_a_slowed_job_can_reach_its_limit(tmp_path):
     burst = [row(n, "small", LATER, HOUR - 60, TimelimitRaw=limit) for n, limit in enumerate((60, 90, 90, 90))]
-    jobs = shared(lab_of(tmp_path, known() + burst)).jobs.tail(4)
+    jobs = shared(runner_of(tmp_path, known() + burst)).jobs.tail(4)
     assert jobs["is_rerun"].to_list() == [True, False, False, False] and jobs["card"].n_unique() == 1
 
 
 @pytest.mark.parametrize(("asked", "at_once"), [({}, 100), ({"cpus": 4}, 32), ({"mem": 50_000}, 20)])
 def test_cpus_and_host_memory_limit_how_many_share(asked, at_once, tmp_path):
-    jobs = shared(lab_of(tmp_path, known() + [row(n, "tiny", LATER, **asked) for n in range(100)])).jobs.tail(100)
+    jobs = shared(runner_of(tmp_path, known() + [row(n, "tiny", LATER, **asked) for n in range(100)])).jobs.tail(100)
     assert (jobs["wait_s"] < 600).sum() == at_once
 
 
-def sharing_controller(lua, folder, lab):
+def sharing_controller(lua, folder, runner):
     if not shutil.which(lua):
         pytest.skip(f"needs Lua: apt-get install {lua}")
     controller = Controller(folder, lua)
-    module = write_for_slurm(None, fallow.SharingPlan(), lab).sharing_module
+    module = write_for_slurm(None, fallow.SharingPlan(), runner).sharing_module
     (folder / "fallow.lua").write_text(
         module.replace('share = "log"', 'share = "all"').replace("/etc/slurm", str(folder))
     )
-    controller.partitions = {name: {"nodes": "a[1-4]", "max_time": 600} for name in lab.world.site.partitions}
-    controller.jobs = lab.baseline.problem.jobs
+    controller.partitions = {name: {"nodes": "a[1-4]", "max_time": 600} for name in runner.today.site.partitions}
+    controller.jobs = runner.scope.jobs
     controller.refresh()
     return controller
 
@@ -212,8 +214,8 @@ PartitionName=strict Nodes=a[1-4] QOS=gpus
 @pytest.mark.parametrize("lua", ["lua5.1", "lua5.4"])
 def test_a_job_with_shards_asks_for_what_its_gpu_would_have_brought(lua, tmp_path):
     listings = qos_listing(gpus={"MinTRES": "gres/gpu=1"}, billed={"MinTRES": "billing=9"}), association_listing()
-    lab = lab_on(write_sacct(tmp_path / "known", known()), tmp_path, SITE + LIMITS + DEFAULTS, *listings)
-    controller = sharing_controller(lua, tmp_path, lab)
+    runner = runner_on(write_sacct(tmp_path / "known", known()), tmp_path, SITE + LIMITS + DEFAULTS, *listings)
+    controller = sharing_controller(lua, tmp_path, runner)
 
     def got(partition="a100", **job):
         fields = controller.changes(user_name="u1", name="tiny", partition=partition, **job)
@@ -252,7 +254,7 @@ def test_the_replay_shares_no_job_that_the_module_must_leave_whole(tmp_path):
     log = write_sacct(tmp_path / "log", [job | {"QOS": "normal"} for job in known()] + burst)
     listing = qos_listing(gpus={"MinTRES": "gres/gpu:a100=1"})
     slots = [
-        shared(lab_on(log, tmp_path, conf, listing, *more)).jobs["slots"][-2:].to_list()
+        shared(runner_on(log, tmp_path, conf, listing, *more)).jobs["slots"][-2:].to_list()
         for conf, *more in ([SITE], [SITE + LIMITS, association_listing()], [SITE + LIMITS])
     ]
     # Without the associations, a job that names no QOS might get the one with the minimum.
@@ -261,11 +263,14 @@ def test_the_replay_shares_no_job_that_the_module_must_leave_whole(tmp_path):
 
 @pytest.mark.parametrize("lua", ["lua5.1", "lua5.4"])
 def test_the_submit_rule_gives_the_shards_that_the_replay_did(lua, tmp_path):
-    lab = lab_on(write_sacct(tmp_path / "mixed", mixed(3, 200, surprises=0.1)), tmp_path, SITE)
-    lab.refresh_s = 60
-    controller, seen = sharing_controller(lua, tmp_path, lab), set()
+    runner = runner_on(write_sacct(tmp_path / "mixed", mixed(3, 200, surprises=0.1)), tmp_path, SITE, refresh_s=60)
+    controller, seen = sharing_controller(lua, tmp_path, runner), set()
     for job in (
-        shared(lab).jobs.join(controller.jobs["job", "name"], "job").filter(c("gpus") == 1).gather_every(6).to_dicts()
+        shared(runner)
+        .jobs.join(controller.jobs["job_id", "name"], "job_id")
+        .filter(c("gpus") == 1)
+        .gather_every(6)
+        .to_dicts()
     ):
         controller.refresh(job["submit_s"] // 60 * 60)
         asked = {"user_name": job["user"], "name": job["name"], "partition": "a100", "tres_per_task": "cpu=2"}
@@ -307,16 +312,16 @@ def test_recommend_ranks_sharing_and_writes_its_configuration(measured, tmp_path
 
 
 def test_shards_are_not_written_beside_a_change_with_which_they_do_harm(tmp_path, monkeypatch):
-    def harming_together(lab, name, trials, before):
-        found = scenario_of(lab, name, trials, before)
-        return replace(found, refused="tail") if replace(found.change, sharing=None) != Change() else found
+    def harming_together(runner, name, trials, before):
+        found = scenario_of(runner, name, trials, before)
+        return replace(found, refused="tail") if len(found.change.parts) > 1 else found
 
-    lab = lab_of(tmp_path, mixed(1, 600))
-    lab.first_replay(lab.baseline.split)
-    lab.run(Trial().repeated(6), "")
+    runner = runner_of(tmp_path, mixed(1, 600))
+    runner.first_replay(runner.baseline.split)
+    runner.run(Trial().repeated(6), "")
     monkeypatch.setattr("fallow.recommend.sharing.scenario_of", harming_together)
-    for winner in (None, Change(packing=True)):
-        assert study_sharing(lab, winner, [], repeats=6, others=1, steering=1)[0].recommended == (not winner)
+    for winner in (None, changes(packing=True)):
+        assert study_sharing(runner, winner, [], repeats=6, others=1, steering=1)[0].recommended == (not winner)
 
 
 def test_without_measurements_the_gain_is_a_range_marked_as_assumed(measured, tmp_path):

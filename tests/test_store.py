@@ -11,9 +11,9 @@ from support import CAPTURES, FULL, HOUR, T0, public, refusal, run, run_json, sa
 from fallow.api.inputs import read_history
 from fallow.formats.clusters import read_cluster
 from fallow.formats.collection import JOBS, NODES, Manifest, write_collection
+from fallow.ingest.inputs import Inputs
 from fallow.model.coverage import settle_coverage, union
 from fallow.model.history import History
-from fallow.model.options import Filter
 
 LAB = CAPTURES / "slurm-24.11"
 RUNNING = {"State": "RUNNING", "End": "Unknown"}
@@ -142,9 +142,9 @@ def test_columns_from_a_newer_release_are_never_dropped(tmp_path):
 
 @pytest.mark.parametrize("name", ["store", "collection.zip"])
 def test_format_version_1_opens_whole(name):
-    history = read_history(CAPTURES / "format-1" / name, None, Filter(), None)
+    history = read_history(Inputs.of(CAPTURES / "format-1" / name))
     assert history.jobs.sort("job_id", "submit").equals(
-        read_history(LAB / "sacct-P.txt", None, Filter(), None).jobs.sort("job_id", "submit")
+        read_history(Inputs.of(LAB / "sacct-P.txt")).jobs.sort("job_id", "submit")
     )
     assert history.cluster.nodes == read_cluster(LAB / "scontrol-nodes.txt").nodes
     assert (history.outages.height, history.covers) == (1, ((1_798_197_900, 1_798_198_061),))

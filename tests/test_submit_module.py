@@ -10,17 +10,15 @@ from dataclasses import replace
 
 import polars as pl
 import pytest
+from sites import scope_for
 from support import HOUR, ROOT, T0, refusal, run_json, sacct_row, seeds, write_sacct
 
 import fallow
-from fallow.api.inputs import read_history, scope_of
 from fallow.recommend.module import HOOK, module_text
 from fallow.recommend.table import make_table
 from fallow.replay.prediction import predict
-from fallow.replay.problem import prepare
-from fallow.replay.slurm.model import Setup
+from fallow.replay.scenario import build_scenario
 from fallow.replay.slurm.submit import SubmitRule
-from fallow.replay.slurm.world import build_world
 from fallow.slurm.site import Site
 
 NAMES = ["train-1", "train-22", '"]]) os.exit(3) --', "tab\there", "100%s\\", "训练🚀", "end\t0", ""]
@@ -65,11 +63,10 @@ class Controller:
         self.learn(history(0))
 
     def learn(self, rows, rule=RULE, mode="apply", partitions=()):
-        found = read_history(write_sacct(self.folder / "log", rows), None, fallow.Filter(), None)
-        scope = scope_of(found, fallow.ClusterOptions(self.folder / "slurm.conf"), fallow.Filter())
-        self.jobs, world = found.jobs, build_world(prepare(scope.jobs, scope.cluster), scope, Site())
-        self.shares = dict(world.jobs.select("job_id", "share").iter_rows())
-        module = module_text(Setup(world.scheduling, rule), world, partitions)
+        scope = scope_for(write_sacct(self.folder / "log", rows), fallow.ClusterOptions(self.folder / "slurm.conf"))
+        self.jobs, today = scope.jobs, build_scenario(scope, Site(), fallow.Policy())
+        self.shares = dict(today.jobs.select("job_id", "share").iter_rows())
+        module = module_text(replace(today, submit=rule), partitions)
         assert module.count('mode = "log"') == 1
         module = module.replace('mode = "log"', f'mode = "{mode}"').replace("/etc/slurm", str(self.folder))
         (self.folder / "fallow.lua").write_text(module)

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import plain_easy
@@ -12,12 +13,15 @@ from support import seeds
 
 from fallow.model.cluster import Cluster, Node
 from fallow.model.errors import InputError
-from fallow.model.jobs import TIME, conform
+from fallow.model.jobs import OUTAGE_SCHEMA, TIME, conform
+from fallow.model.scope import Scope
 from fallow.replay import policies
 from fallow.replay.engine.orders import QueueOrder
 from fallow.replay.policies import BACKFILLS, ESTIMATES, ORDERS, Policy
-from fallow.replay.problem import prepare
-from fallow.replay.runner import build_engine, replay
+from fallow.replay.run import replay
+from fallow.replay.scenario import build_scenario
+from fallow.replay.textbook import build_engine, islands_of
+from fallow.slurm.site import Site
 
 PLACEMENTS = ("first-fit", "best-fit", "spread")
 
@@ -25,7 +29,14 @@ PLACEMENTS = ("first-fit", "best-fit", "spread")
 def table(rows):
     frame = pl.DataFrame(rows, infer_schema_length=None).with_row_index("job_id")
     times = [name for name in ("submit", "eligible") if name in frame.columns]
-    return conform(frame.with_columns((pl.col(times) * 1000).cast(TIME))).with_columns(counted=True)
+    return conform(frame.with_columns((pl.col(times) * 1000).cast(TIME))).with_columns(
+        counted=True, selected=True, never_fits=False
+    )
+
+
+def scenario_of(jobs, cluster, policy=None):
+    scope = Scope(jobs, pl.DataFrame(schema=OUTAGE_SCHEMA), False, cluster, "cpus", (), False, frozenset(), ())
+    return build_scenario(scope, Site(), policy or Policy())
 
 
 def timings(rng, count):
@@ -102,7 +113,7 @@ def test_easy_on_a_pool_matches_the_yardstick(seed):
     rows, cluster = pool_case(seed, 1500)
     jobs = [plain_easy.Job(r["submit"], n, r["run_s"], r["cpus"], r["time_limit_s"]) for n, r in enumerate(rows)]
     expected = plain_easy.easy(jobs, cluster.pool["cpus"])
-    assert replay(prepare(table(rows), cluster), Policy()).jobs["start_s"].to_list() == [expected[j.id] for j in jobs]
+    assert replay(scenario_of(table(rows), cluster)).jobs["start_s"].to_list() == [expected[j.id] for j in jobs]
 
 
 @pytest.mark.parametrize("seed", seeds(6, 150))
@@ -110,11 +121,11 @@ def test_easy_on_a_pool_matches_the_yardstick(seed):
 @pytest.mark.parametrize("case", [pool_case, node_case])
 def test_every_policy_matches_the_plain_scheduler(case, backfill, seed):
     rows, cluster = case(seed, 40 if backfill == "conservative" else 120)
-    problem = prepare(table(rows), cluster)
+    scenario = scenario_of(table(rows), cluster)
     estimate = ["limit", "exact", "limit" if backfill == "conservative" else "last-two"][seed % 3]
     policy = Policy(backfill=backfill, estimate=estimate, placement=PLACEMENTS[seed // 3 % 3])
-    for island in problem.islands:
-        assert list(finished(island, policy, problem.pooled).start) == plain_starts(island, policy)
+    for island in islands_of(scenario):
+        assert list(finished(island, policy, scenario.pooled).start) == plain_starts(island, policy)
 
 
 def any_policy(seed, backfill):
@@ -159,14 +170,14 @@ def check_node(node, holdings):
 @pytest.mark.parametrize("backfill", BACKFILLS)
 def test_no_node_is_overused_no_job_starts_early_and_all_that_fit_run(backfill, seed):
     rows, cluster = node_case(seed, 300)
-    problem = prepare(table(rows), cluster)
-    assert sorted(map(int, problem.jobs["job_id"])) == [n for n, job in enumerate(rows) if can_ever_run(job, cluster)]
-    assert problem.jobs.height + problem.unfit.height == len(rows)
+    scenario = scenario_of(table(rows), cluster)
+    assert sorted(map(int, scenario.jobs["job_id"])) == [n for n, job in enumerate(rows) if can_ever_run(job, cluster)]
+    assert scenario.jobs.height + scenario.workload.unfit.height == len(rows)
     holdings = [[] for _ in cluster.nodes]
-    for island in problem.islands:
-        state = finished(island, any_policy(seed, backfill), problem.pooled)
+    for island in islands_of(scenario):
+        state = finished(island, any_policy(seed, backfill), scenario.pooled)
         for n, row in enumerate(island.rows):
-            job = rows[int(problem.jobs["job_id"][int(row)])]
+            job = rows[int(scenario.jobs["job_id"][int(row)])]
             start = state.start[n] + island.origin_s
             assert state.start[n] >= 0 and start >= job["eligible"]
             nodes = island.nodes[
@@ -183,17 +194,17 @@ def test_no_node_is_overused_no_job_starts_early_and_all_that_fit_run(backfill, 
 @pytest.mark.parametrize("backfill", BACKFILLS)
 def test_a_pool_is_never_overused_and_replays_repeat(backfill, seed):
     rows, cluster = pool_case(seed, 800)
-    problem, policy = prepare(table(rows), cluster), any_policy(seed, backfill)
-    jobs = replay(problem, policy).jobs
+    policy = replace(any_policy(seed, backfill), placement=None)
+    jobs = replay(scenario_of(table(rows), cluster, policy)).jobs
     assert jobs.height == len(rows) and jobs["wait_s"].min() >= 0
     start, end, cpus = jobs["start_s"].to_numpy(), (jobs["start_s"] + jobs["run_s"]).to_numpy(), jobs["cpus"].to_numpy()
     assert (((start <= start[:, None]) & (start[:, None] < end)) @ cpus).max() <= cluster.pool["cpus"]
     shuffled = table(rows).sample(fraction=1, shuffle=True, seed=seed)
-    assert replay(prepare(shuffled, cluster), policy).jobs["start_s"].equals(jobs["start_s"])
+    assert replay(scenario_of(shuffled, cluster, policy)).jobs["start_s"].equals(jobs["start_s"])
 
 
 def starts(rows, cluster, policy):
-    jobs = replay(prepare(table(rows), cluster), policy).jobs
+    jobs = replay(scenario_of(table(rows), cluster, policy)).jobs
     return jobs.sort(pl.col("job_id").cast(int))["start_s"].to_list()
 
 
@@ -233,11 +244,7 @@ def test_nodes_fragment_where_a_pool_does_not():
     cluster = Cluster("flags", (Node("a", gres={"": 4}), Node("b", gres={"": 4})))
     rows = [job(0, 100, gpus=3, nodes=1), job(0, 100, gpus=3, nodes=1), job(0, 100, gpus=2, nodes=1)]
     assert starts(rows, cluster, Policy()) == [0, 0, 100]
-    assert replay(prepare(table(rows), cluster, "pool"), Policy(placement="pool")).jobs["start_s"].to_list() == [
-        0,
-        0,
-        0,
-    ]
+    assert starts(rows, cluster, Policy(placement="pool")) == [0, 0, 0]
 
 
 def test_a_blocked_partition_does_not_block_one_on_other_nodes():

@@ -1,10 +1,9 @@
 """Saving a live cluster's history."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 
-from fallow.api.inputs import current
 from fallow.formats.anonymous_collection import anonymous_collection
 from fallow.formats.collection import collected_history, write_collection
 from fallow.ingest.live import ask_slurm
@@ -37,7 +36,7 @@ def collect_history(
     With `anonymize`, every name of the site's own is replaced or left out.
     """
     check_writable(Path(out))
-    manifest, files = ask_slurm(Filter(since, until), now=current(now))
+    manifest, files = ask_slurm(Filter(since, until), now=now or datetime.now(UTC))
     if anonymize:
         manifest, files = anonymous_collection(manifest, files)
     with replacing(Path(out)) as stream:

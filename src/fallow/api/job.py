@@ -11,18 +11,19 @@ from fallow.analysis.header import for_ranks, header_text
 from fallow.analysis.job import JobStudy, study_log, study_run, study_watched
 from fallow.analysis.mpi import measure_mpi_waits
 from fallow.analysis.watched import summarise_takes
-from fallow.api.inputs import Sources, as_list, current, read_history, read_sources
+from fallow.api.inputs import read_history
 from fallow.api.measurements import about_disputed, measured_runs
-from fallow.config import Thresholds, load_settings
 from fallow.formats.recordings import Take
 from fallow.ingest.clusters import stated_cluster
+from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.live import ask_for_jobs
+from fallow.ingest.sources import load_history
 from fallow.model.errors import FallowError, InputError
 from fallow.model.files import write_text
 from fallow.model.history import History
 from fallow.model.jobs import UNFINISHED, by_submission
 from fallow.model.notices import MAX_EXAMPLES, Notice
-from fallow.model.options import ClusterOptions, Filter, ReadOptions
+from fallow.model.options import ClusterOptions, ReadOptions
 from fallow.model.runs import merge_runs
 from fallow.report.figures import percent
 from fallow.report.job import job_page
@@ -48,19 +49,18 @@ def study_job(
 ) -> JobStudy:
     """One job of the sources, or a recording of `watch` or an nvidia-smi log. `run` counts a requeued job's runs from
     1; the default is the last. Without `detail`, a long job's trace has minutes and not samples, which is quicker."""
+    inputs = Inputs.of(sources, cluster=cluster, reading=reading, now=now)
     if isinstance(job, Path) or not re.fullmatch(ONE_JOB, job_id := str(job).strip()):
-        if as_list(sources):
+        if inputs.sources:
             raise InputError(f"{job} is not a job id such as 1234 or 1234_5. The id comes first: fallow job ID SOURCE")
-        return _study_file(str(job), reading, load_settings().findings)
+        return _study_file(inputs, str(job))
     damage: list[Notice] = []
     with on_damage(damage.append):
-        study = _study_run(job_id, _history_with(job_id, sources, reading, now), run, detail, cluster, now)
+        study = _study_run(inputs, job_id, _history_with(inputs, job_id), run, detail)
     return replace(study, notices=(*damage, *study.notices))
 
 
-def _study_run(
-    job_id: str, history: History, run: int | None, detail: bool, cluster: ClusterOptions | None, now: datetime | None
-) -> JobStudy:
+def _study_run(inputs: Inputs, job_id: str, history: History, run: int | None, detail: bool) -> JobStudy:
     records = _records(history.jobs, job_id)
     if records.height:
         measured = measured_runs(history, history.jobs, records)
@@ -73,10 +73,10 @@ def _study_run(
     if run is not None and not 1 <= run <= len(runs):
         raise InputError(f"--run {run}: job {job_id} has run {len(runs)} time{'s' * (len(runs) > 1)}.")
     is_it = runs[run - 1] if run else runs[-1]
-    stated = stated_cluster(cluster or ClusterOptions(), history)
+    stated = stated_cluster(inputs, history)
     seen = measured.usage.filter(is_it).select(pl.max("end")).item()
-    is_recent = bool(seen) and (current(now) - seen).total_seconds() < _HEARD_OF_S
-    study = study_run(history, measured, is_it, stated, load_settings().findings, detail=detail, goes_on=is_recent)
+    is_recent = bool(seen) and (inputs.now() - seen).total_seconds() < _HEARD_OF_S
+    study = study_run(history, measured, is_it, stated, inputs.settings.findings, detail=detail, goes_on=is_recent)
     notices = [notice for notice in history.notices if notice.level == "warning"]
     if study.job and records["cluster"].drop_nulls().n_unique() > 1:
         text = f"Jobs of several clusters have this id. This is run {run or len(runs)} of their {len(runs)}."
@@ -102,10 +102,10 @@ def write_job_page(study: JobStudy, out: Path | str) -> None:
     write_text(out, job_page(study))
 
 
-def _study_file(path: str, reading: ReadOptions | None, limits: Thresholds) -> JobStudy:
+def _study_file(inputs: Inputs, path: str) -> JobStudy:
     if path != "-" and not Path(path).exists():
         raise InputError(f"{path} is neither a job id, such as 1234 or 1234_5, nor a file.")
-    history = read_sources(path, reading, Filter(), None)
+    history, limits = load_history(replace(inputs, sources=(path,))), inputs.settings.findings
     if not history.recordings:
         raise InputError(f"{path} holds jobs, not samples. Name one of them: fallow job ID {path}")
     takes = [found for found in history.recordings if isinstance(found, Take)]
@@ -117,15 +117,15 @@ def _study_file(path: str, reading: ReadOptions | None, limits: Thresholds) -> J
     return replace(study, notices=(*history.notices, *study.notices))
 
 
-def _history_with(job_id: str, sources: Sources, reading: ReadOptions | None, now: datetime | None) -> History:
+def _history_with(inputs: Inputs, job_id: str) -> History:
     """Slurm is asked only if no source is named, since one may be of another cluster, and only for news."""
-    if as_list(sources):
-        return read_history(sources, reading, Filter(), now)
-    if not load_settings().store:
+    if inputs.sources:
+        return read_history(inputs)
+    if not inputs.settings.store:
         if not installed("sacct"):
             raise InputError("sacct is not on this machine. Name a store or a job log: fallow job ID SOURCE")
         return replace(ask_for_jobs([job_id]), sources=("Slurm's accounting",))
-    history = read_history(None, reading, Filter(), now)
+    history = read_history(inputs)
     records = _records(history.jobs, job_id)
     if not installed("sacct") or (records.height and records.filter(UNFINISHED).is_empty()):
         return history

@@ -7,9 +7,9 @@ import polars as pl
 
 from fallow.analysis.gaps import missing_columns
 from fallow.analysis.job_table import job_table
-from fallow.api.inputs import Sources, read_history, warn
+from fallow.api.inputs import read_history, warn
 from fallow.api.measurements import measured_if_readable
-from fallow.config import load_settings
+from fallow.ingest.inputs import Inputs, Sources
 from fallow.model.compact import stacked
 from fallow.model.errors import InputError
 from fallow.model.jobs import in_period, owned_by, submission_order
@@ -36,8 +36,8 @@ def read_jobs(
 
     A frame cannot carry notices, so each goes to `on_notice`. By default, warnings become Python warnings.
     """
-    where = where or Filter()
-    history = read_history(sources, reading, where, now)
+    inputs = Inputs.of(sources, where=where, reading=reading, now=now)
+    history, where = read_history(inputs), inputs.where
     for notice in (*history.notices, *(missing_columns(history.jobs) if history.jobs.height else ())):
         on_notice(notice)
     wanted = in_period(where) & owned_by(where)
@@ -46,7 +46,7 @@ def read_jobs(
     if history.jobs.height and not history.jobs.select(wanted.any()).item():
         on_notice(Notice("note", f"The filters leave none of {counted(history.jobs.height, 'job')}."))
     measured = measured_if_readable(history, history.jobs, where, on_notice, wanted)
-    table = job_table(history, measured, wanted, load_settings().findings)
+    table = job_table(history, measured, wanted, inputs.settings.findings)
     # Each column is then let go as soon as it has been sorted.
     del history
     table = stacked([table], submission_order(table))

@@ -9,7 +9,7 @@ import polars as pl
 
 from fallow.analysis.gpu_needs import with_needs
 from fallow.analysis.measured import Measured
-from fallow.config import load_settings
+from fallow.ingest.inputs import Inputs
 from fallow.model.errors import InputError
 from fallow.model.history import History
 from fallow.model.jobs import UNFINISHED
@@ -77,10 +77,10 @@ def about_disputed(disputed: pl.DataFrame) -> Iterator[Notice]:
 
 
 def jobs_with_needs(
-    history: History, jobs: pl.DataFrame, where: Filter, on_notice: Callable[[Notice], None]
+    inputs: Inputs, history: History, jobs: pl.DataFrame, on_notice: Callable[[Notice], None]
 ) -> pl.DataFrame:
     """With what each run needed of a card, where that was measured."""
-    return with_needs(jobs, measured_if_readable(history, jobs, where, on_notice), load_settings().findings)
+    return with_needs(jobs, measured_if_readable(history, jobs, inputs.where, on_notice), inputs.settings.findings)
 
 
 def _places(history: History, jobs: pl.DataFrame) -> tuple[tuple[Path, ...], SpanMs | None]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from fallow.config import store_folder
+from fallow.config import load_settings
 from fallow.model.access import PUBLIC
 from fallow.model.errors import InputError
 from fallow.model.files import replacing
@@ -17,7 +17,7 @@ from fallow.monitor.supervisor import python_command
 def run_monitor(store: Path | str | None = None, options: MonitorOptions | None = None) -> None:
     """Sample this node into a store until SIGTERM or SIGINT. Call it from the main thread."""
     # Resolving the path would touch the shared file system.
-    folder, options = store_folder(store).absolute(), options or MonitorOptions()
+    folder, options = load_settings().store_folder(store).absolute(), options or MonitorOptions()
     spool = options.spool_folder().absolute()
     if spool.is_relative_to(folder):
         raise InputError(f"the spool must be on a local disk, outside the store {folder}.")
@@ -30,7 +30,7 @@ def write_monitor_setup(
     folder: Path | str, store: Path | str | None = None, options: MonitorOptions | None = None
 ) -> list[Path]:
     """Write a systemd unit that runs the monitor with these options, Slurm's hook, and a Grafana dashboard."""
-    files = installation_files(store_folder(store).absolute(), options or MonitorOptions())
+    files = installation_files(load_settings().store_folder(store).absolute(), options or MonitorOptions())
     try:
         Path(folder).mkdir(exist_ok=True)
     except OSError as error:

@@ -4,17 +4,16 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from functools import partial
 from pathlib import Path
 
 import polars as pl
 
 from fallow.analysis.findings.facts import run_facts
-from fallow.api.inputs import Sources, current, read_history
+from fallow.api.inputs import read_history
 from fallow.api.measurements import measured_runs
-from fallow.config import Settings, load_settings
 from fallow.config.notifying import Notifying
 from fallow.ingest.clusters import stated_cluster
+from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.live import ask_for_jobs
 from fallow.model.access import PUBLIC
 from fallow.model.errors import FallowError, InputError
@@ -81,20 +80,18 @@ def notify_users(
     now: datetime | None = None,
 ) -> Notified:
     """Work out who is to be told what, by the settings under [notify]. Only `send` mails or cancels anything."""
-    settings, where = load_settings(), where or Filter()
-    options = settings.notify
-    where = replace(where, since=where.since or (where.until or current(now)) - _DIGEST_SPAN)
-    history = read_history(sources, reading, where, now)
+    inputs = Inputs.of(sources, cluster=cluster, where=where, reading=reading, now=now)
+    options, where, clock = inputs.settings.notify, inputs.where, inputs.now
+    where = replace(where, since=where.since or (where.until or clock()) - _DIGEST_SPAN)
+    inputs = replace(inputs, where=where)
+    history = read_history(inputs)
     path = state or options.state or next((store / STATE_FILE for store in history.stores), None)
     _check(options, history, path, send=send)
     notices = [notice for notice in history.notices if notice.level == "warning"]
     if not send and (unused := idle_exemptions(options, history.jobs)):
         notices.append(Notice("warning", "Some exemptions match no recent job. Check their spelling.", tuple(unused)))
-    clock = partial(current, now)
     with open_ledger(Path(path) if path else None, writing=send) as ledger, on_damage(notices.append):
-        digests = list(
-            plan_digests(_finished(history, cluster, where, settings, notices, now), ledger, options, clock())
-        )
+        digests = list(plan_digests(_finished(inputs, history, notices), ledger, options, clock()))
         present = NodeStates(history.stores, clock)
         canceller = Canceller(ledger, present, lambda ids: ask_for_jobs(ids).jobs, clock, notices.append, acts=send)
         untold = canceller.untold()
@@ -169,15 +166,9 @@ def _sent(
     return mails
 
 
-def _finished(
-    history: History,
-    cluster: ClusterOptions | None,
-    where: Filter,
-    settings: Settings,
-    notices: list[Notice],
-    now: datetime | None,
-) -> pl.DataFrame:
-    latest = min(where.until or current(now), current(now) - _SETTLED * bool(history.stores))
+def _finished(inputs: Inputs, history: History, notices: list[Notice]) -> pl.DataFrame:
+    where, now = inputs.where, inputs.now()
+    latest = min(where.until or now, now - _SETTLED * bool(history.stores))
     wanted = ~UNFINISHED & c("start").is_not_null() & c("end").is_between(where.since, latest) & owned_by(where)
     jobs = history.jobs.filter(wanted)
     if jobs.is_empty():
@@ -185,9 +176,9 @@ def _finished(
         notices.append(
             Notice("note", f"No chosen job ended from {where.since:%Y-%m-%d} to {latest:%Y-%m-%d %H:%M}. {advice}")
         )
-    stated = stated_cluster(cluster or ClusterOptions(), history)
+    stated = stated_cluster(inputs, history)
     measured = measured_runs(history, history.jobs, jobs)
-    return run_facts(history.jobs, measured, stated, settings.findings, wanted).drop_nulls("record")
+    return run_facts(history.jobs, measured, stated, inputs.settings.findings, wanted).drop_nulls("record")
 
 
 def _idle_jobs(

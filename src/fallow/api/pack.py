@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from fallow.config import load_settings
 from fallow.formats.commands import read_commands
 from fallow.formats.files import STANDARD_INPUT
 from fallow.model.access import PUBLIC
@@ -15,7 +16,7 @@ from fallow.model.notices import Notice
 from fallow.pack.calibration import measure_pairs
 from fallow.pack.results import Packed
 from fallow.pack.sweep import PackOptions, run_sweep
-from fallow.sharing.interference import mean_error, site_interference
+from fallow.sharing.interference import mean_error, site_interference, site_pairs
 from fallow.sharing.pairs import Method, Pair, pairs_csv, read_pairs
 
 
@@ -42,7 +43,8 @@ def pack_commands(
     if str(file) == STANDARD_INPUT and not options.out:
         raise InputError("commands from standard input need a folder for their logs. Name one with --out.")
     commands = read_commands(file)
-    return run_sweep(commands, Path(options.out or f"{file}.pack"), options, environment or os.environb)
+    folder = Path(options.out or f"{file}.pack")
+    return run_sweep(commands, folder, options, environment or os.environb, site_pairs(load_settings()))
 
 
 def calibrate_sharing(

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fallow.api.inputs import Sources, as_list, current, read_history
+from fallow.api.inputs import read_history
 from fallow.api.measurements import jobs_with_needs
+from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.live import ask_slurm_user
 from fallow.model.access import PRIVATE, Access
 from fallow.model.errors import InputError
@@ -37,15 +38,16 @@ def predict_run_times(
     now: datetime | None = None,
 ) -> Predicted:
     """Write the table that the submit module reads. If anything fails, the old one stays."""
-    check_writable(Path(out), inputs=as_list(sources))
+    inputs = Inputs.of(sources, where=where, reading=reading, now=now)
+    check_writable(Path(out), inputs=inputs.sources)
     if Path(out).is_file() and Path(out).stat().st_size and not _is_table(Path(out)):
         raise InputError(f"{out} exists and is not a run-time table. Name another file, or delete it first.")
-    where, moment = where or Filter(), int(current(now).timestamp())
-    history = read_history(sources, reading, where, now)
+    where, moment = inputs.where, int(inputs.now().timestamp())
+    history = read_history(inputs)
     if history.is_anonymized:
         raise InputError(f"{', '.join(history.sources)} is anonymised, so a table from it would match no real user.")
     notices = list(history.notices)
-    jobs = jobs_with_needs(history, history.jobs, where, notices.append).filter(in_period(where), owned_by(where))
+    jobs = jobs_with_needs(inputs, history, history.jobs, notices.append).filter(in_period(where), owned_by(where))
     table = make_table(jobs, now=moment)
     if table.as_of is None or not table.rows:
         raise InputError(f"{', '.join(history.sources)}: no job has ended, so there is nothing to predict from.")

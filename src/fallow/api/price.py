@@ -10,12 +10,11 @@ import polars as pl
 from fallow.analysis.anonymize import all_aliases
 from fallow.analysis.efficiency import measure_efficiency
 from fallow.analysis.use import measure_use
-from fallow.api.baseline import site_of
-from fallow.api.inputs import Sources, read_history, scope_of
+from fallow.api.inputs import read_history, scope_of
 from fallow.api.measurements import measured_if_readable
-from fallow.config import load_settings
 from fallow.formats.budgets import read_budgets
 from fallow.ingest.clusters import stated_cluster
+from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.site import stated_site
 from fallow.model.errors import InputError
 from fallow.model.files import write_text
@@ -48,29 +47,29 @@ def price_gpus(
     A speed-up or a cost needs no history, and none is read unless a source, a period, a ledger or budgets ask for it.
     With `anonymize`, the result has aliases for the site's names, and no lines for Slurm. Inputs keep their real names.
     """
-    options, where, slurm, settings = (
+    options, inputs = (
         options or PriceOptions(),
-        where or Filter(),
-        slurm or SlurmOptions(),
-        load_settings(),
+        Inputs.of(sources, cluster=cluster, slurm=slurm, where=where, reading=reading, now=now),
     )
+    where, settings = inputs.where, inputs.settings
     if not (sources or options.ledger or options.budgets or where != Filter()) and (
         options.speedups or options.gpu_costs
     ):
-        return _without_history(options, cluster or ClusterOptions(), slurm, anonymize=anonymize)
+        return _without_history(inputs, options, anonymize=anonymize)
     if options.ledger and where.partitions:
         raise InputError("a ledger is for the whole cluster. Leave out --partition or --ledger.")
     budgets = read_budgets(Path(options.budgets)) if options.budgets else None
     entries = ledger.read_ledger(Path(options.ledger)) if options.ledger else []
     asked = replace(where, since=entries[-1].since) if entries and not where.since else where
-    history = read_history(sources, reading, asked, now)
+    inputs = replace(inputs, where=asked)
+    history = read_history(inputs)
     last_end = history.jobs.select(pl.coalesce("end", "start").max()).item()
     if asked is not where and last_end and last_end <= entries[-1].since:
         raise InputError(f"the log ends before the last period of {options.ledger} begins. Give a later one.")
-    scope = scope_of(history, cluster, asked)
+    scope = scope_of(inputs, history)
     # With less than a day that is new, the last period is judged again.
     if asked is not where and scope.period and scope.period[1] > entries[-1].until.timestamp() + DAY:
-        scope = scope_of(history, cluster, replace(where, since=entries[-1].until))
+        scope = scope_of(replace(inputs, where=replace(where, since=entries[-1].until)), history)
     if scope.cluster is None:
         raise InputError("the log does not say what jobs held. Describe the cluster with --cluster.")
     earlier = _earlier(entries, scope, options)
@@ -80,7 +79,7 @@ def price_gpus(
     use = measure_use(scope, "gpus") if measured.usage.height or scope.jobs["gpu_busy_pct"].count() else None
     limits, costs = settings.findings, settings.costs
     efficiency = measure_efficiency(scope, use, measured, limits, costs, anonymous=False) if use else None
-    site = site_of(history, scope, slurm, cluster, reading)
+    site = stated_site(inputs, history, scope.cluster)
     result = PriceStudy(scope.cluster, site, options, settings, scope, efficiency, earlier).conclude(budgets)
     recorded = _record(result, earlier, Path(options.ledger)) if options.ledger else ()
     result = replace(result, notices=(*scope.notices, *unreadable, *result.notices, *recorded))
@@ -94,15 +93,11 @@ def write_rationale(result: Pricing, out: Path | str) -> None:
     write_text(out, rationale_page(result))
 
 
-def _without_history(
-    options: PriceOptions, described: ClusterOptions, slurm: SlurmOptions, *, anonymize: bool
-) -> Pricing:
+def _without_history(inputs: Inputs, options: PriceOptions, *, anonymize: bool) -> Pricing:
     if options.revenue_neutral:
         raise InputError("--revenue-neutral needs a history to bill. Name a SOURCE.")
-    history, settings = History(), load_settings()
-    cluster = stated_cluster(described, history)
-    site = stated_site(slurm, described, history, cluster, timezone=settings.timezone)
-    result = PriceStudy(cluster, site, options, settings).conclude()
+    cluster = stated_cluster(inputs, History())
+    result = PriceStudy(cluster, stated_site(inputs, History(), cluster), options, inputs.settings).conclude()
     return renamed(result, all_aliases(None, cluster, options.named_types)) if anonymize else result
 
 

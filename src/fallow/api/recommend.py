@@ -6,9 +6,11 @@ from datetime import datetime
 from pathlib import Path
 
 from fallow.analysis.capacity import check_capacity
-from fallow.api.baseline import as_policy, baseline_for_search, site_of
-from fallow.api.inputs import Sources, current, read_history, scope_of
+from fallow.api.baseline import as_policy, baseline_for_search
+from fallow.api.inputs import read_history, scope_of
 from fallow.api.measurements import jobs_with_needs
+from fallow.ingest.inputs import Inputs, Sources
+from fallow.ingest.site import stated_site
 from fallow.model.access import PRIVATE, PUBLIC
 from fallow.model.errors import FallowError, InputError
 from fallow.model.files import check_writable, keep_aside, write_text
@@ -17,7 +19,7 @@ from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptio
 from fallow.model.units import DAY, MINUTE
 from fallow.recommend.advice import Recommendation
 from fallow.recommend.effort import THOROUGH
-from fallow.recommend.lab import Lab
+from fallow.recommend.runner import TrialRunner
 from fallow.recommend.table import make_table
 from fallow.recommend.verdict import Comparison, compare
 from fallow.recommend.writing import write_for_slurm
@@ -54,27 +56,30 @@ def recommend_changes(
     if not MINUTE <= refresh_s <= 3 * DAY:
         raise InputError("--refresh must be from 1 minute to 3 days.")
     deadline = time.monotonic() + budget_s
-    policy, where, slurm = as_policy(baseline), where or Filter(), slurm or SlurmOptions()
-    history = read_history(sources, reading, where, now)
-    scope = scope_of(history, cluster, where)
-    site = site_of(history, scope, slurm, cluster, reading)
+    policy, inputs = (
+        as_policy(baseline),
+        Inputs.of(sources, cluster=cluster, slurm=slurm, where=where, reading=reading, now=now),
+    )
+    history = read_history(inputs)
+    scope = scope_of(inputs, history)
+    site = stated_site(inputs, history, scope.cluster)
     unreadable: list[Notice] = []
     check = check_capacity(scope)
-    scope = replace(scope, jobs=jobs_with_needs(history, scope.jobs, where, unreadable.append))
-    today, scope, prepared = baseline_for_search(scope, where, site, policy, calibrated=slurm.calibrate)
+    scope = replace(scope, jobs=jobs_with_needs(inputs, history, scope.jobs, unreadable.append))
+    today, scope, prepared = baseline_for_search(inputs, scope, site, policy, refresh_s)
     asked = time.monotonic()
     with open_pool(workers) as pool:
         # Time in Slurm's queue is no part of the budget.
         deadline += time.monotonic() - asked
-        lab = Lab(today, scope, refresh_s, pool, allow_policy_change=allow_policy_change)
-        comparison, searched = compare(lab, THOROUGH, contradicted=check.contradicted, deadline=deadline)
+        runner = TrialRunner(today, scope, pool, allow_policy_change=allow_policy_change)
+        comparison, searched = compare(runner, THOROUGH, contradicted=check.contradicted, deadline=deadline)
     winner = comparison.winner.change if comparison.winner else None
     plan = _recommended_plan(comparison)
-    written = write_for_slurm(winner, plan, lab, where.partitions, is_anonymized=history.is_anonymized)
+    written = write_for_slurm(winner, plan, runner, inputs.where.partitions, is_anonymized=history.is_anonymized)
     table = None
     if written.sharing_module or (written.configuration and written.configuration.module):
-        everyone = jobs_with_needs(history, history.jobs, where, lambda _: None) if written.shards else history.jobs
-        table = make_table(everyone, now=int(current(now).timestamp()))
+        everyone = jobs_with_needs(inputs, history, history.jobs, lambda _: None) if written.shards else history.jobs
+        table = make_table(everyone, now=int(inputs.now().timestamp()))
     notices = (*check.warnings, *scope.notices, *unreadable, *prepared, *searched)
     return Recommendation(
         comparison, scope.resource, scope.traits, refresh_s, table=table, notices=notices, **written._asdict()

@@ -24,12 +24,13 @@ from fallow.analysis.mpi import measure_mpi_waits
 from fallow.analysis.shares import by_outcome, by_owner, measure_lost
 from fallow.analysis.use import measure_use
 from fallow.analysis.waits import measure_waits
-from fallow.api.baseline import as_policy, baseline_for_search, site_of
-from fallow.api.inputs import Sources, read_history, scope_of
+from fallow.api.baseline import as_policy, baseline_for_search
+from fallow.api.inputs import read_history, scope_of
 from fallow.api.measurements import measured_if_readable
-from fallow.config import load_settings
 from fallow.demo.cluster import SITE, generate_history
 from fallow.demo.samples import generate_measurements
+from fallow.ingest.inputs import Inputs, Sources
+from fallow.ingest.site import stated_site
 from fallow.model.cluster import Resource
 from fallow.model.errors import InputError
 from fallow.model.files import write_text
@@ -45,12 +46,12 @@ from fallow.pricing.study import PriceStudy
 from fallow.recommend import verdict
 from fallow.recommend.delivery import Delivery, measure_delivery
 from fallow.recommend.effort import QUICK
-from fallow.recommend.lab import Lab
+from fallow.recommend.runner import TrialRunner
 from fallow.recommend.study import Study
 from fallow.recommend.verdict import Comparison
 from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
-from fallow.replay.problem import NotReplayableError
+from fallow.replay.workload import NotReplayableError
 from fallow.report.page import render_page
 from fallow.slurm.site import Site
 from fallow.workers.opening import open_pool
@@ -62,7 +63,6 @@ _Measure = Callable[[Callable[[Notice], None]], Measured]
 class _Replays:
     policy: Policy
     site: Site
-    calibrated: bool
     changed: datetime | None
     workers: WorkerOptions | None = None
 
@@ -86,24 +86,26 @@ def study_cluster(
     The default baseline is the model of the site's Slurm. With `compare`, the time of a past change, the study says
     instead whether that change delivered.
     """
-    policy, where, slurm = as_policy(baseline), where or Filter(), slurm or SlurmOptions()
+    policy, inputs = (
+        as_policy(baseline),
+        Inputs.of(sources, cluster=cluster, slurm=slurm, where=where, reading=reading, now=now),
+    )
     if compare is not None and not (isinstance(compare, datetime) and compare.tzinfo):
         raise InputError("compare is a datetime with a zone, as in datetime(2026, 1, 1, tzinfo=UTC).")
-    history = read_history(sources, reading, where, now)
-    scope = scope_of(history, cluster, where, resource)
-    site = site_of(history, scope, slurm, cluster, reading, before=compare)
-    replays = _Replays(policy, site, slurm.calibrate, compare, workers)
-    measure = partial(measured_if_readable, history, scope.jobs, where, edges_s=sorted(chain(*scope.covers)))
-    return _study(history, scope, measure, where, replays, anonymize=anonymize)
+    history = read_history(inputs)
+    scope = scope_of(inputs, history, resource)
+    replays = _Replays(policy, stated_site(inputs, history, scope.cluster, before=compare), compare, workers)
+    measure = partial(measured_if_readable, history, scope.jobs, inputs.where, edges_s=sorted(chain(*scope.covers)))
+    return _study(inputs, history, scope, measure, replays, anonymize=anonymize)
 
 
 def study_demo(seed: int = 1) -> Study:
     """The same for a generated cluster."""
-    history = generate_history(seed)
-    replays = _Replays(as_policy(None), SITE, calibrated=False, changed=None)
-    scope = scope_of(history, None, Filter())
+    inputs, history = Inputs.of(slurm=SlurmOptions(calibrate=False)), generate_history(seed)
+    replays = _Replays(as_policy(None), SITE, changed=None)
+    scope = scope_of(inputs, history)
     measured = Measured.matched(*generate_measurements(history, seed), scope.jobs)
-    return _study(history, scope, lambda _: measured, Filter(), replays, anonymize=False)
+    return _study(inputs, history, scope, lambda _: measured, replays, anonymize=False)
 
 
 def write_report(result: Study, out: Path | str) -> None:
@@ -112,7 +114,7 @@ def write_report(result: Study, out: Path | str) -> None:
 
 
 def _study(
-    history: History, named: Scope, measure: _Measure, where: Filter, replays: _Replays, *, anonymize: bool
+    inputs: Inputs, history: History, named: Scope, measure: _Measure, replays: _Replays, *, anonymize: bool
 ) -> Study:
     report_progress("Measuring use and waits")
     check, unmeasured = check_capacity(named), list[Notice]()
@@ -120,7 +122,7 @@ def _study(
     other: Resource = "cpus" if scope.resource == "gpus" else "gpus"
     has_other = scope.cluster is not None and scope.cluster.total(other) and has(scope.jobs, other)
     use, other_use = measure_use(scope, scope.resource), measure_use(scope, other) if has_other else None
-    settings, efficiency = load_settings(), None
+    settings, where, efficiency = inputs.settings, inputs.where, None
     if gpu_use := next((found for found in (use, other_use) if found and found.resource == "gpus"), None):
         efficiency = measure_efficiency(
             scope, gpu_use, measured, settings.findings, settings.costs, anonymous=anonymize
@@ -130,7 +132,7 @@ def _study(
     needing = replace(named, jobs=with_needs(named.jobs, measured, settings.findings))
     # Replays need the memory.
     del measured
-    comparison, delivery, replay_notices = _replayed(needing, where, replays, contradicted=check.contradicted)
+    comparison, delivery, replay_notices = _replayed(inputs, needing, replays, contradicted=check.contradicted)
     notices = (*check.warnings, *scope.notices, *unmeasured, *left_out_of_record(scope), *replay_notices)
     notices, selected = tuple(dict.fromkeys(notices)), scope.jobs.filter("selected")
     mpi, unreadable = measure_mpi_waits(history.stores, named.jobs.filter("selected"))
@@ -185,19 +187,19 @@ def _with_types_renamed(efficiency: Efficiency, types: dict[str, str]) -> Effici
 
 
 def _replayed(
-    scope: Scope, where: Filter, replays: _Replays, *, contradicted: bool
+    inputs: Inputs, scope: Scope, replays: _Replays, *, contradicted: bool
 ) -> tuple[Comparison | None, Delivery | None, list[Notice]]:
     try:
         today, scope, notices = baseline_for_search(
-            scope, where, replays.site, replays.policy, calibrated=replays.calibrated, changed=replays.changed
+            inputs, scope, replays.site, replays.policy, REFRESH_S, replays.changed
         )
     except NotReplayableError as error:
         if replays.changed:
             raise
         return None, None, [*error.notices, Notice("note", f"Nothing was replayed: {error.reason}.")]
     with open_pool(replays.workers) as pool:
-        lab = Lab(today, scope, REFRESH_S, pool)
+        runner = TrialRunner(today, scope, pool)
         if replays.changed:
-            return None, measure_delivery(lab), notices
-        comparison, searched = verdict.compare(lab, QUICK, contradicted=contradicted)
+            return None, measure_delivery(runner), notices
+        comparison, searched = verdict.compare(runner, QUICK, contradicted=contradicted)
     return comparison, None, notices + searched

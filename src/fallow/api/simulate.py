@@ -7,14 +7,15 @@ from typing import Literal
 import polars as pl
 
 from fallow.analysis.capacity import check_capacity
-from fallow.api.baseline import as_policy, site_of
-from fallow.api.inputs import Sources, read_history, scope_of
+from fallow.api.baseline import as_policy
+from fallow.api.inputs import read_history, scope_of
 from fallow.api.measurements import jobs_with_needs
+from fallow.ingest.inputs import Inputs, Sources
+from fallow.ingest.site import stated_site
 from fallow.model.cluster import Resource
 from fallow.model.errors import InputError
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
-from fallow.model.progress import report_progress
 from fallow.model.scope import Scope
 from fallow.model.steps import Steps, Stretches
 from fallow.model.waits import WaitStats
@@ -22,14 +23,14 @@ from fallow.recommend.caveats import inference_notices
 from fallow.replay.fit import Fit, measure_fit
 from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
-from fallow.replay.problem import UNUSED_BY_REPLAYS, NotReplayableError, Problem, prepare
-from fallow.replay.runner import Replay, replay
-from fallow.replay.sharing.effects import HELD_SIZE, Effects, effects_of
-from fallow.replay.sharing.needs import LIGHT_PCTS, Needs
+from fallow.replay.run import replay_with_progress
+from fallow.replay.scenario import Scenario, build_scenario
+from fallow.replay.sharing.effects import HELD_SIZE, Effects
+from fallow.replay.sharing.needs import LIGHT_PCTS
 from fallow.replay.sharing.plan import SharingPlan
-from fallow.replay.sharing.run import Cardware, SharedReplay, replay_shared
-from fallow.replay.slurm.baseline import Baseline, Model, establish
-from fallow.replay.slurm.model import Setup, replay_slurm
+from fallow.replay.slurm.baseline import Model, establish
+from fallow.replay.workload import UNUSED_BY_REPLAYS, NotReplayableError
+from fallow.sharing.interference import site_pairs
 from fallow.slurm.site import Site
 
 
@@ -69,31 +70,32 @@ def simulate_policy(
     now: datetime | None = None,
 ) -> Simulation:
     """Replay the log under `policy`. Only the Slurm model can `share` cards."""
-    policy, where, slurm = as_policy(policy), where or Filter(), slurm or SlurmOptions()
-    if not policy.is_slurm and (slurm.files or slurm.version):
+    policy, inputs = (
+        as_policy(policy),
+        Inputs.of(sources, cluster=cluster, slurm=slurm, where=where, reading=reading, now=now),
+    )
+    if not policy.is_slurm and (inputs.slurm.files or inputs.slurm.version):
         raise InputError(f"Slurm's configuration has no effect on {policy.name}. Add --policy slurm.")
     if share and not policy.is_slurm:
         raise InputError(f"{policy.name} cannot share GPUs. Add --policy slurm.")
-    scope, problem, site, notices = _read(sources, policy, share, slurm, cluster, where, reading, now)
-    model = since = effects = None
-    if site:
-        today = establish(problem, scope, site, policy, calibrated=False)
-        # The model has its own copy of the jobs, and three copies of millions are too many.
-        scope = replace(scope, jobs=scope.jobs.clear())
-        problem = problem if share else replace(problem, jobs=problem.jobs.select("counted"))
-        today = replace(today, problem=problem)
-        today = today.calibrated(scope, daily=True) if slurm.calibrate else today
-        result: Replay
-        if share:
-            share, result = _shared(today, share, notices)
-            effects = effects_of(result, share)
-        else:
-            result = replay_slurm(today.world, progress=_progress)
+    scope, site, notices = _read(inputs, policy, with_needs=bool(share))
+    pairs, refresh_s = (site_pairs(inputs.settings), REFRESH_S) if share else ((), None)
+    scenario = build_scenario(scope, site, policy, refresh_s=refresh_s, pairs=pairs)
+    notices += scenario.workload.notices
+    baseline = establish(scenario, scope, calibrated=False) if policy.is_slurm else None
+    # The workload has all that is still needed of the jobs, and two copies of millions are too many.
+    scope, model, since = replace(scope, jobs=scope.jobs.clear()), None, None
+    if baseline:
+        baseline = baseline.calibrated(scope, daily=True) if inputs.slurm.calibrate else baseline
+        share = share and _with_profile(share, baseline.today, notices)
         # What was fitted to the earlier half is graded on the later.
-        model, since = today.model, today.split if today.model.inferred else None
-        notices += [*today.notices, *inference_notices(model, scope.resource)]
-    else:
-        result = replay(problem, policy)
+        model, since = baseline.model, baseline.split if baseline.model.inferred else None
+        scenario = replace(baseline.today, sharing=share)
+        notices += [*baseline.notices, *inference_notices(model, scope.resource)]
+    try:
+        result = replay_with_progress(scenario)
+    except NotReplayableError as error:
+        raise InputError(f"--share: {error.reason}.") from error
     start, end = pl.col("start_s"), pl.col("start_s") + pl.col("run_s")
     size = HELD_SIZE if share else scope.size
     used = Steps.of(result.jobs.filter("selected"), start, end, size)
@@ -101,14 +103,14 @@ def simulate_policy(
     jobs = result.jobs.filter("counted")
     return Simulation(
         policy=policy,
-        basis="assumed" if share and share.is_assumed else problem.basis,
-        pooled=problem.pooled,
+        basis="assumed" if share and share.is_assumed else scenario.workload.basis,
+        pooled=scenario.pooled,
         resource=scope.resource,
         capacity=scope.capacity,
         stats=result.stats(),
         used_pct=100 * time.mean(time.levels(used)) / scope.capacity if time and scope.capacity else None,
         recorded_mean_wait_s=jobs.select(pl.mean("recorded_wait_s")).item(),
-        unfit_jobs=problem.unfit.height,
+        unfit_jobs=scenario.workload.unfit.height,
         engine_s=result.engine_s,
         model=model,
         fit=None if share else measure_fit(result, scope, since),
@@ -119,47 +121,29 @@ def simulate_policy(
             end=pl.col("end_s") if share else end,
         ),
         notices=(*notices, *result.notices),
-        sharing=effects,
+        sharing=result.effects,
     )
 
 
-def _read(
-    sources: Sources,
-    policy: Policy,
-    share: SharingPlan | None,
-    slurm: SlurmOptions,
-    cluster: ClusterOptions | None,
-    where: Filter,
-    reading: ReadOptions | None,
-    now: datetime | None,
-) -> tuple[Scope, Problem, Site | None, list[Notice]]:
+def _read(inputs: Inputs, policy: Policy, *, with_needs: bool) -> tuple[Scope, Site, list[Notice]]:
     """Only what a replay needs, so that the rest of a long history is let go."""
-    history = read_history(sources, reading, where, now)
-    scope = scope_of(history, cluster, where)
+    history = read_history(inputs)
+    scope = scope_of(inputs, history)
     notices = [*scope.notices, *check_capacity(scope).warnings]
-    jobs = jobs_with_needs(history, scope.jobs, where, notices.append) if share else scope.jobs
-    problem = prepare(jobs, scope.cluster, policy.placement)
-    site = site_of(history, scope, slurm, cluster, reading) if policy.is_slurm else None
-    return replace(scope, jobs=scope.jobs.drop(UNUSED_BY_REPLAYS)), problem, site, [*notices, *problem.notices]
+    jobs = jobs_with_needs(inputs, history, scope.jobs, notices.append) if with_needs else scope.jobs
+    site = stated_site(inputs, history, scope.cluster) if policy.is_slurm else Site()
+    return replace(scope, jobs=jobs.drop(UNUSED_BY_REPLAYS)), site, notices
 
 
-def _shared(today: Baseline, plan: SharingPlan, notices: list[Notice]) -> tuple[SharingPlan, SharedReplay]:
-    """The plan comes back with a profile if the log has too few measurements."""
-    needs, world = Needs(today.problem.jobs, REFRESH_S), today.world
-    if needs.measured_pct is None or not world.cluster.total("gpus"):
+def _with_profile(plan: SharingPlan, today: Scenario, notices: list[Notice]) -> SharingPlan:
+    """Where the log has too few measurements, jobs' use of their cards is drawn from a profile."""
+    needs = today.workload.needs
+    if not needs or needs.measured_pct is None or not today.cluster.total("gpus"):
         raise InputError("--share needs a cluster with GPUs, and jobs that asked for one.")
-    if world.cluster.shards_per_gpu:
+    if today.cluster.shards_per_gpu:
         raise InputError("--share cannot be used on a cluster that already has shards.")
     if plan.light_pct is None and not needs.is_measured:
         plan = replace(plan, light_pct=LIGHT_PCTS[1])
         text = f"Only {needs.measured_pct:.0f}% of one-GPU hours were measured, so jobs' use of their cards is drawn"
         notices.append(Notice("warning", f"{text}, with {plan.light_pct}% of series light. A report gives a range."))
-    table, cardware = needs.table(plan.light_pct), Cardware.of_site(needs.card_mib)
-    try:
-        return plan, replay_shared(world, Setup(world.scheduling), plan, table, cardware, _progress)
-    except NotReplayableError as error:
-        raise InputError(f"--share: {error.reason}.") from error
-
-
-def _progress(done: float) -> None:
-    report_progress("Replaying Slurm", done)
+    return plan

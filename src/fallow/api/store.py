@@ -8,11 +8,12 @@ from pathlib import Path
 import polars as pl
 
 from fallow.analysis.job_usage import job_usage
-from fallow.api.inputs import Sources, as_list, current, warn, with_settings
-from fallow.config import store_folder
+from fallow.api.inputs import warn
+from fallow.config import load_settings
 from fallow.ingest.clusters import stated_cluster
+from fallow.ingest.inputs import Inputs, Source, Sources
 from fallow.ingest.measurements import add_recordings
-from fallow.ingest.sources import Source, live_history, load_for_import
+from fallow.ingest.sources import live_history, load_for_import
 from fallow.model.coverage import clipped
 from fallow.model.errors import InputError
 from fallow.model.history import History
@@ -56,28 +57,24 @@ def import_history(
     now: datetime | None = None,
 ) -> Imported:
     """Add the sources, or live Slurm if there are none, to a store. Doing it again changes nothing."""
-    folder, where, listed = store_folder(store), where or Filter(), as_list(sources)
+    inputs = Inputs.of(sources, cluster=cluster, where=where, reading=reading, now=now)
+    folder = inputs.settings.store_folder(store)
     damage: list[Notice] = []
     with open_pool(workers) as pool, on_damage(damage.append):
-        history = _chosen(
-            load_for_import(listed, with_settings(reading), where, pool, now=current(now))
-            if listed
-            else live_history(where, now=current(now)),
-            cluster,
-            where,
-        )
+        history = _chosen(inputs, load_for_import(inputs, pool) if inputs.sources else live_history(inputs))
         added = add_history(folder, history)
-        measured = add_recordings(folder, history.recordings, samples or SampleOptions(), where, pool)
-    notices = (*history.notices, *damage, *measured.notices(), *_samples_left_behind(listed))
+        measured = add_recordings(folder, history.recordings, samples or SampleOptions(), inputs.where, pool)
+    notices = (*history.notices, *damage, *measured.notices(), *_samples_left_behind(inputs.sources))
     counts = history.jobs.height, added.new, added.updated, added.total, measured.read, measured.new
     return Imported(str(folder), *counts, notices)
 
 
-def _chosen(history: History, cluster: ClusterOptions | None, where: Filter) -> History:
+def _chosen(inputs: Inputs, history: History) -> History:
+    where = inputs.where
     if history.jobs.height and not is_dated(history.jobs):
         raise InputError(f"without submit or start times, runs cannot be told apart in a store. See: {SAVE_COMMAND}")
-    if cluster and cluster != ClusterOptions():
-        history = replace(history, cluster=stated_cluster(cluster, history))
+    if inputs.cluster != ClusterOptions():
+        history = replace(history, cluster=stated_cluster(inputs, history))
     if where.names and not history.jobs.filter(in_period(where)).select(owned_by(where).fill_null(False).all()).item():
         text = (
             "Only some users', accounts' or partitions' jobs were imported, so what other jobs held of the same nodes "
@@ -103,13 +100,13 @@ def query_store(
 
     Each damaged file that was skipped goes to `on_notice`, and by default becomes a Python warning.
     """
-    folder = store_folder(store)
+    folder = load_settings().store_folder(store)
     with on_damage(on_notice):
         return run_query(
             folder, query, {"usage": lambda history: job_usage(read_daily([folder], "summaries"), history.jobs)}
         )
 
 
-def _samples_left_behind(sources: list[Source]) -> list[Notice]:
+def _samples_left_behind(sources: tuple[Source, ...]) -> list[Notice]:
     text = "Only this store's job history was imported. To bring its samples along, copy its folder nodes."
     return [Notice("warning", text, source=str(source)) for source in sources if Path(source, "nodes").is_dir()]

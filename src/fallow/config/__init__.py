@@ -57,6 +57,13 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     costs: Costs = msgspec.field(default_factory=Costs)
     notify: Notifying = msgspec.field(default_factory=Notifying)
 
+    def store_folder(self, named: Path | str | None) -> Path:
+        if not (folder := named or self.store):
+            raise InputError(
+                'no store was named. Give --store DIR, or set store = "DIR" in ~/.config/fallow/config.toml.'
+            )
+        return Path(folder)
+
 
 _TABLES = ("findings", "costs", "notify")
 
@@ -82,10 +89,3 @@ def load_settings() -> Settings:
             table |= {key: str(path.parent / Path(table[key]).expanduser()) for key in table.keys() & keys}
         values |= found | {name: values.get(name, {}) | found.get(name, {}) for name in _TABLES}
     return msgspec.convert(values, Settings)
-
-
-def store_folder(store: Path | str | None) -> Path:
-    folder = store or load_settings().store
-    if not folder:
-        raise InputError('no store was named. Give --store DIR, or set store = "DIR" in ~/.config/fallow/config.toml.')
-    return Path(folder)

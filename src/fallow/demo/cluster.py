@@ -10,9 +10,9 @@ from fallow.model.history import History
 from fallow.model.jobs import OUTAGE_SCHEMA, TIME, conform
 from fallow.model.scope import Scope
 from fallow.model.units import DAY, HOUR, MINUTE
-from fallow.replay.problem import prepare
-from fallow.replay.slurm.model import replay_slurm
-from fallow.replay.slurm.world import build_world
+from fallow.replay.policies import Policy
+from fallow.replay.run import replay
+from fallow.replay.scenario import build_scenario
 from fallow.slurm.billing import parse_weights
 from fallow.slurm.site import Partition, Site
 
@@ -50,7 +50,7 @@ def generate_history(seed: int) -> History:
     down = [(nodes[nth].name, START + timedelta(day), START + timedelta(day + 1), "DOWN") for nth, day in _OUTAGES]
     outages = pl.DataFrame(down, OUTAGE_SCHEMA, orient="row")
     scope = Scope(submitted, outages, True, cluster, "gpus", covers, True, frozenset(), ())
-    starts = replay_slurm(build_world(prepare(submitted, cluster), scope, SITE)).jobs.select("job_id", "start_s")
+    starts = replay(build_scenario(scope, SITE, Policy.named("slurm"))).jobs.select("job_id", "start_s")
     start = pl.col("start_s")
     jobs = submitted.join(starts, on="job_id", maintain_order="left")
     jobs = jobs.with_columns(start=(start * 1000).cast(TIME), end=((start + pl.col("run_s")) * 1000).cast(TIME))

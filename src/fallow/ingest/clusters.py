@@ -4,20 +4,20 @@ from pathlib import Path
 
 import polars as pl
 
-from fallow.config import load_settings
 from fallow.formats.clusters import read_cluster
 from fallow.formats.files import decode
 from fallow.formats.slurm_nodes import parse_slurm_nodes
+from fallow.ingest.inputs import Inputs
 from fallow.model.cluster import UNTYPED, Cluster, Node
 from fallow.model.errors import FallowError
 from fallow.model.history import History
-from fallow.model.options import ClusterOptions
 from fallow.slurm.commands import installed, run
 from fallow.slurm.hostlist import expand_hosts
 
 
-def stated_cluster(options: ClusterOptions, history: History) -> Cluster | None:
+def stated_cluster(inputs: Inputs, history: History) -> Cluster | None:
     """From the options, the source itself, the settings or live Slurm, in that order. None if none of them says."""
+    options = inputs.cluster
     if options.file is not None:
         return read_cluster(options.file)
     if options.nodes is not None:
@@ -27,7 +27,7 @@ def stated_cluster(options: ClusterOptions, history: History) -> Cluster | None:
         )
     if history.cluster:
         return history.cluster
-    if configured := load_settings().cluster:
+    if configured := inputs.settings.cluster:
         return read_cluster(configured)
     return _live_cluster(history.jobs)
 

@@ -6,16 +6,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
-from fallow.config import load_settings
 from fallow.formats.collection import ASSOCIATIONS, CONFIG, NODES, PARTITIONS, QOS, RESERVATIONS, SNAPSHOT_TIME
 from fallow.formats.files import decode, read_text
 from fallow.formats.slurm_limits import is_listing, read_listing
 from fallow.formats.slurm_settings import is_settings, parse_version, read_settings
+from fallow.ingest.inputs import Inputs
 from fallow.ingest.live import ask_configuration
 from fallow.model.cluster import Cluster
 from fallow.model.errors import InputError
 from fallow.model.history import History
-from fallow.model.options import ClusterOptions, SlurmOptions
 from fallow.model.units import time_zone
 from fallow.slurm.site import Site
 
@@ -23,16 +22,9 @@ _KINDS = "slurm.conf, or the output of `scontrol show config`, `scontrol show pa
 _HINT = " A listing from sacctmgr needs -P, and its header."
 
 
-def stated_site(
-    options: SlurmOptions,
-    described: ClusterOptions,
-    history: History,
-    cluster: Cluster | None,
-    *,
-    timezone: str | None,
-    before: datetime | None = None,
-) -> Site:
+def stated_site(inputs: Inputs, history: History, cluster: Cluster | None, before: datetime | None = None) -> Site:
     """Named files go before the source's newest snapshot. With `before`, the settings must be from before that time."""
+    options = inputs.slurm
     latest = before.astimezone(UTC).strftime(SNAPSHOT_TIME) if before else max(history.snapshots, default="")
     recorded = _snapshot(history.snapshots, latest)
     if not recorded:
@@ -48,7 +40,7 @@ def stated_site(
     for path, text in named.items():
         if not (is_listing(text) or is_settings(text)):
             raise InputError(f"--slurm-config: {path} is not {_KINDS}, `assoc` or `reservation`.{_HINT}")
-    cluster_file = described.file or (load_settings().cluster if cluster and cluster.origin == "file" else None)
+    cluster_file = inputs.cluster.file or (inputs.settings.cluster if cluster and cluster.origin == "file" else None)
     if cluster_file and Path(cluster_file).is_file():
         named = {Path(cluster_file): read_text(cluster_file)} | named
     version = parse_version(options.version) if options.version else None
@@ -64,7 +56,7 @@ def stated_site(
             site = read_listing(site, files[RESERVATIONS], Path(RESERVATIONS), ZoneInfo("UTC"))
     for path, text in named.items():
         if is_listing(text):
-            site = read_listing(site, text, path, time_zone(timezone))
+            site = read_listing(site, text, path, time_zone(inputs.reading.timezone))
     return replace(site, reservations=tuple(sorted(site.reservations, key=lambda held: (held.start, held.tres))))
 
 

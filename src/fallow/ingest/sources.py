@@ -1,51 +1,47 @@
 """From a command's SOURCE arguments to one history."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from datetime import datetime
 from itertools import chain
 from pathlib import Path
 
-from fallow.config import load_settings
 from fallow.formats.collection import collected_history
 from fallow.formats.detect import read_file
 from fallow.formats.files import can_reread
 from fallow.formats.nvidia_smi import GpuLog
+from fallow.ingest.inputs import Inputs, Source
 from fallow.ingest.live import ask_slurm
 from fallow.ingest.prometheus import is_url, prometheus_history
 from fallow.model.coverage import estimate_coverage
 from fallow.model.errors import InputError
 from fallow.model.history import History, combine
 from fallow.model.notices import Notice
-from fallow.model.options import Filter, ReadOptions
+from fallow.model.options import ReadOptions
 from fallow.model.recording import Recording
 from fallow.model.units import time_zone
 from fallow.store.damage import on_damage
 from fallow.store.history import read_store
 from fallow.workers.pool import LOCAL, Check, Pool, in_order
 
-Source = Path | str
 
-
-def load_history(sources: Sequence[Source], options: ReadOptions, where: Filter, *, now: datetime) -> History:
+def load_history(inputs: Inputs) -> History:
     """With no source: the configured store, or else live Slurm."""
-    if not sources and (store := load_settings().store):
+    if not inputs.sources and (store := inputs.settings.store):
         return _stored(Path(store))
-    if not sources:
-        return live_history(where, now=now)
-    return combine([_history_of(source, options, where, now) for source in sources])
+    if not inputs.sources:
+        return live_history(inputs)
+    return combine([_history_of(source, inputs) for source in inputs.sources])
 
 
-def load_for_import(
-    sources: Sequence[Source], options: ReadOptions, where: Filter, pool: Pool, *, now: datetime
-) -> History:
+def load_for_import(inputs: Inputs, pool: Pool) -> History:
     """Files are read by the pool, and their samples stay on disk until they are stored."""
+    sources, options = inputs.sources, inputs.reading
     if pool is not LOCAL and not options.timezone:
         options = replace(options, default_zone=options.default_zone or time_zone(None).key)
     files = [(str(source), Path(source).absolute()) for source in dict.fromkeys(sources) if _is_file(source)]
     read = in_order(pool, _survey, (options, len(files) > 1 or pool is not LOCAL), files, "Reading files")
     known = {name: history for (name, _), history in zip(files, read, strict=True)}
-    return combine([known.get(str(source)) or _history_of(source, options, where, now) for source in sources])
+    return combine([known.get(str(source)) or _history_of(source, inputs) for source in inputs.sources])
 
 
 @dataclass(frozen=True)
@@ -77,16 +73,16 @@ def _survey(settings: tuple[ReadOptions, bool], file: tuple[str, Path], _: Check
     return replace(history, recordings=tuple(kept))
 
 
-def live_history(where: Filter, *, now: datetime) -> History:
-    return collected_history(*ask_slurm(where, now=now), "live Slurm")
+def live_history(inputs: Inputs) -> History:
+    return collected_history(*ask_slurm(inputs.where, now=inputs.now()), "live Slurm")
 
 
-def _history_of(source: Source, options: ReadOptions, where: Filter, now: datetime) -> History:
+def _history_of(source: Source, inputs: Inputs) -> History:
     if is_url(source):
-        return prometheus_history(str(source), where, now=now)
+        return prometheus_history(str(source), inputs.where, now=inputs.now())
     if Path(source).is_dir():
         return _stored(Path(source))
-    return _with_coverage(read_file(source, options))
+    return _with_coverage(read_file(source, inputs.reading))
 
 
 def _stored(folder: Path) -> History:

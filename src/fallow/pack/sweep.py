@@ -22,6 +22,7 @@ from fallow.pack.planner import Planner
 from fallow.pack.results import Effort, Packed, summarise
 from fallow.pack.workshop import Run, Workshop, finding_cards
 from fallow.sharing.interference import site_interference
+from fallow.sharing.pairs import Pair
 
 _MOST_FAULTS = 3
 # Slurm signals a job's processes one by one, so a command can end of it before this process hears.
@@ -45,12 +46,16 @@ class PackOptions:
 
 
 def run_sweep(
-    commands: Sequence[Command], folder: Path, options: PackOptions, environment: Mapping[bytes, bytes]
+    commands: Sequence[Command],
+    folder: Path,
+    options: PackOptions,
+    environment: Mapping[bytes, bytes],
+    pairs: Sequence[Pair],
 ) -> Packed:
     began = time.monotonic()
     if options.mps:
         find_control()
-    model = site_interference("mps" if options.mps else "time-slicing")
+    model = site_interference("mps" if options.mps else "time-slicing", pairs)
     with finding_cards(environment, options.settle_s, model) as shop, closing(Journal(folder)) as journal:
         sweep = _Sweep(commands, journal, shop, variables_of(environment), options)
         if sweep.planner.has_waiting:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fallow.model.steps import Floats
 from fallow.pricing.sides import CPU_SIDE, Side
 from fallow.pricing.steering import Period, next_step
-from fallow.replay.runner import replay_pool
+from fallow.replay.textbook import replay_pool
 
 Rule = Callable[[str, Sequence[Period]], float]
 _WAIT_WEIGHT, _SPEEDUP_SPREAD = 0.1, 0.5

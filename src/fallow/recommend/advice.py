@@ -6,10 +6,10 @@ from fallow.model.cluster import Resource
 from fallow.model.history import Trait
 from fallow.model.notices import Notice
 from fallow.recommend.configuration import Configuration
-from fallow.recommend.missing import Missing
 from fallow.recommend.shards import ShardLines
 from fallow.recommend.table import Table
 from fallow.recommend.verdict import Comparison
+from fallow.slurm.missing import Missing
 
 
 @dataclass(frozen=True)

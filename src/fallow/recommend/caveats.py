@@ -14,8 +14,10 @@ _FIGURES = {"mean_wait_s": "mean wait", "p95_wait_s": "1-in-20 wait", "median_wa
 
 def caveats(fit: Fit | None, baseline: Baseline, scope: Scope, span_s: int) -> tuple[Notice, ...]:
     model, texts = baseline.model, []
-    if not baseline.policy.is_slurm:
-        texts.append(f"Gains are against {baseline.policy.name}, so they include how Slurm already differs from that.")
+    if not baseline.today.policy.is_slurm:
+        texts.append(
+            f"Gains are against {baseline.today.policy.name}, so they include how Slurm already differs from that."
+        )
     if scope.only_partitions:
         texts.append("Only the chosen partitions were replayed, but settings in slurm.conf apply to the others too.")
     if fit is None:

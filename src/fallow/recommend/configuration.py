@@ -6,12 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 
-from fallow.recommend.changes import weight_scale
 from fallow.recommend.module import module_text
-from fallow.recommend.safety import THRESHOLD
-from fallow.replay.slurm.limits import TRES_NAMES
-from fallow.replay.slurm.model import Setup
-from fallow.replay.slurm.world import World
+from fallow.replay.changes.base import QosLimit
+from fallow.replay.changes.change_set import ChangeSet
+from fallow.replay.changes.priority import THRESHOLD, weight_scale
+from fallow.replay.scenario import Scenario
 from fallow.slurm.scheduling import FLAG_PARAMETERS, NUMBER_PARAMETERS, WEIGHTS, Scheduling
 from fallow.slurm.site import Site
 
@@ -38,9 +37,9 @@ class Configuration:
     weight_scale: int
 
 
-def configuration_for(setup: Setup, world: World, partitions: tuple[str, ...] = ()) -> Configuration:
-    """For a change of which nothing is missing. `partitions` are those that were replayed, if not all were."""
-    site, rule, new = world.site, setup.submit, setup.scheduling
+def configuration_for(change: ChangeSet, scenario: Scenario, partitions: tuple[str, ...] = ()) -> Configuration:
+    """`scenario` has the change applied. `partitions` are those that were replayed, if not all were."""
+    site, rule, new = scenario.site, scenario.submit, scenario.scheduling
     moves_priorities = rule.head_start or _weights(new) != _weights(site.scheduling)
     scale = weight_scale(site.scheduling) if moves_priorities else 1
     values = _priorities(site, new, scale) if moves_priorities else {}
@@ -48,18 +47,17 @@ def configuration_for(setup: Setup, world: World, partitions: tuple[str, ...] = 
     if scale > 1:
         exempt = _scaled_option(site, "PreemptParameters", "min_exempt_priority", scale)
         values["PreemptParameters"] = _with_options(site, "PreemptParameters", exempt)
-    if site.scheduling.least_loaded and not new.least_loaded:
-        kept = (item for item in site.list_setting("SelectTypeParameters") if item.upper() != "CR_LLN")
-        values["SelectTypeParameters"] = ",".join(kept)
+    for part in change.parts:
+        values |= part.slurm_conf(site)
     if rule.acts:
         values["JobSubmitPlugins"] = with_items(site, "JobSubmitPlugins", "lua")
-    edits = [*_thresholds(site, scale), *_caps(setup, world)]
+    edits = [*_thresholds(site, scale), *(limit for part in change.parts for limit in part.qos_limits(scenario))]
     return Configuration(
         *edited(site, values),
         commands=tuple(_modify_qos(name, f"{limit}={value}") for name, limit, _, value in edits),
         undo_commands=tuple(_modify_qos(name, f"{limit}={value}") for name, limit, value, _ in edits),
         cluster=min(site.clusters) if edits else None,
-        module=module_text(setup, world, partitions) if rule.acts else None,
+        module=module_text(scenario, partitions) if rule.acts else None,
         predicts=rule.predicts,
         weight_scale=scale,
     )
@@ -147,23 +145,11 @@ def _with_options(site: Site, key: str, options: Mapping[str, int | None]) -> st
     return ",".join([*kept, *(text for name, text in texts.items() if name not in names)])
 
 
-def _thresholds(site: Site, scale: int) -> Iterator[tuple[str, str, int, int]]:
-    """(QOS, limit, old value, new value)."""
+def _thresholds(site: Site, scale: int) -> Iterator[QosLimit]:
     for name, qos in site.qos.items():
         if scale > 1 and site.enforces_limits and (given := qos.listed.get(THRESHOLD, "")).isdecimal():
             # sacctmgr sets it only under this short spelling.
-            yield name, "MinPrioThresh", int(given), min(int(given) * scale, _HIGHEST_PRIORITY)
-
-
-def _caps(setup: Setup, world: World) -> Iterator[tuple[str, str, int, int]]:
-    """Likewise, for each QOS that jobs used and that has no stricter cap. To sacctmgr, -1 is none."""
-    if not setup.user_cap:
-        return
-    tres, used = TRES_NAMES[world.resource], set(world.jobs["qos"].unique().str.to_lowercase())
-    for name, qos in world.site.qos.items():
-        old = qos.per_user.get(tres, -1)
-        if used & {name, None} and not 0 <= old <= setup.user_cap:
-            yield name, f"MaxTRESPerUser={tres}", old, setup.user_cap
+            yield QosLimit(name, "MinPrioThresh", int(given), min(int(given) * scale, _HIGHEST_PRIORITY))
 
 
 def _modify_qos(name: str, setting: str) -> str:

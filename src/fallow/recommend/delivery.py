@@ -9,8 +9,8 @@ import polars as pl
 from fallow.model.errors import InputError
 from fallow.model.units import MINUTE
 from fallow.model.waits import WaitStats, wait_stats
-from fallow.recommend.lab import Lab
 from fallow.recommend.outcome import change_pct
+from fallow.recommend.runner import TrialRunner
 from fallow.recommend.scenarios import MIN_GAIN_PCT
 from fallow.recommend.trials import Trial
 from fallow.replay.fit import Fit, measure_fit
@@ -42,10 +42,10 @@ class Delivery:
     fit: Fit | None
 
 
-def measure_delivery(lab: Lab) -> Delivery:
+def measure_delivery(runner: TrialRunner) -> Delivery:
     """The change was made at the baseline's split."""
-    since = lab.baseline.split
-    arrivals = lab.baseline.world.jobs.filter("counted").drop_nulls("recorded_wait_s")["arrival_s"]
+    since = runner.baseline.split
+    arrivals = runner.baseline.today.jobs.filter("counted").drop_nulls("recorded_wait_s")["arrival_s"]
     if arrivals.is_empty():
         raise InputError("--compare needs recorded waits, and the log has no job with both a submit and a start time.")
     if since > arrivals[-1]:
@@ -53,15 +53,15 @@ def measure_delivery(lab: Lab) -> Delivery:
         raise InputError(
             f"--compare: no job arrived after that time. The log's last came on {last:%Y-%m-%d %H:%M} UTC."
         )
-    whole = lab.first_replay(since)
+    whole = runner.first_replay(since)
     is_after = pl.col("arrival_s") >= since
     recorded = wait_stats(
         whole.jobs.filter("counted", is_after).with_columns(wait_s="recorded_wait_s").drop_nulls("wait_s")
     )
-    fit = measure_fit(whole, lab.scope, until=since)
+    fit = measure_fit(whole, runner.scope, until=since)
     trials = Trial().repeated(_REPEATS)
-    lab.run(trials, "Replaying the old settings")
-    mean = lab.mean(trials)
+    runner.run(trials, "Replaying the old settings")
+    mean = runner.mean(trials)
     assert mean
     replayed = mean.stats
     bias = None
@@ -73,7 +73,7 @@ def measure_delivery(lab: Lab) -> Delivery:
         bias = fit.replayed.mean_wait_s / fit.recorded.mean_wait_s
     scales = [1, bias, *_drift(whole.jobs.filter("counted", ~is_after))] if bias else [1]
     waits = [
-        outcome.stats.mean_wait_s / scale for trial in trials if (outcome := lab.outcome(trial)) for scale in scales
+        outcome.stats.mean_wait_s / scale for trial in trials if (outcome := runner.outcome(trial)) for scale in scales
     ]
     changes = [change for wait_s in waits if (change := change_pct(wait_s, recorded.mean_wait_s)) is not None]
     spread = (min(changes), max(changes)) if changes and replayed.mean_wait_s >= MINUTE else None
@@ -90,7 +90,7 @@ def measure_delivery(lab: Lab) -> Delivery:
         verdict = "worse"
     return Delivery(
         verdict=verdict,
-        basis=lab.baseline.problem.basis,
+        basis=runner.today.workload.basis,
         since=datetime.fromtimestamp(since, UTC),
         recorded=recorded,
         replayed=replayed,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fallow.recommend.lab import Lab
+from fallow.recommend.runner import TrialRunner
 
 LONG_LOG_JOBS = 100_000
 
@@ -17,9 +17,9 @@ class Effort:
     more_capacities: tuple[float, ...]
     textbook: tuple[str, ...]
 
-    def steering_repeats(self, lab: Lab) -> int:
+    def steering_repeats(self, runner: TrialRunner) -> int:
         """For the many replays that only steer. A long log averages out more by itself."""
-        return max(1, min(3, 500_000 // lab.world.jobs.height)) if self.searches else 1
+        return max(1, min(3, 500_000 // runner.today.jobs.height)) if self.searches else 1
 
 
 QUICK = Effort(False, 6, (1.1, 0.9), (), ("fcfs", "easy", "conservative", "easy++"))

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from importlib.resources import files
 
 from fallow.model.cluster import by_kind
-from fallow.replay.slurm.model import Setup
-from fallow.replay.slurm.world import World
+from fallow.replay.scenario import Scenario
 from fallow.slurm.hostlist import fold_hosts
 
 # They wrap the site's own function, so the module sees each job as the site's rules have left it.
@@ -18,8 +17,8 @@ HOOK = (
 Settings = Mapping[str, tuple[object, str]]
 
 
-def module_text(setup: Setup, world: World, partitions: tuple[str, ...], more: Settings | None = None) -> str:
-    rule, cluster = setup.submit, world.cluster
+def module_text(scenario: Scenario, partitions: tuple[str, ...], more: Settings | None = None) -> str:
+    rule, cluster = scenario.submit, scenario.cluster
     values: dict[str, tuple[object, str]] = {"predictor": (rule.predictor, "limit, last-two or learned")}
     if rule.head_start:
         values["head_start"] = rule.head_start, "priority points for the smallest job"

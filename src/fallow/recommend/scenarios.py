@@ -8,13 +8,13 @@ import polars as pl
 
 from fallow.model.notices import Notice
 from fallow.model.waits import WaitStats
-from fallow.recommend.changes import Change
-from fallow.recommend.lab import Lab
 from fallow.recommend.outcome import Harm, Outcome, change_pct, harm
 from fallow.recommend.policy import PolicyChange, policy_change
+from fallow.recommend.runner import TrialRunner
 from fallow.recommend.search import Candidate
 from fallow.recommend.trials import Trial
 from fallow.recommend.worth import Equivalent, Headroom
+from fallow.replay.changes.change_set import ChangeSet
 from fallow.replay.fit import Fit
 from fallow.replay.sharing.effects import Effects
 
@@ -24,7 +24,7 @@ _STANDARD_ERRORS = 2
 
 
 @dataclass(frozen=True)
-class Scenario:
+class ScenarioResult:
     """Figures are means over `replays` replays, and changes are against the baseline's, negative for less.
 
     `mean_wait_change_range_pct` spans the single replays, and `mean_wait_change_error_pct` is the standard error of
@@ -37,7 +37,7 @@ class Scenario:
     name: str
     kind: Literal["scheduling", "policy", "sharing", "capacity"]
     basis: Literal["simulated", "assumed"]
-    change: Change | None
+    change: ChangeSet | None
     capacity: int | None
     stats: WaitStats
     used_pct: float | None
@@ -83,7 +83,7 @@ class Scenario:
         change_pct = self.mean_wait_change_pct or 0
         return change_pct if self.change_from_record_pct is None else max(change_pct, self.change_from_record_pct)
 
-    def after(self, earlier: Candidate) -> "Scenario":
+    def after(self, earlier: Candidate) -> "ScenarioResult":
         """With what the earlier part showed."""
         found = replace(self, earlier_mean_wait_change_pct=earlier.mean_wait_change_pct)
         if earlier.policy and not self.policy:
@@ -91,28 +91,30 @@ class Scenario:
         return replace(found, refused=earlier.harm, refused_half="earlier") if earlier.harm else found
 
 
-def scenario_of(lab: Lab, name: str, trials: list[Trial], before: Outcome | None = None) -> Scenario | None:
+def scenario_of(
+    runner: TrialRunner, name: str, trials: list[Trial], before: Outcome | None = None
+) -> ScenarioResult | None:
     """Against `before`, if given. None if time ran out, or if no job fits."""
-    if (after := lab.mean(trials)) is None:
+    if (after := runner.mean(trials)) is None:
         return None
-    trial, problem = trials[0], lab.baseline.problem
-    cluster = problem.cluster if trial.capacity == 1 else lab.resized(trial.capacity)
+    trial = trials[0]
+    cluster = runner.today.cluster if trial.capacity == 1 else runner.resized(trial.capacity)
     unfit = before.stats.jobs - after.stats.jobs if before else 0
     compared = {}
     # Without its largest jobs a cluster waits less, which says nothing about its size.
     if before and not unfit:
-        compared = _compared(before, after) | _chance(lab, trials, before)
+        compared = _compared(before, after) | _chance(runner, trials, before)
         if trial.capacity == 1 and (refused := harm(before, after)):
             compared |= {"refused": refused, "refused_half": "later"}
-    change = trial.subject if isinstance(trial.subject, Change) else None
+    change = trial.subject if isinstance(trial.subject, ChangeSet) else None
     plan = change and change.sharing
-    policy = policy_change(change, lab.earlier, before, after) if change and before and not (plan or unfit) else None
-    found = Scenario(
+    policy = policy_change(change, runner.earlier, before, after) if change and before and not (plan or unfit) else None
+    found = ScenarioResult(
         name=name,
         kind="sharing" if plan else "policy" if policy else "scheduling" if trial.capacity == 1 else "capacity",
-        basis="assumed" if plan and plan.is_assumed else problem.basis,
+        basis="assumed" if plan and plan.is_assumed else runner.today.workload.basis,
         change=change,
-        capacity=cluster.total(lab.scope.resource),
+        capacity=cluster.total(runner.scope.resource),
         stats=after.stats,
         used_pct=after.used_pct,
         replays=len(trials),
@@ -122,10 +124,10 @@ def scenario_of(lab: Lab, name: str, trials: list[Trial], before: Outcome | None
         policy=policy,
         **compared,  # type: ignore[arg-type]
     )
-    return _against_record(found, before, lab.fit) if change and before and compared and lab.fit else found
+    return _against_record(found, before, runner.fit) if change and before and compared and runner.fit else found
 
 
-def _against_record(scenario: Scenario, before: Outcome, fit: Fit) -> Scenario:
+def _against_record(scenario: ScenarioResult, before: Outcome, fit: Fit) -> ScenarioResult:
     """A change that only brings a slow replay back to the record has mended the model, not the cluster."""
     change = change_pct(fit.recorded.mean_wait_s, scenario.stats.mean_wait_s)
     if before.stats.mean_wait_s > fit.recorded.mean_wait_s:
@@ -154,13 +156,13 @@ def _compared(before: Outcome, after: Outcome) -> dict[str, object]:
     }
 
 
-def _chance(lab: Lab, trials: list[Trial], before: Outcome) -> dict[str, object]:
-    pairs = ((lab.outcome(Trial(seed=trial.seed)), lab.outcome(trial)) for trial in trials)
+def _chance(runner: TrialRunner, trials: list[Trial], before: Outcome) -> dict[str, object]:
+    pairs = ((runner.outcome(Trial(seed=trial.seed)), runner.outcome(trial)) for trial in trials)
     waits = [
         (old.stats.mean_wait_s, new.stats.mean_wait_s) for old, new in pairs if old and new and old.stats.mean_wait_s
     ]
     # With fewer replays than the baseline, the range would not be that of the figure beside it.
-    if len(waits) < 2 or lab.outcome(Trial(seed=len(trials))):
+    if len(waits) < 2 or runner.outcome(Trial(seed=len(trials))):
         return {}
     changes = [100 * (new / old - 1) for old, new in waits]
     error_s = stdev(new - old for old, new in waits) / len(waits) ** 0.5

@@ -1,15 +1,16 @@
 """Choosing changes on the earlier part of the log. Nothing here looks at the later part."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from fallow.recommend.changes import Change
-from fallow.recommend.lab import Lab
-from fallow.recommend.levers import Lever
 from fallow.recommend.outcome import Harm, Outcome, change_pct, harm
-from fallow.recommend.policy import PolicyChange, outranked, policy_change
+from fallow.recommend.policy import PolicyChange, policy_change
+from fallow.recommend.runner import TrialRunner
 from fallow.recommend.trials import Trial
+from fallow.replay.changes.base import Change, Sizing, all_kinds
+from fallow.replay.changes.change_set import ChangeSet
+from fallow.replay.changes.overriding import outranked
 
 # A choice must keep well inside the limits on harm, because the later part will differ.
 _ALLOWANCE = 0.7
@@ -26,7 +27,7 @@ class Candidate:
     A change of `policy` is `set_apart` unless such changes may win.
     """
 
-    change: Change
+    change: ChangeSet
     score: float
     mean_wait_change_pct: float | None
     harm: Harm | None
@@ -38,26 +39,27 @@ class Candidate:
         return not (self.harm or self.set_apart)
 
 
-def rank(lab: Lab, changes: Iterable[Change], repeats: int, task: str) -> list[Candidate]:
+def rank(runner: TrialRunner, changes: Iterable[ChangeSet], repeats: int, task: str) -> list[Candidate]:
     """The best first, then those set apart, and the harmful last. Those for which time ran out are left out."""
     trials = {change: Trial(change, earlier=True).repeated(repeats) for change in changes}
     baseline = Trial(earlier=True).repeated(repeats)
-    lab.run([*baseline, *(trial for repeated in trials.values() for trial in repeated)], task)
-    before = lab.mean(baseline)
-    outcomes = ((change, lab.mean(repeated)) for change, repeated in trials.items())
-    return in_order(_judged(lab, change, before, after) for change, after in outcomes if before and after)
+    runner.run([*baseline, *(trial for repeated in trials.values() for trial in repeated)], task)
+    before = runner.mean(baseline)
+    outcomes = ((change, runner.mean(repeated)) for change, repeated in trials.items())
+    return in_order(_judged(runner, change, before, after) for change, after in outcomes if before and after)
 
 
 def in_order(candidates: Iterable[Candidate]) -> list[Candidate]:
     return sorted(dict.fromkeys(candidates), key=lambda found: (found.harm is not None, found.set_apart, found.score))
 
 
-def search(lab: Lab, levers: list[Lever], repeats: int, known: list[Candidate]) -> list[Candidate]:
+def search(runner: TrialRunner, sizing: Sizing, repeats: int, known: list[Candidate]) -> list[Candidate]:
     """Each lever's best setting alone, then a climb, one lever at a time, from the best of those and of `known`."""
-    alone = rank(lab, (change for lever in levers for change in lever.moves(Change())), repeats, "Trying each change")
+    levers = [options for kind in all_kinds() if not kind.obstacle(sizing) and (options := kind.options(sizing))]
+    alone = rank(runner, (ChangeSet(option) for options in levers for option in options), repeats, "Trying each change")
     found, apart = [], []
-    for lever in levers:
-        own = [candidate for candidate in alone if candidate.change in lever.moves(Change())]
+    for options in levers:
+        own = [candidate for candidate in alone if candidate.change.parts[0] in options]
         found += [candidate for candidate in own if not candidate.set_apart][:1]
         apart += [candidate for candidate in own if candidate.set_apart][:1]
     found += in_order(apart)[:_MOST_SET_APART]
@@ -66,14 +68,20 @@ def search(lab: Lab, levers: list[Lever], repeats: int, known: list[Candidate]) 
     # The greediest change, if it was refused, shows what the limits on harm cost.
     found += sorted((candidate for candidate in tried if not candidate.set_apart), key=lambda found: found.score)[:1]
     while 0 < len(path) < _MOST_STEPS:
-        moves = (change for lever in levers for change in lever.moves(path[-1].change))
-        moves = (change for change in moves if lab.allow_policy_change or not outranked(change, lab.earlier))
-        ranked = rank(lab, moves, repeats, f"Combining changes, step {len(path)}")
+        moves = (change for options in levers for change in _moves(path[-1].change, options))
+        moves = (change for change in moves if runner.allow_policy_change or not outranked(change, runner.earlier))
+        ranked = rank(runner, moves, repeats, f"Combining changes, step {len(path)}")
         tried += ranked
         if not ranked or not ranked[0].may_win or ranked[0].score > _STEP * path[-1].score:
             break
         path.append(ranked[0])
     return in_order([*found, *path, *(_gentler(path[-1], tried) if path else ())])
+
+
+def _moves(current: ChangeSet, options: Sequence[Change]) -> list[ChangeSet]:
+    """`current` with each option in place of the one that it has of that kind, and with none."""
+    moved = (*map(current.plus, options), current.without(type(options[0])))
+    return [change for change in moved if change != current and change.parts]
 
 
 def _gentler(best: Candidate, tried: list[Candidate]) -> list[Candidate]:
@@ -87,11 +95,11 @@ def _gentler(best: Candidate, tried: list[Candidate]) -> list[Candidate]:
     return [by_head_start[seconds] for seconds in shorter[:1] + shorter[1::2]]
 
 
-def _judged(lab: Lab, change: Change, before: Outcome, after: Outcome) -> Candidate:
+def _judged(runner: TrialRunner, change: ChangeSet, before: Outcome, after: Outcome) -> Candidate:
     old, new = before.stats, after.stats
     waits = (new.mean_wait_s + 1) / (old.mean_wait_s + 1)
     slowdowns = (new.mean_bounded_slowdown or 1) / (old.mean_bounded_slowdown or 1)
     gain = change_pct(old.mean_wait_s, new.mean_wait_s)
-    policy = None if change.sharing else policy_change(change, lab.earlier, before, after)
-    set_apart = lab.sets_apart(policy)
+    policy = None if change.sharing else policy_change(change, runner.earlier, before, after)
+    set_apart = runner.sets_apart(policy)
     return Candidate(change, math.sqrt(waits * slowdowns), gain, harm(before, after, _ALLOWANCE), policy, set_apart)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from fallow.model.cluster import Node
 from fallow.recommend.configuration import edited, with_items
 from fallow.recommend.module import Settings
+from fallow.replay.scenario import Scenario
 from fallow.replay.sharing.eligible import implied_qos, partitions_without_shards, qos_needing_gpus
 from fallow.replay.sharing.plan import MEMORY_MARGIN, MOST_SHARDS, SHARDS_A_CARD, SharingPlan
-from fallow.replay.slurm.world import World
 from fallow.slurm.hostlist import fold_hosts
 from fallow.slurm.site import Site
 
@@ -37,10 +37,10 @@ class ShardLines:
     undo_lines: tuple[str, ...]
 
 
-def shard_lines(plan: SharingPlan, world: World, kept: tuple[str, ...]) -> ShardLines:
+def shard_lines(plan: SharingPlan, scenario: Scenario, kept: tuple[str, ...]) -> ShardLines:
     """For a plan of which nothing is missing. The nodes that are `kept` get no shards."""
     groups: dict[tuple[str, int], list[Node]] = {}
-    for node in plan.nodes(world.cluster, kept):
+    for node in plan.nodes(scenario.cluster, kept):
         groups.setdefault(next(iter(node.gres.items())), []).append(node)
     gres_lines, node_gres = [], []
     for (gpu_type, gpus), nodes in groups.items():
@@ -48,14 +48,14 @@ def shard_lines(plan: SharingPlan, world: World, kept: tuple[str, ...]) -> Shard
         typed, count = f"{gpu_type}:" if gpu_type else "", gpus * SHARDS_A_CARD
         gres_lines.append(f"NodeName={names} Name=shard Count={count}")
         node_gres.append(NodeGres(names, f"shard:{typed}{count}"))
-    values = {key: with_items(world.site, key, *items) for key, items in _WANTED.items()}
-    return ShardLines(tuple(gres_lines), tuple(node_gres), *edited(world.site, values))
+    values = {key: with_items(scenario.site, key, *items) for key, items in _WANTED.items()}
+    return ShardLines(tuple(gres_lines), tuple(node_gres), *edited(scenario.site, values))
 
 
-def module_settings(plan: SharingPlan, world: World, card_mib: int, kept: tuple[str, ...]) -> Settings:
-    site, nodes = world.site, plan.nodes(world.cluster, kept)
+def module_settings(plan: SharingPlan, scenario: Scenario, card_mib: int, kept: tuple[str, ...]) -> Settings:
+    site, nodes = scenario.site, plan.nodes(scenario.cluster, kept)
     names = {name for node in nodes for name in node.partitions if name in site.partitions}
-    partitions = [_partition(name, nodes, site) for name in sorted(names - partitions_without_shards(world))]
+    partitions = [_partition(name, nodes, site) for name in sorted(names - partitions_without_shards(scenario))]
     values: dict[str, tuple[object, str]] = {
         "share": ("log", 'or "asked", or "all": see SHARING.md'),
         "shards": (SHARDS_A_CARD, "on each card"),

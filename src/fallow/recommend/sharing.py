@@ -8,13 +8,13 @@ import polars as pl
 
 from fallow.model.needs import ASKS_ONE_GPU
 from fallow.model.notices import Notice
-from fallow.recommend.changes import Change
-from fallow.recommend.lab import Lab
-from fallow.recommend.safety import shard_obstacle
-from fallow.recommend.scenarios import Scenario, scenario_of
+from fallow.recommend.runner import TrialRunner
+from fallow.recommend.scenarios import ScenarioResult, scenario_of
 from fallow.recommend.scoring import wins
 from fallow.recommend.search import Candidate, rank
 from fallow.recommend.trials import Trial
+from fallow.replay.changes.change_set import ChangeSet
+from fallow.replay.changes.share_gpus import ShareGpus, shard_obstacle
 from fallow.replay.sharing.eligible import may_share
 from fallow.replay.sharing.needs import LIGHT_PCTS
 from fallow.replay.sharing.plan import MIG_SIZES, SharingPlan
@@ -39,35 +39,42 @@ class Sharing:
     card_mib: int
     shards: str
     combined: str | None
-    ceiling: Scenario | None
-    profiles: tuple[Scenario, ...]
+    ceiling: ScenarioResult | None
+    profiles: tuple[ScenarioResult, ...]
     replays: int
 
 
 def study_sharing(
-    lab: Lab, winner: Change | None, notices: list[Notice], *, repeats: int, others: int, steering: int
-) -> tuple[Sharing | None, list[Scenario]]:
+    runner: TrialRunner, winner: ChangeSet | None, notices: list[Notice], *, repeats: int, others: int, steering: int
+) -> tuple[Sharing | None, list[ScenarioResult]]:
     """Shards, which Fallow can configure, get `repeats` replays. The ways that only stand beside them get `others`."""
-    if not lab.world.cluster.total("gpus") or lab.needs.measured_pct is None:
+    if not runner.today.cluster.total("gpus") or runner.needs.measured_pct is None:
         return None, []
-    began, before = lab.replays, lab.mean(Trial().repeated(repeats))
-    plain = SharingPlan(light_pct=None if lab.needs.is_measured else LIGHT_PCTS[1])
-    obstacle = _obstacle(lab, plain)
-    shards = None if obstacle else _chosen(lab, _sizes(lab, plain), steering)
+    began, before = runner.replays, runner.mean(Trial().repeated(repeats))
+    plain = SharingPlan(light_pct=None if runner.needs.is_measured else LIGHT_PCTS[1])
+    obstacle = _obstacle(runner, plain)
+    shards = None if obstacle else _chosen(runner, _sizes(runner, plain), steering)
     if not (shards and (plan := shards.change.sharing)):
-        if not lab.ran_out:
+        if not runner.ran_out:
             notices.append(Notice("note", f"Not tried: sharing GPUs, because {obstacle or 'no card can be spared'}."))
         return None, []
     slices = (replace(plain, method="mig", mig_instances=count) for count in MIG_SIZES)
-    mig = _chosen(lab, [size for cut in slices for size in _sizes(lab, cut)[: 2 if steering > 1 else 1]], steering)
-    combined = winner and replace(winner, sharing=plan)
-    mps, ceiling = Change(sharing=replace(plan, method="mps")), Change(sharing=replace(plan, foresight=True))
-    profiles = [Change(sharing=replace(plan, light_pct=pct)) for pct in LIGHT_PCTS if plan.light_pct]
+    mig = _chosen(
+        runner, [size for cut in slices for size in _sizes(runner, cut)[: 2 if steering > 1 else 1]], steering
+    )
+    combined = winner and winner.plus(ShareGpus(plan))
+    mps, ceiling = (
+        ChangeSet(ShareGpus(replace(plan, method="mps"))),
+        ChangeSet(ShareGpus(replace(plan, foresight=True))),
+    )
+    profiles = [ChangeSet(ShareGpus(replace(plan, light_pct=pct))) for pct in LIGHT_PCTS if plan.light_pct]
     shown = [change for change in (combined, shards.change, mps, mig and mig.change) if change]
     counts = dict.fromkeys([*shown, ceiling, *profiles], others) | dict.fromkeys(shown[: 2 if winner else 1], repeats)
     trials = {change: Trial(change).repeated(count) for change, count in counts.items()}
-    lab.run((trial for repeated in trials.values() for trial in repeated), "Sharing GPUs")
-    found = {c: scenario for c, repeated in trials.items() if (scenario := scenario_of(lab, c.name, repeated, before))}
+    runner.run((trial for repeated in trials.values() for trial in repeated), "Sharing GPUs")
+    found = {
+        c: scenario for c, repeated in trials.items() if (scenario := scenario_of(runner, c.name, repeated, before))
+    }
     if shards.change not in found:
         return None, []
     for earlier in filter(None, (shards, mig)):
@@ -78,57 +85,60 @@ def study_sharing(
     return Sharing(
         recommended=wins(found[shards.change]) and go_together,
         use="assumed" if profiles else "measured",
-        measured_pct=lab.needs.measured_pct,
-        card_mib=lab.needs.card_mib,
+        measured_pct=runner.needs.measured_pct,
+        card_mib=runner.needs.card_mib,
         shards=shards.change.name,
         combined=combined.name if combined and combined in found else None,
         ceiling=_brief(found[ceiling]) if ceiling in found else None,
         profiles=tuple(_brief(found[change]) for change in profiles if change in found),
-        replays=lab.replays - began,
+        replays=runner.replays - began,
     ), [found[change] for change in shown if change in found]
 
 
-def _brief(scenario: Scenario) -> Scenario:
+def _brief(scenario: ScenarioResult) -> ScenarioResult:
     return replace(scenario, by_user=None, by_size=None)
 
 
-def _obstacle(lab: Lab, plan: SharingPlan) -> str | None:
-    if lab.world.cluster.shards_per_gpu:
+def _obstacle(runner: TrialRunner, plan: SharingPlan) -> str | None:
+    if runner.today.cluster.shards_per_gpu:
         return "the cluster already has shards"
-    if obstacle := shard_obstacle(lab.world.site):
+    if obstacle := shard_obstacle(runner.today.site):
         return obstacle
-    if not (lab.world.pooled or plan.nodes(lab.world.cluster)):
+    if not (runner.today.pooled or plan.nodes(runner.today.cluster)):
         return "every node mixes types of GPU"
-    if lab.world.jobs["user"].null_count() == lab.world.jobs.height:
+    if runner.today.jobs["user"].null_count() == runner.today.jobs.height:
         return "the log names no users, so earlier runs cannot be told apart"
-    if not lab.world.jobs.select((ASKS_ONE_GPU & may_share(lab.world, plan)).any()).item():
+    if not runner.today.jobs.select((ASKS_ONE_GPU & may_share(runner.today, plan)).any()).item():
         return (
             "each one-GPU job is under a minimum on GPUs, or in a partition that is exclusive or mixes types on a node"
         )
-    return None if _needed_pct(lab, plan) else "no job of the earlier half was known to be light when it was submitted"
+    return (
+        None if _needed_pct(runner, plan) else "no job of the earlier half was known to be light when it was submitted"
+    )
 
 
-def _needed_pct(lab: Lab, plan: SharingPlan) -> float:
+def _needed_pct(runner: TrialRunner, plan: SharingPlan) -> float:
     """Of all cards: what the earlier part's sharers would fill on average."""
-    needs = lab.needs.table(plan.light_pct).select("job", slots=plan.slots(lab.needs.card_mib))
-    jobs = lab.earlier.jobs.join(needs, on="job", how="left")
+    needs = runner.needs.table(plan.light_pct).select("job", slots=plan.slots(runner.needs.card_mib))
+    jobs = runner.earlier.jobs.join(needs, on="job", how="left")
     held_s, span_s = jobs.select(
-        (pl.col("slots") * pl.col("run_s") * may_share(lab.world, plan)).sum(), pl.max("enters_s") - pl.min("enters_s")
+        (pl.col("slots") * pl.col("run_s") * may_share(runner.today, plan)).sum(),
+        pl.max("enters_s") - pl.min("enters_s"),
     ).row(0)
-    return float(100 * held_s / plan.slots_a_card / max(1, span_s) / (lab.world.cluster.total("gpus") or 1))
+    return float(100 * held_s / plan.slots_a_card / max(1, span_s) / (runner.today.cluster.total("gpus") or 1))
 
 
-def _sizes(lab: Lab, plan: SharingPlan) -> list[SharingPlan]:
+def _sizes(runner: TrialRunner, plan: SharingPlan) -> list[SharingPlan]:
     """The fewest first."""
-    if lab.world.pooled or plan.profile:
-        needed = _needed_pct(lab, plan)
+    if runner.today.pooled or plan.profile:
+        needed = _needed_pct(runner, plan)
         return [replace(plan, nodes_pct=min(50, math.ceil(spare * needed))) for spare in _SPARE if needed]
     plans = (replace(plan, nodes_pct=pct) for pct in _NODES_PCTS)
-    return list({len(sized.nodes(lab.world.cluster)): sized for sized in plans}.values())
+    return list({len(sized.nodes(runner.today.cluster)): sized for sized in plans}.values())
 
 
-def _chosen(lab: Lab, plans: list[SharingPlan], repeats: int) -> Candidate | None:
-    ranked = rank(lab, (Change(sharing=plan) for plan in plans), repeats, "Trying ways to share GPUs")
+def _chosen(runner: TrialRunner, plans: list[SharingPlan], repeats: int) -> Candidate | None:
+    ranked = rank(runner, (ChangeSet(ShareGpus(plan)) for plan in plans), repeats, "Trying ways to share GPUs")
     good = [found for found in ranked if not found.harm and found.score <= _NEARLY_AS_GOOD * ranked[0].score]
     fewest = min(good, key=lambda found: found.change.sharing.nodes_pct if found.change.sharing else 0, default=None)
     return fewest or next(iter(ranked), None)

@@ -7,7 +7,7 @@ import polars as pl
 from fallow.model.scope import Scope
 from fallow.model.units import MINUTE, listed
 from fallow.replay.fit import Fit
-from fallow.replay.runner import Replay
+from fallow.replay.result import Replay
 from fallow.replay.slurm.baseline import Baseline
 
 Doubt = Literal[
@@ -24,9 +24,9 @@ _NOTABLE_PCT = 1
 
 def doubt_before(baseline: Baseline, scope: Scope) -> Doubt | None:
     """What can be told without a replay."""
-    problem, jobs = baseline.problem, baseline.world.jobs.filter("counted")
+    workload, jobs = baseline.today.workload, baseline.today.jobs.filter("counted")
     unfit, replayed = (
-        part.select((scope.size * pl.col("run_s")).sum()).item() for part in (problem.unfit, problem.jobs)
+        part.select((scope.size * pl.col("run_s")).sum()).item() for part in (workload.unfit, workload.jobs)
     )
     if unfit * 20 > unfit + replayed:
         return "contradicted"
@@ -58,7 +58,7 @@ def doubt_after(whole: Replay, split: int, fit: Fit | None, *, contradicted: boo
 
 def fit_remedies(baseline: Baseline, scope: Scope) -> tuple[str, ...]:
     """What could mend a poor fit, the likeliest first."""
-    site, model, cluster = baseline.world.site, baseline.model, baseline.problem.cluster
+    site, model, cluster = baseline.today.site, baseline.model, baseline.today.cluster
     ranks_or_caps = site.enforces_limits or site.scheduling.weight_fair_share or site.scheduling.weight_qos
     absent = {
         "nodes": cluster.origin in ("inferred", "header"),
@@ -70,11 +70,11 @@ def fit_remedies(baseline: Baseline, scope: Scope) -> tuple[str, ...]:
     unmodelled = {"reservations": model.reserved_pct, "preemption": model.preempted_pct}
     taking = listed([name for name, pct in unmodelled.items() if (pct or 0) >= _NOTABLE_PCT])
     remedies = [
-        not baseline.policy.is_slurm and "Leave out --baseline, to replay the site's own Slurm.",
+        not baseline.today.policy.is_slurm and "Leave out --baseline, to replay the site's own Slurm.",
         lacking
         and f"The replay lacks the site's {lacking}. On the cluster, run `fallow collect --out history.zip`, and study "
         "that file.",
-        baseline.policy.is_slurm and not baseline.is_calibrated and "Leave out --no-calibrate.",
+        baseline.today.policy.is_slurm and not baseline.is_calibrated and "Leave out --no-calibrate.",
         taking and f"The model lacks {taking}. Choose a period or a --partition that had none.",
         "If the settings or the hardware changed in this period, start --since after the last change.",
     ]

@@ -2,25 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TypeVar
 
-from fallow.model.cluster import Cluster, Resource
-from fallow.model.scope import size_in
-from fallow.recommend.changes import Change, setup_for
+from fallow.model.cluster import Cluster
 from fallow.recommend.outcome import Outcome, outcome_of
+from fallow.replay.changes.change_set import ChangeSet
 from fallow.replay.policies import Policy
-from fallow.replay.problem import NotReplayableError, Problem
-from fallow.replay.runner import replay
-from fallow.replay.sharing.effects import effects_of
-from fallow.replay.sharing.needs import Needs
-from fallow.replay.sharing.run import Cardware, replay_shared
-from fallow.replay.slurm.model import replay_slurm
-from fallow.replay.slurm.world import World
-from fallow.sharing.interference import Interference
+from fallow.replay.run import replay
+from fallow.replay.scenario import Scenario
+from fallow.replay.workload import NotReplayableError
 from fallow.workers.pool import Check
-
-Inputs = TypeVar("Inputs", World, Problem)
 
 
 @dataclass(frozen=True)
@@ -30,7 +20,7 @@ class Trial:
     It covers the `earlier` part alone, or else the whole log with results for the later part. Seed 0 moves no arrival.
     """
 
-    subject: Change | Policy | None = None
+    subject: ChangeSet | Policy | None = None
     earlier: bool = False
     seed: int = 0
     load: float = 1.0
@@ -42,57 +32,38 @@ class Trial:
 
 @dataclass(frozen=True)
 class Testbed:
-    """All that a trial needs. `waiting` is the baseline's, by node."""
+    """All that a trial needs. The earlier part ends at `split`. `waiting` is today's, by node."""
 
-    policy: Policy
-    problem: Problem
-    world: World
+    today: Scenario
     split: int
-    resource: Resource
-    needs: Needs
-    time_slicing: Interference
-    mps: Interference
     waiting: Mapping[str, float]
 
-    @cached_property
-    def earlier(self) -> World:
-        return self.world.until(self.split)
-
     @property
-    def cardware(self) -> Cardware:
-        return Cardware(self.needs.card_mib, self.time_slicing, self.mps)
+    def earlier(self) -> Scenario:
+        return self.today.until(self.split)
 
     def resized(self, factor: float) -> Cluster:
-        """New nodes go where the baseline's jobs wait, as a buyer would put them."""
-        return self.problem.cluster.scaled(factor, self.resource, self.waiting if factor > 1 else None)
+        """New nodes go where today's jobs wait, as a buyer would put them."""
+        return self.today.cluster.scaled(factor, self.today.resource, self.waiting if factor > 1 else None)
 
-    def varied(self, inputs: Inputs, trial: Trial) -> Inputs:
-        inputs = inputs.until(self.split) if trial.earlier else inputs.counting_from(self.split)
+    def scenario_for(self, trial: Trial) -> Scenario:
+        scenario = self.earlier if trial.earlier else self.today.counting_from(self.split)
         if trial.capacity != 1:
-            inputs = inputs.on(self.resized(trial.capacity))
-        if not inputs.jobs["counted"].any():
-            raise NotReplayableError("no job fits")
-        if trial.load != 1 and isinstance(inputs, World):
-            inputs = inputs.loaded(trial.load)
-        return inputs.perturbed(trial.seed) if trial.seed else inputs
+            scenario = scenario.on(self.resized(trial.capacity))
+        if trial.load != 1:
+            scenario = scenario.loaded(trial.load)
+        if isinstance(trial.subject, ChangeSet):
+            scenario = trial.subject.apply(scenario, self.earlier)
+        elif trial.subject:
+            scenario = replace(scenario, policy=trial.subject)
+        return replace(scenario, seed=trial.seed)
 
 
 def run_trial(bed: Testbed, trial: Trial, check: Check) -> Outcome | None:
     """None if no job of the part fits the cluster."""
-    subject, effects = trial.subject or bed.policy, None
+    scenario = bed.scenario_for(trial)
     try:
-        if isinstance(subject, Policy) and not subject.is_slurm:
-            problem = bed.varied(bed.problem, trial)
-            result, cluster = replay(problem, subject), problem.cluster
-        elif isinstance(subject, Change) and (plan := subject.sharing):
-            world, needs = bed.varied(bed.world, trial), bed.needs.table(plan.light_pct, trial.seed)
-            shared = replay_shared(world, setup_for(subject, bed.earlier), plan, needs, bed.cardware, lambda _: check())
-            result, cluster, effects = shared, world.cluster, effects_of(shared, plan)
-        else:
-            world = bed.varied(bed.world, trial)
-            setup = setup_for(subject, bed.earlier) if isinstance(subject, Change) else None
-            result, cluster = replay_slurm(world, setup, lambda _: check()), world.cluster
+        result = replay(scenario, lambda _: check())
     except NotReplayableError:
         return None
-    jobs = result.jobs.with_columns(size=size_in(bed.resource, bed.problem.cluster).fill_null(0))
-    return outcome_of(jobs, cluster.total(bed.resource), result.engine_s, effects)
+    return outcome_of(result.jobs, scenario.cluster.total(scenario.resource), result.engine_s, result.effects)

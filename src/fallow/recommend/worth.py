@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from fallow.recommend.changes import Change
-from fallow.recommend.lab import Lab
 from fallow.recommend.outcome import Outcome
+from fallow.recommend.runner import TrialRunner
 from fallow.recommend.trials import Trial
+from fallow.replay.changes.change_set import ChangeSet
 
 LOADS = (1.02, 1.05, 1.1, 1.15, 1.2, 1.3, 1.5, 2.0)
 
@@ -46,11 +46,11 @@ def equivalent_capacity(mean_wait_s: float, waits_by_capacity: Mapping[int, floa
 
 
 def measure_headroom(
-    lab: Lab, today: Outcome, outcomes: Mapping[Change, Outcome], repeats: int
-) -> dict[Change, Headroom]:
+    runner: TrialRunner, today: Outcome, outcomes: Mapping[ChangeSet, Outcome], repeats: int
+) -> dict[ChangeSet, Headroom]:
     """Load rises in steps until a wait passes today's. Changes for which time ran out are left out."""
     # Where the replay waits longer than the record, the difference is no room for more load.
-    mean_s = min(today.stats.mean_wait_s, lab.fit.recorded.mean_wait_s if lab.fit else math.inf)
+    mean_s = min(today.stats.mean_wait_s, runner.fit.recorded.mean_wait_s if runner.fit else math.inf)
 
     def strain(outcome: Outcome) -> float:
         pairs = (outcome.stats.mean_wait_s, mean_s), (outcome.stats.p95_wait_s, today.stats.p95_wait_s)
@@ -61,13 +61,13 @@ def measure_headroom(
     }
     fitting = {change: (1.0, outcome) for change, outcome in outcomes.items() if change not in found}
     for load in LOADS:
-        trials: Mapping[Change, Sequence[Trial]] = {
+        trials: Mapping[ChangeSet, Sequence[Trial]] = {
             change: Trial(change, load=load).repeated(repeats) for change in fitting
         }
-        lab.run((trial for repeated in trials.values() for trial in repeated), f"Adding {load - 1:.0%} more load")
+        runner.run((trial for repeated in trials.values() for trial in repeated), f"Adding {load - 1:.0%} more load")
         for change, repeated in trials.items():
             last_load, last = fitting.pop(change)
-            if (outcome := lab.mean(repeated)) is None:
+            if (outcome := runner.mean(repeated)) is None:
                 continue
             if strain(outcome) <= 0:
                 fitting[change] = load, outcome

@@ -2,14 +2,14 @@
 
 from typing import NamedTuple
 
-from fallow.recommend.changes import Change, setup_for
 from fallow.recommend.configuration import Configuration, configuration_for
-from fallow.recommend.lab import Lab
-from fallow.recommend.missing import REAL_NAMES, Missing
 from fallow.recommend.module import module_text
-from fallow.recommend.safety import missing_for
+from fallow.recommend.runner import TrialRunner
 from fallow.recommend.shards import ShardLines, module_settings, shard_lines
+from fallow.replay.changes.change_set import ChangeSet
+from fallow.replay.changes.share_gpus import ShareGpus
 from fallow.replay.sharing.plan import SharingPlan
+from fallow.slurm.missing import REAL_NAMES, Missing
 
 
 class SlurmFiles(NamedTuple):
@@ -22,9 +22,9 @@ class SlurmFiles(NamedTuple):
 
 
 def write_for_slurm(
-    change: Change | None,
+    change: ChangeSet | None,
     plan: SharingPlan | None,
-    lab: Lab,
+    runner: TrialRunner,
     partitions: tuple[str, ...] = (),
     *,
     is_anonymized: bool = False,
@@ -32,14 +32,13 @@ def write_for_slurm(
     """`partitions` are those that were replayed, if not all were."""
     if is_anonymized and (change or plan):
         return SlurmFiles(None, None, None, (REAL_NAMES,))
-    world = lab.world
-    for_change = missing_for(change, world) if change else ()
-    for_shards = missing_for(Change(sharing=plan), world) if plan else ()
+    for_change = change.missing(runner.today) if change else ()
+    for_shards = ChangeSet(ShareGpus(plan)).missing(runner.today) if plan else ()
     change, missing = None if for_change else change, tuple(dict.fromkeys([*for_change, *for_shards]))
-    setup = setup_for(change or Change(), lab.earlier)
-    configuration = configuration_for(setup, world, partitions) if change else None
+    changed = change.apply(runner.today, runner.earlier) if change else runner.today
+    configuration = configuration_for(change, changed, partitions) if change else None
     if for_shards or not plan:
         return SlurmFiles(configuration, None, None, missing)
-    kept = setup.submit.short_nodes
-    module = module_text(setup, world, partitions, module_settings(plan, world, lab.needs.card_mib, kept))
-    return SlurmFiles(configuration, shard_lines(plan, world, kept), module, missing)
+    kept = changed.submit.short_nodes
+    module = module_text(changed, partitions, module_settings(plan, changed, runner.needs.card_mib, kept))
+    return SlurmFiles(configuration, shard_lines(plan, changed, kept), module, missing)

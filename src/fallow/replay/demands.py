@@ -39,9 +39,9 @@ class Demands:
     members: NDArray[np.bool_]
     cpu_resource: int
 
-    def island_of_job(self) -> Int64s:
-        island_of_group: Int64s = self.island[self.allowed.argmax(axis=1)]
-        return island_of_group[self.group[self.shape_of_job]]
+    def island_of(self, shapes: Int64s, island_of_node: Int64s) -> Int64s:
+        island_of_group: Int64s = island_of_node[self.allowed.argmax(axis=1)]
+        return island_of_group[self.group[shapes]]
 
     def too_large(self) -> NDArray[np.bool_]:
         """For each job, whether even the empty cluster lacks room for it."""
@@ -128,15 +128,21 @@ def node_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
     allowed = [
         members[listed] & _equipped(gpu_type, shards, cluster) for listed, gpu_type, shards in groups.iter_rows()
     ]
-    island = np.arange(len(nodes))
-    for member in members.values():
-        island[np.isin(island, island[member])] = island[member].min()
+    island = island_numbers(np.array(list(members.values())))
     return Demands(
         *(shape_of_job, capacity, demand, width, group, np.array(allowed), island, weightless),
         partition=shapes["partition"].replace_strict(list(members), range(len(members))).to_numpy(),
         members=np.array(list(members.values())),
         cpu_resource=int(bool(cluster.total("gpus")) and any(node.cpus for node in nodes)),
     )
+
+
+def island_numbers(members: NDArray[np.bool_]) -> Int64s:
+    """For each node. `members` has a row for each partition, and partitions that overlap form one island."""
+    island = np.arange(members.shape[1])
+    for member in members:
+        island[np.isin(island, island[member])] = island[member].min()
+    return island
 
 
 def distinct_rows(frame: pl.DataFrame) -> tuple[pl.DataFrame, Int64s]:

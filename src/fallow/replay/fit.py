@@ -11,7 +11,7 @@ from fallow.model.scope import Scope
 from fallow.model.steps import Steps, buckets, timeline
 from fallow.model.units import DAY, MINUTE
 from fallow.model.waits import WaitStats, wait_stats
-from fallow.replay.runner import Replay
+from fallow.replay.result import Replay
 
 Grade = Literal["good", "fair", "poor"]
 Figure = Literal["mean_wait_s", "p95_wait_s", "median_wait_s", "daily_use_error_pct"]

@@ -5,12 +5,12 @@ from fallow.model.units import counted, listed
 from fallow.recommend import outcome, support
 from fallow.recommend.advice import Recommendation
 from fallow.recommend.caveats import fit_figures
-from fallow.recommend.changes import Change, span
 from fallow.recommend.delivery import MIN_JOBS_AFTER, Delivery
-from fallow.recommend.scenarios import MIN_GAIN_PCT, MIN_REPLAYS, Scenario
+from fallow.recommend.scenarios import MIN_GAIN_PCT, MIN_REPLAYS, ScenarioResult
 from fallow.recommend.scoring import wins
 from fallow.recommend.verdict import Comparison
 from fallow.recommend.worth import Equivalent
+from fallow.replay.changes.change_set import ChangeSet
 from fallow.report import policy
 from fallow.report.figures import UNKNOWN, Answer, change, duration, percent
 
@@ -20,11 +20,6 @@ POLICY_LABELS = {
     "easy": "EASY backfill",
     "conservative": "Conservative backfill",
     "easy++": "EASY++",
-}
-_EXPECTED = {
-    "limit": "time limit",
-    "last-two": "the user's last two run times",
-    "learned": "predicted run time",
 }
 _HARMS = {
     "size_class": "starves jobs of one size",
@@ -56,36 +51,17 @@ _NO_GAIN = {
 }
 
 
-def actions(found: Change, resource: Resource) -> list[str]:
-    """What the change does, in plain words."""
-    by, noun = _EXPECTED[found.predictor], RESOURCE_NOUNS[resource]
-    reserving = found.bf_job_part_count_reserve
-    parts = [
-        found.head_start_s
-        and f"give small, short jobs a head start of up to {span(found.head_start_s)} (by size and {by})",
-        found.age_factor and f"make age count {found.age_factor} times as much",
-        found.fair_share_s and f"make fair share worth up to {span(found.fair_share_s)} of waiting",
-        found.small_first_s and f"make a small size worth up to {span(found.small_first_s)} of waiting",
-        reserving and f"reserve nodes only for a partition's first {'job' if reserving == 1 else f'{reserving} jobs'}",
-        found.bf_min_age_reserve_s
-        and f"reserve nodes only for jobs that have waited {span(found.bf_min_age_reserve_s)}",
-        found.bf_window_s and f"let backfill look {span(found.bf_window_s)} ahead",
-        found.bf_interval_s and f"run backfill every {span(found.bf_interval_s)}",
-        found.bf_max_job_test and f"let backfill test {found.bf_max_job_test:,} jobs",
-        found.bf_max_job_user and f"let backfill test at most {found.bf_max_job_user} jobs of each user",
-        found.packing and "pack jobs and reservations onto nodes that are in use",
-        found.short_pool_s
-        and f"keep {found.short_pool_pct}% of the nodes for jobs of up to {span(found.short_pool_s)}",
-        found.user_cap and f"cap each user at {counted(found.user_cap, noun)}",
-    ]
-    return [part for part in parts if isinstance(part, str)]
+def actions(found: ChangeSet, resource: Resource) -> list[str]:
+    return [action for part in found.parts if (action := part.action(resource))]
 
 
-def label(scenario: Scenario, comparison: Comparison, resource: Resource) -> str:
+def label(scenario: ScenarioResult, comparison: Comparison, resource: Resource) -> str:
     if scenario.change and (plan := scenario.change.sharing) and scenario.sharing and comparison.sharing:
         how = {"shards": "as shards", "mps": "as shards, with MPS within each user"}.get(plan.method)
         how = how or f"as MIG slices of {plan.profile and plan.profile.name(comparison.sharing.card_mib)}"
-        text = f"Share {counted(scenario.sharing.cards, 'GPU')} {how}" + ", with perfect knowledge" * plan.foresight
+        text: str = (
+            f"Share {counted(scenario.sharing.cards, 'GPU')} {how}" + ", with perfect knowledge" * plan.foresight
+        )
         return text + ", and make the best change to scheduling" * bool(actions(scenario.change, resource))
     if scenario.change:
         *others, last = actions(scenario.change, resource)
@@ -99,12 +75,12 @@ def label(scenario: Scenario, comparison: Comparison, resource: Resource) -> str
     return POLICY_LABELS.get(scenario.name, scenario.name)
 
 
-def interval(scenario: Scenario | Delivery) -> str:
+def interval(scenario: ScenarioResult | Delivery) -> str:
     spread = scenario.mean_wait_change_range_pct
     return " to ".join(map(change, spread)) if spread else UNKNOWN
 
 
-def harm(scenario: Scenario) -> str:
+def harm(scenario: ScenarioResult) -> str:
     """The figures beside it are the later half's, so they may not show the earlier half's harm."""
     return _HARMS[scenario.refused or ""] + ", in the earlier half" * (scenario.refused_half == "earlier")
 
@@ -113,7 +89,7 @@ def extra_amount(same: Equivalent) -> str:
     return f"{same.extra:,.{int(same.extra < 10 and not float(same.extra).is_integer())}f}"
 
 
-def remark(scenario: Scenario) -> str | None:
+def remark(scenario: ScenarioResult) -> str | None:
     """What a scenario's figures do not show: whom it hurts, and whether it is luck."""
     if scenario.unfit_jobs:
         return f"Without {counted(scenario.unfit_jobs, 'job')} that would no longer fit."
@@ -154,7 +130,7 @@ def best_change(comparison: Comparison | None, resource: Resource) -> Answer:
     return Answer(question, less_waiting(best), text, baseline.basis, caveat(comparison))
 
 
-def less_waiting(scenario: Scenario) -> str:
+def less_waiting(scenario: ScenarioResult) -> str:
     return f"{percent(-scenario.claimed_change_pct)} less waiting"
 
 
@@ -173,7 +149,7 @@ def _or_sharing(comparison: Comparison) -> str:
     return f" Sharing GPUs would by itself cut the mean wait by {percent(-shards.claimed_change_pct)}{cost}."
 
 
-def gain(scenario: Scenario, comparison: Comparison) -> str:
+def gain(scenario: ScenarioResult, comparison: Comparison) -> str:
     before, after = comparison.baseline.stats.mean_wait_s, scenario.stats.mean_wait_s
     text = (
         f"In {scenario.replays} replays of the log's later half, the mean wait {'fell' if after < before else 'went'} "
@@ -190,7 +166,7 @@ def gain(scenario: Scenario, comparison: Comparison) -> str:
     )
 
 
-def policy_gain(scenario: Scenario, comparison: Comparison, resource: Resource) -> str:
+def policy_gain(scenario: ScenarioResult, comparison: Comparison, resource: Resource) -> str:
     text = f"{label(scenario, comparison, resource)}. The mean wait moves by {change(scenario.claimed_change_pct)}."
     return text if wins(scenario) else f"{text} {remark(scenario)}"
 
@@ -212,7 +188,7 @@ def withheld(result: Recommendation) -> str:
     )
 
 
-def who_gains(best: Scenario) -> str:
+def who_gains(best: ScenarioResult) -> str:
     per_user = best.mean_user_wait_change_pct
     if per_user is None or best.by_user is None or best.by_user.height < 2:
         return ""
@@ -222,7 +198,7 @@ def who_gains(best: Scenario) -> str:
     return f"{lopsided}Counting users equally, the wait {moves if abs(per_user) >= 1 else 'hardly changes'}."
 
 
-def who_loses(best: Scenario, resource: Resource) -> str:
+def who_loses(best: ScenarioResult, resource: Resource) -> str:
     """By user and by size."""
     texts = []
     for rows in (best.by_user, best.by_size):
@@ -246,7 +222,7 @@ def sizes(row: dict[str, float], resource: Resource) -> str:
     return largest if row["smallest"] == row["largest"] else f"{row['smallest']:,}–{largest}"
 
 
-def worth(best: Scenario, baseline: Scenario, resource: Resource) -> str:
+def worth(best: ScenarioResult, baseline: ScenarioResult, resource: Resource) -> str:
     noun, texts = RESOURCE_NOUNS[resource], []
     if same := best.equivalent:
         extra = f"{'over' if same.at_least else 'about'} {extra_amount(same)} more {noun}{'s' * (same.extra != 1)}"

@@ -8,9 +8,9 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from fallow.model.units import DAY, HOUR, MINUTE
 from fallow.recommend import table
 from fallow.recommend.advice import Recommendation
-from fallow.recommend.changes import span
 from fallow.recommend.configuration import Configuration
 from fallow.recommend.module import HOOK
+from fallow.replay.changes.base import span
 from fallow.report import advice, figures, policy, sharing
 from fallow.report.output import as_record, printable, record_json
 from fallow.report.wording import BANNERS

@@ -51,6 +51,8 @@ def _plain(value: object) -> object:
         return _with_iso_times(value).to_dicts()
     if isinstance(value, datetime):
         return value.astimezone(UTC).strftime(_ISO)
+    if hasattr(value, "as_dict"):
+        value = value.as_dict()
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, tuple | list | frozenset):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import polars as pl
 
 from fallow.model.units import counted, listed
-from fallow.recommend.scenarios import Scenario
+from fallow.recommend.scenarios import ScenarioResult
 from fallow.report.figures import duration
 from fallow.report.output import printable
 
@@ -29,7 +29,7 @@ MOVED_CLEARLY = (_NEW - _OLD).abs() > pl.max_horizontal(60, _OLD / 10)
 Quote = Callable[[str], str]
 
 
-def overrides(scenario: Scenario) -> str:
+def overrides(scenario: ScenarioResult) -> str:
     assert scenario.policy
     found = scenario.policy
     text = f"It can override {listed([_FACTORS[factor] for factor in found.overrides])}"
@@ -39,7 +39,7 @@ def overrides(scenario: Scenario) -> str:
     return f"{text}."
 
 
-def overtaken(scenario: Scenario, quote: Quote = printable) -> str:
+def overtaken(scenario: ScenarioResult, quote: Quote = printable) -> str:
     """The favoured QOS and partitions, and the users, that wait longer."""
     assert scenario.policy
     texts = [
@@ -55,7 +55,7 @@ def overtaken(scenario: Scenario, quote: Quote = printable) -> str:
     return " ".join([*texts, losers(scenario, quote)]).strip()
 
 
-def losers(scenario: Scenario, quote: Quote = printable) -> str:
+def losers(scenario: ScenarioResult, quote: Quote = printable) -> str:
     if scenario.by_user is None or scenario.by_user.height < 2:
         return ""
     rows = _losers(scenario).head(_MOST_NAMED).iter_rows()
@@ -63,6 +63,6 @@ def losers(scenario: Scenario, quote: Quote = printable) -> str:
     return f"Users who lose most: {', '.join(named)}." if named else ""
 
 
-def _losers(scenario: Scenario) -> pl.DataFrame:
+def _losers(scenario: ScenarioResult) -> pl.DataFrame:
     assert scenario.by_user is not None
     return scenario.by_user.filter(MOVED_CLEARLY, _NEW > _OLD)

@@ -8,7 +8,7 @@ from fallow.model.cluster import RESOURCE_NOUNS
 from fallow.model.units import counted
 from fallow.model.waits import WaitStats
 from fallow.recommend.advice import Recommendation
-from fallow.recommend.scenarios import Scenario
+from fallow.recommend.scenarios import ScenarioResult
 from fallow.recommend.verdict import Comparison
 from fallow.report import advice, policy, sharing
 from fallow.report.figures import UNKNOWN, change, duration, number, percent
@@ -93,7 +93,7 @@ def _scenarios(result: Recommendation) -> str:
     return f"{wrapped(heading)}\n\n     {header}{body}"
 
 
-def _verdict(scenario: Scenario, *, is_best: bool) -> str:
+def _verdict(scenario: ScenarioResult, *, is_best: bool) -> str:
     if scenario.refused:
         return f"refused: {advice.harm(scenario)}"
     return "best" if is_best else "no clear gain" if scenario.change and not scenario.beats_noise else ""
@@ -130,6 +130,9 @@ def scenario_table(comparison: Comparison | None) -> pl.DataFrame:
         return flattened(rows)
     parts = {"stats": [field.name for field in fields(WaitStats)], "notices": ["warnings", "notes"]}
     own = [
-        name for field in fields(Scenario) if field.name not in _NESTED for name in parts.get(field.name, [field.name])
+        name
+        for field in fields(ScenarioResult)
+        if field.name not in _NESTED
+        for name in parts.get(field.name, [field.name])
     ]
     return pl.DataFrame(schema=[*own, *_FROM_NESTED])

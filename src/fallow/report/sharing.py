@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from fallow.model.units import counted
-from fallow.recommend.scenarios import Scenario
+from fallow.recommend.scenarios import ScenarioResult
 from fallow.recommend.scoring import wins
 from fallow.recommend.sharing import Sharing
 from fallow.recommend.verdict import Comparison
@@ -24,7 +24,7 @@ class Told:
 
     answer: Answer
     details: tuple[str, ...]
-    rows: tuple[Scenario, ...]
+    rows: tuple[ScenarioResult, ...]
     not_isolated: str = NOT_ISOLATED
 
 
@@ -58,7 +58,7 @@ def effect_rows(effects: Effects) -> list[tuple[str, str]]:
     ]
 
 
-def _changes(profiles: tuple[Scenario, ...]) -> list[float]:
+def _changes(profiles: tuple[ScenarioResult, ...]) -> list[float]:
     return sorted(scenario.claimed_change_pct for scenario in profiles)
 
 
@@ -75,7 +75,7 @@ def _assumption(sharing: Sharing) -> str:
     )
 
 
-def _worth(shards: Scenario, effects: Effects, sharing: Sharing) -> str:
+def _worth(shards: ScenarioResult, effects: Effects, sharing: Sharing) -> str:
     freed = sorted(s.sharing.freed_gpu_hours for s in sharing.profiles or [shards] if s.sharing)
     hours = _spanned([f"{hours:,.0f}" for hours in freed])
     text = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from fallow.config import load_settings
+from fallow.config import Settings
 from fallow.sharing.pairs import Method, Pair, read_pairs, shipped_pairs
 
 
@@ -26,15 +26,15 @@ class Interference:
         return [speed / max(1, load / self.most_busy) for speed in speeds]
 
 
-def site_interference(method: Method, own: Sequence[Pair] | None = None) -> Interference:
+def site_interference(method: Method, own: Sequence[Pair] = ()) -> Interference:
     """Beside a site's own pairs, all the shipped ones count as one more, which damps the noise of a few."""
     shipped = [pair for pair in shipped_pairs() if pair.method == method]
-    own = [pair for pair in (site_pairs() if own is None else own) if pair.method == method]
+    own = [pair for pair in own if pair.method == method]
     return fit([*own, *shipped], [1.0] * len(own) + [1 / len(shipped)] * len(shipped))
 
 
-def site_pairs() -> tuple[Pair, ...]:
-    path = load_settings().pairs
+def site_pairs(settings: Settings) -> tuple[Pair, ...]:
+    path = settings.pairs
     return read_pairs(Path(path)) if path else ()
 
 

@@ -6,7 +6,6 @@ import polars as pl
 
 from fallow.model.units import HOUR
 from fallow.replay.sharing.plan import SharingPlan
-from fallow.replay.sharing.run import SharedReplay
 
 c = pl.col
 _WORK_S = pl.min_horizontal("done_s", "run_s")
@@ -32,9 +31,9 @@ class Effects:
     timed_out_jobs: float
 
 
-def effects_of(replay: SharedReplay, plan: SharingPlan) -> Effects:
+def effects_of(jobs: pl.DataFrame, plan: SharingPlan, cards: int, *, are_apart: bool) -> Effects:
     """Cards that are set apart are held all the time, whether or not they are used."""
-    counted = replay.jobs.filter("counted")
+    counted = jobs.filter("counted")
     sharers = counted.filter(c("slots") > 0)
     # Ends fall on whole seconds, so the work done is the fair divisor.
     slowdown_pct = (100 * (c("tried_s") / c("done_s") - 1)).filter(c("done_s") > 0)
@@ -49,6 +48,6 @@ def effects_of(replay: SharedReplay, plan: SharingPlan) -> Effects:
         timed_out_jobs=(c("is_rerun") & ~c("outgrew")).sum(),
     ).row(0, named=True)
     span_s = counted.select(pl.max("arrival_s") - pl.min("arrival_s")).item()
-    held_s = max(figures.pop("held_s"), replay.cards * span_s * replay.cards_are_apart)
+    held_s = max(figures.pop("held_s"), cards * span_s * are_apart)
     freed = (figures.pop("useful_s") - held_s) / HOUR
-    return Effects(replay.cards, sharers.height, 100 * sharers.height / counted.height, freed, **figures)
+    return Effects(cards, sharers.height, 100 * sharers.height / counted.height, freed, **figures)

@@ -4,9 +4,9 @@ import re
 
 import polars as pl
 
+from fallow.replay.scenario import Scenario
 from fallow.replay.sharing.plan import SharingPlan
 from fallow.replay.slurm.priority import PARTITION, QOS
-from fallow.replay.slurm.world import World
 from fallow.slurm.site import Site
 
 
@@ -24,27 +24,27 @@ def implied_qos(site: Site) -> set[str]:
     return {"normal" if "," in names or not names else names for names in allowed}
 
 
-def partitions_without_shards(world: World) -> set[str]:
+def partitions_without_shards(scenario: Scenario) -> set[str]:
     """Also those where a job takes a whole node, or might fit only on a node that mixes types and so has no shards."""
-    needing = qos_needing_gpus(world.site)
-    mixed = {name for node in world.cluster.nodes if node.gpus and len(node.gres) > 1 for name in node.partitions}
+    needing = qos_needing_gpus(scenario.site)
+    mixed = {name for node in scenario.cluster.nodes if node.gpus and len(node.gres) > 1 for name in node.partitions}
     return mixed | {
         name
-        for name, partition in world.site.partitions.items()
+        for name, partition in scenario.site.partitions.items()
         if partition.qos in needing
         or "exclusive" in (partition.lines.get(key, "").lower() for key in ("oversubscribe", "shared"))
         or partition.lines.get("exclusive", "").lower() in ("node", "topo")
     }
 
 
-def may_share(world: World, plan: SharingPlan) -> pl.Expr:
-    """Of a world's jobs. A MIG slice is a GPU to Slurm, so nothing bars it."""
+def may_share(scenario: Scenario, plan: SharingPlan) -> pl.Expr:
+    """Of a scenario's jobs. A MIG slice is a GPU to Slurm, so nothing bars it."""
     if plan.profile:
         return pl.lit(True)
-    barred, implied = qos_needing_gpus(world.site), implied_qos(world.site)
+    barred, implied = qos_needing_gpus(scenario.site), implied_qos(scenario.site)
     # The module cannot tell which of the implied ones a job will get, and the log does not say who named theirs.
     barred |= implied if barred & implied else set()
     return ~(
-        PARTITION.is_in(sorted(partitions_without_shards(world))).fill_null(False)
+        PARTITION.is_in(sorted(partitions_without_shards(scenario))).fill_null(False)
         | QOS.is_in(sorted(barred)).fill_null(bool(barred))
     )

@@ -7,8 +7,8 @@ import numpy as np
 
 from fallow.replay.demands import Demands
 from fallow.replay.engine.workload import Int64s
+from fallow.replay.scenario import Scenario
 from fallow.replay.sharing.plan import SHARDS_A_CARD, SharingPlan
-from fallow.replay.slurm.world import World
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class Divided:
     shared_shape: Int64s
 
 
-def divide(world: World, plan: SharingPlan, slots: Int64s, kept: Collection[str]) -> Divided:
+def divide(scenario: Scenario, plan: SharingPlan, slots: Int64s, kept: Collection[str]) -> Divided:
     """`slots` is 0 for a job that does not share. The nodes named in `kept` stay as they are."""
-    shape, old = world.jobs["shape"].to_numpy(), world.demands
+    shape, old = scenario.jobs["shape"].to_numpy(), scenario.demands
     pairs, nth = np.unique((shape * (SHARDS_A_CARD + 1) + slots)[slots > 0], return_inverse=True)
     copied, wanted = np.divmod(pairs, SHARDS_A_CARD + 1)
     shared_shape = shape.copy()
@@ -38,11 +38,11 @@ def divide(world: World, plan: SharingPlan, slots: Int64s, kept: Collection[str]
         **{name: getattr(old, name)[rows] for name in ("demand", "width", "group", "weightless", "partition")},
     )
     slots_of_shape = np.append(np.zeros(len(old.width), np.int64), wanted)
-    if world.pooled:
+    if scenario.pooled:
         cards = np.array([0, 0, plan.pool_cards(int(old.capacity[0, 0]))])
         return Divided(_with_pool(grown, plan, cards[-1], slots_of_shape), cards, True, shared_shape)
-    chosen = {node.name for node in plan.nodes(world.cluster, kept)}
-    cards = np.array([node.gpus * (node.name in chosen) for node in world.cluster.nodes])
+    chosen = {node.name for node in plan.nodes(scenario.cluster, kept)}
+    cards = np.array([node.gpus * (node.name in chosen) for node in scenario.cluster.nodes])
     return Divided(_with_slots(grown, plan, cards, slots_of_shape), cards, plan.method == "mig", shared_shape)
 
 

@@ -28,27 +28,29 @@ _FIGURES = ("need_busy", "need_sms", "need_mib")
 
 @dataclass(frozen=True)
 class Needs:
-    """`jobs` is a problem's table, with NEEDS. Earlier runs count once a refresh of the table has brought them in."""
+    """`runs` has the jobs that used one card. `measured_pct` is of their hours, and None if none asked for one GPU."""
 
-    jobs: pl.DataFrame
-    refresh_s: int
+    runs: pl.DataFrame
+    measured_pct: float | None
+    smallest_card_mib: int | None
 
-    @cached_property
-    def measured_pct(self) -> float | None:
-        """Of the hours of jobs that asked for one GPU. None if there are none."""
+    @staticmethod
+    def of(jobs: pl.DataFrame, refresh_s: int) -> "Needs":
+        """`jobs` has the columns of NEEDS. An earlier run counts once a refresh of the table has brought it in."""
         is_measured = pl.col("need_busy").is_not_null() & pl.col("need_mib").is_not_null()
-        hours = self.jobs.filter(ASKS_ONE_GPU).select(pl.sum("run_s"), known=pl.col("run_s").filter(is_measured).sum())
-        total, known = hours.row(0)
-        return 100 * known / total if total else None
+        figures = pl.sum("run_s"), pl.col("run_s").filter(is_measured).sum().alias("known"), pl.min("card_mib")
+        total_s, known_s, smallest = jobs.lazy().filter(ASKS_ONE_GPU).select(figures).collect().row(0)
+        runs = _runs(jobs, "job").with_columns(moment=pl.col("submitted").fill_null(0) // refresh_s * refresh_s)
+        return Needs(runs, 100 * known_s / total_s if total_s else None, int(smallest) if smallest else None)
 
     @property
     def is_measured(self) -> bool:
-        return (self.measured_pct or 0) >= LEAST_MEASURED_PCT and self._smallest_card is not None
+        return (self.measured_pct or 0) >= LEAST_MEASURED_PCT and self.smallest_card_mib is not None
 
     @property
     def card_mib(self) -> int:
         """Every card is taken to be the smallest seen, since a shard may land on any."""
-        return self._smallest_card or _ASSUMED_CARD_MIB
+        return self.smallest_card_mib or _ASSUMED_CARD_MIB
 
     def table(self, light_pct: int | None = None, seed: int = 0) -> pl.DataFrame:
         """For each `job`: the three needs, and as `known_busy` and so on, the highest of its series' last runs.
@@ -58,25 +60,15 @@ class Needs:
         return self._measured if light_pct is None else self._with_known(self._drawn(light_pct, seed))
 
     @cached_property
-    def _smallest_card(self) -> int | None:
-        smallest = self.jobs.filter(ASKS_ONE_GPU).select(pl.min("card_mib")).item()
-        return int(smallest) if smallest else None
-
-    @cached_property
-    def _features(self) -> pl.DataFrame:
-        moment = pl.col("submitted").fill_null(0) // self.refresh_s * self.refresh_s
-        return _runs(self.jobs, "job").with_columns(moment=moment)
-
-    @cached_property
     def _measured(self) -> pl.DataFrame:
-        return self._with_known({name: self._features[name].to_numpy() for name in _FIGURES}, measured=True)
+        return self._with_known({name: self.runs[name].to_numpy() for name in _FIGURES}, measured=True)
 
     @cached_property
     def _earlier_rows(self) -> NDArray[np.intp]:
-        return _earlier(self._features, self._features, pl.lit(True))
+        return _earlier(self.runs, self.runs, pl.lit(True))
 
     def _with_known(self, needs: dict[str, Floats], *, measured: bool = False) -> pl.DataFrame:
-        table, known = self._features, {}
+        table, known = self.runs, {}
         for name, values in needs.items():
             rows = _earlier(table, table, pl.col(name).is_not_null()) if measured else self._earlier_rows
             known[name.replace("need", "known")] = _highest(table, values, rows, self._earlier_rows[0])
@@ -84,7 +76,7 @@ class Needs:
 
     def _drawn(self, light_pct: int, seed: int) -> dict[str, Floats]:
         """The same draws serve every profile, so that a higher one only adds light series."""
-        random, (names, series) = np.random.default_rng([seed, 6]), distinct_rows(self._features.select(SERIES))
+        random, (names, series) = np.random.default_rng([seed, 6]), distinct_rows(self.runs.select(SERIES))
         is_light = (100 * random.random(names.height) < light_pct)[series] & (random.random(len(series)) >= _SURPRISES)
         levels = {name: random.random(names.height)[series] for name in _LIGHT}
         busy, memory = (

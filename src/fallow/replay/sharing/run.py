@@ -1,8 +1,8 @@
 """A replay in which cards are shared."""
 
 import time
-from collections.abc import Callable
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Mapping
+from dataclasses import astuple, replace
 
 import numpy as np
 import polars as pl
@@ -10,53 +10,32 @@ import polars as pl
 from fallow.model.needs import ASKS_ONE_GPU
 from fallow.replay.engine.slurm.inputs import Shares
 from fallow.replay.engine.slurm.state import State
-from fallow.replay.problem import NotReplayableError
-from fallow.replay.runner import Replay
+from fallow.replay.result import Progress, Replay
+from fallow.replay.scenario import Scenario
+from fallow.replay.sharing.effects import effects_of
 from fallow.replay.sharing.eligible import may_share
 from fallow.replay.sharing.hardware import Divided, divide
 from fallow.replay.sharing.plan import SharingPlan
-from fallow.replay.slurm.model import Setup, run_model
-from fallow.replay.slurm.world import NEVER, World
-from fallow.sharing.interference import Interference, site_interference
+from fallow.replay.slurm.model import run_model
+from fallow.replay.workload import NEVER, NotReplayableError
+from fallow.sharing.interference import Interference
+from fallow.sharing.pairs import Method
 
 c = pl.col
 
 
-@dataclass(frozen=True)
-class Cardware:
-    """What the cards are like."""
+def replay_shared(scenario: Scenario, progress: Progress) -> Replay:
+    """Each sharer has a twin that asks for a whole card, and arrives only if the sharer's try fails.
 
-    memory_mib: int
-    time_slicing: Interference
-    mps: Interference
-
-    @staticmethod
-    def of_site(memory_mib: int) -> "Cardware":
-        return Cardware(memory_mib, site_interference("time-slicing"), site_interference("mps"))
-
-
-@dataclass(frozen=True)
-class SharedReplay(Replay):
-    """`jobs` gains `slots`, 0 for a whole card, and `end_s`. For sharers, it has what came of the try: its `card`,
-    `tried_at_s`, `tried_s`, `done_s`, `card_s`, `outgrew`, `at_risk` and `is_rerun`. A rerun gives `start_s`, and
-    adds its own wait to `wait_s`.
+    The result's jobs gain `slots`, 0 for a whole card, and `end_s`. For sharers, they have what came of the try: its
+    `card`, `tried_at_s`, `tried_s`, `done_s`, `card_s`, `outgrew`, `at_risk` and `is_rerun`. A rerun gives `start_s`,
+    and adds its own wait to `wait_s`.
     """
-
-    cards: int
-    cards_are_apart: bool
-
-
-def replay_shared(
-    world: World,
-    setup: Setup,
-    plan: SharingPlan,
-    needs: pl.DataFrame,
-    cardware: Cardware,
-    progress: Callable[[float], None] | None = None,
-) -> SharedReplay:
-    """`needs` is a table of `Needs`. Each sharer has a twin that asks for a whole card, and arrives only if needed."""
+    plan, needs = scenario.sharing, scenario.workload.needs
+    assert plan and needs
+    table = needs.table(plan.light_pct, scenario.seed)
     began = time.perf_counter()
-    jobs, divided = _declared(world, setup, plan, needs, cardware.memory_mib)
+    jobs, divided = _declared(scenario, plan, table, needs.card_mib)
     has_twin = (c("slots") > 0) & (c("outgrew") | (c("run_s") < c("limit_s")))
     twins = jobs.filter(has_twin).with_columns(
         slots=pl.lit(0, pl.Int32), enters_s=NEVER, outgrew=False, rerun=pl.lit(-1, pl.Int32)
@@ -68,21 +47,24 @@ def replay_shared(
         run_s=pl.when("outgrew").then(c("run_s") // 2).otherwise("run_s"),
     )
     both = pl.concat([tries, twins], how="vertical_relaxed", rechunk=True)
-    shares = _shares(both, plan, divided, cardware)
-    state = run_model(replace(world, jobs=both, demands=divided.demands), setup, progress, shares)
-    jobs = _with_results(jobs, state, world.jobs["enters_s"][0])
-    return SharedReplay(jobs, time.perf_counter() - began, (), int(divided.cards.sum()), divided.apart)
+    shares = _shares(both, plan, divided, scenario.interference)
+    state = run_model(replace(scenario.with_jobs(both), demands=divided.demands), progress, shares)
+    jobs = _with_results(jobs, state, scenario.jobs["enters_s"][0])
+    engine_s = time.perf_counter() - began
+    return Replay(jobs, engine_s, (), effects_of(jobs, plan, int(divided.cards.sum()), are_apart=divided.apart))
 
 
 def _declared(
-    world: World, setup: Setup, plan: SharingPlan, needs: pl.DataFrame, card_mib: int
+    scenario: Scenario, plan: SharingPlan, needs: pl.DataFrame, card_mib: int
 ) -> tuple[pl.DataFrame, Divided]:
     """A job that no shared node could hold keeps a whole card."""
     sharers = needs.with_columns(slots=plan.slots(card_mib).cast(pl.Int32)).drop_nulls("slots")
     sharers = sharers.select("job", "slots", "need_busy", pace=plan.pace(), outgrew=plan.outgrows(c("slots"), card_mib))
-    jobs = world.jobs.join(sharers, on="job", how="left", maintain_order="left")
-    slots = jobs.select(c("slots").fill_null(0) * (ASKS_ONE_GPU & ~c("resumes") & may_share(world, plan))).to_series()
-    divided = divide(world, plan, slots.to_numpy().astype(np.int64), setup.submit.short_nodes)
+    jobs = scenario.jobs.join(sharers, on="job", how="left", maintain_order="left")
+    slots = jobs.select(
+        c("slots").fill_null(0) * (ASKS_ONE_GPU & ~c("resumes") & may_share(scenario, plan))
+    ).to_series()
+    divided = divide(scenario, plan, slots.to_numpy().astype(np.int64), scenario.submit.short_nodes)
     if not divided.cards.any():
         raise NotReplayableError("no card of this cluster can be shared in that way")
     if replace(divided.demands, shape_of_job=jobs["shape"].to_numpy()).too_large().any():
@@ -91,10 +73,10 @@ def _declared(
     return jobs.with_columns(slots=slots, outgrew=c("outgrew").fill_null(False) & (slots > 0)), divided
 
 
-def _shares(jobs: pl.DataFrame, plan: SharingPlan, divided: Divided, cardware: Cardware) -> Shares:
+def _shares(jobs: pl.DataFrame, plan: SharingPlan, divided: Divided, site: Mapping[Method, Interference]) -> Shares:
     """One MPS server serves one user, so different users' jobs still take turns."""
     isolated = Interference(0, 0, np.inf)
-    models = {"shards": [cardware.time_slicing] * 2, "mps": [cardware.time_slicing, cardware.mps]}
+    models = {"shards": [site["time-slicing"]] * 2, "mps": [site["time-slicing"], site["mps"]]}
     columns = jobs.select(
         "slots",
         "rerun",

@@ -9,10 +9,8 @@ from fallow.model.jobs import RAN, SUSPENDED, has
 from fallow.model.notices import Notice
 from fallow.model.scope import Scope
 from fallow.model.units import counted
-from fallow.replay.policies import Policy
-from fallow.replay.problem import Problem
+from fallow.replay.scenario import Scenario
 from fallow.replay.slurm.calibration import Inferred, calibrate
-from fallow.replay.slurm.world import World, build_world
 from fallow.slurm.site import Site
 from fallow.slurm.tres import parse_tres
 
@@ -33,12 +31,10 @@ class Model:
 class Baseline:
     """Jobs that arrive before `split` are the earlier part, on which estimates and choices rest.
 
-    `policy` is the Slurm model or a textbook policy. Changes always run in the model, on `world`.
+    `today` runs under the Slurm model or a textbook policy. Changes to it always run in the model.
     """
 
-    policy: Policy
-    problem: Problem
-    world: World
+    today: Scenario
     model: Model
     split: int
     replays: int
@@ -50,41 +46,38 @@ class Baseline:
         if not model.configured:
             text = "The site's whole slurm.conf was not given, so the model assumes Slurm's defaults for the rest."
             notes.append(Notice("note", f"{text} Give --slurm-config FILE, or study a file from `fallow collect`."))
-        site = self.world.site
+        site = self.today.site
         if site.scheduling.has_weights and not (site.version or "prioritytype" in site.lines):
             text = "The priority weights are taken to be in force, but without PriorityType that needs Slurm 23.11."
             notes.append(Notice("warning", f"{text} Give --slurm-version."))
         if model.unmodelled:
             text = f"The model lacks {counted(len(model.unmodelled), 'setting')} that this site has."
             notes.append(Notice("note", text, model.unmodelled))
-        if early := int(self.problem.jobs["counted"].sum()) - int(self.world.jobs["counted"].sum()):
+        if early := int(self.today.jobs["chosen"].sum()) - int(self.today.jobs["counted"].sum()):
             text = f"{counted(early, 'job')} arrived before the period, and count in no result of the Slurm model."
             notes.append(Notice("note", f"{text} Those that were running as it opened keep their recorded starts."))
-        if waited := self.world.jobs["job"].null_count():
+        if waited := self.today.jobs["job"].null_count():
             text = f"In the Slurm model, {counted(waited, 'job')} that never ran queue until their turn or their end."
             notes.append(Notice("note", text))
         return notes
 
     def calibrated(self, scope: Scope, *, daily: bool) -> "Baseline":
-        world, inferred, replays = calibrate(self.world, scope, self.split, daily=daily)
+        today, inferred, replays = calibrate(self.today, scope, self.split, daily=daily)
         model = replace(self.model, inferred=inferred)
-        return replace(self, world=world, model=model, replays=replays, is_calibrated=True)
+        return replace(self, today=today, model=model, replays=replays, is_calibrated=True)
 
 
-def establish(
-    problem: Problem, scope: Scope, site: Site, policy: Policy, *, calibrated: bool, changed: int | None = None
-) -> Baseline:
+def establish(today: Scenario, scope: Scope, *, calibrated: bool, changed: int | None = None) -> Baseline:
     """The earlier part is the first half of the jobs, or what came before the settings were `changed`.
 
     After a change, use reflects the new settings, and so says nothing of the capacity that the old ones would have had.
     """
-    world = build_world(problem, scope, site)
-    arrivals = world.jobs["arrival_s"].filter(world.jobs["counted"]).sort()
+    site, arrivals = today.site, today.jobs["arrival_s"].filter(today.jobs["counted"]).sort()
     split = arrivals[len(arrivals) // 2] if changed is None else changed
     hours = _reserved(scope, site), _preempted(scope, site)
     model = Model(site.version_text, site.is_complete, site.unmodelled, *hours, None)
-    today = Baseline(policy, problem, world, model, split, 0)
-    return today.calibrated(scope, daily=changed is None) if calibrated and policy.is_slurm else today
+    stated = Baseline(today, model, split, 0)
+    return stated.calibrated(scope, daily=changed is None) if calibrated and today.policy.is_slurm else stated
 
 
 def _reserved(scope: Scope, site: Site) -> float | None:

@@ -9,9 +9,9 @@ from fallow.model.progress import report_progress
 from fallow.model.scope import Scope
 from fallow.model.steps import Steps, timeline
 from fallow.model.units import DAY, MINUTE
+from fallow.replay.run import replay
+from fallow.replay.scenario import Scenario
 from fallow.replay.slurm.evidence import EVIDENCE, daily_shortages, user_ceilings
-from fallow.replay.slurm.model import replay_slurm
-from fallow.replay.slurm.world import World
 
 _FEWEST_JOBS, _SHORTEST_S = 100, 2 * DAY
 # Fair share's weight, as a multiple of that of a week's age.
@@ -36,53 +36,55 @@ class Inferred:
     mean_capacity_pct: float | None
 
 
-def calibrate(world: World, scope: Scope, split: int, *, daily: bool) -> tuple[World, Inferred | None, int]:
-    """The world with the estimates, what they are, and the replays used. Only jobs before `split` judge them.
+def calibrate(scenario: Scenario, scope: Scope, split: int, *, daily: bool) -> tuple[Scenario, Inferred | None, int]:
+    """The scenario with the estimates, what they are, and the replays used. Only jobs before `split` judge them.
 
     Capacity is estimated only if `daily`, and then for every day, from that day's record.
     """
-    earlier = world.jobs.select("user", "counted", "arrival_s", "recorded_wait_s")
+    earlier = scenario.jobs.select("user", "counted", "arrival_s", "recorded_wait_s")
     earlier = earlier.filter("counted", pl.col("arrival_s") < split).drop_nulls("recorded_wait_s")
     if scope.traits or scope.period is None or split - scope.period[0] < _SHORTEST_S or earlier.height < _FEWEST_JOBS:
-        return world, None, 0
+        return scenario, None, 0
     report_progress("Calibrating the model")
-    given, site = world, world.site
-    replayed, replays = _earlier_jobs(world, split), 1
+    given, site = scenario, scenario.site
+    replayed, replays = _earlier_jobs(scenario, split), 1
     if _error(replayed) < _NOISE:
-        return world, None, replays
+        return scenario, None, replays
 
-    def consider(candidates: list[World], bar: float) -> None:
-        nonlocal world, replayed, replays
+    def consider(candidates: list[Scenario], bar: float) -> None:
+        nonlocal scenario, replayed, replays
         replays += len(candidates)
         best, jobs = min(
             ((other, _earlier_jobs(other, split)) for other in candidates), key=lambda pair: _error(pair[1])
         )
         if _error(jobs) < bar * _error(replayed):
-            world, replayed = best, jobs
+            scenario, replayed = best, jobs
 
     if (
         not (site.is_complete or any(key.startswith("priority") for key in site.lines))
         and earlier["user"].n_unique() > 1
     ):
-        consider([_with_fair_share(world, worth) for worth in _FAIR_SHARE_WORTH], _FAIR_SHARE_BAR)
-    if not (site.qos or site.associations) and (caps := user_ceilings(world, (scope.period[0], split))):
-        consider([replace(world, user_caps=caps)], _CAPS_BAR)
+        consider([_with_fair_share(scenario, worth) for worth in _FAIR_SHARE_WORTH], _FAIR_SHARE_BAR)
+    if not (site.qos or site.associations) and (caps := user_ceilings(scenario, (scope.period[0], split))):
+        consider([replace(scenario, user_caps=caps)], _CAPS_BAR)
     if daily and not scope.knows_outages:
-        outages = daily_shortages(world, scope.covers)
-        apparent = daily_shortages(replace(world, jobs=replayed.with_columns(recorded_wait_s="wait_s")), scope.covers)
+        outages = daily_shortages(scenario, scope.covers)
+        apparent = daily_shortages(scenario.with_jobs(replayed.with_columns(recorded_wait_s="wait_s")), scope.covers)
         missing, seemingly = (found.filter(pl.col("end") <= split)["amount"].sum() for found in (outages, apparent))
         if missing > _CLEARLY_MORE * seemingly:
-            consider([replace(world, outages=outages)], _CAPACITY_BAR)
-    return world, None if world is given else _describe(given, world, scope), replays
+            consider([replace(scenario, outages=outages)], _CAPACITY_BAR)
+    return scenario, None if scenario is given else _describe(given, scenario, scope), replays
 
 
-def _with_fair_share(world: World, worth: int) -> World:
-    settings = replace(world.scheduling, multifactor=True, weight_age=_WEEKS_AGE, weight_fair_share=worth * _WEEKS_AGE)
-    return replace(world, scheduling=settings)
+def _with_fair_share(scenario: Scenario, worth: int) -> Scenario:
+    settings = replace(
+        scenario.scheduling, multifactor=True, weight_age=_WEEKS_AGE, weight_fair_share=worth * _WEEKS_AGE
+    )
+    return replace(scenario, scheduling=settings)
 
 
-def _earlier_jobs(world: World, split: int) -> pl.DataFrame:
-    return replay_slurm(world.until(split)).jobs.select(*EVIDENCE, "counted", "wait_s")
+def _earlier_jobs(scenario: Scenario, split: int) -> pl.DataFrame:
+    return replay(scenario.until(split)).jobs.select(*EVIDENCE, "counted", "wait_s")
 
 
 def _error(jobs: pl.DataFrame) -> float:
@@ -91,17 +93,17 @@ def _error(jobs: pl.DataFrame) -> float:
     return float(jobs.select(ratio.log().abs().filter("counted").mean()).item())
 
 
-def _describe(given: World, world: World, scope: Scope) -> Inferred:
-    caps = pl.DataFrame(sorted(world.user_caps.items()), {"name": pl.String, "cap": pl.Int64}, orient="row")
+def _describe(given: Scenario, scenario: Scenario, scope: Scope) -> Inferred:
+    caps = pl.DataFrame(sorted(scenario.user_caps.items()), {"name": pl.String, "cap": pl.Int64}, orient="row")
     daily, mean_pct = None, None
-    if world.outages is not given.outages and scope.period and scope.capacity:
-        if world.pooled:
-            main = world.jobs.group_by("island").agg(pl.sum("size")).sort("size")["island"][-1]
-            worth = {main: scope.capacity / float(world.demands.capacity[main, 0])}
+    if scenario.outages is not given.outages and scope.period and scope.capacity:
+        if scenario.pooled:
+            main = scenario.jobs.group_by("island").agg(pl.sum("size")).sort("size")["island"][-1]
+            worth = {main: scope.capacity / float(scenario.demands.capacity[main, 0])}
         else:
-            worth = {number: float(node.amount(scope.resource)) for number, node in enumerate(world.cluster.nodes)}
+            worth = {number: float(node.amount(scope.resource)) for number, node in enumerate(scenario.cluster.nodes)}
         missing = pl.col("amount") * pl.col("node").replace_strict(worth, default=0)
         edges = np.arange(scope.period[0] // DAY * DAY, scope.period[1] + DAY, DAY, dtype=np.float64)
-        capacity = scope.capacity - Steps.of(world.outages, pl.col("start"), pl.col("end"), missing).means(edges)
+        capacity = scope.capacity - Steps.of(scenario.outages, pl.col("start"), pl.col("end"), missing).means(edges)
         daily, mean_pct = timeline(edges, capacity=capacity.round(3)), 100 * float(capacity.mean()) / scope.capacity
-    return Inferred(world.scheduling != given.scheduling, caps, daily, mean_pct)
+    return Inferred(scenario.scheduling != given.scheduling, caps, daily, mean_pct)

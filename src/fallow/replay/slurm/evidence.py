@@ -8,7 +8,7 @@ import polars as pl
 from fallow.model.coverage import Span
 from fallow.model.steps import Steps, Stretches
 from fallow.model.units import DAY, HOUR, MINUTE
-from fallow.replay.slurm.world import OUTAGES, World
+from fallow.replay.scenario import OUTAGES, Scenario
 
 EVIDENCE = ("job", "user", "island", "shape", "size", "arrival_s", "recorded_wait_s", "run_s")
 _BEGAN = pl.col("arrival_s") + pl.col("recorded_wait_s")
@@ -24,11 +24,11 @@ _CAP_LEVEL, _AT_CAP_SHARE, _OVER_CAP_SHARE, _CAP_EVIDENCE_S = 0.9, 0.5, 0.02, DA
 _MOST_USERS_EXAMINED, _MOST_STEPS_EXAMINED = 200, 30_000_000
 
 
-def daily_shortages(world: World, covers: tuple[Span, ...]) -> pl.DataFrame:
+def daily_shortages(scenario: Scenario, covers: tuple[Span, ...]) -> pl.DataFrame:
     """Outages of whole days, which leave each island the level of use that it reached while people waited."""
     outages = [pl.DataFrame(schema=OUTAGES)]
-    demands = world.demands
-    for (island,), jobs in sorted(_recorded(world).partition_by("island", as_dict=True).items()):
+    demands = scenario.demands
+    for (island,), jobs in sorted(_recorded(scenario).partition_by("island", as_dict=True).items()):
         wanted = demands.demand[jobs["shape"].to_numpy()]
         resource = wanted.any(axis=0).argmax()
         nodes = np.flatnonzero((demands.island == island) & (demands.capacity[:, resource] > 0))
@@ -38,10 +38,10 @@ def daily_shortages(world: World, covers: tuple[Span, ...]) -> pl.DataFrame:
             start=pl.col("day") * DAY, end=(pl.col("day") + 1) * DAY, amount=int(amounts.sum()) - pl.col("level")
         )
         days = days.cast(pl.Int64).filter(pl.col("amount") > 0)
-        if world.pooled:
+        if scenario.pooled:
             outages.append(days.select(pl.lit(island, pl.Int64).alias("node"), "start", "end", "amount"))
             continue
-        order = _evenly_mixed(world, nodes)
+        order = _evenly_mixed(scenario, nodes)
         halfway = np.cumsum(amounts[order]) - amounts[order] / 2
         counts = np.searchsorted(halfway[:-1], days["amount"].to_numpy(), side="right")
         down = days.with_columns(
@@ -51,10 +51,10 @@ def daily_shortages(world: World, covers: tuple[Span, ...]) -> pl.DataFrame:
     return pl.concat(outages)
 
 
-def user_ceilings(world: World, span: Span) -> dict[str, int]:
+def user_ceilings(scenario: Scenario, span: Span) -> dict[str, int]:
     """For users who, while their jobs waited beside free capacity, mostly stood at a level that they never passed."""
-    jobs = _recorded(world).filter(pl.col("arrival_s") < span[1], pl.col("size") > 0)
-    capacity = world.cluster.total(world.resource) or 0
+    jobs = _recorded(scenario).filter(pl.col("arrival_s") < span[1], pl.col("size") > 0)
+    capacity = scenario.cluster.total(scenario.resource) or 0
     used = Steps.of(jobs, _BEGAN, _ENDED, pl.col("size"))
     waits = jobs.drop_nulls("user").group_by("user").agg(pl.sum("recorded_wait_s"))
     waits = waits.filter(pl.col("recorded_wait_s") >= _CAP_EVIDENCE_S).sort("recorded_wait_s", "user")
@@ -81,8 +81,8 @@ def user_ceilings(world: World, span: Span) -> dict[str, int]:
     return ceilings
 
 
-def _recorded(world: World) -> pl.DataFrame:
-    return world.jobs.select(EVIDENCE).drop_nulls(["job", "recorded_wait_s"])
+def _recorded(scenario: Scenario) -> pl.DataFrame:
+    return scenario.jobs.select(EVIDENCE).drop_nulls(["job", "recorded_wait_s"])
 
 
 def _daily_levels(jobs: pl.DataFrame, covers: tuple[Span, ...]) -> pl.DataFrame:
@@ -115,9 +115,9 @@ def _daily_levels(jobs: pl.DataFrame, covers: tuple[Span, ...]) -> pl.DataFrame:
     return days.select("day", level=pl.max_horizontal("in_shortage", "all_day", "at_starts", "widest"))
 
 
-def _evenly_mixed(world: World, nodes: np.ndarray) -> np.ndarray:
+def _evenly_mixed(scenario: Scenario, nodes: np.ndarray) -> np.ndarray:
     """Positions in `nodes`, from the end, so that any first few hold each kind of node in proportion."""
-    kinds = [world.cluster.nodes[node].kind for node in nodes]
+    kinds = [scenario.cluster.nodes[node].kind for node in nodes]
     sizes, left = Counter(kinds), Counter(kinds)
     places = []
     for kind in kinds:

@@ -1,13 +1,11 @@
 """Running the Slurm model."""
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
-from fallow.model.errors import InputError
 from fallow.replay.demands import Demands
 from fallow.replay.engine.machine import Layout
 from fallow.replay.engine.slurm.caps import Caps
@@ -19,54 +17,37 @@ from fallow.replay.engine.slurm.pools import Pools
 from fallow.replay.engine.slurm.priorities import Priorities
 from fallow.replay.engine.slurm.state import State
 from fallow.replay.engine.workload import Int64s
-from fallow.replay.runner import TOO_LONG, Replay
+from fallow.replay.result import Progress, Replay
+from fallow.replay.scenario import Scenario
 from fallow.replay.slurm.limits import as_counters, user_caps
 from fallow.replay.slurm.priority import PARTITION, QOS, fixed_priority, looked_up
-from fallow.replay.slurm.submit import SubmitRule
-from fallow.replay.slurm.world import NEVER, World
-from fallow.slurm.scheduling import Scheduling
+from fallow.replay.workload import NEVER
 
 _STEPS = 8192
 # Above every partition's tier, so that jobs which were running when the period opened are placed first.
 _RESUMING_TIER = 2**16
 
 
-@dataclass(frozen=True)
-class Setup:
-    """What a site can change. `user_cap` is the most of the main resource that a user holds in one QOS."""
-
-    scheduling: Scheduling
-    submit: SubmitRule = field(default_factory=SubmitRule)
-    user_cap: int | None = None
-
-
-def replay_slurm(world: World, setup: Setup | None = None, progress: Callable[[float], None] | None = None) -> Replay:
-    """By default under the site's own settings. `progress` gets the share that is done, and may raise to stop."""
+def replay_slurm(scenario: Scenario, progress: Progress) -> Replay:
     began = time.perf_counter()
-    start = np.asarray(run_model(world, setup or Setup(world.scheduling), progress).start)
+    start = np.asarray(run_model(scenario, progress).start)
     engine_s = time.perf_counter() - began
-    jobs = world.jobs.with_columns(start_s=start + world.jobs["enters_s"][0]).filter(pl.col("job").is_not_null())
-    return Replay(jobs.with_columns(wait_s=pl.col("start_s") - pl.col("arrival_s")), engine_s, ())
+    jobs = scenario.jobs.with_columns(start_s=start + scenario.jobs["enters_s"][0]).filter(pl.col("job").is_not_null())
+    return Replay(jobs.with_columns(wait_s=pl.col("start_s") - pl.col("arrival_s")), engine_s)
 
 
-def run_model(
-    world: World, setup: Setup, progress: Callable[[float], None] | None, shares: Shares | None = None
-) -> State:
-    controller = build_controller(world, setup, shares)
-    try:
-        while controller.advance(_STEPS):
-            if progress:
-                progress(controller.arrived / world.jobs.height)
-    except OverflowError as error:
-        raise InputError(TOO_LONG) from error
+def run_model(scenario: Scenario, progress: Progress, shares: Shares | None = None) -> State:
+    controller = build_controller(scenario, shares)
+    while controller.advance(_STEPS):
+        progress(controller.arrived / scenario.jobs.height)
     if left := np.asarray(controller.state.waiting_in).sum():
         raise AssertionError(f"the model left {left} jobs waiting")
     return controller.state
 
 
-def build_controller(world: World, setup: Setup, shares: Shares | None = None) -> Controller:
-    settings = setup.scheduling
-    demands, shape = _with_short_pool(world, setup.submit)
+def build_controller(scenario: Scenario, shares: Shares | None = None) -> Controller:
+    settings = scenario.scheduling
+    demands, shape = _with_short_pool(scenario)
     layout = Layout(
         capacity=np.ascontiguousarray(demands.capacity),
         demand=np.ascontiguousarray(demands.demand),
@@ -74,35 +55,35 @@ def build_controller(world: World, setup: Setup, shares: Shares | None = None) -
         group=demands.group.astype(np.int32),
         allowed=np.ascontiguousarray(demands.allowed, np.uint8),
     )
-    jobs = _jobs(world, setup, shape, demands.partition[shape])
-    factors = {name: qos.usage_factor for name, qos in world.site.qos.items()}
-    billing = world.jobs.select(pl.col("billing") * looked_up(QOS, factors, 1)).to_series().to_numpy()
-    tree = replace(world.tree, leaf=world.jobs["leaf"].to_numpy(), billing=billing)
-    caps = [world.caps]
-    caps += [user_caps(world.jobs, world.user_caps)] if world.user_caps else []
-    caps += [user_caps(world.jobs, setup.user_cap)] if setup.user_cap else []
+    jobs = _jobs(scenario, shape, demands.partition[shape])
+    factors = {name: qos.usage_factor for name, qos in scenario.site.qos.items()}
+    billing = scenario.jobs.select(pl.col("billing") * looked_up(QOS, factors, 1)).to_series().to_numpy()
+    tree = replace(scenario.tree, leaf=scenario.jobs["leaf"].to_numpy(), billing=billing)
+    caps = [scenario.caps]
+    caps += [user_caps(scenario.jobs, scenario.user_caps)] if scenario.user_caps else []
+    caps += [user_caps(scenario.jobs, scenario.user_cap)] if scenario.user_cap else []
     members = np.ascontiguousarray(demands.members, np.uint8)
-    modern = world.site.has_modern_backfill
+    modern = scenario.site.has_modern_backfill
     cards = Cards(shares) if shares else None
     hardware = (
         Pools(jobs, layout, settings, cards)
-        if world.pooled
+        if scenario.pooled
         else Nodes(jobs, layout, settings, members, demands.cpu_resource, modern, cards)
     )
-    counters = as_counters(world.jobs, pl.concat(caps))
+    counters = as_counters(scenario.jobs, pl.concat(caps))
     state = State(jobs, hardware, Priorities(jobs, tree, settings), Caps(counters), shares)
-    return Controller(state, jobs, _downtime(world), settings)
+    return Controller(state, jobs, _downtime(scenario), settings)
 
 
-def _jobs(world: World, setup: Setup, shape: Int64s, partition: Int64s) -> Jobs:
-    settings, origin = setup.scheduling, world.jobs["enters_s"][0]
-    tiers = {name: found.tier for name, found in world.site.partitions.items()}
+def _jobs(scenario: Scenario, shape: Int64s, partition: Int64s) -> Jobs:
+    settings, origin = scenario.scheduling, scenario.jobs["enters_s"][0]
+    tiers = {name: found.tier for name, found in scenario.site.partitions.items()}
     accrued = pl.col("submit_s" if "ACCRUE_ALWAYS" in settings.priority_flags else "arrival_s")
-    priority = fixed_priority(world, settings) - setup.submit.nice()
-    if not (settings.has_weights or setup.submit.head_start):
+    priority = fixed_priority(scenario) - scenario.submit.nice()
+    if not (settings.has_weights or scenario.submit.head_start):
         # Order of submission, which is not that of arrival where jobs wait for others.
         priority = pl.len() + 1.0 - pl.col("submit_s").rank("ordinal")
-    columns = world.jobs.select(
+    columns = scenario.jobs.select(
         arrival=pl.when(pl.col("enters_s") < NEVER).then(pl.col("enters_s") - origin).otherwise(NEVER),
         accrued=accrued - origin,
         cancelled=(pl.col("cancelled_s").clip(lower_bound=pl.col("enters_s")) - origin).fill_null(NEVER),
@@ -121,13 +102,13 @@ def _jobs(world: World, setup: Setup, shape: Int64s, partition: Int64s) -> Jobs:
     )
 
 
-def _with_short_pool(world: World, rule: SubmitRule) -> tuple[Demands, Int64s]:
+def _with_short_pool(scenario: Scenario) -> tuple[Demands, Int64s]:
     """Long one-node jobs get a copy of their shape that may not use the pool's nodes."""
-    demands, shape = world.demands, world.jobs["shape"].to_numpy()
+    rule, demands, shape = scenario.submit, scenario.demands, scenario.jobs["shape"].to_numpy()
     if not rule.short_nodes:
         return demands, shape
-    outside = ~np.isin([node.name for node in world.cluster.nodes], rule.short_nodes)
-    long = world.jobs.select(rule.avoids_short_nodes() & ~pl.col("resumes")).to_series().to_numpy()
+    outside = ~np.isin([node.name for node in scenario.cluster.nodes], rule.short_nodes)
+    long = scenario.jobs.select(rule.avoids_short_nodes() & ~pl.col("resumes")).to_series().to_numpy()
     doubled = replace(
         demands,
         demand=np.tile(demands.demand, (2, 1)),
@@ -139,9 +120,9 @@ def _with_short_pool(world: World, rule: SubmitRule) -> tuple[Demands, Int64s]:
     return doubled, shape + len(demands.width) * (long & (demands.width[shape] == 1))
 
 
-def _downtime(world: World) -> Downtime:
+def _downtime(scenario: Scenario) -> Downtime:
     changes = pl.concat(
-        world.outages.select("node", pl.col("amount") * sign, time=pl.col(edge) - world.jobs["enters_s"][0])
+        scenario.outages.select("node", pl.col("amount") * sign, time=pl.col(edge) - scenario.jobs["enters_s"][0])
         for edge, sign in (("start", 1), ("end", -1))
     ).sort("time")
     time, node, amount = (changes[name].to_numpy() for name in ("time", "node", "amount"))

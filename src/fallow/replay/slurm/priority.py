@@ -6,9 +6,8 @@ import polars as pl
 
 from fallow.model.cluster import Node, Resource
 from fallow.model.units import MINUTE
+from fallow.replay.scenario import Scenario
 from fallow.replay.slurm.limits import TRES_COLUMNS
-from fallow.replay.slurm.world import World
-from fallow.slurm.scheduling import Scheduling
 
 # A job that never ran may name several partitions.
 PARTITION = pl.col("partition").str.extract(r"^([^,]*)")
@@ -20,8 +19,8 @@ def looked_up(key: pl.Expr, values: Mapping[str, float], default: float) -> pl.E
     return key.replace_strict(pl.Series(list(values), dtype=pl.String), numbers, default=None).fill_null(default)
 
 
-def fixed_priority(world: World, settings: Scheduling) -> pl.Expr:
-    site = world.site
+def fixed_priority(scenario: Scenario) -> pl.Expr:
+    site, settings = scenario.site, scenario.scheduling
 
     def is_scaled(what: str) -> bool:
         return {"NO_NORMAL_ALL", f"NO_NORMAL_{what}"}.isdisjoint(settings.priority_flags)
@@ -36,23 +35,24 @@ def fixed_priority(world: World, settings: Scheduling) -> pl.Expr:
         (settings.weight_partition, scaled(looked_up(PARTITION, factors, 1), factors.values(), "PART")),
         (settings.weight_qos, scaled(looked_up(QOS, levels, 0), levels.values(), "QOS")),
         (settings.weight_association, scaled(pl.col("association_priority"), ranks, "ASSOC")),
-        (settings.weight_size, _size_factor(world, settings)),
+        (settings.weight_size, _size_factor(scenario)),
         *(
-            (weight, pl.col(TRES_COLUMNS[name]) / (_partition_total(world, name) if is_scaled("TRES") else 1))
+            (weight, pl.col(TRES_COLUMNS[name]) / (_partition_total(scenario, name) if is_scaled("TRES") else 1))
             for name, weight in settings.weight_tres
         ),
     ]
     return sum((weight * factor.fill_null(0) for weight, factor in terms if weight), pl.lit(0.0))
 
 
-def _size_factor(world: World, settings: Scheduling) -> pl.Expr:
+def _size_factor(scenario: Scenario) -> pl.Expr:
     """Slurm's: the mean of the job's shares of all nodes and of all CPUs. A share that is unknown is the other one."""
+    settings = scenario.scheduling
 
     def part(column: str, resource: Resource) -> pl.Expr:
-        total = world.cluster.total(resource)
+        total = scenario.cluster.total(resource)
         return pl.col(column) / total if total else pl.lit(None, pl.Float64)
 
-    by_cpus, by_nodes, by_size = part("cpus", "cpus"), part("nodes", "nodes"), part("size", world.resource)
+    by_cpus, by_nodes, by_size = part("cpus", "cpus"), part("nodes", "nodes"), part("size", scenario.resource)
     by_cpus = pl.coalesce(by_cpus, by_size)
     if "SMALL_RELATIVE_TO_TIME" in settings.priority_flags:
         share = pl.max_horizontal(by_cpus, by_nodes) / (pl.col("limit_s") / MINUTE).ceil()
@@ -61,11 +61,11 @@ def _size_factor(world: World, settings: Scheduling) -> pl.Expr:
     return (1 - share if settings.favor_small else share).clip(0, 1)
 
 
-def _partition_total(world: World, tres: str) -> pl.Expr:
+def _partition_total(scenario: Scenario, tres: str) -> pl.Expr:
     def total(nodes: Iterable[Node]) -> float:
         amounts = ({"cpu": node.cpus, "mem": node.mem_mib, "node": 1, "gres/gpu": node.gpus}[tres] for node in nodes)
-        pooled = {"cpu": world.cluster.pool.get("cpus"), "gres/gpu": world.cluster.pool.get("gpus")}.get(tres)
+        pooled = {"cpu": scenario.cluster.pool.get("cpus"), "gres/gpu": scenario.cluster.pool.get("gpus")}.get(tres)
         return sum(filter(None, amounts)) or pooled or float("inf")
 
-    totals = {name: total(world.cluster.within((name,)).nodes) for name in world.cluster.partitions}
-    return looked_up(PARTITION, totals, total(world.cluster.nodes))
+    totals = {name: total(scenario.cluster.within((name,)).nodes) for name in scenario.cluster.partitions}
+    return looked_up(PARTITION, totals, total(scenario.cluster.nodes))

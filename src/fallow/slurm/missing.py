@@ -1,8 +1,10 @@
 """Settings that were not given, each with the command that supplies it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fallow.slurm import listings
+from fallow.slurm.site import Site
 
 
 @dataclass(frozen=True)
@@ -30,3 +32,26 @@ SLURM_CONF = Missing(
 REAL_NAMES = Missing(
     "the site's real names, which an anonymised source lacks", "fallow collect --out history.zip", "history.zip"
 )
+
+
+def in_order(site: Site, needed: set[Missing]) -> tuple[Missing, ...]:
+    """Without the whole configuration, any listing may turn out to be needed too."""
+    if not site.is_complete:
+        needed = needed | {CONFIG, *unlisted(site, qos=("name",), associations=("account",), partitions=True)}
+    # scontrol's output has the version.
+    needed = needed - {VERSION} if CONFIG in needed else needed
+    return tuple(
+        found for found in (CONFIG, SLURM_CONF, VERSION, NODES, PARTITIONS, QOS, ASSOCIATIONS) if found in needed
+    )
+
+
+def unlisted(
+    site: Site, *, qos: tuple[str, ...] = (), associations: tuple[str, ...] = (), partitions: bool = False
+) -> Iterator[Missing]:
+    """The listings that lack those columns."""
+    latest = {(found.account, found.user): found for found in site.associations}
+    for listing, columns, rows in ((QOS, qos, site.qos), (ASSOCIATIONS, associations, latest)):
+        if columns and not (rows and all(set(columns) <= row.listed.keys() for row in rows.values())):
+            yield listing
+    if partitions and not site.partitions:
+        yield PARTITIONS

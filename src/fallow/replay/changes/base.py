@@ -1,0 +1,120 @@
+"""What every change says and does. docs/architecture.md has a recipe for a new one."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+from fallow.model.cluster import Resource
+from fallow.model.scope import Scope
+from fallow.model.units import DAY, HOUR, MINUTE, format_duration
+from fallow.replay.scenario import Scenario
+from fallow.slurm.missing import NODES, Missing
+from fallow.slurm.site import Site
+
+ROUND_S = (
+    *(minutes * MINUTE for minutes in (5, 10, 15, 30)),
+    *(hours * HOUR for hours in (1, 2, 4, 6, 8, 12, 18, 24, 36)),
+    *(days * DAY for days in (2, 3, 5, 7, 14, 30)),
+)
+NEEDS_NODES = "it needs the cluster's nodes and each job's share of them"
+_KINDS: list[type["Change"]] = []
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """What a change's options are sized by, so that nothing is tuned to a site by hand.
+
+    `long_wait_s` is the 99th-percentile wait in the `earlier` part. `scope` serves only to tell what would be unsafe.
+    """
+
+    earlier: Scenario
+    long_wait_s: float
+    scope: Scope
+
+    @property
+    def has_users(self) -> bool:
+        return self.earlier.jobs["user"].n_unique() > 1
+
+    def spans(self, *factors: float) -> list[int]:
+        """Round durations near those multiples of the long wait."""
+        return list(dict.fromkeys(_rounded(factor * self.long_wait_s) for factor in factors))
+
+
+class QosLimit(NamedTuple):
+    """For sacctmgr, to which -1 means none."""
+
+    qos: str
+    limit: str
+    old: int
+    new: int
+
+
+class Change:
+    """A subclass is a frozen dataclass, whose fields are its settings in JSON. Giving it an `order` registers it.
+
+    Changes are named, applied and tried in that order. A note that one was not tried calls it by its `subject`.
+    """
+
+    order: ClassVar[int]
+    subject: ClassVar[str]
+    # Its settings where the change is not made, if they are not null.
+    unset: ClassVar[Mapping[str, Any]] = {}
+    # Whether other changes build on it, and so must be applied after it.
+    applies_first: ClassVar[bool] = False
+    # For NOTE.md.
+    risk: ClassVar[str | None] = None
+
+    def __init_subclass__(cls) -> None:
+        if "order" in vars(cls):
+            _KINDS.append(cls)
+
+    def apply(self, scenario: Scenario, earlier: Scenario) -> Scenario:
+        """Whatever is measured for it, such as how large a large job is, comes from the `earlier` part alone."""
+        raise NotImplementedError
+
+    @property
+    def name(self) -> str:
+        raise NotImplementedError
+
+    def action(self, resource: Resource) -> str | None:
+        """What it does, as an instruction in plain words."""
+        raise NotImplementedError
+
+    @classmethod
+    def options(cls, sizing: Sizing) -> Sequence[Self]:
+        """The settings that a search tries."""
+        return ()
+
+    @classmethod
+    def obstacle(cls, sizing: Sizing) -> str | None:
+        """Why it is unsafe or impossible on this site."""
+        return None
+
+    def missing(self, scenario: Scenario) -> Iterable[Missing]:
+        """The settings without which Fallow cannot tell that it is safe."""
+        return ()
+
+    def slurm_conf(self, site: Site) -> Mapping[str, str]:
+        """New values by key. Those for priority weights and SchedulerParameters follow from `apply`."""
+        return {}
+
+    def qos_limits(self, scenario: Scenario) -> Iterable[QosLimit]:
+        return ()
+
+
+def all_kinds() -> list[type[Change]]:
+    return sorted(_KINDS, key=lambda kind: kind.order)
+
+
+def missing_nodes(scenario: Scenario) -> list[Missing]:
+    """For a change that names nodes."""
+    cluster = scenario.cluster
+    return [] if cluster.has_real_names and cluster.partitions and not scenario.pooled else [NODES]
+
+
+def span(seconds: float) -> str:
+    return format_duration(seconds).replace(".0 ", " ")
+
+
+def _rounded(seconds: float) -> int:
+    return min(ROUND_S, key=lambda round_s: max(round_s / max(seconds, 1), seconds / round_s))

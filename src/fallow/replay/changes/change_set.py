@@ -1,0 +1,68 @@
+"""Changes that are made together."""
+
+from dataclasses import dataclass, fields, replace
+from functools import cache
+from typing import Any, TypeVar
+
+from fallow.replay.changes.base import Change, all_kinds
+from fallow.replay.changes.priority import PriorityChange, with_age
+from fallow.replay.policies import POLICIES, SLURM
+from fallow.replay.scenario import Scenario
+from fallow.slurm import missing
+from fallow.slurm.missing import Missing
+
+Kind = TypeVar("Kind", bound=Change)
+
+
+@dataclass(frozen=True, init=False)
+class ChangeSet:
+    """It has at most one change of each kind: the last that it is given. Each setting is also an attribute."""
+
+    parts: tuple[Change, ...]
+
+    def __init__(self, *parts: Change) -> None:
+        by_kind = {type(part): part for part in parts}
+        object.__setattr__(self, "parts", tuple(sorted(by_kind.values(), key=lambda part: part.order)))
+
+    def __getattr__(self, setting: str) -> Any:
+        if setting not in _unset():
+            raise AttributeError(setting)
+        return self.as_dict()[setting]
+
+    def as_dict(self) -> dict[str, Any]:
+        """The settings of every kind of change, whether it is made or not."""
+        return _unset() | {name: value for part in self.parts for name, value in vars(part).items()}
+
+    def find(self, kind: type[Kind]) -> Kind | None:
+        return next((part for part in self.parts if isinstance(part, kind)), None)
+
+    def plus(self, change: Change) -> "ChangeSet":
+        return ChangeSet(*self.parts, change)
+
+    def without(self, kind: type[Change]) -> "ChangeSet":
+        return ChangeSet(*(part for part in self.parts if not isinstance(part, kind)))
+
+    @property
+    def name(self) -> str:
+        return " + ".join(part.name for part in self.parts)
+
+    @property
+    def risks(self) -> list[str]:
+        return list(dict.fromkeys(part.risk for part in self.parts if part.risk))
+
+    def apply(self, scenario: Scenario, earlier: Scenario) -> Scenario:
+        """The result runs under the Slurm model, even if today's scenario has a textbook policy."""
+        settings = with_age(scenario.scheduling) if self.find(PriorityChange) else scenario.scheduling
+        scenario = replace(scenario, policy=POLICIES[SLURM], scheduling=settings)
+        for part in sorted(self.parts, key=lambda part: not part.applies_first):
+            scenario = part.apply(scenario, earlier)
+        return scenario
+
+    def missing(self, scenario: Scenario) -> tuple[Missing, ...]:
+        """Everything at once, so that one more run is enough."""
+        return missing.in_order(scenario.site, {found for part in self.parts for found in part.missing(scenario)})
+
+
+@cache
+def _unset() -> dict[str, Any]:
+    return {field.name: kind.unset.get(field.name) for kind in all_kinds() for field in fields(kind)}  # type: ignore[arg-type]

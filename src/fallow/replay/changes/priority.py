@@ -1,0 +1,124 @@
+"""What all changes to priority share. Priority is stated as the waiting that it is worth, whatever the weights."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import ClassVar, Literal
+
+from fallow.model.units import MINUTE
+from fallow.replay.changes.base import Change, Sizing
+from fallow.replay.scenario import Scenario
+from fallow.slurm import missing
+from fallow.slurm.missing import Missing, unlisted
+from fallow.slurm.scheduling import WEIGHTS, Scheduling
+from fallow.slurm.site import Site
+
+Factor = Literal["fair_share", "qos", "partition", "association", "size"]
+MOST_POINTS = 2**29
+_COARSEST_S = 15 * MINUTE
+THRESHOLD = "minpriothresh"
+# Slurm enforces these only under multifactor priority, and ends the jobs that pass them.
+_LIMITS_ON_USAGE = ("grptresmins", "grpwall")
+
+
+class PriorityChange(Change):
+    """It is applied to settings under which priority rises with age."""
+
+    subject = "changes to priority"
+    # The factors that it overrides wherever the site has given them a weight.
+    overrides: ClassVar[tuple[Factor, ...]] = ()
+
+    @classmethod
+    def obstacle(cls, sizing: Sizing) -> str | None:
+        return priority_obstacle(sizing.earlier.site)
+
+    def missing(self, scenario: Scenario) -> Iterator[Missing]:
+        site = scenario.site
+        if not (site.version or "prioritytype" in site.lines):
+            # The default plugin changed in 23.11.
+            yield missing.VERSION
+        preempts_by = site.lines.get("preempttype", "").lower()
+        if "qos" in preempts_by:
+            yield from unlisted(site, qos=("preemptmode",))
+        if "partition" in preempts_by:
+            yield from unlisted(site, partitions=True)
+        if site.scheduling.multifactor and site.scheduling.weight_qos:
+            yield from unlisted(site, qos=("priority",))
+        columns: tuple[str, ...] = ()
+        if not site.scheduling.multifactor:
+            # scontrol shows no priority settings under the basic plugin, though slurm.conf may hold some.
+            if site.is_from_scontrol:
+                yield missing.SLURM_CONF
+            columns = (THRESHOLD, *_LIMITS_ON_USAGE)
+        elif weight_scale(site.scheduling) > 1:
+            columns = (THRESHOLD,)
+            if _is_set(site, THRESHOLD) and not site.clusters:
+                yield missing.ASSOCIATIONS
+        if site.enforces_limits:
+            yield from unlisted(site, qos=columns, associations=columns)
+
+
+def points_for(waited_s: int, settings: Scheduling) -> int:
+    return min(MOST_POINTS, max(1, round(settings.weight_age * waited_s / settings.max_age_s)))
+
+
+def with_age(settings: Scheduling) -> Scheduling:
+    """Multifactor priority that rises with age, by a point a minute or by as much as fair share or size can give."""
+    if not settings.multifactor:
+        # Weights that the basic plugin ignores would come to life.
+        settings = replace(settings, multifactor=True, weight_tres=(), **dict.fromkeys(WEIGHTS.values(), 0))  # type: ignore[arg-type]
+    scale = weight_scale(settings)
+    weight = settings.weight_age or max(settings.max_age_s // MINUTE, settings.weight_fair_share, settings.weight_size)
+    weights = {field: scale * getattr(settings, field) for field in WEIGHTS.values()} | {"weight_age": scale * weight}
+    return replace(settings, weight_tres=tuple((name, scale * w) for name, w in settings.weight_tres), **weights)  # type: ignore[arg-type]
+
+
+def weight_scale(settings: Scheduling) -> int:
+    """Priorities are whole numbers. Scaling every weight alike keeps today's order, and lets a head start count."""
+    largest = max(*(getattr(settings, field) for field in WEIGHTS.values()), *(w for _, w in settings.weight_tres))
+    scale = 1
+    while 0 < scale * settings.weight_age * _COARSEST_S < settings.max_age_s and 10 * scale * largest <= MOST_POINTS:
+        scale *= 10
+    return scale if settings.multifactor else 1
+
+
+def priority_obstacle(site: Site) -> str | None:
+    """To any change of weights or of jobs' nice values."""
+    if _priority_decides_preemption(site):
+        return "priority decides preemption here, so a new order could end running jobs"
+    if not site.scheduling.multifactor:
+        if any(_is_set(site, column) for column in _LIMITS_ON_USAGE):
+            return "multifactor priority would switch on GrpTRESMins or GrpWall, which end jobs"
+        if _is_set(site, THRESHOLD) or site.option("SchedulerParameters", "bf_min_prio_reserve"):
+            return "under multifactor priority, jobs could stay below the priority that reserves nodes"
+    elif weight_scale(site.scheduling) > 1:
+        too_small = "PriorityWeightAge is too small, and the weights cannot be scaled up"
+        if site.lines.get("prioritysitefactorplugin", "") not in ("", "site_factor/none"):
+            return f"{too_small} beside a site factor"
+        if site.enforces_limits and any(found.listed.get(THRESHOLD) for found in site.associations):
+            return f"{too_small} beside associations' MinPrioThreshold"
+        if _is_set(site, THRESHOLD) and len(site.clusters) > 1:
+            return f"{too_small} beside a MinPrioThreshold that other clusters share"
+    return None
+
+
+def _is_set(site: Site, column: str) -> bool:
+    """In any QOS or association, and in force."""
+    rows = (*(qos.listed for qos in site.qos.values()), *(found.listed for found in site.associations))
+    return site.enforces_limits and any(row.get(column) for row in rows)
+
+
+def _priority_decides_preemption(site: Site) -> bool:
+    plugin = site.lines.get("preempttype", "").lower()
+    if plugin in ("", "preempt/none"):
+        return False
+    modes = [
+        site.lines.get("preemptmode", ""),
+        *(partition.lines.get("preemptmode", "") for partition in site.partitions.values()),
+        *(qos.listed.get("preemptmode", "") for qos in site.qos.values()),
+    ]
+    return (
+        plugin not in ("preempt/qos", "preempt/partition_prio")
+        or site.option("PreemptParameters", "min_exempt_priority") is not None
+        or re.search("(?i)within|priority", ",".join(modes)) is not None
+    )

@@ -1,0 +1,164 @@
+"""A scenario is all that a replay needs: a workload, a cluster over time, and a scheduler with its settings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from fallow.model.cluster import Cluster, Resource
+from fallow.model.scope import Scope
+from fallow.replay.demands import Demands, demands_of
+from fallow.replay.engine.slurm.inputs import Tree
+from fallow.replay.policies import Policy
+from fallow.replay.sharing.plan import SharingPlan
+from fallow.replay.slurm.associations import association_tree
+from fallow.replay.slurm.limits import site_caps
+from fallow.replay.slurm.submit import SubmitRule
+from fallow.replay.workload import Workload, build_workload
+from fallow.sharing.interference import Interference, site_interference
+from fallow.sharing.pairs import Method, Pair
+from fallow.slurm.scheduling import Scheduling
+from fallow.slurm.site import Site
+
+OUTAGES = pl.Schema({"node": pl.Int64(), "start": pl.Int64(), "end": pl.Int64(), "amount": pl.Int64()})
+
+
+@dataclass(frozen=True)
+class Scenario:
+    """Its methods, and the changes in `replay.changes`, give a new scenario and leave this one as it is."""
+
+    workload: Workload
+
+    cluster: Cluster
+    # A job's column `shape` is its row here.
+    demands: Demands
+    # A `node` is a row of `demands.capacity`.
+    outages: pl.DataFrame
+    # How jobs on one GPU slow each other.
+    interference: Mapping[Method, Interference]
+
+    # A textbook policy ignores the outages, and all below it but the seed.
+    policy: Policy
+    site: Site
+    # A job's column `leaf` is its place in the fair-share tree, and `kind` picks its rows of `caps`.
+    tree: Tree
+    caps: pl.DataFrame
+    # The site's, with whatever has been inferred or changed.
+    scheduling: Scheduling
+    submit: SubmitRule = field(default_factory=SubmitRule)
+    # In units of `size`: the caps inferred for some users, and one for every user in each QOS.
+    user_caps: Mapping[str, int] = field(default_factory=dict)
+    user_cap: int | None = None
+    sharing: SharingPlan | None = None
+
+    # Any but 0 delays each arrival by up to a minute. How much results move shows how much of a difference is chance.
+    seed: int = 0
+
+    @property
+    def jobs(self) -> pl.DataFrame:
+        return self.workload.jobs
+
+    @property
+    def resource(self) -> Resource:
+        return self.workload.resource
+
+    @property
+    def pooled(self) -> bool:
+        return self.workload.pooled
+
+    def with_jobs(self, jobs: pl.DataFrame) -> "Scenario":
+        return replace(self, workload=replace(self.workload, jobs=jobs))
+
+    def with_settings(self, **settings: Any) -> "Scenario":
+        return replace(self, scheduling=replace(self.scheduling, **settings))
+
+    def until(self, moment: int) -> "Scenario":
+        return self.with_jobs(self.jobs.head(self.jobs["enters_s"].search_sorted(moment)))
+
+    def counting_from(self, moment: int) -> "Scenario":
+        """Earlier jobs still run, but results leave them out."""
+        return self.with_jobs(self.jobs.with_columns(pl.col("counted", "chosen") & (pl.col("arrival_s") >= moment)))
+
+    def loaded(self, factor: float) -> "Scenario":
+        """The same jobs and outages, coming `factor` times as fast."""
+        first: int = self.jobs["enters_s"][0]
+
+        def sooner(*names: str) -> pl.Expr:
+            return ((pl.col(names) - first) / factor).round().cast(pl.Int64) + first
+
+        patience = pl.col("cancelled_s") - pl.col("arrival_s")
+        jobs = self.jobs.with_columns(
+            sooner("submit_s", "arrival_s", "enters_s"), cancelled_s=sooner("arrival_s") + patience
+        )
+        return replace(self.with_jobs(jobs), outages=self.outages.with_columns(sooner("start", "end")))
+
+    def waiting_by_node(self, replayed: pl.DataFrame) -> dict[str, float]:
+        """The counted jobs' waits in a replay, each spread over the nodes that the job could have used."""
+        if self.pooled:
+            return {}
+        waits = replayed.filter("counted").select("job", "wait_s").join(self.jobs.select("job", "shape"), on="job")
+        allowed = self.demands.allowed
+        by_group = np.bincount(self.demands.group[waits["shape"].to_numpy()], waits["wait_s"].to_numpy(), len(allowed))
+        by_node = (by_group / allowed.sum(axis=1).clip(1)) @ allowed
+        return {node.name: float(wait_s) for node, wait_s in zip(self.cluster.nodes, by_node, strict=True)}
+
+    def on(self, cluster: Cluster) -> "Scenario":
+        """On more or less of the same hardware. Jobs that no longer fit are left out."""
+        jobs, demands = _placed(self.jobs, cluster, self.pooled)
+        outages = self.outages
+        if not self.pooled:
+            numbers = _node_numbers(cluster)
+            moved = {old: numbers[name] for name, old in _node_numbers(self.cluster).items() if name in numbers}
+            outages = outages.with_columns(pl.col("node").replace_strict(moved, default=None)).drop_nulls()
+        return replace(self.with_jobs(jobs), cluster=cluster, demands=demands, outages=outages)
+
+
+def build_scenario(
+    scope: Scope, site: Site, policy: Policy, *, refresh_s: int | None = None, pairs: Sequence[Pair] = ()
+) -> Scenario:
+    """The log on the site as it is stated. `refresh_s` is needed for changes that use predictions or share GPUs."""
+    workload = build_workload(scope, policy.placement, refresh_s)
+    assert scope.cluster
+    jobs, demands = _placed(workload.jobs, scope.cluster, workload.pooled)
+    jobs, tree = association_tree(jobs, site)
+    jobs, caps = site_caps(jobs, site)
+    methods: tuple[Method, ...] = ("time-slicing", "mps") if refresh_s else ()
+    return Scenario(
+        workload=replace(workload, jobs=jobs),
+        cluster=scope.cluster,
+        demands=demands,
+        outages=pl.DataFrame(schema=OUTAGES) if workload.pooled else _outages(scope, scope.cluster),
+        interference={method: site_interference(method, pairs) for method in methods},
+        policy=policy,
+        site=site,
+        tree=tree,
+        caps=caps,
+        scheduling=site.scheduling,
+    )
+
+
+def _placed(jobs: pl.DataFrame, cluster: Cluster, pooled: bool) -> tuple[pl.DataFrame, Demands]:
+    demands = demands_of(jobs, cluster, pooled=pooled)
+    kept = ~(demands.weightless[demands.shape_of_job] | demands.too_large())
+    return jobs.with_columns(
+        shape=demands.shape_of_job, island=demands.island_of(demands.shape_of_job, demands.island)
+    ).filter(kept), demands
+
+
+def _node_numbers(cluster: Cluster) -> dict[str, int]:
+    return {node.name: number for number, node in enumerate(cluster.nodes)}
+
+
+def _outages(scope: Scope, cluster: Cluster) -> pl.DataFrame:
+    if scope.period is None:
+        return pl.DataFrame(schema=OUTAGES)
+    begin, end = scope.period
+    outages = scope.outages.select(
+        pl.col("node").replace_strict(_node_numbers(cluster), default=None, return_dtype=pl.Int64),
+        pl.col("start").dt.epoch("s").clip(begin, end),
+        pl.col("end").dt.epoch("s").fill_null(end).clip(begin, end),
+        amount=pl.lit(1, pl.Int64),
+    )
+    return outages.drop_nulls().filter(pl.col("start") < pl.col("end"))

@@ -1,0 +1,134 @@
+"""Running the engine of the textbook policies."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from fallow.model.notices import Notice
+from fallow.replay.demands import island_numbers
+from fallow.replay.engine.conservative import Conservative
+from fallow.replay.engine.loop import Engine
+from fallow.replay.engine.machine import Layout, Pool
+from fallow.replay.engine.nodes import Nodes
+from fallow.replay.engine.state import State
+from fallow.replay.engine.workload import Int64s, Workload
+from fallow.replay.policies import BACKFILLS, DEFAULT_DEPTH, ESTIMATES, ORDERS, PLACEMENTS, POOL, Policy
+from fallow.replay.result import Progress, Replay
+from fallow.replay.scenario import Scenario
+
+# Passes between two looks at the clock, which is also when Ctrl-C takes effect.
+_STEPS = 4096
+
+
+@dataclass(frozen=True)
+class Island:
+    """Nodes that are scheduled together. Job n of `workload` is row `rows[n]`, and its times count from `origin_s`."""
+
+    rows: Int64s
+    nodes: Int64s
+    origin_s: int
+    workload: Workload
+    layout: Layout
+
+
+def textbook_jobs(jobs: pl.DataFrame) -> pl.DataFrame:
+    """A textbook policy replays only the jobs that ran, each from its arrival, on a cluster that starts empty."""
+    ran = jobs.drop_nulls("job")
+    ran = ran if ran["job"].is_sorted() else ran.sort("job")
+    return ran.with_columns(enters_s="arrival_s", counted="chosen")
+
+
+def replay_textbook(scenario: Scenario, progress: Progress) -> Replay:
+    policy, start = scenario.policy, np.empty(scenario.jobs.height, np.int64)
+    engine_s, done, limited = 0.0, 0, False
+    for island in islands_of(scenario):
+        began = time.perf_counter()
+        engine = build_engine(island, policy, pooled=scenario.pooled)
+        while engine.advance(_STEPS):
+            progress((done + engine.finished) / len(start))
+        engine_s += time.perf_counter() - began
+        if engine.finished != len(island.rows):
+            raise AssertionError(f"the engine left {len(island.rows) - engine.finished} jobs waiting")
+        done += engine.finished
+        start[island.rows] = np.asarray(engine.state.start) + island.origin_s
+        limited |= isinstance(engine.backfill, Conservative) and engine.backfill.reached_depth
+    depth = policy.backfill_depth or DEFAULT_DEPTH
+    text = f"At times more than {depth:,} jobs waited. Conservative backfill planned only for that many."
+    jobs = scenario.jobs.with_columns(start_s=pl.Series(start)).with_columns(
+        wait_s=pl.col("start_s") - pl.col("arrival_s")
+    )
+    return Replay(jobs, engine_s, (Notice("note", text),) if limited else ())
+
+
+def replay_pool(arrival_s: Int64s, size: Int64s, run_s: Int64s, capacity: int) -> Int64s:
+    """When each job starts under EASY on one pool, if it asks for twice its run time. They are in order of arrival."""
+    if not len(size):
+        return arrival_s
+    sizes, shape = np.unique(size, return_inverse=True)
+    ones, size = np.ones(len(sizes), np.int32), np.ascontiguousarray(size)
+    layout = Layout(
+        capacity=np.array([[capacity]]),
+        demand=sizes[:, None],
+        width=ones,
+        group=ones - 1,
+        allowed=np.ones((1, 1), np.uint8),
+    )
+    jobs = Workload(
+        arrival=arrival_s - arrival_s[0],
+        run=np.ascontiguousarray(run_s),
+        limit=2 * run_s + 1,
+        size=size,
+        shape=shape.astype(np.int32),
+        user=np.zeros(len(size), np.int32),
+        weight=size / capacity,
+    )
+    engine = build_engine(Island(np.arange(len(size)), np.arange(1), 0, jobs, layout), Policy(), pooled=True)
+    while engine.advance(_STEPS):
+        pass
+    return np.asarray(engine.state.start) + int(arrival_s[0])
+
+
+def build_engine(island: Island, policy: Policy, *, pooled: bool) -> Engine:
+    jobs = island.workload
+    machine = (Pool if pooled else Nodes)(jobs, island.layout, PLACEMENTS[policy.placement or POOL]())
+    state = State(jobs, machine)
+    backfill = BACKFILLS[policy.backfill](state, policy)
+    return Engine(state, ORDERS[policy.order](jobs, policy), ESTIMATES[policy.estimate](jobs), backfill)
+
+
+def islands_of(scenario: Scenario) -> tuple[Island, ...]:
+    jobs, demands = scenario.jobs, scenario.demands
+    arrival, run, limit = (jobs[name].to_numpy() for name in ("arrival_s", "run_s", "limit_s"))
+    user = (jobs["user"].rank("dense").cast(pl.Int32) - 1).fill_null(-1).to_numpy()
+    shape = jobs["shape"].to_numpy()
+    # A job that never ran may name several partitions, and must not join them here.
+    island_of_node = island_numbers(demands.members[np.unique(demands.partition[shape])])
+    island_of_job = demands.island_of(shape, island_of_node)
+    islands = []
+    for island in np.unique(island_of_job):
+        rows = np.flatnonzero(island_of_job == island)
+        nodes = np.flatnonzero(island_of_node == island)
+        shapes, local_shape = np.unique(shape[rows], return_inverse=True)
+        # The first resource that these jobs use is the one by which the engine prunes its searches.
+        used = np.flatnonzero(demands.demand[shapes].any(axis=0))
+        capacity, demand = demands.capacity[np.ix_(nodes, used)], demands.demand[np.ix_(shapes, used)]
+        layout = Layout(
+            capacity=np.ascontiguousarray(capacity),
+            demand=np.ascontiguousarray(demand),
+            width=demands.width[shapes].astype(np.int32),
+            group=demands.group[shapes].astype(np.int32),
+            allowed=np.ascontiguousarray(demands.allowed[:, nodes], np.uint8),
+        )
+        workload = Workload(
+            arrival=arrival[rows] - arrival[rows[0]],
+            run=run[rows],
+            limit=limit[rows],
+            size=demand[local_shape, 0],
+            shape=local_shape.astype(np.int32),
+            user=user[rows],
+            weight=(demand / capacity.sum(axis=0)).max(axis=1)[local_shape],
+        )
+        islands.append(Island(rows, nodes, int(arrival[rows[0]]), workload, layout))
+    return tuple(islands)

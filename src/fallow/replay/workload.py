@@ -1,0 +1,229 @@
+"""The jobs of a log, as one table that both engines replay."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import polars as pl
+
+from fallow.model.cluster import Cluster, Resource
+from fallow.model.compact import stacked
+from fallow.model.errors import InputError
+from fallow.model.jobs import (
+    ACCOUNTED_USE,
+    ARRIVAL,
+    BEGAN,
+    RAN,
+    RECORDED_BILLING,
+    SUBMITTED,
+    WAIT,
+    has,
+    submission_order,
+)
+from fallow.model.notices import MAX_EXAMPLES, Notice
+from fallow.model.scope import Scope
+from fallow.model.units import HOUR, counted, format_duration
+from fallow.replay.demands import demands_of, has_only_counts
+from fallow.replay.policies import POOL
+from fallow.replay.prediction import PREDICTORS, predict, requested
+from fallow.replay.sharing.needs import Needs
+from fallow.slurm.sacct import SAVE_COMMAND
+
+NEVER = 2**63 - 1
+UNUSED_BY_REPLAYS = ("node_list", "cpu_time_s", "exit_code", "priority", "cluster", "job_id_raw", *ACCOUNTED_USE)
+# Only a log with this many jobs can show by itself that it opens on a cluster already at work.
+_JOBS_TO_TELL_A_CUT = 200
+_COLUMNS = (
+    "job", "job_id", "user", "account", "partition", "qos", "submit_s", "nodes", "cpus", "gpus", "mem_mib", "gpu_type",
+    "required_gpu_type", "mig_slices", "shards", "whole_nodes", "counted", "selected", "run_s", "limit_s", "arrival_s",
+    "recorded_wait_s", "size", "share", "billing", "cancelled_s",
+)  # fmt: skip
+
+
+class NotReplayableError(InputError):
+    """The log or the cluster lacks what a replay needs."""
+
+    def __init__(self, reason: str, notices: Sequence[Notice] = ()) -> None:
+        advice = " ".join(map(str, notices)) or f"On Slurm, this command supplies them: {SAVE_COMMAND}"
+        super().__init__(f"{reason}. {advice}")
+        self.reason = reason
+        self.notices = notices
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`jobs` is in order of `enters_s`, when a job joins the Slurm model's queue. It has these columns too:
+
+    - `job` numbers the jobs that ran, in order of arrival. One that never ran has none, and waits until `cancelled_s`.
+    - `run_s` is cut at `limit_s`. `size` is how much of `resource` the job holds.
+    - `resumes` marks a job that was running when the period opened. It keeps its recorded start.
+    - `counted` marks the jobs that results are about. `chosen` also has those that arrived before the period opened.
+
+    `unfit` has the jobs that are too large for the cluster. With `pooled`, the cluster is one pool and has no nodes.
+    """
+
+    jobs: pl.DataFrame
+    resource: Resource
+    pooled: bool
+    unfit: pl.DataFrame
+    needs: Needs | None
+    basis: Literal["simulated", "assumed"]
+    notices: tuple[Notice, ...]
+
+
+def build_workload(scope: Scope, placement: str | None, refresh_s: int | None) -> Workload:
+    """With `refresh_s`, it has each job's predicted run times and GPU needs, from a table renewed that often."""
+    cluster, notices = scope.cluster, list[Notice]()
+    order = submission_order(scope.jobs, first=ARRIVAL)
+    order = order.filter(scope.jobs.select(RAN & ARRIVAL.is_not_null()).to_series().gather(order))
+    ran = stacked([scope.jobs.drop(*UNUSED_BY_REPLAYS, "reservation", strict=False)], order)
+    if ran.is_empty():
+        raise NotReplayableError("a replay needs jobs with submit and run times, and the log has none")
+    if cluster is None:
+        raise NotReplayableError("a replay needs jobs' sizes, and the log has none")
+    if placement not in (None, POOL) and not cluster.nodes:
+        raise InputError(f"--placement {placement} needs the cluster's nodes. Give --cluster or --nodes.")
+    if unrun := scope.jobs.height - ran.height:
+        text = f"{counted(unrun, 'job')} never ran or had no submit time, and took no part in replays."
+        notices.append(Notice("note", text))
+    is_assumed = cluster.origin == "inferred" or ran["time_limit_s"].null_count() * 20 > ran.height
+    ran = _with_times(ran, notices).with_row_index("job")
+    pooled = not cluster.nodes or placement == POOL or (placement is None and has_only_counts(ran))
+    notices += _about_the_cluster(ran, cluster, pooled)
+    ran, unfit = _fitting(ran, cluster, pooled, notices)
+    needs = Needs.of(ran, refresh_s) if refresh_s else None
+    ran = ran.hstack(predict(ran, refresh_s)) if refresh_s else ran
+    size = scope.size.fill_null(0)
+    jobs = pl.concat([ran, _waited_in_vain(scope, ran)], how="diagonal_relaxed").with_columns(
+        size=size,
+        share=_share(cluster, size / (scope.capacity or 1)),
+        billing=pl.coalesce(RECORDED_BILLING, "cpus", size),
+    )
+    # Each column can then be let go as soon as it has been sorted.
+    del ran
+    jobs = _from_opening(scope, jobs.select(*_COLUMNS, *(PREDICTORS if refresh_s else ()), began=BEGAN))
+    order = jobs.select(pl.arg_sort_by("enters_s", "arrival_s", "submit_s", maintain_order=True)).to_series()
+    basis: Literal["simulated", "assumed"] = "assumed" if is_assumed else "simulated"
+    return Workload(stacked([jobs], order), scope.resource, pooled, unfit, needs, basis, tuple(notices))
+
+
+def never_fitting(jobs: pl.DataFrame, cluster: Cluster | None) -> tuple[pl.Series, list[Notice]]:
+    """Which of the jobs that never ran are too large for the cluster. They wait, but for nothing that could come."""
+    marks = pl.repeat(False, jobs.height, eager=True)
+    unrun = jobs.with_row_index("job").filter(~RAN, pl.col("start").is_null())
+    if cluster is None or unrun.is_empty():
+        return marks, []
+    demands = demands_of(unrun, cluster, pooled=not cluster.nodes or has_only_counts(jobs))
+    unfit = unrun.filter(demands.too_large())
+    if unfit.is_empty():
+        return marks, []
+    verb = "is" if unfit.height == 1 else "are"
+    text = f"{counted(unfit.height, 'job')} that never ran can never fit this cluster"
+    text += f", and {verb} not counted as waiting."
+    notice = Notice("note" if cluster.origin == "inferred" else "warning", text, _requests(unfit))
+    return marks.scatter(unfit["job"], True), [notice]
+
+
+def _with_times(ran: pl.DataFrame, notices: list[Notice]) -> pl.DataFrame:
+    longest = max(1, ran.select(pl.max_horizontal("run_s", "time_limit_s").max()).item())
+    if unlimited := ran["time_limit_s"].null_count():
+        text = f"{counted(unlimited, 'job')} had no time limit. Replays assume the longest seen"
+        notices.append(Notice("note", f"{text}, {format_duration(longest)}."))
+    if overlong := int((ran["run_s"] > ran["time_limit_s"]).sum()):
+        notices.append(Notice("note", f"{counted(overlong, 'job')} ran past the time limit. Replays stop them at it."))
+    limit = pl.col("time_limit_s").fill_null(longest)
+    return ran.with_columns(
+        submit_s=SUBMITTED,
+        arrival_s=ARRIVAL,
+        limit_s=limit,
+        run_s=pl.min_horizontal("run_s", limit),
+        recorded_wait_s=WAIT,
+    )
+
+
+def _about_the_cluster(ran: pl.DataFrame, cluster: Cluster, pooled: bool) -> list[Notice]:
+    notices = []
+    if (ran["gpus"] > 0).any() and not cluster.total("gpus") and cluster.origin != "inferred":
+        notices.append(
+            Notice("warning", "Jobs used GPUs, but the cluster's description has none, so replays ignore GPUs.")
+        )
+    if not pooled and cluster.partitions and has(ran, "partition"):
+        named = ran["partition"].drop_nulls().unique().str.split(",").explode()
+        if unknown := sorted(set(named) - cluster.partitions):
+            text = "Some jobs' partitions are not in the cluster's description, so replays let them use any node."
+            notices.append(Notice("warning", text, tuple(unknown[:MAX_EXAMPLES])))
+    return notices
+
+
+def _fitting(
+    jobs: pl.DataFrame, cluster: Cluster, pooled: bool, notices: list[Notice]
+) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The jobs that can be replayed, and those that are too large."""
+    demands = demands_of(jobs, cluster, pooled=pooled)
+    weightless = demands.weightless[demands.shape_of_job]
+    too_large = demands.too_large()
+    unfit = jobs.filter(too_large)
+    if weightless.any():
+        text = f"{counted(weightless.sum(), 'job')} held nothing that the cluster's description counts"
+        notices.append(Notice("warning", f"{text}, and took no part in replays. Describe both its CPUs and its GPUs."))
+    if unfit.height:
+        text = f"{counted(unfit.height, 'job')} can never fit this cluster, and took no part in replays."
+        notices.append(Notice("warning", f"{text} Check the cluster's size.", _requests(unfit)))
+    jobs = jobs.filter(~(weightless | too_large))
+    if not jobs["counted"].any():
+        raise NotReplayableError("none of the chosen jobs can be replayed", notices)
+    return jobs, unfit
+
+
+def _requests(jobs: pl.DataFrame) -> tuple[str, ...]:
+    sizes = ("nodes", "cpus", "mem_mib", "gpus", "required_gpu_type")
+    return tuple(
+        f"job {job['job_id'] or job['job']}: {', '.join(f'{name}={job[name]}' for name in sizes if job[name])}"
+        for job in jobs.head(MAX_EXAMPLES).iter_rows(named=True)
+    )
+
+
+def _share(cluster: Cluster, otherwise: pl.Expr) -> pl.Expr:
+    """The larger of a job's shares of all GPUs and of all CPUs, as the submit module reckons it."""
+    asked: dict[Resource, pl.Expr] = {"gpus": pl.col("gpus").fill_null(0), "cpus": requested("cpus", "cpu")}
+    share = pl.max_horizontal(
+        0.0, *(amount / total for name, amount in asked.items() if (total := cluster.total(name)))
+    )
+    return pl.when(share > 0).then(share).otherwise(otherwise)
+
+
+def _waited_in_vain(scope: Scope, ran: pl.DataFrame) -> pl.DataFrame:
+    """Jobs that were cancelled while they waited, or that still waited at the end. Held jobs never competed."""
+    last = ran.select(pl.max("arrival_s")).item()
+    released = pl.col("eligible").is_not_null() | (not has(scope.jobs, "eligible"))
+    unrun = scope.jobs.filter(~RAN, released, ~pl.col("never_fits"), ARRIVAL.is_not_null()).with_columns(
+        submit_s=SUBMITTED,
+        arrival_s=ARRIVAL,
+        cancelled_s=pl.col("end").dt.epoch("s").fill_null(last),
+        limit_s=pl.col("time_limit_s").fill_null(ran["limit_s"].max()),
+        run_s=pl.lit(0, pl.Int64),
+        counted=False,
+    )
+    return unrun.filter(pl.col("cancelled_s") > pl.col("arrival_s"))
+
+
+def _from_opening(scope: Scope, jobs: pl.DataFrame) -> pl.DataFrame:
+    opening = _opening(scope, jobs)
+    resumes = (pl.col("began") < opening) & pl.col("job").is_not_null()
+    return jobs.with_columns(
+        resumes=resumes,
+        enters_s=pl.when(resumes).then("began").otherwise(pl.max_horizontal("arrival_s", opening)),
+        chosen="counted",
+        counted=pl.col("counted") & (pl.col("arrival_s") >= opening),
+    ).drop("began")
+
+
+def _opening(scope: Scope, jobs: pl.DataFrame) -> int:
+    """Before this, the log holds only the jobs that outlasted it, so a replay would find the cluster too empty."""
+    if scope.period is None or not has(jobs, "recorded_wait_s"):
+        return -NEVER
+    opening = scope.period[0]
+    early, first = jobs.select((pl.col("arrival_s") < opening).mean(), pl.min("began")).row(0)
+    is_cut = scope.opening_is_known or (jobs.height >= _JOBS_TO_TELL_A_CUT and early < 0.25 and opening - first > HOUR)
+    has_later_jobs = jobs.select((pl.col("counted") & (pl.col("arrival_s") >= opening)).any()).item()
+    return opening if is_cut and has_later_jobs else -NEVER
