@@ -42,7 +42,7 @@ def xargs_s(lines, width):
 
 def packed(lines, *options):
     with tempfile.TemporaryDirectory() as out:
-        took_s, done = timed(python_command("fallow", "pack", "-", "--out", out, "--format=json", *options), lines)
+        took_s, done = timed(python_command("fallow", "pack", "-", "--logs", out, "--format=json", *options), lines)
     return took_s, json.loads(done.stdout)
 
 

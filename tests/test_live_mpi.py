@@ -46,7 +46,7 @@ def test_a_jobs_summary_reaches_job_and_report(slurm, tmp_path):
     (store / "mpi").mkdir()
     (store / "mpi").chmod(0o1777)
     guest = "[ $FALLOW_RANK = 0 ] && id -u > guest && touch ran; while :; do :; done"
-    options = {"openmpi": "profile", "mpich": f"reclaim --budget 100 --guest '{guest}'"}
+    options = {"openmpi": "profile", "mpich": f"reclaim --budget-pct 100 --guest '{guest}'"}
     jobs = {}
     for mpi in MPIS:
         case = "late allreduce 1 60 15000" + " until ran" * (mpi == "mpich")
@@ -71,7 +71,7 @@ def test_a_jobs_summary_reaches_job_and_report(slurm, tmp_path):
 @pytest.mark.parametrize("mpi", MPIS if FULL else MPIS[1:])
 def test_a_job_that_is_cut_off_leaves_a_partial_profile(slurm, mpi):
     """Slurm ends a job at its time limit as it ends a cancelled one, but the shortest limit is a minute."""
-    options = f"reclaim --budget 100 --guest 'touch up-{mpi}; exec sleep 600' --record {mpi}"
+    options = f"reclaim --budget-pct 100 --guest 'touch up-{mpi}; exec sleep 600' --record {mpi}"
     job = submit(slurm, mpi, options, "until never finish", "--time", "1")
     until((slurm.work / f"up-{mpi}").exists)
     until(lambda: fallow.read_mpi_record(slurm.work / mpi).calls > 20)

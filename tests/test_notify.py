@@ -169,7 +169,7 @@ def test_a_name_cannot_add_a_header_even_from_the_subject(name, inbox, configure
     (log := tmp_path / "log.json").write_text(
         json.dumps([wasteful(1, "ann", JobName=name), wasteful(2, "eve@evil.org,bo")])
     )
-    result = run_json("notify", log, *SINCE, "--send", "--state", tmp_path / "state")
+    result = run_json("notify", log, *SINCE, "--send", "--state-file", tmp_path / "state")
     assert [mail["status"] for mail in result["mails"]] == ["sent", "no_address"]
     (mail,) = inbox.mails
     assert inbox.recipients == ["ann@example.org"] and "Bcc" not in mail and mail["Subject"].startswith("About ")
@@ -220,7 +220,7 @@ def test_the_ledger_survives_a_kill_and_serves_one_run_at_a_time(inbox, configur
         fcntl.flock(file, fcntl.LOCK_EX)
         notify_users(store, send=True)
     before = (tmp_path / "log").read_bytes()
-    assert "line 1 is damaged" in refusal("notify", store, "--send", "--state", tmp_path / "log")
+    assert "line 1 is damaged" in refusal("notify", store, "--send", "--state-file", tmp_path / "log")
     assert (tmp_path / "log").read_bytes() == before
 
 

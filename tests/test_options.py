@@ -58,15 +58,6 @@ def test_a_flag_takes_the_same_kind_of_value_everywhere():
     assert {flag for flag in kinds if "TIME" in kinds[flag]} <= {"--since", "--until", "--compare"}
 
 
-@pytest.mark.parametrize(
-    ("command", "new", "old"),
-    [("mpi reclaim", "--budget-pct", "--budget"), ("notify", "--state-file", "--state"), ("pack", "--logs", "--out")],
-)
-def test_an_older_spelling_still_works(command, new, old):
-    given, older = (COMMANDS[command].make_context(command, [flag, "5", "x"]).params for flag in (new, old))
-    assert given == older != COMMANDS[command].make_context(command, ["x"]).params
-
-
 def test_a_percentage_may_have_its_sign():
     def rate(*options):
         return run_json("price", "--speedup", 30, *options)["su_per_gpu_hour"]

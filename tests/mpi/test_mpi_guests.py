@@ -83,7 +83,7 @@ def test_tasks_are_shared_out_recorded_and_resumed(tmp_path):
         f"{until_ended(3)}; [ -e again ] || {{ touch enough; sleep 600; }}",
     ]
     (tmp_path / "tasks.txt").write_text("\r\n".join(lines))
-    options = ("--budget", 100, "--tasks", "tasks.txt", "--summary", "summary.json", "--out", "page.html")
+    options = ("--budget-pct", 100, "--tasks", "tasks.txt", "--summary", "summary.json", "--out", "page.html")
     _, err = finished("reclaim", *options, "--record", "kept", "--", *waiting_for("mpich", "enough"))
     assert undocumented(summary(tmp_path)) == set()
     tasks = summary(tmp_path)["reclaimed"]["tasks"]
@@ -146,7 +146,9 @@ QUICK = {"openmpi": ("crash", "ctrl-c", "kill launcher"), "mpich": ("abort", "ki
 def test_nothing_is_left_however_the_job_ends(mpi, ending, tmp_path):
     words = waiting_for(mpi, "end", ending)
     # Without `timeout`, so that signals reach the launcher itself. `communicate` has the limit.
-    process = command("reclaim", "--budget", 100, "--guest", STUBBORN, "--summary", "summary.json", "--", *words[3:])
+    process = command(
+        "reclaim", "--budget-pct", 100, "--guest", STUBBORN, "--summary", "summary.json", "--", *words[3:]
+    )
     try:
         until(lambda: len(list(tmp_path.glob("up?"))) == 2)
         ranks = named(tmp_path, "cases.")

@@ -199,7 +199,7 @@ def test_what_cannot_start_says_why_and_runs_nothing(sweep):
     sweep.run("--mps", status=2, PATH="/usr/bin:/bin")
     assert "--mps needs nvidia-cuda-mps-control" in sweep.errors
     sweep.gpus.state.gpus = 0
-    sweep.run("--out=elsewhere", status=2)
+    sweep.run("--logs=elsewhere", status=2)
     assert "pack needs an NVIDIA GPU" in sweep.errors and not (sweep.folder / "elsewhere").exists()
     assert not sweep.events("start")
 

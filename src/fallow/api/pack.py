@@ -41,7 +41,7 @@ def pack_commands(
     """
     options = options or PackOptions()
     if str(file) == STANDARD_INPUT and not options.out:
-        raise InputError("commands from standard input need a folder for their logs. Name one with --out.")
+        raise InputError("commands from standard input need a folder for their logs. Name one with --logs.")
     commands = read_commands(file)
     folder = Path(options.out or f"{file}.pack")
     return run_sweep(commands, folder, options, environment or os.environb, site_pairs(load_settings()))

@@ -61,10 +61,7 @@ def reclaim(
     budget: Annotated[
         str | None,
         Option(
-            "--budget-pct",
-            "--budget",
-            metavar="PERCENT",
-            help="For adaptive: how much slower the program may run. Default: 2.",
+            "--budget-pct", metavar="PERCENT", help="For adaptive: how much slower the program may run. Default: 2."
         ),
     ] = None,
     spin: Annotated[

@@ -16,12 +16,7 @@ def notify(
     send: Annotated[bool, Option("--send", help="Really mail, and cancel if the settings say so.")] = False,
     state: Annotated[
         Path | None,
-        Option(
-            "--state-file",
-            "--state",
-            metavar="FILE",
-            help="The record of who was told what. Default: one in the store.",
-        ),
+        Option("--state-file", metavar="FILE", help="The record of who was told what. Default: one in the store."),
     ] = None,
     write_templates: Annotated[
         Path | None, Option(metavar="DIR", help="Only write the mails' templates there, for editing.")

@@ -23,7 +23,7 @@ def pack(
     *,
     out: Annotated[
         Path | None,
-        Option("--logs", "--out", metavar="DIR", help="For commands' output and the journal. Default: FILE.pack."),
+        Option("--logs", metavar="DIR", help="For commands' output and the journal. Default: FILE.pack."),
     ] = None,
     mps: _Mps = False,
     retry_failed: RetryFailed = False,

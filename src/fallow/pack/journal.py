@@ -51,7 +51,7 @@ class Journal:
             (folder / "logs").mkdir(parents=True, exist_ok=True)
             self.lock = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
         except OSError as error:
-            raise InputError(f"cannot write to {folder}: {error.strerror}. Name another folder with --out.") from error
+            raise InputError(f"cannot write to {folder}: {error.strerror}. Name another folder with --logs.") from error
         try:
             self._take_lock()
             self._read()
@@ -95,9 +95,9 @@ class Journal:
         try:
             version = decode_json(header, _Header).format_version
         except ValueError as error:
-            raise InputError(f"{self._path} is not the journal of a sweep. Name another folder with --out.") from error
+            raise InputError(f"{self._path} is not the journal of a sweep. Name another folder with --logs.") from error
         if version > FORMAT_VERSION:
-            raise InputError(f"{self._path} has format {version}, from a newer Fallow. Upgrade, or use another --out.")
+            raise InputError(f"{self._path} has format {version}, from a newer Fallow. Upgrade, or use another --logs.")
         for line in filter(bytes.strip, lines):
             try:
                 attempt = decode_json(line, Attempt)
