@@ -9,11 +9,18 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import typer
 from typer.testing import CliRunner
 
 from fallow.cli import app
 
 ROOT = Path(__file__).resolve().parents[1]
+# Each command by the words that run it. A group's default command has the group's name.
+COMMANDS = {
+    name if name == word else f"{word} {name}": command
+    for word, entry in typer.main.get_command(app).commands.items()
+    for name, command in getattr(entry, "commands", {word: entry}).items()
+}
 CAPTURES = ROOT / "tests/data"
 FULL = os.environ.get("FALLOW_TEST_FULL") == "1"
 T0 = 1_767_225_600  # 2026-01-01T00:00:00Z

@@ -19,7 +19,7 @@ from mail_server import mail_server
 from priced_log import CONF, DAY, WEIGHTS, site_log
 from standin.gpus import HOPPER, SUMS, Gpus
 from standin.stores import fill, gpu, recording
-from support import FULL, ROOT, T0, run, write_sacct
+from support import COMMANDS, FULL, ROOT, T0, run, write_sacct
 from sweeps import work
 
 import fallow
@@ -73,8 +73,9 @@ def flags_of(command):
 
 
 def parse(words):
-    name, command, rest = CLI.resolve_command(typer.Context(CLI), words)
-    command.make_context(name, rest)
+    length = 2 if " ".join(words[:2]) in COMMANDS else 1
+    name = " ".join(words[:length])
+    COMMANDS[name].make_context(name, words[length:])
 
 
 def script(path, text):
@@ -181,7 +182,7 @@ def test_a_pages_commands_run_in_order(page, here, monkeypatch, tmp_path_factory
 def test_every_command_in_a_block_is_found():
     for page, text in PAGES.items():
         shell = re.sub(r"#.*", "", "".join(body for kind, body in BLOCK.findall(text) if kind != "python"))
-        calls = re.findall(rf"\bfallow +(?:--[\w-]*completion|(?:{'|'.join(CLI.commands)})\b)", shell)
+        calls = re.findall(rf"\bfallow +(?:--[\w-]*completion|(?:{'|'.join(COMMANDS)})\b)", shell)
         assert len(commands(text)) >= len(calls), page
     assert all(commands(PAGES[f"docs/{user}.md"]) for user in ("operator", "researcher", "director"))
 
@@ -196,7 +197,7 @@ def test_commands_in_the_text_have_the_flags_that_it_gives_them():
     for page, text in PAGES.items():
         for call in re.findall(r"`(?:exec )?fallow ([^`]+)`", BLOCK.sub("", text)):
             words = call.partition(" -- ")[0].split()
-            command = CLI.commands.get(" ".join(words[:2])) or CLI.commands.get(words[0])
+            command = COMMANDS.get(" ".join(words[:2])) or COMMANDS.get(words[0])
             assert command or words[0] in {"mpi", "COMMAND", *flags_of(CLI)}, (page, call)
             assert not command or set(re.findall(r"--[\w-]+", " ".join(words))) <= flags_of(command), (page, call)
 
@@ -219,8 +220,8 @@ def test_links_lead_to_pages_and_headings():
 
 def test_the_reference_has_every_command_option_and_function():
     text = PAGES["docs/commands.md"]
-    assert [name for name in CLI.commands if not re.search(f"`fallow {name}[ `]", text)] == []
-    flags = {flag for command in CLI.commands.values() for flag in flags_of(command)} - {"--calibrate"}
+    assert [name for name in COMMANDS if not re.search(f"`fallow {name}[ `]", text)] == []
+    flags = {flag for command in COMMANDS.values() for flag in flags_of(command)} - {"--calibrate"}
     assert set(re.findall(r"--[a-z][\w-]*", text)) - {"--help", "--version"} == flags
     functions = [name for name in fallow.__all__ if name.islower() or name.endswith("Options")]
     assert [name for name in functions if f"`{name}`" not in text] == []

@@ -6,12 +6,8 @@ import sys
 from collections import defaultdict
 
 import pytest
-import typer
-from support import CAPTURES, refusal, run, run_json
+from support import CAPTURES, COMMANDS, refusal, run, run_json
 
-from fallow.cli import app
-
-COMMANDS = typer.main.get_command(app).commands
 LOG = CAPTURES / "slurm-24.11/sacct-P.txt"
 # As bash does at a tab: the function that `complete` names gets the line's words, and leaves its answers in COMPREPLY.
 COMPLETE = r"""
@@ -38,6 +34,8 @@ def test_bash_completes_one_word_at_a_time(tmp_path):
         "jobs --format j": ["json"],
         # With no answer, bash offers files.
         "pack s": [""],
+        "pack ../s": [""],
+        "pack sweep.txt --lo": ["--logs"],
     }
     (tmp_path / "march.zip").touch()
     (tmp_path / "fallow").write_text(f'#!/bin/sh\nexec {sys.executable} -m fallow "$@"\n')

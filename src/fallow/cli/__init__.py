@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -27,44 +27,34 @@ from fallow.cli import (
     sql,
     watch,
 )
-from fallow.cli.command import as_command
-from fallow.cli.names import Commands
+from fallow.cli.command import GroupWithDefault, as_command
 
 MAX_THREADS = 8
 
 app = typer.Typer(
-    cls=Commands,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "report": report.report,
-    "demo": demo.demo,
-    "jobs": jobs.jobs,
-    "job": job.job,
-    "notify": notify.notify,
-    "simulate": simulate.simulate,
-    "recommend": recommend.recommend,
-    "predict": predict.predict,
-    "price": price.price,
-    "price measure": price.measure,
-    "collect": collect.collect,
-    "import": import_.import_,
-    "sql": sql.sql,
-    "watch": watch.watch,
-    "pack": pack.pack,
-    "pack calibrate": pack.calibrate,
-    "mpi profile": mpi.profile,
-    "mpi reclaim": mpi.reclaim,
-    "mpi show": mpi.show,
-    "monitor": monitor.monitor,
-    "doctor": doctor.doctor,
-}
-_WRAPPING = ("watch", "mpi profile", "mpi reclaim")
-for _name, _function in _COMMANDS.items():
-    # What follows the first word of a wrapped command is that command's own, even without `--`.
-    app.command(_name, context_settings={"allow_interspersed_args": _name not in _WRAPPING})(as_command(_function))
+# What follows the first word of a wrapped command is that command's own, even without `--`.
+_WRAPPING = (watch.watch, mpi.profile, mpi.reclaim)
+
+
+def _add(group: typer.Typer, *functions: Callable[..., None], **settings: Any) -> None:
+    for function in functions:
+        context = {"allow_interspersed_args": function not in _WRAPPING}
+        group.command(function.__name__.rstrip("_"), context_settings=context, **settings)(as_command(function))
+
+
+_add(app, report.report, demo.demo, jobs.jobs, job.job, notify.notify, simulate.simulate, recommend.recommend)
+_add(app, predict.predict, collect.collect, import_.import_, sql.sql, watch.watch, monitor.monitor, doctor.doctor)
+for _default, _other in ((price.price, price.measure), (pack.pack, pack.calibrate)):
+    app.add_typer(_group := typer.Typer(cls=GroupWithDefault), name=_default.__name__, help=_default.__doc__)
+    _add(_group, _default, hidden=True, epilog=f"`fallow {_default.__name__} {_other.__name__}`: {_other.__doc__}")
+    _add(_group, _other)
+_mpi = typer.Typer(no_args_is_help=True, help="Say where an MPI program's ranks wait, and run other work in the waits.")
+app.add_typer(_mpi, name="mpi")
+_add(_mpi, mpi.profile, mpi.reclaim, mpi.show)
 
 
 def _show_version(wanted: bool) -> None:

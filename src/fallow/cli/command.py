@@ -4,9 +4,11 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from fallow.cli.options import OPTION_GROUPS
 from fallow.cli.progress import showing_progress
@@ -21,6 +23,24 @@ _DEBUG = inspect.Parameter(
     default=False,
     annotation=Annotated[bool, typer.Option("--debug", help="Show a traceback with an error.")],
 )
+
+
+class GroupWithDefault(TyperGroup):
+    """Runs its hidden command unless a subcommand is named, as in `pack FILE` beside `pack calibrate`."""
+
+    def make_context(self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any) -> Any:
+        # While the shell completes the next word, it may still become a subcommand.
+        is_own = args[0] in self.commands.keys() - {self.name} if args else extra.get("resilient_parsing")
+        return (super() if is_own else self.commands[str(self.name)]).make_context(info_name, args, parent, **extra)
+
+    def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
+        if incomplete.startswith("-"):
+            default = self.commands[str(self.name)]
+            return default.shell_complete(default.make_context(self.name, [], ctx, resilient_parsing=True), incomplete)
+        # The shell offers files only when it is offered nothing, and `pack c` may be the start of `pack commands.txt`.
+        names = super().shell_complete(ctx, incomplete)
+        files = sorted(Path().glob(f"{incomplete or '[!.]'}*")) if names else []
+        return names + [type(names[0])(file.name + os.sep * file.is_dir()) for file in files]
 
 
 def as_command(function: Callable[..., None]) -> Callable[..., None]:
