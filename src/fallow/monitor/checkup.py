@@ -20,7 +20,8 @@ from fallow.monitor.ticks import known_values
 from fallow.probes.base import EXPERIMENTAL, PROBES
 from fallow.probes.cgroups import read_cgroup_use
 from fallow.probes.network import Network
-from fallow.probes.processes import Proc, in_container, read_small
+from fallow.probes.proc_stat import read_small
+from fallow.probes.processes import Proc, in_container
 from fallow.slurm.gres import Numbering
 
 Status = Literal["works", "absent", "problem"]

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from fallow.model.errors import FallowError
-from fallow.probes.processes import read_small
+from fallow.probes.proc_stat import read_small
 
 _NAMES = "HUP INT QUIT TERM USR1 USR2 ALRM XCPU PWR URG WINCH CONT".split()
 _PASSED_ON = frozenset({*(signal.Signals[f"SIG{n}"] for n in _NAMES), *range(signal.SIGRTMIN, signal.SIGRTMAX + 1)})

@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from fallow.probes.processes import read_small, text
+from fallow.probes.proc_stat import read_small
+from fallow.probes.processes import text
 
 _SUFFIX = ".job"
 

@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from fallow.probes.cgroups import JobCgroup, parse_job_cgroup
-from fallow.probes.processes import Proc, Stat, is_alive
+from fallow.probes.proc_stat import Stat
+from fallow.probes.processes import Proc, is_alive
 
 _STEPD = "slurmstepd"
 _TITLE = re.compile(r"slurmstepd: \[(?:(\d+)|(s[0-9A-Z]{13}))\.(\w+)")

@@ -6,27 +6,13 @@ import resource
 import signal
 import time
 from contextlib import suppress
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
-_TICK_S = 1 / os.sysconf("SC_CLK_TCK")
-_PAGE_MIB = os.sysconf("SC_PAGE_SIZE") / 2**20
+from fallow.probes.proc_stat import Stat, read_stat
+
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SA_FLAGS_AT, _SA_NOCLDSTOP = 34, 1
 _libc = ctypes.CDLL(None)
-
-
-class Process(NamedTuple):
-    """`cpu_s` includes the children that it has waited for."""
-
-    pid: int
-    is_zombie: bool
-    parent: int
-    group: int
-    session: int
-    cpu_s: float
-    threads: int
-    memory_mib: float
-    core: int
 
 
 def read(path: str) -> bytes:
@@ -36,16 +22,6 @@ def read(path: str) -> bytes:
             return file.read()
     except OSError:
         return b""
-
-
-def process(pid: int) -> Process | None:
-    fields = read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
-    if len(fields) < 37:
-        return None
-    parent, group, session, threads, pages, core = (int(fields[nth]) for nth in (1, 2, 3, 17, 21, 36))
-    cpu_s = sum(map(int, fields[11:15])) * _TICK_S
-    is_zombie = fields[0] == b"Z" and threads <= 1
-    return Process(pid, is_zombie, parent, group, session, cpu_s, threads, pages * _PAGE_MIB, core)
 
 
 class Family:
@@ -66,21 +42,21 @@ class Family:
         os.close(settled)
         return pid
 
-    def members(self) -> list[Process]:
-        everyone = [] if self._lists_children else list(filter(None, map(process, _numbers(_entries("/proc")))))
-        found: list[Process] = []
+    def members(self) -> list[Stat]:
+        everyone = [] if self._lists_children else list(filter(None, map(read_stat, _numbers(_entries("/proc")))))
+        found: list[Stat] = []
         parents = [(os.getpid(), 1)]
         for parent, threads in parents:
             if self._lists_children:
                 lists = (read(f"/proc/{parent}/task/{task}/children") for task in _tasks(parent, threads))
-                children = list(filter(None, map(process, map(int, b" ".join(lists).split()))))
+                children = list(filter(None, map(read_stat, map(int, b" ".join(lists).split()))))
             else:
                 children = [child for child in everyone if child.parent == parent]
             found += children
             parents += [(child.pid, child.threads) for child in children]
         return found
 
-    def confine(self, members: list[Process], core: int) -> None:
+    def confine(self, members: list[Stat], core: int) -> None:
         """Keeps all on the rank's core and below it, whatever they have asked for since."""
         before, self._settled = (
             self._settled,
@@ -96,7 +72,7 @@ class Family:
                 # A session of its own competes with the rank's as an equal, unless it is made nice as a whole.
                 _write(f"/proc/{member.pid}/autogroup", "19")
 
-    def signal(self, number: int, members: list[Process]) -> None:
+    def signal(self, number: int, members: list[Stat]) -> None:
         for member in members:
             with suppress(OSError):
                 os.kill(member.pid, number)
@@ -122,7 +98,7 @@ class Family:
             ended |= self.reap()
         return ended
 
-    def cpu_s(self, members: list[Process]) -> float:
+    def cpu_s(self, members: list[Stat]) -> float:
         reaped = resource.getrusage(resource.RUSAGE_CHILDREN)
         return reaped.ru_utime + reaped.ru_stime + sum(member.cpu_s for member in members)
 

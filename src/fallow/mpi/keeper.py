@@ -14,8 +14,9 @@ from typing import Any
 
 from fallow.mpi.claims import Claims
 from fallow.mpi.door import Door
-from fallow.mpi.family import Family, Process, ignore_stops, process, read
+from fallow.mpi.family import Family, ignore_stops, read
 from fallow.mpi.memory import Memory
+from fallow.probes.proc_stat import Stat, read_stat
 
 # The keeper and its guests have this variable, with the launch's folder as its value.
 MARK = "FALLOW_MPI_GUEST"
@@ -50,7 +51,7 @@ class Keeper:
         free_mib = self._memory.free_mib()
         self._limit_mib = plan["memory_mib"] or max(16, int(free_mib / 2 / neighbours))
         self._reserve_mib = free_mib / 10
-        self._watches_fallow = plan["host"] == os.uname().nodename and process(plan["pid"]) is not None
+        self._watches_fallow = plan["host"] == os.uname().nodename and read_stat(plan["pid"]) is not None
         self._is_ending = self._is_paused = False
         self._since = time.monotonic(), self._door.slept_s()
         self._looked = self._accounted = time.monotonic()
@@ -106,7 +107,7 @@ class Keeper:
         result = {"format_version": RESULT_VERSION, "rank": self._rank, "log": log, "outcome": "interrupted"}
         while self._memory.free_mib() < 2 * self._reserve_mib and not self._is_ending:
             self._pause(1)
-        if self._is_ending or not (rank := process(self._rank_pid)):
+        if self._is_ending or not (rank := read_stat(self._rank_pid)):
             self._is_ending = True
             return result
         started, cpu_before = time.monotonic(), self._family.cpu_s([])
@@ -156,8 +157,8 @@ class Keeper:
         self._is_ending |= 0 in ready or any(number in _ENDING for number in signals)
 
     def _look(self) -> str | None:
-        rank, members = process(self._rank_pid), self._family.members()
-        fallow = process(self._plan["pid"]) if self._watches_fallow else rank
+        rank, members = read_stat(self._rank_pid), self._family.members()
+        fallow = read_stat(self._plan["pid"]) if self._watches_fallow else rank
         if not (rank and fallow) or rank.is_zombie or fallow.is_zombie:
             self._is_ending = True
             return None
@@ -173,7 +174,7 @@ class Keeper:
             return "out_of_memory"
         return "crowded_out" if self._memory.free_mib() < self._reserve_mib else None
 
-    def _throttle(self, members: list[Process]) -> None:
+    def _throttle(self, members: list[Stat]) -> None:
         """The guest is stopped while it owes for time in which the rank was ready to run and did not. That catches
         processes in more groups than the rank can stop."""
         now, cpu_s, delay_s = time.monotonic(), self._family.cpu_s(members), self._rank_delay_s()
@@ -218,7 +219,7 @@ class Keeper:
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
 
-def _own_mib(members: list[Process]) -> float:
+def _own_mib(members: list[Stat]) -> float:
     """Pages that forked processes share count once."""
     sums = (read(f"/proc/{member.pid}/smaps_rollup").partition(b"\nPss:")[2].split()[:1] for member in members)
     return sum(int(kib[0]) for kib in sums if kib) / 1024

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fallow.model.devices import MIB
-from fallow.probes.processes import read_small, text
+from fallow.probes.proc_stat import read_small
+from fallow.probes.processes import text
 
 
 @dataclass(frozen=True)

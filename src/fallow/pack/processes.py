@@ -20,7 +20,8 @@ from fallow.monitor.processes import ProcessTable
 from fallow.monitor.supervisor import python_command
 from fallow.pack.guard import GRACE_S, MARK
 from fallow.pack.tenants import Use
-from fallow.probes.processes import Proc, read_small, signal_all
+from fallow.probes.proc_stat import read_small
+from fallow.probes.processes import Proc, signal_all
 
 _TAIL_BYTES = 1 << 16
 

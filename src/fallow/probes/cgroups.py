@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fallow.model.devices import MIB
-from fallow.probes.processes import read_small
+from fallow.probes.proc_stat import read_small
 
 # Users can make cgroups of any name under user.slice, so those never count.
 _JOB = re.compile(

@@ -6,7 +6,7 @@ from io import FileIO
 from pathlib import Path
 
 from fallow.model.records import Traffic
-from fallow.probes.processes import read_small
+from fallow.probes.proc_stat import read_small
 
 _ETHERNET = b"1"
 

@@ -8,45 +8,11 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from fallow.model.devices import MIB
-from fallow.model.records import NS
+from fallow.probes.proc_stat import Stat, read_small, read_stat
 
-_TICKS_A_SECOND = os.sysconf("SC_CLK_TCK")
-_PAGE_MIB = os.sysconf("SC_PAGE_SIZE") / MIB
 # The inode of the machine's own namespace of process ids.
 _HOST_PIDS = 0xEFFFFFFC
-_KERNEL_THREAD = 0x00200000
-
-
-class Stat(NamedTuple):
-    """`start_ns` is on the monotonic clock. `cpu_s` includes the children that the process has waited for."""
-
-    name: str
-    parent: int
-    start_ns: int
-    cpu_s: float
-    memory_mib: float
-    is_thread: bool
-    is_zombie: bool
-
-
-def read_small(path: str) -> bytes | None:
-    """A kernel file's content, or None if it is gone or forbidden. Buffered files cost much more."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError:
-        return None
-    try:
-        content = chunk = os.read(descriptor, 4096)
-        while len(chunk) >= 4096:
-            content += (chunk := os.read(descriptor, 65536))
-        return content
-    except OSError:
-        return None
-    finally:
-        os.close(descriptor)
 
 
 def in_container() -> bool:
@@ -91,20 +57,7 @@ class Proc:
         return int(found) if found.isdigit() else None
 
     def stat(self, pid: int) -> Stat | None:
-        head, closed, tail = (read_small(f"{self._root}/{pid}/stat") or b"").rpartition(b")")
-        fields = tail.split(None, 36)
-        if not closed or len(fields) < 36:
-            return None
-        return Stat(
-            name=text(head.partition(b"(")[2]),
-            parent=int(fields[1]),
-            start_ns=int(fields[19]) * NS // _TICKS_A_SECOND - self._suspended_ns,
-            cpu_s=sum(map(int, fields[11:15])) / _TICKS_A_SECOND,
-            memory_mib=int(fields[21]) * _PAGE_MIB,
-            is_thread=bool(int(fields[6]) & _KERNEL_THREAD) or fields[35] == b"-1",
-            # A process whose first thread has ended shows as a zombie too, but has more threads.
-            is_zombie=fields[0] == b"Z" and int(fields[17]) <= 1,
-        )
+        return read_stat(pid, self._root, self._suspended_ns)
 
     def uid(self, pid: int) -> int | None:
         """The real one, which running a set-user-id program does not change."""
