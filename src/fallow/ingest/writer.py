@@ -1,6 +1,5 @@
 """The short-lived process that moves the spool's closed segments into the store."""
 
-import fcntl
 import logging
 import os
 import sys
@@ -18,6 +17,7 @@ from fallow.ingest.periods import Stored, search_periods, stored_span
 from fallow.model.access import enterable
 from fallow.model.errors import FallowError, InputError
 from fallow.model.keeping import FILE_MODES, Keeping
+from fallow.model.locks import take_lock
 from fallow.model.recording import HASHED_PART_DIGITS, Recording
 from fallow.monitor.spool import DAMAGED, closed_segments
 from fallow.store.access import MARKER, readable_by
@@ -31,7 +31,7 @@ _log = logging.getLogger("fallow.writer")
 def deliver(spool: Path, store: Path, node: str, keeping: Keeping, *, now: datetime) -> None:
     """A segment leaves the spool only when all of it is in the store, and storing it again changes nothing."""
     with (spool / "writer.lock").open("a") as lock, readable_by(keeping.readers):
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        take_lock(lock, spool, wait=True)
         _open_store(spool, store)
         # Before as well as after, because the store may be full of samples that are due to go.
         _expire(store, node, keeping, now)

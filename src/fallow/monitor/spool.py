@@ -1,6 +1,5 @@
 """The node's local spool: one file of frames for each segment, until the writer has put it in the store."""
 
-import fcntl
 import logging
 import os
 import secrets
@@ -13,6 +12,7 @@ from typing import IO
 
 from fallow.model.errors import FallowError, InputError
 from fallow.model.frames import framed
+from fallow.model.locks import take_lock
 from fallow.model.records import NS, Gap, Header, Holder, Holding, Record, Ticks
 
 OPEN, CLOSED, DAMAGED = ".open", ".spool", ".damaged"
@@ -186,9 +186,10 @@ def _locked(folder: Path) -> int:
     except OSError as error:
         raise InputError(f"cannot use {folder} as the spool: {error.strerror}. Name another with --spool.") from error
     try:
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        pid = os.pread(lock, 20, 0).decode(errors="replace").strip()
+        if not take_lock(lock, folder, wait=False):
+            pid = os.pread(lock, 20, 0).decode(errors="replace").strip()
+            raise FallowError(f"a monitor (process {pid}) already uses the spool {folder}. Stop it first.")
+    except FallowError:
         os.close(lock)
-        raise FallowError(f"a monitor (process {pid}) already uses the spool {folder}. Stop it first.") from error
+        raise
     return lock

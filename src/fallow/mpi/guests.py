@@ -1,7 +1,6 @@
 """Preparing a launch's guests, and collecting what became of them."""
 
 import errno
-import fcntl
 import json
 import os
 import shlex
@@ -16,8 +15,9 @@ from typing import Literal
 import msgspec
 
 from fallow.formats.commands import Command, read_commands
-from fallow.model.errors import InputError
+from fallow.model.errors import FallowError, InputError
 from fallow.model.limits import decode_json
+from fallow.model.locks import take_lock
 from fallow.model.shell import find_shell
 from fallow.mpi.claims import CLAIMS, TASKS
 from fallow.mpi.keeper import GRACE_S, MARK, PLAN, RESULT_VERSION
@@ -74,10 +74,11 @@ class Guests:
                 f"cannot write to {self.logs}: {error.strerror}. Name another folder with --logs."
             ) from error
         try:
-            self._take_lock()
+            if self._lock and not take_lock(self._lock, self.logs, wait=False):
+                raise InputError(f"another `fallow mpi reclaim` is at work in {self.logs}. Wait for it.")
             final = ("done",) if options.retry_failed else ("done", *FAILURES)
             self.due = [task for task in self.tasks if self.result_of(task).outcome not in final]
-        except InputError:
+        except FallowError:
             self.close()
             raise
 
@@ -120,16 +121,6 @@ class Guests:
     def close(self) -> None:
         if self._lock:
             self._lock.close()
-
-    def _take_lock(self) -> None:
-        try:
-            if self._lock:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise InputError(f"another `fallow mpi reclaim` is at work in {self.logs}. Wait for it.") from error
-        except OSError:
-            # Some shared file systems have no locks.
-            return
 
 
 def end_guests(folder: Path) -> None:

@@ -1,6 +1,5 @@
 """The record of what was mailed and cancelled, which keeps anything from happening twice."""
 
-import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import msgspec
 
 from fallow.model.errors import FallowError, InputError
 from fallow.model.limits import decode_json
+from fallow.model.locks import take_lock
 
 FORMAT_VERSION = 1
 Kind = Literal["digest", "warning", "scancel", "cancelled"]
@@ -96,8 +96,8 @@ def open_ledger(path: Path | None, *, writing: bool) -> Iterator[Ledger]:
     except OSError as error:
         raise InputError(f"cannot open {path}: {error.strerror}. Name another file with --state-file.") from error
     with file:
-        if writing:
-            _lock(file, path)
+        if writing and not take_lock(file, path, wait=False):
+            raise FallowError(f"another `fallow notify` is using {path}. This run did nothing.")
         file.seek(0)
         content = file.read()
         whole = content.rfind(b"\n") + 1
@@ -111,12 +111,3 @@ def open_ledger(path: Path | None, *, writing: bool) -> Iterator[Ledger]:
         if writing and whole < len(content):
             file.write(b"\n") if is_complete else file.truncate(whole)
         yield ledger
-
-
-def _lock(file: IO[bytes], path: Path) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError as error:
-        raise FallowError(f"another `fallow notify` is using {path}. This run did nothing.") from error
-    except OSError as error:
-        raise FallowError(f"cannot lock {path}: {error.strerror}. Use a file system with locks.") from error

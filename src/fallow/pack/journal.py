@@ -1,7 +1,5 @@
 """The record of a sweep, from which it resumes. docs/formats.md describes it."""
 
-import errno
-import fcntl
 import os
 import time
 from datetime import datetime
@@ -13,6 +11,7 @@ import msgspec
 from fallow.formats.commands import Command
 from fallow.model.errors import FallowError, InputError
 from fallow.model.limits import decode_json
+from fallow.model.locks import take_lock
 
 FORMAT_VERSION = 1
 Outcome = Literal["done", "failed", "interrupted", "crowded", "card_taken", "mps_fault"]
@@ -75,16 +74,10 @@ class Journal:
 
     def _take_lock(self) -> None:
         deadline = time.monotonic() + _WAIT_FOR_LOCK_S
-        while True:
-            try:
-                return fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                # Some shared file systems have no locks.
-                if error.errno != errno.EWOULDBLOCK:
-                    return None
-                if time.monotonic() > deadline:
-                    raise InputError(f"another `fallow pack` is at work in {self.folder}. Wait for it.") from error
-                time.sleep(0.1)
+        while not take_lock(self.lock, self.folder, wait=False):
+            if time.monotonic() > deadline:
+                raise InputError(f"another `fallow pack` is at work in {self.folder}. Wait for it.")
+            time.sleep(0.1)
 
     def _read(self) -> None:
         with os.fdopen(os.dup(self.lock), "rb") as file:

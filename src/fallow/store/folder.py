@@ -1,6 +1,5 @@
 """A store's marker, format version and write lock."""
 
-import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ import msgspec
 
 from fallow.model.errors import FallowError, InputError
 from fallow.model.limits import decode_json
+from fallow.model.locks import take_lock
 from fallow.store.access import MARKER, make_folder, make_store_folder, open_lock, writing
 
 FORMAT_VERSION = 1
@@ -51,10 +51,7 @@ def locked_store(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"cannot use {folder} as a store: {error.strerror}.") from error
     with lock:
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX)
-        except OSError as error:
-            raise FallowError(f"cannot lock {folder}: {error.strerror}. Use a file system with locks.") from error
+        take_lock(lock, folder, wait=True, lockf=True)
         if not (folder / MARKER).exists():
             write_json(folder / MARKER, _Marker(FORMAT_VERSION))
         # What a killed import left.

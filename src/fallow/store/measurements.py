@@ -1,6 +1,5 @@
 """Measurements in a store. Each node has a folder, and each source its own files in it."""
 
-import fcntl
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,6 +9,8 @@ from pathlib import Path
 import polars as pl
 
 from fallow.model import usage
+from fallow.model.errors import FallowError
+from fallow.model.locks import take_lock
 from fallow.model.units import DAY_MS
 from fallow.model.usage import Digest, merged
 from fallow.store.access import make_folder, open_lock
@@ -39,9 +40,9 @@ def node_folder(store: Path, node: str) -> Path:
 def locked_node(store: Path, node: str) -> Iterator[None]:
     """Keeps a node's monitor and an import apart. Without locks no import can run, and the monitor needs none."""
     with ExitStack() as stack:
-        with suppress(OSError):
-            make_folder(node_folder(store, node))
-            fcntl.flock(stack.enter_context(open_lock(node_folder(store, node))), fcntl.LOCK_EX)
+        with suppress(OSError, FallowError):
+            make_folder(folder := node_folder(store, node))
+            take_lock(stack.enter_context(open_lock(folder)), folder, wait=True)
         yield
 
 
