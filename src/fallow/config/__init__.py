@@ -9,6 +9,7 @@ import msgspec
 from fallow.config.notifying import Notifying
 from fallow.model.errors import InputError
 from fallow.model.limits import decode_toml
+from fallow.model.text import as_text
 
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 _Percent = Annotated[float, msgspec.Meta(ge=0, le=100)]
@@ -80,7 +81,7 @@ def load_settings() -> Settings:
     values: dict[str, Any] = {}
     for path in paths:
         try:
-            found = decode_toml(path.read_text(encoding="utf-8-sig"))
+            found = decode_toml(as_text(path.read_bytes()))
             msgspec.convert(found, Settings)
         except (OSError, ValueError, msgspec.ValidationError) as error:
             known = "The settings are store, cluster, timezone, pairs, [findings], [costs] and [notify]."

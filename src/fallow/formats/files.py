@@ -1,7 +1,6 @@
 """From a path to its content: decompressed, as UTF-8, with Unix line ends."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -15,10 +14,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+import webencodings
 import zstandard
 
 from fallow.model.errors import InputError
 from fallow.model.limits import MOST_LINE_MIB, check_unpacked, overlong_line
+from fallow.model.text import as_text
 
 # A large file is mapped, not copied. `content[:]` gives bytes either way.
 Content = bytes | mmap.mmap
@@ -89,10 +90,12 @@ def decompressed(data: Content, path: Path | str) -> Content:
 
 
 def as_utf8(data: Content) -> Content:
-    """Bytes that are not UTF-8 are left for `decode`, because fixed-width output is aligned in bytes."""
-    if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        data = data[:].decode("utf-16", errors="replace").encode()
-    if data[:3] == codecs.BOM_UTF8:
+    """UTF-8 stays undecoded, so a big log is not copied and sacct's fixed widths, which count bytes, still hold."""
+    start, encoding = webencodings.decode(data[:3], "utf-8")
+    if encoding.name != "utf-8":
+        data = as_text(data[:], "replace").encode()
+    elif not start:
+        # The three bytes were only a byte-order mark.
         data = data[3:]
     if data.find(b"\r") >= 0:
         data = data[:].replace(b"\r\n" if data.find(b"\n") >= 0 else b"\r", b"\n")

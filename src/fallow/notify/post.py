@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fallow.config.notifying import Notifying
 from fallow.model.errors import InputError
+from fallow.model.text import as_text
 
 _TIMEOUT_S = 60
 
@@ -93,7 +94,7 @@ def _password(settings: Notifying) -> str:
     if settings.smtp_security == "none" or not settings.smtp_password_file:
         raise InputError('smtp_user needs smtp_password_file, and smtp_security = "starttls" or "tls".')
     try:
-        return Path(settings.smtp_password_file).read_text(encoding="utf-8-sig").strip("\r\n")
+        return as_text(Path(settings.smtp_password_file).read_bytes()).strip("\r\n")
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"cannot read the password in {settings.smtp_password_file}: {type(error).__name__}."

@@ -10,6 +10,7 @@ import msgspec
 from fallow.model.errors import InputError
 from fallow.model.files import check_writable, replacing
 from fallow.model.limits import decode_json
+from fallow.model.text import as_text
 from fallow.pricing.sides import CPU_SIDE, Side
 from fallow.pricing.steering import Period
 
@@ -66,7 +67,7 @@ def read_ledger(path: Path) -> list[Entry]:
     """Empty if there is no such file yet."""
     check_writable(path)
     try:
-        text = path.read_text(encoding="utf-8-sig") if path.exists() else ""
+        text = as_text(path.read_bytes()) if path.exists() else ""
         if not text.strip():
             return []
         if (version := decode_json(text, _Version).format_version) > FORMAT_VERSION:

@@ -11,8 +11,8 @@ from jinja2 import StrictUndefined, TemplateError
 from jinja2.sandbox import SandboxedEnvironment
 
 from fallow.config.notifying import Notifying
-from fallow.formats.files import as_utf8, decode
 from fallow.model.errors import InputError
+from fallow.model.text import as_text
 from fallow.model.units import counted
 from fallow.notify.letters import Letter
 from fallow.report import figures
@@ -36,7 +36,7 @@ def worded(letter: Letter, folder: str | None) -> tuple[str, str]:
     environment = SandboxedEnvironment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"number": figures.number, "duration": figures.duration, "counted": counted}
     try:
-        source = decode(as_utf8(path.read_bytes())[:]).lstrip("\ufeff") if path else default_template(name)
+        source = as_text(path.read_bytes(), "backslashreplace") if path else default_template(name)
         text = environment.from_string(source).render(_inert({"user": letter.user, **letter.values}))
     except (TemplateError, OSError, TypeError, ValueError, ArithmeticError) as error:
         line = f", line {error.lineno}" if hasattr(error, "lineno") else ""

@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from fallow.model.errors import InputError
+from fallow.model.text import as_text
 
 Method = Literal["time-slicing", "mps"]
 _Percent = Annotated[float, msgspec.Meta(ge=0, le=100)]
@@ -39,7 +40,7 @@ def shipped_pairs() -> tuple[Pair, ...]:
 
 def read_pairs(path: Path) -> tuple[Pair, ...]:
     try:
-        return _parsed(path.read_text(encoding="utf-8-sig"), str(path))
+        return _parsed(as_text(path.read_bytes()), str(path))
     except (OSError, UnicodeError, csv.Error) as error:
         reason = error.strerror if isinstance(error, OSError) else "it is not CSV in UTF-8"
         raise InputError(f"cannot read the pairs in {path}: {reason}.") from error
@@ -57,7 +58,7 @@ def pairs_csv(pairs: Iterable[Pair]) -> str:
 
 def _parsed(text: str, source: str) -> tuple[Pair, ...]:
     delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter)
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter)
     rows = ([cell.strip() for cell in row] for row in reader if "".join(row).strip())
     names, pairs = [name.lower() for name in next(rows, [])], []
     for row in rows:

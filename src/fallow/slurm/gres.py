@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fallow.model.devices import Device
 from fallow.model.errors import InputError
+from fallow.model.text import as_text
 from fallow.slurm.hostlist import expand_hosts
 from fallow.slurm.ids import is_number
 
@@ -37,7 +38,7 @@ def find_numbering(node: str, file: Path | None = None) -> Numbering:
     beside = [Path(conf).parent for conf in [os.environ.get("SLURM_CONF")] if conf]
     for path in [file] if file else [folder / "gres.conf" for folder in (*beside, *map(Path, _FOLDERS))]:
         try:
-            return parse_numbering(path.read_text(encoding="utf-8-sig", errors="replace"), node, path)
+            return parse_numbering(as_text(path.read_bytes(), "replace"), node, path)
         except (OSError, ValueError) as error:
             if file:
                 raise InputError(f"cannot read {file}: {getattr(error, 'strerror', error)}.") from error
