@@ -79,6 +79,7 @@ TABLES = {
     "month first": dates("%-m/%-d/%y %I:%M:%S %p"),
     "dots": dates("%d.%m.%Y %H:%M:%S"),
     "month names": dates("%d %b %Y %H:%M:%S"),
+    "as date prints them": dates("%a %b %e %H:%M:%S %Y"),
     "year first": dates("%Y/%m/%d %H:%M:%S"),
     "ISO with a zone": dates("%Y-%m-%dT%H:%M:%S.000Z"),
     "Unix seconds": dates("%s"),
@@ -180,6 +181,12 @@ def test_mapped_columns(tmp_path):
     )
     assert "'Nope'" in refusal("jobs", log, *mapping, "--map", "user=Nope")
     assert "unknown field 'colour'" in refusal("jobs", log, *mapping, "--map", "colour=Nr")
+
+
+@pytest.mark.parametrize("time", ["13/01/2026 10:00:00", "Jan 2026 10:00:00", "5 Jan 10:00:00", "Monday 10:00:00"])
+def test_no_part_of_a_date_is_made_up(time, tmp_path):
+    log = saved(tmp_path, f"id,submit\n1,01/02/2026 10:00:00\n2,{time}\n")
+    assert [job["job_id"] for job in run_json("jobs", log, "--date-order", "mdy")] == ["1"]
 
 
 def test_ambiguous_dates_and_numbers_are_not_guessed(tmp_path):

@@ -1,9 +1,12 @@
 """Columns of text to Unix seconds, in whatever spelling and zone they were saved."""
 
 import itertools
+import re
+from datetime import UTC, datetime
 from zoneinfo import ZoneInfo
 
 import polars as pl
+from dateutil.parser import parse
 
 from fallow.formats.fields import TIME_FIELDS
 from fallow.formats.values import UNKNOWN, Cells
@@ -11,14 +14,11 @@ from fallow.model.options import ReadOptions
 from fallow.model.units import DAY, HOUR, counted, time_zone
 
 _SLURM_FORMAT = "%Y-%m-%dT%H:%M:%S"
-_NUMERIC_DATE = r"^([0-9]{1,2})[/.-]([0-9]{1,2})[/.-]([0-9]{4}|[0-9]{2})[ T,]+"
-_DATES = (
-    "%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d %b %Y",
-    "%d-%b-%Y", "%d-%b-%y", "%b %d %Y", "%d %B %Y", "%B %d %Y",
-)  # fmt: skip
-_CLOCKS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S %p", "%I:%M %p", "%H%M%S")
-_FORMATS = (*(f"{date} {clock}" for date in _DATES for clock in _CLOCKS), "%a %b %d %H:%M:%S %Y")
+_NUMERIC_DATE = r"^([0-9]{1,2})[/.-]([0-9]{1,2})[/.-]([0-9]{4}|[0-9]{2})[ T,]"
+_CLOCK = r"(?i)[\sT,]([0-9]{1,2}:[0-9:.]+(?:\s*[AP]M)?|[0-9]{6}$)"
+_CLOCK_FORMATS = ("%H:%M:%S%.f", "%H:%M", "%I:%M:%S %p", "%I:%M %p", "%H%M%S")
 _OFFSET = r"(?i)(:[0-9]{2}(?:\.[0-9]+)?(?: [AP]M)?) ?(?:Z|UTC|GMT|(?:UTC|GMT)?([+-])([0-9]{2}):?([0-9]{2})?)$"
+_DEFAULT_DAYS = datetime(2000, 1, 1, tzinfo=UTC), datetime(2004, 3, 3, tzinfo=UTC)
 _YEAR_2106 = 2**32 - 2
 _SPREADSHEET_EPOCH_DAYS = 25569
 
@@ -140,21 +140,15 @@ class _TimeReader:
         )
 
     def _clock_times(self, text: pl.Series) -> pl.Series:
-        if text.str.contains(_NUMERIC_DATE).any():
-            reordered = "${3}-${2}-${1} " if self._day_comes_first() else "${3}-${1}-${2} "
-            text = text.str.replace(_NUMERIC_DATE, reordered).str.replace(r"^([0-6][0-9]-[0-9]{1,2}-)", "20$1")
-        text = text.str.replace(r"(?i)([0-9])T([0-9])", "$1 $2").str.replace_all(r"[\s,]+", " ")
-        clock = pl.repeat(None, len(text), dtype=pl.Int64, eager=True)
-        for spelling in _FORMATS:
-            waiting = text.filter(clock.is_null())
-            if waiting.is_empty():
-                break
-            # A format is tried on all values only if it suits one of a few.
-            if _strptime(waiting.gather_every(len(waiting) // 50 + 1), spelling).gt(-DAY).any():
-                parsed = _strptime(text, spelling)
-                clock = clock.fill_null(parsed.set(parsed < -DAY, None))
-                self.lacks_seconds |= "%S" not in spelling
-        return clock
+        """dateutil is too slow for every value of a long log, so it gets each date once, without the time of day."""
+        clocks, dates = text.str.extract(_CLOCK), text.str.replace(_CLOCK, " ")
+        day_first = text.str.contains(_NUMERIC_DATE).any() and self._day_comes_first()
+        midnights = {date: _midnight(date, day_first) for date in dates.filter(clocks.is_not_null()).unique()}
+        time_of_day = pl.coalesce(pl.lit(clocks).str.to_time(spelling, strict=False) for spelling in _CLOCK_FORMATS)
+        seconds = pl.select(time_of_day.cast(pl.Int64) // 10**9).to_series()
+        times = dates.replace_strict(midnights, default=None, return_dtype=pl.Int64) + seconds
+        self.lacks_seconds |= (times.is_not_null() & (clocks.str.count_matches(":") == 1)).any()
+        return times
 
     def _day_comes_first(self) -> bool:
         if self.options.date_order:
@@ -193,8 +187,17 @@ class _TimeReader:
         return first, first if earlier.equals(later) else local + later.gather(index)
 
 
-def _strptime(text: pl.Series, spelling: str) -> pl.Series:
-    return text.str.strptime(pl.Datetime("ms"), spelling, strict=False, cache=False).dt.epoch("s")
+def _midnight(date: str, day_first: bool) -> int | None:
+    """In seconds since 1970. None where dateutil would have to guess."""
+    numeric = re.match(_NUMERIC_DATE, date)
+    try:
+        # What the text lacks comes from the default, so two defaults give two results.
+        one, other = (parse(date, default=day, dayfirst=day_first and bool(numeric)) for day in _DEFAULT_DAYS)
+    except (ValueError, OverflowError):
+        return None
+    # dateutil swaps the day and the month if they do not fit the order that it was given.
+    is_swapped = numeric and int(numeric[1]) != (one.day if day_first else one.month)
+    return None if one != other or is_swapped else int(one.timestamp())
 
 
 def _shifts(local: pl.Series, zone: ZoneInfo, side: str) -> pl.Series:
