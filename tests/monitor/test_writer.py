@@ -339,4 +339,3 @@ def test_periods_have_their_jobs_start(node):
     node.add(header(), *job(1, 0, 5), *steady(0, 9, BUSY))
     (path,) = node.deliver().store.glob("nodes/g1/periods/*")
     assert pl.read_parquet(path)["job_start"].to_list() == [NOW]
-    assert query_store("SELECT DISTINCT job_start FROM periods", store=CAPTURES / "format-1/periodic").item() == NOW

@@ -27,9 +27,6 @@ DAILY = {
     "gaps": usage.GAPS,
     "periods": usage.PERIODS,
 }
-# Some files of periods have it in microseconds.
-_STARTED = pl.col("job_start").cast(pl.Int64)
-_JOB_START = pl.when(_STARTED > 10**14).then(_STARTED // 1000).otherwise(_STARTED).cast(usage.PERIODS["job_start"])
 
 
 def node_folder(store: Path, node: str) -> Path:
@@ -126,8 +123,7 @@ def read_daily(
     wanted: pl.Expr | None = None,
 ) -> pl.DataFrame:
     """The `wanted` rows of a table, of the days that a span touches."""
-    rows = read_sound(_daily_files(stores, name, span_ms, nodes), DAILY[name], wanted)
-    return rows.with_columns(_JOB_START) if name == "periods" else rows
+    return read_sound(_daily_files(stores, name, span_ms, nodes), DAILY[name], wanted)
 
 
 def latest_summaries(
