@@ -6,18 +6,23 @@ LANES := -n 3 --dist loadgroup
 
 .PHONY: setup slurm demo test test-full lint bench gpu-check lock clean
 
-setup: .venv/built
+setup: .venv/built .venv/installed
 
-.venv/installed: requirements.lock
+# Only what builds Fallow. The next rule adds what runs it, and the one after that the tools for development.
+.venv/buildable: requirements.lock
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.lock setuptools Cython
+	touch $@
+
+.venv/built: .venv/buildable pyproject.toml setup.py $(COMPILED)
+	$(BIN)/pip install --quiet --constraint requirements.lock --no-build-isolation -e .
+	touch $@
+
+.venv/installed: requirements.lock | .venv/built
 	$(BIN)/pip install --quiet --no-deps -r requirements.lock
 	touch $@
 
-.venv/built: .venv/installed pyproject.toml setup.py $(COMPILED)
-	$(BIN)/pip install --quiet --no-deps --no-build-isolation -e .
-	touch $@
-
-demo: setup
+demo: .venv/built
 	$(BIN)/fallow demo --out fallow-demo.html
 
 test: setup
