@@ -31,7 +31,8 @@ class GroupWithDefault(TyperGroup):
     def make_context(self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any) -> Any:
         # While the shell completes the next word, it may still become a subcommand.
         is_own = args[0] in self.commands.keys() - {self.name} if args else extra.get("resilient_parsing")
-        return (super() if is_own else self.commands[str(self.name)]).make_context(info_name, args, parent, **extra)
+        make = super().make_context if is_own else self.commands[str(self.name)].make_context
+        return make(info_name, args, parent, **extra)
 
     def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
         if incomplete.startswith("-"):
