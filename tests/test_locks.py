@@ -31,11 +31,12 @@ def test_a_lock_excludes_the_call_that_releases_make(hold, name, call, tmp_path)
     assert is_free(path, call) and path.read_text() == "kept"
 
 
-@pytest.mark.parametrize("use", [Journal, lambda folder: locked_store(folder).__enter__()])
-def test_a_file_system_without_locks_is_refused(use, tmp_path, monkeypatch):
+def test_without_locks_a_store_is_refused_but_a_sweep_runs(tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
     monkeypatch.setattr(PosixLocker, "locker", refuse)
     with pytest.raises(FallowError, match=r"cannot lock .*No locks available\. Use a file system with locks"):
-        use(tmp_path)
+        locked_store(tmp_path).__enter__()
+    Journal(tmp_path).close()
+    assert (tmp_path / "journal.jsonl").read_text()

@@ -9,12 +9,16 @@ from portalocker.portalocker import FlockLocker, LockfLocker
 from fallow.model.errors import FallowError
 
 
-def take_lock(file: IO[Any] | int, place: Path, *, wait: bool, lockf: bool = False) -> bool:
-    """False if another holds it. flock and lockf do not exclude each other, so a file must always get the same one."""
+def take_lock(file: IO[Any] | int, place: Path, *, wait: bool, lockf: bool = False, required: bool = True) -> bool:
+    """False if another holds it. Some shared file systems have no locks, which is an error only if one is `required`.
+
+    flock and lockf do not exclude each other, so a file must always get the same one.
+    """
     try:
         (LockfLocker() if lockf else FlockLocker()).lock(file, LOCK_EX if wait else LOCK_EX | LOCK_NB)
     except LockException as error:
         if isinstance(error, AlreadyLocked) and not wait:
             return False
-        raise FallowError(f"cannot lock {place}: {error.strerror}. Use a file system with locks.") from error
+        if required:
+            raise FallowError(f"cannot lock {place}: {error.strerror}. Use a file system with locks.") from error
     return True

@@ -74,7 +74,7 @@ class Guests:
                 f"cannot write to {self.logs}: {error.strerror}. Name another folder with --logs."
             ) from error
         try:
-            if self._lock and not take_lock(self._lock, self.logs, wait=False):
+            if self._lock and not take_lock(self._lock, self.logs, wait=False, required=False):
                 raise InputError(f"another `fallow mpi reclaim` is at work in {self.logs}. Wait for it.")
             final = ("done",) if options.retry_failed else ("done", *FAILURES)
             self.due = [task for task in self.tasks if self.result_of(task).outcome not in final]

@@ -74,7 +74,7 @@ class Journal:
 
     def _take_lock(self) -> None:
         deadline = time.monotonic() + _WAIT_FOR_LOCK_S
-        while not take_lock(self.lock, self.folder, wait=False):
+        while not take_lock(self.lock, self.folder, wait=False, required=False):
             if time.monotonic() > deadline:
                 raise InputError(f"another `fallow pack` is at work in {self.folder}. Wait for it.")
             time.sleep(0.1)
