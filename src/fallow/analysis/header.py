@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fallow.analysis.findings.evidence import Facts
+from fallow.analysis.findings.base import Facts
 from fallow.model.units import HOUR, MINUTE, counted, format_duration, format_mib, slurm_duration
 
 # Room over what one run needed. A request changes only if that saves at least the second share of it.

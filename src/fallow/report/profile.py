@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from fallow.analysis.findings.evidence import ACTIVITY_NAMES, LINK_NAMES
+from fallow.analysis.findings.base import ACTIVITY_NAMES, LINK_NAMES
 from fallow.analysis.findings.rules import Finding
 from fallow.analysis.profile import Profile
 from fallow.model.units import counted, format_mib, format_period

@@ -6,7 +6,8 @@ from typing import Any
 import polars as pl
 
 from fallow.analysis.findings.accounted import HAS_ACCOUNTED_USE, IS_ACCOUNTED, accounted_facts
-from fallow.analysis.findings.rules import FIT, with_verdicts
+from fallow.analysis.findings.base import FIT
+from fallow.analysis.findings.rules import with_verdicts
 from fallow.analysis.findings.sampled import sampled_facts
 from fallow.analysis.findings.stranding import with_stranding
 from fallow.analysis.measured import Measured

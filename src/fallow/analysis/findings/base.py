@@ -1,0 +1,88 @@
+"""The base class of the rules, and the conditions and phrases that several of them share."""
+
+import math
+from typing import Any, ClassVar, TypedDict
+
+import msgspec
+import polars as pl
+
+from fallow.config import Thresholds
+from fallow.model.units import HOUR, format_period
+
+# One row of `facts.run_facts`.
+Facts = dict[str, Any]
+c = pl.col
+# A job fits only with this much room to spare, because a peak can fall between two readings.
+FIT = 1.2
+LINK_NAMES = {"pcie": "PCIe", "nvlink": "NVLink", "network": "the network"}
+ACTIVITY_NAMES = {"sm": "SM activity", "busy": "busy time"}
+# Sources that read a GPU only about twice a minute, with the words that say so in a sentence.
+COARSE_SOURCES = {"jobstats": " in Jobstats' readings", "slurm": " in Slurm's readings"}
+
+# `is_whole` says that every GPU of the run was measured well enough. Otherwise an unseen one may have done the work.
+# A run that failed does not show what its work needs.
+SHOWS_NEEDS = c("is_whole") & ~c("state").is_in(("FAILED", "OUT_OF_MEMORY", "NODE_FAIL")).fill_null(False)
+HAS_WHOLE_GPUS = c("cards") == c("seen_gpus")
+USES_ONE_GPU = SHOWS_NEEDS & HAS_WHOLE_GPUS & (c("seen_gpus") - c("unused_gpus") == 1)
+USED_HOURS = c("measured_gpu_hours") - c("unused_hours")
+
+
+class Rule(msgspec.Struct, frozen=True):
+    """A kind of finding. Its fields are the facts that `evidence` quotes, each filled from the column of that name."""
+
+    name: ClassVar[str]
+    # Rules are listed by rising `order`, which also decides between findings with equal hours.
+    order: ClassVar[int]
+    title: ClassVar[str]
+    remedy: ClassVar[str]
+    # Only waste puts a job on a list or in a mail.
+    is_waste: ClassVar[bool] = True
+
+    @staticmethod
+    def extra_facts() -> dict[str, pl.Expr]:
+        """Columns that this rule adds to the facts before it is tested."""
+        return {}
+
+    @staticmethod
+    def gpu_hours(limits: Thresholds) -> pl.Expr:
+        """The test, for all runs at once: the GPU-hours at stake, or null where the rule does not apply."""
+        raise NotImplementedError
+
+    def evidence(self) -> str:
+        """What was seen in one run, in a sentence or two."""
+        raise NotImplementedError
+
+
+class Stall(TypedDict):
+    """A stall that repeats every `period_s`."""
+
+    series: str
+    period_s: float
+    stall_s: float
+    stall_pct: float
+    in_stall_pct: float
+    between_stalls_pct: float
+    transfer: str | None
+    transfer_mib_s: float | None
+    lagging_node: str | None
+    lagging_gpu_index: int | None
+
+
+def if_positive(column: str) -> pl.Expr:
+    return pl.when(c(column) > 0).then(column)
+
+
+def idle_stretch_hours(seconds: str, limits: Thresholds) -> pl.Expr:
+    """The GPU-hours of the idle stretch whose length is in the column `seconds`, if it is long enough to report."""
+    least = pl.max_horizontal(limits.idle_edge_s, limits.idle_edge_pct / 100 * c("held_s"))
+    return pl.when(c("is_whole"), c(seconds) >= least).then(c(seconds) * c("cards") / HOUR)
+
+
+def describe_stall(stall: Stall) -> str:
+    fall = f"from {stall['between_stalls_pct']:.0f}% to {stall['in_stall_pct']:.0f}%"
+    every, pause = format_period(stall["period_s"]), format_period(stall["stall_s"])
+    return f"Every {every}, {ACTIVITY_NAMES[stall['series']]} falls {fall} for {pause}"
+
+
+def describe_memory(peak_pct: float) -> str:
+    return f"it held at most {max(1, math.ceil(peak_pct))}% of the card's memory"
