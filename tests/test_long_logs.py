@@ -49,7 +49,7 @@ def test_slices_give_the_whole_logs_jobs_and_notices(tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(slicing, "SLICE_BYTES", log.stat().st_size // 5)
             patch.setattr(compact, "MANY_ROWS", 2)
-            patch.setattr("fallow.formats.tables.normalise", None)
+            patch.setattr("fallow.formats.sacct.normalise", None)
             assert read(log) == whole
     assert any("job steps" in line for line in whole[1])
 

@@ -1,1 +1,1 @@
-"""One reader for each format. `fallow.formats.detect` picks the reader from a file's content."""
+"""One reader for each format. `fallow.formats.detect` finds them, and picks one from a file's content."""

@@ -11,8 +11,8 @@ from typing import IO
 import msgspec
 
 from fallow.formats.files import decode
+from fallow.formats.sacct import read_text_table
 from fallow.formats.slurm_nodes import parse_slurm_nodes
-from fallow.formats.tables import read_text_table
 from fallow.model.cluster import Cluster
 from fallow.model.errors import InputError
 from fallow.model.history import History, combine

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
+from fallow.formats.base import SNIFFED_BYTES, File, Format
 from fallow.formats.delimited import split_delimited
 from fallow.formats.fields import Dialect, plain
 from fallow.formats.files import Content, decode
@@ -56,8 +57,9 @@ class GpuLog:
         return iter(self.recordings)
 
 
-def is_gpu_log(head: bytes, options: ReadOptions) -> bool:
-    return any("." in found[0] for found in _SIGNATURE.finditer(",".join(options.columns) or _first_lines(head)))
+def _is_gpu_log(file: File) -> bool:
+    header = ",".join(file.options.columns) or _first_lines(file.lines[:SNIFFED_BYTES])
+    return any("." in found[0] for found in _SIGNATURE.finditer(header))
 
 
 def _first_lines(head: bytes) -> str:
@@ -65,7 +67,8 @@ def _first_lines(head: bytes) -> str:
     return "\n".join(line for line in decode(head).split("\n")[:20] if line.count("|") < 3 or "timestamp" in line)
 
 
-def read_gpu_log(data: Content, source: str, options: ReadOptions) -> History:
+def _read_gpu_log(file: File) -> History:
+    data, source, options = file.lines, file.name, file.options
     ledger = Ledger(source)
     cells = _cells(data, ledger, options)
     rows = pl.DataFrame(
@@ -171,3 +174,6 @@ def _devices(rows: pl.DataFrame) -> list[Device]:
     return [
         Device(uuid, index, model, mib, probe="nvidia-smi", metrics=metrics) for uuid, index, model, mib in facts.rows()
     ]
+
+
+FORMAT = Format(200, _is_gpu_log, _read_gpu_log)

@@ -11,10 +11,12 @@ import msgspec
 import polars as pl
 from msgspec.structs import astuple
 
+from fallow.formats.base import File, Format
 from fallow.formats.files import Content, OnDisk, chunks_of
 from fallow.model.devices import METRICS
 from fallow.model.errors import InputError
-from fallow.model.frames import GZIP, Unframer
+from fallow.model.frames import GZIP, Unframer, is_recording
+from fallow.model.history import History
 from fallow.model.limits import FREE_MIB, MOST_RATIO
 from fallow.model.notices import Notice
 from fallow.model.recording import Recording, table
@@ -272,3 +274,11 @@ def _numbers(packed: list[bytes], dtype: pl.DataType) -> pl.Series:
     return (
         pl.Series([data]).bin.reinterpret(dtype=pl.Array(dtype, count)).explode() if count else pl.Series(dtype=dtype)
     )
+
+
+def _read_recording(file: File) -> History:
+    takes = read_takes(OnDisk(file.path, len(file.raw)) if file.path else file.raw, file.name)
+    return History(recordings=tuple(takes), sources=(file.name,), notices=tuple(n for t in takes for n in t.notices))
+
+
+FORMAT = Format(10, lambda file: is_recording(file.raw), _read_recording)

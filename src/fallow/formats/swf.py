@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import polars as pl
 
+from fallow.formats.base import File, Format
 from fallow.formats.files import decode
-from fallow.formats.header import SURROUNDINGS
+from fallow.formats.header import HEAD_BYTES, SURROUNDINGS
 from fallow.formats.ledger import Ledger
 from fallow.formats.normalise import as_history
 from fallow.model.cluster import Cluster
@@ -25,15 +26,17 @@ _POSITIONS = {
 _STATES = {0: "FAILED", 1: "COMPLETED", 2: "PREEMPTED", 3: "COMPLETED", 4: "FAILED", 5: "CANCELLED"}
 
 
-def is_swf(start: bytes) -> bool:
-    head = decode(start)
+def _is_swf(file: File) -> bool:
+    if file.options.columns:
+        return False
+    head = decode(file.lines[:HEAD_BYTES])
     rows = [line for line in head.split("\n") if line.strip() and not line.lstrip().startswith(";")][:20]
     has_header = re.search(r"(?m)^;\s*(Version|Computer|MaxProcs|MaxJobs|UnixStartTime):", head)
     return bool(has_header) or sum(re.match(_ROW, row) is not None for row in rows) * 2 > len(rows)
 
 
-def read_swf(data: bytes, source: str) -> History:
-    ledger = Ledger(source)
+def _read_swf(file: File) -> History:
+    data, ledger = file.lines[:], Ledger(file.name)
     lines = pl.read_lines(decode(data).encode(), name="text", row_index_name="line", row_index_offset=1)
     is_row = lines["text"].str.contains(_ROW)
     header: dict[str, str] = {}
@@ -118,3 +121,6 @@ def _jobs(rows: pl.DataFrame, origin: int) -> pl.DataFrame:
             cpu_time_s=pl.col("cpu_each") * cpus,
         )
     )
+
+
+FORMAT = Format(300, _is_swf, _read_swf)

@@ -7,7 +7,7 @@ from functools import partial
 
 from fallow.formats.collection import ASSOCIATIONS, CONFIG, EVENTS, JOBS, NODES, PARTITIONS, QOS, RESERVATIONS, Manifest
 from fallow.formats.files import decode
-from fallow.formats.tables import read_text_table
+from fallow.formats.sacct import read_text_table
 from fallow.model.errors import FallowError, InputError
 from fallow.model.history import History
 from fallow.model.notices import Notice

@@ -1,13 +1,16 @@
 """JSON from `sacct --json` and slurmrestd (21.08 and later), and lists of flat records."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 import polars as pl
 
+from fallow.formats.base import SNIFFED_BYTES, File, Format
 from fallow.formats.fields import Dialect
 from fallow.formats.files import decode
+from fallow.formats.header import SURROUNDINGS
 from fallow.formats.ledger import Ledger
 from fallow.formats.normalise import normalise
 from fallow.formats.tables import read_frame
@@ -17,6 +20,8 @@ from fallow.model.options import ReadOptions
 from fallow.slurm.ids import array_tasks_from_mask
 
 Record = dict[str, Any]
+# JSON may follow a few lines such as a prompt, but a prompt too can start with a bracket.
+_JSON_START = re.compile(rb'(?:[^\n"]*\n){0,20}?\s*(?=\{\s*["}]|\[\s*[{\]])')
 _NOT_SET = 2**32 - 2
 # Where each field is in a reply from the accounting database, and in one from the controller.
 _PATHS = {
@@ -59,8 +64,9 @@ class _Reply(msgspec.Struct):
     errors: list[Record] | None = None
 
 
-def read_json(data: bytes, source: str, options: ReadOptions) -> History:
-    ledger = Ledger(source, place="job")
+def _read_json(file: File) -> History:
+    data = _without_last_prompt(file.text[_json_start(file) :])
+    ledger, options = Ledger(file.name, place="job"), file.options
     try:
         check_nesting(data)
         records = _records(decode(data), ledger)
@@ -187,3 +193,17 @@ def _exit_code(job: Record) -> str | None:
     code = _get(job, "exit_code.return_code")
     signal = _get(job, "exit_code.signal.id") or _get(job, "exit_code.signal.signal_id")
     return None if code is None and signal is None else f"{code or 0}:{signal or 0}"
+
+
+def _json_start(file: File) -> int | None:
+    head = file.text[:SNIFFED_BYTES]
+    start = _JSON_START.match(head)
+    return start.end() if start and head.count(b"|", 0, start.end()) < 3 else None
+
+
+def _without_last_prompt(data: bytes) -> bytes:
+    rest, _, last = data.rstrip().rpartition(b"\n")
+    return rest if SURROUNDINGS.match(decode(last[:200])) else data
+
+
+FORMAT = Format(100, lambda file: _json_start(file) is not None, _read_json)

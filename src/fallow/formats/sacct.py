@@ -1,0 +1,72 @@
+"""sacct's text output, delimited or of fixed width. CSV and other tables of text are read in the same way."""
+
+import re
+from dataclasses import replace
+
+import polars as pl
+
+from fallow.formats.base import Format
+from fallow.formats.delimited import split_delimited, split_unquoted
+from fallow.formats.fields import KNOWN_NAMES, Dialect, plain
+from fallow.formats.files import Content
+from fallow.formats.fixed import split_fixed
+from fallow.formats.header import Shape, find_shape
+from fallow.formats.ledger import Ledger
+from fallow.formats.normalise import as_history, job_rows, normalise
+from fallow.formats.outages import event_dialect, is_event_list, read_outages
+from fallow.formats.slicing import can_be_sliced, slices
+from fallow.formats.tables import job_dialect
+from fallow.model.compact import compacted, restacked
+from fallow.model.history import History
+from fallow.model.options import ReadOptions
+from fallow.model.progress import as_part_of
+
+_COLOUR_CODE = re.compile(rb"\x1b\[[0-9;?]*[A-Za-z]")
+
+
+def read_text_table(data: Content, source: str, options: ReadOptions) -> History:
+    ledger = Ledger(source)
+    if data.find(b"\x1b[", 0, 4096) >= 0:
+        data = _COLOUR_CODE.sub(b"", data)
+    shape = find_shape(data, options, ledger)
+    if is_event_list(shape.names):
+        dialect = event_dialect(shape.names)
+        return read_outages(_split(data, shape, dialect, ledger), ledger, options)
+    dialect = job_dialect(shape.names, ledger, options)
+    if not can_be_sliced(data, shape, dialect):
+        return normalise(_split(data, shape, dialect, ledger), dialect, ledger, options)
+    parts = []
+    for span, own in slices(data, shape, dialect):
+        with as_part_of(f"Reading {source}", span[0] / len(data), span[1] / len(data)):
+            table = _without_filler(split_unquoted(data, span, own, dialect, ledger), own, dialect, ledger)
+            parts.append(compacted(job_rows(table, dialect, ledger, options)))
+    return replace(as_history(restacked(parts), ledger), traits=dialect.traits)
+
+
+def _split(data: Content, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
+    start = shape.body_offset(data)
+    table = (split_delimited if shape.delimiter else split_fixed)(data, start, shape, dialect, ledger)
+    return _without_filler(table, shape, dialect, ledger)
+
+
+def _without_filler(table: pl.DataFrame, shape: Shape, dialect: Dialect, ledger: Ledger) -> pl.DataFrame:
+    """Drop empty rows, and the header where joined files repeat it."""
+    name = next(name for name, at in dialect.positions.items() if name not in ("name", "user") and shape.names[at])
+    is_suspect = ~((table[name] >= "0") & (table[name] < ":")).fill_null(False)
+    if not is_suspect.any():
+        return table
+    suspect = table.filter(is_suspect)
+    empty = pl.all_horizontal(pl.col(list(dialect.positions)).str.strip_chars(" \t-").fill_null("") == "")
+    cells = {name: pl.col(name).str.to_lowercase().str.replace_all(r"[\W_]", "") for name in dialect.positions}
+    names = {name: pl.lit(plain(shape.names[at])) for name, at in dialect.positions.items() if shape.names[at]}
+    # Fixed-width output cuts its header's names.
+    repeats = pl.all_horizontal(names[name].str.starts_with(cells[name]) for name in names).fill_null(False)
+    is_header = pl.all_horizontal(cells[name].is_in(KNOWN_NAMES) for name in names).fill_null(False)
+    if len(changed := suspect.filter(is_header & ~repeats)["line"]):
+        raise ledger.error("here the header changes. Give each part as a file of its own.", changed[0])
+    filler = suspect.filter(empty | repeats)["line"]
+    return table.filter(~pl.col("line").is_in(filler.implode())) if len(filler) else table
+
+
+# Tried last, and takes any text: its errors say best what a file lacks to be a job log.
+FORMAT = Format(1000, lambda _: True, lambda file: read_text_table(file.lines, file.name, file.options))
