@@ -27,7 +27,7 @@ USES_ONE_GPU = SHOWS_NEEDS & HAS_WHOLE_GPUS & (c("seen_gpus") - c("unused_gpus")
 USED_HOURS = c("measured_gpu_hours") - c("unused_hours")
 
 
-class Rule(msgspec.Struct, frozen=True):
+class Rule(msgspec.Struct):
     """A kind of finding. Its fields are the facts that `evidence` quotes, each filled from the column of that name."""
 
     name: ClassVar[str]
