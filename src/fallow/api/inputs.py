@@ -3,6 +3,8 @@
 import warnings
 from dataclasses import replace
 
+import polars as pl
+
 from fallow.analysis.gaps import missing_columns
 from fallow.analysis.scoping import make_scope
 from fallow.ingest.clusters import stated_cluster
@@ -16,9 +18,9 @@ from fallow.model.scope import Scope
 from fallow.replay.workload import never_fitting
 
 
-def read_history(inputs: Inputs) -> History:
-    """For commands that study jobs."""
-    history = load_history(inputs)
+def read_history(inputs: Inputs, wanted: pl.Expr | None = None) -> History:
+    """For commands that study jobs. A store may leave out those that are not `wanted`."""
+    history = load_history(inputs, wanted)
     if history.recordings:
         raise InputError(
             "a source holds GPU samples, not jobs. Add it to a store with: fallow import SOURCE --store DIR"

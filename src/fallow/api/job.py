@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
+from fallow.analysis.findings.facts import needed_to_judge
 from fallow.analysis.header import for_ranks, header_text
 from fallow.analysis.job import JobStudy, study_log, study_run, study_watched
 from fallow.analysis.mpi import measure_mpi_waits
@@ -14,7 +15,7 @@ from fallow.analysis.watched import summarise_takes
 from fallow.api.inputs import read_history
 from fallow.api.measurements import about_disputed, measured_runs
 from fallow.formats.recordings import Take
-from fallow.ingest.clusters import stated_cluster
+from fallow.ingest.clusters import needed_to_find_cluster, stated_cluster
 from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.live import ask_for_jobs
 from fallow.ingest.sources import load_history
@@ -120,20 +121,31 @@ def _study_file(inputs: Inputs, path: str) -> JobStudy:
 def _history_with(inputs: Inputs, job_id: str) -> History:
     """Slurm is asked only if no source is named, since one may be of another cluster, and only for news."""
     if inputs.sources:
-        return read_history(inputs)
+        return read_history(inputs, _needed_for(job_id))
     if not inputs.settings.store:
         if not installed("sacct"):
             raise InputError("sacct is not on this machine. Name a store or a job log: fallow job ID SOURCE")
         return replace(ask_for_jobs([job_id]), sources=("Slurm's accounting",))
-    history = read_history(inputs)
+    history = read_history(inputs, _needed_for(job_id))
     records = _records(history.jobs, job_id)
     if not installed("sacct") or (records.height and records.filter(UNFINISHED).is_empty()):
         return history
     try:
-        return replace(history, jobs=merge_runs(pl.concat([history.jobs, ask_for_jobs([job_id]).jobs])))
+        news = ask_for_jobs([job_id]).jobs
+        # Slurm may know of runs that the store does not, and those have other neighbours.
+        if records.height and not set(news["start"].drop_nulls()) <= set(records["start"]):
+            history = read_history(inputs)
+        return replace(history, jobs=merge_runs(pl.concat([history.jobs, news])))
     except FallowError as error:
         notice = Notice("warning", "Slurm could not be asked about this job.", (str(error),))
         return replace(history, notices=(*history.notices, notice))
+
+
+def _needed_for(job_id: str) -> pl.Expr:
+    """The jobs that the study of this one reads. If it has no record, all: the error says what the store covers."""
+    is_part = c("job_id").str.starts_with(f"{job_id}_") | c("job_id").str.starts_with(f"{job_id}+")
+    is_it = (c("job_id") == job_id) | (c("job_id_raw") == job_id) | is_part
+    return needed_to_find_cluster(needed_to_judge(is_it)) | ~is_it.any()
 
 
 def _records(jobs: pl.DataFrame, job_id: str) -> pl.DataFrame:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
+import polars as pl
+
 from fallow.formats.collection import collected_history
 from fallow.formats.detect import read_file
 from fallow.formats.files import can_reread
@@ -24,13 +26,14 @@ from fallow.store.history import read_store
 from fallow.workers.pool import LOCAL, Check, Pool, in_order
 
 
-def load_history(inputs: Inputs) -> History:
-    """With no source: the configured store, or else live Slurm."""
-    if not inputs.sources and (store := inputs.settings.store):
-        return _stored(Path(store))
-    if not inputs.sources:
-        return live_history(inputs)
-    return combine([_history_of(source, inputs) for source in inputs.sources])
+def load_history(inputs: Inputs, wanted: pl.Expr | None = None) -> History:
+    """With no source: the configured store, or else live Slurm. A lone store may give only the `wanted` jobs."""
+    sources = inputs.sources
+    if not sources and (store := inputs.settings.store):
+        return _stored(Path(store), wanted)
+    if len(sources) == 1 and not is_url(sources[0]) and Path(sources[0]).is_dir():
+        return _stored(Path(sources[0]), wanted)
+    return combine([_history_of(source, inputs) for source in sources]) if sources else live_history(inputs)
 
 
 def load_for_import(inputs: Inputs, pool: Pool) -> History:
@@ -85,10 +88,10 @@ def _history_of(source: Source, inputs: Inputs) -> History:
     return _with_coverage(read_file(source, inputs.reading))
 
 
-def _stored(folder: Path) -> History:
+def _stored(folder: Path, wanted: pl.Expr | None = None) -> History:
     damage: list[Notice] = []
     with on_damage(damage.append):
-        history = read_store(folder)
+        history = read_store(folder, wanted)
     return replace(history, notices=(*damage, *history.notices))
 
 

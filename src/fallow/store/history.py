@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -18,7 +19,7 @@ from fallow.model.runs import TWIN_COLUMNS, merge_runs, shifted_twins
 from fallow.model.units import counted
 from fallow.store.damage import DamagedError, put_aside, skip
 from fallow.store.folder import check_store, locked_store, write_if_changed
-from fallow.store.parquet import checked, decoding, encoded, read_table, reading
+from fallow.store.parquet import checked, decoding, encoded, read_table, read_wanted, reading
 from fallow.store.site import add_site, keep_aliases_apart, read_site, uncover
 
 _UNDATED, _OUTAGES = "undated", "outages.parquet"
@@ -37,23 +38,37 @@ class Added:
     total: int
 
 
-def read_store(folder: Path) -> History:
-    """In the reverse of an import's order, so that one running meanwhile can hide nothing that is said to be there."""
+def read_store(folder: Path, wanted: pl.Expr | None = None) -> History:
+    """The history, with at least the `wanted` jobs, such as `in_period(where) & owned_by(where)`. The default is all.
+
+    Files are read in the reverse of an import's order, so an import that runs meanwhile cannot make the store seem to
+    cover a period whose jobs were not read.
+    """
     check_store(folder)
     site = read_site(folder)
     outages = _read_or_skip(folder / _OUTAGES, OUTAGE_SCHEMA)
     undated = _read_or_skip(_month_file(folder, _UNDATED), SCHEMA)
-    months = {month: _read_or_skip(_month_file(folder, month), SCHEMA) for month in _months(folder) - {_UNDATED}}
+    has_undated = undated is not None and undated.height
+    files = {month: _month_file(folder, month) for month in sorted(_months(folder) - {_UNDATED})}
+    # An undated record may belong to a run in any month, so a store that has one is read whole.
+    months = _read_months(files, None if has_undated else wanted)
     for lost in (_span(month) for month, jobs in months.items() if jobs is None):
         site = replace(site, covers=without(site.covers, lost), estimated_covers=without(site.estimated_covers, lost))
-    has_undated = undated is not None and undated.height
-    jobs = stacked(
-        [History().jobs, *(part for part in (*map(months.get, sorted(months)), undated) if part is not None)]
-    )
+    jobs = stacked([History().jobs, *(part for part in (*months.values(), undated) if part is not None)])
     # An import that stopped between two files can leave a run both undated and in its month.
     jobs = merge_runs(jobs) if has_undated else jobs
     outages = site.outages if outages is None else outages
     return replace(site, jobs=jobs, outages=outages, sources=(str(folder),), stores=(folder.resolve(),))
+
+
+def _read_months(files: dict[str, Path], wanted: pl.Expr | None) -> dict[str, pl.DataFrame | None]:
+    """Each month's jobs, or None if its file is damaged."""
+    if wanted is not None:
+        # If a file cannot be decoded, reading each one whole shows which.
+        with suppress(DamagedError):
+            found = read_wanted(files.values(), SCHEMA, wanted)
+            return {month: found.get(path) for month, path in files.items()}
+    return {month: _read_or_skip(path, SCHEMA) for month, path in files.items()}
 
 
 def add_history(folder: Path, history: History) -> Added:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import polars as pl
 
+from fallow.model.compact import compacted
 from fallow.model.errors import InputError
 from fallow.model.jobs import shaped
 from fallow.store.damage import DamagedError, skip
@@ -79,6 +80,34 @@ def read_sound(paths: Iterable[Path], schema: pl.Schema, wanted: pl.Expr | None 
             return pl.DataFrame(schema=schema)
 
     return pl.concat(map(rows, _batches(paths)))
+
+
+def read_wanted(paths: Iterable[Path], schema: pl.Schema, wanted: pl.Expr) -> dict[Path, pl.DataFrame]:
+    """The `wanted` rows of each file whose checksum is right. Raises DamagedError if one cannot be decoded.
+
+    `wanted` sees the files as one table, so it may compare rows of different files. Only the columns that it names are
+    decoded from every file. The others are decoded only from files that have a wanted row.
+    """
+    contents = {path: content for path in paths if (content := sound_content(path))}
+    if not contents:
+        return {}
+    with decoding():
+        tables = {path: scan([content], schema) for path, content in contents.items()}
+        joined = pl.concat(table.with_columns(file=nth) for nth, table in enumerate(tables.values()))
+        # The streaming engine takes half as long again over a condition that compares rows.
+        marks = joined.select("file", is_wanted=wanted).collect(engine="in-memory")
+        return {
+            path: compacted(_marked_rows(table, marks.filter(file=nth)["is_wanted"]))
+            for nth, (path, table) in enumerate(tables.items())
+        }
+
+
+def _marked_rows(table: pl.LazyFrame, marks: pl.Series) -> pl.DataFrame:
+    rows = marks.arg_true()
+    if rows.is_empty():
+        return table.clear().collect()
+    span = rows[0], rows[-1] - rows[0] + 1
+    return table.slice(*span).collect().filter(marks.slice(*span))
 
 
 def sound_content(path: Path) -> bytes | None:

@@ -16,7 +16,7 @@ from fallow.config import Thresholds
 from fallow.model.cluster import Cluster
 from fallow.model.jobs import UNFINISHED
 from fallow.model.scope import size_in
-from fallow.model.units import HOUR
+from fallow.model.units import DAY, HOUR
 
 _RECORDED = (
     *("job_id", "job_id_raw", "name", "user", "account", "partition", "qos", "state", "start", "end", "run_s"),
@@ -26,6 +26,8 @@ _RECORDED = (
 # Some cards are only nominally of different sizes.
 _CLEARLY_SMALLER = 0.8
 BATCH_JOBS = 100_000
+# Summaries are read by whole days, so two days reach every job that may own one.
+_NEAR_S, _NEVER_S = 2 * DAY, 2**40
 c = pl.col
 
 
@@ -63,6 +65,33 @@ def fact_batches(
             use, on="record", how="full", coalesce=True, suffix=" seen", maintain_order="left_right"
         )
         yield with_verdicts(_with_smaller_card(_reconciled(facts, sizes), cards), limits)
+
+
+def needed_to_judge(wanted: pl.Expr) -> pl.Expr:
+    """The `wanted` jobs and all others that their facts depend on. The rest of a history need not be read."""
+    start = c("start").dt.epoch("s")
+    end = pl.max_horizontal(c("end").dt.epoch("s").fill_null(_NEVER_S), start + c("run_s"))
+    # Jobs that ran beside them may have held stranded GPUs, or may own samples from the same days.
+    is_near = (start <= end.filter(wanted & start.is_not_null()).max() + _NEAR_S) & (
+        end >= start.filter(wanted).min() - _NEAR_S
+    )
+    return pl.any_horizontal(
+        wanted,
+        is_near,
+        # One example of each thing that is asked of the whole log: by `timed_out`, IS_ACCOUNTED and `_cards`.
+        _first_where(c("state") == "TIMEOUT"),
+        _first_where(c("state").is_not_null()),
+        _first_where(c("job_id_raw").is_not_null()),
+        _first_where(c("gpu_busy_peak_pct") > 0, "partition", "gpu_type"),
+        _first_where((c("gpus") > 0) & c("gpu_memory_total_mib").is_not_null(), "gpu_type", "gpu_memory_total_mib"),
+    )
+
+
+def _first_where(condition: pl.Expr, *keys: str) -> pl.Expr:
+    """True for the first job that meets the condition. With `keys`, for the first with each combination of them."""
+    rows = condition.arg_true()
+    first = rows.gather(pl.struct(keys).filter(condition).arg_unique()) if keys else rows.head(1)
+    return pl.int_range(pl.len(), dtype=pl.UInt32).is_in(first.implode())
 
 
 def facts_of_one(facts: pl.DataFrame) -> dict[str, Any]:
