@@ -52,7 +52,7 @@ lint: setup
 
 # Each part runs even if another misses its target. The last needs root and Slurm. MINIFE=PATH adds miniFE.
 bench: setup
-	missed=0; for part in run monitor periods summaries advice sharing price mpi_waits scale real_slurm; do $(BIN)/python bench/$$part.py || missed=1; done; exit $$missed
+	missed=0; for part in run monitor periods summaries advice sharing price mpi_waits scale one_job real_slurm; do $(BIN)/python bench/$$part.py || missed=1; done; exit $$missed
 
 gpu-check: setup
 	missed=0; for part in gpu_check gpu_pack; do $(BIN)/python bench/$$part.py || missed=1; done; exit $$missed
