@@ -17,7 +17,7 @@ from costs import children_of, cpu_s
 from run import verdict
 
 from fallow import check_machine
-from fallow.monitor.supervisor import python_command
+from fallow.monitor.sampling.supervisor import python_command
 
 LOAD = [sys.executable, str(Path(__file__).with_name("gpu_load.py"))]
 FIRST_GPU = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]

@@ -14,7 +14,7 @@ import time
 
 from gpu_check import ENVIRONMENT, LOAD, print_results
 
-from fallow.monitor.supervisor import python_command
+from fallow.monitor.sampling.supervisor import python_command
 from fallow.pack.mps import CONTROL
 
 # Launches of about 1 ms, each followed by that many seconds of rest. Both take over 20 s.

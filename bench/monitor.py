@@ -17,15 +17,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import polars as pl
 from costs import children_of, cpu_s, peak_mib
+from helpers.standin.gpus import Gpus, recording
+from helpers.standin.segments import segment_of_recording
+from helpers.standin.steps import Step
 from run import verdict
-from standin.gpus import Gpus, recording
-from standin.segments import segment_of_recording
-from standin.steps import Step
 
-from fallow.analysis.digest import digest
-from fallow.formats.recordings import Take
+from fallow.analysis.samples.digest import digest
+from fallow.formats.samples.recordings import Take
 from fallow.monitor.options import MonitorOptions
-from fallow.monitor.supervisor import python_command
+from fallow.monitor.sampling.supervisor import python_command
 from fallow.store.folder import locked_store
 from fallow.store.measurements import add_digest
 

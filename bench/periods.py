@@ -8,8 +8,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
+from helpers.standin.signals import APERIODIC, aperiodic, periodic, periods_found
 from run import verdict
-from standin.signals import APERIODIC, aperiodic, periodic, periods_found
 
 RATES = {"100 ms": 1, "1 s": 10, "30 s": 300}
 BANDS = {"0.5 s to 5 s": 5, "5 s to 2 min": 120, "2 min to 30 min": float("inf")}

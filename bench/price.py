@@ -18,7 +18,7 @@ from sacct_log import write_sacct_log
 from fallow.api.inputs import read_history, scope_of
 from fallow.ingest.inputs import Inputs
 from fallow.pricing import bills
-from fallow.pricing.sides import with_sides
+from fallow.pricing.pools import with_sides
 from fallow.slurm.billing import parse_weights
 from fallow.slurm.site import Site
 

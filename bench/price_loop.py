@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fallow.pricing.market import Behaviour, Market, Simulation, Work, steered
-from fallow.pricing.sides import CPU_SIDE
+from fallow.pricing.pools import CPU_SIDE
 from fallow.pricing.steering import next_step
 
 PERIOD_S, RATE, ACCOUNTS = 30 * 86400, 40.0, 20

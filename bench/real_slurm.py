@@ -15,7 +15,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import polars as pl
-from slurm_workload import MULTIFACTOR, OVERLAPPING, PROMPT, SPEED, clock, fast_slurm, run_workload, workload
+from helpers.slurm_workload import MULTIFACTOR, OVERLAPPING, PROMPT, SPEED, clock, fast_slurm, run_workload, workload
 
 import fallow
 

@@ -22,11 +22,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import numpy as np
 import polars as pl
 from costs import peak_mib
+from helpers.standin.recordings import Recordings
+from helpers.standin.stores import fill, gpu, recording
+from helpers.support import HOUR, T0, sacct_row, write_sacct
 from run import verdict
 from sacct_log import write_sacct_log
-from standin.recordings import Recordings
-from standin.stores import fill, gpu, recording
-from support import HOUR, T0, sacct_row, write_sacct
 
 import fallow
 from fallow.model.units import DAY_MS

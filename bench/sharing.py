@@ -15,8 +15,8 @@ import fallow
 from fallow.sharing.interference import left_out_error, site_interference
 from fallow.sharing.pairs import shipped_pairs
 
-sys.path.append(str(Path(__file__).parents[1] / "tests/pack"))
-from simulated_sweep import Program, best_fixed_s, packed
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from helpers.simulated_sweep import Program, best_fixed_s, packed
 
 ERROR, SLOWER, ROUNDS = 0.08, 5, 5
 

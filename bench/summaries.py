@@ -15,21 +15,21 @@ import polars as pl
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
+from helpers.standin.signals import measured, stalling
+from helpers.standin.stores import gpu, recording
 from run import own_peak_gib, seconds, spread, verdict
-from standin.signals import measured, stalling
-from standin.stores import gpu, recording
 
-from fallow.analysis.digest import digest
 from fallow.analysis.findings.facts import run_facts
-from fallow.analysis.measured import Measured
 from fallow.analysis.periods.phases import search_pieces
 from fallow.analysis.periods.pieces import pending_pieces
+from fallow.analysis.samples.digest import digest
+from fallow.analysis.samples.measured import Measured
 from fallow.config import Thresholds
-from fallow.model.devices import METRICS
-from fallow.model.history import History
-from fallow.model.recording import SCHEMAS
+from fallow.model.jobs.history import History
+from fallow.model.samples.devices import METRICS
+from fallow.model.samples.recording import SCHEMAS
+from fallow.model.samples.usage import PERIODS, SAME_HOLDING, merged
 from fallow.model.units import HOUR, MINUTE
-from fallow.model.usage import PERIODS, SAME_HOLDING, merged
 from fallow.store.folder import locked_store
 from fallow.store.measurements import add_digest, files_of, read_daily
 from fallow.store.raw import RawSamples

@@ -1,14 +1,12 @@
 import os
 
 import pytest
+from helpers.slurm_cluster import running_slurm
+from helpers.support import FULL
 from hypothesis import settings
-from slurm_cluster import running_slurm
-from support import FULL
 
-LIGHT = [
-    f"test_{name}"
-    for name in "probes store notify slurm_model price periods submit_module safe_changes options cli".split()
-]
+LIGHT_FOLDERS = ("cli", "faults", "formats", "pack", "pricing", "replay", "system")
+LIGHT = [f"test_{name}" for name in "probes store notify periods submit_module safe_changes".split()]
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300 if FULL else 25)
 settings.load_profile("seeded")
 
@@ -34,8 +32,9 @@ def pytest_collection_modifyitems(items):
     one of heavy tests, and one of those that mostly wait or use one core.
     """
     for item in items:
-        runs_jobs = item.path.parent.name == "monitor" or item.path.name.startswith("test_live_")
-        is_light = item.path.parent.name in ("faults", "formats", "pack", "replay") or item.path.stem in LIGHT
+        is_live = item.path.name.startswith("test_live_")
+        runs_jobs = is_live or item.path.parent.name == "monitor"
+        is_light = not is_live and (item.path.parent.name in LIGHT_FOLDERS or item.path.stem in LIGHT)
         item.add_marker(pytest.mark.xdist_group("light" if is_light else "jobs" if runs_jobs else "heavy"))
 
 

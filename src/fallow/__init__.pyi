@@ -1,7 +1,7 @@
 # The package's exports. lazy_loader reads this file too, so its imports must be relative.
 # Functions are named verb_noun, so that none is hidden by a package named for its command.
-from .analysis.job import JobStudy as JobStudy
-from .analysis.watched import Watched as Watched
+from .analysis.job.study import JobStudy as JobStudy
+from .analysis.job.watched import Watched as Watched
 from .api.collect import Collected as Collected
 from .api.collect import collect_history as collect_history
 from .api.doctor import Diagnosis as Diagnosis
@@ -39,7 +39,6 @@ from .api.watch import summarise_recording as summarise_recording
 from .api.watch import watch_command as watch_command
 from .model.errors import FallowError as FallowError
 from .model.errors import InputError as InputError
-from .model.keeping import Keeping as Keeping
 from .model.notices import Notice as Notice
 from .model.options import ClusterOptions as ClusterOptions
 from .model.options import Filter as Filter
@@ -47,6 +46,7 @@ from .model.options import ReadOptions as ReadOptions
 from .model.options import SampleOptions as SampleOptions
 from .model.options import SlurmOptions as SlurmOptions
 from .model.options import WorkerOptions as WorkerOptions
+from .model.samples.retention import Keeping as Keeping
 from .monitor.options import MonitorOptions as MonitorOptions
 from .mpi.options import MpiOptions as MpiOptions
 from .mpi.options import ReclaimOptions as ReclaimOptions
@@ -58,9 +58,9 @@ from .pricing.benchmark import Timing as Timing
 from .pricing.benchmark import time_benchmark as time_benchmark
 from .pricing.options import PriceOptions as PriceOptions
 from .pricing.options import Speedup as Speedup
-from .recommend.advice import Recommendation as Recommendation
-from .recommend.study import Study as Study
+from .recommend.recommendation import Recommendation as Recommendation
 from .replay.policies import Policy as Policy
 from .replay.sharing.plan import SharingPlan as SharingPlan
+from .report.cluster.study import Study as Study
 
 __version__: str

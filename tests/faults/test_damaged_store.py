@@ -5,8 +5,8 @@ import random
 import shutil
 
 import pytest
-from support import HOUR, T0, refusal, run, run_json, sacct_row, seeds, write_sacct
-from workloads import DAY, WORK, segment
+from helpers.support import HOUR, T0, refusal, run, run_json, sacct_row, seeds, write_sacct
+from helpers.workloads import DAY, WORK, segment
 
 import fallow
 from fallow.store.damage import DamagedError

@@ -9,19 +9,19 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 import pytest
-from mutation import damaged
-from standin.segments import as_bytes, header, job, ns, steady
-from support import CAPTURES, ROOT, sacct_row, seeds, write_sacct
-from workloads import BUSY
+from helpers.mutation import damaged
+from helpers.standin.segments import as_bytes, header, job, ns, steady
+from helpers.support import CAPTURES, ROOT, sacct_row, seeds, write_sacct
+from helpers.workloads import BUSY
 
 import fallow
 from fallow.config import load_settings
-from fallow.formats.budgets import read_budgets
-from fallow.formats.clusters import read_cluster
+from fallow.formats.cluster.budgets import read_budgets
+from fallow.formats.cluster.description import read_cluster
 from fallow.formats.commands import read_commands
-from fallow.formats.dcgm_exporter import Series, read_series
-from fallow.formats.values import parse_number
-from fallow.model.records import Client, Clients, HostUse, Record, Traffic
+from fallow.formats.samples.dcgm_exporter import Series, read_series
+from fallow.formats.text.values import parse_number
+from fallow.model.samples.records import Client, Clients, HostUse, Record, Traffic
 from fallow.model.units import parse_duration, parse_mib, parse_moment
 from fallow.pack.journal import Journal
 from fallow.pricing.ledger import read_ledger

@@ -6,20 +6,19 @@ import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from support import FULL, ROOT, T0, sacct_row, seeds, write_sacct
-from workloads import KEYS, WORK, gpu_log, rows, segment
+from helpers.support import FULL, ROOT, T0, sacct_row, seeds, write_sacct
+from helpers.workloads import KEYS, WORK, gpu_log, rows, segment
 
 import fallow
 
-PYTHONPATH = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(Path(__file__).parent)])}
+PYTHONPATH = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
 PAGE = 4096
 
 
 def victim(name, folder, last):
-    command = [sys.executable, Path(__file__).with_name("victim.py"), name, folder, str(last)]
+    command = [sys.executable, "-m", "helpers.victim", name, folder, str(last)]
     return subprocess.run(command, env=PYTHONPATH, capture_output=True, timeout=120)
 
 

@@ -11,10 +11,10 @@ import msgspec
 import polars as pl
 import pytest
 import zstandard
-from standin.segments import as_bytes, header
-from support import T0, refusal, run, run_json, sacct_row, seeds, write_sacct
+from helpers.standin.segments import as_bytes, header
+from helpers.support import T0, refusal, run, run_json, sacct_row, seeds, write_sacct
 
-from fallow.model import limits
+from fallow.model import input_guards as limits
 
 MIB = 1 << 20
 PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zst": zstandard.compress}

@@ -1,9 +1,9 @@
 """Descriptions of a cluster."""
 
 import pytest
-from support import CAPTURES
+from helpers.support import CAPTURES
 
-from fallow.formats.clusters import read_cluster
+from fallow.formats.cluster.description import read_cluster
 from fallow.model.cluster import Cluster, Node
 from fallow.model.errors import InputError
 

@@ -3,8 +3,8 @@
 import random
 
 import pytest
-from mutation import damaged
-from support import CAPTURES, seeds
+from helpers.mutation import damaged
+from helpers.support import CAPTURES, seeds
 from test_saved_files import CSV, SWF
 
 import fallow

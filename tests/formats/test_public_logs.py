@@ -5,7 +5,7 @@ import gzip
 
 import polars as pl
 import pytest
-from support import public, refusal, run_json
+from helpers.support import public, refusal, run_json
 
 import fallow
 

@@ -6,12 +6,12 @@ import zipfile
 
 import polars as pl
 import pytest
-from support import CAPTURES, T0
+from helpers.support import CAPTURES, T0
 
 from fallow.formats.base import File
 from fallow.formats.detect import format_of, read_file, registered_formats
 from fallow.model.errors import InputError
-from fallow.model.jobs import SCHEMA
+from fallow.model.jobs.table import SCHEMA
 from fallow.model.options import ReadOptions
 
 OPTIONS = ReadOptions(timezone="UTC")

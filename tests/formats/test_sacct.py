@@ -4,9 +4,9 @@ import json
 
 import polars as pl
 import pytest
+from helpers.support import CAPTURES, T0, refusal, run, run_json, sacct_row, write_sacct
 from hypothesis import given
 from hypothesis import strategies as st
-from support import CAPTURES, T0, refusal, run, run_json, sacct_row, write_sacct
 
 import fallow
 from fallow.slurm.ids import array_tasks_from_mask, count_array_tasks
@@ -147,8 +147,8 @@ def test_bytes_that_are_not_utf8_are_kept(tmp_path):
 def test_blocks_and_mapped_files_change_nothing(monkeypatch):
     path = CAPTURES / "slurm-24.11/sacct-P.txt"
     expected = read(path)
-    monkeypatch.setattr("fallow.formats.files._MAPPED_FROM_BYTES", 1)
-    monkeypatch.setattr("fallow.formats.delimited.BLOCK_BYTES", 1)
+    monkeypatch.setattr("fallow.formats.text.files._MAPPED_FROM_BYTES", 1)
+    monkeypatch.setattr("fallow.formats.text.delimited.BLOCK_BYTES", 1)
     for form in ("sacct-P.txt", "sacct-epoch-us.txt"):
         assert read(path.with_name(form)).select(CORE + SIZES).equals(expected.select(CORE + SIZES))
     assert read(path.with_name("sacct.json")).height == read(path.with_name("sacct-fixed.txt")).height == 34

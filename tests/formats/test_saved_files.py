@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 import polars as pl
 import pytest
 import zstandard
-from support import CAPTURES, T0, refusal, run, run_json, sacct_row, write_sacct
+from helpers.support import CAPTURES, T0, refusal, run, run_json, sacct_row, write_sacct
 
 CSV = (
     "job_id,user,state,submit_time,start_time,end_time,time_limit_s,num_gpus,name\n"

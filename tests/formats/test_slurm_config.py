@@ -4,10 +4,10 @@ from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
-from support import CAPTURES, public, refusal, run_json, sacct_row, write_sacct
+from helpers.support import CAPTURES, public, refusal, run_json, sacct_row, write_sacct
 
-from fallow.formats.slurm_limits import read_listing
-from fallow.formats.slurm_settings import read_settings
+from fallow.formats.cluster.sacctmgr import read_listing
+from fallow.formats.cluster.slurm_settings import read_settings
 from fallow.slurm.scheduling import Scheduling
 from fallow.slurm.site import Partition, Site
 

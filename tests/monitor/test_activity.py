@@ -6,12 +6,12 @@ import sys
 
 import msgspec
 import pytest
-from standin.segments import T0, header, job, ns, steady, ticks
+from helpers.standin.segments import T0, header, job, ns, steady, ticks
 
-from fallow.model.records import NS
-from fallow.monitor.activity import Activity
-from fallow.monitor.holdings import Holdings
-from fallow.monitor.publisher import Publisher
+from fallow.model.samples.records import NS
+from fallow.monitor.attribution.holdings import Holdings
+from fallow.monitor.daemon.activity import Activity
+from fallow.monitor.daemon.publisher import Publisher
 from fallow.store.folder import locked_store
 from fallow.store.states import read_state, write_state
 

@@ -7,16 +7,16 @@ import subprocess
 import time
 
 import pytest
-from standin.steps import Step
+from helpers.standin.steps import Step
 
 from fallow import MonitorOptions, write_monitor_setup
-from fallow.model.devices import Device
-from fallow.model.records import NS, Client, Holder, Holding, HostUse
-from fallow.monitor.census import NodeCensus
-from fallow.monitor.holdings import Holdings
-from fallow.monitor.hooks import Hooks
-from fallow.monitor.jobs import JobTable
-from fallow.monitor.processes import ProcessTable, user_name
+from fallow.model.samples.devices import Device
+from fallow.model.samples.records import NS, Client, Holder, Holding, HostUse
+from fallow.monitor.attribution.census import NodeCensus
+from fallow.monitor.attribution.holdings import Holdings
+from fallow.monitor.attribution.hooks import Hooks
+from fallow.monitor.attribution.jobs import JobTable
+from fallow.monitor.attribution.processes import ProcessTable, user_name
 from fallow.probes.cgroups import parse_job_cgroup
 from fallow.probes.network import Network
 from fallow.probes.processes import Proc

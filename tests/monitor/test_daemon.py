@@ -14,17 +14,17 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from monitors import monitoring, until
-from standin import gpus as standin
-from standin.gpus import Gpus
-from standin.segments import as_recording, header, steady
-from standin.steps import Step
-from support import FULL, refusal, run
+from helpers.monitors import monitoring, until
+from helpers.standin import gpus as standin
+from helpers.standin.gpus import Gpus
+from helpers.standin.segments import as_recording, header, steady
+from helpers.standin.steps import Step
+from helpers.support import FULL, refusal, run
 
-from fallow.formats.recordings import Take
-from fallow.monitor import spool as spooling
-from fallow.monitor.processes import user_name
-from fallow.monitor.spool import Spool, closed_segments
+from fallow.formats.samples.recordings import Take
+from fallow.monitor.attribution.processes import user_name
+from fallow.monitor.daemon import spool as spooling
+from fallow.monitor.daemon.spool import Spool, closed_segments
 from fallow.store.states import read_state
 
 READING = {"busy_pct": 50}

@@ -7,7 +7,7 @@ import json
 from datetime import UTC, datetime
 
 import pytest
-from support import CAPTURES, T0, public, refusal, run, run_json, sacct_row, undocumented, write_sacct
+from helpers.support import CAPTURES, T0, public, refusal, run, run_json, sacct_row, undocumented, write_sacct
 
 from fallow import query_store
 

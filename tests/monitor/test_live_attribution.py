@@ -8,10 +8,10 @@ from pathlib import Path
 from statistics import median
 
 import pytest
-from monitors import monitoring, until
-from slurm_cluster import running_slurm
-from standin.gpus import Gpus
-from support import run
+from helpers.monitors import monitoring, until
+from helpers.slurm_cluster import running_slurm
+from helpers.standin.gpus import Gpus
+from helpers.support import run
 
 from fallow import MonitorOptions, summarise_recording, write_monitor_setup
 

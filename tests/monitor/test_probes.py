@@ -7,18 +7,18 @@ from array import array
 from pathlib import Path
 
 import pytest
+from helpers.standin import gpus as standin
+from helpers.standin.gpus import Gpus, recording, steady_mean
+from helpers.standin.segments import recorded
+from helpers.support import run, run_json, undocumented
 from hypothesis import given
 from hypothesis import strategies as st
-from standin import gpus as standin
-from standin.gpus import Gpus, recording, steady_mean
-from standin.segments import recorded
-from support import run, run_json, undocumented
 
-from fallow.model.devices import COUNTER_METRICS, METRICS
-from fallow.model.records import Checkup, Clients, Ticks
-from fallow.monitor.messages import Found, SamplerOptions
-from fallow.monitor.supervisor import Supervisor
-from fallow.monitor.ticker import next_due
+from fallow.model.samples.devices import COUNTER_METRICS, METRICS
+from fallow.model.samples.records import Checkup, Clients, Ticks
+from fallow.monitor.sampling.messages import Found, SamplerOptions
+from fallow.monitor.sampling.supervisor import Supervisor
+from fallow.monitor.sampling.ticker import next_due
 from fallow.probes.base import ProbeOptions
 
 LIBRARIES = str(Path(standin.__file__).parent / "libraries")

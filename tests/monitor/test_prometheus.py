@@ -11,15 +11,15 @@ from contextlib import contextmanager
 from urllib.parse import urlencode
 
 import pytest
-from monitors import monitoring, until
-from standin import gpus as standin
-from standin.gpus import Gpus
-from standin.steps import Step
-from support import refusal, run, run_json
+from helpers.monitors import monitoring, until
+from helpers.standin import gpus as standin
+from helpers.standin.gpus import Gpus
+from helpers.standin.steps import Step
+from helpers.support import refusal, run, run_json
 
 from fallow import query_store
 from fallow.ingest import prometheus as client
-from fallow.monitor.dashboard import dashboard
+from fallow.monitor.daemon.dashboard import dashboard
 
 # Generated series: an hour of scrapes, 30 s apart, that ended a few hours ago.
 START = int(time.time()) // 7200 * 7200 - 4 * 3600

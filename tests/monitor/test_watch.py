@@ -12,19 +12,19 @@ from pathlib import Path
 
 import polars as pl
 import pytest
-from monitors import FALLOW, JOB, until
-from standin import gpus as standin
-from standin.gpus import Gpus, recording, rows_of, steady_mean
-from standin.segments import as_bytes, header, job, ns, recorded, ticks
-from support import CAPTURES, FULL, refusal, run_json, undocumented
+from helpers.monitors import FALLOW, JOB, until
+from helpers.standin import gpus as standin
+from helpers.standin.gpus import Gpus, recording, rows_of, steady_mean
+from helpers.standin.segments import as_bytes, header, job, ns, recorded, ticks
+from helpers.support import CAPTURES, FULL, refusal, run_json, undocumented
 
 import fallow
-from fallow.model.devices import Device
-from fallow.model.records import Began, Client, Ended, HostUse
-from fallow.monitor.watched import CommandCensus
+from fallow.model.samples.devices import Device
+from fallow.model.samples.records import Began, Client, Ended, HostUse
+from fallow.monitor.watch.census import CommandCensus
 from fallow.probes.processes import Proc
-from fallow.report.profile import sparkline
-from fallow.report.watched import watched_summary
+from fallow.report.job.profile import sparkline
+from fallow.report.job.watched import watched_summary
 
 COUNTS_SIGNALS = """
 import os, signal, sys, time
@@ -92,8 +92,8 @@ def test_in_a_container_a_new_process_with_the_hosts_id_is_the_commands(watch, g
 
 
 def test_a_process_that_proc_hides_is_somebody_elses(tmp_path, monkeypatch):
-    monkeypatch.setattr("fallow.monitor.watched.in_container", lambda: False)
-    monkeypatch.setattr("fallow.monitor.watched.Proc", lambda: Proc(tmp_path))
+    monkeypatch.setattr("fallow.monitor.watch.census.in_container", lambda: False)
+    monkeypatch.setattr("fallow.monitor.watch.census.Proc", lambda: Proc(tmp_path))
     census = CommandCensus({}, None)
     census.follow(os.getpid(), 0)
     assert list(census.survey([Device("GPU-0", 0)], [Client("GPU-0", 1, 100)]).claims) == [("GPU-0", "others")]

@@ -8,17 +8,17 @@ from itertools import pairwise
 
 import polars as pl
 import pytest
-from standin.gpus import recording
-from standin.segments import T0, as_bytes, header, job, ns, recorded, steady, ticks
-from support import CAPTURES, ROOT, refusal, run, run_json, sacct_row, seeds, write_sacct
+from helpers.standin.gpus import recording
+from helpers.standin.segments import T0, as_bytes, header, job, ns, recorded, steady, ticks
+from helpers.support import CAPTURES, ROOT, refusal, run, run_json, sacct_row, seeds, write_sacct
 
 from fallow import FallowError, Filter, Keeping, import_history, query_store
-from fallow.analysis.stretches import placed
+from fallow.analysis.samples.stretches import placed
 from fallow.ingest.writer import deliver
-from fallow.model.devices import METRICS
-from fallow.model.frames import Unframer, framed
-from fallow.model.recording import SCHEMAS
-from fallow.model.records import Client, Clients, Holder, Holding, HostUse, Record, Trouble
+from fallow.model.samples.devices import METRICS
+from fallow.model.samples.recording import SCHEMAS
+from fallow.model.samples.records import Client, Clients, Holder, Holding, HostUse, Record, Trouble
+from fallow.system.checksummed_records import Unframer, framed
 
 NOW = datetime.fromtimestamp(T0, UTC)
 BUSY = {"sm_active_pct": 40, "busy_pct": 100, "memory_used_mib": 9000, "power_w": 360}

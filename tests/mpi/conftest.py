@@ -1,5 +1,5 @@
 import pytest
-from launches import MPIS, prepare
+from helpers.launches import MPIS, prepare
 
 
 @pytest.fixture(autouse=True)

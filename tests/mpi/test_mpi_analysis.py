@@ -4,13 +4,13 @@ from datetime import UTC, datetime
 
 import numpy as np
 import pytest
-from support import seeds
+from helpers.support import seeds
 
 from fallow.mpi.launch import Facts
 from fallow.mpi.profile import profile_of
 from fallow.mpi.records import HEADER, MEETING, SITE, TIME_BINS, Ending, Nature, RankRecord
 from fallow.mpi.split import EDGES_S
-from fallow.report.mpi import mpi_summary
+from fallow.report.mpi.summary import mpi_summary
 
 FACTS = Facts(format_version=1, command=["x"], start=datetime.now(UTC), compiler="cc", family="MPICH", job_id=None)
 TRANSFER_NS = 50_000

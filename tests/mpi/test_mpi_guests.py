@@ -7,12 +7,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from launches import EAGER, command, descendants, finished, launch, own_figures, summary, under, until
-from support import FULL, run_json, undocumented
+from helpers.launches import EAGER, command, descendants, finished, launch, own_figures, summary, under, until
+from helpers.support import FULL, run_json, undocumented
 
 import fallow
 from fallow.formats.commands import read_commands
-from fallow.mpi.family import read
+from fallow.mpi.descendants import read
 from fallow.mpi.memory import Memory
 from fallow.probes.processes import signal_all
 

@@ -7,8 +7,8 @@ import sys
 from collections import Counter
 
 import pytest
-from launches import PROGRAMS, counts, launch, plain, under
-from support import FULL, seeds
+from helpers.launches import PROGRAMS, counts, launch, plain, under
+from helpers.support import FULL, seeds
 
 import fallow
 from fallow.mpi.build import FLAGS, SOURCES

@@ -1,8 +1,8 @@
 """Two nodes, as network namespaces whose clocks disagree."""
 
 import pytest
-from launches import own_figures, plain, two_nodes, under
-from support import FULL
+from helpers.launches import own_figures, plain, two_nodes, under
+from helpers.support import FULL
 from test_mpi_library import mixed
 
 

@@ -8,8 +8,8 @@ import subprocess
 
 import polars as pl
 import pytest
-from launches import MPIS, PROGRAMS, command, descendants, finished, launch, own_figures, summary, under, until
-from support import FULL, refusal, run, run_json, undocumented
+from helpers.launches import MPIS, PROGRAMS, command, descendants, finished, launch, own_figures, summary, under, until
+from helpers.support import FULL, refusal, run, run_json, undocumented
 
 import fallow
 from fallow.model.errors import FallowError

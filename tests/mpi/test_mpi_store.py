@@ -7,9 +7,9 @@ from contextlib import closing
 from datetime import UTC, datetime
 
 import pytest
-from other_users import DAEMON, NOBODY, OPERATORS, acting_as, needs_root, readable, shared_folder, umask
-from standin.stores import fill, gpu, recording
-from support import CAPTURES, HOUR, T0, run, run_json, sacct_row, write_sacct
+from helpers.other_users import DAEMON, NOBODY, OPERATORS, acting_as, needs_root, readable, shared_folder, umask
+from helpers.standin.stores import fill, gpu, recording
+from helpers.support import CAPTURES, HOUR, T0, run, run_json, sacct_row, write_sacct
 
 from fallow import InputError, ReclaimOptions
 from fallow.model.mpi import MpiSummary

@@ -11,15 +11,15 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
-from monitors import until
-from standin.gpus import CRASH, HANG, HOPPER, HOST_PIDS
-from support import FULL, refusal, undocumented
-from sweeps import Sweep, work
+from helpers.monitors import until
+from helpers.standin.gpus import CRASH, HANG, HOPPER, HOST_PIDS
+from helpers.support import FULL, refusal, undocumented
+from helpers.sweeps import Sweep, work
 
 from fallow import InputError
 from fallow.formats.commands import read_commands
-from fallow.model.devices import Device
-from fallow.monitor.messages import Found
+from fallow.model.samples.devices import Device
+from fallow.monitor.sampling.messages import Found
 from fallow.pack.failures import blame_on_neighbours
 from fallow.pack.gpus import allowed_devices
 from fallow.pack.journal import Journal

@@ -3,8 +3,8 @@
 import random
 
 import pytest
-from simulated_sweep import TOTAL_MIB, Program, best_fixed_s, packed
-from support import seeds
+from helpers.simulated_sweep import TOTAL_MIB, Program, best_fixed_s, packed
+from helpers.support import seeds
 
 from fallow.pack.host import this_host
 

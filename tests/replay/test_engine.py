@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 import plain_easy
-import plain_scheduler
 import polars as pl
 import pytest
-from support import seeds
+from helpers import plain_scheduler
+from helpers.support import seeds
 
 from fallow.model.cluster import Cluster, Node
 from fallow.model.errors import InputError
-from fallow.model.jobs import OUTAGE_SCHEMA, TIME, conform
-from fallow.model.scope import Scope
+from fallow.model.jobs.scope import Scope
+from fallow.model.jobs.table import OUTAGE_SCHEMA, TIME, conform
 from fallow.replay import policies
-from fallow.replay.engine.orders import QueueOrder
+from fallow.replay.engine.textbook.orders import QueueOrder
 from fallow.replay.policies import BACKFILLS, ESTIMATES, ORDERS, Policy
 from fallow.replay.run import replay
 from fallow.replay.scenario import build_scenario
@@ -95,7 +95,7 @@ def finished(island, policy, pooled):
 
 
 def plain_starts(island, policy):
-    jobs, layout = island.workload, island.layout
+    jobs, layout = island.jobs, island.layout
     plain = [
         plain_scheduler.Job(
             jobs.arrival[n], jobs.run[n], jobs.limit[n], jobs.user[n], list(layout.demand[shape]), layout.width[shape],

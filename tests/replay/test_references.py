@@ -2,7 +2,7 @@
 
 import polars as pl
 import pytest
-from support import public, run_json
+from helpers.support import public, run_json
 
 KTH_EPOCH = 843_480_031
 

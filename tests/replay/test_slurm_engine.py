@@ -3,18 +3,18 @@
 import random
 
 import numpy as np
-import plain_slurm
 import pytest
-from support import seeds
+from helpers import plain_slurm
+from helpers.support import seeds
 
-from fallow.replay.engine.machine import Layout
+from fallow.replay.engine.common.layout import Layout
 from fallow.replay.engine.slurm.caps import Caps
 from fallow.replay.engine.slurm.controller import Controller
 from fallow.replay.engine.slurm.inputs import Counters, Downtime, Jobs, Tree
 from fallow.replay.engine.slurm.nodes import Nodes
 from fallow.replay.engine.slurm.pools import Pools
 from fallow.replay.engine.slurm.priorities import Priorities
-from fallow.replay.engine.slurm.state import State
+from fallow.replay.engine.slurm.state import ControllerState
 from fallow.slurm.scheduling import Scheduling
 
 USERS = ("a", "b", "c")
@@ -101,7 +101,7 @@ def compiled_starts(jobs, sizes, settings, *, modern, down, caps, pooled=False):
     changes = [(moment, node, sign) for node, *span in down for moment, sign in zip(span, (1, -1), strict=True)]
     time, node, amount = np.array(sorted(changes), np.int64).reshape(-1, 3).T.copy()
     hardware = Pools(inputs, layout, settings) if pooled else Nodes(inputs, layout, settings, members, 1, modern)
-    state = State(inputs, hardware, Priorities(inputs, tree, settings), Caps(counters))
+    state = ControllerState(inputs, hardware, Priorities(inputs, tree, settings), Caps(counters))
     controller = Controller(state, inputs, Downtime(time, node.astype(np.int32), amount), settings)
     while controller.advance(100):
         pass

@@ -3,13 +3,13 @@
 from datetime import datetime
 
 from fallow.ingest.inputs import Inputs
+from fallow.model.jobs.scope import Scope
 from fallow.model.notices import Notice
-from fallow.model.scope import Scope
-from fallow.recommend.caveats import inference_notices
-from fallow.recommend.window import latest_part
+from fallow.recommend.evaluation.caveats import inference_notices
+from fallow.recommend.evaluation.window import latest_part
+from fallow.replay.calibration.baseline import Baseline, establish
 from fallow.replay.policies import Policy
 from fallow.replay.scenario import build_scenario
-from fallow.replay.slurm.baseline import Baseline, establish
 from fallow.sharing.interference import site_pairs
 from fallow.slurm.site import Site
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fallow.formats.anonymous_collection import anonymous_collection
+from fallow.formats.anonymous.collection import anonymous_collection
 from fallow.formats.collection import collected_history, write_collection
 from fallow.ingest.live import ask_slurm
-from fallow.model.files import check_writable, replacing
 from fallow.model.notices import Notice
 from fallow.model.options import Filter
+from fallow.system.files import check_writable, replacing
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import polars as pl
 
-from fallow.analysis.gaps import missing_columns
-from fallow.analysis.scoping import make_scope
+from fallow.analysis.cluster.missing_data import missing_columns
+from fallow.analysis.cluster.scoping import make_scope
 from fallow.ingest.clusters import stated_cluster
 from fallow.ingest.inputs import Inputs
 from fallow.ingest.sources import load_history
 from fallow.model.cluster import Resource
 from fallow.model.errors import InputError
-from fallow.model.history import History
+from fallow.model.jobs.history import History
+from fallow.model.jobs.scope import Scope
 from fallow.model.notices import Notice
-from fallow.model.scope import Scope
 from fallow.replay.workload import never_fitting
 
 

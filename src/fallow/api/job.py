@@ -8,30 +8,30 @@ from pathlib import Path
 import polars as pl
 
 from fallow.analysis.findings.facts import needed_to_judge
-from fallow.analysis.header import for_ranks, header_text
-from fallow.analysis.job import JobStudy, study_log, study_run, study_watched
-from fallow.analysis.mpi import measure_mpi_waits
-from fallow.analysis.watched import summarise_takes
+from fallow.analysis.job.sbatch_advice import for_ranks, header_text
+from fallow.analysis.job.study import JobStudy, study_log, study_run, study_watched
+from fallow.analysis.job.watched import summarise_takes
+from fallow.analysis.mpi.waits import measure_mpi_waits
 from fallow.api.inputs import read_history
 from fallow.api.measurements import about_disputed, measured_runs
-from fallow.formats.recordings import Take
+from fallow.formats.samples.recordings import Take
 from fallow.ingest.clusters import needed_to_find_cluster, stated_cluster
 from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.live import ask_for_jobs
 from fallow.ingest.sources import load_history
 from fallow.model.errors import FallowError, InputError
-from fallow.model.files import write_text
-from fallow.model.history import History
-from fallow.model.jobs import UNFINISHED, by_submission
+from fallow.model.jobs.history import History
+from fallow.model.jobs.runs import merge_runs
+from fallow.model.jobs.table import UNFINISHED, by_submission
 from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.options import ClusterOptions, ReadOptions
-from fallow.model.runs import merge_runs
-from fallow.report.figures import percent
-from fallow.report.job import job_page
+from fallow.report.job.study import job_page
+from fallow.report.render.figures import percent
 from fallow.slurm.commands import installed
 from fallow.slurm.ids import ONE_JOB
 from fallow.store.damage import on_damage
 from fallow.store.measurements import measured_days
+from fallow.system.files import write_text
 
 # A store hears of a running job at least this often, unless its monitors write less often than they do by default.
 _HEARD_OF_S = 20 * 60

@@ -5,14 +5,14 @@ from datetime import datetime
 
 import polars as pl
 
-from fallow.analysis.gaps import missing_columns
-from fallow.analysis.job_table import job_table
+from fallow.analysis.cluster.missing_data import missing_columns
+from fallow.analysis.job.listing import job_table
 from fallow.api.inputs import read_history, warn
 from fallow.api.measurements import measured_if_readable
 from fallow.ingest.inputs import Inputs, Sources
-from fallow.model.compact import stacked
 from fallow.model.errors import InputError
-from fallow.model.jobs import in_period, owned_by, submission_order
+from fallow.model.jobs.compact import stacked
+from fallow.model.jobs.table import in_period, owned_by, submission_order
 from fallow.model.notices import Notice
 from fallow.model.options import Filter, ReadOptions, as_names
 from fallow.model.units import counted

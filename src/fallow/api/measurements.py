@@ -7,12 +7,12 @@ from pathlib import Path
 
 import polars as pl
 
-from fallow.analysis.gpu_needs import with_needs
-from fallow.analysis.measured import Measured
+from fallow.analysis.job.gpu_needs import with_needs
+from fallow.analysis.samples.measured import Measured
 from fallow.ingest.inputs import Inputs
 from fallow.model.errors import InputError
-from fallow.model.history import History
-from fallow.model.jobs import UNFINISHED
+from fallow.model.jobs.history import History
+from fallow.model.jobs.table import UNFINISHED
 from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.options import Filter
 from fallow.store.damage import on_damage

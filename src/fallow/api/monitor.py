@@ -5,13 +5,13 @@ from pathlib import Path
 import msgspec
 
 from fallow.config import load_settings
-from fallow.model.access import PUBLIC
 from fallow.model.errors import InputError
-from fallow.model.files import replacing
-from fallow.monitor.daemon import Daemon
-from fallow.monitor.installation import HOOK, installation_files
+from fallow.monitor.daemon.installation import HOOK, installation_files
+from fallow.monitor.daemon.service import Daemon
 from fallow.monitor.options import MonitorOptions, this_node
-from fallow.monitor.supervisor import python_command
+from fallow.monitor.sampling.supervisor import python_command
+from fallow.system.access import PUBLIC
+from fallow.system.files import replacing
 
 
 def run_monitor(store: Path | str | None = None, options: MonitorOptions | None = None) -> None:

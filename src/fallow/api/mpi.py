@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 
 from fallow.config import load_settings
 from fallow.model.errors import FallowError, InputError
-from fallow.model.files import write_text
 from fallow.model.notices import Notice
-from fallow.model.shell import variables_of
 from fallow.model.units import counted
-from fallow.monitor.command import Command
+from fallow.monitor.watch.command import Command
 from fallow.mpi.guests import Guests, end_guests, read_accounts
 from fallow.mpi.launch import Launch, latest_leftover, read_facts
 from fallow.mpi.options import MpiOptions, ReclaimOptions
 from fallow.store.mpi import add_summary, check_takes_summaries
+from fallow.system.files import write_text
+from fallow.system.shell import variables_of
 
 if TYPE_CHECKING:
     from fallow.mpi.profile import MpiProfile
@@ -109,7 +109,7 @@ def read_mpi_record(folder: Path | str | None = None) -> "MpiProfile":
 
 def write_mpi_page(profile: "MpiProfile", out: Path | str) -> None:
     """Write the profile as one HTML file that opens offline."""
-    from fallow.report.mpi_page import mpi_page
+    from fallow.report.mpi.page import mpi_page
 
     write_text(out, mpi_page(profile))
 
@@ -124,10 +124,10 @@ def _run(launch: Sequence[str], options: MpiOptions | None, reclaim: ReclaimOpti
 
 
 def _read(folder: Path, guests: Guests | None) -> "MpiProfile":
+    from fallow.mpi.no_record import why_no_records
     from fallow.mpi.profile import profile_of
     from fallow.mpi.reclaimed import reclaimed_of
     from fallow.mpi.records import read_launches
-    from fallow.mpi.silence import why_no_records
 
     facts, launches = read_facts(folder), read_launches(folder)
     if not launches:

@@ -15,11 +15,9 @@ from fallow.config.notifying import Notifying
 from fallow.ingest.clusters import stated_cluster
 from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.live import ask_for_jobs
-from fallow.model.access import PUBLIC
 from fallow.model.errors import FallowError, InputError
-from fallow.model.files import write_text
-from fallow.model.history import History
-from fallow.model.jobs import UNFINISHED, owned_by
+from fallow.model.jobs.history import History
+from fallow.model.jobs.table import UNFINISHED, owned_by
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions
 from fallow.model.units import counted
@@ -28,12 +26,14 @@ from fallow.notify.digests import plan_digests
 from fallow.notify.dispatch import Dispatcher, Status
 from fallow.notify.escalation import cancelled_letter, escalate, plan_warnings
 from fallow.notify.idleness import Spell, Watchlist
-from fallow.notify.ledger import Kind, Ledger, open_ledger
 from fallow.notify.letters import Letter, idle_exemptions, is_exempt
+from fallow.notify.mail_log import Kind, MailLog, open_mail_log
 from fallow.notify.post import Post
 from fallow.notify.present import NodeStates
 from fallow.report.mail import TEMPLATES, as_message, default_template, worded
 from fallow.store.damage import on_damage
+from fallow.system.access import PUBLIC
+from fallow.system.files import write_text
 
 STATE_FILE = "notified.jsonl"
 _DIGEST_SPAN = timedelta(days=7)
@@ -90,12 +90,12 @@ def notify_users(
     notices = [notice for notice in history.notices if notice.level == "warning"]
     if not send and (unused := idle_exemptions(options, history.jobs)):
         notices.append(Notice("warning", "Some exemptions match no recent job. Check their spelling.", tuple(unused)))
-    with open_ledger(Path(path) if path else None, writing=send) as ledger, on_damage(notices.append):
-        digests = list(plan_digests(_finished(inputs, history, notices), ledger, options, clock()))
+    with open_mail_log(Path(path) if path else None, writing=send) as mail_log, on_damage(notices.append):
+        digests = list(plan_digests(_finished(inputs, history, notices), mail_log, options, clock()))
         present = NodeStates(history.stores, clock)
-        canceller = Canceller(ledger, present, lambda ids: ask_for_jobs(ids).jobs, clock, notices.append, acts=send)
+        canceller = Canceller(mail_log, present, lambda ids: ask_for_jobs(ids).jobs, clock, notices.append, acts=send)
         untold = canceller.untold()
-        new, unheeded = _idle_jobs(history, where, ledger, options, notices, clock())
+        new, unheeded = _idle_jobs(history, where, mail_log, options, notices, clock())
         letters = [*plan_warnings(present.not_working(new, notices.append), options), *untold, *digests]
         doomed = [cancelled_letter(spell.job["user"], spell.run, spell.idle_s()) for spell in unheeded]
         # All are worded first, so that a broken template stops the run before it has done anything.
@@ -103,7 +103,7 @@ def notify_users(
 
         def deliver(batch: list[Letter]) -> list[Mail]:
             mails = [drafts[letter.kind, letter.runs] for letter in batch]
-            return _sent(batch, mails, ledger, options, clock) if send else mails
+            return _sent(batch, mails, mail_log, options, clock) if send else mails
 
         # Cancelling waits for the nodes, so it comes after the warnings, whose evidence would grow old meanwhile.
         mails = deliver(letters)
@@ -152,11 +152,11 @@ def _mail(letter: Letter, options: Notifying) -> Mail:
 
 
 def _sent(
-    letters: list[Letter], drafts: list[Mail], ledger: Ledger, options: Notifying, clock: Callable[[], datetime]
+    letters: list[Letter], drafts: list[Mail], mail_log: MailLog, options: Notifying, clock: Callable[[], datetime]
 ) -> list[Mail]:
     mails = []
     with closing(Post(options)) as post:
-        dispatcher = Dispatcher(ledger, post, clock)
+        dispatcher = Dispatcher(mail_log, post, clock)
         for letter, mail in zip(letters, drafts, strict=True):
             status, problem = mail.status, mail.problem
             if mail.address:
@@ -182,7 +182,7 @@ def _finished(inputs: Inputs, history: History, notices: list[Notice]) -> pl.Dat
 
 
 def _idle_jobs(
-    history: History, where: Filter, ledger: Ledger, options: Notifying, notices: list[Notice], now: datetime
+    history: History, where: Filter, mail_log: MailLog, options: Notifying, notices: list[Notice], now: datetime
 ) -> tuple[list[Spell], list[Spell]]:
     """Those to warn of, and those to cancel if their nodes confirm it."""
     if not options.warn_idle_after:
@@ -192,7 +192,7 @@ def _idle_jobs(
         notices.append(Notice("note", "The store has no recent sample of any job, so none can be called idle."))
     jobs, is_live = _running(watchlist.quiet_ids(), history, notices)
     spells = watchlist.spells(jobs, owned_by(where) & ~is_exempt(options) & c("user").is_not_null())
-    new, unheeded = escalate(spells, ledger, options)
+    new, unheeded = escalate(spells, mail_log, options)
     return new, unheeded if is_live else []
 
 

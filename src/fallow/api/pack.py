@@ -7,17 +7,17 @@ from pathlib import Path
 
 from fallow.config import load_settings
 from fallow.formats.commands import read_commands
-from fallow.formats.files import STANDARD_INPUT
-from fallow.model.access import PUBLIC
-from fallow.model.csv_text import printable_csv
+from fallow.formats.text.files import STANDARD_INPUT
 from fallow.model.errors import InputError
-from fallow.model.files import check_writable, write_text
 from fallow.model.notices import Notice
 from fallow.pack.calibration import measure_pairs
 from fallow.pack.results import Packed
 from fallow.pack.sweep import PackOptions, run_sweep
 from fallow.sharing.interference import mean_error, site_interference, site_pairs
 from fallow.sharing.pairs import Method, Pair, pairs_csv, read_pairs
+from fallow.system.access import PUBLIC
+from fallow.system.csv_text import printable_csv
+from fallow.system.files import check_writable, write_text
 
 
 @dataclass(frozen=True)

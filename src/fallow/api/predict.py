@@ -9,14 +9,14 @@ from fallow.api.inputs import read_history
 from fallow.api.measurements import jobs_with_needs
 from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.live import ask_slurm_user
-from fallow.model.access import PRIVATE, Access
 from fallow.model.errors import InputError
-from fallow.model.files import check_writable, write_text
-from fallow.model.jobs import has, in_period, owned_by
+from fallow.model.jobs.table import has, in_period, owned_by
 from fallow.model.notices import Notice
 from fallow.model.options import Filter, ReadOptions
 from fallow.model.units import DAY, format_duration
-from fallow.recommend.table import FILE_NAME, MARK, make_table
+from fallow.recommend.slurm_files.table import FILE_NAME, MARK, make_table
+from fallow.system.access import PRIVATE, Access
+from fallow.system.files import check_writable, write_text
 
 
 @dataclass(frozen=True)

@@ -7,28 +7,28 @@ from pathlib import Path
 
 import polars as pl
 
-from fallow.analysis.anonymize import all_aliases
-from fallow.analysis.efficiency import measure_efficiency
-from fallow.analysis.use import measure_use
+from fallow.analysis.cluster.anonymize import all_aliases
+from fallow.analysis.cluster.efficiency import measure_efficiency
+from fallow.analysis.cluster.use import measure_use
 from fallow.api.inputs import read_history, scope_of
 from fallow.api.measurements import measured_if_readable
-from fallow.formats.budgets import read_budgets
+from fallow.formats.cluster.budgets import read_budgets
 from fallow.ingest.clusters import stated_cluster
 from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.site import stated_site
 from fallow.model.errors import InputError
-from fallow.model.files import write_text
-from fallow.model.history import History
+from fallow.model.jobs.history import History
+from fallow.model.jobs.scope import Scope
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
-from fallow.model.scope import Scope
 from fallow.model.units import DAY
 from fallow.pricing import ledger
 from fallow.pricing.advice import Pricing
 from fallow.pricing.anonymize import renamed, without_lines
 from fallow.pricing.options import PriceOptions
 from fallow.pricing.study import PriceStudy
-from fallow.report.price import rationale_page
+from fallow.report.price.rates import rationale_page
+from fallow.system.files import write_text
 
 
 def price_gpus(
@@ -113,6 +113,6 @@ def _record(result: Pricing, earlier: list[ledger.Entry], path: Path) -> tuple[N
         return (Notice("warning", "The period could not be judged, so it is not added to the ledger."),)
     today = {rate.gpu_type: rate.current_su_per_gpu_hour for rate in result.rates if rate.current_su_per_gpu_hour}
     proposed = {rate.gpu_type: rate.su_per_gpu_hour for rate in result.rates if rate.su_per_gpu_hour}
-    pools = tuple(map(ledger.Pool.of, result.sides))
+    pools = tuple(map(ledger.PoolRecord.of, result.sides))
     ledger.write_ledger(path, [*earlier, ledger.Entry(result.since, result.until, today, proposed, pools)])
     return ()

@@ -5,28 +5,28 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from fallow.analysis.capacity import check_capacity
+from fallow.analysis.cluster.capacity import check_capacity
 from fallow.api.baseline import as_policy, baseline_for_search
 from fallow.api.inputs import read_history, scope_of
 from fallow.api.measurements import jobs_with_needs
 from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.site import stated_site
-from fallow.model.access import PRIVATE, PUBLIC
 from fallow.model.errors import FallowError, InputError
-from fallow.model.files import check_writable, keep_aside, write_text
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 from fallow.model.units import DAY, MINUTE
-from fallow.recommend.advice import Recommendation
-from fallow.recommend.effort import THOROUGH
-from fallow.recommend.runner import TrialRunner
-from fallow.recommend.table import make_table
-from fallow.recommend.verdict import Comparison, compare
-from fallow.recommend.writing import write_for_slurm
+from fallow.recommend.comparison import Comparison, compare_changes
+from fallow.recommend.evaluation.effort import THOROUGH
+from fallow.recommend.evaluation.runner import TrialRunner
+from fallow.recommend.recommendation import Recommendation
+from fallow.recommend.slurm_files.table import make_table
+from fallow.recommend.slurm_files.writing import write_for_slurm
 from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
 from fallow.replay.sharing.plan import SharingPlan
-from fallow.report.folder import DATA, FILE_NAMES, READ_BY_SLURM, UNDO, folder_files
+from fallow.report.scenarios.folder import DATA, FILE_NAMES, READ_BY_SLURM, UNDO, folder_files
+from fallow.system.access import PRIVATE, PUBLIC
+from fallow.system.files import check_writable, keep_aside, write_text
 from fallow.workers.opening import open_pool
 
 DEFAULT_BUDGET_S = 10 * MINUTE
@@ -72,7 +72,7 @@ def recommend_changes(
         # Time in Slurm's queue is no part of the budget.
         deadline += time.monotonic() - asked
         runner = TrialRunner(today, scope, pool, allow_policy_change=allow_policy_change)
-        comparison, searched = compare(runner, THOROUGH, contradicted=check.contradicted, deadline=deadline)
+        comparison, searched = compare_changes(runner, THOROUGH, contradicted=check.contradicted, deadline=deadline)
     winner = comparison.winner.change if comparison.winner else None
     plan = _recommended_plan(comparison)
     written = write_for_slurm(winner, plan, runner, inputs.where.partitions, is_anonymized=history.is_anonymized)

@@ -7,23 +7,23 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from fallow.analysis.anonymize import (
+from fallow.analysis.cluster.anonymize import (
     all_aliases,
     anonymized,
     filter_without_names,
     settings_without_names,
     without_names,
 )
-from fallow.analysis.capacity import check_capacity
-from fallow.analysis.efficiency import Efficiency, measure_efficiency, unrecorded_runs
-from fallow.analysis.gaps import left_out_of_record
-from fallow.analysis.gpu_needs import with_needs
-from fallow.analysis.limits import measure_limits
-from fallow.analysis.measured import Measured
-from fallow.analysis.mpi import measure_mpi_waits
-from fallow.analysis.shares import by_outcome, by_owner, measure_lost
-from fallow.analysis.use import measure_use
-from fallow.analysis.waits import measure_waits
+from fallow.analysis.cluster.capacity import check_capacity
+from fallow.analysis.cluster.efficiency import Efficiency, measure_efficiency, unrecorded_runs
+from fallow.analysis.cluster.hours_by_owner import by_outcome, by_owner, measure_lost
+from fallow.analysis.cluster.missing_data import left_out_of_record
+from fallow.analysis.cluster.time_limits import measure_limits
+from fallow.analysis.cluster.use import measure_use
+from fallow.analysis.cluster.waits import measure_waits
+from fallow.analysis.job.gpu_needs import with_needs
+from fallow.analysis.mpi.waits import measure_mpi_waits
+from fallow.analysis.samples.measured import Measured
 from fallow.api.baseline import as_policy, baseline_for_search
 from fallow.api.inputs import read_history, scope_of
 from fallow.api.measurements import measured_if_readable
@@ -33,27 +33,26 @@ from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.site import stated_site
 from fallow.model.cluster import Resource
 from fallow.model.errors import InputError
-from fallow.model.files import write_text
-from fallow.model.history import History
-from fallow.model.jobs import has
+from fallow.model.jobs.history import History
+from fallow.model.jobs.scope import Scope
+from fallow.model.jobs.table import has
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 from fallow.model.progress import report_progress
-from fallow.model.scope import Scope
 from fallow.pricing.anonymize import renamed, without_lines
 from fallow.pricing.options import PriceOptions
 from fallow.pricing.study import PriceStudy
-from fallow.recommend import verdict
-from fallow.recommend.delivery import Delivery, measure_delivery
-from fallow.recommend.effort import QUICK
-from fallow.recommend.runner import TrialRunner
-from fallow.recommend.study import Study
-from fallow.recommend.verdict import Comparison
+from fallow.recommend.comparison import Comparison, compare_changes
+from fallow.recommend.evaluation.delivery import Delivery, measure_delivery
+from fallow.recommend.evaluation.effort import QUICK
+from fallow.recommend.evaluation.runner import TrialRunner
 from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
 from fallow.replay.workload import NotReplayableError
-from fallow.report.page import render_page
+from fallow.report.cluster.study import Study
+from fallow.report.render.page import render_page
 from fallow.slurm.site import Site
+from fallow.system.files import write_text
 from fallow.workers.opening import open_pool
 
 _Measure = Callable[[Callable[[Notice], None]], Measured]
@@ -201,5 +200,5 @@ def _replayed(
         runner = TrialRunner(today, scope, pool)
         if replays.changed:
             return None, measure_delivery(runner), notices
-        comparison, searched = verdict.compare(runner, QUICK, contradicted=contradicted)
+        comparison, searched = compare_changes(runner, QUICK, contradicted=contradicted)
     return comparison, None, notices + searched

@@ -6,7 +6,7 @@ from typing import Literal
 
 import polars as pl
 
-from fallow.analysis.capacity import check_capacity
+from fallow.analysis.cluster.capacity import check_capacity
 from fallow.api.baseline import as_policy
 from fallow.api.inputs import read_history, scope_of
 from fallow.api.measurements import jobs_with_needs
@@ -14,13 +14,14 @@ from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.site import stated_site
 from fallow.model.cluster import Resource
 from fallow.model.errors import InputError
+from fallow.model.jobs.scope import Scope
+from fallow.model.jobs.waits import WaitStats
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
-from fallow.model.scope import Scope
 from fallow.model.steps import Steps, Stretches
-from fallow.model.waits import WaitStats
-from fallow.recommend.caveats import inference_notices
-from fallow.replay.fit import Fit, measure_fit
+from fallow.recommend.evaluation.caveats import inference_notices
+from fallow.replay.calibration.baseline import Model, establish
+from fallow.replay.calibration.fit import Fit, measure_fit
 from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
 from fallow.replay.run import replay_with_progress
@@ -28,7 +29,6 @@ from fallow.replay.scenario import Scenario, build_scenario
 from fallow.replay.sharing.effects import HELD_SIZE, Effects
 from fallow.replay.sharing.needs import LIGHT_PCTS
 from fallow.replay.sharing.plan import SharingPlan
-from fallow.replay.slurm.baseline import Model, establish
 from fallow.replay.workload import UNUSED_BY_REPLAYS, NotReplayableError
 from fallow.sharing.interference import site_pairs
 from fallow.slurm.site import Site

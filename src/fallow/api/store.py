@@ -7,17 +7,17 @@ from pathlib import Path
 
 import polars as pl
 
-from fallow.analysis.job_usage import job_usage
+from fallow.analysis.samples.job_usage import job_usage
 from fallow.api.inputs import warn
 from fallow.config import load_settings
 from fallow.ingest.clusters import stated_cluster
 from fallow.ingest.inputs import Inputs, Source, Sources
 from fallow.ingest.measurements import add_recordings
 from fallow.ingest.sources import live_history, load_for_import
-from fallow.model.coverage import clipped
 from fallow.model.errors import InputError
-from fallow.model.history import History
-from fallow.model.jobs import in_period, is_dated, owned_by
+from fallow.model.jobs.coverage import clipped
+from fallow.model.jobs.history import History
+from fallow.model.jobs.table import in_period, is_dated, owned_by
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SampleOptions, WorkerOptions
 from fallow.slurm.sacct import SAVE_COMMAND

@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from fallow.config import Thresholds, load_settings
-from fallow.model.access import privately
 from fallow.model.errors import FallowError, InputError
-from fallow.model.files import check_writable, file_in_memory, keep_aside, replacing
-from fallow.model.frames import is_recording
 from fallow.model.notices import Notice
-from fallow.model.shell import variables_of
-from fallow.monitor.messages import SamplerOptions
-from fallow.monitor.tasks import Meeting, task_of
-from fallow.monitor.watcher import Outcome, record_command
+from fallow.monitor.sampling.messages import SamplerOptions
+from fallow.monitor.watch.tasks import Meeting, task_of
+from fallow.monitor.watch.watcher import Outcome, record_command
+from fallow.system.access import privately
+from fallow.system.checksummed_records import is_recording
+from fallow.system.files import check_writable, file_in_memory, keep_aside, replacing
+from fallow.system.shell import variables_of
 
 if TYPE_CHECKING:
-    from fallow.analysis.watched import Watched
+    from fallow.analysis.job.watched import Watched
 
 
 @dataclass(frozen=True)
@@ -160,9 +160,9 @@ def _holds_something_else(path: Path) -> bool:
 
 
 def _summary(path: Path, name: str, limits: Thresholds, notices: Sequence[Notice]) -> "Watched":
-    from fallow.analysis.watched import summarise_takes
-    from fallow.formats.files import read_raw
-    from fallow.formats.recordings import read_takes
+    from fallow.analysis.job.watched import summarise_takes
+    from fallow.formats.samples.recordings import read_takes
+    from fallow.formats.text.files import read_raw
 
     if not is_recording(data := read_raw(path)):
         raise InputError(f"{name} is not a recording of `fallow watch --record`.")

@@ -27,7 +27,7 @@ from fallow.cli import (
     sql,
     watch,
 )
-from fallow.cli.command import GroupWithDefault, as_command
+from fallow.cli.common.command import GroupWithDefault, as_command
 
 MAX_THREADS = 8
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fallow.cli.options import Format, FormatOption, Since, Timezone, Until, chosen_jobs
+from fallow.cli.common.options import Format, FormatOption, Since, Timezone, Until, chosen_jobs
 from fallow.model.units import counted
 
 
@@ -21,8 +21,8 @@ def collect(
 ) -> None:
     """Save this cluster's last 30 days and its configuration as one SOURCE, to study anywhere."""
     from fallow.api.collect import collect_history
-    from fallow.cli.printing import print_notices, print_record
-    from fallow.report.output import as_record
+    from fallow.cli.common.printing import print_notices, print_record
+    from fallow.report.render.output import as_record
 
     period = chosen_jobs(since, until, timezone=timezone)
     result = collect_history(out, since=period.since, until=period.until, anonymize=anonymize)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fallow.cli.options import Format, FormatOption, Page
+from fallow.cli.common.options import Format, FormatOption, Page
 from fallow.cli.report import publish
 
 

@@ -1,9 +1,9 @@
 """fallow doctor"""
 
-from fallow.cli.options import Format, FormatOption, Store
-from fallow.cli.sampling import GresConf, HooksFolder, Node
-from fallow.monitor.messages import SamplerOptions
+from fallow.cli.common.options import Format, FormatOption, Store
+from fallow.cli.common.sampling import GresConf, HooksFolder, Node
 from fallow.monitor.options import DEFAULT_HOOKS, MonitorOptions
+from fallow.monitor.sampling.messages import SamplerOptions
 
 
 def doctor(
@@ -17,9 +17,9 @@ def doctor(
 ) -> None:
     """Say which probes, metrics and ways of attribution work on this machine, and how to mend the rest."""
     from fallow.api.doctor import check_machine
-    from fallow.cli.printing import print_notices, print_record
-    from fallow.report.output import as_record, flattened
-    from fallow.report.terminal import check_lines
+    from fallow.cli.common.printing import print_notices, print_record
+    from fallow.report.render.output import as_record, flattened
+    from fallow.report.render.terminal import check_lines
 
     diagnosis = check_machine(store, MonitorOptions(node=node, hooks=hooks, gres_conf=gres_conf, sampler=sampler))
     record = as_record(diagnosis)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fallow.cli.options import Format, FormatOption, Store
+from fallow.cli.common.options import Format, FormatOption, Store
 from fallow.model.errors import InputError
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SampleOptions, WorkerOptions
 from fallow.model.units import counted
@@ -37,8 +37,8 @@ def import_(
 ) -> None:
     """Add history or samples to a store. Repeating it changes nothing."""
     from fallow.api.store import import_history
-    from fallow.cli.printing import print_notices, print_record
-    from fallow.report.output import as_record
+    from fallow.cli.common.printing import print_notices, print_record
+    from fallow.report.render.output import as_record
     from fallow.slurm.hostlist import expand_hosts
 
     try:

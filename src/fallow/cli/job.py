@@ -5,9 +5,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fallow.cli.options import Format, FormatOption, Sources, Store, with_store
-from fallow.model.files import check_writable
+from fallow.cli.common.options import Format, FormatOption, Sources, Store, with_store
 from fallow.model.options import ClusterOptions, ReadOptions
+from fallow.system.files import check_writable
 
 
 def job(
@@ -25,9 +25,9 @@ def job(
 ) -> None:
     """Say how well one job used its GPUs, why, and what to ask for next time."""
     from fallow.api.job import study_job, write_job_page
-    from fallow.cli.printing import print_notices, print_record
-    from fallow.report.job import finding_table, job_summary
-    from fallow.report.profile import profile_record
+    from fallow.cli.common.printing import print_notices, print_record
+    from fallow.report.job.profile import profile_record
+    from fallow.report.job.study import finding_table, job_summary
 
     if out:
         check_writable(out, inputs=[job_id, *(sources or []), described.file])

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fallow.cli.options import Format, FormatOption, Sources, Store, listed, with_store
+from fallow.cli.common.options import Format, FormatOption, Sources, Store, listed, with_store
 from fallow.model.options import Filter, ReadOptions
 
 
@@ -24,8 +24,8 @@ def jobs(
 ) -> None:
     """List jobs, one row for each run. JSON and CSV have every column."""
     from fallow.api.jobs import read_jobs
-    from fallow.cli.printing import print_frame, print_notices
-    from fallow.report.terminal import job_lines
+    from fallow.cli.common.printing import print_frame, print_notices
+    from fallow.report.render.terminal import job_lines
 
     table = read_jobs(
         with_store(sources, store),

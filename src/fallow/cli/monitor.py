@@ -6,12 +6,12 @@ from typing import Annotated
 
 from typer import Option
 
-from fallow.cli.options import Store, mebibytes, seconds
-from fallow.cli.sampling import GresConf, HooksFolder, Node
+from fallow.cli.common.options import Store, mebibytes, seconds
+from fallow.cli.common.sampling import GresConf, HooksFolder, Node
 from fallow.model.errors import InputError
-from fallow.model.keeping import Keeping, Readers
-from fallow.monitor.messages import SamplerOptions
+from fallow.model.samples.retention import Keeping, Readers
 from fallow.monitor.options import DEFAULT_HOOKS, DEFAULT_LISTEN, MonitorOptions
+from fallow.monitor.sampling.messages import SamplerOptions
 
 
 def monitor(

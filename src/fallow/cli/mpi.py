@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from fallow.cli.options import Format, FormatOption, mebibytes, seconds
-from fallow.cli.percentages import percentage
-from fallow.cli.wrapping import Quiet, RetryFailed, Summary, only_warning
+from fallow.cli.common.options import Format, FormatOption, mebibytes, seconds
+from fallow.cli.common.percentages import percentage
+from fallow.cli.common.wrapping import Quiet, RetryFailed, Summary, only_warning
 from fallow.model.errors import InputError
-from fallow.model.files import check_writable, write_text
 from fallow.mpi.options import MpiOptions, ReclaimOptions, Strategy
+from fallow.system.files import check_writable, write_text
 
 if TYPE_CHECKING:
     from fallow.mpi.profile import MpiProfile
@@ -113,9 +113,9 @@ def show(
 ) -> None:
     """Show the profile of a launch that was recorded, is still running, or was killed."""
     from fallow.api.mpi import read_mpi_record, write_mpi_page
-    from fallow.cli.printing import print_notices, print_record
-    from fallow.report.mpi import mpi_summary
-    from fallow.report.output import as_record
+    from fallow.cli.common.printing import print_notices, print_record
+    from fallow.report.mpi.summary import mpi_summary
+    from fallow.report.render.output import as_record
 
     found = read_mpi_record(folder)
     if out:
@@ -140,7 +140,7 @@ def _wrap(
     quiet: bool,
 ) -> None:
     from fallow.api.mpi import MpiRun
-    from fallow.monitor.command import exit_like, starting_environment
+    from fallow.monitor.watch.command import exit_like, starting_environment
 
     for path in filter(None, (out, summary)):
         check_writable(path, [*launch, chosen.tasks if chosen else None])
@@ -156,9 +156,9 @@ def _wrap(
 
 def _report(found: "MpiProfile", out: Path | None, summary: Path | None, quiet: bool) -> None:
     from fallow.api.mpi import write_mpi_page
-    from fallow.cli.printing import print_notices
-    from fallow.report.mpi import mpi_summary
-    from fallow.report.output import as_record, record_json
+    from fallow.cli.common.printing import print_notices
+    from fallow.report.mpi.summary import mpi_summary
+    from fallow.report.render.output import as_record, record_json
 
     try:
         if summary:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from fallow.cli.options import Format, FormatOption, Sources, Store, with_store
+from fallow.cli.common.options import Format, FormatOption, Sources, Store, with_store
 from fallow.model.options import ClusterOptions, Filter, ReadOptions
 
 
@@ -28,9 +28,9 @@ def notify(
 ) -> None:
     """Mail users about their wasteful jobs, and warn of idle ones. Without --send, only show what would be done."""
     from fallow.api.notify import notify_users, write_mail_templates
-    from fallow.cli.printing import print_notices, print_record
-    from fallow.report.output import as_record, flattened
-    from fallow.report.terminal import mail_lines
+    from fallow.cli.common.printing import print_notices, print_record
+    from fallow.report.render.output import as_record, flattened
+    from fallow.report.render.terminal import mail_lines
 
     if write_templates:
         written = write_mail_templates(write_templates)

@@ -9,10 +9,10 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fallow.cli.options import Format, FormatOption, seconds
-from fallow.cli.wrapping import RetryFailed, Summary
-from fallow.model.files import check_writable, write_text
+from fallow.cli.common.options import Format, FormatOption, seconds
+from fallow.cli.common.wrapping import RetryFailed, Summary
 from fallow.model.units import counted
+from fallow.system.files import check_writable, write_text
 
 _File = Annotated[str, Argument(metavar="FILE", help="One shell command on each line, or - for standard input.")]
 _Mps = Annotated[bool, Option("--mps", help="Share through a private MPS server, and not by time-slicing.")]
@@ -36,7 +36,7 @@ def pack(
 ) -> None:
     """Run a sweep's commands, as many on each GPU as fit. Run it again to go on after an interruption."""
     from fallow.api.pack import pack_commands
-    from fallow.monitor.command import starting_environment
+    from fallow.monitor.watch.command import starting_environment
     from fallow.pack.sweep import PackOptions
 
     if summary:
@@ -44,9 +44,9 @@ def pack(
     options = PackOptions(out, mps, retry_failed, max_per_gpu, seconds(settle, "--settle"))
     packed = pack_commands(file, options, environment=starting_environment())
 
-    from fallow.cli.printing import print_notices, print_record
-    from fallow.report.output import as_record, flattened, record_json
+    from fallow.cli.common.printing import print_notices, print_record
     from fallow.report.pack import packed_summary
+    from fallow.report.render.output import as_record, flattened, record_json
 
     record = as_record(packed)
     if summary:
@@ -68,13 +68,13 @@ def calibrate(
 ) -> None:
     """Measure how your own programs slow each other on one GPU, for the interference model."""
     from fallow.api.pack import calibrate_sharing
-    from fallow.monitor.command import starting_environment
+    from fallow.monitor.watch.command import starting_environment
 
     result = calibrate_sharing(file, out=out, mps=mps, environment=starting_environment())
 
-    from fallow.cli.printing import print_notices, print_record
-    from fallow.report.output import as_record, flattened
+    from fallow.cli.common.printing import print_notices, print_record
     from fallow.report.pack import pair_table
+    from fallow.report.render.output import as_record, flattened
 
     record, text = as_record(result), "No pair was measured.\n"
     if result.pairs:
@@ -91,7 +91,7 @@ def calibrate(
 
 
 def _exit(stopped_by: str | None, *, failed: bool) -> None:
-    from fallow.monitor.command import exit_like
+    from fallow.monitor.watch.command import exit_like
 
     if stopped_by or failed:
         sys.exit(exit_like(-signal.Signals[stopped_by]) if stopped_by else 1)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fallow.cli.options import Format, FormatOption, Sources, Store, with_store
+from fallow.cli.common.options import Format, FormatOption, Sources, Store, with_store
 from fallow.model.options import Filter, ReadOptions
 from fallow.model.units import counted
 
@@ -21,8 +21,8 @@ def predict(
 ) -> None:
     """Refresh the run-time table that the submit module reads."""
     from fallow.api.predict import predict_run_times
-    from fallow.cli.printing import print_notices, print_record
-    from fallow.report.output import as_record
+    from fallow.cli.common.printing import print_notices, print_record
+    from fallow.report.render.output import as_record
 
     result = predict_run_times(with_store(sources, store), out=out, where=where, reading=reading)
     print_notices(notice for notice in result.notices if notice.level == "warning")

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from fallow.cli.options import Format, FormatOption, Sources, Store, with_store
-from fallow.cli.percentages import percentage
+from fallow.cli.common.options import Format, FormatOption, Sources, Store, with_store
+from fallow.cli.common.percentages import percentage
 from fallow.model.errors import InputError
-from fallow.model.files import check_writable, write_text
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
+from fallow.system.files import check_writable, write_text
 
 if TYPE_CHECKING:
     from fallow.pricing.options import Speedup
@@ -77,10 +77,10 @@ def price(
 ) -> None:
     """Say what a GPU-hour should cost, how to set that in Slurm, and who would pay more or less."""
     from fallow.api.price import price_gpus, write_rationale
-    from fallow.cli.printing import print_notices, print_record
+    from fallow.cli.common.printing import print_notices, print_record
     from fallow.pricing.options import PriceOptions
-    from fallow.report.output import as_record, frame_csv
-    from fallow.report.price import bill_rows, price_summary, rate_rows
+    from fallow.report.price.rates import bill_rows, price_summary, rate_rows
+    from fallow.report.render.output import as_record, frame_csv
 
     sources = with_store(sources, store)
     inputs = [*(sources or []), described.file, *slurm.files, budgets]
@@ -127,10 +127,10 @@ def measure(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Time your own benchmark on CPUs and on GPUs, for a first rate."""
-    from fallow.cli.printing import print_notices, print_record
+    from fallow.cli.common.printing import print_notices, print_record
     from fallow.pricing.benchmark import time_benchmark
-    from fallow.report.output import as_record
-    from fallow.report.price import timing_summary
+    from fallow.report.price.rates import timing_summary
+    from fallow.report.render.output import as_record
 
     timing = time_benchmark(cpu, gpu, cores=cores, gpus=gpus, repeats=repeats)
     print_notices(timing.notices)

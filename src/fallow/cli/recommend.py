@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fallow.cli.options import Baseline, Format, FormatOption, Sources, Store, seconds, with_store
+from fallow.cli.common.options import Baseline, Format, FormatOption, Sources, Store, seconds, with_store
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 
 
@@ -32,9 +32,9 @@ def recommend(
 ) -> None:
     """Search the changes that Slurm can apply, rank them, and write the best one's configuration."""
     from fallow.api.recommend import check_folder, recommend_changes, write_recommendation
-    from fallow.cli.printing import print_notices, print_record
-    from fallow.report.folder import NOTE, SHARING, recommendation_record
-    from fallow.report.ranking import ranking, scenario_table
+    from fallow.cli.common.printing import print_notices, print_record
+    from fallow.report.scenarios.folder import NOTE, SHARING, recommendation_record
+    from fallow.report.scenarios.ranking import ranking, scenario_table
 
     budget_s, refresh_s = seconds(budget, "--budget"), round(seconds(refresh, "--refresh"))
     check_folder(out)

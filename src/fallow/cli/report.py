@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from fallow.cli.options import Baseline, Format, FormatOption, Page, Sources, Store, moment, with_store
-from fallow.model.files import check_writable
+from fallow.cli.common.options import Baseline, Format, FormatOption, Page, Sources, Store, moment, with_store
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
+from fallow.system.files import check_writable
 
 if TYPE_CHECKING:
-    from fallow.recommend.study import Study
+    from fallow.report.cluster.study import Study
 
 
 def report(
@@ -56,10 +56,10 @@ def report(
 
 def publish(result: "Study", out: Path, form: Format) -> None:
     from fallow.api.report import write_report
-    from fallow.cli.printing import print_notices, print_record
-    from fallow.report.output import as_record
-    from fallow.report.ranking import scenario_table
-    from fallow.report.terminal import study_summary
+    from fallow.cli.common.printing import print_notices, print_record
+    from fallow.report.render.output import as_record
+    from fallow.report.render.terminal import study_summary
+    from fallow.report.scenarios.ranking import scenario_table
 
     write_report(result, out)
     print_notices(notice for notice in result.notices if notice.level == "warning")

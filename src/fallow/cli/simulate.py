@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from fallow.cli.options import Format, FormatOption, Sources, Store, seconds, with_store
-from fallow.cli.percentages import percentage
+from fallow.cli.common.options import Format, FormatOption, Sources, Store, seconds, with_store
+from fallow.cli.common.percentages import percentage
 from fallow.model.cluster import RESOURCE_NOUNS
 from fallow.model.errors import InputError
-from fallow.model.files import check_writable, write_text
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
 from fallow.model.units import counted
+from fallow.system.files import check_writable, write_text
 
 if TYPE_CHECKING:
     from fallow.api.simulate import Simulation
@@ -70,10 +70,10 @@ def simulate(
 ) -> None:
     """Replay a log under one scheduling policy."""
     from fallow.api.simulate import simulate_policy
-    from fallow.cli.printing import print_notices, print_record
+    from fallow.cli.common.printing import print_notices, print_record
     from fallow.replay.policies import Policy
     from fallow.replay.sharing.plan import SharingPlan
-    from fallow.report.output import as_record, frame_csv
+    from fallow.report.render.output import as_record, frame_csv
 
     ageing_s = round(seconds(ageing, "--ageing")) if ageing else None
     chosen = Policy.named(
@@ -98,10 +98,10 @@ def simulate(
 
 
 def _summary(result: "Simulation") -> str:
-    from fallow.recommend.caveats import fit_figures
-    from fallow.report.figures import duration, number, percent
-    from fallow.report.sharing import effect_rows
-    from fallow.report.terminal import labelled
+    from fallow.recommend.evaluation.caveats import fit_figures
+    from fallow.report.render.figures import duration, number, percent
+    from fallow.report.render.terminal import labelled
+    from fallow.report.scenarios.sharing import effect_rows
 
     stats = result.stats
     size = counted(result.capacity, RESOURCE_NOUNS[result.resource]) if result.capacity else "the cluster"

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 from typer import Argument, Option
 
-from fallow.cli.wrapping import Quiet, Summary, only_warning
-from fallow.model.files import check_writable, write_text
-from fallow.monitor.messages import SamplerOptions
+from fallow.cli.common.wrapping import Quiet, Summary, only_warning
+from fallow.monitor.sampling.messages import SamplerOptions
+from fallow.system.files import check_writable, write_text
 
 if TYPE_CHECKING:
     from fallow.api.watch import Watch
@@ -33,7 +33,7 @@ def watch(
 ) -> None:
     """Run a command, sample its GPUs, and say how well it used them. It keeps its streams, signals and exit status."""
     from fallow.api.watch import Watch, WatchOptions
-    from fallow.monitor.command import exit_like, starting_environment
+    from fallow.monitor.watch.command import exit_like, starting_environment
 
     # What goes wrong with the sampler is told in the summary, and never in the middle of the command's output.
     logging.getLogger("fallow.monitor").disabled = True
@@ -56,10 +56,10 @@ def _report(watching: "Watch", out: Path | None, summary: Path | None, quiet: bo
                 f"fallow watch: the last task to end sums up all that are in {watching.meeting.folder}", file=sys.stderr
             )
         return
-    from fallow.cli.printing import print_notices
-    from fallow.report.output import record_json
-    from fallow.report.profile import profile_record
-    from fallow.report.watched import watched_page, watched_summary
+    from fallow.cli.common.printing import print_notices
+    from fallow.report.job.profile import profile_record
+    from fallow.report.job.watched import watched_page, watched_summary
+    from fallow.report.render.output import record_json
 
     try:
         if summary and watching.speaks_for_all:

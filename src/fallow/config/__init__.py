@@ -8,8 +8,8 @@ import msgspec
 
 from fallow.config.notifying import Notifying
 from fallow.model.errors import InputError
-from fallow.model.limits import decode_toml
-from fallow.model.text import as_text
+from fallow.model.input_guards import decode_toml
+from fallow.system.text import as_text
 
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 _Percent = Annotated[float, msgspec.Meta(ge=0, le=100)]

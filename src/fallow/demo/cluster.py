@@ -6,9 +6,9 @@ import numpy as np
 import polars as pl
 
 from fallow.model.cluster import Cluster, Node
-from fallow.model.history import History
-from fallow.model.jobs import OUTAGE_SCHEMA, TIME, conform
-from fallow.model.scope import Scope
+from fallow.model.jobs.history import History
+from fallow.model.jobs.scope import Scope
+from fallow.model.jobs.table import OUTAGE_SCHEMA, TIME, conform
 from fallow.model.units import DAY, HOUR, MINUTE
 from fallow.replay.policies import Policy
 from fallow.replay.run import replay

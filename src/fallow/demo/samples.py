@@ -11,9 +11,9 @@ import polars as pl
 
 from fallow.analysis.periods.phases import find_phases
 from fallow.demo.programs import FULL_W, IDLE_W, ONE_GPU, SEVERAL_GPUS, TICK_S, Program, draw_program
-from fallow.model.history import History
-from fallow.model.jobs import shaped
-from fallow.model.usage import PERIODS, USAGE, with_few_sms
+from fallow.model.jobs.history import History
+from fallow.model.jobs.table import shaped
+from fallow.model.samples.usage import PERIODS, USAGE, with_few_sms
 
 _CARDS_MIB = {"a100": 40_960, "h100": 81_559}
 _MONITORED, _MISUSES_GPUS, _PREPARES, _LINGERS = 0.96, 0.12, 0.1, 0.05

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from fallow.formats.files import Content, as_utf8, check_lines
+from fallow.formats.text.files import Content, as_utf8, check_lines
 from fallow.model.errors import InputError
-from fallow.model.history import History
+from fallow.model.jobs.history import History
 from fallow.model.options import ReadOptions
 from fallow.slurm.sacct import SAVE_COMMAND
 

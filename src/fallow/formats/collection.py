@@ -10,13 +10,13 @@ from typing import IO
 
 import msgspec
 
-from fallow.formats.files import decode
-from fallow.formats.sacct import read_text_table
-from fallow.formats.slurm_nodes import parse_slurm_nodes
+from fallow.formats.cluster.slurm_nodes import parse_slurm_nodes
+from fallow.formats.jobs.sacct import read_text_table
+from fallow.formats.text.files import decode
 from fallow.model.cluster import Cluster
 from fallow.model.errors import InputError
-from fallow.model.history import History, combine
-from fallow.model.limits import decode_json
+from fallow.model.input_guards import decode_json
+from fallow.model.jobs.history import History, combine
 from fallow.model.notices import Notice
 from fallow.model.options import ReadOptions
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import dropwhile, groupby, takewhile
 from pathlib import Path
 
-from fallow.formats.files import decode, read_lines
+from fallow.formats.text.files import decode, read_lines
 from fallow.model.errors import InputError
 
 PACK = "fallow pack"

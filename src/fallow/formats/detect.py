@@ -7,8 +7,8 @@ from pkgutil import walk_packages
 
 from fallow import formats
 from fallow.formats.base import File, Format
-from fallow.formats.files import STANDARD_INPUT, can_reread, decompressed, read_raw
-from fallow.model.history import History
+from fallow.formats.text.files import STANDARD_INPUT, can_reread, decompressed, read_raw
+from fallow.model.jobs.history import History
 from fallow.model.options import ReadOptions
 from fallow.model.progress import report_progress
 

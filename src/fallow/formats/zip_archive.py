@@ -6,12 +6,12 @@ import zipfile
 from fallow.formats.base import File, Format
 from fallow.formats.collection import MANIFEST, read_collection
 from fallow.formats.detect import format_of
-from fallow.formats.files import (
+from fallow.formats.text.files import (
     DAMAGE,
 )
 from fallow.model.errors import InputError
-from fallow.model.history import History
-from fallow.model.limits import check_unpacked
+from fallow.model.input_guards import check_unpacked
+from fallow.model.jobs.history import History
 
 _MAGIC = b"PK\x03\x04"
 

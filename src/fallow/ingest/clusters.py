@@ -4,13 +4,13 @@ from pathlib import Path
 
 import polars as pl
 
-from fallow.formats.clusters import read_cluster
-from fallow.formats.files import decode
-from fallow.formats.slurm_nodes import parse_slurm_nodes
+from fallow.formats.cluster.description import read_cluster
+from fallow.formats.cluster.slurm_nodes import parse_slurm_nodes
+from fallow.formats.text.files import decode
 from fallow.ingest.inputs import Inputs
 from fallow.model.cluster import UNTYPED, Cluster, Node
 from fallow.model.errors import FallowError
-from fallow.model.history import History
+from fallow.model.jobs.history import History
 from fallow.slurm.commands import installed, run
 from fallow.slurm.hostlist import expand_hosts
 

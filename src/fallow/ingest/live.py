@@ -6,10 +6,10 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from fallow.formats.collection import ASSOCIATIONS, CONFIG, EVENTS, JOBS, NODES, PARTITIONS, QOS, RESERVATIONS, Manifest
-from fallow.formats.files import decode
-from fallow.formats.sacct import read_text_table
+from fallow.formats.jobs.sacct import read_text_table
+from fallow.formats.text.files import decode
 from fallow.model.errors import FallowError, InputError
-from fallow.model.history import History
+from fallow.model.jobs.history import History
 from fallow.model.notices import Notice
 from fallow.model.options import Filter, ReadOptions
 from fallow.model.progress import report_progress

@@ -11,23 +11,23 @@ from pathlib import Path
 import msgspec
 import polars as pl
 
-from fallow.analysis.digest import MIDDLE, digest
-from fallow.analysis.stretches import SPAN_MIDDLE, narrowed, placed, without
-from fallow.formats.series import held_by, with_holdings
+from fallow.analysis.samples.digest import MIDDLE, digest
+from fallow.analysis.samples.stretches import SPAN_MIDDLE, narrowed, placed, without
+from fallow.formats.samples.series import held_by, with_holdings
 from fallow.ingest.periods import Stored, search_periods, stored_span
 from fallow.ingest.whole_nodes import WholeNodeJobs
 from fallow.model.errors import InputError
 from fallow.model.notices import Notice
 from fallow.model.options import Filter, SampleOptions
 from fallow.model.progress import report_progress
-from fallow.model.recording import HASHED_PART_DIGITS, Recording, SampleSource, table
+from fallow.model.samples.recording import HASHED_PART_DIGITS, Recording, SampleSource, table
 from fallow.model.units import DAY, counted, format_duration
 from fallow.slurm.hostlist import short_name
 from fallow.store.damage import on_damage, tell
 from fallow.store.folder import locked_store
 from fallow.store.measurements import add_digest, covered, locked_node, monitored_until, remove_partial_files
 from fallow.store.tickets import Ticket, issued
-from fallow.workers.pool import LOCAL, Check, Pool, in_order
+from fallow.workers.pool import LOCAL, Check, WorkerPool, in_order
 
 # A spool of the default size holds this much, so for so long after its last delivery a monitor may bring more.
 _SPOOLED_MS = 3 * DAY * 1000
@@ -84,7 +84,7 @@ class _Import:
 
 
 def add_recordings(
-    store: Path, sources: Sequence[SampleSource], options: SampleOptions, where: Filter, pool: Pool = LOCAL
+    store: Path, sources: Sequence[SampleSource], options: SampleOptions, where: Filter, pool: WorkerPool = LOCAL
 ) -> AddedSamples:
     """Time that the store has for a GPU is left out, so that nothing counts twice. But the same samples replace
     themselves, which lets a second import say whose they were."""

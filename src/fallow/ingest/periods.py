@@ -9,7 +9,7 @@ from typing import NamedTuple
 import polars as pl
 
 from fallow.analysis.periods.pieces import pending_pieces
-from fallow.model.recording import Recording
+from fallow.model.samples.recording import Recording
 from fallow.model.units import DAY_MS
 from fallow.store.measurements import add_daily, locked_node, read_daily
 from fallow.store.raw import RawSamples

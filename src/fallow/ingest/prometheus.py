@@ -15,14 +15,14 @@ from urllib.parse import unquote, urlencode, urlsplit
 import msgspec
 import polars as pl
 
-from fallow.formats.dcgm_exporter import SERIES, Series, read_series
+from fallow.formats.samples.dcgm_exporter import SERIES, Series, read_series
 from fallow.ingest.live import DEFAULT_SPAN
 from fallow.model.errors import FallowError, InputError
-from fallow.model.history import History
-from fallow.model.limits import decode_json
+from fallow.model.input_guards import decode_json
+from fallow.model.jobs.history import History
 from fallow.model.notices import Notice
 from fallow.model.options import Filter
-from fallow.model.recording import Recording
+from fallow.model.samples.recording import Recording
 
 TOKEN_VARIABLE = "FALLOW_PROMETHEUS_TOKEN"
 _NAMES = f'__name__=~"{"|".join(SERIES)}"'

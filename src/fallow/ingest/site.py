@@ -6,15 +6,15 @@ from datetime import UTC, datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
+from fallow.formats.cluster.sacctmgr import is_listing, read_listing
+from fallow.formats.cluster.slurm_settings import is_settings, parse_version, read_settings
 from fallow.formats.collection import ASSOCIATIONS, CONFIG, NODES, PARTITIONS, QOS, RESERVATIONS, SNAPSHOT_TIME
-from fallow.formats.files import decode, read_text
-from fallow.formats.slurm_limits import is_listing, read_listing
-from fallow.formats.slurm_settings import is_settings, parse_version, read_settings
+from fallow.formats.text.files import decode, read_text
 from fallow.ingest.inputs import Inputs
 from fallow.ingest.live import ask_configuration
 from fallow.model.cluster import Cluster
 from fallow.model.errors import InputError
-from fallow.model.history import History
+from fallow.model.jobs.history import History
 from fallow.model.units import time_zone
 from fallow.slurm.site import Site
 

@@ -9,21 +9,21 @@ import polars as pl
 
 from fallow.formats.collection import collected_history
 from fallow.formats.detect import read_file
-from fallow.formats.files import can_reread
-from fallow.formats.nvidia_smi import GpuLog
+from fallow.formats.samples.nvidia_smi import GpuLog
+from fallow.formats.text.files import can_reread
 from fallow.ingest.inputs import Inputs, Source
 from fallow.ingest.live import ask_slurm
 from fallow.ingest.prometheus import is_url, prometheus_history
-from fallow.model.coverage import estimate_coverage
 from fallow.model.errors import InputError
-from fallow.model.history import History, combine
+from fallow.model.jobs.coverage import estimate_coverage
+from fallow.model.jobs.history import History, combine
 from fallow.model.notices import Notice
 from fallow.model.options import ReadOptions
-from fallow.model.recording import Recording
+from fallow.model.samples.recording import Recording
 from fallow.model.units import time_zone
 from fallow.store.damage import on_damage
 from fallow.store.history import read_store
-from fallow.workers.pool import LOCAL, Check, Pool, in_order
+from fallow.workers.pool import LOCAL, Check, WorkerPool, in_order
 
 
 def load_history(inputs: Inputs, wanted: pl.Expr | None = None) -> History:
@@ -36,7 +36,7 @@ def load_history(inputs: Inputs, wanted: pl.Expr | None = None) -> History:
     return combine([_history_of(source, inputs) for source in sources]) if sources else live_history(inputs)
 
 
-def load_for_import(inputs: Inputs, pool: Pool) -> History:
+def load_for_import(inputs: Inputs, pool: WorkerPool) -> History:
     """Files are read by the pool, and their samples stay on disk until they are stored."""
     sources, options = inputs.sources, inputs.reading
     if pool is not LOCAL and not options.timezone:

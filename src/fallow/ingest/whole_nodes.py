@@ -5,7 +5,7 @@ from pathlib import Path
 
 import polars as pl
 
-from fallow.model.jobs import BEGAN, STOPPED
+from fallow.model.jobs.table import BEGAN, STOPPED
 from fallow.slurm.hostlist import hosts_if_valid
 from fallow.store.history import read_store
 

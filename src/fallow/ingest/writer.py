@@ -10,20 +10,20 @@ import msgspec
 import polars as pl
 from polars.exceptions import PanicException
 
-from fallow.analysis.digest import digest
-from fallow.analysis.stretches import narrowed, without
-from fallow.formats.recordings import Take
+from fallow.analysis.samples.digest import digest
+from fallow.analysis.samples.stretches import narrowed, without
+from fallow.formats.samples.recordings import Take
 from fallow.ingest.periods import Stored, search_periods, stored_span
-from fallow.model.access import enterable
 from fallow.model.errors import FallowError, InputError
-from fallow.model.keeping import FILE_MODES, Keeping
-from fallow.model.locks import take_lock
-from fallow.model.recording import HASHED_PART_DIGITS, Recording
-from fallow.monitor.spool import DAMAGED, closed_segments
+from fallow.model.samples.recording import HASHED_PART_DIGITS, Recording
+from fallow.model.samples.retention import FILE_MODES, Keeping
+from fallow.monitor.daemon.spool import DAMAGED, closed_segments
 from fallow.store.access import MARKER, readable_by
 from fallow.store.expiry import expire
 from fallow.store.folder import check_store, locked_store
 from fallow.store.measurements import add_digest, covered, locked_node
+from fallow.system.access import enterable
+from fallow.system.locks import take_lock
 
 _log = logging.getLogger("fallow.writer")
 

@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fallow.model.coverage import Span
-from fallow.model.jobs import TIME
+from fallow.model.jobs.coverage import Span
+from fallow.model.jobs.table import TIME
 from fallow.model.units import DAY, HOUR
 
 Floats = NDArray[np.float64]

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from fallow.model.devices import METRICS, Device
-from fallow.model.records import Ticks, Trouble
+from fallow.model.samples.devices import METRICS, Device
+from fallow.model.samples.records import Ticks, Trouble
 from fallow.model.units import counted
-from fallow.monitor.daemon import CLAIM_PREFIX
-from fallow.monitor.hooks import Hooks
-from fallow.monitor.messages import Found, SamplerOptions
-from fallow.monitor.processes import Process, ProcessTable
-from fallow.monitor.supervisor import Supervisor
-from fallow.monitor.ticks import known_values
+from fallow.monitor.attribution.hooks import Hooks
+from fallow.monitor.attribution.processes import Process, ProcessTable
+from fallow.monitor.daemon.service import CLAIM_PREFIX
+from fallow.monitor.sampling.messages import Found, SamplerOptions
+from fallow.monitor.sampling.supervisor import Supervisor
+from fallow.monitor.sampling.ticks import known_values
 from fallow.probes.base import EXPERIMENTAL, PROBES
 from fallow.probes.cgroups import read_cgroup_use
 from fallow.probes.network import Network

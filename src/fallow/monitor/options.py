@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fallow.model.errors import InputError
-from fallow.model.keeping import Keeping
-from fallow.monitor.messages import SamplerOptions
+from fallow.model.samples.retention import Keeping
+from fallow.monitor.sampling.messages import SamplerOptions
 
 DEFAULT_HOOKS = Path("/run/fallow")
 DEFAULT_LISTEN = "127.0.0.1:9477"

@@ -3,7 +3,7 @@
 import polars as pl
 
 from fallow.model.notices import MAX_EXAMPLES, Notice
-from fallow.model.records import NS
+from fallow.model.samples.records import NS
 from fallow.model.units import counted
 from fallow.mpi.records import Ending, Nature, RankRecord
 from fallow.mpi.split import Split

@@ -16,13 +16,13 @@ import msgspec
 
 from fallow.formats.commands import Command, read_commands
 from fallow.model.errors import FallowError, InputError
-from fallow.model.limits import decode_json
-from fallow.model.locks import take_lock
-from fallow.model.shell import find_shell
+from fallow.model.input_guards import decode_json
 from fallow.mpi.claims import CLAIMS, TASKS
 from fallow.mpi.keeper import GRACE_S, MARK, PLAN, RESULT_VERSION
 from fallow.mpi.options import ReclaimOptions
 from fallow.probes.processes import Proc, signal_all
+from fallow.system.locks import take_lock
+from fallow.system.shell import find_shell
 
 Outcome = Literal["done", "failed", "out_of_memory", "too_many_processes", "interrupted", "crowded_out", "not_started"]
 FAILURES = ("failed", "out_of_memory", "too_many_processes")

@@ -1,7 +1,7 @@
 """The process beside each rank that runs its guests, holds them in check, and ends them with the rank.
 
 Its standard input is a socket to the rank, which sends one line when MPI has started, and closes it at the end.
-Its standard output is the memory of its `Door`.
+Its standard output is the memory of its `GuestControl`.
 """
 
 import json
@@ -13,8 +13,8 @@ from contextlib import suppress
 from typing import Any
 
 from fallow.mpi.claims import Claims
-from fallow.mpi.door import Door
-from fallow.mpi.family import Family, ignore_stops, read
+from fallow.mpi.descendants import Descendants, ignore_stops, read
+from fallow.mpi.guest_control import GuestControl
 from fallow.mpi.memory import Memory
 from fallow.probes.proc_stat import Stat, read_stat
 
@@ -47,13 +47,13 @@ class Keeper:
         self._rank_pid, self._rank, self._size, neighbours = map(int, numbers)
         self._runs, self._plan, self._woken = runs, plan, woken
         self._account_path = f"{os.fsdecode(folder)}/{self._rank}.guests"
-        self._family, self._memory, self._door = Family(), Memory(), Door(1)
+        self._descendants, self._memory, self._control = Descendants(), Memory(), GuestControl(1)
         free_mib = self._memory.free_mib()
         self._limit_mib = plan["memory_mib"] or max(16, int(free_mib / 2 / neighbours))
         self._reserve_mib = free_mib / 10
         self._watches_fallow = plan["host"] == os.uname().nodename and read_stat(plan["pid"]) is not None
         self._is_ending = self._is_paused = False
-        self._since = time.monotonic(), self._door.slept_s()
+        self._since = time.monotonic(), self._control.slept_s()
         self._looked = self._accounted = time.monotonic()
         self._delay_s, self._credit_s = self._rank_delay_s(), 0.0
         self._account: dict[str, Any] = {"cpu_s": 0.0, "taken_s": 0.0, "paused_s": 0.0, "ended": False, "guest": None}
@@ -68,8 +68,8 @@ class Keeper:
         except OSError as error:
             self._account["problem"] = f"{error.filename or 'a guest'}: {error.strerror}"
         finally:
-            self._family.end(0)
-            self._account |= {"ended": True, "cpu_s": self._family.cpu_s([])}
+            self._descendants.end(0)
+            self._account |= {"ended": True, "cpu_s": self._descendants.cpu_s([])}
             self._write_account()
 
     def _work_off(self, claims: Claims) -> None:
@@ -77,7 +77,7 @@ class Keeper:
         while not self._is_ending:
             for nth, (key, log, script) in claims.free():
                 while not self._is_ending and self._sleep_share() < _LEAST_SLEEP:
-                    self._since = time.monotonic(), self._door.slept_s()
+                    self._since = time.monotonic(), self._control.slept_s()
                     self._pause(self._until_next_look())
                 if self._is_ending:
                     return
@@ -91,7 +91,7 @@ class Keeper:
             idle_s = min(1.2 * idle_s, 60)
 
     def _sleep_share(self) -> float:
-        return (self._door.slept_s() - self._since[1]) / (time.monotonic() - self._since[0])
+        return (self._control.slept_s() - self._since[1]) / (time.monotonic() - self._since[0])
 
     def _is_starved(self, cpu_before: float) -> bool:
         is_new = self._plan["guest"] is None and self._account["cpu_s"] - cpu_before < _HARDLY_BEGUN_S
@@ -110,21 +110,21 @@ class Keeper:
         if self._is_ending or not (rank := read_stat(self._rank_pid)):
             self._is_ending = True
             return result
-        started, cpu_before = time.monotonic(), self._family.cpu_s([])
-        self._since = started, self._door.slept_s()
+        started, cpu_before = time.monotonic(), self._descendants.cpu_s([])
+        self._since = started, self._control.slept_s()
         words = [*map(os.fsencode, self._plan["shell"]), b"-c", os.fsencode(script)]
         with open(f"{self._plan['logs']}/{log}", "ab") as file:
-            pid = self._family.start(words, self._environment(), file.fileno(), rank.core)
+            pid = self._descendants.start(words, self._environment(), file.fileno(), rank.core)
         self._is_paused = False
         self._hand_over({pid})
         outcome, ended = self._supervise(pid, cpu_before)
         self._hand_over(set())
         if self._is_ending:
-            self._account["cpu_s"] = self._family.cpu_s(self._family.members())
+            self._account["cpu_s"] = self._descendants.cpu_s(self._descendants.members())
             self._write_account()
-        status = (ended | self._family.end(GRACE_S if self._is_ending else 0)).get(pid)
+        status = (ended | self._descendants.end(GRACE_S if self._is_ending else 0)).get(pid)
         outcome = outcome or ("failed" if status else "done")
-        times = {"run_s": time.monotonic() - started, "cpu_s": self._family.cpu_s([]) - cpu_before}
+        times = {"run_s": time.monotonic() - started, "cpu_s": self._descendants.cpu_s([]) - cpu_before}
         return result | times | {"outcome": outcome, "exit_status": status, "memory_limit_mib": self._limit_mib}
 
     def _supervise(self, pid: int, cpu_before: float) -> tuple[str | None, dict[int, int]]:
@@ -136,8 +136,8 @@ class Keeper:
             self._pause(due_s)
             if (self._is_ending or self._is_starved(cpu_before)) and pid not in ended:
                 return "interrupted", ended
-            ended |= {child: status for child, status in self._family.reap().items() if child == pid}
-            if pid in ended and (self._is_ending or self._plan["guest"] is None or not self._family.members()):
+            ended |= {child: status for child, status in self._descendants.reap().items() if child == pid}
+            if pid in ended and (self._is_ending or self._plan["guest"] is None or not self._descendants.members()):
                 return "interrupted" if self._fell_with_job(ended[pid]) else None, ended
             if time.monotonic() >= min(due, self._looked + 2 * _LOOK_EVERY_S) and (offence := self._look()):
                 return offence, ended
@@ -157,19 +157,19 @@ class Keeper:
         self._is_ending |= 0 in ready or any(number in _ENDING for number in signals)
 
     def _look(self) -> str | None:
-        rank, members = read_stat(self._rank_pid), self._family.members()
+        rank, members = read_stat(self._rank_pid), self._descendants.members()
         fallow = read_stat(self._plan["pid"]) if self._watches_fallow else rank
         if not (rank and fallow) or rank.is_zombie or fallow.is_zombie:
             self._is_ending = True
             return None
-        self._family.confine(members, rank.core)
+        self._descendants.confine(members, rank.core)
         self._throttle(members)
         if self._looked - self._accounted > _ACCOUNT_EVERY_S:
             self._write_account()
         if sum(member.threads for member in members) > MOST_THREADS:
             return "too_many_processes"
         memory_mib = sum(member.memory_mib for member in members)
-        self._door.tell_size(memory_mib)
+        self._control.tell_size(memory_mib)
         if memory_mib > self._limit_mib and _own_mib(members) > self._limit_mib:
             return "out_of_memory"
         return "crowded_out" if self._memory.free_mib() < self._reserve_mib else None
@@ -177,7 +177,7 @@ class Keeper:
     def _throttle(self, members: list[Stat]) -> None:
         """The guest is stopped while it owes for time in which the rank was ready to run and did not. That catches
         processes in more groups than the rank can stop."""
-        now, cpu_s, delay_s = time.monotonic(), self._family.cpu_s(members), self._rank_delay_s()
+        now, cpu_s, delay_s = time.monotonic(), self._descendants.cpu_s(members), self._rank_delay_s()
         taken_s = max(0, min(delay_s - self._delay_s, cpu_s - self._account["cpu_s"]))
         passed_s, self._looked, self._delay_s = now - self._looked, now, delay_s
         self._account["cpu_s"] = cpu_s
@@ -190,17 +190,17 @@ class Keeper:
         if self._credit_s < -allowed * _LOOK_EVERY_S or (self._is_paused and self._credit_s < 0):
             self._is_paused = True
             self._hand_over(set())
-            self._family.signal(signal.SIGSTOP, members)
+            self._descendants.signal(signal.SIGSTOP, members)
             return
         if self._is_paused:
             self._is_paused = False
-            self._family.signal(signal.SIGCONT, members)
+            self._descendants.signal(signal.SIGCONT, members)
         self._hand_over({member.group for member in members})
 
     def _hand_over(self, groups: set[int]) -> None:
         """Under the sleep strategy, guests are left to the kernel."""
         if self._plan["budget_pct"] is not None:
-            self._door.hand_over(groups)
+            self._control.hand_over(groups)
 
     def _rank_delay_s(self) -> float:
         return int([*read(f"/proc/{self._rank_pid}/schedstat").split(), b"0", b"0"][1]) / 1e9

@@ -14,10 +14,10 @@ from pathlib import Path
 import msgspec
 
 from fallow.model.errors import InputError
-from fallow.model.limits import decode_json
-from fallow.model.shell import storable
+from fallow.model.input_guards import decode_json
 from fallow.mpi.build import OPEN_MPI, Compiler, built_library, choose_compiler
 from fallow.mpi.options import MpiOptions, ReclaimOptions, Strategy
+from fallow.system.shell import storable
 
 FORMAT_VERSION = 1
 FACTS = "fallow-mpi.json"

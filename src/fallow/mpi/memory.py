@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from fallow.mpi.family import read
+from fallow.mpi.descendants import read
 
 # By cgroup version: the limit, and the entry of memory.stat for what cannot be dropped.
 _LIMITS = {"memory.max": b"anon", "memory.limit_in_bytes": b"total_rss"}

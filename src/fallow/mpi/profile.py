@@ -9,10 +9,10 @@ from fallow.model.mpi import FORMAT_VERSION, Imbalance, MpiSummary
 from fallow.model.notices import Notice
 from fallow.model.units import HOUR
 from fallow.mpi import tables
+from fallow.mpi.call_sites import name_places
 from fallow.mpi.caveats import about_the_method, about_the_run
 from fallow.mpi.imbalance import Stragglers, judge_imbalance
 from fallow.mpi.launch import Facts
-from fallow.mpi.places import name_places
 from fallow.mpi.reclaimed import Reclaimed
 from fallow.mpi.records import Ending, Nature, RankRecord
 from fallow.mpi.split import split_time

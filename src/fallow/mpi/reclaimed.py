@@ -9,7 +9,7 @@ import msgspec
 import polars as pl
 
 from fallow.model.notices import MAX_EXAMPLES, Notice
-from fallow.model.records import NS
+from fallow.model.samples.records import NS
 from fallow.model.units import counted
 from fallow.mpi.guests import FAILURES, Account, Guests, Result
 from fallow.mpi.launch import Facts

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fallow.model.records import NS
+from fallow.model.samples.records import NS
 from fallow.mpi.records import LENGTH_CLASSES, Nature, RankRecord
 
 # The lower edge of each class of wait lengths.

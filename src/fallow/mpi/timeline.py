@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fallow.model.records import NS
+from fallow.model.samples.records import NS
 from fallow.mpi.records import TIME_BINS, Nature, RankRecord
 from fallow.mpi.split import Split
 

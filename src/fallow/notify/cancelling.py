@@ -10,12 +10,12 @@ from typing import Any
 import polars as pl
 
 from fallow.model.errors import FallowError
-from fallow.model.jobs import UNFINISHED
+from fallow.model.jobs.table import UNFINISHED
 from fallow.model.notices import Notice
 from fallow.notify.escalation import cancelled_letter
 from fallow.notify.idleness import Spell
-from fallow.notify.ledger import Entry, Ledger, Run
 from fallow.notify.letters import Letter
+from fallow.notify.mail_log import Entry, MailLog, RunKey
 from fallow.notify.present import NodeStates, NotConfirmedIdle
 from fallow.slurm.commands import NoAnswerError, run
 
@@ -30,7 +30,7 @@ _NOT_YET = "Slurm does not show it as ended yet. If scancel did end it, a later 
 class Canceller:
     """`ask` gives Slurm's records of some job ids. Without `acts`, it makes the same checks and changes nothing."""
 
-    ledger: Ledger
+    mail_log: MailLog
     present: NodeStates
     ask: Callable[[list[str]], pl.DataFrame]
     clock: Callable[[], datetime]
@@ -39,8 +39,8 @@ class Canceller:
 
     def untold(self) -> list[Letter]:
         """For jobs that earlier runs cancelled, which have now ended, and whose owners have not heard of it."""
-        told = {entry.runs[0] for entry in self.ledger.of_kind("cancelled")}
-        last = {entry.runs[0]: entry for entry in self.ledger.of_kind("scancel") if entry.runs[0] not in told}
+        told = {entry.runs[0] for entry in self.mail_log.of_kind("cancelled")}
+        last = {entry.runs[0]: entry for entry in self.mail_log.of_kind("scancel") if entry.runs[0] not in told}
         try:
             ended = self._ended(list(last))
         except FallowError as error:
@@ -59,7 +59,7 @@ class Canceller:
         A job that is spared, or that ends by itself first, gets a notice instead.
         """
         outcomes: list[tuple[Letter, str | None]] = []
-        signalled: dict[Run, tuple[Letter, Entry]] = {}
+        signalled: dict[RunKey, tuple[Letter, Entry]] = {}
         for nth, (spell, letter) in enumerate(doomed):
             try:
                 self.present.await_idle(spell, [later for later, _ in doomed[nth + 1 :]])
@@ -90,27 +90,27 @@ class Canceller:
             raise NotConfirmedIdle("it has just ended, or been requeued or suspended")
 
     def _scancel(self, spell: Spell, letter: Letter) -> Entry | str | None:
-        """The ledger's entry if Slurm may have obeyed, the problem if it refused, and None if the job was spared."""
-        self.ledger.add(entry := letter.begun("scancel", self.clock()))
+        """The mail log's entry if Slurm may have obeyed, the problem if it refused, and None if the job was spared."""
+        self.mail_log.add(entry := letter.begun("scancel", self.clock()))
         try:
-            # Once more, since writing the ledger can stall. scancel is stopped when the readings are no longer fresh.
+            # Once more, since writing the mail log can stall. scancel is stopped when the readings are no longer fresh.
             fresh_s = self.present.confirm_idle(spell)
             # The id is the printed one: a task's raw id can name its whole array.
             run(["scancel", "--state=RUNNING", f"--user={letter.user}", spell.run.job_id], fresh_s)
         except NoAnswerError as error:
             self.on_notice(Notice("warning", "scancel got no answer.", (str(error),), f"job {spell.run.job_id}"))
         except NotConfirmedIdle as doubt:
-            self.ledger.settle(entry, "refused", self.clock())
+            self.mail_log.settle(entry, "refused", self.clock())
             self._spared(spell.run, str(doubt))
             return None
         except FallowError as error:
-            self.ledger.settle(entry, "refused", self.clock())
+            self.mail_log.settle(entry, "refused", self.clock())
             return str(error)
         else:
-            self.ledger.settle(entry, "done", self.clock())
+            self.mail_log.settle(entry, "done", self.clock())
         return entry
 
-    def _await_ends(self, runs: list[Run]) -> dict[Run, dict[str, Any]]:
+    def _await_ends(self, runs: list[RunKey]) -> dict[RunKey, dict[str, Any]]:
         deadline, ended = time.monotonic() + ENDING_S, {}
         while True:
             with suppress(FallowError):
@@ -119,26 +119,26 @@ class Canceller:
                 return ended
             time.sleep(_POLL_S)
 
-    def _ended(self, runs: list[Run]) -> dict[Run, dict[str, Any]]:
+    def _ended(self, runs: list[RunKey]) -> dict[RunKey, dict[str, Any]]:
         return {found: record for found, record in self._records(runs).items() if record["has_ended"]}
 
-    def _records(self, runs: list[Run]) -> dict[Run, dict[str, Any]]:
+    def _records(self, runs: list[RunKey]) -> dict[RunKey, dict[str, Any]]:
         if not runs:
             return {}
         jobs = self.ask(sorted({found.job_id for found in runs})).with_columns(has_ended=~UNFINISHED)
-        records = {Run(record["job_id"], record["start"]): record for record in jobs.to_dicts()}
+        records = {RunKey(record["job_id"], record["start"]): record for record in jobs.to_dicts()}
         return {found: records[found] for found in runs if found in records}
 
     def _was_ended_by(self, entry: Entry, record: dict[str, Any]) -> bool:
-        """If not, the ledger is told so, and the job is left to a digest like any other."""
+        """If not, the mail log is told so, and the job is left to a digest like any other."""
         if record["state"] == "CANCELLED" and (record["end"] or entry.time) <= entry.time + _OWN_DOING:
             return True
         text = f"It ended as {record['state']}, and not by Fallow's scancel, so its owner gets no mail about that."
         self.on_notice(Notice("note", text, source=f"job {record['job_id']}"))
-        for attempt in self.ledger.of_kind("scancel") if self.acts else ():
+        for attempt in self.mail_log.of_kind("scancel") if self.acts else ():
             if attempt.runs == entry.runs:
-                self.ledger.settle(attempt, "refused", self.clock())
+                self.mail_log.settle(attempt, "refused", self.clock())
         return False
 
-    def _spared(self, spared: Run, reason: str) -> None:
+    def _spared(self, spared: RunKey, reason: str) -> None:
         self.on_notice(Notice("warning", "It is not cancelled.", (reason,), f"job {spared.job_id}"))

@@ -7,11 +7,11 @@ from typing import Any
 import polars as pl
 
 from fallow.analysis.findings.rules import RULES, findings_of, with_stakes
-from fallow.analysis.header import corrected_header, header_text
+from fallow.analysis.job.sbatch_advice import corrected_header, header_text
 from fallow.config.notifying import Notifying
 from fallow.model.errors import InputError
-from fallow.notify.ledger import Ledger, Run
 from fallow.notify.letters import Letter, is_exempt
+from fallow.notify.mail_log import MailLog, RunKey
 
 _JOBS_SHOWN = 5
 # Cron's runs are not exactly a day apart.
@@ -19,16 +19,16 @@ _EARLY = 0.95
 c = pl.col
 
 
-def plan_digests(facts: pl.DataFrame, ledger: Ledger, settings: Notifying, now: datetime) -> Iterator[Letter]:
+def plan_digests(facts: pl.DataFrame, mail_log: MailLog, settings: Notifying, now: datetime) -> Iterator[Letter]:
     """A job counts with its largest finding, since findings overlap. Too little waits for a later digest."""
     if unknown := sorted(set(settings.exempt_rules) - {rule.name for rule in RULES}):
         raise InputError(
             f"exempt_rules: there is no rule {unknown[0]!r}. The rules are {', '.join(r.name for r in RULES)}."
         )
-    sent = ledger.of_kind("digest")
+    sent = mail_log.of_kind("digest")
     pause_s = _EARLY * (settings.seconds("digest_every") or 0)
     resting = [entry.user for entry in sent if (now - entry.time).total_seconds() < pause_s]
-    told = {run for entry in (*sent, *ledger.of_kind("scancel")) for run in entry.runs}
+    told = {run for entry in (*sent, *mail_log.of_kind("scancel")) for run in entry.runs}
     facts = with_stakes(facts, settings.exempt_rules).drop_nulls(["job_id", "user"])
     facts = facts.filter(c("at_stake_gpu_hours") > 0, ~is_exempt(settings), ~c("user").is_in(resting))
     facts = facts.filter(c("state").ne_missing("NODE_FAIL"))
@@ -42,8 +42,8 @@ def plan_digests(facts: pl.DataFrame, ledger: Ledger, settings: Notifying, now: 
         yield Letter("digest", str(user), _runs(jobs), values, gpu_hours=hours)
 
 
-def _runs(jobs: pl.DataFrame) -> tuple[Run, ...]:
-    return tuple(Run(*row) for row in jobs.select("job_id", "start").iter_rows())
+def _runs(jobs: pl.DataFrame) -> tuple[RunKey, ...]:
+    return tuple(RunKey(*row) for row in jobs.select("job_id", "start").iter_rows())
 
 
 def _described(job: dict[str, Any]) -> dict[str, Any]:

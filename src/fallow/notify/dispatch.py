@@ -1,4 +1,4 @@
-"""Mailing a letter, with the ledger written first."""
+"""Mailing a letter, with the mail log written first."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,8 +6,8 @@ from datetime import datetime
 from email.message import EmailMessage
 from typing import Literal
 
-from fallow.notify.ledger import Ledger
 from fallow.notify.letters import Letter
+from fallow.notify.mail_log import MailLog
 from fallow.notify.post import Post, Refused, Unconfirmed
 
 Status = Literal["planned", "sent", "refused", "unconfirmed", "no_address", "not_cancelled"]
@@ -15,7 +15,7 @@ Status = Literal["planned", "sent", "refused", "unconfirmed", "no_address", "not
 
 @dataclass(frozen=True)
 class Dispatcher:
-    ledger: Ledger
+    mail_log: MailLog
     post: Post
     clock: Callable[[], datetime]
 
@@ -23,16 +23,16 @@ class Dispatcher:
         begun = []
 
         def begin() -> None:
-            self.ledger.add(entry := letter.begun(letter.kind, self.clock(), address))
+            self.mail_log.add(entry := letter.begun(letter.kind, self.clock(), address))
             begun.append(entry)
 
         try:
             self.post.send(message, address, begin)
         except Refused as error:
             if begun:
-                self.ledger.settle(begun[0], "refused", self.clock())
+                self.mail_log.settle(begun[0], "refused", self.clock())
             return "refused", str(error)
         except Unconfirmed as error:
             return "unconfirmed", str(error)
-        self.ledger.settle(begun[0], "done", self.clock())
+        self.mail_log.settle(begun[0], "done", self.clock())
         return "sent", None

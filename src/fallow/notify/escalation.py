@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 
 from fallow.config.notifying import Notifying
 from fallow.notify.idleness import Spell
-from fallow.notify.ledger import Entry, Ledger, Run, Seen
 from fallow.notify.letters import Letter
+from fallow.notify.mail_log import Entry, MailLog, RunKey, Seen
 
 
-def escalate(spells: Iterable[Spell], ledger: Ledger, settings: Notifying) -> tuple[list[Spell], list[Spell]]:
+def escalate(spells: Iterable[Spell], mail_log: MailLog, settings: Notifying) -> tuple[list[Spell], list[Spell]]:
     """By the store's samples, the spells to warn of, and those whose warning has gone unheeded."""
-    warnings = {run: entry for entry in ledger.of_kind("warning") for run in entry.runs}
+    warnings = {run: entry for entry in mail_log.of_kind("warning") for run in entry.runs}
     least_s, grace_s = settings.seconds("warn_idle_after") or 0, settings.seconds("cancel_after_warning")
     new, unheeded = [], []
     for spell in spells:
@@ -40,7 +40,7 @@ def plan_warnings(spells: Iterable[Spell], settings: Notifying) -> Iterator[Lett
         yield Letter("warning", user, tuple(s.run for s in seen), values, cancel_after_s=grace_s, seen=seen)
 
 
-def cancelled_letter(user: str, run: Run, idle_s: float) -> Letter:
+def cancelled_letter(user: str, run: RunKey, idle_s: float) -> Letter:
     return Letter("cancelled", user, (run,), {"job_id": run.job_id, "idle_s": idle_s}, idle_s=idle_s)
 
 

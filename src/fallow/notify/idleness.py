@@ -9,10 +9,10 @@ from typing import Any
 
 import polars as pl
 
-from fallow.analysis.job_usage import with_runs
-from fallow.model.idle import HOLE_S
-from fallow.model.usage import OWN_ID
-from fallow.notify.ledger import Run
+from fallow.analysis.samples.job_usage import with_runs
+from fallow.model.samples.idle import HOLE_S
+from fallow.model.samples.usage import OWN_ID
+from fallow.notify.mail_log import RunKey
 from fallow.slurm.ids import ONE_JOB
 from fallow.store.measurements import read_daily
 
@@ -31,8 +31,8 @@ class Spell:
     rows: pl.DataFrame
 
     @property
-    def run(self) -> Run:
-        return Run(self.job["job_id"], self.job["start"])
+    def run(self) -> RunKey:
+        return RunKey(self.job["job_id"], self.job["start"])
 
     @cached_property
     def gpus(self) -> dict[str, set[str]]:

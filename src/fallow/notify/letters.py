@@ -8,7 +8,7 @@ from typing import Any
 import polars as pl
 
 from fallow.config.notifying import Notifying
-from fallow.notify.ledger import FORMAT_VERSION, Entry, Kind, Run, Seen
+from fallow.notify.mail_log import FORMAT_VERSION, Entry, Kind, RunKey, Seen
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Letter:
 
     kind: Kind
     user: str
-    runs: tuple[Run, ...]
+    runs: tuple[RunKey, ...]
     values: dict[str, Any]
     gpu_hours: float | None = None
     idle_s: float | None = None
@@ -29,7 +29,7 @@ class Letter:
         return tuple(run.job_id for run in self.runs)
 
     def begun(self, kind: Kind, time: datetime, address: str | None = None) -> Entry:
-        """What the ledger is told before this is mailed or acted on."""
+        """What the mail log is told before this is mailed or acted on."""
         facts = self.user, self.runs, address, self.idle_s, self.cancel_after_s, self.seen
         return Entry(FORMAT_VERSION, secrets.token_hex(8), kind, "begun", time, *facts)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fallow.config.notifying import Notifying
 from fallow.model.errors import InputError
-from fallow.model.text import as_text
+from fallow.system.text import as_text
 
 _TIMEOUT_S = 60
 

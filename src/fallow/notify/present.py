@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from fallow.analysis.matching import same_node, same_user
+from fallow.analysis.samples.matching import same_node, same_user
 from fallow.model.errors import InputError
-from fallow.model.idle import HOLE_S
-from fallow.model.node_state import PUBLISH_EVERY_S, GpuHolder, GpuState, NodeState
 from fallow.model.notices import Notice
+from fallow.model.samples.idle import HOLE_S
+from fallow.model.samples.node_state import PUBLISH_EVERY_S, GpuHolder, GpuState, NodeState
 from fallow.notify.idleness import Spell
 from fallow.slurm.hostlist import hosts_if_valid
 from fallow.store.states import read_state

@@ -12,10 +12,10 @@ from fallow.formats.commands import Command
 from fallow.model.errors import FallowError, InputError
 from fallow.model.notices import Notice
 from fallow.model.progress import report_progress
-from fallow.pack.card import Card
+from fallow.pack.executor import Executor, RunningCommand, finding_cards
+from fallow.pack.gpu_use import Card
 from fallow.pack.mps import find_control
 from fallow.pack.tenants import MEMORY_MARGIN, Needs, Tenant
-from fallow.pack.workshop import Run, Workshop, finding_cards
 from fallow.sharing.interference import site_interference
 from fallow.sharing.pairs import Method, Pair
 
@@ -56,18 +56,21 @@ def measure_pairs(
         raise InputError(f"calibrate runs every pair, so give it from 2 to {_MOST_COMMANDS} different commands.")
     if method == "mps":
         find_control()
-    with finding_cards(environment, 1, site_interference(method, ())) as shop, tempfile.TemporaryDirectory() as logs:
-        shop.cards = [min(shop.cards, key=lambda card: (card.others.busy or 0, card.others.memory_mib))]
-        others = shop.cards[0].others
+    with (
+        finding_cards(environment, 1, site_interference(method, ())) as executor,
+        tempfile.TemporaryDirectory() as logs,
+    ):
+        executor.cards = [min(executor.cards, key=lambda card: (card.others.busy or 0, card.others.memory_mib))]
+        others = executor.cards[0].others
         if others.busy is None or others.busy > 0.02:
             raise InputError("calibrate needs a whole GPU on which nothing else runs.")
-        with shop.opened(environment, Path(logs) if method == "mps" else None):
-            bench = _Bench(shop, method, Path(logs), len(commands) * (len(commands) + 1) // 2)
+        with executor.opened(environment, Path(logs) if method == "mps" else None):
+            bench = _Bench(executor, method, Path(logs), len(commands) * (len(commands) + 1) // 2)
             with suppress(_Stopped):
                 for a, b in combinations([bench.alone(command) for command in commands], 2):
                     if pair := bench.together(a, b):
                         keep(pair)
-        return bench.notices, shop.signal_name
+        return bench.notices, executor.signal_name
 
 
 class _Stopped(Exception):
@@ -75,9 +78,9 @@ class _Stopped(Exception):
 
 
 class _Bench:
-    def __init__(self, shop: Workshop, method: Method, logs: Path, rounds: int) -> None:
-        self._shop, self._method, self._logs, self._rounds = shop, method, logs, rounds
-        self._card: Card = shop.cards[0]
+    def __init__(self, executor: Executor, method: Method, logs: Path, rounds: int) -> None:
+        self._executor, self._method, self._logs, self._rounds = executor, method, logs, rounds
+        self._card: Card = executor.cards[0]
         self._round = 0
         self._began_work: float | None = None
         self.notices: list[Notice] = []
@@ -127,23 +130,23 @@ class _Bench:
         self.notices.append(Notice("warning", f"Lines {a.command.line} and {b.command.line} are left out: {reason}."))
         return None
 
-    def _run(self, *commands: Command) -> list[Run]:
+    def _run(self, *commands: Command) -> list[RunningCommand]:
         """The card's busy time trails the last command's work, so that must have passed first."""
-        shop, card, runs, self._began_work = self._shop, self._card, [], None
+        executor, card, runs, self._began_work = self._executor, self._card, [], None
         rested = time.monotonic() + 0.5
-        while time.monotonic() < rested and not shop.stopped_by:
-            shop.step()
-        for command in () if shop.stopped_by else commands:
+        while time.monotonic() < rested and not executor.stopped_by:
+            executor.step()
+        for command in () if executor.stopped_by else commands:
             card.join(tenant := Tenant(command, Needs(0, 0, 0, 0), time.monotonic()))
-            runs.append(shop.start(tenant, card, self._logs / f"{self._round}-{command.line}.log"))
+            runs.append(executor.start(tenant, card, self._logs / f"{self._round}-{command.line}.log"))
         lines = " and ".join(f"line {command.line}" for command in commands)
-        while shop.runs:
+        while executor.runs:
             with suppress(OSError):
                 report_progress(f"Measuring {lines}", self._round / self._rounds)
-            shop.step()
+            executor.step()
             if self._began_work is None and runs[0].tenant.arrived is not None and card.recent_busy > 0:
                 self._began_work = time.monotonic()
-        if shop.stopped_by:
+        if executor.stopped_by:
             raise _Stopped
         self._round += 1
         return runs

@@ -4,13 +4,13 @@ import time
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from fallow.model.devices import Device
 from fallow.model.errors import FallowError, InputError
-from fallow.model.records import Client, Clients, Ticks, Trouble
-from fallow.monitor.messages import Found, SamplerOptions, Sampling
-from fallow.monitor.supervisor import Supervisor
-from fallow.monitor.ticks import known_values
-from fallow.pack.card import Reading
+from fallow.model.samples.devices import Device
+from fallow.model.samples.records import Client, Clients, Ticks, Trouble
+from fallow.monitor.sampling.messages import Found, SamplerOptions, Sampling
+from fallow.monitor.sampling.supervisor import Supervisor
+from fallow.monitor.sampling.ticks import known_values
+from fallow.pack.gpu_use import Reading
 from fallow.pack.signals import Signals
 from fallow.probes.base import ProbeOptions
 from fallow.probes.cuda import heeded, numbers_as_driver

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from fallow.model.devices import MIB
+from fallow.model.samples.devices import MIB
 from fallow.probes.proc_stat import read_small
 from fallow.probes.processes import text
 

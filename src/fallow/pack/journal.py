@@ -10,8 +10,8 @@ import msgspec
 
 from fallow.formats.commands import Command
 from fallow.model.errors import FallowError, InputError
-from fallow.model.limits import decode_json
-from fallow.model.locks import take_lock
+from fallow.model.input_guards import decode_json
+from fallow.system.locks import take_lock
 
 FORMAT_VERSION = 1
 Outcome = Literal["done", "failed", "interrupted", "crowded", "card_taken", "mps_fault"]

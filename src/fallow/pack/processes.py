@@ -14,14 +14,14 @@ from pathlib import Path
 
 from fallow.formats.commands import Command
 from fallow.model.errors import FallowError
-from fallow.model.records import NS, Client
-from fallow.model.shell import find_shell
-from fallow.monitor.processes import ProcessTable
-from fallow.monitor.supervisor import python_command
+from fallow.model.samples.records import NS, Client
+from fallow.monitor.attribution.processes import ProcessTable
+from fallow.monitor.sampling.supervisor import python_command
 from fallow.pack.guard import GRACE_S, MARK
 from fallow.pack.tenants import Use
 from fallow.probes.proc_stat import read_small
 from fallow.probes.processes import Proc, signal_all
+from fallow.system.shell import find_shell
 
 _TAIL_BYTES = 1 << 16
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Literal
 
 from fallow.formats.commands import Command
-from fallow.model.devices import Device
 from fallow.model.notices import Notice
+from fallow.model.samples.devices import Device
 from fallow.model.units import counted, format_mib
-from fallow.pack.card import Card
+from fallow.pack.gpu_use import Card
 from fallow.pack.host import Host
 from fallow.pack.journal import Journal
-from fallow.pack.planner import Limit
+from fallow.pack.scheduler import Limit
 
 State = Literal["done", "failed", "unfinished"]
 

@@ -12,17 +12,17 @@ from pathlib import Path
 from fallow.formats.commands import Command
 from fallow.model.errors import InputError
 from fallow.model.progress import report_progress
-from fallow.model.shell import variables_of
 from fallow.model.units import counted, format_mib
 from fallow.monitor.options import this_node
+from fallow.pack.executor import Executor, RunningCommand, finding_cards
 from fallow.pack.host import this_host
 from fallow.pack.journal import Attempt, Journal
 from fallow.pack.mps import MOST_CLIENTS, find_control
-from fallow.pack.planner import Planner
 from fallow.pack.results import Effort, Packed, summarise
-from fallow.pack.workshop import Run, Workshop, finding_cards
+from fallow.pack.scheduler import SweepScheduler
 from fallow.sharing.interference import site_interference
 from fallow.sharing.pairs import Pair
+from fallow.system.shell import variables_of
 
 _MOST_FAULTS = 3
 # Slurm signals a job's processes one by one, so a command can end of it before this process hears.
@@ -56,10 +56,10 @@ def run_sweep(
     if options.mps:
         find_control()
     model = site_interference("mps" if options.mps else "time-slicing", pairs)
-    with finding_cards(environment, options.settle_s, model) as shop, closing(Journal(folder)) as journal:
-        sweep = _Sweep(commands, journal, shop, variables_of(environment), options)
-        if sweep.planner.has_waiting:
-            with shop.opened(environment, folder / "mps" if options.mps else None, [journal.lock]):
+    with finding_cards(environment, options.settle_s, model) as executor, closing(Journal(folder)) as journal:
+        sweep = _Sweep(commands, journal, executor, variables_of(environment), options)
+        if sweep.scheduler.has_waiting:
+            with executor.opened(environment, folder / "mps" if options.mps else None, [journal.lock]):
                 sweep.run()
         return summarise(commands, journal, sweep.effort(time.monotonic() - began))
 
@@ -69,43 +69,45 @@ class _Sweep:
         self,
         commands: Sequence[Command],
         journal: Journal,
-        shop: Workshop,
+        executor: Executor,
         variables: Mapping[str, str],
         options: PackOptions,
     ) -> None:
-        self._journal, self._shop, self._total = journal, shop, len(commands)
+        self._journal, self._executor, self._total = journal, executor, len(commands)
         host = self._host = this_host(variables)
         self._delay_s = _SLURMS_DELAY_S * ("SLURM_JOB_ID" in variables)
         self._has_shards = "SLURM_SHARDS_ON_NODE" in variables
-        for card in shop.cards:
+        for card in executor.cards:
             card.takes_one |= self._has_shards
         last = {key: attempts[-1].outcome for key, attempts in journal.attempts.items()}
         final = ("done",) if options.retry_failed else ("done", "failed")
         self._ended = Counter(last[c.key] for c in commands if last.get(c.key) in final)
         self._earlier = self._ended.total()
-        self.planner = Planner(shop.cards, [c for c in commands if c.key not in last], host, options.max_per_gpu)
+        self.scheduler = SweepScheduler(
+            executor.cards, [c for c in commands if c.key not in last], host, options.max_per_gpu
+        )
         for command in reversed([c for c in commands if c.key in last and last[c.key] not in final]):
-            self.planner.put_back(command, alone=last[command.key] == "crowded")
+            self.scheduler.put_back(command, alone=last[command.key] == "crowded")
         self._works_s: list[tuple[int, float]] = []
         self._faults, self._reruns = Counter[str](), Counter[str]()
         self._most_at_once = self._left_processes = 0
 
     def run(self) -> None:
-        shop, ended = self._shop, deque[Run]()
-        while shop.runs or ended or (self.planner.has_waiting and not shop.stopped_by):
-            for tenant, card in self.planner.place(time.monotonic()) if shop.is_ready else ():
-                shop.start(tenant, card, self._journal.log_of(tenant.command))
+        executor, ended = self._executor, deque[RunningCommand]()
+        while executor.runs or ended or (self.scheduler.has_waiting and not executor.stopped_by):
+            for tenant, card in self.scheduler.place(time.monotonic()) if executor.is_ready else ():
+                executor.start(tenant, card, self._journal.log_of(tenant.command))
                 self._most_at_once = max(self._most_at_once, len(card.tenants))
             self._tell()
-            for run in shop.step():
+            for run in executor.step():
                 self._take(run)
                 ended.append(run)
-            while ended and (shop.stopped_by or time.monotonic() >= (ended[0].ended or 0) + self._delay_s):
+            while ended and (executor.stopped_by or time.monotonic() >= (ended[0].ended or 0) + self._delay_s):
                 self._record(ended.popleft())
 
     def effort(self, wall_s: float) -> Effort:
         """In turn, each GPU would take the file's next command when it is free."""
-        cards = [card for card in self._shop.cards if card.was_used or not card.is_taken] or self._shop.cards
+        cards = [card for card in self._executor.cards if card.was_used or not card.is_taken] or self._executor.cards
         free_at = [0.0] * len(cards)
         for _, work_s in sorted(self._works_s):
             heapq.heapreplace(free_at, free_at[0] + work_s)
@@ -114,29 +116,29 @@ class _Sweep:
             in_turn_s=max(free_at) if self._works_s else None,
             earlier=self._earlier,
             reruns=self._reruns,
-            mps_restarts=self._shop.mps_restarts,
+            mps_restarts=self._executor.mps_restarts,
             most_at_once=self._most_at_once,
-            held_back_s=self.planner.held_back_s,
+            held_back_s=self.scheduler.held_back_s,
             cards=cards,
-            spared=[device for device in self._shop.devices if device not in [card.device for card in cards]],
+            spared=[device for device in self._executor.devices if device not in [card.device for card in cards]],
             has_shards=self._has_shards,
             left_processes=self._left_processes,
             host=self._host,
-            signal=self._shop.signal_name,
+            signal=self._executor.signal_name,
         )
 
-    def _take(self, run: Run) -> None:
+    def _take(self, run: RunningCommand) -> None:
         """What the plan must know at once."""
         run.card.takes_one |= run.outcome == "card_taken"
         if run.outcome in ("done", "failed"):
-            self.planner.learn(run.tenant)
+            self.scheduler.learn(run.tenant)
 
-    def _record(self, run: Run) -> None:
+    def _record(self, run: RunningCommand) -> None:
         tenant, command, outcome = run.tenant, run.tenant.command, run.outcome
         assert outcome and run.ended
         self._faults[command.key] += outcome == "mps_fault"
         self._left_processes += run.left_processes
-        if self._delay_s and self._shop.stopped_by not in (None, signal.SIGINT):
+        if self._delay_s and self._executor.stopped_by not in (None, signal.SIGINT):
             outcome = "interrupted"
         elif self._faults[command.key] >= _MOST_FAULTS and outcome == "mps_fault":
             outcome = "failed"
@@ -162,17 +164,19 @@ class _Sweep:
             return
         self._reruns[outcome] += 1
         # A fault does not say whose it was. Those that ended of it are tried alone, as is one that it strikes again.
-        self.planner.put_back(command, alone=outcome != "mps_fault" or run.is_suspect or self._faults[command.key] > 1)
+        self.scheduler.put_back(
+            command, alone=outcome != "mps_fault" or run.is_suspect or self._faults[command.key] > 1
+        )
 
     def _tell(self) -> None:
-        shop, done, failed = self._shop, self._ended["done"], self._ended["failed"]
-        busy_pct = 100 * sum(card.recent_busy for card in shop.cards) / len(shop.cards)
-        held = format_mib(sum(card.memory_mib for card in shop.cards))
-        text = f"{len(shop.runs)} running (GPU {busy_pct:.0f}% busy, {held}), {done} of {self._total} done"
+        executor, done, failed = self._executor, self._ended["done"], self._ended["failed"]
+        busy_pct = 100 * sum(card.recent_busy for card in executor.cards) / len(executor.cards)
+        held = format_mib(sum(card.memory_mib for card in executor.cards))
+        text = f"{len(executor.runs)} running (GPU {busy_pct:.0f}% busy, {held}), {done} of {self._total} done"
         text += f", {failed} failed" if failed else ""
         # A closed terminal must not stop the work.
         with suppress(OSError):
-            if shop.stopped_by:
-                report_progress(f"Ending {counted(len(shop.runs), 'command')}")
+            if executor.stopped_by:
+                report_progress(f"Ending {counted(len(executor.runs), 'command')}")
             else:
                 report_progress(text, (done + failed) / self._total)

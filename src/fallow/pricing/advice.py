@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
-from fallow.model.history import Trait
+from fallow.model.jobs.history import Trait
 from fallow.model.notices import Notice
 from fallow.pricing.audit import Flaw
 from fallow.pricing.bills import Bills
 from fallow.pricing.first import FirstRate
-from fallow.pricing.outlook import Outlook
-from fallow.pricing.sides import Side
+from fallow.pricing.forecast import Forecast
+from fallow.pricing.pools import PoolUse
 from fallow.pricing.steering import Step
 from fallow.slurm.billing import Mode
 
@@ -62,11 +62,11 @@ class Pricing:
     until: datetime | None = None
     traits: frozenset[Trait] = frozenset()
     basis: str | None = None
-    sides: tuple[Side, ...] = ()
+    sides: tuple[PoolUse, ...] = ()
     bills: Bills | None = None
     revenue_neutral: Neutral | None = None
-    outlook: Outlook | None = None
+    outlook: Forecast | None = None
     notices: tuple[Notice, ...] = ()
 
-    def side(self, name: str) -> Side | None:
+    def side(self, name: str) -> PoolUse | None:
         return next((side for side in self.sides if side.name == name), None)

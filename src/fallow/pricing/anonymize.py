@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from fallow.analysis.anonymize import without_names
+from fallow.analysis.cluster.anonymize import without_names
 from fallow.model.notices import Notice
 from fallow.pricing.advice import Pricing
 from fallow.pricing.audit import Flaw

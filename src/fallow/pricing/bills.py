@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 import numpy as np
 import polars as pl
 
-from fallow.analysis.shares import hours_in_period
-from fallow.model.jobs import BEGAN, RAN, STOPPED, TIME, has
-from fallow.model.scope import Scope
+from fallow.analysis.cluster.hours_by_owner import hours_in_period
+from fallow.model.jobs.scope import Scope
+from fallow.model.jobs.table import BEGAN, RAN, STOPPED, TIME, has
 from fallow.model.steps import Steps
 from fallow.model.units import DAY, HOUR
 from fallow.slurm.billing import DEFAULT, GPU, SHARD, Mode, Weights, combined, values_of

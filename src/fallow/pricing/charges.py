@@ -6,8 +6,8 @@ from typing import Literal
 
 import polars as pl
 
-from fallow.model.jobs import RECORDED_BILLING
-from fallow.model.scope import Scope
+from fallow.model.jobs.scope import Scope
+from fallow.model.jobs.table import RECORDED_BILLING
 from fallow.pricing import bills
 from fallow.pricing.advice import Neutral, PartitionWeights, Pricing
 from fallow.pricing.options import PriceOptions, rounded

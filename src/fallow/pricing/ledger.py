@@ -8,18 +8,18 @@ from typing import Annotated
 import msgspec
 
 from fallow.model.errors import InputError
-from fallow.model.files import check_writable, replacing
-from fallow.model.limits import decode_json
-from fallow.model.text import as_text
-from fallow.pricing.sides import CPU_SIDE, Side
+from fallow.model.input_guards import decode_json
+from fallow.pricing.pools import CPU_SIDE, PoolUse
 from fallow.pricing.steering import Period
+from fallow.system.files import check_writable, replacing
+from fallow.system.text import as_text
 
 FORMAT_VERSION = 1
 _Moment = Annotated[datetime, msgspec.Meta(tz=True)]
 _Rates = dict[str, Annotated[float, msgspec.Meta(gt=0, le=1e12)]]
 
 
-class Pool(msgspec.Struct, frozen=True):
+class PoolRecord(msgspec.Struct, frozen=True):
     """`gpu_type` is null for the CPU side."""
 
     gpu_type: str | None
@@ -31,14 +31,14 @@ class Pool(msgspec.Struct, frozen=True):
     mean_wait_s: float | None
 
     @staticmethod
-    def of(side: Side) -> "Pool":
+    def of(side: PoolUse) -> "PoolRecord":
         figures = side.capacity, side.jobs, side.duty_pct, side.offered_pct, side.queue_pct, side.mean_wait_s
-        return Pool(None if side.name == CPU_SIDE else side.name, *figures)
+        return PoolRecord(None if side.name == CPU_SIDE else side.name, *figures)
 
     @property
-    def side(self) -> Side:
+    def side(self) -> PoolUse:
         figures = self.capacity, self.jobs, self.duty_pct, self.offered_pct, self.queue_pct, self.mean_wait_s
-        return Side(CPU_SIDE if self.gpu_type is None else self.gpu_type, *figures)
+        return PoolUse(CPU_SIDE if self.gpu_type is None else self.gpu_type, *figures)
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -48,7 +48,7 @@ class Entry(msgspec.Struct, frozen=True):
     until: _Moment
     rates: _Rates
     proposed: _Rates
-    pools: tuple[Pool, ...]
+    pools: tuple[PoolRecord, ...]
 
     @property
     def period(self) -> Period:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fallow.model.steps import Floats
-from fallow.pricing.sides import CPU_SIDE, Side
+from fallow.pricing.pools import CPU_SIDE, PoolUse
 from fallow.pricing.steering import Period, next_step
 from fallow.replay.textbook import replay_pool
 
@@ -136,7 +136,7 @@ class Simulation:
         sides = (self._replayed(name, jobs[(side == nth) & can_pay]) for nth, name in enumerate(names))
         return Period(dict(rates), tuple(sides)), np.asarray(spent, np.float64)
 
-    def _replayed(self, name: str, jobs: Floats) -> Side:
+    def _replayed(self, name: str, jobs: Floats) -> PoolUse:
         """A job that has not started when the period ends is withdrawn."""
         capacity, period_s = self.market.sides[name].capacity, self.market.period_s
         arrival, size, run, _ = jobs[np.argsort(jobs[:, 0], kind="stable")].round().astype(np.int64).T
@@ -144,7 +144,7 @@ class Simulation:
         wait_s, percent = start.clip(max=period_s) - arrival, 100 / (capacity * period_s)
         duty_pct = min(100, float(size @ (run * (start < period_s))) * percent)
         mean_wait_s = float(wait_s.mean()) if len(wait_s) else 0
-        return Side(
+        return PoolUse(
             name, capacity, len(run), duty_pct, float(size @ run) * percent, float(size @ wait_s) * percent, mean_wait_s
         )
 

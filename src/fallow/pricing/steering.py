@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Literal
 
 from fallow.pricing.options import rounded
+from fallow.pricing.pools import CPU_SIDE, PoolUse
 from fallow.pricing.response import Observation, learn_response
-from fallow.pricing.sides import CPU_SIDE, Side
 
 Verdict = Literal[
     "raise", "lower", "balanced", "both_full", "both_idle", "allocated_unused", "unresponsive", "nothing_to_balance",
@@ -25,12 +25,12 @@ class Period:
     """The rates that were in force, by GPU type, and what came of them."""
 
     rates: Mapping[str, float]
-    sides: tuple[Side, ...]
+    sides: tuple[PoolUse, ...]
 
-    def side(self, name: str) -> Side | None:
+    def side(self, name: str) -> PoolUse | None:
         return next((side for side in self.sides if side.name == name), None)
 
-    def others(self, name: str) -> list[Side]:
+    def others(self, name: str) -> list[PoolUse]:
         """The CPU side, or without one, the other types of GPU."""
         return [cpus] if (cpus := self.side(CPU_SIDE)) else [side for side in self.sides if side.name != name]
 
@@ -84,11 +84,11 @@ def next_step(name: str, periods: Sequence[Period], hold: Verdict | None = None)
     return Step(verdict, proposed, other_pct, len(seen), is_assumed, middle, (least, most), balancing)
 
 
-def _is_full(side: Side) -> bool:
+def _is_full(side: PoolUse) -> bool:
     return side.duty_pct >= _FULL_PCT or (side.duty_pct >= _QUEUED_FULL_PCT and side.queue_pct >= _LONG_QUEUE_PCT)
 
 
-def _load_pct(side: Side) -> float:
+def _load_pct(side: PoolUse) -> float:
     """A full pool's duty cycle says too little: the work that arrived shows how far it is overrun."""
     is_overrun = _is_full(side) or side.offered_pct > 1.1 * side.duty_pct
     return max(
@@ -105,6 +105,6 @@ def _observed(name: str, period: Period) -> Observation | None:
     return Observation(math.log(period.rates[name]) - theirs, gap, _delay(own) - fmean(map(_delay, others)))
 
 
-def _delay(side: Side) -> float:
+def _delay(side: PoolUse) -> float:
     """By Little's law, the queue is to what runs as the wait is to the run time."""
     return math.log1p(side.queue_pct / max(1, side.duty_pct))

@@ -7,23 +7,23 @@ from typing import Literal
 
 import polars as pl
 
-from fallow.analysis.efficiency import Efficiency
+from fallow.analysis.cluster.efficiency import Efficiency
 from fallow.config import Settings
 from fallow.model.cluster import UNTYPED, Cluster, is_mig
 from fallow.model.errors import InputError
-from fallow.model.jobs import has
+from fallow.model.jobs.scope import Scope
+from fallow.model.jobs.table import has
 from fallow.model.notices import MAX_EXAMPLES, Notice
-from fallow.model.scope import Scope
 from fallow.model.units import DAY
 from fallow.pricing.advice import Pricing, Rate
 from fallow.pricing.audit import audit_offers
 from fallow.pricing.bills import billed_runs
 from fallow.pricing.charges import Charges
 from fallow.pricing.first import first_rate
+from fallow.pricing.forecast import Forecast, look_ahead
 from fallow.pricing.ledger import Entry
 from fallow.pricing.options import ANY, PriceOptions, of_type, rounded
-from fallow.pricing.outlook import Outlook, look_ahead
-from fallow.pricing.sides import CPU_SIDE, Side, capacities, measure_sides, with_sides
+from fallow.pricing.pools import CPU_SIDE, PoolUse, capacities, measure_sides, with_sides
 from fallow.pricing.steering import Period, Verdict, next_step
 from fallow.pricing.tariffs import Offers, offers_of
 from fallow.sharing.mig import COMPUTE_SLICES, may_have_mig
@@ -52,7 +52,7 @@ class PriceStudy:
         self._scope, self._efficiency, self._earlier = scope, efficiency, earlier
         self._notices = list[Notice]()
         self._types = _gpu_types(cluster, options)
-        self._runs, self._sides = None, list[Side]()
+        self._runs, self._sides = None, list[PoolUse]()
         if scope and cluster:
             jobs = with_sides(scope.jobs, cluster)
             self._sides = self._measured_sides(jobs, scope)
@@ -80,7 +80,7 @@ class PriceStudy:
     def _tell(self, level: Literal["warning", "note"], text: str, names: Iterable[str] = ()) -> None:
         self._notices.append(Notice(level, text, tuple(filter(None, names))[:MAX_EXAMPLES]))
 
-    def _measured_sides(self, jobs: pl.DataFrame, scope: Scope) -> list[Side]:
+    def _measured_sides(self, jobs: pl.DataFrame, scope: Scope) -> list[PoolUse]:
         gpu_hours = (c("gpus") * c("run_s")).fill_null(0)
         unplaced, total = jobs.select(gpu_hours.filter(c("side").is_null()).sum(), total=gpu_hours.sum()).row(0)
         if not (scope.period and has(jobs, "start")):
@@ -162,7 +162,7 @@ class PriceStudy:
 
     def _outlook(
         self, result: Pricing, runs: pl.DataFrame, proposed: Mapping[str, float], budgets: Mapping[str, float] | None
-    ) -> Outlook | None:
+    ) -> Forecast | None:
         verdicts = {rate.step.verdict for rate in result.rates if rate.step}
         if not (self._scope and verdicts - {"too_short", "nothing_to_balance", "weights_changed"}):
             return None

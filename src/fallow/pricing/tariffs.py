@@ -10,12 +10,12 @@ import numpy as np
 import polars as pl
 
 from fallow.model.cluster import UNTYPED, Cluster, Node, is_mig
-from fallow.model.jobs import RECORDED_BILLING, has
+from fallow.model.jobs.table import RECORDED_BILLING, has
 from fallow.pricing import bills
 from fallow.pricing.bills import OTHERS
 from fallow.pricing.options import rounded
+from fallow.pricing.pools import CPU_SIDE
 from fallow.pricing.references import model_of
-from fallow.pricing.sides import CPU_SIDE
 from fallow.sharing.mig import slice_of
 from fallow.slurm.billing import DEFAULT, GPU, SHARD, Mode, Weight, Weights, gpu_weight, values_of
 from fallow.slurm.site import Site

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fallow.model.devices import METRICS, MIB, Device, Health
+from fallow.model.samples.devices import METRICS, MIB, Device, Health
 from fallow.probes.base import NAN, Library, LinkRates, ProbeOptions, Reader, Unavailable, Values, unanswering
 from fallow.probes.sources import Polled
 

@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 import msgspec
 
-from fallow.model.devices import MIB, Device, Health
+from fallow.model.samples.devices import MIB, Device, Health
 from fallow.probes.sources import Source
 
 ProbeName = Literal["nvml-gpm", "dcgm", "nvml", "amd-smi"]

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fallow.model.devices import MIB
+from fallow.model.samples.devices import MIB
 from fallow.probes.proc_stat import read_small
 
 # Users can make cgroups of any name under user.slice, so those never count.

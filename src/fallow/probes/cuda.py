@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
-from fallow.model.devices import Device
+from fallow.model.samples.devices import Device
 
 _NAME = re.compile(r"\s*(\d+\s*$|GPU-|MIG-)")
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fallow.model.devices import COUNTER_METRICS, MIB
+from fallow.model.samples.devices import COUNTER_METRICS, MIB
 from fallow.probes.base import NAN, Unavailable, Values
 
 _BINDINGS = ("/usr/share/datacenter-gpu-manager-4/bindings/python3", "/usr/local/dcgm/bindings/python3")

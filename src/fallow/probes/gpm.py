@@ -8,7 +8,7 @@ from typing import Any
 
 import pynvml
 
-from fallow.model.devices import METRICS
+from fallow.model.samples.devices import METRICS
 from fallow.probes.nvml_calls import ask, direct, view
 from fallow.probes.sources import Call, Turn, Window
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from io import FileIO
 from pathlib import Path
 
-from fallow.model.records import Traffic
+from fallow.model.samples.records import Traffic
 from fallow.probes.proc_stat import read_small
 
 _ETHERNET = b"1"

@@ -5,7 +5,7 @@ from typing import Any
 
 import pynvml
 
-from fallow.model.devices import COUNTER_METRICS, MIB, Device
+from fallow.model.samples.devices import COUNTER_METRICS, MIB, Device
 from fallow.probes import gpm
 from fallow.probes.base import Library, ProbeOptions, Reader, Unavailable, unanswering
 from fallow.probes.dcgm import Engine

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import pynvml
 
-from fallow.model.devices import METRICS, MIB, Device, Health
+from fallow.model.samples.devices import METRICS, MIB, Device, Health
 from fallow.probes.base import NAN, LinkRates, Reader
 from fallow.probes.nvml_calls import ask, direct, view
 from fallow.probes.sources import Gauge, Source

@@ -8,8 +8,8 @@ import polars as pl
 from numpy.typing import NDArray
 
 from fallow.model.cluster import UNTYPED, Cluster, Node, Resource, is_mig
-from fallow.model.jobs import all_take_whole_nodes, has
-from fallow.replay.engine.workload import Int64s
+from fallow.model.jobs.table import all_take_whole_nodes, has
+from fallow.replay.engine.common.layout import Int64s
 
 _UNLIMITED = 2**30
 _BATCH_ROWS = 500_000

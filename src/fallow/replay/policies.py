@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from fallow.model.errors import InputError
 from fallow.model.units import DAY, HOUR
-from fallow.replay.engine.backfill import Backfill, Easy, ShortestFirst
-from fallow.replay.engine.conservative import Conservative
-from fallow.replay.engine.estimates import Estimator, Exact, LastTwo
-from fallow.replay.engine.orders import QueueOrder, SmallestFirst
-from fallow.replay.engine.placement import BestFit, Placement, Spread
-from fallow.replay.engine.state import State
-from fallow.replay.engine.workload import Workload
+from fallow.replay.engine.textbook.backfill import Backfill, Easy, ShortestFirst
+from fallow.replay.engine.textbook.conservative import Conservative
+from fallow.replay.engine.textbook.estimates import Estimator, Exact, LastTwo
+from fallow.replay.engine.textbook.jobs import JobArrays
+from fallow.replay.engine.textbook.orders import QueueOrder, SmallestFirst
+from fallow.replay.engine.textbook.placement import BestFit, Placement, Spread
+from fallow.replay.engine.textbook.state import EngineState
 
 T = TypeVar("T")
 POOL = "pool"
@@ -23,17 +23,17 @@ SLURM = "slurm"
 DEFAULT_DEPTH = 500
 
 # A new part is one class and one line here.
-ORDERS: Mapping[str, Callable[[Workload, "Policy"], QueueOrder]] = {
+ORDERS: Mapping[str, Callable[[JobArrays, "Policy"], QueueOrder]] = {
     "arrival": lambda jobs, _: QueueOrder(jobs),
     "smallest-first": lambda jobs, policy: SmallestFirst(jobs, policy.ageing_s),
 }
-BACKFILLS: Mapping[str, Callable[[State, "Policy"], Backfill]] = {
+BACKFILLS: Mapping[str, Callable[[EngineState, "Policy"], Backfill]] = {
     "none": lambda state, _: Backfill(state),
     "easy": lambda state, _: Easy(state),
     "shortest-first": lambda state, _: ShortestFirst(state),
     "conservative": lambda state, policy: Conservative(state, policy.backfill_depth or DEFAULT_DEPTH),
 }
-ESTIMATES: Mapping[str, Callable[[Workload], Estimator]] = {"limit": Estimator, "last-two": LastTwo, "exact": Exact}
+ESTIMATES: Mapping[str, Callable[[JobArrays], Estimator]] = {"limit": Estimator, "last-two": LastTwo, "exact": Exact}
 PLACEMENTS: Mapping[str, Callable[[], Placement]] = {
     "first-fit": Placement,
     "best-fit": BestFit,

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fallow.model.jobs import RAN, STOPPED, SUBMITTED, UNFINISHED
+from fallow.model.jobs.table import RAN, STOPPED, SUBMITTED, UNFINISHED
 from fallow.model.units import DAY, HOUR, MINUTE
 from fallow.replay.demands import distinct_rows
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from fallow.model.jobs.waits import WaitStats, wait_stats
 from fallow.model.notices import Notice
-from fallow.model.waits import WaitStats, wait_stats
 from fallow.replay.sharing.effects import Effects
 
 # It is told the share of the replay that is done, and may raise to stop it.

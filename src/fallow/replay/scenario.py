@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from fallow.model.cluster import Cluster, Resource
-from fallow.model.scope import Scope
+from fallow.model.jobs.scope import Scope
 from fallow.replay.demands import Demands, demands_of
 from fallow.replay.engine.slurm.inputs import Tree
 from fallow.replay.policies import Policy

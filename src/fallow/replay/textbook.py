@@ -8,12 +8,13 @@ import polars as pl
 
 from fallow.model.notices import Notice
 from fallow.replay.demands import island_numbers
-from fallow.replay.engine.conservative import Conservative
-from fallow.replay.engine.loop import Engine
-from fallow.replay.engine.machine import Layout, Pool
-from fallow.replay.engine.nodes import Nodes
-from fallow.replay.engine.state import State
-from fallow.replay.engine.workload import Int64s, Workload
+from fallow.replay.engine.common.layout import Int64s, Layout
+from fallow.replay.engine.textbook.conservative import Conservative
+from fallow.replay.engine.textbook.jobs import JobArrays
+from fallow.replay.engine.textbook.loop import Engine
+from fallow.replay.engine.textbook.machine import PoolMachine
+from fallow.replay.engine.textbook.nodes import NodeMachine
+from fallow.replay.engine.textbook.state import EngineState
 from fallow.replay.policies import BACKFILLS, DEFAULT_DEPTH, ESTIMATES, ORDERS, PLACEMENTS, POOL, Policy
 from fallow.replay.result import Progress, Replay
 from fallow.replay.scenario import Scenario
@@ -29,7 +30,7 @@ class Island:
     rows: Int64s
     nodes: Int64s
     origin_s: int
-    workload: Workload
+    jobs: JobArrays
     layout: Layout
 
 
@@ -75,7 +76,7 @@ def replay_pool(arrival_s: Int64s, size: Int64s, run_s: Int64s, capacity: int) -
         group=ones - 1,
         allowed=np.ones((1, 1), np.uint8),
     )
-    jobs = Workload(
+    jobs = JobArrays(
         arrival=arrival_s - arrival_s[0],
         run=np.ascontiguousarray(run_s),
         limit=2 * run_s + 1,
@@ -91,9 +92,9 @@ def replay_pool(arrival_s: Int64s, size: Int64s, run_s: Int64s, capacity: int) -
 
 
 def build_engine(island: Island, policy: Policy, *, pooled: bool) -> Engine:
-    jobs = island.workload
-    machine = (Pool if pooled else Nodes)(jobs, island.layout, PLACEMENTS[policy.placement or POOL]())
-    state = State(jobs, machine)
+    jobs = island.jobs
+    machine = (PoolMachine if pooled else NodeMachine)(jobs, island.layout, PLACEMENTS[policy.placement or POOL]())
+    state = EngineState(jobs, machine)
     backfill = BACKFILLS[policy.backfill](state, policy)
     return Engine(state, ORDERS[policy.order](jobs, policy), ESTIMATES[policy.estimate](jobs), backfill)
 
@@ -121,7 +122,7 @@ def islands_of(scenario: Scenario) -> tuple[Island, ...]:
             group=demands.group[shapes].astype(np.int32),
             allowed=np.ascontiguousarray(demands.allowed[:, nodes], np.uint8),
         )
-        workload = Workload(
+        arrays = JobArrays(
             arrival=arrival[rows] - arrival[rows[0]],
             run=run[rows],
             limit=limit[rows],
@@ -130,5 +131,5 @@ def islands_of(scenario: Scenario) -> tuple[Island, ...]:
             user=user[rows],
             weight=(demand / capacity.sum(axis=0)).max(axis=1)[local_shape],
         )
-        islands.append(Island(rows, nodes, int(arrival[rows[0]]), workload, layout))
+        islands.append(Island(rows, nodes, int(arrival[rows[0]]), arrays, layout))
     return tuple(islands)

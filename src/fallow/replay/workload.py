@@ -7,9 +7,10 @@ from typing import Literal
 import polars as pl
 
 from fallow.model.cluster import Cluster, Resource
-from fallow.model.compact import stacked
 from fallow.model.errors import InputError
-from fallow.model.jobs import (
+from fallow.model.jobs.compact import stacked
+from fallow.model.jobs.scope import Scope
+from fallow.model.jobs.table import (
     ACCOUNTED_USE,
     ARRIVAL,
     BEGAN,
@@ -21,7 +22,6 @@ from fallow.model.jobs import (
     submission_order,
 )
 from fallow.model.notices import MAX_EXAMPLES, Notice
-from fallow.model.scope import Scope
 from fallow.model.units import HOUR, counted, format_duration
 from fallow.replay.demands import demands_of, has_only_counts
 from fallow.replay.policies import POOL

@@ -12,11 +12,11 @@ from jinja2.sandbox import SandboxedEnvironment
 
 from fallow.config.notifying import Notifying
 from fallow.model.errors import InputError
-from fallow.model.text import as_text
 from fallow.model.units import counted
 from fallow.notify.letters import Letter
-from fallow.report import figures
-from fallow.report.output import printable
+from fallow.report.render import figures
+from fallow.report.render.output import printable
+from fallow.system.text import as_text
 
 TEMPLATES = ("digest.txt", "warning.txt", "cancelled.txt")
 _SUBJECT = "subject:"

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import polars as pl
 
 from fallow.model.units import counted
-from fallow.pack.planner import Limit
 from fallow.pack.results import Packed, PackedCommand
-from fallow.report.figures import duration, percent, size
-from fallow.report.output import frame_table
+from fallow.pack.scheduler import Limit
+from fallow.report.render.figures import duration, percent, size
+from fallow.report.render.output import frame_table
 from fallow.sharing.pairs import Pair
 
 _MOST_ROWS = 40

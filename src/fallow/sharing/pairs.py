@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from fallow.model.errors import InputError
-from fallow.model.text import as_text
+from fallow.system.text import as_text
 
 Method = Literal["time-slicing", "mps"]
 _Percent = Annotated[float, msgspec.Meta(ge=0, le=100)]

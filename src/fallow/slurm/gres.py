@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fallow.model.devices import Device
 from fallow.model.errors import InputError
-from fallow.model.text import as_text
+from fallow.model.samples.devices import Device
 from fallow.slurm.hostlist import expand_hosts
 from fallow.slurm.ids import is_number
+from fallow.system.text import as_text
 
 _FOLDERS = ("/etc/slurm", "/run/slurm/conf", "/etc/slurm-llnl", "/usr/local/etc")
 

@@ -8,9 +8,9 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import IO
 
-from fallow.model.access import PRIVATE, PUBLIC, Access, enterable
-from fallow.model.files import replacing
-from fallow.model.keeping import Readers
+from fallow.model.samples.retention import Readers
+from fallow.system.access import PRIVATE, PUBLIC, Access, enterable
+from fallow.system.files import replacing
 
 MARKER, SITE, LOCK = "fallow-store.json", "site.json", ".lock"
 # The writer's umask takes the rights to write from these, unless a default ACL gives them.

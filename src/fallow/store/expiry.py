@@ -4,7 +4,7 @@ from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from fallow.model.keeping import Keeping
+from fallow.model.samples.retention import Keeping
 from fallow.store.measurements import DAILY, RAW, node_folder
 
 _OWN = "*.monitor.*.parquet"

@@ -7,9 +7,9 @@ from pathlib import Path
 import msgspec
 
 from fallow.model.errors import FallowError, InputError
-from fallow.model.limits import decode_json
-from fallow.model.locks import take_lock
+from fallow.model.input_guards import decode_json
 from fallow.store.access import MARKER, make_folder, make_store_folder, open_lock, writing
+from fallow.system.locks import take_lock
 
 FORMAT_VERSION = 1
 

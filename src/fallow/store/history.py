@@ -9,13 +9,13 @@ from pathlib import Path
 
 import polars as pl
 
-from fallow.model.compact import compacted, stacked
-from fallow.model.coverage import Span, without
 from fallow.model.errors import InputError
-from fallow.model.history import SHIFTED, History, combine
-from fallow.model.jobs import OUTAGE_SCHEMA, SCHEMA, by_submission
+from fallow.model.jobs.compact import compacted, stacked
+from fallow.model.jobs.coverage import Span, without
+from fallow.model.jobs.history import SHIFTED, History, combine
+from fallow.model.jobs.runs import TWIN_COLUMNS, merge_runs, shifted_twins
+from fallow.model.jobs.table import OUTAGE_SCHEMA, SCHEMA, by_submission
 from fallow.model.progress import report_progress
-from fallow.model.runs import TWIN_COLUMNS, merge_runs, shifted_twins
 from fallow.model.units import counted
 from fallow.store.damage import DamagedError, put_aside, skip
 from fallow.store.folder import check_store, locked_store, write_if_changed

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import polars as pl
 
-from fallow.model import usage
 from fallow.model.errors import FallowError
-from fallow.model.locks import take_lock
+from fallow.model.samples import usage
+from fallow.model.samples.usage import Digest, merged
 from fallow.model.units import DAY_MS
-from fallow.model.usage import Digest, merged
 from fallow.store.access import make_folder, open_lock
 from fallow.store.damage import DamagedError, put_aside
 from fallow.store.folder import write_if_changed
 from fallow.store.nodes import folder_name
 from fallow.store.parquet import encoded, read_sound, read_table, reading
+from fallow.system.locks import take_lock
 
 RAW = {"samples": usage.SAMPLES, "host_samples": usage.HOST_SAMPLES}
 DAILY = {

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import msgspec
 
-from fallow.model.access import Access
 from fallow.model.errors import InputError
-from fallow.model.files import replacing
-from fallow.model.limits import decode_json
+from fallow.model.input_guards import decode_json
 from fallow.model.mpi import FORMAT_VERSION, MpiSummary
 from fallow.store.access import make_folder
 from fallow.store.folder import check_store
+from fallow.system.access import Access
+from fallow.system.files import replacing
 
 FOLDER = "mpi"
 _LARGEST_BYTES = 1 << 16

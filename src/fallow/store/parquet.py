@@ -8,9 +8,9 @@ from pathlib import Path
 
 import polars as pl
 
-from fallow.model.compact import compacted
 from fallow.model.errors import InputError
-from fallow.model.jobs import shaped
+from fallow.model.jobs.compact import compacted
+from fallow.model.jobs.table import shaped
 from fallow.store.damage import DamagedError, skip
 
 _KEY, _BLANK = "fallow.crc32", b"00000000"

@@ -9,8 +9,8 @@ from pathlib import Path
 import polars as pl
 
 from fallow.model.errors import InputError
-from fallow.model.history import History
-from fallow.model.jobs import with_derived
+from fallow.model.jobs.history import History
+from fallow.model.jobs.table import with_derived
 from fallow.store.history import read_store
 from fallow.store.measurements import DAILY, RAW, files_of, read_daily
 from fallow.store.parquet import UNREADABLE, is_sound, scan

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import polars as pl
 
-from fallow.model.usage import Digest
+from fallow.model.samples.usage import Digest
 from fallow.store.damage import skip
 from fallow.store.measurements import RAW, day_of, node_folder, rounded
 from fallow.store.parquet import UNREADABLE, reading, scan, sound_content

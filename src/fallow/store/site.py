@@ -11,10 +11,10 @@ import msgspec
 
 from fallow.formats.collection import latest_cluster
 from fallow.model.cluster import Cluster, Node, Resource
-from fallow.model.coverage import Span, union, without
 from fallow.model.errors import InputError
-from fallow.model.history import ANONYMIZED, MIXED_ALIASES, History, Trait
-from fallow.model.limits import decode_json
+from fallow.model.input_guards import decode_json
+from fallow.model.jobs.coverage import Span, union, without
+from fallow.model.jobs.history import ANONYMIZED, MIXED_ALIASES, History, Trait
 from fallow.model.notices import Notice
 from fallow.store.access import SITE
 from fallow.store.damage import put_aside, skip

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import polars as pl
 
-from fallow.model import usage
+from fallow.model.samples import usage
+from fallow.model.samples.usage import merged
 from fallow.model.units import DAY_MS
-from fallow.model.usage import merged
 from fallow.store.measurements import read_daily
 
 

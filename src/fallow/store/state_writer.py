@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from fallow.model.keeping import Keeping
+from fallow.model.samples.retention import Keeping
 from fallow.store.states import write_state
 
 _MOST_BYTES = 1 << 18

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import msgspec
 
-from fallow.model.access import enterable
 from fallow.model.errors import InputError
-from fallow.model.keeping import FILE_MODES, Readers
-from fallow.model.limits import decode_json
-from fallow.model.node_state import FORMAT_VERSION, NodeState
+from fallow.model.input_guards import decode_json
+from fallow.model.samples.node_state import FORMAT_VERSION, NodeState
+from fallow.model.samples.retention import FILE_MODES, Readers
 from fallow.store.access import MARKER
 from fallow.store.nodes import folder_name
+from fallow.system.access import enterable
 
 _MOST_BYTES = 1 << 20
 

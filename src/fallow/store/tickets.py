@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from fallow.model.access import privately
 from fallow.model.errors import FallowError
 from fallow.store.access import make_folder
 from fallow.store.measurements import remove_partial_files
+from fallow.system.access import privately
 
 _PREFIX, _COUNT = ".import-", struct.Struct("<q")
 

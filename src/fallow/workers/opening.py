@@ -5,11 +5,11 @@ from contextlib import contextmanager
 
 from fallow.model.errors import InputError
 from fallow.model.options import WorkerOptions
-from fallow.workers.pool import LOCAL, Pool
+from fallow.workers.pool import LOCAL, WorkerPool
 
 
 @contextmanager
-def open_pool(options: WorkerOptions | None) -> Iterator[Pool]:
+def open_pool(options: WorkerOptions | None) -> Iterator[WorkerPool]:
     if options is None or options == WorkerOptions():
         yield LOCAL
         return

@@ -20,7 +20,7 @@ class OutOfTimeError(Exception):
     pass
 
 
-class Pool(Protocol):
+class WorkerPool(Protocol):
     def map(
         self,
         function: Callable[[Shared, Item, Check], Result],
@@ -71,11 +71,15 @@ class Local:
                 deadline = 0
 
 
-LOCAL: Pool = Local()
+LOCAL: WorkerPool = Local()
 
 
 def in_order(
-    pool: Pool, function: Callable[[Shared, Item, Check], Result], shared: Shared, items: Sequence[Item], task: str
+    pool: WorkerPool,
+    function: Callable[[Shared, Item, Check], Result],
+    shared: Shared,
+    items: Sequence[Item],
+    task: str,
 ) -> list[Result]:
     """All results, with progress under the name `task`."""
     results: dict[int, Result] = {}

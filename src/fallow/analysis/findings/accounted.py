@@ -3,7 +3,7 @@
 import polars as pl
 
 from fallow.config import Thresholds
-from fallow.model.jobs import UNFINISHED
+from fallow.model.jobs.table import UNFINISHED
 from fallow.model.units import HOUR
 
 c = pl.col

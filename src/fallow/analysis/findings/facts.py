@@ -5,17 +5,17 @@ from typing import Any
 
 import polars as pl
 
+from fallow.analysis.cluster.hours_by_owner import timed_out
 from fallow.analysis.findings.accounted import HAS_ACCOUNTED_USE, IS_ACCOUNTED, accounted_facts
 from fallow.analysis.findings.base import FIT
 from fallow.analysis.findings.rules import with_verdicts
 from fallow.analysis.findings.sampled import sampled_facts
 from fallow.analysis.findings.stranding import with_stranding
-from fallow.analysis.measured import Measured
-from fallow.analysis.shares import timed_out
+from fallow.analysis.samples.measured import Measured
 from fallow.config import Thresholds
 from fallow.model.cluster import Cluster
-from fallow.model.jobs import UNFINISHED
-from fallow.model.scope import size_in
+from fallow.model.jobs.scope import size_in
+from fallow.model.jobs.table import UNFINISHED
 from fallow.model.units import DAY, HOUR
 
 _RECORDED = (

@@ -2,12 +2,12 @@
 
 import polars as pl
 
-from fallow.analysis.job_usage import run_usage
-from fallow.analysis.measured import Measured
-from fallow.analysis.parts import hours_by_part
+from fallow.analysis.samples.gpu_time import hours_by_part
+from fallow.analysis.samples.job_usage import run_usage
+from fallow.analysis.samples.measured import Measured
 from fallow.config import Thresholds
+from fallow.model.samples.usage import merged, total
 from fallow.model.units import HOUR
-from fallow.model.usage import merged, total
 
 c = pl.col
 # Whatever went unmeasured could have been anything, and a shared card's figures are not the job's own.

@@ -6,7 +6,7 @@ import polars as pl
 
 from fallow.config import Thresholds
 from fallow.model.cluster import Cluster, Node
-from fallow.model.jobs import FIRST_HOST
+from fallow.model.jobs.table import FIRST_HOST
 from fallow.slurm.hostlist import hosts_if_valid
 
 _SHAPE = {"node_gpus": pl.Int64, "node_cpus": pl.Int64, "node_mem_mib": pl.Int64}

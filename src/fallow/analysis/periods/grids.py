@@ -9,8 +9,8 @@ import polars as pl
 
 from fallow.analysis.periods.pieces import Piece
 from fallow.analysis.periods.series import Series
-from fallow.model.recording import NETWORK
-from fallow.model.usage import SERIES
+from fallow.model.samples.recording import NETWORK
+from fallow.model.samples.usage import SERIES
 from fallow.store.raw import RawSamples
 
 ACTIVITIES, LINKS = ("sm", "busy"), ("nvlink", "pcie")

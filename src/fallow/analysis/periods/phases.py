@@ -11,9 +11,9 @@ from fallow.analysis.periods.pieces import Piece
 from fallow.analysis.periods.search import shortest_repeat
 from fallow.analysis.periods.series import Series, binned, bridged
 from fallow.analysis.periods.stalls import Rhythm, Stalls, averaged_out, find_rhythms, follow_stalls
-from fallow.model.jobs import shaped
+from fallow.model.jobs.table import shaped
+from fallow.model.samples.usage import PERIODS, SAME_PERIOD
 from fallow.model.units import MINUTE
-from fallow.model.usage import PERIODS, SAME_PERIOD
 from fallow.store.raw import RawSamples
 
 # Stored with each row, so that a reader can tell rows of different searches apart.

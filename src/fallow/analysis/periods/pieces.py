@@ -7,10 +7,10 @@ from typing import Any
 
 import polars as pl
 
-from fallow.analysis.stretches import without
-from fallow.model.recording import table
+from fallow.analysis.samples.stretches import without
+from fallow.model.samples.recording import table
+from fallow.model.samples.usage import JOB_NAMES, OWN_ID
 from fallow.model.units import HOUR
-from fallow.model.usage import JOB_NAMES, OWN_ID
 
 # A piece is cut off only if enough is left for six cycles of the longest period.
 _PIECE_MS, _LEAST_LEFT_MS = 6 * HOUR * 1000, 3 * HOUR * 1000

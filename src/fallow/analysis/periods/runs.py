@@ -3,8 +3,8 @@
 import polars as pl
 
 from fallow.config import Thresholds
+from fallow.model.samples.usage import SAME_PERIOD, total, weighted_mean
 from fallow.model.units import HOUR
-from fallow.model.usage import SAME_PERIOD, total, weighted_mean
 
 # Lagging is not the word for a GPU that does far less than the others between their stalls.
 _AS_HARD = 0.7

@@ -16,16 +16,16 @@
 enum { GROUPS = 16 };
 typedef struct {
     _Atomic int64_t is_open, slept, is_large, good_until, groups[GROUPS];
-} Door;
+} GuestControl;
 
-static Door *door;
+static GuestControl *control;
 static int keeper = -1;
 
-static int make_door(void) {
+static int make_control(void) {
     int file = (int)syscall(SYS_memfd_create, "fallow", MFD_CLOEXEC);
-    if (ftruncate(file, sizeof *door)) return file;
-    void *memory = mmap(NULL, sizeof *door, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    door = memory == MAP_FAILED ? NULL : memory;
+    if (ftruncate(file, sizeof *control)) return file;
+    void *memory = mmap(NULL, sizeof *control, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    control = memory == MAP_FAILED ? NULL : memory;
     return file;
 }
 
@@ -36,20 +36,20 @@ void start_keeper(const char *runs) {
     int ends[2];
     if (snprintf(script, sizeof script, "%s/keeper", runs) >= PATH_MAX || access(script, R_OK)) return;
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends)) return;
-    int door_file = make_door();
+    int control_file = make_control();
     posix_spawn_file_actions_t files;
     posix_spawn_file_actions_init(&files);
     posix_spawn_file_actions_adddup2(&files, ends[1], STDIN_FILENO);
-    posix_spawn_file_actions_adddup2(&files, door_file, STDOUT_FILENO);
+    posix_spawn_file_actions_adddup2(&files, control_file, STDOUT_FILENO);
     posix_spawnattr_t attributes;
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
     pid_t shell;
-    if (door && !posix_spawn(&shell, "/bin/sh", &files, &attributes, (char *[]){"sh", script, NULL}, environ))
+    if (control && !posix_spawn(&shell, "/bin/sh", &files, &attributes, (char *[]){"sh", script, NULL}, environ))
         waitpid(shell, NULL, 0);
     posix_spawn_file_actions_destroy(&files);
     posix_spawnattr_destroy(&attributes);
-    close(ends[1]), close(door_file);
+    close(ends[1]), close(control_file);
     keeper = ends[0];
 }
 
@@ -70,12 +70,12 @@ void wait_for_keeper(void) {
 }
 
 void let_guests_run(bool open) {
-    if (!door) return;
-    POKE(door->slept, PEEK(header.slept));
-    if (PEEK(door->is_open) == open) return;
-    door->is_open = open;
-    if (PEEK(door->is_large) && !PEEK(node->has_large_guest)) node->has_large_guest = 1;
-    if (read_clock(CLOCK_MONOTONIC_COARSE) > door->good_until) return;
-    for (int nth = 0, group; nth < GROUPS && (group = (int)door->groups[nth]) > 1; nth++)
+    if (!control) return;
+    POKE(control->slept, PEEK(header.slept));
+    if (PEEK(control->is_open) == open) return;
+    control->is_open = open;
+    if (PEEK(control->is_large) && !PEEK(node->has_large_guest)) node->has_large_guest = 1;
+    if (read_clock(CLOCK_MONOTONIC_COARSE) > control->good_until) return;
+    for (int nth = 0, group; nth < GROUPS && (group = (int)control->groups[nth]) > 1; nth++)
         kill(-group, open ? SIGCONT : SIGSTOP);
 }

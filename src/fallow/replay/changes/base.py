@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
 from fallow.model.cluster import Resource
-from fallow.model.scope import Scope
+from fallow.model.jobs.scope import Scope
 from fallow.model.units import DAY, HOUR, MINUTE, format_duration
 from fallow.replay.scenario import Scenario
 from fallow.slurm.missing import NODES, Missing

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fallow.replay.demands import Demands
-from fallow.replay.engine.workload import Int64s
+from fallow.replay.engine.common.layout import Int64s
 from fallow.replay.scenario import Scenario
 from fallow.replay.sharing.plan import SHARDS_A_CARD, SharingPlan
 

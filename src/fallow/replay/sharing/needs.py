@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fallow.model.needs import ASKS_ONE_GPU, NEEDS, ON_ONE_CARD
+from fallow.model.samples.gpu_needs import ASKS_ONE_GPU, NEEDS, ON_ONE_CARD
 from fallow.replay.demands import distinct_rows
 from fallow.replay.prediction import MEMORY_S, Floats, features, recall
 

@@ -7,9 +7,9 @@ from dataclasses import astuple, replace
 import numpy as np
 import polars as pl
 
-from fallow.model.needs import ASKS_ONE_GPU
+from fallow.model.samples.gpu_needs import ASKS_ONE_GPU
 from fallow.replay.engine.slurm.inputs import Shares
-from fallow.replay.engine.slurm.state import State
+from fallow.replay.engine.slurm.state import ControllerState
 from fallow.replay.result import Progress, Replay
 from fallow.replay.scenario import Scenario
 from fallow.replay.sharing.effects import effects_of
@@ -93,8 +93,8 @@ def _shares(jobs: pl.DataFrame, plan: SharingPlan, divided: Divided, site: Mappi
     )
 
 
-def _with_results(jobs: pl.DataFrame, state: State, origin: int) -> pl.DataFrame:
-    assert state.paces and state.hardware.cards
+def _with_results(jobs: pl.DataFrame, state: ControllerState, origin: int) -> pl.DataFrame:
+    assert state.job_speeds and state.hardware.cards
     start, end = (pl.Series(np.asarray(times)) for times in (state.start, state.end))
     twin, count = jobs["rerun"], jobs.height
     is_rerun = (start.gather(twin) >= 0).fill_null(False)
@@ -105,9 +105,9 @@ def _with_results(jobs: pl.DataFrame, state: State, origin: int) -> pl.DataFrame
         tried_at_s=start[:count] + origin,
         tried_s=(end - start)[:count],
         card=np.asarray(state.hardware.cards.card_of)[:count],
-        done_s=np.asarray(state.paces.done)[:count],
-        card_s=np.asarray(state.paces.card_s)[:count],
-        at_risk=np.asarray(state.paces.at_risk)[:count] > 0,
+        done_s=np.asarray(state.job_speeds.done)[:count],
+        card_s=np.asarray(state.job_speeds.card_s)[:count],
+        at_risk=np.asarray(state.job_speeds.at_risk)[:count] > 0,
     )
     return jobs.filter(c("job").is_not_null()).with_columns(
         wait_s=c("start_s") - c("arrival_s") - c("tried_s") * c("is_rerun")

@@ -7,16 +7,15 @@ import numpy as np
 import polars as pl
 
 from fallow.replay.demands import Demands
-from fallow.replay.engine.machine import Layout
+from fallow.replay.engine.common.layout import Int64s, Layout
 from fallow.replay.engine.slurm.caps import Caps
-from fallow.replay.engine.slurm.cards import Cards
 from fallow.replay.engine.slurm.controller import Controller
 from fallow.replay.engine.slurm.inputs import Downtime, Jobs, Shares
 from fallow.replay.engine.slurm.nodes import Nodes
 from fallow.replay.engine.slurm.pools import Pools
 from fallow.replay.engine.slurm.priorities import Priorities
-from fallow.replay.engine.slurm.state import State
-from fallow.replay.engine.workload import Int64s
+from fallow.replay.engine.slurm.shared_gpus import SharedGpus
+from fallow.replay.engine.slurm.state import ControllerState
 from fallow.replay.result import Progress, Replay
 from fallow.replay.scenario import Scenario
 from fallow.replay.slurm.limits import as_counters, user_caps
@@ -36,7 +35,7 @@ def replay_slurm(scenario: Scenario, progress: Progress) -> Replay:
     return Replay(jobs.with_columns(wait_s=pl.col("start_s") - pl.col("arrival_s")), engine_s)
 
 
-def run_model(scenario: Scenario, progress: Progress, shares: Shares | None = None) -> State:
+def run_model(scenario: Scenario, progress: Progress, shares: Shares | None = None) -> ControllerState:
     controller = build_controller(scenario, shares)
     while controller.advance(_STEPS):
         progress(controller.arrived / scenario.jobs.height)
@@ -64,14 +63,14 @@ def build_controller(scenario: Scenario, shares: Shares | None = None) -> Contro
     caps += [user_caps(scenario.jobs, scenario.user_cap)] if scenario.user_cap else []
     members = np.ascontiguousarray(demands.members, np.uint8)
     modern = scenario.site.has_modern_backfill
-    cards = Cards(shares) if shares else None
+    cards = SharedGpus(shares) if shares else None
     hardware = (
         Pools(jobs, layout, settings, cards)
         if scenario.pooled
         else Nodes(jobs, layout, settings, members, demands.cpu_resource, modern, cards)
     )
     counters = as_counters(scenario.jobs, pl.concat(caps))
-    state = State(jobs, hardware, Priorities(jobs, tree, settings), Caps(counters), shares)
+    state = ControllerState(jobs, hardware, Priorities(jobs, tree, settings), Caps(counters), shares)
     return Controller(state, jobs, _downtime(scenario), settings)
 
 

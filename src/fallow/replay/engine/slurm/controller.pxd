@@ -2,13 +2,13 @@ cimport cython
 from libc.stdint cimport INT64_MAX, int32_t, int64_t
 
 from fallow.replay.engine.slurm.loops cimport BackfillLoop, MainLoop
-from fallow.replay.engine.slurm.state cimport State
-from fallow.replay.engine.state cimport JOB_BITS
+from fallow.replay.engine.slurm.state cimport ControllerState
+from fallow.replay.engine.common.heap cimport JOB_BITS
 
 
 @cython.final
 cdef class Controller:
-    cdef readonly State state
+    cdef readonly ControllerState state
     cdef MainLoop main
     cdef BackfillLoop backfill
     cdef int64_t full_interval

@@ -7,7 +7,7 @@ import numpy as np
 
 from fallow.replay.engine.slurm.inputs import Downtime, Jobs
 from fallow.replay.engine.slurm.loops import BackfillLoop, MainLoop
-from fallow.replay.engine.slurm.state import State
+from fallow.replay.engine.slurm.state import ControllerState
 from fallow.slurm.scheduling import Scheduling
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Controller:
     """The main loop runs after each event. A full pass and backfill run on their timers, if anything has changed."""
 
-    def __init__(self, state: State, jobs: Jobs, downtime: Downtime, settings: Scheduling) -> None:
+    def __init__(self, state: ControllerState, jobs: Jobs, downtime: Downtime, settings: Scheduling) -> None:
         self.state = state
         self.main = MainLoop(state, jobs, settings)
         self.backfill = BackfillLoop(state, jobs, settings)

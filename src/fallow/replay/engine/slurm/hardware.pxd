@@ -1,7 +1,7 @@
 from libc.stdint cimport INT64_MAX, int32_t, int64_t
 
-from fallow.replay.engine.machine cimport Layout
-from fallow.replay.engine.slurm.cards cimport Cards
+from fallow.replay.engine.common.layout cimport Layout
+from fallow.replay.engine.slurm.shared_gpus cimport SharedGpus
 from fallow.replay.engine.slurm.ranking cimport Ranking
 
 cdef enum:
@@ -14,7 +14,7 @@ cdef enum:
 cdef class Hardware:
     cdef readonly Layout layout
     cdef Ranking running
-    cdef readonly Cards cards
+    cdef readonly SharedGpus cards
     cdef const int32_t[::1] shape
     cdef const int64_t[::1] limit
     cdef int64_t resolution

@@ -4,10 +4,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fallow.replay.engine.machine import Layout
-from fallow.replay.engine.slurm.cards import Cards
+from fallow.replay.engine.common.layout import Layout
 from fallow.replay.engine.slurm.inputs import Jobs
 from fallow.replay.engine.slurm.ranking import Ranking
+from fallow.replay.engine.slurm.shared_gpus import SharedGpus
 from fallow.slurm.scheduling import Scheduling
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ class Hardware:
     So within a cycle, what could not start or be booked once never can. `version` counts the changes to plans.
     """
 
-    def __init__(self, jobs: Jobs, layout: Layout, settings: Scheduling, cards: Cards | None) -> None:
+    def __init__(self, jobs: Jobs, layout: Layout, settings: Scheduling, cards: SharedGpus | None) -> None:
         self.layout = layout
         self.cards = cards
         self.running = Ranking(len(jobs.arrival))

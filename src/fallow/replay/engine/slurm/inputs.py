@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fallow.replay.engine.workload import Int32s, Int64s
+from fallow.replay.engine.common.layout import Int32s, Int64s
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.uint8]

@@ -2,12 +2,12 @@ cimport cython
 from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t
 
 from fallow.replay.engine.slurm.caps cimport FREE, HELD
-from fallow.replay.engine.slurm.state cimport State
+from fallow.replay.engine.slurm.state cimport ControllerState
 
 
 @cython.final
 cdef class MainLoop:
-    cdef State state
+    cdef ControllerState state
     cdef int depth
     cdef int partition_depth
     cdef int64_t min_age
@@ -20,7 +20,7 @@ cdef class MainLoop:
 
 @cython.final
 cdef class BackfillLoop:
-    cdef State state
+    cdef ControllerState state
     cdef int most_tests
     cdef int most_per_user
     cdef int most_per_partition

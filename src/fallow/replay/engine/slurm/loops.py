@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fallow.replay.engine.slurm.inputs import Jobs
-from fallow.replay.engine.slurm.state import State
+from fallow.replay.engine.slurm.state import ControllerState
 from fallow.slurm.scheduling import Scheduling
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class MainLoop:
     """Starts jobs in order of priority. The first that must wait for resources closes its partition's nodes."""
 
-    def __init__(self, state: State, jobs: Jobs, settings: Scheduling) -> None:
+    def __init__(self, state: ControllerState, jobs: Jobs, settings: Scheduling) -> None:
         self.state = state
         self.depth = settings.default_queue_depth
         self.partition_depth = settings.partition_job_depth
@@ -62,7 +62,7 @@ class BackfillLoop:
     A booking matters only to a later job that could start now. So jobs are `passed`, and booked once there is one.
     """
 
-    def __init__(self, state: State, jobs: Jobs, settings: Scheduling) -> None:
+    def __init__(self, state: ControllerState, jobs: Jobs, settings: Scheduling) -> None:
         self.state = state
         self.most_tests = settings.bf_max_job_test
         self.most_per_user = settings.bf_max_job_user

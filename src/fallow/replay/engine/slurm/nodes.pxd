@@ -1,14 +1,14 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t
 
-from fallow.replay.engine.heap cimport Heap
-from fallow.replay.engine.machine cimport Layout
+from fallow.replay.engine.common.heap cimport Heap
+from fallow.replay.engine.common.layout cimport Layout
 from fallow.replay.engine.slurm.bookings cimport Bookings
 from fallow.replay.engine.slurm.hardware cimport Hardware
 from fallow.replay.engine.slurm.occupancy cimport Occupancy
-from fallow.replay.engine.slurm.outlook cimport Outlook
-from fallow.replay.engine.slurm.planner cimport Planner
-from fallow.replay.engine.slurm.roomy cimport Roomy
+from fallow.replay.engine.slurm.availability cimport Availability
+from fallow.replay.engine.slurm.planner cimport ReservationPlanner
+from fallow.replay.engine.slurm.free_nodes cimport FreeNodes
 from fallow.replay.engine.slurm.selection cimport Selector
 
 
@@ -18,10 +18,10 @@ cdef class Nodes(Hardware):
     cdef Bookings bookings
     cdef Selector selector
     cdef Heap heap
-    cdef Planner planner
+    cdef ReservationPlanner planner
     cdef const uint8_t[:, ::1] members
-    cdef Outlook outlook
-    cdef Roomy roomy
+    cdef Availability availability
+    cdef FreeNodes free_nodes
     cdef bint roomy_known
     cdef int64_t pass_number
     cdef bint any_closed

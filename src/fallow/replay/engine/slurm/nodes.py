@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from fallow.replay.engine.heap import Heap
-from fallow.replay.engine.machine import Layout
-from fallow.replay.engine.slurm.cards import Cards
+from fallow.replay.engine.common.heap import Heap
+from fallow.replay.engine.common.layout import Layout
+from fallow.replay.engine.slurm.availability import Availability
+from fallow.replay.engine.slurm.free_nodes import FreeNodes
 from fallow.replay.engine.slurm.hardware import Hardware
 from fallow.replay.engine.slurm.inputs import Flags, Jobs
 from fallow.replay.engine.slurm.occupancy import Occupancy
-from fallow.replay.engine.slurm.outlook import Outlook
-from fallow.replay.engine.slurm.planner import Planner
-from fallow.replay.engine.slurm.roomy import Roomy
+from fallow.replay.engine.slurm.planner import ReservationPlanner
 from fallow.replay.engine.slurm.selection import Selector
+from fallow.replay.engine.slurm.shared_gpus import SharedGpus
 from fallow.slurm.scheduling import Scheduling
 
 
@@ -26,17 +26,17 @@ class Nodes(Hardware):
         members: Flags,
         cpus: int,
         modern: bool,
-        cards: Cards | None = None,
+        cards: SharedGpus | None = None,
     ) -> None:
         Hardware.__init__(self, jobs, layout, settings, cards)
         self.occupancy = Occupancy(jobs, layout, cards)
-        self.outlook = Outlook(self.occupancy, self.running)
+        self.availability = Availability(self.occupancy, self.running)
         self.selector = Selector(layout, cpus, settings.least_loaded)
-        self.planner = Planner(self.outlook, self.selector, settings, modern)
+        self.planner = ReservationPlanner(self.availability, self.selector, settings, modern)
         self.bookings = self.planner.bookings
         self.heap = Heap(layout.nodes)
         self.members = members
-        self.roomy = Roomy(layout, np.asarray(self.occupancy.room), np.asarray(self.occupancy.down))
+        self.free_nodes = FreeNodes(layout, np.asarray(self.occupancy.room), np.asarray(self.occupancy.down))
         self.roomy_known = False
         self.pass_number = 0
         self.any_closed = False
@@ -63,8 +63,8 @@ class Nodes(Hardware):
             return False
         self._list_roomy()
         self.selector.begin(shape)
-        for at in range(self.roomy.find_hosts(shape)):
-            node = self.roomy.hosts[at]
+        for at in range(self.free_nodes.find_hosts(shape)):
+            node = self.free_nodes.hosts[at]
             if self.closed_in[node] != self.pass_number:
                 self.selector.offer(node, self.occupancy.room[node, self.selector.cpus])
         if self.selector.count < self.layout.width[shape]:
@@ -76,15 +76,15 @@ class Nodes(Hardware):
     def close(self, partition: int) -> None:
         self.any_closed = True
         self._list_roomy()
-        for at in range(self.roomy.count[0]):
-            if self.members[partition, self.roomy.listed[0, at]]:
-                self.closed_in[self.roomy.listed[0, at]] = self.pass_number
+        for at in range(self.free_nodes.count[0]):
+            if self.members[partition, self.free_nodes.listed[0, at]]:
+                self.closed_in[self.free_nodes.listed[0, at]] = self.pass_number
 
     def take_planned(self, job: int, planned_end: int) -> None:
         self.version += 1
         self.selector.begin(self.shape[job])
-        for at in range(self.roomy.find_hosts(self.shape[job])):
-            node = self.roomy.hosts[at]
+        for at in range(self.free_nodes.find_hosts(self.shape[job])):
+            node = self.free_nodes.hosts[at]
             if self.bookings.first_begin(node) - self.now > self.limit[job]:
                 self.selector.offer(node, self.occupancy.room[node, self.selector.cpus])
         self._seat(job)
@@ -99,7 +99,7 @@ class Nodes(Hardware):
     def _list_roomy(self) -> None:
         if not self.roomy_known:
             self.roomy_known = True
-            self.roomy.relist()
+            self.free_nodes.relist()
 
     def _seat(self, job: int) -> None:
         width = self.layout.width[self.shape[job]]
@@ -107,20 +107,20 @@ class Nodes(Hardware):
         for nth in range(width):
             self.occupancy.assigned[self.occupancy.offset[job] + nth] = self.selector.chosen[nth]
         self.occupancy.add(job, -1)
-        self.outlook.drawn = False
+        self.availability.drawn = False
 
     def _begin_plan(self) -> bool:
         self.roomy_known = False
         self._list_roomy()
         self.planner.begin(self.now, self.window_end)
-        return bool(self.roomy.count[0] > 0)
+        return bool(self.free_nodes.count[0] > 0)
 
     def _longest_now(self, shape: int) -> int:
         """The heap keeps the longest gaps, as many as the shape has nodes."""
         width = self.layout.width[shape]
         self.heap.count = 0
-        for at in range(self.roomy.find_hosts(shape)):
-            gap = self.bookings.first_begin(self.roomy.hosts[at]) - self.now - 1
+        for at in range(self.free_nodes.find_hosts(shape)):
+            gap = self.bookings.first_begin(self.free_nodes.hosts[at]) - self.now - 1
             if self.heap.count == width and gap > self.heap.items[0]:
                 self.heap.pop()
             if self.heap.count < width:

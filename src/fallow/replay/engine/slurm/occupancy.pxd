@@ -1,14 +1,14 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t
 
-from fallow.replay.engine.machine cimport Layout
-from fallow.replay.engine.slurm.cards cimport Cards
+from fallow.replay.engine.common.layout cimport Layout
+from fallow.replay.engine.slurm.shared_gpus cimport SharedGpus
 
 
 @cython.final
 cdef class Occupancy:
     cdef Layout layout
-    cdef Cards cards
+    cdef SharedGpus cards
     cdef const int32_t[::1] shape
     cdef int64_t[:, ::1] room
     cdef int64_t[::1] down

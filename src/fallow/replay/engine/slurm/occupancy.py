@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from fallow.replay.engine.machine import Layout
-from fallow.replay.engine.slurm.cards import Cards
+from fallow.replay.engine.common.layout import Layout
 from fallow.replay.engine.slurm.inputs import Jobs
+from fallow.replay.engine.slurm.shared_gpus import SharedGpus
 
 
 class Occupancy:
@@ -13,7 +13,7 @@ class Occupancy:
     Where cards are shared, the `room` of the first and last resource is what `cards` makes of the jobs there.
     """
 
-    def __init__(self, jobs: Jobs, layout: Layout, cards: Cards | None) -> None:
+    def __init__(self, jobs: Jobs, layout: Layout, cards: SharedGpus | None) -> None:
         self.cards = cards
         self.layout = layout
         self.shape = jobs.shape

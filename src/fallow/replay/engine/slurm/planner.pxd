@@ -1,11 +1,11 @@
 cimport cython
 from libc.stdint cimport INT64_MAX, int64_t, uint8_t
 
-from fallow.replay.engine.heap cimport Heap
+from fallow.replay.engine.common.heap cimport Heap
 from fallow.replay.engine.slurm.bookings cimport Bookings
 from fallow.replay.engine.slurm.hardware cimport BOOKED, HOPELESS, MISSED
 from fallow.replay.engine.slurm.occupancy cimport Occupancy
-from fallow.replay.engine.slurm.outlook cimport Outlook
+from fallow.replay.engine.slurm.availability cimport Availability
 from fallow.replay.engine.slurm.selection cimport Selector
 
 cdef enum:
@@ -13,9 +13,9 @@ cdef enum:
 
 
 @cython.final
-cdef class Planner:
+cdef class ReservationPlanner:
     cdef Occupancy occupancy
-    cdef Outlook outlook
+    cdef Availability availability
     cdef Selector selector
     cdef Bookings bookings
     cdef Heap heap

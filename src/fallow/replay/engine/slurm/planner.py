@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fallow.replay.engine.heap import Heap
+from fallow.replay.engine.common.heap import Heap
+from fallow.replay.engine.slurm.availability import Availability
 from fallow.replay.engine.slurm.bookings import Bookings
-from fallow.replay.engine.slurm.outlook import Outlook
 from fallow.replay.engine.slurm.selection import Selector
 from fallow.slurm.scheduling import Scheduling
 
@@ -20,15 +20,15 @@ if TYPE_CHECKING:
     HOPELESS: int
 
 
-class Planner:
+class ReservationPlanner:
     """With no new event, the same plan results until `stands_until`. `modern` is the search of Slurm 24.11 and later.
 
-    While a job is being booked, it has `shape` and `width`, and `row` is its forecast in the outlook.
+    While a job is being booked, it has `shape` and `width`, and `row` is its forecast in the availability.
     """
 
-    def __init__(self, outlook: Outlook, selector: Selector, settings: Scheduling, modern: bool) -> None:
-        self.outlook = outlook
-        self.occupancy = self.outlook.occupancy
+    def __init__(self, availability: Availability, selector: Selector, settings: Scheduling, modern: bool) -> None:
+        self.availability = availability
+        self.occupancy = self.availability.occupancy
         self.selector = selector
         nodes = self.occupancy.layout.nodes
         most = min(settings.bf_max_job_test, settings.bf_window_s // settings.bf_resolution_s)
@@ -54,15 +54,15 @@ class Planner:
         self.stands_until = INT64_MAX
         self.bookings.clear()
         # Planned ends may have moved since the last cycle.
-        self.outlook.drawn = False
+        self.availability.drawn = False
 
     def book(self, shape: int, length: int) -> int:
         """Try from now, then from each time at which a booking ends."""
-        self.row = self.outlook.forecast(shape, self.window_end)
+        self.row = self.availability.forecast(shape, self.window_end)
         self.shape = shape
         self.width = self.occupancy.layout.width[shape]
         # The plan may change as the window reaches the next end.
-        self._in_window(self.outlook.beyond)
+        self._in_window(self.availability.beyond)
         earliest = self._earliest(max(0, length - self.resolution))
         if not self._in_window(earliest):
             return HOPELESS
@@ -108,15 +108,15 @@ class Planner:
 
     def _earliest(self, length: int) -> int:
         """The first slot that an exact search would find. No try that ends before it can succeed."""
-        for at in range(self.outlook.count[self.row]):
+        for at in range(self.availability.count[self.row]):
             self.offers[at] = -1
         start = self.now
         while True:
             self.heap.count = 0
-            for at in range(self.outlook.count[self.row]):
+            for at in range(self.availability.count[self.row]):
                 if self.offers[at] < start:
-                    ready = max(start, self.outlook.ready[self.row, at])
-                    self.offers[at] = self.bookings.earliest(self.outlook.nodes[self.row, at], ready, length)
+                    ready = max(start, self.availability.ready[self.row, at])
+                    self.offers[at] = self.bookings.earliest(self.availability.nodes[self.row, at], ready, length)
                 self._note(self.offers[at])
             latest = self._widest()
             if latest == start or latest >= self.window_end or self.width == 1:
@@ -144,10 +144,10 @@ class Planner:
     def _will_run(self, since: int, until: int, length: int) -> int:
         """When the nodes that are unbooked from `since` on have room. Leaves the choice of them in the selector."""
         self.heap.count = 0
-        for at in range(self.outlook.count[self.row]):
-            self.unbooked[at] = self.bookings.earliest(self.outlook.nodes[self.row, at], since, length) == since
+        for at in range(self.availability.count[self.row]):
+            self.unbooked[at] = self.bookings.earliest(self.availability.nodes[self.row, at], since, length) == since
             if self.unbooked[at]:
-                self._note(self.outlook.ready[self.row, at])
+                self._note(self.availability.ready[self.row, at])
         needed = self._widest()
         if needed > until or needed == INT64_MAX:
             return INT64_MAX
@@ -156,10 +156,10 @@ class Planner:
         if needed > gone:
             moment = self._end_of_batch(gone, needed, until if self.modern else INT64_MAX, since, length)
         self.selector.begin(self.shape)
-        for at in range(self.outlook.count[self.row]):
-            if self.unbooked[at] and self.outlook.ready[self.row, at] <= moment:
-                node = self.outlook.nodes[self.row, at]
-                self.selector.offer(node, self.outlook.room_at(node, self.selector.cpus, moment))
+        for at in range(self.availability.count[self.row]):
+            if self.unbooked[at] and self.availability.ready[self.row, at] <= moment:
+                node = self.availability.nodes[self.row, at]
+                self.selector.offer(node, self.availability.room_at(node, self.selector.cpus, moment))
         if self.busy_first and needed > gone:
             self._choose_busy()
         else:
@@ -171,9 +171,9 @@ class Planner:
         base = 0
         batch = FIRST_BATCH_S
         last = 0
-        for at in range(self.outlook.running.head, self.outlook.running.tail):
-            job = self.outlook.running.jobs[at]
-            end = self.outlook.running.key[job]
+        for at in range(self.availability.running.head, self.availability.running.tail):
+            job = self.availability.running.jobs[at]
+            end = self.availability.running.key[job]
             if end > until:
                 break
             if end <= gone or not self._is_on_unbooked(job, since, length):
@@ -181,8 +181,8 @@ class Planner:
             last = end
             if not base:
                 base = end - end % FIRST_BATCH_S + FIRST_BATCH_S
-            if at + 1 < self.outlook.running.tail:
-                following = self.outlook.running.key[self.outlook.running.jobs[at + 1]]
+            if at + 1 < self.availability.running.tail:
+                following = self.availability.running.key[self.availability.running.jobs[at + 1]]
                 if following > base + batch and last >= needed:
                     break
                 if self.batch_step and following > base + batch:

@@ -2,7 +2,7 @@ cimport cython
 from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint8_t
 from libc.string cimport memmove
 
-from fallow.replay.engine.machine cimport Layout
+from fallow.replay.engine.common.layout cimport Layout
 from fallow.replay.engine.slurm.hardware cimport BOOKED, HOPELESS, Hardware
 
 

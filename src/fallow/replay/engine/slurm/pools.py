@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import cython
 import numpy as np
 
-from fallow.replay.engine.machine import Layout
-from fallow.replay.engine.slurm.cards import Cards
+from fallow.replay.engine.common.layout import Layout
 from fallow.replay.engine.slurm.hardware import Hardware
 from fallow.replay.engine.slurm.inputs import Jobs
+from fallow.replay.engine.slurm.shared_gpus import SharedGpus
 from fallow.slurm.scheduling import Scheduling
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Pools(Hardware):
     """A pool's plan is a profile: `levels[pool, n]` units are unspoken for from `times[pool, n]` on."""
 
-    def __init__(self, jobs: Jobs, layout: Layout, settings: Scheduling, cards: Cards | None = None) -> None:
+    def __init__(self, jobs: Jobs, layout: Layout, settings: Scheduling, cards: SharedGpus | None = None) -> None:
         Hardware.__init__(self, jobs, layout, settings, cards)
         self.free = np.array(layout.capacity)[:, 0].copy()
         self.smallest = np.full(layout.nodes, INT64_MAX, np.int64)

@@ -1,7 +1,7 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t
 
-from fallow.replay.engine.machine cimport Layout
+from fallow.replay.engine.common.layout cimport Layout
 
 
 @cython.final

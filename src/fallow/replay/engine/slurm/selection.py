@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fallow.replay.engine.machine import Layout
+from fallow.replay.engine.common.layout import Layout
 
 
 class Selector:

@@ -1,24 +1,24 @@
 cimport cython
 from libc.stdint cimport int32_t, int64_t, uint8_t
 
-from fallow.replay.engine.heap cimport Heap
+from fallow.replay.engine.common.heap cimport Heap
 from fallow.replay.engine.slurm.caps cimport Caps
 from fallow.replay.engine.slurm.hardware cimport Hardware
-from fallow.replay.engine.slurm.paces cimport Paces
+from fallow.replay.engine.slurm.job_speeds cimport JobSpeeds
 from fallow.replay.engine.slurm.priorities cimport Priorities
 from fallow.replay.engine.slurm.ranking cimport Ranking
-from fallow.replay.engine.state cimport JOB_BITS
+from fallow.replay.engine.common.heap cimport JOB_BITS
 
 
 @cython.final
-cdef class State:
+cdef class ControllerState:
     cdef int64_t now
     cdef readonly Hardware hardware
     cdef readonly Priorities priorities
     cdef Ranking queue
     cdef Caps caps
     cdef Heap ends
-    cdef readonly Paces paces
+    cdef readonly JobSpeeds job_speeds
     cdef const int32_t[::1] card_of
     cdef int64_t[::1] accrued
     cdef const int64_t[::1] run

@@ -4,18 +4,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fallow.replay.engine.heap import Heap
+from fallow.replay.engine.common.heap import Heap
 from fallow.replay.engine.slurm.caps import Caps
 from fallow.replay.engine.slurm.hardware import Hardware
 from fallow.replay.engine.slurm.inputs import Jobs, Shares
-from fallow.replay.engine.slurm.paces import Paces
+from fallow.replay.engine.slurm.job_speeds import JobSpeeds
 from fallow.replay.engine.slurm.priorities import Priorities
 
 if TYPE_CHECKING:
     JOB_BITS: int
 
 
-class State:
+class ControllerState:
     """`ends` holds the true ends, which the scheduling loops may not use. `start` is -1 until a job starts."""
 
     def __init__(
@@ -33,7 +33,7 @@ class State:
         self.ends = Heap(len(jobs.arrival) + moves)
         self.end = np.full(len(jobs.arrival), -1, np.int64)
         self.has_ended = np.zeros(len(jobs.arrival), np.uint8)
-        self.paces = Paces(jobs, shares, self.ends, np.asarray(self.end)) if shares else None
+        self.job_speeds = JobSpeeds(jobs, shares, self.ends, np.asarray(self.end)) if shares else None
         if hardware.cards is not None:
             self.card_of = hardware.cards.card_of
         self.accrued = self.priorities.accrued
@@ -62,8 +62,8 @@ class State:
         self.dequeue(job)
         self.start[job] = self.now
         self.hardware.running.insert(job, self.planned_end(job))
-        if self.paces is not None and self.card_of[job] >= 0:
-            self.paces.join(job, self.card_of[job], self.now, self.limit[job])
+        if self.job_speeds is not None and self.card_of[job] >= 0:
+            self.job_speeds.join(job, self.card_of[job], self.now, self.limit[job])
             self._drop_moved_ends()
         else:
             self.end[job] = self.now + self.run[job]
@@ -78,10 +78,10 @@ class State:
         self.hardware.release(job)
         self.caps.count(job, -1)
         self.priorities.charge(job, self.now, -1)
-        if self.paces is None:
+        if self.job_speeds is None:
             return
         self.has_ended[job] = True
-        rerun = self.paces.leave(job, self.card_of[job], self.now) if self.card_of[job] >= 0 else -1
+        rerun = self.job_speeds.leave(job, self.card_of[job], self.now) if self.card_of[job] >= 0 else -1
         self._drop_moved_ends()
         if rerun >= 0:
             self.accrued[rerun] = self.now

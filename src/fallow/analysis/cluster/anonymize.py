@@ -1,0 +1,86 @@
+"""Replacing the site's own names in a study."""
+
+import re
+from dataclasses import replace
+
+import polars as pl
+
+from fallow.formats.anonymous.settings import setting_rules
+from fallow.model.cluster import Cluster
+from fallow.model.jobs.scope import Scope
+from fallow.model.notices import Notice
+from fallow.model.options import Filter
+from fallow.slurm.aliases import Aliases
+
+_RESOURCE = r"(?i)(?<![\w=/])(?:gres|license|bb|fs|ic)/\S+"
+
+
+def anonymized(scope: Scope) -> Scope:
+    """Users, accounts and partitions are numbered in order of appearance. Partitions are often named for owners."""
+    jobs = scope.jobs
+    partitions = aliases(scope, "partition")
+    jobs = jobs.with_columns(
+        user=pl.col("user").replace(aliases(scope, "user")),
+        account=pl.col("account").replace(aliases(scope, "account")),
+        partition=pl.col("partition").str.split(",").list.eval(pl.element().replace(partitions)).list.join(","),
+        name=pl.lit(None, pl.String),
+    )
+    cluster = scope.cluster
+    if cluster:
+        nodes = (replace(node, partitions=tuple(partitions[p] for p in node.partitions)) for node in cluster.nodes)
+        cluster = replace(cluster, nodes=tuple(nodes))
+    return replace(scope, jobs=jobs, cluster=cluster)
+
+
+def aliases(scope: Scope, column: str) -> dict[str, str]:
+    names = scope.jobs[column].drop_nulls()
+    if column != "partition":
+        return _numbered(column, names.unique(maintain_order=True).to_list())
+    used = names.unique(maintain_order=True).str.split(",").explode().to_list()
+    return _numbered(column, [*used, *sorted(scope.cluster.partitions if scope.cluster else ())])
+
+
+def all_aliases(scope: Scope | None, cluster: Cluster | None, more_types: list[str]) -> dict[str, dict[str, str]]:
+    """By kind: `user`, `account`, `partition` and `gpu_type`. A job's several types of GPU are one name there."""
+    types = [kind for node in cluster.nodes for kind in node.gres] if cluster else []
+    if scope:
+        types += scope.jobs["gpu_type"].drop_nulls().unique(maintain_order=True).to_list()
+        names = {column: aliases(scope, column) for column in ("user", "account", "partition")}
+    else:
+        names = {
+            "user": {},
+            "account": {},
+            "partition": _numbered("partition", sorted(cluster.partitions if cluster else ())),
+        }
+    new = Aliases().gpu_type
+    return names | {"gpu_type": {kinds: ",".join(map(new, kinds.split(","))) for kinds in (*types, *more_types)}}
+
+
+def without_names(notice: Notice) -> Notice:
+    return Notice(notice.level, notice.text)
+
+
+def settings_without_names(texts: tuple[str, ...]) -> tuple[str, ...]:
+    """For phrases about settings, in which the site's words stand as in `Key=value` or `license/name`."""
+    names = Aliases()
+    rules = setting_rules(names)
+
+    def setting(found: re.Match[str]) -> str:
+        return f"{found[1]}={rules.get(found[1].lower(), names.words)(found[2])}"
+
+    texts = tuple(re.sub(_RESOURCE, lambda found: names.tres(found[0]), text) for text in texts)
+    return tuple(re.sub(r"(?s)(\w+)=(.*?)(?=(?: in a partition)?\Z)", setting, text, count=1) for text in texts)
+
+
+def filter_without_names(where: Filter, anonymous: Scope) -> Filter:
+    """The same choice of jobs, by their new names."""
+    chosen = anonymous.jobs.filter("selected")
+    users, accounts, partitions = (
+        tuple(chosen[column].drop_nulls().unique().sort()) if column in where.names else ()
+        for column in ("user", "account", "partition")
+    )
+    return Filter(where.since, where.until, users, accounts, partitions)
+
+
+def _numbered(kind: str, names: list[str]) -> dict[str, str]:
+    return {name: f"{kind}{nth:03}" for nth, name in enumerate(dict.fromkeys(names), 1)}

@@ -1,0 +1,95 @@
+"""Whether the log and the cluster's stated size can both be true."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from fallow.model.cluster import RESOURCE_NOUNS, Resource
+from fallow.model.jobs.scope import Scope, size_in
+from fallow.model.jobs.table import ARRIVAL, BEGAN, STOPPED, SUSPENDED, has
+from fallow.model.notices import MAX_EXAMPLES, Notice
+from fallow.model.steps import Steps, Stretches
+from fallow.model.units import DAY, HOUR, MINUTE, format_duration
+from fallow.slurm.hostlist import expand_hosts
+
+# Past this share of the time over capacity, a replay piles up a queue that never existed.
+_RUINOUS_SHARE = 0.05
+_BRIEF_SHARE = 0.01
+_UNUSED_SHARE = 0.2
+_JOBS_TO_TELL_UNUSED = 200
+_SUSTAINED_S = 14 * DAY
+
+
+@dataclass(frozen=True)
+class CapacityCheck:
+    """`contradicted` means that replays on this cluster are suspect."""
+
+    warnings: tuple[Notice, ...]
+    contradicted: bool
+
+
+def check_capacity(scope: Scope) -> CapacityCheck:
+    warnings = _unused_nodes(scope)
+    contradicted = False
+    # When a job was suspended is not on record, so it cannot be told what ran beside it.
+    jobs = scope.jobs
+    resources: set[Resource] = {scope.resource, "gpus", "cpus"}
+    for resource in sorted(resources, key=lambda name: (name != scope.resource, name)):
+        capacity = scope.cluster.total(resource) if scope.cluster else None
+        if not (capacity and scope.period and has(jobs, resource)):
+            continue
+        size, noun = pl.when(~SUSPENDED).then(size_in(resource, scope.cluster)), RESOURCE_NOUNS[resource]
+        held = Steps.of(jobs, BEGAN, STOPPED, size)
+        demand = Steps.of(jobs, ARRIVAL, ARRIVAL + pl.col("run_s"), size)
+        time = Stretches.of(scope.covers, held, demand)
+        # Without start times, the log does not say what was in use.
+        used = time.levels(held) * (time.lengths > 0) * has(jobs, "start")
+        over_s, span_s = float(time.lengths[used > capacity].sum()), float(time.lengths.sum())
+        inferred = scope.cluster is not None and scope.cluster.origin == "inferred"
+        ruinous = over_s > _RUINOUS_SHARE * span_s
+        if ruinous or (over_s >= MINUTE and not inferred):
+            extent = (
+                f"{over_s / HOUR:,.0f} of {span_s / HOUR:,.0f} hours" if over_s >= 2 * HOUR else format_duration(over_s)
+            )
+            effect = "Replays on this size may be no guide: check it" if ruinous else "Check that size"
+            if over_s < _BRIEF_SHARE * span_s:
+                effect = "So brief an excess may be a fault in the log"
+            text = f"The log shows more {noun}s in use than the cluster's {capacity:,} for {extent}"
+            warnings.append(Notice("warning", f"{text} (peak {used.max():,.0f}). {effect}."))
+        overall, worst = time.mean(time.levels(demand)), _worst_stretch(demand, *scope.period)
+        if round(max(overall, worst) / capacity, 2) > 1:
+            when, level = ("the whole period", overall) if overall > capacity else ("the busiest 14 days", worst)
+            text = f"Demand is above capacity: over {when}, jobs asked for {level / capacity:.0%} of the"
+            warnings.append(
+                Notice("warning", f"{text} {capacity:,} {noun}s. No scheduler can then keep the queue short.")
+            )
+        contradicted |= ruinous
+    return CapacityCheck(tuple(warnings), contradicted)
+
+
+def _unused_nodes(scope: Scope) -> list[Notice]:
+    """Nodes that are described but never appear may be retired, not yet there, or in a cloud."""
+    if not (scope.cluster and scope.capacity) or scope.jobs["node_list"].count() < _JOBS_TO_TELL_UNUSED:
+        return []
+    try:
+        seen = {host for listed in scope.jobs["node_list"].drop_nulls().unique() for host in expand_hosts(listed)}
+    except ValueError:
+        return []
+    unused = [node for node in scope.cluster.nodes if node.name not in seen]
+    share = sum(node.amount(scope.resource) for node in unused) / scope.capacity
+    if share < _UNUSED_SHARE or len(unused) == len(scope.cluster.nodes):
+        return []
+    text = (
+        f"{share:.0%} of the {RESOURCE_NOUNS[scope.resource]}s are on nodes that ran no job in this log, and count "
+        "as idle. If those nodes were not there, as cloud nodes often are not, take them out of the description."
+    )
+    return [Notice("warning", text, tuple(node.name for node in unused[:MAX_EXAMPLES]))]
+
+
+def _worst_stretch(demand: Steps, begin: int, end: int) -> float:
+    """The highest mean over any 14 whole days; 0 in a shorter period."""
+    if end - begin < _SUSTAINED_S:
+        return 0.0
+    daily = demand.means(np.arange(begin, end + 1, DAY, dtype=np.float64))
+    return float(np.lib.stride_tricks.sliding_window_view(daily, _SUSTAINED_S // DAY).mean(axis=1).max())

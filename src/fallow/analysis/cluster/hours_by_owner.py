@@ -1,0 +1,89 @@
+"""The hours that jobs held, divided by how they ended and by whose they were."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from fallow.model.cluster import Resource
+from fallow.model.jobs.scope import Scope, size_in
+from fallow.model.jobs.table import BEGAN, STOPPED, UNFINISHED, WAIT, has
+from fallow.model.units import HOUR
+
+_OUTCOMES = {
+    "COMPLETED": "completed", "CANCELLED": "cancelled", "FAILED": "failed", "OUT_OF_MEMORY": "failed",
+    "NODE_FAIL": "node_failed", "BOOT_FAIL": "node_failed", "PREEMPTED": "requeued", "REQUEUED": "requeued",
+    "TIMEOUT": "timed_out", "DEADLINE": "timed_out",
+}  # fmt: skip
+_LOST = ("timed_out", "failed", "node_failed")
+
+
+@dataclass(frozen=True)
+class Lost:
+    """Jobs that held the resource and then failed or timed out."""
+
+    jobs: int
+    hours: float
+    hours_pct: float
+
+
+def records_time_outs(jobs: pl.DataFrame) -> bool:
+    return jobs["state"].eq("TIMEOUT").any() or (has(jobs, "job_id_raw") and has(jobs, "state"))
+
+
+def timed_out(jobs: pl.DataFrame) -> pl.Expr:
+    """Some logs have no state for it. There it is a job that reached its limit, or failed just short of it."""
+    state, limit = pl.col("state"), pl.col("time_limit_s")
+    if records_time_outs(jobs):
+        return state.is_in(["TIMEOUT", "DEADLINE"]).fill_null(False)
+    slack = pl.when(state != "COMPLETED").then((limit / 10).clip(upper_bound=120)).otherwise(0)
+    return ((pl.col("run_s") >= limit - slack) & ~UNFINISHED).fill_null(False)
+
+
+def by_outcome(scope: Scope) -> pl.DataFrame:
+    """`jobs`, `hours`, `mean_wait_s` and `hours_pct` for each `outcome`. Hours are null without run times."""
+    return _shares(scope, _outcome(scope).alias("outcome"))
+
+
+def by_owner(scope: Scope, column: str) -> pl.DataFrame | None:
+    """The same for each user or account, as `name`, which is null for jobs that have none."""
+    return _shares(scope, pl.col(column).alias("name")) if has(scope.jobs, column) else None
+
+
+def measure_lost(scope: Scope) -> Lost | None:
+    jobs = _with_hours(scope, "run_s", outcome=_outcome(scope), size=scope.size).filter(pl.col("size") > 0)
+    total = jobs.select(pl.sum("hours")).item()
+    if not total or (jobs["outcome"] == "other").all():
+        return None
+    count, hours = (
+        jobs.filter(pl.col("outcome").is_in(_LOST), pl.col("run_s").is_not_null())
+        .select(pl.len(), pl.sum("hours"))
+        .row(0)
+    )
+    return Lost(count, hours, 100 * hours / total)
+
+
+def _outcome(scope: Scope) -> pl.Expr:
+    ended_as = pl.col("state").replace_strict(_OUTCOMES, default="other", return_dtype=pl.String).fill_null("other")
+    outcome = pl.when(timed_out(scope.jobs)).then(pl.lit("timed_out")).when(UNFINISHED).then(pl.lit("unfinished"))
+    return outcome.otherwise(ended_as)
+
+
+def hours_in_period(scope: Scope, resource: Resource) -> pl.Expr:
+    seconds = pl.col("run_s")
+    if scope.covers and scope.jobs.select(BEGAN.is_not_null().any()).item():
+        seconds = pl.sum_horizontal(STOPPED.clip(*span) - BEGAN.clip(*span) for span in scope.covers)
+    return seconds * size_in(resource, scope.cluster) / HOUR
+
+
+def _with_hours(scope: Scope, *columns: str | pl.Expr, **named: pl.Expr) -> pl.DataFrame:
+    hours = hours_in_period(scope, scope.resource)
+    return scope.jobs.select("selected", *columns, **named, hours=hours).filter("selected")
+
+
+def _shares(scope: Scope, group: pl.Expr) -> pl.DataFrame:
+    jobs = _with_hours(scope, group, wait_s=pl.when("counted").then(WAIT))
+    # Sorted before each sum, so that its last digit is the same on every run.
+    hours = pl.col("hours").sort().sum() if has(jobs, "hours") else pl.lit(None, pl.Float64)
+    shares = jobs.group_by(group.meta.output_name()).agg(jobs=pl.len(), hours=hours, mean_wait_s=pl.mean("wait_s"))
+    shares = shares.sort("hours", "jobs", pl.first(), descending=[True, True, False])
+    return shares.with_columns(hours_pct=(100 * pl.col("hours") / pl.sum("hours")).fill_nan(None))

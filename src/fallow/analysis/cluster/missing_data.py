@@ -1,0 +1,72 @@
+"""What a log lacks, what that costs, and how to get it."""
+
+import polars as pl
+
+from fallow.analysis.cluster.hours_by_owner import records_time_outs
+from fallow.model.cluster import RESOURCE_NOUNS
+from fallow.model.jobs.scope import Scope
+from fallow.model.jobs.table import RAN, SUSPENDED, UNFINISHED, has
+from fallow.model.notices import Notice
+from fallow.model.units import counted
+from fallow.slurm.sacct import SAVE_COMMAND
+
+
+def missing_columns(jobs: pl.DataFrame) -> list[Notice]:
+    """One notice that names the columns, with the command that supplies them."""
+    nothing_started = jobs["state"].is_in(["PENDING", "CANCELLED"]).fill_null(False).all()
+    essential = {
+        "Submit": not has(jobs, "submit"),
+        "Start": not has(jobs, "start") and not nothing_started,
+        "End or Elapsed": not has(jobs, "run_s") and not nothing_started,
+        "AllocTRES": not (has(jobs, "gpus") or has(jobs, "cpus") or has(jobs, "nodes")),
+    }
+    useful = {
+        "User": not has(jobs, "user"),
+        "State": not has(jobs, "state"),
+        "Timelimit": not has(jobs, "time_limit_s"),
+    }
+    if has(jobs, "job_id_raw"):
+        useful |= {"Eligible": not has(jobs, "eligible") and not nothing_started, "AllocTRES": not has(jobs, "gpus")}
+    absent = dict.fromkeys(name for name, is_absent in (*essential.items(), *useful.items()) if is_absent)
+    if not absent:
+        return []
+    text = f"The log has no values for {', '.join(absent)}. On Slurm, this command supplies them: `{SAVE_COMMAND}`"
+    return [Notice("warning" if any(essential.values()) else "note", text)]
+
+
+def left_out_of_record(scope: Scope) -> list[Notice]:
+    """Jobs and causes that the measured figures do not cover."""
+    jobs = scope.jobs.filter("selected")
+    noun = RESOURCE_NOUNS[scope.resource]
+    shards_count = scope.cluster is not None and scope.cluster.shards_per_gpu is not None
+    kinds = {
+        "still waited when the log was taken, and no wait is counted for them": UNFINISHED
+        & ~RAN
+        & pl.col("start").is_null(),
+        "ended without starting, and no wait is counted for them": ~UNFINISHED & ~RAN & pl.col("start").is_null(),
+        "still ran when the log was taken, and count with the time they had run": UNFINISHED & RAN,
+        f"ran with no known size, and add no {noun}-hours": RAN & scope.size.is_null(),
+        "were suspended for a time that the log does not place, and show as running from their start": SUSPENDED,
+        "used MIG slices, which are not counted as GPUs": pl.col("mig_slices") > 0,
+        "used GPU shards, which count only if the cluster's description has them": (pl.col("shards") > 0)
+        & (not shards_count),
+        "ran in a reservation, which replays ignore": pl.col("reservation").is_not_null(),
+    }
+    texts = [
+        f"{counted(count, 'job')} {what}."
+        for what, is_such in kinds.items()
+        if has(jobs, "run_s") and (count := jobs.select(is_such.sum()).item())
+    ]
+    if has(jobs, "run_s") and has(jobs, "submit") and not has(jobs, "start"):
+        texts.append("With no start times, use over time assumes that each job started as it was submitted.")
+    if has(jobs, "start") and has(jobs, "submit") and not has(jobs, "eligible"):
+        texts.append("With no eligible times, waits count from submission and include holds and dependencies.")
+    if has(jobs, "time_limit_s") and has(jobs, "run_s") and not records_time_outs(scope.jobs):
+        texts.append(
+            "The log marks no time-outs. Jobs that reached their limit, or failed just short of it, count as such."
+        )
+    if scope.outages.is_empty():
+        texts.append("No down time is on record, so broken nodes count as idle. `fallow collect` saves down time.")
+    elif not (scope.cluster and {node.name for node in scope.cluster.nodes} & set(scope.outages["node"])):
+        texts.append("Down time is on record, but not for any node that the cluster's description names.")
+    return [Notice("note", text) for text in texts]

@@ -1,0 +1,67 @@
+"""How long jobs waited, by size and by partition."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from fallow.model.jobs.scope import Scope
+from fallow.model.jobs.table import ARRIVAL, RAN, UNFINISHED, WAIT, has
+from fallow.model.jobs.waits import WaitStats, wait_stats
+
+
+@dataclass(frozen=True)
+class Waits:
+    """Of the jobs that started. The tables have `jobs`, the median, mean and 95th-percentile wait, and `waiting_pct`.
+
+    `by_size` has a row for each class of sizes from `smallest` to `largest`; `by_partition` one for each `name`.
+    `with_resource` covers only the jobs that held the main resource, if some did not. Jobs that still waited at
+    the end are in no other figure.
+    """
+
+    overall: WaitStats
+    with_resource: WaitStats | None
+    still_waiting_jobs: int
+    still_waiting_mean_s: float | None
+    by_size: pl.DataFrame | None
+    by_partition: pl.DataFrame | None
+
+
+def measure_waits(scope: Scope) -> Waits | None:
+    jobs = scope.jobs.select(
+        "user", "partition", "run_s", "counted", wait_s=WAIT, size=scope.size.ceil().cast(pl.Int64)
+    )
+    jobs = jobs.filter("counted", pl.col("wait_s").is_not_null())
+    if jobs.is_empty():
+        return None
+    holders = jobs.filter(pl.col("size") > 0)
+    by_size = by_partition = None
+    if scope.resource != "jobs" and holders.height:
+        by_size = _table(jobs.drop_nulls("size"), size_class(jobs), smallest=pl.min("size"), largest=pl.max("size"))
+        by_size = by_size.sort("class").drop("class")
+    if has(jobs, "partition"):
+        by_partition = _table(jobs, pl.col("partition").alias("name"))
+        by_partition = by_partition.sort("jobs", "name", descending=[True, False])
+    queued = scope.jobs.filter("counted", UNFINISHED, pl.col("start").is_null(), ~RAN, ~pl.col("never_fits"))
+    queued = queued.drop_nulls("eligible") if has(scope.jobs, "eligible") else queued
+    so_far = queued.select(((scope.period[1] if scope.period else 0) - ARRIVAL).clip(lower_bound=0).mean()).item()
+    with_resource = wait_stats(holders) if 0 < holders.height < jobs.height else None
+    return Waits(wait_stats(jobs), with_resource, queued.height, so_far, by_size, by_partition)
+
+
+def size_class(jobs: pl.DataFrame) -> pl.Expr:
+    """Classes of the column `size` double, or quadruple where that would make too many."""
+    step = 2 if jobs.select(pl.max("size") > 256).item() else 1
+    return ((pl.col("size").clip(lower_bound=0.1).log(2) - 1e-9) / step).ceil().alias("class")
+
+
+def _table(jobs: pl.DataFrame, group: pl.Expr, **more: pl.Expr) -> pl.DataFrame:
+    wait = pl.col("wait_s")
+    table = jobs.group_by(group).agg(
+        **more,
+        jobs=pl.len(),
+        median_wait_s=wait.median(),
+        mean_wait_s=wait.mean(),
+        p95_wait_s=wait.quantile(0.95, "linear"),
+        waiting_pct=wait.sum(),
+    )
+    return table.with_columns(waiting_pct=(100 * pl.col("waiting_pct") / pl.sum("waiting_pct")).fill_nan(0))

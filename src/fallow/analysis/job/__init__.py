@@ -1,0 +1,1 @@
+"""What is known of one job, or of each job."""

@@ -1,0 +1,41 @@
+"""How much of one card each finished run needed, for deciding who could share."""
+
+import polars as pl
+
+from fallow.analysis.findings.accounted import HAS_ACCOUNTED_USE
+from fallow.analysis.findings.facts import fact_batches
+from fallow.analysis.samples.measured import Measured
+from fallow.config import Thresholds
+from fallow.model.samples.gpu_needs import NEEDS, ON_ONE_CARD
+
+c = pl.col
+_FULL_PCT = 90
+
+
+def with_needs(jobs: pl.DataFrame, measured: Measured, limits: Thresholds) -> pl.DataFrame:
+    """`jobs` with the columns of NEEDS. `measured` was matched with them.
+
+    Activity is that while the job worked, so an idle head does not make a heavy job look light. A sharer's own
+    activity cannot be told, but if its card was full, it may have been the cause.
+    """
+    if measured.usage.is_empty() and not jobs.select(HAS_ACCOUNTED_USE.any()).item():
+        return jobs.with_columns(pl.lit(None, dtype).alias(name) for name, dtype in NEEDS.items())
+    is_own = c("is_whole") & (c("mig_slices").fill_null(0) == 0)
+    busy = pl.when(is_own, c("gpu_busy_pct").is_not_null()).then(pl.max_horizontal("gpu_busy_pct", "working_busy_pct"))
+    needs = pl.concat(
+        facts.select(
+            "record",
+            need_busy=busy / 100,
+            need_sms=pl.min_horizontal(busy, pl.coalesce("working_activity_pct", busy)) / 100,
+            need_mib="gpu_memory_peak_mib",
+            card_mib="gpu_memory_total_mib",
+        )
+        for facts in fact_batches(jobs, measured, None, limits, ON_ONE_CARD)
+    ).unique("record", keep="first")
+    joined = jobs.select("shards", "gpu_busy_pct").with_row_index("record")
+    joined = joined.join(needs, on="record", how="left", maintain_order="left")
+    sampled = measured.usage.drop_nulls("record").group_by(c("record").cast(pl.UInt32)).agg(card_pct=pl.max("busy_pct"))
+    filled_card = (c("shards") > 0) & (pl.coalesce("card_pct", "gpu_busy_pct") >= _FULL_PCT)
+    joined = joined.join(sampled, on="record", how="left", maintain_order="left")
+    joined = joined.with_columns(need_busy=pl.coalesce("need_busy", pl.when(filled_card).then(1)))
+    return jobs.hstack(joined.select(NEEDS.names()).cast(NEEDS))

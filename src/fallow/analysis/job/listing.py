@@ -1,0 +1,54 @@
+"""The job table as users see it, with efficiency where it is known."""
+
+import polars as pl
+
+from fallow.analysis.findings.accounted import HAS_ACCOUNTED_USE
+from fallow.analysis.findings.facts import fact_batches
+from fallow.analysis.findings.rules import rule_names
+from fallow.analysis.samples.measured import Measured
+from fallow.config import Thresholds
+from fallow.model.jobs.compact import stacked
+from fallow.model.jobs.history import History
+from fallow.model.jobs.table import with_derived
+
+# The record may have these too, from Jobstats or sacct's steps.
+_BETTER = ("gpu_busy_pct", "gpu_memory_peak_mib", "gpu_memory_total_mib", "host_memory_peak_mib", "cpu_efficiency_pct")
+_NEW = (
+    *("measured_by", "measured_pct", "sm_active_pct", "gpu_memory_peak_pct", "host_memory_peak_pct"),
+    *("gpu_hours", "idle_gpu_hours", "wasted_gpu_hours", "period_s", "findings"),
+)
+
+
+def job_table(history: History, measured: Measured, wanted: pl.Expr, limits: Thresholds) -> pl.DataFrame:
+    is_known = HAS_ACCOUNTED_USE | pl.col("record").is_in(measured.usage["record"].drop_nulls().unique().implode())
+    jobs = history.jobs.with_row_index("record")
+    # Most logs have no measurement, and need not wait for the rules.
+    judged = history.jobs if jobs.select((wanted & is_known).any()).item() else history.jobs.clear()
+    batches = fact_batches(judged, measured, history.cluster, limits, wanted & is_known)
+    return _with_figures(jobs.filter(wanted), pl.concat(map(_figures, batches)))
+
+
+def with_efficiency(jobs: pl.DataFrame, facts: pl.DataFrame) -> pl.DataFrame:
+    """Both have the column `record`."""
+    return _with_figures(jobs, _figures(facts))
+
+
+def _figures(facts: pl.DataFrame) -> pl.DataFrame:
+    facts = facts.with_columns(findings=rule_names()).select("record", *_BETTER, *_NEW).drop_nulls("record")
+    return facts.with_columns(
+        pl.col("cpu_efficiency_pct", "gpu_memory_peak_pct", "host_memory_peak_pct").round(1),
+        pl.selectors.ends_with("gpu_hours").round(4),
+    )
+
+
+def _with_figures(jobs: pl.DataFrame, figures: pl.DataFrame) -> pl.DataFrame:
+    """A column at a time, so that the jobs' own are not copied."""
+    known = figures.select("record").with_row_index("place").unique("record", keep="first")
+    places = jobs.select("record").join(known, on="record", how="left", maintain_order="left")
+    seen = stacked([figures.drop("record")], places["place"]).rename({name: f"{name} seen" for name in _BETTER})
+    table = with_derived(jobs.drop("record")).hstack(seen)
+    table = table.with_columns(
+        *(pl.coalesce(f"{name} seen", name).alias(name) for name in _BETTER if figures[name].count()),
+        gpu_hours=pl.coalesce("gpu_hours", (pl.col("gpus") * pl.col("run_s") / 3600).round(4)),
+    )
+    return table.drop(pl.selectors.ends_with(" seen"))

@@ -1,0 +1,129 @@
+"""What one run did with its GPUs and its host, whether it was watched, logged or monitored."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+import polars as pl
+
+from fallow.analysis.findings.rules import Finding, findings_of
+from fallow.analysis.job.trace import Trace, trace_of
+from fallow.analysis.samples.measured import Measured
+from fallow.config import Thresholds
+from fallow.model.notices import Notice
+from fallow.model.samples.devices import METRICS
+from fallow.model.samples.usage import merged, total
+from fallow.model.units import counted
+from fallow.store.raw import RawSamples, SpanMs
+
+MOST_GPUS_SHOWN = 16
+_GPU = ("node", "gpu_uuid")
+_HOST_POINTS = 1200
+
+
+@dataclass(frozen=True)
+class Profile:
+    """docs/output.md describes the fields. The last three are for views, and may change."""
+
+    nodes: tuple[str, ...]
+    start: datetime | None
+    end: datetime | None
+    run_s: float | None
+    cpu_cores: float | None
+    host_memory_peak_mib: int | None
+    gpu_hours: float | None
+    measured_pct: float | None
+    wasted_gpu_hours: float | None
+    sm_active_pct: float | None
+    busy_pct: float | None
+    energy_kwh: float | None
+    gpus: pl.DataFrame
+    judged_gpus: int
+    periods: pl.DataFrame
+    findings: tuple[Finding, ...]
+    notices: tuple[Notice, ...]
+    facts: dict[str, Any]
+    trace: Trace
+    host_curve: pl.DataFrame
+
+
+def profile_of(
+    facts: dict[str, Any], measured: Measured, timeline: pl.DataFrame, raw: RawSamples, span: SpanMs, limits: Thresholds
+) -> Profile:
+    """`measured` and `timeline` have only this run's rows. Host rows of `timeline` add up over its column `task`."""
+    gpus = merged(measured.usage.drop_nulls("gpu_uuid"), _GPU).sort("node", "gpu_index", "gpu_uuid")
+    periods = measured.periods_of_runs(limits).drop("run")
+    described = _described(gpus)
+    shown = _shown(described, periods["lagging_gpu_uuid"].drop_nulls())
+    return Profile(
+        nodes=tuple(measured.usage["node"].unique().sort()),
+        start=datetime.fromtimestamp(span[0] / 1000, UTC) if span[0] else None,
+        end=datetime.fromtimestamp(span[1] / 1000, UTC) if span[0] and not facts["is_running"] else None,
+        run_s=facts["run_s"],
+        cpu_cores=facts["cpu_cores"] and round(facts["cpu_cores"], 3),
+        host_memory_peak_mib=facts["host_memory_peak_mib"],
+        gpu_hours=facts["gpu_hours"],
+        measured_pct=facts["measured_pct"],
+        wasted_gpu_hours=facts["wasted_gpu_hours"],
+        sm_active_pct=facts["sm_active_pct"],
+        busy_pct=facts["gpu_busy_pct"],
+        energy_kwh=facts["energy_kwh"],
+        gpus=described,
+        judged_gpus=facts["judged_gpus"] or 0,
+        periods=periods,
+        findings=findings_of(facts),
+        notices=tuple(_notices(gpus)),
+        facts=facts,
+        trace=trace_of(shown, timeline, raw, span),
+        host_curve=_host_curve(timeline.filter(pl.col("gpu_uuid").is_null(), pl.col("host_measured_s") > 0), span),
+    )
+
+
+def _described(gpus: pl.DataFrame) -> pl.DataFrame:
+    def share(part: str, whole: str) -> pl.Expr:
+        return pl.when(pl.col(whole) > 0).then(100 * pl.col(part) / pl.col(whole)).round(1)
+
+    return gpus.select(
+        *("node", "gpu_index", "gpu_uuid", "gpu_model", "probe"),
+        share("measured_s", "held_s").alias("measured_pct"),
+        share("shared_s", "held_s").alias("shared_pct"),
+        share("idle_s", "measured_s").alias("idle_pct"),
+        pl.col(METRICS).cast(pl.Float64).round(2),
+        *("memory_peak_mib", "gpu_memory_total_mib", "temperature_peak_c", "throttled_by", "uncorrected_errors"),
+    )
+
+
+def _shown(gpus: pl.DataFrame, lagging: pl.Series) -> list[tuple[str, str]]:
+    """The least and the most active, and any that lags."""
+    rank = pl.coalesce("sm_active_pct", "busy_pct", 0).rank("ordinal")
+    nearness = (
+        pl.when(pl.col("gpu_uuid").is_in(lagging.implode()))
+        .then(0)
+        .otherwise(pl.min_horizontal(rank, pl.len() + 1 - rank))
+    )
+    return gpus.filter(nearness.rank("ordinal") <= MOST_GPUS_SHOWN).select(_GPU).rows()
+
+
+def _host_curve(host: pl.DataFrame, span: SpanMs) -> pl.DataFrame:
+    """All tasks together, by `after_s`. Each is read at its own moments, so a step holds two readings of each."""
+    reading_s = host.select(pl.median("host_measured_s")).item() or 1
+    step_s = max(reading_s * min(2, host["task"].n_unique()), (span[1] - span[0]) / 1000 / _HOST_POINTS)
+    after_s = ((pl.col("start").dt.epoch("ms") - span[0]) / 1000).clip(lower_bound=0)
+    by_task = host.group_by("task", after_s=after_s // step_s * step_s).agg(
+        cpu_cores=pl.sum("cpu_s") / pl.sum("host_measured_s"), memory_mib=pl.max("host_memory_peak_mib")
+    )
+    return by_task.group_by("after_s").agg(total(pl.col("cpu_cores")), total(pl.col("memory_mib"))).sort("after_s")
+
+
+def _notices(gpus: pl.DataFrame) -> Iterable[Notice]:
+    if shared := gpus.filter(pl.col("shared_s") > 0.001 * pl.col("held_s")).height:
+        yield Notice(
+            "warning", f"Others also used {counted(shared, 'GPU')}. There, all but peak memory is the whole card's."
+        )
+    if throttled := gpus.filter(pl.col("throttled_s") > 0.1 * pl.col("held_s")).height:
+        reasons = sorted({name for names in gpus["throttled_by"].drop_nulls() for name in names.split(",")})
+        yield Notice("note", f"The clocks of {counted(throttled, 'GPU')} were held down.", tuple(reasons))
+    if gpus.filter(pl.col("sm_measured_s") == 0, pl.col("measured_s") > 1).height:
+        text = "SM activity is not measured here, and busy time can read 100% with one SM at work. See: fallow doctor"
+        yield Notice("note", text)

@@ -1,0 +1,128 @@
+"""One job's study: its profile, Slurm's record of it, and a better header."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import polars as pl
+
+from fallow.analysis.findings.facts import facts_of_one, run_facts
+from fallow.analysis.job.file_profile import profile_recordings
+from fallow.analysis.job.listing import with_efficiency
+from fallow.analysis.job.profile import Profile, profile_of
+from fallow.analysis.job.sbatch_advice import Directive, corrected_header, header_text
+from fallow.analysis.job.watched import Watched
+from fallow.analysis.mpi.waits import MpiWaits
+from fallow.analysis.periods.phases import search_pieces
+from fallow.analysis.periods.pieces import pending_pieces
+from fallow.analysis.samples.measured import RUN_COLUMNS, Measured
+from fallow.config import Thresholds
+from fallow.formats.samples.series import held_by
+from fallow.model.cluster import Cluster
+from fallow.model.jobs.history import History, Trait
+from fallow.model.notices import Notice
+from fallow.model.samples.recording import Recording
+from fallow.model.samples.usage import OWN_ID
+from fallow.model.units import HOUR
+from fallow.store.measurements import read_daily
+from fallow.store.raw import RawSamples
+
+# A longer job's minutes are enough for a terminal.
+_SHORT_S = 2 * HOUR
+c = pl.col
+
+
+@dataclass(frozen=True)
+class JobStudy(Profile):
+    """`job` is its row of the job table. `sbatch` is the text of `header`."""
+
+    job_id: str | None
+    job: dict[str, Any] | None
+    is_running: bool
+    measured_by: str | None
+    enough_data: bool
+    gpu_memory_peak_mib: int | None
+    gpu_memory_total_mib: int | None
+    header: tuple[Directive, ...]
+    sbatch: str
+    traits: frozenset[Trait]
+    mpi: MpiWaits | None = None
+
+
+def study_run(
+    history: History,
+    measured: Measured,
+    is_it: pl.Expr,
+    cluster: Cluster | None,
+    limits: Thresholds,
+    *,
+    detail: bool,
+    goes_on: bool,
+) -> JobStudy:
+    """The run for which `is_it` holds, by its `run` or its `record`. With `detail`, a long job's samples are read.
+
+    `goes_on` says that a run without a record may still be running.
+    """
+    own, raw = measured.only(is_it), RawSamples(history.stores)
+    if pieces := pending_pieces(own.usage, own.periods):
+        labels = own.usage.select(RUN_COLUMNS).head(1)
+        own = replace(own, periods=pl.concat([own.periods, search_pieces(pieces, raw).join(labels, how="cross")]))
+    by_record = "record" in is_it.meta.root_names()
+    judged = run_facts(history.jobs, own, cluster, limits, is_it if by_record else pl.lit(False))
+    facts = facts_of_one(judged)
+    facts["is_running"] = facts["is_running"] if by_record else goes_on
+    start_ms = round(facts["start"].timestamp() * 1000) if facts["start"] else 0
+    seen_ms = own.usage.select(pl.max("end").dt.epoch("ms")).item() or 0
+    span = start_ms, max(seen_ms, start_ms + round(1000 * (facts["run_s"] or 0)))
+    raw = raw if detail or (facts["run_s"] or 0) <= _SHORT_S else RawSamples()
+    profile = profile_of(facts, own, _timeline(history, own), raw, span, limits)
+    record = with_efficiency(history.jobs.with_row_index("record").filter(is_it), judged) if by_record else None
+    return _as_study(profile, record, history.traits)
+
+
+def study_watched(watched: Watched) -> JobStudy:
+    profile = Profile(**{field.name: getattr(watched, field.name) for field in fields(Profile)})
+    seen = {"job_id": watched.job_id, "nodes": len(watched.nodes), "cpu_cores": watched.cpu_cores}
+    seen |= {"state": None if watched.exit_status == 0 else "FAILED"}
+    if len(watched.nodes) == 1:
+        seen |= {"host_memory_peak_mib": watched.host_memory_peak_mib}
+    return _as_study(replace(profile, facts=profile.facts | seen), None, frozenset())
+
+
+def study_log(recordings: list[Recording], limits: Thresholds) -> JobStudy:
+    spans = pl.concat(recording.spans for recording in recordings)
+    held = [held_by(replace(recording, node=recording.node or ""), "0") for recording in recordings]
+    profile, _ = profile_recordings([held], spans.select(pl.min("start"), pl.max("end")).row(0), limits)
+    note = Notice("note", "A log does not say whose its GPUs were, so all of it is taken to be one job's.")
+    profile = replace(profile, facts=profile.facts | {"job_id": None}, notices=(*profile.notices, note))
+    return _as_study(profile, None, frozenset())
+
+
+def _timeline(history: History, own: Measured) -> pl.DataFrame:
+    """The minutes that the run's summaries were made from, so that the two cannot go to different jobs."""
+    first, last = own.usage.select(pl.min("start"), pl.max("end")).row(0)
+    stores = history.stores if first else ()
+    span = (round(first.timestamp() * 1000), round(last.timestamp() * 1000)) if first else None
+    ids = pl.concat([own.usage["job_id_raw"], own.usage["job_id"], own.usage["sluid"]]).drop_nulls().unique()
+    wanted = OWN_ID.is_in(ids.implode())
+    rows = read_daily(stores, "timeline", span, set(own.usage["node"]), wanted)
+    rows = rows.filter(c("end") > first, c("start") < last) if first else rows
+    holding = ["node", "source", "gpu_uuid", "job_start"]
+    return rows.join(own.usage, on=holding, how="semi", nulls_equal=True).with_columns(task="node")
+
+
+def _as_study(profile: Profile, record: pl.DataFrame | None, traits: frozenset[Trait]) -> JobStudy:
+    facts = profile.facts
+    header = corrected_header(facts, {finding.rule for finding in profile.findings})
+    return JobStudy(
+        **vars(profile),
+        job_id=facts["job_id"],
+        job=None if record is None else record.row(0, named=True),
+        is_running=bool(facts["is_running"]),
+        measured_by=facts["measured_by"],
+        enough_data=profile.judged_gpus > 0,
+        gpu_memory_peak_mib=facts["gpu_memory_peak_mib"],
+        gpu_memory_total_mib=facts["gpu_memory_total_mib"],
+        header=header,
+        sbatch=header_text(header),
+        traits=traits,
+    )

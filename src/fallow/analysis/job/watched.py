@@ -1,0 +1,72 @@
+"""What a watched command did with its GPUs and its host."""
+
+import signal
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from fallow.analysis.job.file_profile import profile_recordings
+from fallow.analysis.job.profile import Profile
+from fallow.config import Thresholds
+from fallow.formats.samples.recordings import Take
+from fallow.model.notices import Notice
+from fallow.model.units import format_duration
+
+
+@dataclass(frozen=True)
+class Watched(Profile):
+    command: tuple[str, ...]
+    exit_status: int | None
+    signal: str | None
+    job_id: str | None
+    tasks: int
+    cpu_time_s: float | None
+    gpus_in_sight: int
+    gaps: pl.DataFrame
+
+
+def summarise_takes(takes: Sequence[Take], limits: Thresholds) -> Watched:
+    moments = [(take.headers[0].clock_ns + ns + 500_000) // 1_000_000 for take in takes for ns in take.span_ns()]
+    profile, gaps = profile_recordings(takes, (min(moments), max(moments)), limits)
+    ends = [take.ended for take in takes if take.ended]
+    status = max((ended.status for ended in ends), key=abs) if len(ends) == len(takes) else None
+    sampled_s = profile.facts["cpu_time_s"]
+    cpu_s = max(sum(ended.cpu_s for ended in ends), sampled_s or 0) if ends else sampled_s
+    peaks = [*(ended.memory_peak_mib for ended in ends), profile.host_curve.select(pl.max("memory_mib")).item()]
+    profile = replace(
+        profile,
+        nodes=tuple(sorted({take.headers[0].node for take in takes})),
+        gpu_hours=profile.gpu_hours or 0.0,
+        cpu_cores=round(cpu_s / profile.run_s, 3) if cpu_s is not None and profile.run_s else None,
+        host_memory_peak_mib=max((round(peak) for peak in peaks if peak), default=None),
+        notices=(*(notice for take in takes for notice in take.notices), *_notices(takes, gaps), *profile.notices),
+    )
+    return Watched(
+        **vars(profile),
+        command=next((take.began.command for take in takes if take.began), ()),
+        exit_status=128 - status if status and status < 0 else status,
+        signal=_signal_name(-status) if status and status < 0 else None,
+        job_id=next((holder.job_id for take in takes for holder in take.holders.values() if holder.job_id), None),
+        tasks=len(takes),
+        cpu_time_s=None if cpu_s is None else round(cpu_s, 3),
+        gpus_in_sight=len({(h.node, device.uuid) for take in takes for h in take.headers for device in h.devices}),
+        gaps=gaps,
+    )
+
+
+def _notices(takes: Sequence[Take], gaps: pl.DataFrame) -> Iterator[Notice]:
+    if takes[0].began and len(takes) < takes[0].began.tasks:
+        yield Notice("warning", f"This covers {len(takes)} of the step's {takes[0].began.tasks} tasks.")
+    if gaps.height:
+        lost_ms = gaps.group_by("node", "gpu_uuid").agg((pl.col("end") - pl.col("start")).sum().dt.total_milliseconds())
+        most = format_duration(lost_ms.select(pl.max("end")).item() / 1000)
+        reasons = tuple(gaps["reason"].unique(maintain_order=True)[:3])
+        yield Notice("warning", f"Up to {most} of a GPU's time is missing, and in no mean.", reasons)
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"

@@ -1,0 +1,1 @@
+"""The MPI summaries in a store."""

@@ -1,0 +1,1 @@
+"""From raw samples to summaries that are tied to jobs."""

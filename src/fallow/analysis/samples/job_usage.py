@@ -1,0 +1,102 @@
+"""One row for each run of a job, from the summaries of its GPUs and nodes."""
+
+import polars as pl
+
+from fallow.analysis.samples.matching import match_records, telling_user
+from fallow.model.jobs.compact import stacked
+from fallow.model.samples.devices import METRICS
+from fallow.model.samples.recording import SOURCES
+from fallow.model.samples.usage import OWN_ID, merged, total
+from fallow.model.units import DAY, HOUR
+
+
+def job_usage(summaries: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    return run_usage(each_second_once(with_runs(summaries.filter(holder="job"), jobs))).drop("run", "record")
+
+
+def run_usage(rows: pl.DataFrame) -> pl.DataFrame:
+    """Time of which there is no record at all, as while a monitor was down, counts as held and not measured."""
+    span_s = (pl.max("end") - pl.min_horizontal(pl.min("start"), pl.min("job_start"))).dt.total_milliseconds() / 1000
+    # A job may only have strayed onto a GPU that is known by its process.
+    had_s = pl.when((pl.col("attributed_by") == "process").all()).then(pl.sum("held_s")).otherwise(span_s)
+    each_gpu = rows.drop_nulls("gpu_uuid").group_by("run", "node", "gpu_uuid").agg(had_s=had_s)
+    counts = (
+        rows.sort("start")
+        .group_by("run", maintain_order=True)
+        .agg(
+            nodes=pl.col("node").n_unique(),
+            gpus=pl.col("gpu_uuid").drop_nulls().n_unique(),
+            cpu_time_s=total(pl.col("cpu_s")).round(1),
+            sources=pl.col("source").sort_by("rank").unique(maintain_order=True).str.join(","),
+            allocated_s=pl.max("allocated_s"),
+            record=pl.max("record"),
+        )
+        .join(each_gpu.group_by("run").agg(pl.sum("had_s")), on="run", how="left", maintain_order="left")
+    )
+    whole_s = pl.max_horizontal("held_s", "had_s", "allocated_s")
+    return pl.concat([merged(rows, ["run"]), counts], how="horizontal").select(
+        *("run", "record"),
+        *("job_id", "job_id_raw", "restart", "user", "sources", "start", "end", "nodes", "gpus", "gpu_model"),
+        (pl.col("gpu_s") * whole_s / pl.col("held_s") / HOUR).alias("gpu_hours"),
+        (100 * pl.col("measured_s") / whole_s).round(1).alias("measured_pct"),
+        (100 * pl.col("shared_s") / pl.col("held_s")).round(1).alias("shared_pct"),
+        (100 * pl.col("idle_s") / pl.col("measured_s")).round(1).alias("idle_pct"),
+        pl.col(METRICS).cast(pl.Float64).round(2),
+        *("memory_peak_mib", "gpu_memory_total_mib"),
+        (pl.col("energy_j") / 3.6e6).alias("energy_kwh"),
+        *("cpu_time_s", "host_memory_peak_mib"),
+    )
+
+
+def each_second_once(rows: pl.DataFrame) -> pl.DataFrame:
+    """An import leaves out what the store has of a GPU, so sources add up. That cannot be done for the host's side, or
+    for a GPU whose name is not its UUID. Of those, only the best source on the node counts."""
+    rows = rows.with_columns(rank=pl.col("source").replace_strict(SOURCES, range(len(SOURCES)), default=len(SOURCES)))
+    is_host = pl.col("gpu_uuid").is_null()
+    is_best = pl.col("rank") == pl.min("rank").over("run", "node", is_host)
+    may_repeat = (is_host | pl.col("gpu_uuid").str.contains("/")).any().over("run", "node", is_host)
+    return rows.filter(is_best | ~may_repeat)
+
+
+def with_runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """Adds `run`, which is the same for the rows of one run. Slurm's record, where one matches, says which run a row is
+    of and what it is called, and `record` is its row in `jobs`. Without it, runs differ in id, user or restart count,
+    or lie more than a day apart. `is_disputed` marks rows that match no record although one has their id and time."""
+    runs = _runs(rows.select("job_id", "job_id_raw", "node", "user", "sluid", "restart", "start", "end"), jobs)
+    return stacked([rows.drop(runs.columns, strict=False)], runs["row"]).hstack(runs.drop("row"))
+
+
+def _runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+    """In order of `start`, each with its `row`."""
+    matches = match_records(rows, jobs).with_columns(is_disputed=pl.col("record").is_null())
+    rows = rows.with_row_index("row").join(matches, on="row", how="left").sort("start", "row")
+    records = jobs.select("job_id", "job_id_raw", "user", "start", "end", gpu_s=pl.col("gpus") * pl.col("run_s"))
+    rows = rows.hstack(stacked([records], rows["record"]).rename(lambda name: f"slurm_{name}"))
+    rows = rows.with_columns(own_id=OWN_ID, owner=telling_user(pl.col("user")))
+    for within in (["own_id", "node"], ["own_id"]):
+        rows = rows.with_columns(_filled("owner").over(within))
+    job = ("own_id", "owner")
+    rows = rows.with_columns(
+        _filled("restart").over(job),
+        apart=(pl.col("start") - pl.col("end").cum_max().shift()).over(job) > pl.duration(seconds=DAY),
+    )
+    episode = pl.col("apart").fill_null(False).cum_sum().over(job)
+    return rows.select(
+        *("row", "restart", "record"),
+        pl.col("is_disputed").fill_null(False),
+        run=pl.coalesce(
+            pl.col("record").cast(pl.String),
+            pl.format("{} {} {} {}", "own_id", pl.col("owner").fill_null(""), pl.col("restart").fill_null(0), episode),
+        ),
+        job_id=pl.coalesce("slurm_job_id", "job_id", "job_id_raw"),
+        job_id_raw=pl.coalesce("slurm_job_id_raw", "job_id_raw"),
+        user=pl.coalesce("slurm_user", "user"),
+        allocated_s="slurm_gpu_s",
+        run_start="slurm_start",
+        run_end="slurm_end",
+    )
+
+
+def _filled(name: str) -> pl.Expr:
+    """A node learns some facts of a run only after its first moments."""
+    return pl.col(name).fill_null(strategy="forward").fill_null(strategy="backward")

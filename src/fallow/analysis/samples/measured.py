@@ -1,0 +1,61 @@
+"""What was measured of some runs, with each row tied to its run."""
+
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from fallow.analysis.periods.runs import periods_of_runs
+from fallow.analysis.samples.job_usage import each_second_once, with_runs
+from fallow.config import Thresholds
+from fallow.model.jobs.table import TIME
+from fallow.model.samples.usage import PERIODS, USAGE
+
+_ONE = {
+    "run": pl.lit("one"),
+    "record": pl.lit(None, pl.UInt32),
+    "allocated_s": pl.lit(None, pl.Float64),
+    "run_start": pl.lit(None, TIME),
+    "run_end": pl.lit(None, TIME),
+}
+RUN_COLUMNS = tuple(_ONE)
+
+
+@dataclass(frozen=True)
+class Measured:
+    """`usage` has rows of USAGE and `periods` of PERIODS, each with `run`, and what the job table has of the run.
+
+    `cards` are the models and sizes of all whole cards in sight, whoever had them. `disputed` has the `job_id` and
+    `node` of measurements that were kept apart from a record with their id and time.
+    """
+
+    usage: pl.DataFrame
+    periods: pl.DataFrame
+    cards: pl.DataFrame
+    disputed: pl.DataFrame
+
+    @staticmethod
+    def matched(summaries: pl.DataFrame, periods: pl.DataFrame, jobs: pl.DataFrame) -> "Measured":
+        cards = summaries.select("gpu_model", "gpu_memory_total_mib", "card_share").unique().filter(card_share=1)
+        rows = pl.concat([summaries.filter(holder="job"), periods], how="diagonal")
+        rows = with_runs(rows, jobs if rows.height else jobs.clear())
+        disputed = rows.filter("is_disputed").select("job_id", "node").unique().sort("job_id", "node")
+        is_period = pl.col("searched_s").is_not_null()
+        periods = rows.filter(is_period).select(*PERIODS, *RUN_COLUMNS)
+        rows = rows.filter(~is_period).select(*USAGE, *RUN_COLUMNS)
+        return Measured(each_second_once(rows), periods, cards.drop("card_share"), disputed)
+
+    @staticmethod
+    def of_one_run(usage: pl.DataFrame, periods: pl.DataFrame) -> "Measured":
+        cards = usage.clear().select("gpu_model", "gpu_memory_total_mib")
+        disputed = usage.clear().select("job_id", "node")
+        return Measured(each_second_once(usage.with_columns(**_ONE)), periods.with_columns(**_ONE), cards, disputed)
+
+    def only(self, wanted: pl.Expr) -> "Measured":
+        return replace(self, usage=self.usage.filter(wanted), periods=self.periods.filter(wanted))
+
+    def periods_of_runs(self, limits: Thresholds) -> pl.DataFrame:
+        keys = ["run", "node", "gpu_uuid"]
+        gpus = self.usage.group_by(keys).agg(pl.col("card_share", "gpu_index").drop_nulls().last())
+        periods = periods_of_runs(self.periods.join(gpus, on=keys, nulls_equal=True), limits)
+        indexes = gpus.select("run", lagging_node="node", lagging_gpu_uuid="gpu_uuid", lagging_gpu_index="gpu_index")
+        return periods.join(indexes, on=indexes.columns[:3], how="left", maintain_order="left")

@@ -1,0 +1,47 @@
+"""A collection without any name of the site's own. A file that is not named here is dropped."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import msgspec
+
+from fallow.formats import collection
+from fallow.formats.anonymous.jobs import anonymous_jobs
+from fallow.formats.anonymous.settings import (
+    anonymous_config,
+    anonymous_listing,
+    anonymous_nodes,
+    anonymous_partitions,
+    anonymous_reservations,
+)
+from fallow.formats.collection import JOBS, NODES, Manifest
+from fallow.formats.text.files import decode
+from fallow.model.jobs.history import ANONYMIZED
+from fallow.model.notices import Notice
+from fallow.slurm.aliases import Aliases
+
+_REWRITERS: dict[str, Callable[[str, Aliases], str]] = {
+    collection.CONFIG: anonymous_config,
+    NODES: anonymous_nodes,
+    collection.PARTITIONS: anonymous_partitions,
+    "scontrol-reservations.txt": anonymous_reservations,
+    collection.QOS: partial(anonymous_listing, of_qos=True),
+    collection.ASSOCIATIONS: anonymous_listing,
+    collection.RESERVATIONS: anonymous_listing,
+    collection.EVENTS: anonymous_listing,
+}
+_EXPLANATION = b"The names in this collection are aliases, so nothing in it can be put into the site's Slurm.\n"
+
+
+def anonymous_collection(manifest: Manifest, files: Mapping[str, bytes]) -> tuple[Manifest, dict[str, bytes]]:
+    aliases, notices, written = Aliases(), manifest.notices, {ANONYMIZED: _EXPLANATION}
+    texts = {name: decode(files[name]) for name in _REWRITERS if name in files}
+    # In Slurm's order, which is the order in which jobs are placed.
+    aliases.number_first("node", re.findall(r"(?m)^NodeName=(\S+)", texts.get(NODES, "")))
+    if files.get(JOBS, b"").strip():
+        written[JOBS], rejected = anonymous_jobs(files[JOBS], aliases)
+        notices += rejected
+    written |= {name: _REWRITERS[name](text, aliases).encode() for name, text in texts.items()}
+    nameless = tuple(Notice(notice.level, notice.text) for notice in notices)
+    return msgspec.structs.replace(manifest, notices=nameless), {name: data for name, data in written.items() if data}

@@ -1,0 +1,42 @@
+"""Nodes' down time, from `sacctmgr show event`."""
+
+import polars as pl
+
+from fallow.formats.jobs.fields import Dialect, plain
+from fallow.formats.jobs.rejected_rows import RejectedRows
+from fallow.formats.text.times import read_times
+from fallow.formats.text.values import Cells
+from fallow.model.jobs.history import History
+from fallow.model.jobs.table import OUTAGE_SCHEMA, TIME
+from fallow.model.options import ReadOptions
+
+_FIELDS = {"timestart": "start", "start": "start", "timeend": "end", "end": "end", "nodename": "node", "state": "state"}
+
+
+def is_event_list(names: tuple[str, ...]) -> bool:
+    found = {_FIELDS.get(plain(name)) for name in names}
+    return {"node", "start", "end"} <= found and not any(plain(name).startswith("job") for name in names)
+
+
+def event_dialect(names: tuple[str, ...]) -> Dialect:
+    return Dialect(
+        {_FIELDS[plain(name)]: at for at, name in enumerate(names) if plain(name) in _FIELDS}, from_slurm=True
+    )
+
+
+def read_outages(table: pl.DataFrame, rejected_rows: RejectedRows, options: ReadOptions) -> History:
+    # Rows without a node record changes to the cluster's size. A node that is powered down to save energy can be had.
+    cells = Cells(table.filter(pl.col("node").str.strip_chars() != ""), rejected_rows)
+    times = read_times(cells, cells.nothing(pl.Int64()), options)
+    events = pl.DataFrame(
+        {
+            "node": cells.text("node").str.strip_chars(),
+            "start": (times["start"] * 1000).cast(TIME),
+            "end": (times["end"] * 1000).cast(TIME),
+            "state": cells.text("state").str.strip_chars().str.to_uppercase(),
+        },
+        OUTAGE_SCHEMA,
+    )
+    events = cells.without_faults(events)
+    outages = events.drop_nulls("start").filter(~pl.col("state").str.contains("^IDLE|^POWER").fill_null(False))
+    return History(outages=outages, sources=(rejected_rows.source,), notices=rejected_rows.close(events.height))

@@ -1,0 +1,153 @@
+"""QOS, associations and reservations, from `sacctmgr -P show`."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from zoneinfo import ZoneInfo
+
+from fallow.formats.cluster.slurm_settings import MODELLED_TRES
+from fallow.formats.jobs.fields import plain
+from fallow.model.errors import InputError
+from fallow.model.units import parse_mib
+from fallow.slurm.site import JOBS, Association, Caps, Qos, Reservation, Site
+from fallow.slurm.tres import parse_count
+
+Row = Mapping[str, str]
+_ALIASES = {
+    "fairshare": "share",
+    "parname": "parentname",
+    "maxtresperuser": "maxtrespu",
+    "maxjobsperuser": "maxjobspu",
+    "maxtresperaccount": "maxtrespa",
+    "maxjobsperaccount": "maxjobspa",
+    "minpriothres": "minpriothresh",
+    "minpriothreshold": "minpriothresh",
+    "mintresperjob": "mintres",
+    "timestart": "start",
+    "timeend": "end",
+}
+# Limits on a single job or on submitting are not here: every job in a log has passed them.
+_UNMODELLED = (
+    "GrpTRESMins", "GrpTRESRunMins", "GrpWall", "MaxTRESRunMinsPA", "MaxTRESRunMinsPU", "UsageThres", "MinPrioThresh",
+    "GrpJobsAccrue", "MaxJobsAccrue", "MaxJobsAccruePU", "MaxJobsAccruePA",
+)  # fmt: skip
+_QOS_COLUMNS = {"priority", "usagefactor", "grptres", "grpjobs", "maxtrespu", "maxjobspu", "maxtrespa", "maxjobspa"}
+
+
+def is_listing(text: str) -> bool:
+    return _reader(_header(text)) is not None
+
+
+def read_listing(site: Site, text: str, path: Path, zone: ZoneInfo) -> Site:
+    """The site, with what the listing adds."""
+    header = _header(text)
+    reader = _reader(header)
+    assert reader is not None
+    cluster = site.lines.get("clustername", "").lower()
+    found, unmodelled, clusters = [], list(site.unmodelled), set(site.clusters)
+    for number, row in _rows(text, header, path):
+        # Every cluster has a root account. A listing without one shows only a part of the database.
+        if row.get("account") == "root" and row.get("cluster"):
+            clusters.add(row["cluster"].lower())
+        if cluster and row.get("cluster", cluster).lower() != cluster:
+            continue
+        try:
+            found.append(reader(row, unmodelled, zone))
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}: {error}.") from error
+        unmodelled += [f"the limit {name}" for name in _UNMODELLED if row.get(name.lower())]
+    if reader is _association and "parentname" not in header and site.scheduling.weight_fair_share:
+        unmodelled.append("accounts within accounts (the listing has no ParentName)")
+    return replace(
+        site,
+        qos={**site.qos, **dict(item for item in found if isinstance(item, tuple))},
+        associations=(*site.associations, *(item for item in found if isinstance(item, Association))),
+        reservations=tuple({*site.reservations, *(item for item in found if isinstance(item, Reservation))}),
+        unmodelled=tuple(dict.fromkeys(unmodelled)),
+        clusters=frozenset(clusters),
+    )
+
+
+def _header(text: str) -> list[str]:
+    first = next((line for line in text.split("\n") if "|" in line and not re.match(r"\s*[$#]|\[", line)), "")
+    return [_ALIASES.get(plain(name), plain(name)) for name in first.split("|")]
+
+
+def _reader(header: list[str]) -> Callable[[Row, list[str], ZoneInfo], object] | None:
+    names = set(header)
+    if any(name.startswith(("job", "submit", "elapsed")) for name in names):
+        return None
+    if {"account", "user"} <= names and names & {"share", "grptres", "grpjobs", "maxjobs", "parentname"}:
+        return _association
+    if {"name", "tres", "start", "end"} <= names:
+        return _reservation
+    return _qos if "name" in names and names & _QOS_COLUMNS else None
+
+
+def _rows(text: str, header: list[str], path: Path) -> Iterator[tuple[int, Row]]:
+    seen_header = False
+    for number, line in enumerate(text.split("\n"), 1):
+        if _header(line) == header:
+            seen_header = True
+        elif seen_header and "|" in line and line.strip("| \t"):
+            cells = [cell.strip() for cell in line.split("|")]
+            if len(cells) != len(header):
+                raise InputError(f"{path}, line {number}: {len(cells)} fields, where the header has {len(header)}.")
+            yield number, dict(zip(header, cells, strict=True))
+
+
+def _qos(row: Row, unmodelled: list[str], _: ZoneInfo) -> tuple[str, Qos]:
+    flags = row.get("flags", "").lower()
+    unmodelled += [f"the QOS flag {flag}" for flag in ("NoReserve", "NoDecay", "Relative") if flag.lower() in flags]
+    factor = row.get("usagefactor") or "1"
+    if not re.fullmatch(r"[0-9]{1,10}(\.[0-9]*)?", factor):
+        raise ValueError(f"the usage factor {factor!r} is not a number")
+    # A relative QOS states its caps as percentages.
+    capped = {} if "relative" in flags else row
+    return row["name"].lower(), Qos(
+        priority=parse_count(row.get("priority") or "0"),
+        usage_factor=float(factor),
+        total=_caps(capped, "grpjobs", "grptres", unmodelled),
+        per_user=_caps(capped, "maxjobspu", "maxtrespu", unmodelled),
+        per_account=_caps(capped, "maxjobspa", "maxtrespa", unmodelled),
+        over_partition="overpartqos" in flags,
+        listed=row,
+    )
+
+
+def _association(row: Row, unmodelled: list[str], _: ZoneInfo) -> Association:
+    if row.get("partition"):
+        unmodelled.append("associations for single partitions (each user and account counts as one)")
+    shares = row.get("share") or "1"
+    return Association(
+        account=row["account"],
+        user=row["user"] or None,
+        parent=row.get("parentname") or None,
+        shares=None if shares == "parent" else parse_count(shares),
+        priority=parse_count(row.get("priority") or "0"),
+        total=_caps(row, "grpjobs", "grptres", unmodelled),
+        max_jobs=parse_count(row["maxjobs"]) if row.get("maxjobs") else None,
+        listed=row,
+    )
+
+
+def _reservation(row: Row, _: list[str], zone: ZoneInfo) -> Reservation:
+    def seconds(text: str) -> int:
+        if text.isdecimal():
+            return int(text)
+        return 2**40 if text == "Unknown" else int(datetime.fromisoformat(text).replace(tzinfo=zone).timestamp())
+
+    return Reservation(seconds(row["start"]), seconds(row["end"]), row["tres"])
+
+
+def _caps(row: Row, jobs: str, tres: str, unmodelled: list[str]) -> Caps:
+    caps = {JOBS: parse_count(row[jobs])} if row.get(jobs) else {}
+    for item in filter(None, row.get(tres, "").lower().split(",")):
+        name, _, amount = item.partition("=")
+        if name in MODELLED_TRES or name.startswith("gres/gpu:"):
+            caps[name] = parse_mib(amount) if name == "mem" else parse_count(amount)
+        else:
+            unmodelled.append(f"limits on {name}")
+    return caps

@@ -1,0 +1,120 @@
+"""What sacct itself says of how jobs used their GPUs: Jobstats summaries, and Slurm's gres/gpuutil and gres/gpumem."""
+
+import base64
+import zlib
+
+import msgspec
+import polars as pl
+
+from fallow.formats.jobs.rejected_rows import RejectedRows
+from fallow.formats.text.values import LARGEST, Cells
+from fallow.model.input_guards import decode_json
+from fallow.model.jobs.table import ACCOUNTED_USE
+from fallow.model.notices import MAX_EXAMPLES
+from fallow.model.samples.devices import MIB
+
+_SUMMARY = r"JS1:([A-Za-z0-9+/=]{20,})"
+_LONGEST_SUMMARY = 1 << 24
+_FROM_STEPS = ("gpu_busy_peak_pct", "gpu_memory_sum_mib")
+_JOBSTATS = {name: dtype for name, dtype in ACCOUNTED_USE.items() if name not in _FROM_STEPS} | {"cpu_s": pl.Int64()}
+_MIB_IN = {"": 1 / MIB, "K": 1 / 1024, "M": 1, "G": 1024, "T": MIB}
+
+
+class _Node(msgspec.Struct):
+    """Any key may be missing. GPUs are keyed by minor number, and sizes are in bytes."""
+
+    total_time: float | None = None
+    used_memory: float | None = None
+    gpu_total_memory: dict[str, float | None] = {}
+    gpu_used_memory: dict[str, float | None] = {}
+    gpu_utilization: dict[str, float | None] = {}
+
+
+class _Summary(msgspec.Struct):
+    nodes: dict[str, _Node] = {}
+
+
+def with_step_use(table: pl.DataFrame) -> pl.DataFrame:
+    """Slurm counts GPU use on the rows of steps. Each job's row gets the largest of its steps, which follow it.
+
+    For every task Slurm keeps the highest reading, and TRESUsageInTot adds those up. So it is a peak, never a mean.
+    """
+    key = next((name for name in ("job_id", "job_id_raw") if name in table.columns), None)
+    if not key or "tres_usage" not in table.columns or not table["tres_usage"].str.contains("gres/gpu").any():
+        return table
+    usage = pl.col("tres_usage")
+    memory = usage.str.extract_groups(r"gres/gpumem=([0-9]+(?:\.[0-9]+)?)([KMGT]?)").struct
+    peaks = {
+        "step_busy": usage.str.extract(r"gres/gpuutil=([0-9]+)").cast(pl.Float64),
+        "step_memory": memory[0].cast(pl.Float64)
+        * memory[1].replace_strict(_MIB_IN, default=None, return_dtype=pl.Float64),
+    }
+    is_job = ~pl.col(key).str.contains(".", literal=True).fill_null(False)
+    table = table.with_columns(step_of=pl.col(key).str.extract(r"([^.\s]+)"), step_is_job=is_job, **peaks)
+    table = table.with_columns(step_run=pl.col("step_is_job").cum_sum().over("step_of"))
+    return table.with_columns(pl.col(*peaks).max().over("step_of", "step_run"))
+
+
+def with_accounted_use(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
+    if "step_busy" in cells:
+        jobs = _with_slurm_peaks(jobs, cells)
+    if "admin_comment" in cells and (codes := cells.text("admin_comment").str.extract(_SUMMARY)).count():
+        summaries = _read_summaries(codes, cells.table["line"], cells.rejected_rows)
+        cpu_s = pl.coalesce("cpu_time_s", summaries["cpu_s"])
+        jobs = jobs.hstack(summaries.drop("cpu_s")).with_columns(cpu_time_s=cpu_s)
+    return jobs
+
+
+def _with_slurm_peaks(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
+    """Without NVML, and on MIG, Slurm writes zeros for what it cannot measure."""
+    busy, memory = cells.table["step_busy"], cells.table["step_memory"]
+    if not ((busy > 0) | (memory > 0)).any():
+        cells.rejected_rows.note(
+            "Every gres/gpuutil and gres/gpumem is 0, so Slurm seems not to measure them. They were left out."
+        )
+        return jobs
+    cards = pl.when(pl.col("gpus") > 0).then("gpus").when(pl.col("shards") > 0).then(1)
+    has_gpu = pl.sum_horizontal("gpus", "shards", "mig_slices") > 0
+    return jobs.with_columns(
+        gpu_busy_peak_pct=(pl.lit(busy) / cards).clip(0, 100).round(1),
+        gpu_memory_sum_mib=pl.when(has_gpu & (memory < LARGEST)).then(memory).round().cast(pl.Int64, strict=False),
+    )
+
+
+def _read_summaries(codes: pl.Series, lines: pl.Series, rejected_rows: RejectedRows) -> pl.DataFrame:
+    rows, damaged = [], []
+    for line, code in zip(lines, codes, strict=True):
+        try:
+            rows.append(_figures(code) if code else {})
+        except (ValueError, OverflowError, zlib.error):
+            rows.append({})
+            damaged.append(f"{rejected_rows.place} {line}")
+    if damaged:
+        advice = "Fixed-width output cuts them short: save the log with sacct -P."
+        text = f"Jobstats' summary could not be read for {{}}. {advice}"
+        rejected_rows.tally("warning", text, len(damaged), "job", *damaged[:MAX_EXAMPLES])
+    return pl.DataFrame({name: pl.Series([row.get(name) for row in rows], dtype=t) for name, t in _JOBSTATS.items()})
+
+
+def _figures(code: str) -> dict[str, float | None]:
+    text = zlib.decompressobj(31).decompress(base64.b64decode(code), _LONGEST_SUMMARY)
+    nodes = decode_json(text, _Summary).nodes.values()
+
+    def known(values: list[float | None], below: float) -> list[float]:
+        return [value for value in values if value is not None and 0 <= value <= below]
+
+    def largest_mib(values: list[float | None]) -> int | None:
+        sizes = known(values, LARGEST * MIB)
+        return round(max(sizes) / MIB) if sizes else None
+
+    busy = known([value for node in nodes for value in node.gpu_utilization.values()], 100)
+    cpu_s = known([node.total_time for node in nodes], 2**53)
+    return {
+        "gpu_busy_pct": round(sum(busy) / len(busy), 2) if busy else None,
+        "measured_gpus": len(busy) or None,
+        "unused_gpus": sum(value < 0.5 for value in busy) if busy else None,
+        "gpu_memory_peak_mib": largest_mib([value for node in nodes for value in node.gpu_used_memory.values()]),
+        "gpu_memory_total_mib": largest_mib([value for node in nodes for value in node.gpu_total_memory.values()]),
+        "host_memory_peak_mib": largest_mib([node.used_memory for node in nodes]),
+        "cpu_s": round(sum(cpu_s)) if cpu_s and len(cpu_s) == len(nodes) else None,
+    }

@@ -1,0 +1,185 @@
+"""Logs of `nvidia-smi --query-gpu=... --format=csv`."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from fallow.formats.base import SNIFFED_BYTES, File, Format
+from fallow.formats.jobs.fields import Dialect, plain
+from fallow.formats.jobs.rejected_rows import RejectedRows
+from fallow.formats.samples.series import as_recording
+from fallow.formats.text.delimited import split_delimited
+from fallow.formats.text.files import Content, decode
+from fallow.formats.text.header import Shape, find_shape
+from fallow.formats.text.times import read_instants
+from fallow.formats.text.values import LARGEST, Cells, parse_number
+from fallow.model.jobs.history import History
+from fallow.model.options import ReadOptions
+from fallow.model.samples.devices import METRICS, Device
+from fallow.model.samples.recording import Recording
+from fallow.slurm.hostlist import short_name
+
+SAVE_COMMAND = (
+    "nvidia-smi --query-gpu=timestamp,uuid,name,utilization.gpu,memory.used,memory.total,power.draw "
+    "--format=csv -lms 100"
+)
+# Best first. utilization.memory is the time in which memory was touched at all, and no measure of bandwidth.
+_COLUMNS = {
+    "time": "timestamp",
+    "uuid": "uuid gpu_uuid",
+    "bus": "pci.bus_id gpu_bus_id",
+    "index": "index",
+    "model": "name gpu_name",
+    "node": "hostname",
+    "busy_pct": "utilization.gpu",
+    "memory_used_mib": "memory.used",
+    "memory_total_mib": "memory.total",
+    "power_w": "power.draw.instant power.draw power.draw.average",
+}
+_KNOWN = frozenset(plain(n + unit) for names in _COLUMNS.values() for n in names.split() for unit in ("", "mib", "w"))
+_SIGNATURE = re.compile(r"(?i)\b(utilization[._]gpu|memory[._]used|power[._]draw)\b")
+_UNITS = {"_pct": "%", "_mib": "MiB", "_w": "W"}
+# Rows closer than this are different GPUs of one round.
+_SAME_ROUND_MS = 8
+
+
+@dataclass(frozen=True)
+class GpuLog:
+    recordings: tuple[Recording, ...]
+
+    @property
+    def nodes(self) -> frozenset[str | None]:
+        return frozenset(recording.node for recording in self.recordings)
+
+    def __iter__(self) -> Iterator[Recording]:
+        return iter(self.recordings)
+
+
+def _is_gpu_log(file: File) -> bool:
+    header = ",".join(file.options.columns) or _first_lines(file.lines[:SNIFFED_BYTES])
+    return any("." in found[0] for found in _SIGNATURE.finditer(header))
+
+
+def _first_lines(head: bytes) -> str:
+    """Without rows of sacct, in which a job's name may say anything."""
+    return "\n".join(line for line in decode(head).split("\n")[:20] if line.count("|") < 3 or "timestamp" in line)
+
+
+def _read_gpu_log(file: File) -> History:
+    data, source, options = file.lines, file.name, file.options
+    rejected_rows = RejectedRows(source)
+    cells = _cells(data, rejected_rows, options)
+    rows = pl.DataFrame(
+        {
+            **{name: cells.convert(name, _text, pl.String(), "text") for name in ("uuid", "bus", "model", "node")},
+            "index": cells.counts("index"),
+            **{name: _numbers(cells, name) for name in (*METRICS[-3:], "memory_total_mib")},
+            "time": read_instants(cells, "time", options),
+        }
+    )
+    cells.fault(rows["time"].is_null(), "time", "is not a time")
+    cells.fault((rows["busy_pct"] > 100).fill_null(False), "busy_pct", "is over 100")
+    for name in ("memory_used_mib", "memory_total_mib", "power_w"):
+        cells.fault((rows[name] >= LARGEST).fill_null(False), name, "is too large")
+    rows = _named(cells.without_faults(rows), rejected_rows)
+    recordings = [
+        as_recording(node and short_name(node), "nvidia-smi", _devices(part), part)
+        for (node,), part in rows.partition_by("node", as_dict=True).items()
+    ]
+    notices = rejected_rows.close(rows.height)
+    if not any(recording.samples.height for recording in recordings):
+        raise rejected_rows.error(f"it has no GPU with two readings at different times. Log some with: {SAVE_COMMAND}")
+    return History(recordings=(GpuLog(tuple(recordings)),), sources=(source,), notices=notices)
+
+
+def _cells(data: Content, rejected_rows: RejectedRows, options: ReadOptions) -> Cells:
+    shape = find_shape(data, options, rejected_rows, _KNOWN)
+    shape = replace(shape, delimiter=(shape.delimiter or ",").strip(" ") or ",")
+    names = [plain(name.partition("[")[0]) for name in shape.names]
+    positions = {
+        field: found[0]
+        for field, spellings in _COLUMNS.items()
+        if (found := [names.index(plain(name)) for name in spellings.split() if plain(name) in names])
+    }
+    if "time" not in positions or not positions.keys() & METRICS:
+        raise rejected_rows.error(
+            f"an nvidia-smi log needs a timestamp and something measured. Log with: {SAVE_COMMAND}"
+        )
+    table = split_delimited(data, shape.body_offset(data), shape, Dialect(positions), rejected_rows)
+    table = table.with_columns(pl.col(pl.String).str.strip_chars())
+    blank = pl.all_horizontal(pl.col(list(positions)).fill_null("") == "")
+    return Cells(
+        _without_repeated_headers(
+            _without_cut_row(table, data, rejected_rows).filter(~blank), shape, positions, rejected_rows
+        ),
+        rejected_rows,
+    )
+
+
+def _without_repeated_headers(
+    table: pl.DataFrame, shape: Shape, positions: dict[str, int], rejected_rows: RejectedRows
+) -> pl.DataFrame:
+    """A restarted nvidia-smi writes its header again."""
+    is_header = pl.any_horizontal(pl.col(list(positions)).str.to_lowercase() == "timestamp").fill_null(False)
+    for row in table.filter(is_header).iter_rows(named=True):
+        if (
+            any(plain(row[field] or "") != plain(shape.names[at]) for field, at in positions.items())
+            and shape.header_line
+        ):
+            raise rejected_rows.error("here the header changes. Give each part as a file of its own.", row["line"])
+    return table.filter(~is_header)
+
+
+def _without_cut_row(table: pl.DataFrame, data: Content, rejected_rows: RejectedRows) -> pl.DataFrame:
+    """A killed nvidia-smi can stop inside a number, which then lacks the unit that the row above has."""
+    if table.height < 2 or data[-1:] == b"\n":
+        return table
+    for name in table.columns:
+        if name in (*METRICS, "memory_total_mib"):
+            above, last = (text or "" for text in table[name].tail(2))
+            if above[:1].isdigit() and not above[-1].isdigit() and last[-1:] not in (above[-1], "]"):
+                rejected_rows.mention(table["line"][-1], "at the end was cut short")
+                return table.head(-1)
+    return table
+
+
+def _text(value: str) -> str | None:
+    """nvidia-smi writes what it cannot give in brackets: `[N/A]`, `[Not Supported]`."""
+    return None if value.startswith("[") or value == "ERR!" else value
+
+
+def _numbers(cells: Cells, name: str) -> pl.Series:
+    unit = next(unit for suffix, unit in _UNITS.items() if name.endswith(suffix))
+
+    def parse(value: str) -> float | None:
+        return parse_number(value.removesuffix(unit).strip()) if _text(value) else None
+
+    return cells.convert(name, parse, pl.Float64(), f"a number of {unit}")
+
+
+def _named(rows: pl.DataFrame, rejected_rows: RejectedRows) -> pl.DataFrame:
+    """A GPU without a UUID gets a name that is unique on its node. Import puts the node's name before it."""
+    name = pl.coalesce("uuid", "/" + pl.col("bus"), "/" + pl.col("index").cast(pl.String))
+    rows = rows.with_columns(gpu_uuid=name)
+    if rows["gpu_uuid"].null_count() == rows.height > 1:
+        steps = rows["time"].diff().drop_nulls().abs()
+        if (steps < _SAME_ROUND_MS).sum() * 3 > len(steps) or rows["model"].n_unique() > 1:
+            raise rejected_rows.error(
+                f"its rows seem to be of several GPUs, but do not say which. Log with: {SAVE_COMMAND}"
+            )
+    return rows.with_columns(pl.col("gpu_uuid").fill_null("/0"))
+
+
+def _devices(rows: pl.DataFrame) -> list[Device]:
+    metrics = tuple(name for name in METRICS if name in rows.columns and rows[name].count())
+    facts = rows.group_by("gpu_uuid", maintain_order=True).agg(
+        pl.col("index", "model").drop_nulls().last(), pl.col("memory_total_mib").max().cast(pl.Int64)
+    )
+    return [
+        Device(uuid, index, model, mib, probe="nvidia-smi", metrics=metrics) for uuid, index, model, mib in facts.rows()
+    ]
+
+
+FORMAT = Format(200, _is_gpu_log, _read_gpu_log)

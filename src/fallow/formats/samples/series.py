@@ -1,0 +1,85 @@
+"""From other tools' time series to a recording."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import polars as pl
+
+from fallow.model.jobs.table import shaped
+from fallow.model.samples.devices import METRICS, Device
+from fallow.model.samples.recording import SCHEMAS, Recording, table
+
+# A longer step than this many usual ones is a gap.
+_LONGEST_STEP = 1.9
+
+
+def as_recording(node: str | None, source: str, devices: Sequence[Device], rows: pl.DataFrame) -> Recording:
+    """`rows` has `gpu_uuid`, `time` and some metrics, and perhaps `jobs`, a list of ids. A GPU needs two rows or more,
+    since nothing else says how long one stands for."""
+    step = pl.col("time").diff().over("gpu_uuid")
+    rows = rows.unique(["gpu_uuid", "time"], keep="first").sort("gpu_uuid", "time").with_columns(step=step)
+    rows = rows.with_columns(interval_ms=_interval().over("gpu_uuid")).drop_nulls("interval_ms")
+    known = pl.any_horizontal(pl.col([name for name in METRICS if name in rows.columns]).is_not_null())
+    rows = rows.filter(known).with_columns(start=pl.col("time") - pl.col("interval_ms"))
+    jobs = rows.select(
+        "gpu_uuid", "start", "time", key="jobs" if "jobs" in rows.columns else pl.lit([], pl.List(pl.String))
+    )
+    holdings = _stretches(jobs.explode("key").drop_nulls("key"), "gpu_uuid", "key").with_columns(
+        attributed_by=pl.lit("label")
+    )
+    return Recording(
+        node=node,
+        source=source,
+        devices=tuple(devices),
+        spans=_stretches(rows, "gpu_uuid"),
+        samples=shaped(rows, pl.Schema(SCHEMAS["samples"])),
+        holders=job_holders(holdings["key"].unique().sort()),
+        holdings=shaped(holdings, pl.Schema(SCHEMAS["holdings"])),
+    )
+
+
+def _interval() -> pl.Expr:
+    """The step before each row, unless that is a gap: far longer than most, and than those on either side of it.
+
+    Steps are compared with their neighbours because a log's rate can change, and two scrapers can take turns.
+    """
+    step = pl.col("step")
+
+    def like_neighbours(side: int) -> pl.Expr:
+        return pl.sum_horizontal(step <= step.shift(side * away) * _LONGEST_STEP for away in range(1, 5)) >= 2
+
+    is_usual = (step <= step.quantile(0.5, "lower") * _LONGEST_STEP) | like_neighbours(1) | like_neighbours(-1)
+    usual = pl.when(is_usual).then(step)
+    return pl.min_horizontal(step, usual.fill_null(strategy="backward").fill_null(strategy="forward"))
+
+
+def held_by(recording: Recording, job: str) -> Recording:
+    """With all its GPUs given to one job."""
+    first, last = recording.spans.select(pl.min("start"), pl.max("end")).row(0)
+    return with_holdings(recording, [(job, "given", first, last)] if recording.spans.height else [])
+
+
+def with_holdings(recording: Recording, held: Sequence[tuple[str, str, int, int]]) -> Recording:
+    """Each of `held` is a job that had all the GPUs, the evidence, and from when until when."""
+    return replace(
+        recording,
+        holders=job_holders(pl.Series(sorted({key for key, *_ in held}), dtype=pl.String)),
+        holdings=table("holdings", ((device.uuid, *row) for device in recording.devices for row in held)),
+    )
+
+
+def job_holders(ids: pl.Series) -> pl.DataFrame:
+    """Holders for job ids, raw or as Slurm prints them, which serve as their keys."""
+    key = pl.col("key")
+    holders = ids.to_frame("key").with_columns(
+        holder=pl.lit("job"), job_id=key, job_id_raw=pl.when(key.str.contains("^[0-9]+$")).then(key)
+    )
+    return shaped(holders, pl.Schema(SCHEMAS["holders"]))
+
+
+def _stretches(rows: pl.DataFrame, *keys: str) -> pl.DataFrame:
+    """Rows that follow each other without a gap, joined."""
+    breaks = (pl.col("start") != pl.col("time").shift().over(keys)).fill_null(True)
+    rows = rows.sort(*keys, "time").with_columns(stretch=breaks.cum_sum())
+    joined = rows.group_by(*keys, "stretch", maintain_order=True).agg(pl.min("start"), end=pl.max("time"))
+    return joined.drop("stretch")

@@ -1,0 +1,1 @@
+"""The job table, and what is built from it."""

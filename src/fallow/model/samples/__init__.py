@@ -1,0 +1,1 @@
+"""Measurements of GPUs and hosts."""

@@ -1,0 +1,142 @@
+"""What the monitor's spool and a `watch` recording hold. These structs are the format: see docs/formats.md.
+
+Times are nanoseconds of the node's monotonic clock, so that a step of the wall clock cannot bend a duration.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from fallow.model.samples.devices import Device, Health
+
+FORMAT_VERSION = 1
+NS = 1_000_000_000
+# A Slurm job, work outside Slurm, or a holder that could not be told.
+HolderKind = Literal["job", "outside", "unknown"]
+Evidence = Literal["prolog", "environment", "process"]
+
+
+class _Record(msgspec.Struct, frozen=True, tag=str.lower, omit_defaults=True):
+    pass
+
+
+class Header(_Record, frozen=True):
+    """Opens a segment: a stretch with one set of devices and one `clock_ns`, the Unix time of monotonic zero."""
+
+    format_version: int
+    source: Literal["monitor", "watch"]
+    node: str
+    start_ns: int
+    clock_ns: int
+    interval_ms: int
+    slow_interval_ms: int
+    metrics: tuple[str, ...]
+    devices: tuple[Device, ...]
+
+
+class Ticks(_Record, frozen=True):
+    """The samples up to `until_ns`. `times` are int64, and `values` float32 by tick, device and metric, or NaN."""
+
+    until_ns: int
+    times: bytes = b""
+    values: bytes = b""
+
+
+class Checkup(_Record, frozen=True):
+    time_ns: int
+    health: dict[str, Health]
+
+
+class Holder(_Record, frozen=True):
+    """A run of a job on this node, or one user's work outside Slurm. A later record of a key replaces the earlier."""
+
+    key: str
+    kind: HolderKind
+    start_ns: int | None = None
+    job_id: str | None = None
+    job_id_raw: str | None = None
+    sluid: str | None = None
+    restart: int | None = None
+    user: str | None = None
+
+
+class Holding(_Record, frozen=True):
+    """A holder has a GPU. The record comes again with `end_ns` when that stops."""
+
+    gpu_uuid: str
+    holder: str
+    evidence: Evidence
+    start_ns: int
+    end_ns: int | None = None
+
+
+class Client(msgspec.Struct, frozen=True, array_like=True):
+    """A process on a GPU."""
+
+    gpu_uuid: str
+    pid: int
+    memory_mib: int | None
+    holder: str | None = None
+    command: str | None = None
+
+
+class Clients(_Record, frozen=True):
+    time_ns: int
+    clients: tuple[Client, ...]
+
+
+class HostUse(_Record, frozen=True):
+    """A holder's CPU time between two moments, and its memory at the second."""
+
+    holder: str
+    start_ns: int
+    end_ns: int
+    cpu_s: float
+    memory_mib: float | None
+
+
+class Traffic(_Record, frozen=True):
+    """The node's network bytes between two moments."""
+
+    start_ns: int
+    end_ns: int
+    infiniband_tx: int | None = None
+    infiniband_rx: int | None = None
+    ethernet_tx: int | None = None
+    ethernet_rx: int | None = None
+
+
+class Trouble(_Record, frozen=True):
+    """Why samples are missing around this time, on the card with this index or on all."""
+
+    time_ns: int
+    reason: str
+    card: int | None = None
+
+
+class Gap(_Record, frozen=True):
+    """A stretch of which nothing at all is on record."""
+
+    start_ns: int
+    end_ns: int
+    reason: str
+
+
+class Began(_Record, frozen=True):
+    """The command that `watch` ran, as one of `tasks` that srun started."""
+
+    command: tuple[str, ...]
+    start_ns: int
+    tasks: int = 1
+
+
+class Ended(_Record, frozen=True):
+    """`status` is negative for a signal. `cpu_s` and `memory_peak_mib` are the kernel's account of the command."""
+
+    end_ns: int
+    status: int
+    cpu_s: float
+    memory_peak_mib: float | None
+
+
+Record = Header | Ticks | Checkup | Holder | Holding | Clients | HostUse | Traffic | Trouble | Gap | Began | Ended

@@ -1,0 +1,1 @@
+"""Which job has which GPU."""

@@ -1,0 +1,45 @@
+"""What the sampler is told, and what it answers besides records."""
+
+import msgspec
+
+from fallow.model.errors import InputError
+from fallow.model.samples.devices import Device
+from fallow.model.samples.records import Checkup, Clients, Ticks
+from fallow.probes.base import ProbeOptions
+
+SLOW_INTERVAL_MS = 5000
+# The sampler keeps the index of the card that it is calling in one shared byte, so that a hang can be blamed on it.
+NO_CARD = 255
+
+
+class SamplerOptions(msgspec.Struct, frozen=True):
+    """Ticks are sent in frames of at most `frame_ms`, and the GPUs' processes are listed every `frames_a_list`."""
+
+    probes: ProbeOptions = msgspec.field(default_factory=ProbeOptions)
+    interval_ms: int = 100
+    frame_ms: int = 1000
+    frames_a_list: int = 1
+
+    def __post_init__(self) -> None:
+        if not 100 <= self.interval_ms <= 1000:
+            raise InputError("--interval must be from 100ms to 1s. A GPU's counters move on only every 100 ms.")
+
+
+class Found(msgspec.Struct, frozen=True, tag=True):
+    """The sampler then waits for a line of JSON that lists the UUIDs to sample. Another may follow at any time."""
+
+    devices: tuple[Device, ...]
+    declined: dict[str, str]
+
+
+class Sampling(msgspec.Struct, frozen=True, tag=True):
+    """The devices of the ticks that follow."""
+
+    devices: tuple[Device, ...]
+
+
+class Failed(msgspec.Struct, frozen=True, tag=True):
+    error: str
+
+
+Message = Found | Sampling | Failed | Ticks | Clients | Checkup

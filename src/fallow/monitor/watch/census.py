@@ -1,0 +1,119 @@
+"""`watch`'s look at the node: the command's own processes and GPUs, and whoever else is on those."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+
+from fallow.model.samples.devices import Device
+from fallow.model.samples.records import Client, Clients, Holder, HostUse
+from fallow.monitor.attribution.census import SERVICES
+from fallow.monitor.attribution.holdings import UNKNOWN, Claim, Survey
+from fallow.monitor.attribution.processes import Process, ProcessTable, user_name
+from fallow.monitor.attribution.runs import ProcessMeter, printed_id, restart_count
+from fallow.monitor.watch.tasks import Claims, Task
+from fallow.probes.cuda import heeded, numbers_as_driver
+from fallow.probes.network import Network
+from fallow.probes.processes import Proc, in_container, is_alive
+from fallow.slurm.gres import named_devices
+
+_OWN = "watched"
+# The kernel counts CPU time in steps of 10 ms.
+_SHORTEST_READING_NS = 250_000_000
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
+
+
+class CommandCensus:
+    """The command holds the GPUs that its environment names, and any other that it uses, from its start to its end."""
+
+    def __init__(self, variables: Mapping[str, str], task: Task | None) -> None:
+        self._variables, self._task = variables, task
+        self._listing = heeded(next((variables[name] for name in _VISIBLE if variables.get(name)), ""))
+        self._user = user_name(os.getuid())
+        self._in_container = in_container()
+        self._job = variables.get("SLURM_JOB_ID") if printed_id(variables) else None
+        self.claims = Claims(task)
+        self._table = ProcessTable(Proc())
+        self._meter = ProcessMeter(self._table.proc)
+        self._looked_ns = time.monotonic_ns()
+        self._network = Network(self._looked_ns) if not task or task.first_on_node else None
+        self._command: tuple[int, int] | None = None
+        self._members: set[int] = set()
+        self._there_before: set[int] = set()
+        self._touched: set[str] = set()
+        self._metered: tuple[int, float] | None = None
+
+    def follow(self, pid: int, start_ns: int) -> None:
+        self._command = pid, start_ns
+
+    def choose(self, devices: Sequence[Device]) -> Sequence[Device]:
+        """In a job, only its own. Elsewhere all, because the command may pick any."""
+        offered = (self._job and self._named(devices)) or devices
+        return [device for device in offered if self.claims.take(device.uuid)]
+
+    def survey(self, devices: Sequence[Device], clients: Sequence[Client]) -> Survey:
+        read, gone = self._table.refresh()
+        survey = Survey(time.monotonic_ns())
+        if not self._command:
+            self._there_before = {client.pid for client in clients}
+            return survey
+        pid, start_ns = self._command
+        self._members -= {process.pid for process in gone}
+        for process in read:
+            if process.pid == pid or process.stat.parent in self._members or self._was_launched(process, start_ns):
+                self._members.add(process.pid)
+                self._table.followed.add(process.pid)
+        survey.holders = {_OWN: self._holder(start_ns), UNKNOWN.key: UNKNOWN}
+        if named := tuple(found for client in clients if (found := self._claim_used(client, start_ns, survey))):
+            survey.records.append(Clients(survey.time_ns, named))
+        for gpu in self._touched:
+            survey.claims[gpu, _OWN] = Claim(start_ns, "process", exact=True)
+        for device in self._named(devices):
+            survey.claims[device.uuid, _OWN] = Claim(start_ns, "environment", exact=True)
+        then_ns, before_s = self._metered or (start_ns, 0)
+        if pid in self._members and survey.time_ns - then_ns >= _SHORTEST_READING_NS:
+            cpu_s, memory_mib = self._meter.read(self._table.processes[member] for member in self._members)
+            survey.records.append(HostUse(_OWN, then_ns, survey.time_ns, cpu_s - before_s, memory_mib))
+            self._metered = survey.time_ns, cpu_s
+        if self._network and (traffic := self._network.read(survey.time_ns)):
+            survey.records.append(traffic)
+        self._looked_ns = survey.time_ns
+        return survey
+
+    def _named(self, devices: Sequence[Device]) -> list[Device]:
+        """Numbers that are unclear are left to the evidence."""
+        in_order = numbers_as_driver(devices, self._variables, in_job=bool(self._job))
+        return named_devices(self._listing, devices if in_order else (), devices)
+
+    def _was_launched(self, process: Process, start_ns: int) -> bool:
+        """srun's tasks are children of slurmstepd, not of the command that asked for them."""
+        if not (process.is_stepd and process.step and process.step.job == self._job and not self._task):
+            return False
+        names = (self._table.processes[member].stat.name for member in self._members if member in self._table.processes)
+        return process.stat.start_ns > start_ns - 10_000_000 and "srun" in names
+
+    def _claim_used(self, client: Client, start_ns: int, survey: Survey) -> Client | None:
+        process = self._table.processes.get(client.pid)
+        name = process.stat.name if process else None
+        if name in SERVICES or not (process or self._in_container or is_alive(client.pid)):
+            return None
+        if self._is_own(client.pid, process):
+            self._touched.add(client.gpu_uuid)
+            return Client(client.gpu_uuid, client.pid, client.memory_mib, _OWN, name)
+        since_ns = start_ns if client.pid in self._there_before else self._looked_ns
+        survey.claims.setdefault((client.gpu_uuid, UNKNOWN.key), Claim(since_ns, "process"))
+        return None
+
+    def _is_own(self, pid: int, process: Process | None) -> bool:
+        if pid in self._there_before and not self._task:
+            return False
+        # In a container the driver gives the host's ids, which mean nothing here. A newcomer is taken for our own.
+        if process is None:
+            return self._in_container
+        own = self._table.processes.get(os.getpid())
+        return pid in self._members or bool(self._task and own and own.step == process.step)
+
+    def _holder(self, start_ns: int) -> Holder:
+        if not self._job:
+            return Holder(_OWN, "outside", start_ns, user=self._user)
+        restart = restart_count(self._variables)
+        return Holder(_OWN, "job", start_ns, printed_id(self._variables), self._job, restart=restart, user=self._user)

@@ -1,0 +1,44 @@
+"""The keeper's side of native/guests.c, by which a rank lets its guests run only while it sleeps."""
+
+import mmap
+import os
+import signal
+import time
+from contextlib import suppress
+
+_IS_OPEN, _SLEPT, _IS_LARGE, _GOOD_UNTIL, _FIRST_GROUP = range(5)
+_GROUPS = 16
+# A guest of this size can push much of the program out of a shared cache.
+_LARGE_MIB = 16
+_GOOD_FOR_NS = 5 * 10**9
+
+
+class GuestControl:
+    def __init__(self, descriptor: int) -> None:
+        self._words = memoryview(mmap.mmap(descriptor, 0)).cast("q")
+
+    def slept_s(self) -> float:
+        return self._words[_SLEPT] / 1e9
+
+    def tell_size(self, memory_mib: float) -> None:
+        self._words[_IS_LARGE] = int(memory_mib > _LARGE_MIB)
+
+    def hand_over(self, groups: set[int]) -> None:
+        """The rank stops and continues these process groups from now on, and no others."""
+        before = set(self._words[_FIRST_GROUP:]) - {0}
+        listed = sorted(groups - {os.getpgrp()})[:_GROUPS]
+        for nth, group in enumerate([*listed, *[0] * (_GROUPS - len(listed))], _FIRST_GROUP):
+            self._words[nth] = group
+        self._words[_GOOD_UNTIL] = time.monotonic_ns() + _GOOD_FOR_NS
+        _signal((before & groups) - set(listed), signal.SIGCONT)
+        if not self._words[_IS_OPEN]:
+            _signal(set(listed), signal.SIGSTOP)
+        # The rank may have opened it just before that signal.
+        if self._words[_IS_OPEN]:
+            _signal(set(listed), signal.SIGCONT)
+
+
+def _signal(groups: set[int], number: int) -> None:
+    for group in groups:
+        with suppress(OSError):
+            os.killpg(group, number)

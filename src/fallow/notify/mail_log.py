@@ -1,0 +1,113 @@
+"""The record of what was mailed and cancelled, which keeps anything from happening twice."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Literal
+
+import msgspec
+
+from fallow.model.errors import FallowError, InputError
+from fallow.model.input_guards import decode_json
+from fallow.system.locks import take_lock
+
+FORMAT_VERSION = 1
+Kind = Literal["digest", "warning", "scancel", "cancelled"]
+
+
+class RunKey(msgspec.Struct, frozen=True):
+    job_id: str
+    start: datetime
+
+
+class Seen(msgspec.Struct, frozen=True):
+    """How far a run's samples went when it was warned of."""
+
+    run: RunKey
+    until: datetime
+
+
+class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A later entry with the same `id` replaces it. `scancel` is the act, and `cancelled` the mail about it.
+
+    `begun` is written before a mail is handed over, so one whose fate is unknown is never sent again. A `scancel`
+    is `refused` once it is known that it did not end the job.
+    """
+
+    format_version: int
+    id: str
+    kind: Kind
+    status: Literal["begun", "done", "refused"]
+    time: datetime
+    user: str
+    runs: tuple[RunKey, ...]
+    address: str | None = None
+    idle_s: float | None = None
+    cancel_after_s: float | None = None
+    seen: tuple[Seen, ...] = ()
+
+
+class MailLog:
+    def __init__(self, content: bytes, path: Path | None, file: IO[bytes] | None = None) -> None:
+        self._path, self._file = path, file
+        self._entries: dict[str, Entry] = {}
+        # A last line without its end was being written when a run was killed, and nothing followed from it.
+        for number, line in enumerate(content.split(b"\n")[:-1], 1):
+            if line.strip():
+                entry = self._decode(line, number)
+                self._entries[entry.id] = entry
+
+    def of_kind(self, kind: Kind) -> list[Entry]:
+        """Oldest first, without those that were refused."""
+        return [entry for entry in self._entries.values() if entry.kind == kind and entry.status != "refused"]
+
+    def add(self, entry: Entry) -> None:
+        assert self._file
+        try:
+            self._file.write(msgspec.json.encode(entry) + b"\n")
+            self._file.flush()
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            raise FallowError(f"cannot write {self._path}: {error.strerror}. Nothing more was sent.") from error
+        self._entries[entry.id] = entry
+
+    def settle(self, entry: Entry, status: Literal["done", "refused"], time: datetime) -> None:
+        self.add(msgspec.structs.replace(entry, status=status, time=time))
+
+    def _decode(self, line: bytes, number: int) -> Entry:
+        try:
+            if (version := decode_json(line, dict).get("format_version", 0)) != FORMAT_VERSION:
+                raise InputError(f"{self._path}, line {number}: format version {version} is not known. Upgrade Fallow.")
+            return decode_json(line, Entry)
+        except msgspec.DecodeError as error:
+            advice = "Restore the file, or delete the line, whose mail may then be sent again."
+            raise InputError(f"{self._path}, line {number} is damaged ({error}). {advice}") from error
+
+
+@contextmanager
+def open_mail_log(path: Path | None, *, writing: bool) -> Iterator[MailLog]:
+    if path is None or not (writing or os.path.lexists(path)):
+        yield MailLog(b"", path)
+        return
+    try:
+        file = open(path, "a+b" if writing else "rb", opener=lambda name, flags: os.open(name, flags, 0o640))  # noqa: SIM115
+    except OSError as error:
+        raise InputError(f"cannot open {path}: {error.strerror}. Name another file with --state-file.") from error
+    with file:
+        if writing and not take_lock(file, path, wait=False):
+            raise FallowError(f"another `fallow notify` is using {path}. This run did nothing.")
+        file.seek(0)
+        content = file.read()
+        whole = content.rfind(b"\n") + 1
+        if content[whole:].strip() and not content[whole:].lstrip().startswith(
+            b'{"format_version"'[: len(content) - whole]
+        ):
+            raise InputError(f"{path} is not a record of `fallow notify`. Name another file with --state-file.")
+        # An editor may have dropped the last line's end.
+        is_complete = content.rstrip().endswith(b"}")
+        mail_log = MailLog(content + b"\n" * is_complete, path, file)
+        if writing and whole < len(content):
+            file.write(b"\n") if is_complete else file.truncate(whole)
+        yield mail_log

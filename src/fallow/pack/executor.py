@@ -1,0 +1,210 @@
+"""Commands at work on cards: what a sweep and a calibration have in common."""
+
+import signal
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fallow.model.errors import FallowError, InputError
+from fallow.pack.failures import blame_on_neighbours, may_harm_mps
+from fallow.pack.gpu_use import Card, Reading
+from fallow.pack.gpus import SILENT_S, Gpus
+from fallow.pack.journal import Outcome
+from fallow.pack.mps import MpsServer
+from fallow.pack.processes import Child, Processes
+from fallow.pack.signals import Signals, catching_signals
+from fallow.pack.tenants import Tenant
+from fallow.sharing.interference import Interference
+from fallow.system.shell import variables_of
+
+_MPS_CHECK_S = 2
+_UNKILLABLE_S = 5
+
+
+@dataclass(eq=False)
+class RunningCommand:
+    """`outcome` is set early for a command that is being ended. `is_suspect` of an MPS fault if it ended by itself."""
+
+    tenant: Tenant
+    card: Card
+    child: Child
+    outcome: Outcome | None = None
+    is_suspect: bool = False
+    left_processes: bool = False
+    ended: float | None = None
+
+    @property
+    def exit_status(self) -> int:
+        """As a shell gives it. A pipe that its reader closed, as `head` does, is no failure."""
+        status = self.child.shell.returncode
+        if status == 128 + signal.SIGPIPE and b"|" in self.tenant.command.script:
+            return 0
+        return 128 + signal.SIGKILL if status is None else 128 - status if status < 0 else status
+
+
+class Executor:
+    def __init__(self, gpus: Gpus, signals: Signals, settle_s: float, model: Interference) -> None:
+        self._gpus, self._signals = gpus, signals
+        readings, now = gpus.first_readings(signals), time.monotonic()
+        self.devices = gpus.devices
+        self.cards = [Card(d, readings[d.uuid], settle_s, model, now) for d in gpus.devices if d.uuid in readings]
+        self.runs: list[RunningCommand] = []
+        self.mps_restarts = 0
+        self._servers: dict[Card, MpsServer] = {}
+        self._faulted: set[Card] = set()
+        self._answered = self._checked = now
+        self._passed_on = 0
+
+    @property
+    def stopped_by(self) -> int | None:
+        return next(iter(self._signals.received), None)
+
+    @property
+    def signal_name(self) -> str | None:
+        return signal.Signals(self.stopped_by).name if self.stopped_by else None
+
+    @property
+    def is_ready(self) -> bool:
+        """For more commands."""
+        return not (self.stopped_by or self._faulted)
+
+    @contextmanager
+    def opened(
+        self, environment: Mapping[bytes, bytes], mps_logs: Path | None, keep_open: Sequence[int] = ()
+    ) -> Iterator[None]:
+        with ExitStack() as stack:
+            self._processes = Processes(environment, keep_open)
+            stack.callback(self._processes.close)
+            for card in self.cards if mps_logs else ():
+                assert mps_logs
+                server = MpsServer(card.device.uuid, mps_logs / card.device.uuid, self._processes.environment)
+                stack.callback(server.close)
+                server.start()
+                self._servers[card] = server
+            stack.callback(self._clear)
+            self.step()
+            yield
+
+    def start(self, tenant: Tenant, card: Card, log: Path) -> RunningCommand:
+        variables = {b"CUDA_VISIBLE_DEVICES": card.device.uuid.encode()}
+        variables |= self._servers[card].variables if self._servers else {}
+        self.runs.append(RunningCommand(tenant, card, self._processes.start(tenant.command, variables, log)))
+        return self.runs[-1]
+
+    def step(self) -> list[RunningCommand]:
+        """Waits for the next look or event, and returns the runs that are over, each with its outcome."""
+        readings = self._gpus.poll(self._signals.wake)
+        self._signals.take()
+        self._processes.refresh()
+        now = time.monotonic()
+        self._observe(readings, now)
+        exited = [run for run in self.runs if run.ended is None and run.child.shell.returncode is not None]
+        self._pass_on_signals()
+        self._check_servers(exited, now)
+        for run in exited:
+            run.ended, run.outcome = now, run.outcome or self._judge(run)
+            if run.child.members:
+                run.left_processes = run.outcome == "done"
+                self._end([run], signal.SIGTERM)
+        return self._take_finished(now)
+
+    def _observe(self, readings: Mapping[str, Reading], now: float) -> None:
+        for card in self.cards:
+            if reading := readings.get(card.device.uuid):
+                self._answered = now
+                clients = [client for client in self._gpus.clients if client.gpu_uuid == card.device.uuid]
+                card.observe(now, reading, {r.tenant: self._processes.use(r.child, clients) for r in self._on(card)})
+        if self.runs:
+            self._answered = now
+        elif now - self._answered > SILENT_S:
+            raise FallowError(f"the GPUs have stopped answering: {self._gpus.trouble}. See: fallow doctor")
+
+    def _judge(self, run: RunningCommand) -> Outcome:
+        own: Outcome = "failed" if run.exit_status else "done"
+        if not run.tenant.most_neighbours:
+            return own
+        card, total_mib = run.card, max(1, run.card.total_mib)
+        used, neighbours = (
+            card.recent_memory_mib / total_mib,
+            (card.recent_memory_mib - run.tenant.memory_mib) / total_mib,
+        )
+        script, output = run.tenant.command.script, run.child.tail()
+        return blame_on_neighbours(script, run.exit_status, output, used=used, neighbours=neighbours) or own
+
+    def _pass_on_signals(self) -> None:
+        """The first asks the commands to end, and a second Ctrl-C kills them."""
+        received = self._signals.received
+        if len(received) > self._passed_on:
+            self._passed_on = len(received)
+            for run in self.runs:
+                run.outcome = run.outcome or "interrupted"
+            first = signal.SIGTERM if received[0] == signal.SIGQUIT else received[0]
+            self._end(self.runs, signal.SIGKILL if received.count(signal.SIGINT) > 1 else first)
+
+    def _check_servers(self, exited: list[RunningCommand], now: float) -> None:
+        """Before any exit status is believed: after a fault, even a command that succeeded may have wrong results."""
+        is_due = now - self._checked > _MPS_CHECK_S
+        self._checked = now if is_due else self._checked
+        for card, server in self._servers.items():
+            here = [run for run in exited if run.card is card and not run.outcome]
+            if self.stopped_by or card in self._faulted or not (here or is_due):
+                continue
+            clients = (run for run in here if run.tenant.arrived is not None)
+            if any(may_harm_mps(run.exit_status, run.child.tail()) for run in clients) or server.has_faulted():
+                self._faulted.add(card)
+                for run in (run for run in self._on(card) if not run.outcome):
+                    run.is_suspect = run in here and bool(run.exit_status)
+                    run.outcome = "failed" if run.is_suspect and not run.tenant.most_neighbours else "mps_fault"
+                self._end(self._on(card), signal.SIGKILL)
+
+    def _end(self, runs: Sequence[RunningCommand], number: int) -> None:
+        for card, server in self._servers.items():
+            if here := [run for run in runs if run.card is card]:
+                is_all = len(here) == len(self._on(card))
+                server.end_clients(None if is_all else {pid for run in here for pid in run.child.members})
+        for run in runs:
+            run.child.end(number)
+
+    def _take_finished(self, now: float) -> list[RunningCommand]:
+        """A process that is stuck in the driver outlives even a kill."""
+        finished = [
+            run
+            for run in self.runs
+            if (run.ended is not None and not run.child.members) or now > (run.child.kill_at or now) + _UNKILLABLE_S
+        ]
+        for run in finished:
+            run.ended = run.ended or now
+            self.runs.remove(run)
+            self._processes.forget(run.child)
+            run.card.leave(run.tenant, run.ended, succeeded=run.outcome == "done")
+        for card in [card for card in self._faulted if not (card.tenants or self.stopped_by)]:
+            self._faulted.remove(card)
+            self._servers[card].stop()
+            self._servers[card].start()
+            self.mps_restarts += 1
+        return finished
+
+    def _clear(self) -> None:
+        """After an error."""
+        if self.runs:
+            self._signals.received.append(signal.SIGTERM)
+        while self.runs:
+            self.step()
+
+    def _on(self, card: Card) -> list[RunningCommand]:
+        return [run for run in self.runs if run.card is card]
+
+
+@contextmanager
+def finding_cards(environment: Mapping[bytes, bytes], settle_s: float, model: Interference) -> Iterator[Executor]:
+    """Nothing is written or started until the workshop is `opened`."""
+    if not 0.5 <= settle_s <= 3600:
+        raise InputError("--settle must be from 500ms to 1h.")
+    gpus = Gpus(variables_of(environment))
+    with catching_signals() as signals:
+        try:
+            yield Executor(gpus, signals, settle_s, model)
+        finally:
+            gpus.close()

@@ -1,0 +1,118 @@
+"""Which command starts next, and on which card."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Literal
+
+from fallow.formats.commands import Command
+from fallow.pack.expected_use import Experience, Kind
+from fallow.pack.gpu_use import FULL, Card
+from fallow.pack.host import Host
+from fallow.pack.tenants import HEAVY, MEMORY_MARGIN, Needs, Tenant
+
+Limit = Literal["learning", "gpu_time", "gpu_memory", "cpus", "host_memory", "max_per_gpu", "alone"]
+# Half of a newcomer's share must fit under this. It is over 1 because some commands are always starting or ending,
+# and nothing joins a card that is measured to be full.
+_MOST_LOAD = 1.1
+# While half of a card rests on expectations, it is not filled, since a full card could not bear them out.
+_MOST_UNPROVEN_LOAD = 0.9
+_KINDS_IN_SIGHT = 50
+
+
+class SweepScheduler:
+    """Commands start in the file's order, but one that fits passes those that do not. An empty card takes any.
+
+    A card that is taken by other work is left alone while there is another.
+    """
+
+    def __init__(self, cards: Sequence[Card], commands: Iterable[Command], host: Host, most_a_card: int) -> None:
+        self.cards, self._host, self._most_a_card = cards, host, most_a_card
+        self.held_back_s = defaultdict[Limit, float](float)
+        self._experience = Experience()
+        self._kinds: dict[Kind | None, deque[Command]] = {}
+        self._limits: list[Limit] = []
+        self._planned = self._most_room_mib = 0.0
+        self._sort(commands)
+
+    @property
+    def has_waiting(self) -> bool:
+        return bool(self._kinds)
+
+    def put_back(self, command: Command, *, alone: bool) -> None:
+        kind = None if alone else self._experience.kind_of(command)
+        self._kinds = {kind: self._kinds.pop(kind, deque()), **self._kinds}
+        self._kinds[kind].appendleft(command)
+
+    def learn(self, tenant: Tenant) -> None:
+        if self._experience.learn(tenant):
+            waiting = [command for kind in list(self._kinds) if kind for command in self._kinds.pop(kind)]
+            self._sort(sorted(waiting, key=lambda command: command.line))
+
+    def place(self, now: float) -> Iterator[tuple[Tenant, Card]]:
+        """Each has joined its card."""
+        for limit in self._limits:
+            self.held_back_s[limit] += now - self._planned
+        self._limits, self._planned = [], now
+        for card in self.cards:
+            for tenant in card.tenants:
+                self.learn(tenant)
+        answering = [card for card in self.cards if card.answers(now)]
+        open_cards = [card for card in answering if not card.is_taken] or answering
+        self._most_room_mib = max((card.total_mib - card.others.memory_mib for card in open_cards), default=0)
+        while open_cards and self._kinds:
+            card = min(open_cards, key=lambda card: (bool(card.tenants), card.load, -card.free_mib))
+            found = _closed(card, self._most_a_card) or self._next_for(card, now)
+            if isinstance(found, Tenant):
+                card.join(found)
+                yield found, card
+            else:
+                self._limits.append(found)
+                open_cards.remove(card)
+
+    def _sort(self, commands: Iterable[Command]) -> None:
+        for command in commands:
+            self._kinds.setdefault(self._experience.kind_of(command), deque()).append(command)
+
+    def _next_for(self, card: Card, now: float) -> Tenant | Limit:
+        limits: list[Limit] = []
+        for kind, waiting in sorted(islice(self._kinds.items(), _KINDS_IN_SIGHT), key=lambda item: item[1][0].line):
+            needs, is_trusted = self._experience.expect(waiting[0])
+            if limit := self._limit(card, needs, alone=kind is None):
+                limits.append(limit)
+                continue
+            command = waiting.popleft()
+            if not waiting:
+                del self._kinds[kind]
+            return Tenant(command, needs, now, is_trusted and not card.was_left_full, stays_alone=kind is None)
+        return limits[0]
+
+    def _limit(self, card: Card, needs: Needs, *, alone: bool) -> Limit | None:
+        if not card.tenants:
+            # Where cards differ, a command that would not fit this one waits for a larger.
+            return "gpu_memory" if card.free_mib < needs.memory_mib <= self._most_room_mib else None
+        running = [tenant for each in self.cards for tenant in each.tenants]
+        host_mib = sum(max(tenant.host_peak_mib, tenant.expected.host_mib) for tenant in running) + needs.host_mib
+        unproven = sum(tenant.busy for tenant in card.tenants if not tenant.is_known)
+        most_load = _MOST_UNPROVEN_LOAD if unproven > 0.5 else _MOST_LOAD
+        limits: dict[Limit, bool] = {
+            "alone": alone,
+            "gpu_time": needs.busy > HEAVY or card.load + needs.busy / 2 > most_load,
+            "gpu_memory": MEMORY_MARGIN * needs.memory_mib > card.free_mib,
+            "cpus": sum(tenant.needs.cores for tenant in running) + needs.cores / 2 > self._host.cores - 0.1,
+            "host_memory": MEMORY_MARGIN * host_mib > self._host.memory_mib,
+        }
+        return next((limit for limit, applies in limits.items() if applies), None)
+
+
+def _closed(card: Card, most: int) -> Limit | None:
+    """Why no command at all may join."""
+    if not card.tenants:
+        return None
+    limits: dict[Limit, bool] = {
+        "alone": card.takes_one or any(tenant.stays_alone for tenant in card.tenants),
+        "max_per_gpu": len(card.tenants) >= most,
+        "gpu_time": card.recent_busy >= FULL or any(tenant.busy > HEAVY for tenant in card.tenants),
+        "learning": not all(tenant.is_trusted or tenant.shares for tenant in card.tenants),
+    }
+    return next((limit for limit, applies in limits.items() if applies), None)

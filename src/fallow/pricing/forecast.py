@@ -1,0 +1,82 @@
+"""The price loop, run ahead on a site's own jobs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from fallow.model.jobs.scope import Scope
+from fallow.model.jobs.table import ARRIVAL
+from fallow.model.units import DAY
+from fallow.pricing.market import Behaviour, Market, Simulation, Work, steered
+from fallow.pricing.pools import CPU_SIDE, PoolUse
+
+ELASTICITIES, PERIODS = (0.3, 1.0, 3.0), 10
+ASSUMED_BUDGET = 1.5
+_MOST_JOBS, _SHORTEST_S, _LONGEST_S = 50_000, 3 * DAY, 90 * DAY
+c = pl.col
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """`periods` has a row for each `elasticity`, `period` and `side`."""
+
+    basis: str
+    elasticities: tuple[float, ...]
+    lag: float
+    period_s: int
+    periods: pl.DataFrame
+
+
+def look_ahead(
+    runs: pl.DataFrame,
+    scope: Scope,
+    sides: Sequence[PoolUse],
+    today: Mapping[str, float],
+    proposed: Mapping[str, float],
+    speedups: Mapping[str, float],
+    budgets: Mapping[str, float],
+) -> Forecast | None:
+    """Every period brings the log's latest jobs again. None without work on two sides, or if GPUs are free today:
+    nothing then says what they are worth to their users.
+    """
+    assert scope.period
+    end = scope.period[1]
+    jobs = runs.select("account", "submit", "eligible", "run_s", "size", "side").filter(
+        c("size") > 0, c("run_s") > 0, c("side").is_not_null(), end > ARRIVAL
+    )
+    arrivals = jobs.select(ARRIVAL.sort().tail(_MOST_JOBS)).to_series()
+    begin = max(scope.covers[-1][0], end - _LONGEST_S, arrivals[0] if len(arrivals) == _MOST_JOBS else 0)
+    jobs = jobs.filter(begin <= ARRIVAL).with_columns(nth=c("account").fill_null("").rank("dense").cast(pl.Int64) - 1)
+    works = {side.name: _work(jobs.filter(side=side.name), side, begin, end - begin) for side in sides}
+    found = {name: work for name, work in works.items() if work and (name == CPU_SIDE or name in proposed)}
+    gpus = [name for name in found if name != CPU_SIDE]
+    if len(found) < 2 or end - begin < _SHORTEST_S or not all(today.get(name) for name in gpus):
+        return None
+    rates = {name: today[name] for name in gpus}
+    slack = np.full(jobs["nth"].n_unique(), ASSUMED_BUDGET)
+    for account, nth in jobs.select("account", "nth").unique().rows():
+        slack[nth] = budgets.get(account, ASSUMED_BUDGET)
+    market = Market(end - begin, found, rates, {name: speedups.get(name, rates[name]) for name in gpus}, slack)
+    rows = [
+        (elasticity, nth, side.name, period.rates.get(side.name), side.duty_pct, side.mean_wait_s)
+        for elasticity in ELASTICITIES
+        for simulation in [Simulation(market, Behaviour(elasticity))]
+        for nth, period in enumerate(
+            simulation.run(steered, {name: proposed[name] for name in gpus}, PERIODS, rates), 1
+        )
+        for side in period.sides
+    ]
+    names = ("elasticity", "period", "side", "su_per_gpu_hour", "duty_pct", "mean_wait_s")
+    table = pl.DataFrame(rows, names, orient="row", infer_schema_length=None)
+    return Forecast("assumed", ELASTICITIES, Behaviour(1).lag, end - begin, table)
+
+
+def _work(jobs: pl.DataFrame, side: PoolUse, begin: int, period_s: int) -> Work | None:
+    """Run times are scaled so that the work is the measured share of the hours that were up."""
+    if jobs.is_empty() or not side.offered_pct:
+        return None
+    arrival_s, size, run_s = jobs.select(ARRIVAL - begin, c("size").ceil(), "run_s").cast(pl.Float64).to_numpy().T
+    scale = side.offered_pct / 100 * side.capacity * period_s / (size @ run_s)
+    return Work(side.capacity, arrival_s, size, run_s * scale, jobs["nth"].to_numpy())

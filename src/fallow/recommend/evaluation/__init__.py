@@ -1,0 +1,1 @@
+"""Replaying changes, and judging what they come to."""

@@ -1,0 +1,76 @@
+"""Replaying other capacities and loads, to give each scenario its worth in those."""
+
+from dataclasses import replace
+
+from fallow.model.notices import Notice
+from fallow.recommend.evaluation.effort import LONG_LOG_JOBS, Effort
+from fallow.recommend.evaluation.equivalents import equivalent_capacity, measure_headroom
+from fallow.recommend.evaluation.outcome import Outcome
+from fallow.recommend.evaluation.results import ScenarioResult, scenario_of
+from fallow.recommend.evaluation.runner import TrialRunner
+from fallow.recommend.evaluation.trials import Trial
+from fallow.recommend.search.sharing import Sharing
+from fallow.replay.changes.change_set import ChangeSet
+
+_FULLEST_PCT = 90
+
+
+def affordable(runner: TrialRunner, effort: Effort, before: Outcome, notices: list[Notice]) -> Effort:
+    """A queue that never drains makes a replay's time grow with the square of the log's length."""
+    overfull = [factor for factor in effort.capacities if factor < 1 and (before.used_pct or 0) > _FULLEST_PCT * factor]
+    if not overfull or runner.today.jobs.height <= LONG_LOG_JOBS:
+        return effort
+    notices.append(Notice("note", f"Not replayed: less capacity, which would be over {_FULLEST_PCT}% full."))
+    return replace(effort, capacities=tuple(factor for factor in effort.capacities if factor not in overfull))
+
+
+def with_worth(
+    runner: TrialRunner, effort: Effort, before: Outcome, scenarios: list[ScenarioResult]
+) -> list[ScenarioResult]:
+    """Adds the scenarios with other capacities, and what each change is worth in capacity and in load."""
+    cluster, resource = runner.today.cluster, runner.scope.resource
+    today, repeats = cluster.total(resource) or 0, effort.steering_repeats(runner)
+    factors: dict[int, float] = {}
+    for factor in (*effort.capacities, *effort.more_capacities):
+        factors.setdefault(runner.resized(factor).total(resource) or today, factor)
+    factors.pop(today, None)
+    shown = effort.repeats if effort.searches else 1
+    trials = {
+        size: Trial(capacity=factor).repeated(shown if factor in effort.capacities else repeats)
+        for size, factor in factors.items()
+    }
+    runner.run((trial for repeated in trials.values() for trial in repeated), "Trying other capacities")
+    sized = {
+        size: scenario
+        for size, repeated in trials.items()
+        if (scenario := scenario_of(runner, f"capacity {size / today - 1:+.0%}", repeated, before))
+    }
+    waits = {today: before.stats.mean_wait_s} | {size: sized[size].stats.mean_wait_s for size in sized if size > today}
+    room = {}
+    if effort.searches:
+        outcomes = {
+            s.change: runner.mean(Trial(s.change).repeated(s.replays)) for s in scenarios if s.change and s.beats_noise
+        }
+        room = measure_headroom(runner, before, {change: mean for change, mean in outcomes.items() if mean}, repeats)
+    valued = [
+        replace(
+            s,
+            equivalent=equivalent_capacity(waits[today] * (1 + s.claimed_change_pct / 100), waits),
+            headroom=room.get(s.change or ChangeSet(), s.headroom),
+        )
+        if s.beats_noise
+        else s
+        for s in scenarios
+    ]
+    return valued + [scenario for size, scenario in sized.items() if factors[size] in effort.capacities]
+
+
+def with_headroom(
+    runner: TrialRunner, before: Outcome, sharing: Sharing, shared: list[ScenarioResult]
+) -> tuple[Sharing, list[ScenarioResult]]:
+    """A report measures it only for shards, whose whole point is room for more work."""
+    began, shards = runner.replays, next(scenario for scenario in shared if scenario.name == sharing.shards)
+    if shards.change and shards.beats_noise and (mean := runner.mean(Trial(shards.change).repeated(shards.replays))):
+        room = measure_headroom(runner, before, {shards.change: mean}, 1).get(shards.change)
+        shared = [replace(scenario, headroom=room) if scenario is shards else scenario for scenario in shared]
+    return replace(sharing, replays=sharing.replays + runner.replays - began), shared

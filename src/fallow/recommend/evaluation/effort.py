@@ -1,0 +1,26 @@
+"""How many replays a report and a search spend on each question."""
+
+from dataclasses import dataclass
+
+from fallow.recommend.evaluation.runner import TrialRunner
+
+LONG_LOG_JOBS = 100_000
+
+
+@dataclass(frozen=True)
+class Effort:
+    """`capacities` are factors that get a scenario, and `more_capacities` only serve to find equivalents."""
+
+    searches: bool
+    repeats: int
+    capacities: tuple[float, ...]
+    more_capacities: tuple[float, ...]
+    textbook: tuple[str, ...]
+
+    def steering_repeats(self, runner: TrialRunner) -> int:
+        """For the many replays that only steer. A long log averages out more by itself."""
+        return max(1, min(3, 500_000 // runner.today.jobs.height)) if self.searches else 1
+
+
+QUICK = Effort(False, 6, (1.1, 0.9), (), ("fcfs", "easy", "conservative", "easy++"))
+THOROUGH = Effort(True, 10, (1.05, 1.1, 1.2), (1.02, 1.15, 1.3, 1.5, 2.0), ("easy",))

@@ -1,0 +1,130 @@
+"""What a replay comes to, and whether a change does harm."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
+from statistics import fmean
+from typing import Any, Literal
+
+import polars as pl
+
+from fallow.analysis.cluster.waits import size_class
+from fallow.model.jobs.waits import WaitStats, wait_stats
+from fallow.model.units import MINUTE
+from fallow.replay.sharing.effects import HELD_SIZE, Effects
+from fallow.replay.slurm.priority import PARTITION, QOS
+
+Harm = Literal["size_class", "longest_wait", "tail", "users", "slowed", "record"]
+MAX_SIZE_RISE_PCT = 50
+MAX_LONGEST_RISE_PCT = 100
+MAX_TAIL_RISE_PCT = 20
+_FEWEST_IN_A_CLASS, _HANDFUL = 20, 5
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one replay, or the mean of several. The tables have each group's `jobs` and `mean_wait_s`.
+
+    In `by_class`, a group is a `name` of the `kind` "qos" or "partition".
+    """
+
+    stats: WaitStats
+    used_pct: float | None
+    engine_s: float
+    by_user: pl.DataFrame
+    by_size: pl.DataFrame
+    by_class: pl.DataFrame
+    effects: Effects | None = None
+
+
+def outcome_of(jobs: pl.DataFrame, capacity: int | None, engine_s: float, effects: Effects | None = None) -> Outcome:
+    """`jobs` is a replay's table with `size`. Use is measured from the first counted arrival to the last."""
+    counted = jobs.select("user", "size", "run_s", "wait_s", "arrival_s", "counted", "qos", "partition").filter(
+        "counted"
+    )
+    begin, end = counted.select(begin=pl.min("arrival_s"), end=pl.max("arrival_s")).row(0)
+    held_s = (pl.col("start_s") + pl.col("run_s")).clip(begin, end) - pl.col("start_s").clip(begin, end)
+    used = jobs.select((held_s * (HELD_SIZE if effects else pl.col("size"))).sum()).item()
+    figures = {"jobs": pl.len(), "mean_wait_s": pl.mean("wait_s")}
+    sized = counted.with_columns(pl.col("size").ceil().cast(pl.Int64))
+    by_size = sized.group_by(size_class(sized)).agg(smallest=pl.min("size"), largest=pl.max("size"), **figures)
+    classes = (
+        counted.group_by(name=name).agg(**figures).select(pl.lit(kind).alias("kind"), pl.all())
+        for kind, name in (("qos", QOS), ("partition", PARTITION))
+    )
+    return Outcome(
+        stats=wait_stats(counted),
+        used_pct=100 * used / capacity / (end - begin) if capacity and end > begin else None,
+        engine_s=engine_s,
+        by_user=counted.drop_nulls("user").group_by(name="user").agg(**figures).sort("name"),
+        by_size=by_size.sort("class"),
+        by_class=pl.concat(classes).drop_nulls("name").sort("kind", "name"),
+        effects=effects,
+    )
+
+
+def mean_outcome(outcomes: Sequence[Outcome]) -> Outcome:
+    """Of replays of the same jobs."""
+
+    def mean(values: Sequence[Any]) -> Any:
+        return None if None in values else fmean(values)
+
+    def mean_of_known(values: Sequence[Any]) -> Any:
+        return mean([value for value in values if value is not None] or [None])
+
+    def merged(tables: list[pl.DataFrame]) -> pl.DataFrame:
+        return tables[0].with_columns(mean_wait_s=sum(table["mean_wait_s"] for table in tables) / len(tables))
+
+    jobs, *figures = zip(*(astuple(outcome.stats) for outcome in outcomes), strict=True)
+    effects = [astuple(outcome.effects) for outcome in outcomes if outcome.effects]
+    return Outcome(
+        WaitStats(jobs[0], *map(mean, figures)),
+        mean([outcome.used_pct for outcome in outcomes]),
+        fmean(outcome.engine_s for outcome in outcomes),
+        merged([outcome.by_user for outcome in outcomes]),
+        merged([outcome.by_size for outcome in outcomes]),
+        merged([outcome.by_class for outcome in outcomes]),
+        Effects(*map(mean_of_known, zip(*effects, strict=True))) if effects else None,
+    )
+
+
+def change_pct(before: float | None, after: float | None) -> float | None:
+    return 100 * (after / before - 1) if before and after is not None else None
+
+
+def harm(before: Outcome, after: Outcome, allowance: float = 1.0) -> Harm | None:
+    """A shorter mean must not come from starving large jobs, or from favouring one user's many jobs.
+
+    `allowance` scales how much each figure may rise.
+    """
+
+    def too_high(old: float | None, new: float | None, most_pct: float, floor_s: float = 0) -> bool:
+        return old is not None and new is not None and new > max(old * (1 + allowance * most_pct / 100), floor_s)
+
+    # A class is not starved while it waits no longer than 1 job in 20 does today.
+    usual_s = max(10 * MINUTE, before.stats.p95_wait_s)
+    if any(too_high(old, new, MAX_SIZE_RISE_PCT, usual_s) for old, new in _size_groups(before, after)):
+        return "size_class"
+    if too_high(before.stats.max_wait_s, after.stats.max_wait_s, MAX_LONGEST_RISE_PCT):
+        return "longest_wait"
+    if too_high(before.stats.p99_wait_s, after.stats.p99_wait_s, MAX_TAIL_RISE_PCT):
+        return "tail"
+    saved_s = before.stats.mean_wait_s - after.stats.mean_wait_s
+    if after.effects and 0 < saved_s < after.effects.mean_added_run_s:
+        return "slowed"
+    return "users" if too_high(before.stats.mean_user_wait_s, after.stats.mean_user_wait_s, 0) else None
+
+
+def _size_groups(before: Outcome, after: Outcome) -> Iterator[tuple[float, float]]:
+    """Mean waits before and after. The largest jobs are the rarest, so classes are joined from the top until they
+    hold enough jobs to judge. Joining them to far commoner jobs would hide them, so a handful is then enough.
+    """
+    classes = before.by_size.join(after.by_size, on="class").sort("class", descending=True)
+    count = old_s = new_s = 0
+    for jobs, old, new in classes.select("jobs", "mean_wait_s", "mean_wait_s_right").iter_rows():
+        if count >= _HANDFUL and jobs >= _FEWEST_IN_A_CLASS:
+            yield old_s / count, new_s / count
+            count = old_s = new_s = 0
+        count, old_s, new_s = count + jobs, old_s + jobs * old, new_s + jobs * new
+        if count >= _FEWEST_IN_A_CLASS:
+            yield old_s / count, new_s / count
+            count = old_s = new_s = 0

@@ -1,0 +1,172 @@
+"""A change's results on the later part of the log, beside the baseline's."""
+
+from dataclasses import dataclass, replace
+from statistics import stdev
+from typing import Literal
+
+import polars as pl
+
+from fallow.model.jobs.waits import WaitStats
+from fallow.model.notices import Notice
+from fallow.recommend.evaluation.equivalents import Equivalent, Headroom
+from fallow.recommend.evaluation.outcome import Harm, Outcome, change_pct, harm
+from fallow.recommend.evaluation.runner import TrialRunner
+from fallow.recommend.evaluation.trials import Trial
+from fallow.recommend.search.candidates import Candidate
+from fallow.recommend.search.policy import PolicyChange, policy_change
+from fallow.replay.calibration.fit import Fit
+from fallow.replay.changes.change_set import ChangeSet
+from fallow.replay.sharing.effects import Effects
+
+MIN_GAIN_PCT = 5
+MIN_REPLAYS = 6
+_STANDARD_ERRORS = 2
+
+
+@dataclass(frozen=True)
+class ScenarioResult:
+    """Figures are means over `replays` replays, and changes are against the baseline's, negative for less.
+
+    `mean_wait_change_range_pct` spans the single replays, and `mean_wait_change_error_pct` is the standard error of
+    their mean. `refused` names the harm that rules the change out. Where the baseline waits longer than the record,
+    `change_from_record_pct` goes from the recorded mean wait to this one.
+    `by_user` and `by_size` have `jobs`, `baseline_mean_wait_s` and `mean_wait_s`; users who lose most come first.
+    `unfit_jobs` counts those that a smaller cluster cannot hold.
+    """
+
+    name: str
+    kind: Literal["scheduling", "policy", "sharing", "capacity"]
+    basis: Literal["simulated", "assumed"]
+    change: ChangeSet | None
+    capacity: int | None
+    stats: WaitStats
+    used_pct: float | None
+    replays: int
+    engine_s: float
+    unfit_jobs: int = 0
+    mean_wait_change_pct: float | None = None
+    mean_wait_change_range_pct: tuple[float, float] | None = None
+    mean_wait_change_error_pct: float | None = None
+    change_from_record_pct: float | None = None
+    earlier_mean_wait_change_pct: float | None = None
+    slowdown_change_pct: float | None = None
+    p99_wait_change_pct: float | None = None
+    mean_user_wait_change_pct: float | None = None
+    refused: Harm | None = None
+    refused_half: Literal["earlier", "later"] | None = None
+    top_user_gain_pct: float | None = None
+    by_user: pl.DataFrame | None = None
+    by_size: pl.DataFrame | None = None
+    equivalent: Equivalent | None = None
+    headroom: Headroom | None = None
+    sharing: Effects | None = None
+    policy: PolicyChange | None = None
+    notices: tuple[Notice, ...] = ()
+
+    @property
+    def beats_noise(self) -> bool:
+        if self.mean_wait_change_pct is None or self.mean_wait_change_error_pct is None or self.replays < MIN_REPLAYS:
+            return False
+        return self.seems_to_gain
+
+    @property
+    def seems_to_gain(self) -> bool:
+        return -(self.mean_wait_change_pct or 0) >= self.least_gain_pct
+
+    @property
+    def least_gain_pct(self) -> float:
+        return max(MIN_GAIN_PCT, _STANDARD_ERRORS * (self.mean_wait_change_error_pct or 0))
+
+    @property
+    def claimed_change_pct(self) -> float:
+        """The smaller gain of the two, so that the replay's own error never counts as one."""
+        change_pct = self.mean_wait_change_pct or 0
+        return change_pct if self.change_from_record_pct is None else max(change_pct, self.change_from_record_pct)
+
+    def after(self, earlier: Candidate) -> "ScenarioResult":
+        """With what the earlier part showed."""
+        found = replace(self, earlier_mean_wait_change_pct=earlier.mean_wait_change_pct)
+        if earlier.policy and not self.policy:
+            found = replace(found, kind="policy", policy=earlier.policy)
+        return replace(found, refused=earlier.harm, refused_half="earlier") if earlier.harm else found
+
+
+def scenario_of(
+    runner: TrialRunner, name: str, trials: list[Trial], before: Outcome | None = None
+) -> ScenarioResult | None:
+    """Against `before`, if given. None if time ran out, or if no job fits."""
+    if (after := runner.mean(trials)) is None:
+        return None
+    trial = trials[0]
+    cluster = runner.today.cluster if trial.capacity == 1 else runner.resized(trial.capacity)
+    unfit = before.stats.jobs - after.stats.jobs if before else 0
+    compared = {}
+    # Without its largest jobs a cluster waits less, which says nothing about its size.
+    if before and not unfit:
+        compared = _compared(before, after) | _chance(runner, trials, before)
+        if trial.capacity == 1 and (refused := harm(before, after)):
+            compared |= {"refused": refused, "refused_half": "later"}
+    change = trial.subject if isinstance(trial.subject, ChangeSet) else None
+    plan = change and change.sharing
+    policy = policy_change(change, runner.earlier, before, after) if change and before and not (plan or unfit) else None
+    found = ScenarioResult(
+        name=name,
+        kind="sharing" if plan else "policy" if policy else "scheduling" if trial.capacity == 1 else "capacity",
+        basis="assumed" if plan and plan.is_assumed else runner.today.workload.basis,
+        change=change,
+        capacity=cluster.total(runner.scope.resource),
+        stats=after.stats,
+        used_pct=after.used_pct,
+        replays=len(trials),
+        engine_s=after.engine_s,
+        unfit_jobs=unfit,
+        sharing=after.effects,
+        policy=policy,
+        **compared,  # type: ignore[arg-type]
+    )
+    return _against_record(found, before, runner.fit) if change and before and compared and runner.fit else found
+
+
+def _against_record(scenario: ScenarioResult, before: Outcome, fit: Fit) -> ScenarioResult:
+    """A change that only brings a slow replay back to the record has mended the model, not the cluster."""
+    change = change_pct(fit.recorded.mean_wait_s, scenario.stats.mean_wait_s)
+    if before.stats.mean_wait_s > fit.recorded.mean_wait_s:
+        scenario = replace(scenario, change_from_record_pct=change)
+    if scenario.seems_to_gain and not scenario.refused and (change is None or -change < scenario.least_gain_pct):
+        return replace(scenario, refused="record", refused_half="later")
+    return scenario
+
+
+def _compared(before: Outcome, after: Outcome) -> dict[str, object]:
+    old, new = before.stats, after.stats
+    by_user, by_size = (
+        table.insert_column(table.width - 1, earlier["mean_wait_s"].alias("baseline_mean_wait_s"))
+        for table, earlier in ((after.by_user.clone(), before.by_user), (after.by_size.clone(), before.by_size))
+    )
+    saved = (pl.col("baseline_mean_wait_s") - pl.col("mean_wait_s")) * pl.col("jobs")
+    top, total = by_user.select(top=saved.max(), total=saved.sum()).row(0)
+    return {
+        "mean_wait_change_pct": change_pct(old.mean_wait_s, new.mean_wait_s),
+        "slowdown_change_pct": change_pct(old.mean_bounded_slowdown, new.mean_bounded_slowdown),
+        "p99_wait_change_pct": change_pct(old.p99_wait_s, new.p99_wait_s),
+        "mean_user_wait_change_pct": change_pct(old.mean_user_wait_s, new.mean_user_wait_s),
+        "top_user_gain_pct": min(100, 100 * top / total) if by_user.height > 1 and total > 0 else None,
+        "by_user": by_user.sort(saved, "name") if by_user.height else None,
+        "by_size": by_size.drop("class"),
+    }
+
+
+def _chance(runner: TrialRunner, trials: list[Trial], before: Outcome) -> dict[str, object]:
+    pairs = ((runner.outcome(Trial(seed=trial.seed)), runner.outcome(trial)) for trial in trials)
+    waits = [
+        (old.stats.mean_wait_s, new.stats.mean_wait_s) for old, new in pairs if old and new and old.stats.mean_wait_s
+    ]
+    # With fewer replays than the baseline, the range would not be that of the figure beside it.
+    if len(waits) < 2 or runner.outcome(Trial(seed=len(trials))):
+        return {}
+    changes = [100 * (new / old - 1) for old, new in waits]
+    error_s = stdev(new - old for old, new in waits) / len(waits) ** 0.5
+    return {
+        "mean_wait_change_range_pct": (min(changes), max(changes)),
+        "mean_wait_change_error_pct": 100 * error_s / before.stats.mean_wait_s,
+    }

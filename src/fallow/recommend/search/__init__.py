@@ -1,0 +1,1 @@
+"""Choosing changes on the earlier part of a log."""

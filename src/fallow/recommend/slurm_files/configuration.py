@@ -1,0 +1,156 @@
+"""A change as Slurm takes it: lines for slurm.conf, commands for sacctmgr, and the submit module."""
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from decimal import Decimal
+
+from fallow.recommend.slurm_files.submit_module import module_text
+from fallow.replay.changes.base import QosLimit
+from fallow.replay.changes.change_set import ChangeSet
+from fallow.replay.changes.priority import THRESHOLD, weight_scale
+from fallow.replay.scenario import Scenario
+from fallow.slurm.scheduling import FLAG_PARAMETERS, NUMBER_PARAMETERS, WEIGHTS, Scheduling
+from fallow.slurm.site import Site
+
+_LONGEST_CYCLE_S, _HIGHEST_PRIORITY = 3600, 2**32 - 3
+# The options that make a cycle longer or more frequent, or that rest on its reaching the end of the queue.
+_DEEPENING = {"bf_max_job_test", "bf_max_job_user", "bf_window", "bf_interval"}
+
+
+@dataclass(frozen=True)
+class Configuration:
+    """Each of `lines` replaces the setting with its key in slurm.conf, and `undo_lines` put the old values back.
+
+    `module` is the text of fallow.lua, if the change needs it. It `predicts` if its table must be kept fresh.
+    `commands` are for an accounting database that holds `cluster` alone. All weights grow by `weight_scale`.
+    """
+
+    lines: tuple[str, ...]
+    undo_lines: tuple[str, ...]
+    commands: tuple[str, ...]
+    undo_commands: tuple[str, ...]
+    cluster: str | None
+    module: str | None
+    predicts: bool
+    weight_scale: int
+
+
+def configuration_for(change: ChangeSet, scenario: Scenario, partitions: tuple[str, ...] = ()) -> Configuration:
+    """`scenario` has the change applied. `partitions` are those that were replayed, if not all were."""
+    site, rule, new = scenario.site, scenario.submit, scenario.scheduling
+    moves_priorities = rule.head_start or _weights(new) != _weights(site.scheduling)
+    scale = weight_scale(site.scheduling) if moves_priorities else 1
+    values = _priorities(site, new, scale) if moves_priorities else {}
+    values["SchedulerParameters"] = _with_options(site, "SchedulerParameters", _scheduler_options(site, new, scale))
+    if scale > 1:
+        exempt = _scaled_option(site, "PreemptParameters", "min_exempt_priority", scale)
+        values["PreemptParameters"] = _with_options(site, "PreemptParameters", exempt)
+    for part in change.parts:
+        values |= part.slurm_conf(site)
+    if rule.acts:
+        values["JobSubmitPlugins"] = with_items(site, "JobSubmitPlugins", "lua")
+    edits = [*_thresholds(site, scale), *(limit for part in change.parts for limit in part.qos_limits(scenario))]
+    return Configuration(
+        *edited(site, values),
+        commands=tuple(_modify_qos(name, f"{limit}={value}") for name, limit, _, value in edits),
+        undo_commands=tuple(_modify_qos(name, f"{limit}={value}") for name, limit, value, _ in edits),
+        cluster=min(site.clusters) if edits else None,
+        module=module_text(scenario, partitions) if rule.acts else None,
+        predicts=rule.predicts,
+        weight_scale=scale,
+    )
+
+
+def edited(site: Site, values: Mapping[str, str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The lines for the values that differ from the site's, and those that undo them, in the site's own spelling."""
+    defaults = _weights(site.scheduling)
+    lines, undo_lines = [], []
+    for key, value in values.items():
+        given = site.lines.get(key.lower(), "")
+        old = given or defaults.get(key, "")
+        if value.lower() != old.lower():
+            lines.append(_line(key, value))
+            undo_lines.append(_line(key, old) + ("" if given else "  # was not set"))
+    return tuple(lines), tuple(undo_lines)
+
+
+def with_items(site: Site, key: str, *items: str) -> str:
+    """The site's list, with those of the items that it lacks at its end."""
+    listed = {item.lower().removeprefix("job_submit/") for item in site.list_setting(key)}
+    added = [item for item in items if item not in listed]
+    return ",".join([*site.list_setting(key), *added]) if added else site.lines[key.lower()]
+
+
+def _line(key: str, value: str) -> str:
+    return f"{key}={value}" if re.fullmatch(r"\S+", value) else f'{key}="{value}"'
+
+
+def _weights(settings: Scheduling) -> dict[str, str]:
+    return {
+        "PriorityType": "priority/multifactor" if settings.multifactor else "priority/basic",
+        **{key: str(getattr(settings, field)) for key, field in WEIGHTS.items()},
+        "PriorityFavorSmall": "YES" if settings.favor_small else "NO",
+    }
+
+
+def _priorities(site: Site, new: Scheduling, scale: int) -> dict[str, str]:
+    old = _weights(site.scheduling)
+    values = {key: value for key, value in _weights(new).items() if value != old[key]}
+    if not site.scheduling.multifactor:
+        # Weights that the basic plugin ignores would come to life.
+        values["PriorityWeightTRES"] = ""
+    elif scale > 1:
+        # From the site's own line, since the model knows only some of the resources.
+        weights = (item.rpartition("=") for item in site.list_setting("PriorityWeightTRES"))
+        scaled = (f"{name}={(Decimal(weight) * scale).normalize():f}" for name, _, weight in weights)
+        values["PriorityWeightTRES"] = ",".join(scaled)
+    return values
+
+
+def _scheduler_options(site: Site, new: Scheduling, scale: int) -> dict[str, int | None]:
+    """None stands for a flag."""
+    old = site.scheduling
+    options: dict[str, int | None] = {
+        name: getattr(new, field) // unit
+        for name, (field, unit, *_) in NUMBER_PARAMETERS.items()
+        if getattr(new, field) != getattr(old, field)
+    }
+    options |= {name: None for name in FLAG_PARAMETERS if getattr(new, name) and not getattr(old, name)}
+    if _DEEPENING & options.keys():
+        # The replay's cycles always finish. Without this flag, a real one ends at its first pause on a busy cluster.
+        options["bf_continue"] = None
+    if {"bf_interval", "bf_max_job_test"} & options.keys():
+        # A cycle may take bf_interval unless bf_max_time is set. It keeps the time that it has today for each job.
+        given = site.option("SchedulerParameters", "bf_max_time") or ""
+        today_s = int(given) if given.isdecimal() and 0 < int(given) <= _LONGEST_CYCLE_S else old.bf_interval_s
+        needed_s = -(-today_s * max(new.bf_max_job_test, old.bf_max_job_test) // old.bf_max_job_test)
+        options["bf_max_time"] = min(needed_s, _LONGEST_CYCLE_S)
+    return options | _scaled_option(site, "SchedulerParameters", "bf_min_prio_reserve", scale)
+
+
+def _scaled_option(site: Site, key: str, name: str, scale: int) -> dict[str, int | None]:
+    given = site.option(key, name) or ""
+    return {name: min(int(given) * scale, _HIGHEST_PRIORITY)} if scale > 1 and given.isdecimal() else {}
+
+
+def _with_options(site: Site, key: str, options: Mapping[str, int | None]) -> str:
+    """The site's list, with each option in place of its like, or else at the end."""
+    if not options:
+        return site.lines.get(key.lower(), "")
+    texts = {name: name if value is None else f"{name}={value}" for name, value in options.items()}
+    names = [item.partition("=")[0].lower() for item in site.list_setting(key)]
+    kept = (texts.get(name, item) for name, item in zip(names, site.list_setting(key), strict=True))
+    return ",".join([*kept, *(text for name, text in texts.items() if name not in names)])
+
+
+def _thresholds(site: Site, scale: int) -> Iterator[QosLimit]:
+    for name, qos in site.qos.items():
+        if scale > 1 and site.enforces_limits and (given := qos.listed.get(THRESHOLD, "")).isdecimal():
+            # sacctmgr sets it only under this short spelling.
+            yield QosLimit(name, "MinPrioThresh", int(given), min(int(given) * scale, _HIGHEST_PRIORITY))
+
+
+def _modify_qos(name: str, setting: str) -> str:
+    return shlex.join(["sacctmgr", "-i", "modify", "qos", "where", f"name={name}", "set", setting])

@@ -1,0 +1,1 @@
+"""Making today's scenario match the record, and grading how well it does."""

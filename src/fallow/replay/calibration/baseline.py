@@ -1,0 +1,116 @@
+"""The stand-in for today's scheduler, and what is known of its limits."""
+
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from fallow.model.cluster import Resource
+from fallow.model.jobs.scope import Scope
+from fallow.model.jobs.table import RAN, SUSPENDED, has
+from fallow.model.notices import Notice
+from fallow.model.units import counted
+from fallow.replay.calibration.estimates import Inferred, calibrate
+from fallow.replay.scenario import Scenario
+from fallow.slurm.site import Site
+from fallow.slurm.tres import parse_tres
+
+
+@dataclass(frozen=True)
+class Model:
+    """How the Slurm model was set up. The shares of hours that it does not model are None if the log cannot tell."""
+
+    slurm_version: str | None
+    configured: bool
+    unmodelled: tuple[str, ...]
+    reserved_pct: float | None
+    preempted_pct: float | None
+    inferred: Inferred | None
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """Jobs that arrive before `split` are the earlier part, on which estimates and choices rest.
+
+    `today` runs under the Slurm model or a textbook policy. Changes to it always run in the model.
+    """
+
+    today: Scenario
+    model: Model
+    split: int
+    replays: int
+    is_calibrated: bool = False
+
+    @property
+    def notices(self) -> list[Notice]:
+        model, notes = self.model, []
+        if not model.configured:
+            text = "The site's whole slurm.conf was not given, so the model assumes Slurm's defaults for the rest."
+            notes.append(Notice("note", f"{text} Give --slurm-config FILE, or study a file from `fallow collect`."))
+        site = self.today.site
+        if site.scheduling.has_weights and not (site.version or "prioritytype" in site.lines):
+            text = "The priority weights are taken to be in force, but without PriorityType that needs Slurm 23.11."
+            notes.append(Notice("warning", f"{text} Give --slurm-version."))
+        if model.unmodelled:
+            text = f"The model lacks {counted(len(model.unmodelled), 'setting')} that this site has."
+            notes.append(Notice("note", text, model.unmodelled))
+        if early := int(self.today.jobs["chosen"].sum()) - int(self.today.jobs["counted"].sum()):
+            text = f"{counted(early, 'job')} arrived before the period, and count in no result of the Slurm model."
+            notes.append(Notice("note", f"{text} Those that were running as it opened keep their recorded starts."))
+        if waited := self.today.jobs["job"].null_count():
+            text = f"In the Slurm model, {counted(waited, 'job')} that never ran queue until their turn or their end."
+            notes.append(Notice("note", text))
+        return notes
+
+    def calibrated(self, scope: Scope, *, daily: bool) -> "Baseline":
+        today, inferred, replays = calibrate(self.today, scope, self.split, daily=daily)
+        model = replace(self.model, inferred=inferred)
+        return replace(self, today=today, model=model, replays=replays, is_calibrated=True)
+
+
+def establish(today: Scenario, scope: Scope, *, calibrated: bool, changed: int | None = None) -> Baseline:
+    """The earlier part is the first half of the jobs, or what came before the settings were `changed`.
+
+    After a change, use reflects the new settings, and so says nothing of the capacity that the old ones would have had.
+    """
+    site, arrivals = today.site, today.jobs["arrival_s"].filter(today.jobs["counted"]).sort()
+    split = arrivals[len(arrivals) // 2] if changed is None else changed
+    hours = _reserved(scope, site), _preempted(scope, site)
+    model = Model(site.version_text, site.is_complete, site.unmodelled, *hours, None)
+    stated = Baseline(today, model, split, 0)
+    return stated.calibrated(scope, daily=changed is None) if calibrated and today.policy.is_slurm else stated
+
+
+def _reserved(scope: Scope, site: Site) -> float | None:
+    """Of the cluster's hours: the larger of what reservations held, and what jobs in reservations used."""
+    if not (scope.cluster and scope.capacity and scope.covers):
+        return None
+    held_s = 0.0
+    for reservation in site.reservations:
+        try:
+            held = parse_tres(reservation.tres)
+        except ValueError:
+            continue
+        amounts: dict[Resource, int | None] = {"gpus": held.gpus, "cpus": held.cpus, "nodes": held.nodes}
+        shares = (amount / total for name, amount in amounts.items() if amount and (total := scope.cluster.total(name)))
+        share = min(1, next(shares, 0))
+        held_s += share * sum(
+            max(0, min(end, reservation.end) - max(begin, reservation.start)) for begin, end in scope.covers
+        )
+    if not (held_s or has(scope.jobs, "reservation")):
+        return 0.0 if scope.knows_outages and site.is_complete else None
+    used_s = _held(scope, pl.col("reservation").is_not_null()) / scope.capacity
+    return min(100, 100 * max(held_s, used_s) / sum(end - begin for begin, end in scope.covers))
+
+
+def _preempted(scope: Scope, site: Site) -> float | None:
+    """Of the hours that jobs held, those of runs that were preempted."""
+    if not has(scope.jobs, "state") or not (total := _held(scope, RAN)):
+        return None
+    preempted = pl.col("state") == "PREEMPTED"
+    if site.lines.get("preempttype", "").lower() not in ("", "preempt/none"):
+        preempted |= (pl.col("state") == "REQUEUED") | SUSPENDED
+    return 100 * _held(scope, preempted) / total
+
+
+def _held(scope: Scope, which: pl.Expr) -> float:
+    return float(scope.jobs.select((scope.size * pl.col("run_s")).filter(which).sum()).item())

@@ -1,0 +1,126 @@
+"""What the record shows of capacity and caps that nobody has stated: what ran while others waited."""
+
+from collections import Counter
+
+import numpy as np
+import polars as pl
+
+from fallow.model.jobs.coverage import Span
+from fallow.model.steps import Steps, Stretches
+from fallow.model.units import DAY, HOUR, MINUTE
+from fallow.replay.scenario import OUTAGES, Scenario
+
+EVIDENCE = ("job", "user", "island", "shape", "size", "arrival_s", "recorded_wait_s", "run_s")
+_BEGAN = pl.col("arrival_s") + pl.col("recorded_wait_s")
+_ENDED = _BEGAN + pl.col("run_s")
+# A shorter wait may be only the scheduler's delay.
+_STUCK_FROM = pl.col("arrival_s") + 5 * MINUTE
+# One user's waits may come from a cap, so a shortage needs two users waiting, for an hour of the day.
+_USERS_FOR_A_SHORTAGE, _SHORTAGE_S = 2, HOUR
+_USUAL_LEVEL = 0.75
+_DAYS_OF_GRACE = 1
+_CAP_LEVEL, _AT_CAP_SHARE, _OVER_CAP_SHARE, _CAP_EVIDENCE_S = 0.9, 0.5, 0.02, DAY
+# Each user costs a pass over the whole record, so a long one has only those who waited most examined.
+_MOST_USERS_EXAMINED, _MOST_STEPS_EXAMINED = 200, 30_000_000
+
+
+def daily_shortages(scenario: Scenario, covers: tuple[Span, ...]) -> pl.DataFrame:
+    """Outages of whole days, which leave each island the level of use that it reached while people waited."""
+    outages = [pl.DataFrame(schema=OUTAGES)]
+    demands = scenario.demands
+    for (island,), jobs in sorted(_recorded(scenario).partition_by("island", as_dict=True).items()):
+        wanted = demands.demand[jobs["shape"].to_numpy()]
+        resource = wanted.any(axis=0).argmax()
+        nodes = np.flatnonzero((demands.island == island) & (demands.capacity[:, resource] > 0))
+        amounts = demands.capacity[nodes, resource]
+        days = _daily_levels(jobs.with_columns(size=wanted[:, resource]), covers)
+        days = days.select(
+            start=pl.col("day") * DAY, end=(pl.col("day") + 1) * DAY, amount=int(amounts.sum()) - pl.col("level")
+        )
+        days = days.cast(pl.Int64).filter(pl.col("amount") > 0)
+        if scenario.pooled:
+            outages.append(days.select(pl.lit(island, pl.Int64).alias("node"), "start", "end", "amount"))
+            continue
+        order = _evenly_mixed(scenario, nodes)
+        halfway = np.cumsum(amounts[order]) - amounts[order] / 2
+        counts = np.searchsorted(halfway[:-1], days["amount"].to_numpy(), side="right")
+        down = days.with_columns(
+            node=pl.Series([nodes[order[:count]].tolist() for count in counts], dtype=pl.List(pl.Int64))
+        )
+        outages.append(down.explode("node").drop_nulls().select("node", "start", "end", amount=pl.lit(1, pl.Int64)))
+    return pl.concat(outages)
+
+
+def user_ceilings(scenario: Scenario, span: Span) -> dict[str, int]:
+    """For users who, while their jobs waited beside free capacity, mostly stood at a level that they never passed."""
+    jobs = _recorded(scenario).filter(pl.col("arrival_s") < span[1], pl.col("size") > 0)
+    capacity = scenario.cluster.total(scenario.resource) or 0
+    used = Steps.of(jobs, _BEGAN, _ENDED, pl.col("size"))
+    waits = jobs.drop_nulls("user").group_by("user").agg(pl.sum("recorded_wait_s"))
+    waits = waits.filter(pl.col("recorded_wait_s") >= _CAP_EVIDENCE_S).sort("recorded_wait_s", "user")
+    ceilings = {}
+    for user in waits["user"].tail(min(_MOST_USERS_EXAMINED, 1 + _MOST_STEPS_EXAMINED // (1 + len(used.times)))):
+        own = jobs.filter(pl.col("user") == user)
+        held = Steps.of(own, _BEGAN, _ENDED, pl.col("size"))
+        stuck, wanted = (Steps.of(own, _STUCK_FROM, _BEGAN, amount) for amount in (pl.lit(1), pl.col("size")))
+        time = Stretches.of([span], used, stuck)
+        level, count = time.levels(held), time.levels(stuck)
+        need = time.levels(wanted) / np.maximum(count, 1)
+        needless = time.lengths * (capacity - time.levels(used) >= need) * (count > 0)
+        if needless.sum() < _CAP_EVIDENCE_S:
+            continue
+        weights = needless * count
+        cap = np.quantile(level, _CAP_LEVEL, weights=weights, method="inverted_cdf")
+        at_cap = weights[(level <= cap) & (level + need > cap)].sum() / weights.sum()
+        if (
+            cap >= 1
+            and at_cap >= _AT_CAP_SHARE
+            and time.hours((level - cap).clip(0)) <= _OVER_CAP_SHARE * time.hours(level)
+        ):
+            ceilings[user] = int(np.ceil(cap))
+    return ceilings
+
+
+def _recorded(scenario: Scenario) -> pl.DataFrame:
+    return scenario.jobs.select(EVIDENCE).drop_nulls(["job", "recorded_wait_s"])
+
+
+def _daily_levels(jobs: pl.DataFrame, covers: tuple[Span, ...]) -> pl.DataFrame:
+    """For each day with a shortage, the highest upper quartile of use: in it, all day, or as jobs started."""
+    used = Steps.of(jobs, _BEGAN, _ENDED, pl.col("size"))
+    # Each user's waits are cut so as not to overlap, and then add up to a count of users.
+    waits = jobs.select(pl.coalesce("user", pl.col("job").cast(pl.String)), since=_STUCK_FROM, until=_BEGAN)
+    covered = pl.col("until").cum_max().shift().over("user")
+    waits = waits.filter(pl.col("until") > pl.col("since")).sort("since")
+    waiting = Steps.of(waits, pl.max_horizontal("since", covered), pl.col("until"), pl.lit(1))
+    midnights = np.arange(covers[0][0] // DAY * DAY, covers[-1][1], DAY, dtype=np.float64)
+    time = Stretches.of(covers, used, waiting, Steps(midnights, midnights))
+    moments = pl.DataFrame(
+        {"day": time.times[:-1] // DAY, "length": time.lengths, "use": time.levels(used), "users": time.levels(waiting)}
+    ).sort("day", "use")
+
+    def usual(length: pl.Expr) -> pl.Expr:
+        return pl.col("use").filter(length.cum_sum() >= _USUAL_LEVEL * length.sum()).first()
+
+    short = pl.col("length") * (pl.col("users") >= _USERS_FOR_A_SHORTAGE)
+    days = moments.group_by("day").agg(short=short.sum(), in_shortage=usual(short), all_day=usual(pl.col("length")))
+    began = jobs.select(_BEGAN.cast(pl.Float64)).to_series().to_numpy()
+    starts = pl.DataFrame({"day": began // DAY, "use": used.at(began)})
+    starts = starts.group_by("day").agg(at_starts=pl.quantile("use", _USUAL_LEVEL))
+    days = days.filter(pl.col("short") >= _SHORTAGE_S).join(starts, on="day", how="left").sort("day")
+    # A job that is wider than a day's capacity would wait for weeks, which the record shows that it did not.
+    present = jobs.select("size", day=pl.int_ranges(pl.col("arrival_s") // DAY, _BEGAN // DAY + 1 + _DAYS_OF_GRACE))
+    widest = present.explode("day").group_by(pl.col("day").cast(pl.Float64)).agg(widest=pl.max("size"))
+    days = days.join(widest, on="day", how="left", maintain_order="left")
+    return days.select("day", level=pl.max_horizontal("in_shortage", "all_day", "at_starts", "widest"))
+
+
+def _evenly_mixed(scenario: Scenario, nodes: np.ndarray) -> np.ndarray:
+    """Positions in `nodes`, from the end, so that any first few hold each kind of node in proportion."""
+    kinds = [scenario.cluster.nodes[node].kind for node in nodes]
+    sizes, left = Counter(kinds), Counter(kinds)
+    places = []
+    for kind in kinds:
+        places.append(left[kind] / sizes[kind])
+        left[kind] -= 1
+    return np.argsort(places, kind="stable")

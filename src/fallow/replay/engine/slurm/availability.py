@@ -1,0 +1,128 @@
+"""When each node will have room, if running jobs end as planned. Only backfill's window is looked at."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fallow.replay.engine.slurm.free_nodes import FreeNodes
+from fallow.replay.engine.slurm.occupancy import Occupancy
+from fallow.replay.engine.slurm.ranking import Ranking
+
+if TYPE_CHECKING:
+    INT64_MAX: int
+    REMEMBERED_SHAPES: int
+
+
+class Availability:
+    """A node's steps are chained through `following`: it has `room[step]` from `time[step]` on, as `leaver[step]` ends.
+
+    Its first step has the node's own number, and the time 0. `beyond` is the first planned end after the window.
+    Callers clear `drawn` when a job starts or a cycle begins.
+    """
+
+    def __init__(self, occupancy: Occupancy, running: Ranking) -> None:
+        self.occupancy = occupancy
+        self.layout = self.occupancy.layout
+        self.running = running
+        self.drawn = False
+        self.beyond = INT64_MAX
+        steps = self.layout.nodes + self._most_seats()
+        self.following, self.leaver = np.zeros((2, steps), np.int32)
+        self.time = np.zeros(steps, np.int64)
+        self.room = np.zeros((steps, self.layout.resources), np.int64)
+        self.last = np.zeros(self.layout.nodes, np.int32)
+        self.late_room = np.array(self.layout.capacity)
+        self.free_nodes = FreeNodes(self.layout, np.asarray(self.late_room), np.asarray(self.occupancy.down))
+        self.remembered, self.count = np.zeros((2, REMEMBERED_SHAPES), np.int32)
+        self.nodes = np.zeros((REMEMBERED_SHAPES, self.layout.nodes), np.int32)
+        self.ready = np.zeros((REMEMBERED_SHAPES, self.layout.nodes), np.int64)
+
+    def _most_seats(self) -> int:
+        """That can be taken at once. Where cards are shared, the first and last resource count in their own way."""
+        least = (np.asarray(self.layout.demand) // np.asarray(self.layout.width)[:, None]).min(axis=0)
+        limiting = least > 0
+        if self.occupancy.cards is not None:
+            limiting[[0, len(limiting) - 1]] = False
+        fitting = (np.asarray(self.layout.capacity)[:, limiting] // least[limiting]).sum(axis=0, dtype=np.float64)
+        return int(fitting.min(initial=len(self.occupancy.assigned)))
+
+    def forecast(self, shape: int, window_end: int) -> int:
+        """A row, whose first `count` of `nodes` are `ready` for the shape within the window, at 0 if now."""
+        if not self.drawn:
+            self._draw(window_end)
+        row = shape % REMEMBERED_SHAPES
+        if self.remembered[row] != shape:
+            self.remembered[row] = shape
+            self.count[row] = self.free_nodes.find_hosts(shape)
+            for at in range(self.count[row]):
+                self.nodes[row, at] = self.free_nodes.hosts[at]
+                self.ready[row, at] = self._ready(self.free_nodes.hosts[at], shape)
+        return row
+
+    def room_at(self, node: int, resource: int, moment: int) -> int:
+        step = node
+        while step != self.last[node] and self.time[self.following[step]] <= moment:
+            step = self.following[step]
+        room: int = self.room[step, resource]
+        return room
+
+    def _draw(self, window_end: int) -> None:
+        self.drawn = True
+        for row in range(REMEMBERED_SHAPES):
+            self.remembered[row] = -1
+        for node in range(self.layout.nodes):
+            self.last[node] = node
+            for resource in range(self.layout.resources):
+                self.room[node, resource] = self.occupancy.room[node, resource]
+        step = self.layout.nodes
+        self.beyond = INT64_MAX
+        for at in range(self.running.head, self.running.tail):
+            job = self.running.jobs[at]
+            if self.running.key[job] >= window_end:
+                self.beyond = self.running.key[job]
+                break
+            for nth in range(self.layout.width[self.occupancy.shape[job]]):
+                self._add_step(step, job, nth)
+                step += 1
+        for node in range(self.layout.nodes):
+            if self.last[node] != node:
+                self._count_cards(node)
+            for resource in range(self.layout.resources):
+                self.late_room[node, resource] = self.room[self.last[node], resource]
+        self.free_nodes.relist()
+
+    def _add_step(self, step: int, job: int, nth: int) -> None:
+        node = self.occupancy.assigned[self.occupancy.offset[job] + nth]
+        before = self.last[node]
+        self.following[before] = step
+        self.last[node] = step
+        self.leaver[step] = job
+        self.time[step] = self.running.key[job]
+        for resource in range(self.layout.resources):
+            freed = self.layout.held(self.occupancy.shape[job], resource, nth)
+            self.room[step, resource] = self.room[before, resource] + freed
+
+    def _count_cards(self, node: int) -> None:
+        """Slots that come free on different cards do not add up."""
+        if self.occupancy.cards is None or not self.occupancy.cards.count[node]:
+            return
+        copy = self.occupancy.cards.look_ahead(node)
+        step = node
+        while step != self.last[node]:
+            step = self.following[step]
+            self.occupancy.cards.unseat(self.leaver[step], copy)
+            self.room[step, 0] = self.occupancy.cards.unused(copy)
+            self.room[step, self.layout.resources - 1] = self.occupancy.cards.widest(copy)
+
+    def _ready(self, node: int, shape: int) -> int:
+        """The node's last step has room."""
+        step = node
+        while step != self.last[node]:
+            fits = True
+            for resource in range(self.layout.resources):
+                fits &= self.room[step, resource] >= self.layout.share[shape, resource]
+            if fits:
+                break
+            step = self.following[step]
+        time: int = self.time[step]
+        return time

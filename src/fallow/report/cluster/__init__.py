@@ -1,0 +1,1 @@
+"""The report's own charts and sentences."""

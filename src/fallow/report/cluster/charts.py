@@ -1,0 +1,185 @@
+"""The page's charts, as Plotly figures. No name from a log goes into one, because Plotly reads tags in its labels."""
+
+from itertools import accumulate
+from typing import Any
+
+import polars as pl
+
+from fallow.analysis.cluster.distributions import BINS, Distribution
+from fallow.analysis.cluster.time_limits import Limits
+from fallow.analysis.cluster.use import Use
+from fallow.model.cluster import RESOURCE_NOUNS
+from fallow.model.units import HOUR
+from fallow.pricing.advice import Pricing
+from fallow.pricing.pools import CPU_SIDE
+from fallow.replay.calibration.fit import Fit
+from fallow.report.cluster.study import Study
+
+Figure = dict[str, Any]
+GREEN, AMBER, BLUE, RED, GREY, INK = "#3b7d5e", "#e3a12f", "#3d6fa8", "#b9482f", "#8d949b", "#22282d"
+
+
+def figures(study: Study) -> dict[str, Figure]:
+    """By the id of the element that shows each."""
+    found = {}
+    if study.use:
+        found["use-chart"] = _use(study.use)
+    if study.other_use:
+        found["other-use-chart"] = _use(study.other_use)
+    if study.use and study.waits:
+        found["queue-chart"] = _queue(study.use)
+    spreads = study.efficiency.distributions if study.efficiency else ()
+    found |= {f"{spread.of}-chart": _spread(spread) for spread in spreads}
+    if study.limits and "limit_used_pct-chart" not in found:
+        found["limits-chart"] = _limits(study.limits)
+    if (replayed := study.comparison or study.delivery) and replayed.fit:
+        found["fit-chart"] = _fit(replayed.fit)
+    return found | (outlook_figures(study.pricing) if study.pricing else {})
+
+
+def outlook_figures(pricing: Pricing) -> dict[str, Figure]:
+    """For the most common GPU, and what it is balanced against."""
+    if not pricing.outlook:
+        return {}
+    table = pricing.outlook.periods.with_columns(wait_h=pl.col("mean_wait_s") / HOUR)
+    colours = dict(zip(pricing.outlook.elasticities, (AMBER, GREEN, BLUE), strict=True))
+    is_own = pl.col("side") == table["side"][0]
+    is_other = pl.col("side") == CPU_SIDE if CPU_SIDE in table["side"] else ~is_own
+
+    def lines(column: str, sides: dict[str, pl.Expr]) -> list[Figure]:
+        return [
+            {
+                "x": rows["period"].to_list(),
+                "y": rows[column].round(2).to_list(),
+                "name": f"{10 * elasticity:g}%",
+                "showlegend": dash == "solid",
+                "mode": "lines",
+                "line": {"color": colour, "dash": dash},
+            }
+            for elasticity, colour in colours.items()
+            for dash, chosen in sides.items()
+            for rows in [
+                table.filter(chosen, elasticity=elasticity).group_by("period").agg(pl.mean(column)).sort("period")
+            ]
+        ]
+
+    across, both = {"type": "linear", "title": {"text": "Period"}}, {"solid": is_own, "dot": is_other}
+    return {
+        "rate-chart": figure(lines("su_per_gpu_hour", {"solid": is_own}), "SU per GPU-hour", across),
+        "duty-chart": figure(lines("duty_pct", both), "Duty cycle, %", across),
+        "wait-chart": figure(lines("wait_h", both), "Mean wait, hours", across),
+    }
+
+
+def _use(use: Use) -> Figure:
+    noun = RESOURCE_NOUNS[use.resource]
+    layers = [("used", "Held by jobs", GREEN)]
+    layers += [("idle_wanted", "Idle while jobs waited", AMBER)] if use.idle_wanted_hours else []
+    layers += [("down", "Down", GREY)] if use.down_hours else []
+    traces = [_area(use.timeline, column, name, colour) for column, name, colour in layers]
+    if use.capacity:
+        times = _times(use.timeline)
+        line = {"color": INK, "width": 1.2, "dash": "dash"}
+        level = {"x": [times[0], times[-1]], "y": [use.capacity] * 2}
+        traces.append(
+            {**level, "name": f"All {use.capacity:,} {noun}s", "mode": "lines", "line": line, "hoverinfo": "skip"}
+        )
+    return figure(traces, f"{noun[0].upper()}{noun[1:]}s")
+
+
+def _queue(use: Use) -> Figure:
+    return figure([_area(use.timeline, "waiting_jobs", "Jobs waiting", BLUE)], "Jobs waiting", showlegend=False)
+
+
+def _limits(limits: Limits) -> Figure:
+    labels = [f"{tenth * 10}–{tenth * 10 + 10}%" for tenth in range(10)]
+    shares = [round(share, 2) for share in limits.by_tenth_of_limit_pct]
+    groups = (
+        ("Used under half", labels[:5], shares[:5], AMBER),
+        ("Used half or more", labels[5:], shares[5:], GREEN),
+        ("Timed out", ["Timed out"], [round(limits.timed_out_pct, 2)], RED),
+    )
+    traces = [
+        {"type": "bar", "name": name, "x": x, "y": y, "marker": {"color": colour}, "hovertemplate": "%{y:.1f}% of jobs"}
+        for name, x, y, colour in groups
+    ]
+    across = {"type": "category", "title": {"text": "Run time as a share of the time limit"}}
+    return figure(traces, "% of jobs", across, barmode="stack")
+
+
+def _spread(spread: Distribution) -> Figure:
+    """Cumulative, so that any mark can be read off it."""
+    edges = [100 * nth / BINS for nth in range(BINS + 1)]
+    traces: list[Figure] = [
+        {
+            "name": name,
+            "x": edges,
+            "y": [round(share, 2) for share in accumulate(shares, initial=0)],
+            "mode": "lines",
+            "line": {"color": colour, "width": 2.2},
+            "hovertemplate": "%{y:.0f}%",
+        }
+        for name, shares, colour in (("Jobs", spread.by_jobs_pct, BLUE), ("GPU-hours", spread.by_hours_pct, GREEN))
+    ]
+    if spread.study_jobs_pct:
+        marker = {"color": RED, "size": 11, "symbol": "diamond"}
+        place = {"x": [spread.below_pct], "y": [spread.study_jobs_pct], "hovertemplate": "%{y}% of jobs"}
+        traces.append({"name": "The study", "mode": "markers", "marker": marker, **place})
+    chart = figure(traces, "Share under", {"type": "linear", "range": [0, 100], "ticksuffix": "%", "dtick": 20})
+    chart["layout"]["yaxis"] |= {"range": [0, 102], "ticksuffix": "%", "dtick": 25}
+    chart["layout"]["legend"] |= {"itemwidth": 30, "font": {"size": 11}, "x": -0.2}
+    return chart
+
+
+def _fit(fit: Fit) -> Figure:
+    traces = [
+        {
+            "x": _times(fit.timeline),
+            "y": fit.timeline[column].round(2).to_list(),
+            "name": name,
+            "mode": "lines",
+            "line": line,
+        }
+        for column, name, line in (
+            ("recorded_waiting_jobs", "Recorded", {"color": GREY, "width": 2.5}),
+            ("replayed_waiting_jobs", "Baseline (simulated)", {"color": BLUE, "width": 1.5}),
+        )
+    ]
+    return figure(traces, "Jobs waiting")
+
+
+def _area(timeline: pl.DataFrame, column: str, name: str, colour: str) -> Figure:
+    return {
+        "x": _times(timeline),
+        "y": timeline[column].round(2).to_list(),
+        "name": name,
+        "stackgroup": "all",
+        "mode": "none",
+        "line": {"shape": "hv"},
+        "fillcolor": colour,
+        "hovertemplate": "%{y:,.1f}",
+    }
+
+
+def _times(timeline: pl.DataFrame) -> list[str]:
+    return timeline["time"].dt.strftime("%Y-%m-%d %H:%M:%S").to_list()
+
+
+def figure(traces: list[Figure], upward: str, across: Figure | None = None, **layout: object) -> Figure:
+    # Fixed axes let a finger scroll the page and not the chart.
+    axis = {"fixedrange": True, "automargin": True, "gridcolor": "#e9ebe7", "zeroline": False}
+    return {
+        "data": traces,
+        "layout": {
+            "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
+            "margin": {"l": 50, "r": 10, "t": 10, "b": 36},
+            "paper_bgcolor": "rgba(0,0,0,0)",
+            "plot_bgcolor": "rgba(0,0,0,0)",
+            "hovermode": "x unified",
+            "hoverlabel": {"bgcolor": "white", "namelength": -1},
+            "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom", "traceorder": "normal"},
+            "xaxis": {**axis, "showgrid": False, **(across or {"type": "date"})},
+            "yaxis": {**axis, "title": {"text": upward}, "rangemode": "tozero"},
+            **layout,
+        },
+    }

@@ -1,0 +1,59 @@
+"""Everything that a report says, as data."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from fallow.analysis.cluster.efficiency import Efficiency
+from fallow.analysis.cluster.hours_by_owner import Lost
+from fallow.analysis.cluster.time_limits import Limits
+from fallow.analysis.cluster.use import Use
+from fallow.analysis.cluster.waits import Waits
+from fallow.analysis.mpi.waits import MpiWaits
+from fallow.model.cluster import Resource
+from fallow.model.jobs.history import Trait
+from fallow.model.notices import Notice
+from fallow.model.options import Filter
+from fallow.recommend.comparison import Comparison
+from fallow.recommend.evaluation.delivery import Delivery
+
+if TYPE_CHECKING:
+    from fallow.pricing.advice import Pricing
+
+
+@dataclass(frozen=True)
+class Study:
+    """A part is None if the log cannot support it; `notices` then says why. Hours are hours of `resource`.
+
+    `other_use` is the use of CPUs beside that of GPUs, or the reverse. `covers` lists the stretches of time in which
+    use is measured. A study that judges a past change has a `delivery` in place of a `comparison`.
+    """
+
+    sources: tuple[str, ...]
+    filter: Filter
+    traits: frozenset[Trait]
+    covers: tuple[tuple[datetime, datetime], ...]
+    jobs: int
+    users: int | None
+    resource: Resource
+    cluster_origin: str | None
+    use: Use | None
+    other_use: Use | None
+    waits: Waits | None
+    limits: Limits | None
+    by_outcome: pl.DataFrame
+    lost: Lost | None
+    by_user: pl.DataFrame | None
+    by_account: pl.DataFrame | None
+    efficiency: Efficiency | None
+    comparison: Comparison | None
+    delivery: Delivery | None
+    notices: tuple[Notice, ...]
+    pricing: "Pricing | None" = None
+    mpi: MpiWaits | None = None
+
+    @property
+    def period(self) -> tuple[datetime, datetime] | None:
+        return (self.covers[0][0], self.covers[-1][1]) if self.covers else None

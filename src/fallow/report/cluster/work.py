@@ -1,0 +1,101 @@
+"""The words and stacks for what a cluster's GPUs did."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import polars as pl
+
+from fallow.analysis.cluster.distributions import STUDY as STUDY
+from fallow.analysis.cluster.distributions import Distribution
+from fallow.analysis.cluster.efficiency import HELD_PARTS, Efficiency
+from fallow.analysis.findings.rules import WASTE
+from fallow.model.units import counted
+from fallow.report.cluster.study import Study
+from fallow.report.cluster.wording import record_basis
+from fallow.report.render.figures import Answer, Slice, number, percent
+
+_PARTS = {
+    "down": "Down",
+    "unallocated": "Unallocated",
+    "others": "Other people's jobs",
+    "unmeasured": "Allocated, not measured",
+    "idle": "Allocated, but idle",
+    "few_sms": "Busy, with few SMs working",
+    "busy": "Busy, SMs not measured",
+    "working": "Working",
+}
+_SOURCES = {
+    "monitor": "the monitor",
+    "watch": "fallow watch",
+    "prometheus": "dcgm-exporter",
+    "nvidia-smi": "nvidia-smi",
+    "jobstats": "Jobstats",
+    "slurm": "Slurm's counters",
+    "generated": "generated samples",
+}
+# Each figure's heading, what a job under the mark did, and how the study put its share.
+SPREADS = {
+    "gpu_memory_peak_pct": ("Peak GPU memory", "held under {}% of a card's memory", "over {}%"),
+    "sm_active_pct": ("Mean SM activity", "averaged under {}%", "{}%"),
+    "limit_used_pct": (
+        "Actual over requested duration",
+        "used under {}% of the time limit",
+        "{}% far off, by its own measure",
+    ),
+    "gpu_busy_pct": ("Mean busy time", "were busy for under {}% of the time", ""),
+    "gpu_busy_peak_pct": ("Highest busy time", "never read as much as {}%", ""),
+}
+
+
+def source_names(sources: str) -> str:
+    return " and ".join(_SOURCES.get(source, source) for source in sources.split(","))
+
+
+def part_slices(work: Efficiency) -> list[Slice]:
+    return _slices(dict(work.parts.select("part", "gpu_hours").rows()))
+
+
+def group_slices(group: Mapping[str, Any]) -> list[Slice]:
+    return _slices({part: group[f"{part}_gpu_hours"] for part in HELD_PARTS})
+
+
+def coverage(work: Efficiency) -> str:
+    """Slurm's counters are peaks, which divide no hours."""
+    rows = work.sources.to_dicts()
+    shares = [f"{percent(row['hours_pct'])} by {source_names(row['source'])}" for row in rows if row["gpu_hours"]]
+    text = f"{percent(work.measured_pct)} of the {number(work.gpu_hours)} GPU-hours that jobs held were measured"
+    text += (
+        f": {', '.join(shares)}." if len(shares) > 1 else f", by {source_names(rows[0]['source'])}." if shares else "."
+    )
+    for row in work.sources.filter(source="slurm").to_dicts():
+        text += f" For {counted(row['jobs'], 'job')}, Slurm's counters give only the highest readings."
+    return text
+
+
+def spread_sentence(spread: Distribution) -> str:
+    _, did, found = SPREADS[spread.of]
+    jobs = f"{percent(spread.jobs_below_pct)} of {counted(spread.jobs, 'job')}"
+    text = f"{jobs}, with {percent(spread.hours_below_pct)} of their hours,"
+    study = f" The study found {found.format(spread.study_jobs_pct)}." if spread.study_jobs_pct else ""
+    return f"{text} {did.format(spread.below_pct)}.{study}"
+
+
+def how_hard(study: Study) -> Answer | None:
+    if not (work := study.efficiency) or not work.measured_gpu_hours:
+        return None
+    idle, few = (percent(work.share_of_measured_pct(part)) for part in ("idle", "few_sms"))
+    text = f"In the measured hours, held GPUs were idle for {idle}"
+    text += f", and busy with few SMs working for {few}." if work.hours_of("few_sms") else "."
+    for first in work.findings.filter(pl.col("rule").is_in(WASTE)).head(1).to_dicts():
+        hours = number(first["gpu_hours"])
+        text += f' Time-outs apart, the largest finding is "{first["title"]}", with up to {hours} GPU-hours.'
+    return Answer("How idle were the GPUs that jobs held?", idle, text, record_basis(study), coverage(work))
+
+
+def _slices(hours: Mapping[str, float]) -> list[Slice]:
+    whole = sum(hours.values())
+    return [
+        Slice("held_idle" if part == "idle" else part, label, hours[part], 100 * hours[part] / whole)
+        for part, label in _PARTS.items()
+        if hours.get(part, 0) > whole * 1e-9
+    ]

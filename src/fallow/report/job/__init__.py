@@ -1,0 +1,1 @@
+"""The views of one job or watched command."""

@@ -1,0 +1,140 @@
+"""Prices for the terminal, as rows, and as a page to forward."""
+
+import polars as pl
+
+from fallow.pricing.advice import Pricing, Rate
+from fallow.pricing.benchmark import Timing
+from fallow.report.cluster.charts import outlook_figures
+from fallow.report.cluster.wording import BANNERS
+from fallow.report.price import wording
+from fallow.report.render.figures import change, duration, number, percent
+from fallow.report.render.output import frame_table, printable
+from fallow.report.render.page import render
+from fallow.report.render.terminal import answer_lines, banner_lines, wrapped
+
+_ENDS_SHOWN = 6
+
+
+def rationale_page(pricing: Pricing) -> str:
+    return render("price.html", pricing=pricing, prices=wording, banners=BANNERS, figures=outlook_figures(pricing))
+
+
+def price_summary(pricing: Pricing) -> str:
+    parts = banner_lines(pricing.traits)
+    period = f" The period is {pricing.since:%Y-%m-%d} to {pricing.until:%Y-%m-%d} (UTC)." if pricing.since else ""
+    parts.append(f"One service unit (SU) is one core-hour.{period}\n")
+    for rate in pricing.rates:
+        parts += ["\n".join(map(printable, answer_lines(wording.answer(rate, pricing)).split("\n"))), *_working(rate)]
+    if pricing.sides:
+        parts.append(f"The pools, net of down time  [{pricing.basis}]\n{_sides(pricing)}")
+    if pricing.outlook:
+        parts.append(
+            f"What would happen  [assumed]\n{wrapped(wording.assumptions(pricing), '  ')}\n{_outlook(pricing)}"
+        )
+    if bills := pricing.bills:
+        tables = (
+            _bills(t, kind) for t, kind in ((bills.by_account, "account"), (bills.by_user, "user")) if t is not None
+        )
+        parts += [f"Who pays, if nobody changes what they run\n{wrapped(wording.who_pays(pricing), '  ')}\n", *tables]
+    if pricing.audit:
+        flaws = (wrapped(printable(f"{flaw.partition}: {flaw.text}"), "  - ", "    ") + "\n" for flaw in pricing.audit)
+        parts.append(f"Flaws in today's weights\n{''.join(flaws)}")
+    if pricing.lines:
+        lines = "".join(f"  {printable(line)}\n" for line in pricing.lines)
+        parts.append(f"For Slurm\n{lines}{wrapped(printable(wording.how_to_apply(pricing)), '  ')}\n")
+    return "\n".join(parts)
+
+
+def timing_summary(timing: Timing) -> str:
+    low, high = map(wording.su, timing.su_per_gpu_hour_range)
+    rate = wording.su(timing.su_per_gpu_hour)
+    return (
+        f"{rate} SU per GPU-hour  [measured]\n"
+        f"  {timing.cpu_run_s:.2f} s on {timing.cores} cores, over {timing.gpu_run_s:.2f} s on {timing.gpus} GPU"
+        f"{'s' * (timing.gpus > 1)}, as medians of {timing.repeats}. Single runs give {low} to {high}.\n"
+        f"  Go on with: fallow price --speedup {timing.su_per_gpu_hour:g}\n"
+    )
+
+
+def bill_rows(pricing: Pricing) -> pl.DataFrame | None:
+    tables = {"account": pricing.bills.by_account, "user": pricing.bills.by_user} if pricing.bills else {}
+    rows = [table.select(pl.lit(kind).alias("kind"), pl.all()) for kind, table in tables.items() if table is not None]
+    return pl.concat(rows, how="diagonal") if rows else None
+
+
+def rate_rows(pricing: Pricing) -> pl.DataFrame:
+    names = ("gpu_type", "su_per_gpu_hour", "current_su_per_gpu_hour", "su_per_shard_hour", "su_per_mig_slice_hour")
+    return pl.DataFrame([{name: getattr(rate, name) for name in names} for rate in pricing.rates])
+
+
+def _working(rate: Rate) -> list[str]:
+    parts = []
+    if first := rate.first_rate:
+        rows = [(line.label, wording.su(line.su_per_gpu_hour)) for line in first.working]
+        if rate.chosen_by == "first_rate":
+            parts += [_figures("The working", rows), _figures("Beside it", wording.beside(first))]
+        else:
+            unadjusted = first.unadjusted.label, wording.su(first.unadjusted.su_per_gpu_hour)
+            parts.append(_figures("Beside it", [unadjusted, *wording.beside(first)[:2]]))
+    return parts + [wrapped(wording.parts_of_a_card(rate), "  ") + "\n"] * bool(rate.su_per_gpu_hour)
+
+
+def _figures(heading: str, rows: list[tuple[str, str]]) -> str:
+    return f"  {heading}\n" + "".join(wrapped(label, f"  {value:>8}  ", " " * 12) + "\n" for label, value in rows)
+
+
+def _table(rows: list[dict[str, str]]) -> str:
+    return "".join(f"  {line}" for line in frame_table(pl.DataFrame(rows), right=tuple(rows[0])[1:]))
+
+
+def _sides(pricing: Pricing) -> str:
+    return _table(
+        [
+            {
+                "pool": wording.name_of(side.name),
+                "size": number(side.capacity),
+                "duty cycle": percent(side.duty_pct),
+                "work arrived": percent(side.offered_pct),
+                "queue / size": percent(side.queue_pct),
+                "mean wait": duration(side.mean_wait_s),
+            }
+            for side in pricing.sides
+        ]
+    )
+
+
+def _outlook(pricing: Pricing) -> str:
+    assert pricing.outlook
+    last = pricing.outlook.periods.filter(pl.col("period") == pl.max("period"))
+    return _table(
+        [
+            {
+                f"after {row['period']} periods": f"{wording.name_of(row['side'])}, at {10 * row['elasticity']:g}%",
+                "SU": wording.su(row["su_per_gpu_hour"]),
+                "duty cycle": percent(row["duty_pct"]),
+                "mean wait": duration(row["mean_wait_s"]),
+            }
+            for row in last.iter_rows(named=True)
+        ]
+    )
+
+
+def _bills(table: pl.DataFrame, kind: str) -> str:
+    """The largest rises and falls, and those who would run out first."""
+    nth, shown = pl.int_range(pl.len()), table
+    if table.height > 2 * _ENDS_SHOWN:
+        soonest = pl.col("proposed_runs_out").rank("ordinal") <= _ENDS_SHOWN if "budget_su" in table else pl.lit(False)
+        shown = table.filter((nth < _ENDS_SHOWN) | (nth >= pl.len() - _ENDS_SHOWN) | soonest)
+    rows = []
+    for row in shown.iter_rows(named=True):
+        cells = {
+            kind: row["name"] or "(none)",
+            "today": number(row["current_su"]),
+            "proposed": number(row["proposed_su"]),
+        }
+        cells["change"] = change(row["change_pct"])
+        for label, side in (("runs out as is", "current"), ("as proposed", "proposed")) if "budget_su" in row else ():
+            cells[label] = f"{moment:%Y-%m-%d}" if (moment := row[f"{side}_runs_out"]) else "–"
+        rows.append(cells)
+    more = f"  ... and {table.height - shown.height:,} more: see --bills\n" * (shown.height < table.height)
+    return _table(rows) + more

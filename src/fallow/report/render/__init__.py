@@ -1,0 +1,1 @@
+"""Results as JSON, CSV and text, and figures as people read them."""

@@ -1,0 +1,100 @@
+"""Pages as one HTML file each, and the report's."""
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from plotly.offline import get_plotlyjs
+
+from fallow import __version__
+from fallow.model.cluster import RESOURCE_NOUNS
+from fallow.model.units import counted
+from fallow.recommend.evaluation import results as scenarios
+from fallow.recommend.evaluation.caveats import fit_figures
+from fallow.report.cluster import charts, wording, work
+from fallow.report.cluster.study import Study
+from fallow.report.mpi.stored import mpi_answer
+from fallow.report.price import wording as price_wording
+from fallow.report.render import figures
+from fallow.report.render.figures import Slice
+from fallow.report.scenarios import advice, policy, sharing
+
+OUTCOME_LABELS = {
+    "completed": "Completed",
+    "unfinished": "Not finished yet",
+    "other": "Outcome not recorded",
+    "cancelled": "Cancelled",
+    "requeued": "Requeued or preempted",
+    "timed_out": "Timed out",
+    "failed": "Failed",
+    "node_failed": "Node failed",
+}
+
+
+def render(template: str, **values: object) -> str:
+    environment = Environment(
+        loader=PackageLoader("fallow.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "number": figures.number,
+        "percent": figures.percent,
+        "change": figures.change,
+        "duration": figures.duration,
+        "size": figures.size,
+        "span": figures.span,
+        "counted": counted,
+    }
+    values.setdefault("trace", None)
+    return environment.get_template(template).render(plotly=Markup(get_plotlyjs()), version=__version__, **values)
+
+
+def render_page(study: Study) -> str:
+    replayed = study.comparison.baseline if study.comparison else study.delivery
+    return render(
+        "report.html",
+        study=study,
+        wording=wording,
+        advice=advice,
+        policy=policy,
+        scenarios=scenarios,
+        fit_figures=fit_figures,
+        replay_basis=replayed.basis if replayed else None,
+        noun=RESOURCE_NOUNS[study.resource],
+        nouns=RESOURCE_NOUNS,
+        basis=wording.record_basis(study),
+        warnings=[notice for notice in study.notices if notice.level == "warning"],
+        notes=[notice for notice in study.notices if notice.level == "note"],
+        slices=_slices(study),
+        outcome_labels=OUTCOME_LABELS,
+        work=work,
+        told=study.comparison and sharing.told(study.comparison),
+        pricing=study.pricing,
+        prices=price_wording,
+        mpi_answer=study.mpi and mpi_answer(study.mpi),
+        figures=charts.figures(study),
+    )
+
+
+def _slices(study: Study) -> list[Slice]:
+    """Every hour of the period, by what became of it."""
+    use = study.use
+    if use is None:
+        return []
+    by_outcome = dict(study.by_outcome.select("outcome", "hours").iter_rows())
+    parts = [(key, label, by_outcome.get(key)) for key, label in OUTCOME_LABELS.items()]
+    parts += [
+        ("others", "Other people's jobs", use.unselected_hours),
+        ("down", "Down", use.down_hours),
+        ("idle_wanted", "Idle while jobs waited", use.idle_wanted_hours),
+        (
+            "idle",
+            "Idle" if use.idle_wanted_hours is None else "Idle, not asked for",
+            (use.idle_hours or 0) - (use.idle_wanted_hours or 0),
+        ),
+    ]
+    total = use.capacity_hours or use.used_hours
+    return [
+        Slice(key, label, hours, 100 * hours / total) for key, label, hours in parts if hours and hours > total * 1e-9
+    ]

@@ -1,0 +1,118 @@
+"""Short views for the terminal."""
+
+import shutil
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+import polars as pl
+
+from fallow.model.jobs.history import Trait
+from fallow.model.units import counted
+from fallow.monitor.checkup import Check
+from fallow.report.cluster import wording
+from fallow.report.cluster.study import Study
+from fallow.report.cluster.work import how_hard
+from fallow.report.mpi.stored import mpi_answer
+from fallow.report.render.figures import Answer, duration
+from fallow.report.render.output import frame_table, printable
+
+_PERCENTAGES = {
+    "cpu%": "cpu_efficiency_pct",
+    "busy%": "gpu_busy_pct",
+    "sm%": "sm_active_pct",
+    "gpu mem%": "gpu_memory_peak_pct",
+}
+_STATUSES = {
+    "sent": "Sent",
+    "refused": "Not sent, and will be tried again",
+    "unconfirmed": "May have been sent, and will not be sent again",
+    "no_address": "No address",
+    "not_cancelled": "Not cancelled",
+}
+
+
+def study_summary(study: Study) -> str:
+    lines = banner_lines(study.traits)
+    period = f", {study.period[0]:%Y-%m-%d} to {study.period[1]:%Y-%m-%d} (UTC)" if study.period else ""
+    users = f" of {counted(study.users, 'user')}" if study.users else ""
+    lines.append(f"{counted(study.jobs, 'job')}{users}{period}\n")
+    answers = (*wording.answers(study), *filter(None, [how_hard(study), mpi_answer(study.mpi) if study.mpi else None]))
+    return "\n".join([*lines, *map(answer_lines, answers)]) + "\n"
+
+
+def banner_lines(traits: Iterable[Trait]) -> list[str]:
+    return [wrapped(wording.BANNERS[trait]) + "\n" for trait in sorted(traits)]
+
+
+def answer_lines(answer: Answer) -> str:
+    heading = f"{answer.question}  {answer.figure}" + (f"  [{answer.basis}]" if answer.basis else "")
+    text = f"{answer.text} {answer.caveat or ''}"
+    return f"{heading}\n{wrapped(text, '  ')}\n"
+
+
+def job_lines(jobs: pl.DataFrame) -> Iterable[str]:
+    """The columns that fit a terminal; JSON and CSV have them all."""
+    durations = {"wait": "wait_s", "run": "run_s", "limit": "time_limit_s"}
+    shown = jobs.select(
+        *("job_id", "user", "partition", "state"),
+        pl.col("submit").dt.strftime("%Y-%m-%d %H:%M").alias("submit (UTC)"),
+        *(
+            pl.Series(name, [None if s is None else duration(s) for s in jobs[column]], pl.String)
+            for name, column in durations.items()
+        ),
+        *("nodes", "cpus", "gpus"),
+        *(pl.col(column).round().cast(pl.Int64).alias(name) for name, column in _PERCENTAGES.items()),
+        pl.col("wasted_gpu_hours").alias("wasted GPU-h"),
+        "name",
+    )
+    if jobs["wasted_gpu_hours"].count():
+        shown = shown.drop("partition", "wait", "nodes", "cpus")
+    known = [column.name for column in shown if column.null_count() < len(column) or shown.is_empty()]
+    return frame_table(shown.select(known), right=tuple(durations))
+
+
+def mail_lines(result: Mapping[str, Any]) -> str:
+    """A dry run shows each mail whole."""
+    lines = []
+    for mail in result["mails"]:
+        whom, problem = printable(mail["address"] or mail["user"]), f" ({mail['problem']})" if mail["problem"] else ""
+        if result["dry_run"]:
+            lines += [f"To: {whom}{problem}", f"Subject: {mail['subject']}", "", mail["body"], "-" * 78]
+        else:
+            lines.append(printable(f"{_STATUSES[mail['status']]}: {mail['kind']} for {whom}{problem}"))
+    if cancelled := ", ".join(result["cancelled_job_ids"]):
+        lines.append(f"{'Would cancel' if result['dry_run'] else 'Cancelled'}: {cancelled}")
+    if result["dry_run"]:
+        count = sum(mail["status"] == "planned" for mail in result["mails"])
+        lines.append(f"This was a dry run. With --send, {counted(count, 'mail')} would go out.")
+    return "".join(f"{line}\n" for line in lines)
+
+
+def check_lines(checks: Sequence[Check]) -> str:
+    width = max(len(check.name) for check in checks)
+    lines = []
+    for area, found in groupby(checks, key=lambda check: check.area):
+        lines += ["", "GPUs" if area == "gpus" else area.capitalize()]
+        for check in found:
+            start = f"  {check.status:<8} {check.name:<{width}}  "
+            mark = "[experimental] " if check.experimental and area == "probes" else ""
+            lines.append(wrapped(printable(mark + check.detail), start, " " * len(start)))
+    return "\n".join(lines[1:]) + "\n"
+
+
+def labelled(rows: Iterable[tuple[str, str]]) -> str:
+    rows = list(rows)
+    width = max(len(label) for label, _ in rows)
+    return "".join(f"{label:<{width}}  {value}\n" for label, value in rows)
+
+
+def wrapped(text: str, indent: str = "", hanging: str | None = None) -> str:
+    return textwrap.fill(
+        text,
+        min(100, shutil.get_terminal_size().columns),
+        initial_indent=indent,
+        subsequent_indent=hanging or indent,
+        break_on_hyphens=False,
+    )

@@ -1,0 +1,1 @@
+"""Files, locks, text and shells: what touches the operating system, and knows nothing of clusters."""

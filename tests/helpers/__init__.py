@@ -1,0 +1,1 @@
+"""What tests share: generated logs, stand-ins, and a private Slurm."""

@@ -1,0 +1,175 @@
+"""The pages in a real browser."""
+
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from helpers.launches import launch, prepare
+from helpers.monitors import FALLOW, JOB, until
+from helpers.priced_log import CONF, site_log
+from helpers.standin.gpus import Gpus
+from helpers.standin.stores import fill, gpu, recording
+from helpers.support import CAPTURES, FULL, HOUR, run, sacct_row, write_sacct
+from playwright.sync_api import sync_playwright
+
+from fallow import ReclaimOptions, reclaim_mpi, write_mpi_page
+
+LAPTOP, PHONE = {"width": 1280, "height": 720}, {"width": 375, "height": 740}
+MARKUP = "<img/src=x/onerror=document.title='ran'></script><b>bold</b>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not program:
+        pytest.skip("needs a browser: apt-get install chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page, and fails the test if it logs anything, asks for anything or is wider than the screen."""
+    trouble = []
+
+    def open_page(path, viewport):
+        page = browser.new_page(viewport=viewport)
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("pageerror", lambda error: trouble.append(str(error)))
+        page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
+        page.goto(path.as_uri(), wait_until="networkidle")
+        assert page.evaluate("document.documentElement.scrollWidth") <= viewport["width"]
+        assert page.locator(".chart").count() == page.locator(".chart:has(.trace path, .hm image)").count()
+        return page
+
+    yield open_page
+    assert trouble == []
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    path = tmp_path_factory.mktemp("demo") / "demo.html"
+    run("demo", "--out", path)
+    return path
+
+
+@pytest.mark.parametrize("viewport", [LAPTOP, PHONE], ids=["laptop", "phone"])
+def test_the_demo_answers_on_its_first_screen(viewport, demo, visit):
+    page = visit(demo, viewport)
+    assert "generated" in page.locator(".banner").first.inner_text()
+    figures = page.locator("#answers .figure").all()
+    assert len(figures) == 3 and all(
+        f.bounding_box()["y"] + f.bounding_box()["height"] < viewport["height"] for f in figures
+    )
+    sections = "answers hours work spreads findings groups use idle waits limits outcomes owners".split()
+    sections += ["policies", "sharing", "fit", "pricing", "left-out"]
+    assert [section.get_attribute("id") for section in page.locator("section").all()] == sections
+    assert page.locator(".chart").count() == 10
+    assert page.evaluate("[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)")
+    for bar in ("#hours", "#work"):
+        shares = [float(share.strip("<%")) for share in page.locator(f"{bar} .legend b").all_inner_texts()]
+        assert sum(shares) == pytest.approx(100, abs=2)
+
+
+def test_names_stay_text_and_warnings_come_first(visit, tmp_path):
+    names = {"User": MARKUP, "Account": MARKUP, "Partition": MARKUP, "JobName": MARKUP}
+    rows = [sacct_row(1, **names), sacct_row(2, HOUR, gpus=9, **names), sacct_row(3, Start="<b>soon</b>")]
+    log = write_sacct(tmp_path / "<i>log", rows)
+    run("report", log, "--nodes", 1, "--gpus-per-node", 4, "--out", tmp_path / "r.html")
+    page = visit(tmp_path / "r.html", PHONE)
+    assert page.title() != "ran" and page.locator("main img, main th b, .warnings b, header i").count() == 0
+    assert page.get_by_text(MARKUP, exact=True).count() == 3
+    assert "can never fit" in page.locator(".warnings").inner_text()
+    assert page.locator(".warnings").bounding_box()["y"] < page.locator("#answers").bounding_box()["y"]
+
+
+def test_a_log_without_times_still_opens(visit, tmp_path):
+    run("report", CAPTURES / "slurm-24.11/sacct-default.txt", "--out", tmp_path / "r.html")
+    assert "How jobs ended" in visit(tmp_path / "r.html", LAPTOP).locator("#outcomes").inner_text()
+
+
+@pytest.mark.parametrize("viewport", [LAPTOP, PHONE], ids=["laptop", "phone"])
+def test_a_watched_commands_page_zooms_together_and_keeps_text_as_text(viewport, watched, visit):
+    page = visit(watched, viewport)
+    assert MARKUP.replace("'", "'\"'\"'") in page.locator("header code").inner_text() and page.title() != "ran"
+    assert page.locator("#gpus tbody tr").count() == 2 and page.locator(".chart").count() == 4
+    assert "Busy, but almost no SMs work" in page.locator("#findings").inner_text()
+    chart = page.locator("#gpu0")
+    chart.scroll_into_view_if_needed()
+    chart.drag_to(chart, source_position={"x": 120, "y": 90}, target_position={"x": 200, "y": 90}, steps=5, force=True)
+    until(lambda: page.evaluate("document.getElementById('host-cpu').layout.xaxis.range[0]") > 0)
+    assert (
+        len(set(page.evaluate("[...document.querySelectorAll('.chart')].map(c => String(c.layout.xaxis.range))"))) == 1
+    )
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("watched")
+    gpus = Gpus(folder / "n", "one_block", "exchange")
+    command = [*FALLOW, "watch", "--out", folder / "page.html", "--", "env", f"TEXT={MARKUP}", *JOB, "6", "0", "1"]
+    subprocess.run(command, env=gpus.environment, check=True)
+    return folder / "page.html"
+
+
+def drawn(page, chart="gpu0"):
+    """The outline of the last series' band, and the steps of its mean, with times in seconds."""
+    return page.evaluate(
+        "id => ({band: window[id].data.at(-2).y, mean: window[id].data.at(-1).y,"
+        " at: window[id].data.at(-1).x.map(x => x * trace.unitMs / 1000)})",
+        chart,
+    )
+
+
+def test_a_long_jobs_page_is_small_keeps_peaks_and_zooms_to_single_samples(visit, tmp_path):
+    """Every 10 minutes it stalls for 3.3 s. One sample of one GPU stands far above the rest."""
+    hours, random = 7 * 24 if FULL else 3, np.random.default_rng(0)
+    for hour in range(0, hours, 3):
+        level = np.where(np.arange(108_000) % 6000 < 33, 4.0, 50)
+        series = [level + random.integers(-2, 3, len(level)) for _ in range(8)]
+        series[0][71_234] = 97 if hour == hours // 6 * 3 else 50
+        links = {f"{link}_{way}_mib_s": 900 - series[1] for link in ("pcie", "nvlink") for way in ("tx", "rx")}
+        found = recording(1, hour * HOUR, 3 * HOUR, [gpu(sm, **links) for sm in series], job_start_s=0, user=MARKUP)
+        fill(tmp_path / "store", found)
+    row = sacct_row(1, run=hours * HOUR, gpus=8, TimelimitRaw=hours * 70, JobName=MARKUP, User=MARKUP)
+    run("import", write_sacct(tmp_path / "log", [row]), "--store", tmp_path / "store")
+    run("job", 1, tmp_path / "store", "--out", path := tmp_path / "job.html")
+    assert path.stat().st_size < 15e6
+    assert MARKUP in visit(path, PHONE).locator("h1").inner_text()
+    page = visit(path, LAPTOP)
+    assert page.title() != "ran" and page.locator("main img, header b").count() == 0
+    assert page.locator("section").last.locator("pre").inner_text().startswith("#SBATCH")
+    whole = drawn(page)
+    assert (min(filter(None, whole["band"])), max(filter(None, whole["band"]))) == (2, 97)
+    assert len(whole["mean"]) < 3000 and max(filter(None, whole["mean"])) < 55
+    for _ in range(2):
+        page.get_by_text("Next stall").click()
+    until(lambda: "one sample of 100 ms" in page.locator("#grain").inner_text())
+    close = drawn(page)
+    stalled = [at for at, level in zip(close["at"][::2], close["mean"][::2], strict=True) if level < 10]
+    assert [at % 600 for at in stalled] == pytest.approx([tick / 10 for tick in range(33)], abs=1e-3)
+    page.get_by_text("Links").click()
+    until(lambda: page.evaluate("gpu0.data.at(-1).name") == "NVLink")
+    page.get_by_text("Whole run").click()
+    until(lambda: "the mean of" in page.locator("#grain").inner_text())
+
+
+def test_the_rationale_draws_its_charts_and_keeps_names_as_text(tmp_path, visit):
+    (tmp_path / "conf").write_text(CONF)
+    log = write_sacct(tmp_path / "log", [row | {"Account": MARKUP} for row in site_log((0.8, 0.3, 0.6))])
+    run("price", log, "--cluster", tmp_path / "conf", "--out", tmp_path / "price.html")
+    page = visit(tmp_path / "price.html", PHONE)
+    assert page.locator(".chart").count() == 3 and MARKUP in page.locator("#pricing").inner_text()
+
+
+def test_an_mpi_profiles_page_draws_its_heat_map_and_keeps_text_as_text(visit, tmp_path, tmp_path_factory):
+    prepare(tmp_path_factory.mktemp("mpi"))
+    words = launch("mpich", "cases", "late", "allreduce", 1, 20, 9000, MARKUP)
+    (tmp_path / "tasks").write_text(f"true # {MARKUP}")
+    write_mpi_page(reclaim_mpi(words, ReclaimOptions(tasks=tmp_path / "tasks")), tmp_path / "mpi.html")
+    for viewport in (LAPTOP, PHONE):
+        page = visit(tmp_path / "mpi.html", viewport)
+        assert page.locator("#heat-map .hm image").count() == 1
+        assert "<b>bold</b>" in page.locator("#guests").inner_text()
+        assert page.title() != "ran"
