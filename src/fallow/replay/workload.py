@@ -30,7 +30,7 @@ from fallow.replay.sharing.needs import Needs
 from fallow.slurm.sacct import SAVE_COMMAND
 
 NEVER = 2**63 - 1
-UNUSED_BY_REPLAYS = ("node_list", "cpu_time_s", "exit_code", "priority", "cluster", "job_id_raw", *ACCOUNTED_USE)
+UNUSED_BY_REPLAYS = ("node_list", "cpu_time_s", "exit_code", "priority", "cluster", *ACCOUNTED_USE)
 # Only a log with this many jobs can show by itself that it opens on a cluster already at work.
 _JOBS_TO_TELL_A_CUT = 200
 _COLUMNS = (
@@ -76,7 +76,7 @@ def build_workload(scope: Scope, placement: str | None, refresh_s: int | None) -
     cluster, notices = scope.cluster, list[Notice]()
     order = submission_order(scope.jobs, first=ARRIVAL)
     order = order.filter(scope.jobs.select(RAN & ARRIVAL.is_not_null()).to_series().gather(order))
-    ran = stacked([scope.jobs.drop(*UNUSED_BY_REPLAYS, "reservation", strict=False)], order)
+    ran = stacked([scope.jobs.drop(*UNUSED_BY_REPLAYS, "job_id_raw", "reservation", strict=False)], order)
     if ran.is_empty():
         raise NotReplayableError("a replay needs jobs with submit and run times, and the log has none")
     if cluster is None:

@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 HERE = Path(__file__).parent
-RECORDING = HERE.parent / "data/gpu/workloads_100ms.csv.gz"
+RECORDING = HERE.parents[1] / "data/gpu/workloads_100ms.csv.gz"
 HANG, CRASH, FALL_OFF = 1, 2, 3
 GPM, INSTANT_POWER, MEMORY_V2, NVLINK, MIG, SUMS, HOST_PIDS = 1, 2, 4, 8, 16, 32, 64
 HOPPER, AMPERE, OLD = GPM | INSTANT_POWER | MEMORY_V2 | NVLINK, MEMORY_V2 | NVLINK, 0
