@@ -41,7 +41,7 @@ build/slurm-%/unpacked:
 test-full: setup slurm
 	FALLOW_TEST_FULL=1 $(BIN)/pytest $(LANES)
 	FALLOW_CHECK_BOUNDS=1 $(BIN)/python setup.py --quiet build --build-base build/checked --build-lib build/checked/lib
-	FALLOW_TEST_FULL=1 PYTHONPATH=build/checked/lib $(BIN)/pytest tests/replay tests/replay/test_slurm_model.py \
+	FALLOW_TEST_FULL=1 PYTHONPATH=build/checked/lib $(BIN)/pytest tests/replay --ignore-glob "*/test_live_*" \
 		tests/monitor/test_probes.py
 
 lint: setup
