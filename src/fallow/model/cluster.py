@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Literal
 
-# What use is counted in. "jobs" is the last resort, for a log that gives no sizes.
+# The unit in which use is counted. "jobs" is the fallback for a log that gives no job sizes.
 Resource = Literal["gpus", "cpus", "nodes", "jobs"]
 RESOURCE_NOUNS: Mapping[Resource, str] = {"gpus": "GPU", "cpus": "CPU", "nodes": "node", "jobs": "job"}
 
@@ -22,7 +22,7 @@ def is_mig(gpu_type: str) -> bool:
 
 @dataclass(frozen=True)
 class Node:
-    """None means unknown, and an unknown amount never holds a job back. `gres` counts GPUs and MIG slices by type."""
+    """One node. `gres` counts GPUs and MIG slices by type. None is an unknown amount, which never limits a job."""
 
     name: str
     cpus: int | None = None
@@ -38,7 +38,7 @@ class Node:
 
     @property
     def kind(self) -> object:
-        """Equal for nodes that differ only in name."""
+        """A key that is equal for nodes that differ only in name."""
         return self.partitions, tuple(self.gres.items()), self.shards, self.cpus, self.mem_mib
 
     def amount(self, resource: Resource) -> int:
@@ -47,7 +47,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Cluster:
-    """Either `nodes`, or a `pool` of totals if nothing says how they are divided. `origin` is the size's source."""
+    """A list of `nodes`, or a `pool` of totals if the nodes are unknown. `origin` says where the size came from."""
 
     origin: Literal["flags", "file", "slurm", "header", "inferred", "generated"]
     nodes: tuple[Node, ...] = ()
@@ -67,16 +67,16 @@ class Cluster:
 
     @property
     def shards_per_gpu(self) -> int | None:
-        """The coarsest division in use, so that a shard is never taken for less than it is."""
+        """The fewest shards per GPU on any node, so that a shard's size is never underestimated."""
         return min((max(1, node.shards // node.gpus) for node in self.nodes if node.shards and node.gpus), default=None)
 
     def within(self, partitions: tuple[str, ...]) -> "Cluster":
         return replace(self, nodes=tuple(node for node in self.nodes if set(node.partitions) & set(partitions)))
 
     def scaled(self, factor: float, resource: Resource, need: Mapping[str, float] | None = None) -> "Cluster":
-        """About `factor` times as many of the nodes that have `resource`, and at least one apart.
+        """This cluster with about `factor` times as many of the nodes that have `resource`, changing at least one.
 
-        They are drawn in proportion to each node's `need`, or else in the same mix. No partition loses its last.
+        Nodes are picked in proportion to their `need`, or else in the present mix. No partition loses its last node.
         """
         listed = [node for kind in by_kind(node for node in self.nodes if node.amount(resource)) for node in kind]
         count = max(1, round(abs(factor - 1) * len(listed))) if listed else 0

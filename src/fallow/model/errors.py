@@ -1,4 +1,4 @@
-"""Errors that reach the user as one message: what, where, and how to mend it."""
+"""Errors that reach the user as one message: what failed, where, and how to fix it."""
 
 
 class FallowError(Exception):

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def check_unpacked(size: int, packed: int) -> None:
-    """Raises OverflowError."""
+    """Raises OverflowError if `packed` bytes would unpack to a `size` beyond the limits."""
     if size > MOST_UNPACKED_GIB << 30:
         raise OverflowError(f"it unpacks to over {MOST_UNPACKED_GIB} GiB. Split it, and import the parts")
     if size > max(FREE_MIB << 20, MOST_RATIO * packed):
@@ -25,7 +25,7 @@ def check_unpacked(size: int, packed: int) -> None:
 
 
 def overlong_line(data: bytes | mmap) -> int | None:
-    """The number of the first line that is past the limit."""
+    """The number of the first line longer than MOST_LINE_MIB, or None."""
     at, longest = 0, MOST_LINE_MIB << 20
     while at + longest < len(data):
         if (end := data.rfind(b"\n", at, at + longest + 1)) < 0:
@@ -35,7 +35,7 @@ def overlong_line(data: bytes | mmap) -> int | None:
 
 
 def check_nesting(data: bytes) -> None:
-    """Raises msgspec.DecodeError."""
+    """Raises msgspec.DecodeError if the JSON nests deeper than MOST_NESTING."""
     if data.count(b"[") + data.count(b"{") <= MOST_NESTING:
         return
     marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(bytes.maketrans(b"{}", b"[]"), _NOT_STRUCTURE)
@@ -53,7 +53,7 @@ def decode_json(data: bytes | str, kind: type[T]) -> T:
 
 
 def decode_toml(text: str) -> dict[str, Any]:
-    """Raises ValueError."""
+    """Raises ValueError if the TOML is invalid or nests too deeply."""
     try:
         return tomllib.loads(text)
     except RecursionError as error:

@@ -11,7 +11,7 @@ from fallow.model.errors import InputError
 
 
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
-    """A lone name is one name, not a list of letters."""
+    """The names as a tuple. A single string is one name, not a sequence of letters."""
     return (names,) if isinstance(names, str) else tuple(map(str, names))
 
 
@@ -56,7 +56,7 @@ class Filter:
 
     @property
     def names(self) -> dict[str, tuple[str, ...]]:
-        """The lists that are given, by the job table's column."""
+        """The non-empty name lists, keyed by the job table's column."""
         lists = {"user": self.users, "account": self.accounts, "partition": self.partitions}
         return {column: names for column, names in lists.items() if names}
 
@@ -92,7 +92,7 @@ class ClusterOptions:
 
 @dataclass(frozen=True)
 class SlurmOptions:
-    """More of the site's configuration than the source holds.
+    """Slurm configuration files and a version that add to what the source holds.
 
     With `calibrate`, capacity over time and per-user caps are estimated from the record where they are not given.
     """
@@ -107,9 +107,9 @@ class SlurmOptions:
 
 @dataclass(frozen=True)
 class SampleOptions:
-    """For imported samples. `nodes` names the node of a log that does not, or picks some of a source that does.
+    """Options for importing samples. `job` is the job that a log's GPUs belonged to.
 
-    `job` is the job that a log's GPUs belonged to.
+    `nodes` names the node if the log does not. If the source names its nodes, `nodes` selects among them.
     """
 
     nodes: tuple[str, ...] = ()

@@ -25,7 +25,7 @@ def listening(listener: Listener) -> Iterator[None]:
 
 @contextmanager
 def as_part_of(task: str, first: float, last: float) -> Iterator[None]:
-    """Progress inside the block is that of `task` between two fractions."""
+    """Reports progress inside the block as progress of `task`, from the fraction `first` to `last`."""
     outer = _listener.get()
     with listening(lambda _, fraction: outer(task, first + (last - first) * (fraction or 0)) if outer else None):
         yield

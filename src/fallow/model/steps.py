@@ -17,7 +17,7 @@ _ROUND_S = (1, 5, 15, 60, 300, 900, HOUR, 3 * HOUR, 6 * HOUR, 12 * HOUR, DAY, 7 
 
 @dataclass(frozen=True)
 class Steps:
-    """`levels[i]` holds from `times[i]` to the next time, and the level is 0 before the first."""
+    """A step function: `levels[i]` holds from `times[i]` to the next time. The level is 0 before the first."""
 
     times: Floats
     levels: Floats
@@ -47,7 +47,7 @@ class Steps:
 
 @dataclass(frozen=True)
 class Stretches:
-    """Some spans of time, cut wherever one of several series changes. Between the spans, `lengths` are 0."""
+    """Spans of time, cut wherever one of several step functions changes. `lengths` are 0 between the spans."""
 
     times: Floats
     lengths: Floats
@@ -73,7 +73,7 @@ class Stretches:
 
 
 def _merged(series: list[Floats], first: float, last: float) -> Floats:
-    """A stable sort merges what is in order already, many times faster than np.unique."""
+    """The distinct times, clipped and sorted. On sorted inputs, a stable sort is many times faster than np.unique."""
     times = np.concatenate(series)
     times.clip(first, last, out=times).sort(kind="stable")
     return times.compress(np.append(True, times[1:] != times[:-1]))

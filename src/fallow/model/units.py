@@ -42,7 +42,7 @@ def parse_mib(text: str) -> int:
 
 
 def _of_sane_length(text: str) -> str:
-    """A number of some hundred digits would be infinite as a float."""
+    """Rejects very long text, because a number with hundreds of digits would be infinite as a float."""
     if len(text := text.strip()) > 100:
         raise ValueError(f"'{text[:20]}...' is too long to be an amount")
     return text
@@ -78,7 +78,7 @@ def parse_moment(text: str, zone: ZoneInfo, *, now: datetime) -> datetime:
 
 
 def format_duration(seconds: float) -> str:
-    """To about two figures, in the unit that reads best."""
+    """The duration to about two significant figures, in the unit that reads best."""
     for below, scale, unit in ((90, 1, "s"), (120 * MINUTE, MINUTE, "min"), (48 * HOUR, HOUR, "h")):
         if seconds < below:
             value = seconds / scale
@@ -95,7 +95,7 @@ def format_mib(mib: float) -> str:
 
 
 def format_period(seconds: float) -> str:
-    """To three figures."""
+    """The period to three significant figures."""
     return f"{seconds:.3g} s" if seconds < 2 * MINUTE else f"{seconds / MINUTE:.3g} min"
 
 
@@ -105,5 +105,5 @@ def slurm_duration(seconds: int) -> str:
 
 
 def listed(words: Sequence[str]) -> str:
-    """As "a, b and c"."""
+    """The words joined as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

@@ -6,16 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-# Modes to create with. The umask, or the folder's default ACL, can only take from them.
+# Modes for new files and folders. The umask, or the folder's default ACL, can only remove permissions from them.
 PRIVATE, PRIVATE_FOLDER = 0o660, 0o770
-# For files that name nobody, and that other users' programs must read.
+# The mode for files that hold no user names, and that other users' programs must read.
 PUBLIC = 0o666
 _ACL = "system.posix_acl_access"
 
 
 @dataclass(frozen=True)
 class Access:
-    """An exact mode, whatever the umask. An `owner` or `group` of -1 leaves the file's own."""
+    """A file's exact mode, whatever the umask, and its owner, group and ACL. An id of -1 is left unchanged."""
 
     mode: int
     owner: int = -1
@@ -30,12 +30,12 @@ class Access:
         return Access(stat.S_IMODE(found.st_mode), found.st_uid, found.st_gid, acl)
 
     def give(self, file: int) -> None:
-        """To an open file. Only root can give it away, and only a member can give it to a group."""
+        """Applies this to an open file. Only root can change the owner, and only a member can set a group."""
         mode = self.mode
         try:
             os.fchown(file, -1, self.group)
         except OSError:
-            # The writer's own group must not get what was meant for another.
+            # The file keeps the writer's group, which must get no more rights than other users have.
             mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3
         if self.acl:
             os.setxattr(file, _ACL, self.acl)
@@ -47,10 +47,10 @@ class Access:
 
 
 def enterable(mode: int) -> int:
-    """A folder's mode for the readers of a file's."""
+    """The folder mode that matches a file mode: whoever may read also gets execute permission."""
     return mode | (mode & 0o444) >> 2
 
 
 def privately(path: str, flags: int) -> int:
-    """An `opener` for `open`."""
+    """An `opener` for `open` that creates files with the mode PRIVATE."""
     return os.open(path, flags, PRIVATE)

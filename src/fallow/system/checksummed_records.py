@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def is_recording(data: bytes | mmap) -> bool:
-    """Whether a file that starts so holds frames, compressed or not."""
+    """Whether `data` starts like a file of frames, gzipped or not."""
     try:
         head = zlib.decompressobj(31).decompress(data[:4096], len(MAGIC)) if data[:2] == GZIP else data[: len(MAGIC)]
     except zlib.error:
@@ -29,7 +29,7 @@ def framed(record: msgspec.Struct) -> bytes:
 
 
 class Unframer(Generic[T]):
-    """Takes bytes as they come. `damaged_bytes` were skipped, and `unknown` sound frames held no record of `kind`."""
+    """Decodes frames from a stream. Counts skipped `damaged_bytes`, and `unknown` frames that are not of `kind`."""
 
     def __init__(self, kind: Any) -> None:
         self._decode = msgspec.msgpack.Decoder(kind).decode
@@ -38,7 +38,7 @@ class Unframer(Generic[T]):
         self.unknown = 0
 
     def feed(self, data: bytes, *, last: bool = False) -> list[T]:
-        """The records that are now whole. A cut frame at the very end is what a kill leaves, and is no damage."""
+        """Returns the records that are now complete. A last frame cut short by a kill is not counted as damage."""
         data, at = self._rest + data, 0
         records: list[T] = []
         while len(data) - at >= _HEAD.size:

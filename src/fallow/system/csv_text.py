@@ -7,5 +7,5 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f](?<!\r(?=\n))")
 
 
 def printable_csv(text: str) -> str:
-    """With control characters spelt out, as in `\\x1b`. That adds no quote or comma, so cells stay as they are."""
+    """Escapes control characters, as in `\\x1b`. That adds no quote or comma, so the cells stay intact."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

@@ -26,16 +26,16 @@ def check_writable(path: Path, inputs: Iterable[Path | str | None] = ()) -> None
 
 
 def write_text(path: Path | str, text: str, new: int | Access = PRIVATE) -> None:
-    """As UTF-8. A name that is not valid in it is written with escapes."""
+    """Writes UTF-8 atomically. Characters that UTF-8 cannot encode are written as backslash escapes."""
     with replacing(Path(path), new) as stream:
         stream.write(text.encode(errors="backslashreplace"))
 
 
 @contextmanager
 def replacing(path: Path, new: int | Access = PRIVATE) -> Iterator[IO[bytes]]:
-    """A file that is there keeps its mode, ACL, owner and group. A new one gets `new`.
+    """Opens a stream that replaces `path` atomically. An existing file keeps its mode, ACL, owner and group.
 
-    Where that is a plain mode, the umask applies to it.
+    A new file gets the access `new`. If that is a plain mode, the umask applies to it.
     """
     check_writable(path)
     if _is_stream(path):
@@ -62,7 +62,7 @@ def replacing(path: Path, new: int | Access = PRIVATE) -> Iterator[IO[bytes]]:
 
 
 def _flush_folder(folder: Path) -> None:
-    """Or a power cut could undo the rename after its source is gone. Not every file system can do it."""
+    """Syncs the folder if the file system can, so that a power cut cannot undo a rename whose source is gone."""
     with suppress(OSError):
         handle = os.open(folder, os.O_RDONLY)
         try:
@@ -72,7 +72,7 @@ def _flush_folder(folder: Path) -> None:
 
 
 def _is_stream(path: Path) -> bool:
-    """A device or a pipe, such as /dev/stdout, which a rename would destroy."""
+    """Whether `path` is a device or a pipe, such as /dev/stdout, which a rename would destroy."""
     return path.exists() and not path.is_file()
 
 
@@ -83,7 +83,7 @@ def keep_aside(path: Path) -> Path:
 
 
 def file_in_memory(name: str) -> int:
-    """Its descriptor. Pythons that are built for old systems, as conda's are, lack memfd_create."""
+    """The descriptor of a new in-memory file. Pythons built for old systems, such as conda's, lack memfd_create."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name)
     with tempfile.TemporaryFile(prefix=name, dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:

@@ -10,7 +10,7 @@ from fallow.model.errors import FallowError
 
 
 def take_lock(file: IO[Any] | int, place: Path, *, wait: bool, lockf: bool = False, required: bool = True) -> bool:
-    """False if another holds it. Some shared file systems have no locks, which is an error only if one is `required`.
+    """Takes the lock, or returns False if it is held. A file system without locks is an error only if `required`.
 
     flock and lockf do not exclude each other, so a file must always get the same one.
     """

@@ -10,10 +10,10 @@ def variables_of(environment: Mapping[bytes, bytes]) -> dict[str, str]:
 
 
 def storable(word: str) -> str:
-    """With bytes that are not UTF-8 spelt out, since neither JSON nor MessagePack can hold them."""
+    """Escapes bytes that are not UTF-8, since neither JSON nor MessagePack can hold them."""
     return os.fsencode(word).decode(errors="backslashreplace")
 
 
 def find_shell() -> list[str]:
-    """Without pipefail, `train | tee log` would hide a failure."""
+    """Bash with pipefail, else /bin/sh. Without pipefail, `train | tee log` would hide a failure."""
     return [bash, "-o", "pipefail"] if (bash := shutil.which("bash")) else ["/bin/sh"]

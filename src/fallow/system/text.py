@@ -4,5 +4,5 @@ import webencodings
 
 
 def as_text(data: bytes, errors: str = "strict") -> str:
-    """UTF-8, unless a byte-order mark says UTF-16."""
+    """Decodes as UTF-8, unless a byte-order mark says UTF-16."""
     return str(webencodings.decode(data, "utf-8", errors)[0])

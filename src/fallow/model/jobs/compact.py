@@ -4,19 +4,19 @@ from collections.abc import Iterator, Sequence
 
 import polars as pl
 
-# Below this many rows, memory is no concern and time is.
+# Smaller tables are not compacted: it would cost time and save little memory.
 MANY_ROWS = 50_000
 # Polars keeps text of up to this many bytes in the row itself.
 _INLINE_BYTES = 12
 
 
 def compacted(frame: pl.DataFrame) -> pl.DataFrame:
-    """The same table. A column with one value takes no memory, and rows with the same long text share it."""
+    """The same table in less memory: constant columns take none, and repeated long strings are stored once."""
     return frame if frame.height < MANY_ROWS else _of_columns(frame.height, frame.iter_columns())
 
 
 def stacked(frames: list[pl.DataFrame], rows: pl.Series | None = None) -> pl.DataFrame:
-    """One below another, or some `rows` of that. It may empty the frames, so that all is never held twice."""
+    """Concatenates the frames, keeping only `rows` if given. May empty `frames`, so no data is held twice."""
     height = sum(frame.height for frame in frames) if rows is None else len(rows)
     if height < MANY_ROWS:
         return pl.concat(frames) if rows is None else pl.concat(frames)[rows]
@@ -25,7 +25,7 @@ def stacked(frames: list[pl.DataFrame], rows: pl.Series | None = None) -> pl.Dat
 
 
 def restacked(frames: list[pl.DataFrame]) -> pl.DataFrame:
-    """As `stacked`, but faster, for frames that are already compacted: their rows go on sharing what they share."""
+    """A faster `stacked` for frames that are already compacted. Strings that rows share stay shared."""
     height = sum(frame.height for frame in frames)
     return _of_columns(height, _taken_columns(frames), share_text=False)
 

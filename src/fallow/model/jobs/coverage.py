@@ -8,13 +8,13 @@ import polars as pl
 from fallow.model.jobs.table import ARRIVAL, BEGAN, RAN, RUNAWAY, STOPPED, UNFINISHED
 from fallow.model.units import DAY, MINUTE
 
-# From and until, in Unix seconds.
+# Start and end, in Unix seconds.
 Span = tuple[int, int]
-# With fewer jobs than this, a log's edges say nothing about the period that it was taken for.
+# With fewer jobs than this, a log's first and last jobs do not show which period it covers.
 _ENOUGH_JOBS = 50
 _SILENCE_S = 14 * DAY
 _FEWEST_IN_A_PIECE = 10
-# A daily `--since 1d` does not start at the same second each day.
+# Gaps this short between known spans are closed: a daily `--since 1d` does not start at the same second each day.
 _KNOWN_SLIVER_S = 10 * MINUTE
 # A job that has not started may have an eligible time in the future.
 _ARRIVED = pl.when(RAN).then(pl.coalesce(ARRIVAL, BEGAN)).otherwise(pl.col("submit").dt.epoch("s"))
@@ -22,7 +22,7 @@ _ENDED = pl.when(~UNFINISHED).then(STOPPED)
 
 
 def estimate_coverage(jobs: pl.DataFrame) -> tuple[Span, ...]:
-    """For one log that does not say what period it was taken for.
+    """Estimates the spans that a log covers, for a log that does not state its period.
 
     Such a log has the jobs that were alive in some period. Before its first end only the long-lived ones show, and
     after its last arrival the cluster seems to drain, so counting those edges would understate use.
@@ -40,7 +40,7 @@ def estimate_coverage(jobs: pl.DataFrame) -> tuple[Span, ...]:
 
 
 def settle_coverage(jobs: pl.DataFrame, known: tuple[Span, ...], estimated: tuple[Span, ...]) -> tuple[Span, ...]:
-    """For all sources together. Few jobs, or a burst that drains long after the last arrival, count whole."""
+    """The spans that all sources cover together. A tiny log, or one burst of jobs, counts from first to last."""
     spans = _joined([*((*span, _KNOWN_SLIVER_S) for span in known), *((*span, DAY) for span in estimated)])
     stopped = pl.when(RUNAWAY).then(BEGAN + pl.col("time_limit_s")).otherwise(STOPPED)
     first, last, share_inside = jobs.select(
@@ -59,7 +59,7 @@ def union(spans: Iterable[Span], *, estimated: bool) -> tuple[Span, ...]:
 
 
 def _joined(spans: Iterable[tuple[int, int, int]]) -> tuple[Span, ...]:
-    """Each comes with the longest sliver that it closes beside it. Estimated edges fall short by up to a day."""
+    """Merges spans, each given with the longest gap to close beside it. Estimated edges can be a day short."""
     joined: list[Span] = []
     earlier_sliver_s = 0
     for begin, end, sliver_s in sorted(spans):

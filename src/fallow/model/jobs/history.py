@@ -16,9 +16,9 @@ from fallow.model.notices import Notice
 from fallow.model.samples.recording import SampleSource
 from fallow.model.units import counted
 
-# Ways in which a log is not a plain record. They follow it into a store and onto every page.
+# Ways in which a log is not a plain record of real jobs. They are kept in a store and shown on every page.
 Trait = Literal["generated", "simulated_waits"]
-# The name of a file in the snapshot of an anonymised collection. As such it follows the collection into a store.
+# The name of the snapshot file that marks a collection as anonymised. A store keeps it with the snapshot.
 ANONYMIZED = "fallow-anonymized.txt"
 MIXED_ALIASES = "an anonymised collection cannot be joined with other history, because its aliases hold for it alone."
 SHIFTED = "{runs} would count twice, some hours apart. One source seems to be in another time zone: check --timezone."
@@ -26,10 +26,10 @@ SHIFTED = "{runs} would count twice, some hours apart. One source seems to be in
 
 @dataclass(frozen=True)
 class History:
-    """It holds every job in `covers`, which Slurm was asked for, and seems to in `estimated_covers`.
+    """Jobs, outages and hardware. No job is missing in the `covers` spans, nor seems to be in `estimated_covers`.
 
-    `snapshots` has Slurm's other output, by when it was taken and by name. Each of `recordings` reads one source's
-    samples as they are asked for, and `stores` may hold measurements.
+    `covers` are the periods that Slurm was asked for. `snapshots` has Slurm's other output, by time and file name.
+    Each of `recordings` reads one source's samples on demand, and `stores` may hold measurements.
     """
 
     jobs: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=SCHEMA))
@@ -51,7 +51,7 @@ class History:
 
 
 def combine(parts: Sequence[History]) -> History:
-    """One history with each run once. The cluster is that of the newest snapshot, else of the last part."""
+    """Merges histories, counting each run once. The cluster comes from the newest snapshot, else the last part."""
     if len(parts) == 1:
         return parts[0]
     with_jobs = [part for part in parts if part.jobs.height]

@@ -9,7 +9,7 @@ from fallow.model.units import HOUR
 TWIN_COLUMNS = ("job_id", "submit", "start", "end", "run_s")
 _OWNER_IF_NO_ID = pl.when(pl.col("job_id").is_null()).then("user")
 _SAME_SUBMISSION = (pl.col("job_id"), pl.col("submit"), _OWNER_IF_NO_ID)
-# For a waiting row, the rows of its submission that have started; for a running one, those of its start that ended.
+# How many rows are further along: started ones of a waiting row's submission, or ended ones of a running row's start.
 _AHEAD = (
     pl.when(pl.col("start").is_null())
     .then((pl.col("start").is_not_null() | ~UNFINISHED).sum().over(*_SAME_SUBMISSION))
@@ -33,11 +33,11 @@ def merge_runs(jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def number_siblings(jobs: pl.DataFrame, *, alike_rows_differ: bool) -> pl.DataFrame:
-    """Mark the rows of an export, in which re-runs and an array's tasks may share an id and a submit time.
+    """Adds `sibling` to an export's rows, where re-runs and array tasks may share an id and a submit time.
 
-    Such runs are told apart by start and end. Rows that agree in those too are one run written twice, unless
-    `alike_rows_differ` or they have no id; then `sibling` numbers them. An unfinished row's number counts on from the
-    rows that are further along, so that it is known to be out of date once there are more of those.
+    Such runs differ in start or end. Rows that match in those too are duplicates, unless `alike_rows_differ` or they
+    have no id; then `sibling` numbers them. An unfinished row is numbered after the rows that are further along, so
+    it can be dropped as out of date once a later export has more of them.
     """
     if not (alike_rows_differ or jobs["job_id"].has_nulls()):
         return jobs.with_columns(sibling=pl.lit(0, pl.Int64))
@@ -46,7 +46,7 @@ def number_siblings(jobs: pl.DataFrame, *, alike_rows_differ: bool) -> pl.DataFr
 
 
 def shifted_twins(jobs: pl.DataFrame) -> int:
-    """How many finished runs stand twice, some hours apart, as when one source is read in the wrong time zone."""
+    """How many finished runs appear twice, hours apart, as happens when a source is read in the wrong time zone."""
     runs = jobs.select(TWIN_COLUMNS).filter(
         pl.col("job_id").is_not_null(), pl.col("end").is_not_null(), pl.col("run_s") > 0
     )
@@ -77,7 +77,7 @@ def _merge_on(jobs: pl.DataFrame, key: list[pl.Expr], applies: pl.Expr) -> pl.Da
         pl.when(UNFINISHED).then(-pl.col("run_s")),
         pl.col("pending_tasks"),
         pl.sum_horizontal(pl.col(SCHEMA.names()).is_null()),
-        # Of two equal records, a finished one stays as it is, and a live one follows the later source.
+        # On a tie, a finished run keeps its first record, and an unfinished run takes the later one.
         pl.when(UNFINISHED).then(-pl.col("row").cast(pl.Int64)).otherwise("row"),
     ]
     in_pieces = pl.min("start") < pl.max("start")
@@ -95,7 +95,7 @@ def _merge_on(jobs: pl.DataFrame, key: list[pl.Expr], applies: pl.Expr) -> pl.Da
             run_s=pl.when(in_pieces).then(STOPPED.max() - BEGAN.min()).otherwise(_best("run_s")),
         )
     )
-    # One gather, and so one copy of the table.
+    # A single gather, so that the table is copied only once.
     alone = jobs["row"].filter(~jobs["repeated"])
     places = pl.concat([alone, pl.int_range(merged.height, dtype=pl.UInt32, eager=True) + jobs.height])
     order = pl.concat([alone, merged["row"]]).arg_sort()
@@ -107,7 +107,7 @@ def _best(name: str) -> pl.Expr:
 
 
 def _with_episodes(rows: pl.DataFrame, key: list[pl.Expr]) -> pl.DataFrame:
-    """Numbers the stretches in which a key's rows ran. Rows that never started belong to the last.
+    """Adds `episode`, which numbers the separate runs that share a key. Rows that never started join the last.
 
     `sacct -T` cuts a run at the edges of the period, so pieces that touch are one run. Rows further apart are re-runs.
     """
@@ -126,14 +126,14 @@ def _without_overtaken_exports(jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def _without_stale_arrays(jobs: pl.DataFrame) -> pl.DataFrame:
-    """A row such as `36_[1-100]` is out of date once its first task has a row of its own."""
+    """Drops a pending array's row, such as `36_[1-100]`, once its first task has a row of its own."""
     if not has(jobs, "pending_tasks"):
         return jobs
     arrays = jobs.with_row_index("row").filter(pl.col("pending_tasks").is_not_null(), UNFINISHED)
     first_tasks = arrays.select("row", "submit", pl.col("job_id").str.replace(r"^(\d+_)\[(\d+).*", "${1}${2}"))
     own_rows = jobs.filter(pl.col("pending_tasks").is_null()).select("job_id", "submit")
     started = first_tasks.join(own_rows, on=["job_id", "submit"], how="semi")
-    # A change to its throttle renames the row.
+    # Changing an array's throttle changes the row's id, so only the last such row is kept.
     renamed = first_tasks.filter(~pl.struct("job_id", "submit").is_last_distinct())
     stale = pl.concat([started["row"], renamed["row"]])
     return jobs.with_row_index("row").filter(~pl.col("row").is_in(stale.implode())).drop("row")

@@ -12,11 +12,11 @@ from fallow.model.notices import Notice
 
 @dataclass(frozen=True)
 class Scope:
-    """`jobs` holds all that competed for the cluster. Results are about those whose column `selected` is true.
+    """The jobs, cluster and period of a study. `jobs` has every job that competed for the cluster.
 
-    Of those, `counted` marks the ones that arrived in the period asked for.
-    `never_fits` marks jobs that never ran and are too large to. `covers` is when use is measured.
-    It begins at a time that was asked for if `opening_is_known`, and otherwise at an estimate.
+    Its boolean columns: `selected` (results are about this job), `counted` (selected, and arrived in the period asked
+    for) and `never_fits` (never ran, and is too large to). Use is measured inside `covers`, whose start was asked for
+    if `opening_is_known`, and is otherwise estimated.
     With `knows_outages`, Slurm was asked for down time, so an empty `outages` means that there was none.
     """
 

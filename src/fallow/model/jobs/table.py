@@ -9,7 +9,7 @@ from fallow.model.units import DAY
 
 Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
 TIME = pl.Datetime("ms", "UTC")
-# From Jobstats' summaries, and then from Slurm's own counters.
+# Columns of measured use. The last two come from Slurm's own counters, and the others from Jobstats' summaries.
 ACCOUNTED_USE = {
     "gpu_busy_pct": pl.Float64(),
     "measured_gpus": pl.Int64(),
@@ -83,7 +83,7 @@ FIRST_HOST = pl.concat_str(_FIRST[0], _FIRST[1], _FIRST[2], ignore_nulls=True)
 
 
 def shaped(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
-    """Exactly the schema's columns. Those that `frame` lacks are null, and whole numbers become times where due."""
+    """`frame` with exactly the schema's columns and types. Missing columns are null, and integers cast to times."""
     present = frame.schema
     return frame.with_columns(
         (pl.col(name) if name in present else pl.lit(None)).cast(dtype).alias(name)
@@ -146,7 +146,7 @@ def by_submission(jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def submission_order(jobs: pl.DataFrame, first: pl.Expr | None = None) -> pl.Series:
-    """The rows by `first`, then submit time, then id as a number, whatever order the log had."""
+    """Row indexes sorted by `first`, then submit time, then numeric job id, whatever order the log had."""
     number = pl.coalesce("job_id_raw", "job_id").cast(pl.Int64, strict=False)
     keys = [pl.col("submit"), number, pl.col("job_id"), pl.col("start"), pl.col("end"), pl.col("sibling")]
     order = pl.arg_sort_by(keys if first is None else [first, *keys], nulls_last=True, maintain_order=True)

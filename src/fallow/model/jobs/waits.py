@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import polars as pl
 
-# Slowdown counts a shorter job as this long, or a one-second job's short wait would swamp the mean.
+# Bounded slowdown counts shorter jobs as this long. Otherwise a one-second job's wait would swamp the mean.
 SLOWDOWN_FLOOR_S = 10
 
 
 @dataclass(frozen=True)
 class WaitStats:
-    """`mean_user_wait_s` is the mean of users' own means, so that one user's many jobs do not decide it."""
+    """Wait statistics. `mean_user_wait_s` averages each user's mean, so a user with many jobs counts once."""
 
     jobs: int
     mean_wait_s: float
@@ -23,7 +23,7 @@ class WaitStats:
 
 
 def wait_stats(jobs: pl.DataFrame) -> WaitStats:
-    """Of a frame that has `wait_s`, `run_s` and `user`, and at least one row."""
+    """`jobs` needs the columns `wait_s`, `run_s` and `user`, and at least one row."""
     wait = pl.col("wait_s").cast(pl.Float64)
     slowdown = ((wait + pl.col("run_s")) / pl.col("run_s").clip(lower_bound=SLOWDOWN_FLOOR_S)).clip(lower_bound=1)
     figures = jobs.select(

@@ -2,7 +2,7 @@
 
 import msgspec
 
-# What the hardware's counters give, and then what every driver gives. A reading has its values in this order.
+# Metrics from hardware counters. METRICS adds those that every driver gives. A reading's values are in this order.
 COUNTER_METRICS = (
     "sm_active_pct",
     "sm_occupancy_pct",
@@ -18,9 +18,9 @@ MIB = 1 << 20
 
 
 class Device(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A card, or one MIG instance of it, which has `card_share` of its compute slices.
+    """A GPU, or a MIG instance that has `card_share` of the physical card's compute slices.
 
-    `index` is the driver's number for the card, and `minor` that of its device file. `slow_metrics` are those of
+    `index` is the driver's number for the card, and `minor` is its device file's minor number. `slow_metrics` are the
     `metrics` that cost too much to read at every tick.
     """
 
@@ -36,7 +36,7 @@ class Device(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class Health(msgspec.Struct, frozen=True):
-    """At one moment. `throttled_by` is empty if nothing holds the clocks down. Errors count from the driver's start."""
+    """A GPU's health now. `throttled_by` is empty if it is not throttled. Errors count since the driver loaded."""
 
     sm_clock_mhz: int | None = None
     temperature_c: int | None = None

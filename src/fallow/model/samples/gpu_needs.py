@@ -1,8 +1,8 @@
-"""What a run needed of one card."""
+"""How much of one GPU a run needed."""
 
 import polars as pl
 
-# Busy time and SM activity as shares of 1, peak memory, and the size of the card that the run had.
+# Busy time and SM activity as fractions, peak memory, and the memory size of the GPU that the run had.
 NEEDS = pl.Schema(dict.fromkeys(("need_busy", "need_sms", "need_mib", "card_mib"), pl.Float64()))
 ASKS_ONE_GPU = ((pl.col("gpus") == 1) & ~pl.col("whole_nodes").fill_null(False)).fill_null(False) & (
     pl.col("nodes").fill_null(1) <= 1

@@ -1,6 +1,6 @@
-"""What counts as idle, in a store's minutes and in a node's present state alike."""
+"""What counts as idle, both in a store's timeline and in a node's current state."""
 
-# A GPU is idle when neither figure, where known, reaches these. One small kernel after another reads 13% and 0.4%.
+# A GPU is idle when each known figure is below its limit. Back-to-back small kernels read 13% busy and 0.4% SM.
 IDLE_BUSY_PCT, IDLE_SM_PCT = 1, 0.1
-# A minute may lack a few ticks, as when the counters are stale. Those never count as idle, and more ends a spell.
+# The longest gap in samples, such as from stale counters, that an idle spell survives. A gap never counts as idle.
 HOLE_S = 3

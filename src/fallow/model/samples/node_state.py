@@ -1,4 +1,4 @@
-"""What a monitor publishes of its node's present. These structs are the format: see docs/formats.md."""
+"""A node's current state, as its monitor publishes it. These structs are the format: see docs/formats.md."""
 
 from datetime import datetime
 from typing import Annotated, Literal
@@ -9,12 +9,12 @@ from fallow.model.samples.records import HolderKind
 
 FORMAT_VERSION = 1
 PUBLISH_EVERY_S = 15
-# By the node's clock.
+# A time by the node's own clock.
 Time = Annotated[datetime, msgspec.Meta(tz=True)]
 
 
 class GpuHolder(msgspec.Struct, frozen=True):
-    """It has had the GPU `since` then without a break."""
+    """A job or user that has held the GPU without a break from `since` on."""
 
     kind: HolderKind
     since: Time
@@ -24,7 +24,7 @@ class GpuHolder(msgspec.Struct, frozen=True):
 
 
 class GpuState(msgspec.Struct, frozen=True):
-    """Every reading from `idle_since` to `last_reading` was idle, with no hole between."""
+    """One GPU's current state. Every reading from `idle_since` to `last_reading` was idle, with no gaps."""
 
     uuid: str
     index: int | None

@@ -9,9 +9,9 @@ import polars as pl
 
 from fallow.model.samples.devices import METRICS, Device
 
-# Best first.
+# The sources of samples, best first.
 SOURCES = ("monitor", "watch", "prometheus", "nvidia-smi")
-# A part that a spool has not named is named by so many digits of its content's hash.
+# A part that does not come from a spool is named by this many digits of its content's hash.
 HASHED_PART_DIGITS = 12
 NETWORK = ("infiniband_tx", "infiniband_rx", "ethernet_tx", "ethernet_rx")
 _TEXT, _WHOLE, _REAL = pl.String(), pl.Int64(), pl.Float64()
@@ -53,10 +53,10 @@ def table(name: str, rows: Iterable[tuple[Any, ...]] = ()) -> pl.DataFrame:
 
 @dataclass(frozen=True)
 class Recording:
-    """Each GPU is accounted for in its `spans`. A sample covers the `interval_ms` before its time.
+    """One node's measurements. `spans` are the times covered on each GPU, and a sample's `time` ends its interval.
 
-    `unheld` is who has a GPU that no holding names: "none" if the source would have seen a holder, else "unknown".
-    `part` is its name in a store, if the source gives it one.
+    `unheld` is the holder of a GPU with no holding: "none" if the source would have seen a holder, else "unknown".
+    `part` is the recording's name in a store, if the source gives it one.
     """
 
     node: str | None
@@ -78,10 +78,10 @@ class Recording:
 
 
 class SampleSource(Protocol):
-    """Gives its recordings as they are asked for, again if need be, and can be sent to another machine."""
+    """Yields recordings on demand. It can be iterated more than once, and sent to another machine."""
 
     @property
     def nodes(self) -> frozenset[str | None]:
-        """Sources that may overlap share a name here."""
+        """The source's nodes. Sources whose samples may overlap have a name in common here."""
 
     def __iter__(self) -> Iterator[Recording]: ...

@@ -11,7 +11,7 @@ from fallow.model.samples.devices import Device, Health
 
 FORMAT_VERSION = 1
 NS = 1_000_000_000
-# A Slurm job, work outside Slurm, or a holder that could not be told.
+# A Slurm job, work outside Slurm, or a holder that could not be identified.
 HolderKind = Literal["job", "outside", "unknown"]
 Evidence = Literal["prolog", "environment", "process"]
 
@@ -61,7 +61,7 @@ class Holder(_Record, frozen=True):
 
 
 class Holding(_Record, frozen=True):
-    """A holder has a GPU. The record comes again with `end_ns` when that stops."""
+    """The time in which a holder has a GPU. The record is written again with `end_ns` when that time ends."""
 
     gpu_uuid: str
     holder: str
@@ -71,8 +71,6 @@ class Holding(_Record, frozen=True):
 
 
 class Client(msgspec.Struct, frozen=True, array_like=True):
-    """A process on a GPU."""
-
     gpu_uuid: str
     pid: int
     memory_mib: int | None
@@ -107,7 +105,7 @@ class Traffic(_Record, frozen=True):
 
 
 class Trouble(_Record, frozen=True):
-    """Why samples are missing around this time, on the card with this index or on all."""
+    """Why samples are missing around this time. `card` is the GPU's index, or None for all GPUs."""
 
     time_ns: int
     reason: str
@@ -115,7 +113,7 @@ class Trouble(_Record, frozen=True):
 
 
 class Gap(_Record, frozen=True):
-    """A stretch of which nothing at all is on record."""
+    """A period in which nothing was recorded."""
 
     start_ns: int
     end_ns: int
@@ -131,7 +129,7 @@ class Began(_Record, frozen=True):
 
 
 class Ended(_Record, frozen=True):
-    """`status` is negative for a signal. `cpu_s` and `memory_peak_mib` are the kernel's account of the command."""
+    """The end of the command. `status` is negative for a signal. The CPU and memory figures are the kernel's."""
 
     end_ns: int
     status: int

@@ -12,7 +12,7 @@ FILE_MODES: dict[Readers, int] = {"owner": 0o600, "group": 0o640, "all": 0o644}
 
 @dataclass(frozen=True)
 class Keeping:
-    """Raw samples go when they are older than `raw_s`, or when the node has more than `raw_mib` of them."""
+    """Retention: raw samples are deleted once older than `raw_s`, or when the node has over `raw_mib` of them."""
 
     raw_s: float = 14 * DAY
     raw_mib: float | None = None

@@ -100,7 +100,7 @@ PERIODS = pl.Schema(
         **dict.fromkeys(("transfer_mib_s", "transfer_pct"), _REAL),
     }
 )
-# What is drawn of samples, and searched for periods.
+# The series that are plotted from samples, and searched for periods.
 SERIES = {
     "sm": pl.col("sm_active_pct"),
     "busy": pl.col("busy_pct"),
@@ -109,13 +109,13 @@ SERIES = {
     "nvlink": pl.col("nvlink_tx_mib_s") + pl.col("nvlink_rx_mib_s"),
     "power": pl.col("power_w"),
 }
-# Busy time has few SMs working if, in its minute, under this share of them were active while busy.
+# Busy time counts as "few SMs" in a minute in which under this percentage of the SMs were active while busy.
 FEW_SMS_PCT = 10
-# What a node knows a job by.
+# The id by which a node knows a job.
 OWN_ID = pl.coalesce("job_id_raw", "job_id", "sluid")
-# Periods that differ by less than this factor are one that drifts.
+# Periods that differ by less than this factor count as one period that drifts.
 SAME_PERIOD = 1.25
-# The rows of one holder on one GPU, or on the host's side where `gpu_uuid` is null.
+# The key that groups one holder's rows on one GPU, or its host rows, where `gpu_uuid` is null.
 _SAME_HOLDING = ("node", "source", "gpu_uuid", "holder", "job_id_raw", "job_start")
 SAME_HOLDING = (
     *map(pl.col, _SAME_HOLDING),
@@ -135,11 +135,11 @@ class Digest:
 
 
 def merged(rows: pl.DataFrame, keys: Sequence[pl.Expr | str], keep: Sequence[str] = ()) -> pl.DataFrame:
-    """One row of USAGE for each group. Times add, means are weighted by the time measured, and facts are the latest,
-    as are the further columns to `keep`."""
+    """One USAGE row for each group of `keys`. Times are summed, and means are weighted by the time measured.
+    Descriptive columns, and those in `keep`, take their latest value."""
     named = [(pl.col(key) if isinstance(key, str) else key).alias(f"key {nth}") for nth, key in enumerate(keys)]
     sums = {name: total(pl.col(name)) for name in _SUMS}
-    # A sample counts in the stretch that holds its middle, so a stretch can have a little more than its length.
+    # A sample counts wholly in the stretch that holds its midpoint, so these sums can slightly exceed the time held.
     sums |= {name: sums[name].clip(upper_bound=sums["held_s"]) for name in ("measured_s", "sm_measured_s", "idle_s")}
     groups = _with_pauses(rows.sort("start").with_columns(named), len(named)).group_by(
         (f"key {nth}" for nth in range(len(named))), maintain_order=True
@@ -158,7 +158,7 @@ def merged(rows: pl.DataFrame, keys: Sequence[pl.Expr | str], keep: Sequence[str
 
 
 def _with_pauses(rows: pl.DataFrame, keys: int) -> pl.DataFrame:
-    """Each row's own longest pause, or the one since the group's last activity if that is longer."""
+    """Sets each row's pause to the longer of its own longest pause and the gap since the group's last activity."""
     since = pl.col("last_active").forward_fill().shift().over(f"key {nth}" for nth in range(keys))
     own = (pl.col("pause_end") - pl.col("pause_start")).fill_null(pl.duration(seconds=0))
     is_longer = pl.col("first_active") - pl.col("since") > own
@@ -169,14 +169,14 @@ def _with_pauses(rows: pl.DataFrame, keys: int) -> pl.DataFrame:
 
 
 def with_few_sms(rows: pl.DataFrame) -> pl.DataFrame:
-    """For rows that are short enough to be all of one kind."""
+    """Adds `few_sms_s` and `few_sms_work_s`. Each row is classed as a whole, so rows must be short."""
     busy, active = pl.col("busy_pct").cast(pl.Float64), pl.col("sm_active_pct").cast(pl.Float64)
     seconds = (100 * active < FEW_SMS_PCT * busy) * pl.col("measured_s") / 100
     return rows.with_columns(few_sms_s=(seconds * busy).round(3), few_sms_work_s=(seconds * active).round(3))
 
 
 def total(values: pl.Expr) -> pl.Expr:
-    """Null, not 0, if none is known."""
+    """The sum, or null (not 0) if every value is null."""
     return pl.when(values.count() > 0).then(values.sum())
 
 
@@ -186,12 +186,12 @@ def weighted_mean(values: pl.Expr, weights: pl.Expr) -> pl.Expr:
 
 
 def all_reasons(lists: pl.Expr) -> pl.Expr:
-    """The names in some lists with commas, as one such list."""
+    """Merges comma-separated lists of names into one sorted list without repeats."""
     return lists.str.join(",").str.extract_all(r"\w+").list.unique().list.sort().list.join(",").replace("", None)
 
 
 def _weight(name: str) -> pl.Expr:
-    """The counters are read together, so they are missing together. A log may have neither them nor busy time."""
+    """The seconds that weigh a metric's mean. Counters share theirs. The time held is the fallback for all."""
     weight = pl.when(pl.col("measured_s") > 0).then("measured_s").otherwise("held_s")
     return (
         pl.when(pl.col("sm_measured_s") > 0).then("sm_measured_s").otherwise(weight)
