@@ -16,7 +16,7 @@ _Percent = Annotated[float, msgspec.Meta(ge=0, le=100)]
 
 
 class Thresholds(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """When a finding is made. docs/findings.md explains each."""
+    """The thresholds at which a finding is reported. docs/findings.md explains each."""
 
     least_measured_s: _Amount = 5
     idle_edge_pct: _Percent = 10
@@ -38,7 +38,7 @@ class Thresholds(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Costs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """What idle hours and hardware are priced at. `idle_power_w` serves only where no power was measured."""
+    """The prices of idle hours and hardware. `idle_power_w` is used only where no power was measured."""
 
     currency: Annotated[str, msgspec.Meta(max_length=10)] = "USD"
     per_kwh: _Amount = 0.15
@@ -70,7 +70,7 @@ _TABLES = ("findings", "costs", "notify")
 
 
 def load_settings() -> Settings:
-    """The file that FALLOW_CONFIG names; otherwise the site's file, overridden by the user's."""
+    """Reads the file that FALLOW_CONFIG names, or else the site's file overridden by the user's."""
     if named := os.environ.get("FALLOW_CONFIG"):
         paths = [Path(named)]
     else:

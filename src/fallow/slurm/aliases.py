@@ -1,4 +1,4 @@
-"""Aliases for a site's own names, also inside Slurm's notations. What is not known to be Slurm's word is replaced."""
+"""Aliases for a site's own names, also inside Slurm's notations. Every word not known as Slurm's is replaced."""
 
 import re
 from collections import defaultdict
@@ -12,7 +12,7 @@ Kind = Literal[
     "user", "group", "account", "partition", "qos", "reservation", "node", "cluster", "feature", "license", "gres",
     "type", "job", "name",
 ]  # fmt: skip
-# Stands for a value that has not the form that it should have.
+# Replaces a value that is not in the expected form.
 UNREADABLE = "?"
 _UNSET = ("", "(null)")
 # In slurm.conf's lists these are keywords, but a user or a partition may also be called so.
@@ -24,14 +24,14 @@ _WORD = re.compile(r"[^\s,=/()+*~#!%$@^]+")
 
 
 class Aliases:
-    """A name gets the next number of its kind when it is first met, and keeps it."""
+    """Assigns aliases: a name gets the next number of its kind when it is first seen, and keeps it."""
 
     def __init__(self) -> None:
         self._numbers = defaultdict[Kind, dict[str, int]](dict)
         self._digits: dict[Kind, int] = {}
 
     def number_first(self, kind: Kind, names: Iterable[str]) -> None:
-        """So that their aliases sort in this order."""
+        """Numbers these names before any others, so that their aliases sort in this order."""
         for name in names:
             self._number(kind, name)
         self._digits[kind] = max(3, len(str(len(self._numbers[kind]))))
@@ -40,20 +40,20 @@ class Aliases:
         if name in _UNSET or (kind, name) in _SLURMS_OWN:
             return name
         alias = f"{kind}{self._number(kind, name):0{self._digits.get(kind, 3)}}"
-        # Where Slurm does not account for GPUs, such a name is the only sign that jobs had any.
+        # Where Slurm does not account for GPUs, "gpu" in a partition's name is the only sign that jobs had any.
         return f"{alias}-gpu" if kind == "partition" and "gpu" in name.lower() else alias
 
     def names(self, kind: Kind, text: str) -> str:
         return ",".join(self.name(kind, name) for name in text.split(","))
 
     def choice(self, kind: Kind, text: str) -> str:
-        """A setting such as `ALL`, `ann,bob` or `-ann`."""
+        """Anonymises a setting such as `ALL`, `ann,bob` or `-ann`."""
         if text in _KEYWORDS:
             return text
         return re.sub(r"([+-]?)([^,]+)", lambda found: found[1] + self.name(kind, found[2]), text)
 
     def job_name(self, name: str) -> str:
-        """Names that differ only in their digits are one series. So the alias counts in letters."""
+        """One alias for names that differ only in digits. It counts in letters, as digits would merge the series."""
         number, letters = self._number("job", re.sub("[0-9]+", "#", name)), ""
         while number:
             number, letter = divmod(number - 1, 26)
@@ -66,7 +66,7 @@ class Aliases:
         return fold_hosts(self.name("node", host) for host in hosts_if_valid(text)) or UNREADABLE
 
     def features(self, text: str) -> str:
-        """A list, or a constraint such as `[ib*2&(a|b)]`."""
+        """Anonymises a list of features, or a constraint such as `[ib*2&(a|b)]`."""
         if text in _UNSET:
             return text
         return re.sub(r"(\*[0-9]+\b)|[^&|,\[\]()]+?(?=[&|,\[\]()]|\*[0-9]+\b|\Z)", self._feature, text)
@@ -78,11 +78,11 @@ class Aliases:
         return "_".join([self.name("type", name), *GPU_FACTS.findall(name.lower())])
 
     def gres(self, text: str) -> str:
-        """A node's `gpu:a100:4(S:0-1),scratch:100G`, or a list of names."""
+        """Anonymises a node's GRES, such as `gpu:a100:4(S:0-1),scratch:100G`, or a list of GRES names."""
         return text if text in _UNSET else _each(re.sub(r"\([^)]*\)", "", text), self._counted_gres)
 
     def tres(self, text: str) -> str:
-        """`cpu=4,license/matlab=1`, weights, or a list of names."""
+        """Anonymises TRES amounts such as `cpu=4,license/matlab=1`, TRES weights, or a list of TRES names."""
 
         def item(found: str) -> str:
             name, equals, amount = found.partition("=")
@@ -91,7 +91,7 @@ class Aliases:
         return text if text in (*_UNSET, *_KEYWORDS) else _each(text, item)
 
     def licenses(self, text: str) -> str:
-        """`matlab:10,ansys@server:5`."""
+        """Anonymises a list such as `matlab:10,ansys@server:5`."""
 
         def item(found: str) -> str:
             name, colon, count = found.partition(":")
@@ -100,7 +100,7 @@ class Aliases:
         return _each(text, item)
 
     def words(self, text: str) -> str:
-        """A setting that is made of Slurm's words and numbers, such as `bf_continue,bf_window=2880`."""
+        """Keeps Slurm's words and numbers in a setting such as `bf_continue,bf_window=2880`, and aliases the rest."""
 
         def word(found: re.Match[str]) -> str:
             is_slurms = all(part in WORDS or _NUMBER.fullmatch(part) for part in found[0].lower().split(":"))

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Weight:
-    """As it is written: `Mem`, 0.25 and `G`."""
+    """One weight as written: `Mem=0.25G` has the name `Mem`, the number 0.25 and the suffix `G`."""
 
     name: str
     number: float
@@ -28,7 +28,7 @@ class Weight:
 
     @property
     def value(self) -> float:
-        """For one unit, which for memory is a MiB. A suffix divides."""
+        """The weight of one unit, which for memory is a MiB. A suffix divides: `1G` is 1/1024 per MiB."""
         unit = 2 if self.tres.partition("/")[0] in ("mem", "bb") else 0
         return self.number / 1024.0 ** max(0, " KMGTP".index(self.suffix.upper() or " ") - unit)
 
@@ -36,7 +36,7 @@ class Weight:
         return f"{self.name}={self.number:.10g}{self.suffix}"
 
 
-# With none at all, Slurm bills the CPU count.
+# With no weights, Slurm bills the CPU count.
 Weights = tuple[Weight, ...]
 DEFAULT: Weights = (Weight("CPU", 1),)
 
@@ -55,7 +55,7 @@ def weights_text(weights: Weights) -> str:
 
 
 def values_of(weights: Weights) -> dict[str, float]:
-    """In the order in which Slurm adds them, which decides a sum that falls on a whole number."""
+    """Each TRES's weight, in the order in which Slurm sums them. The order affects rounding at whole numbers."""
 
     def place(tres: str) -> tuple[int, str]:
         return _BUILT_IN.index(tres) if tres in _BUILT_IN else len(_BUILT_IN), tres
@@ -70,7 +70,7 @@ def mode_of(priority_flags: Iterable[str]) -> Mode:
 
 
 def combined(terms: Mapping[str, T], mode: Mode, largest: Callable[[list[T]], T], zero: T) -> T:
-    """Of each resource's amount times its weight. Slurm records the whole part of this as `billing`."""
+    """Combines `terms`, each an amount times its weight, by `mode`. Slurm records the integer part as `billing`."""
     rivals, gres, others = [zero], [zero], [zero]
     for tres, term in terms.items():
         is_gres = tres.startswith("gres/")
@@ -86,5 +86,5 @@ def billable(amounts: Mapping[str, float], weights: Weights, mode: Mode) -> floa
 
 
 def gpu_weight(weights: Weights, gpu_type: str, mode: Mode) -> float:
-    """A GPU counts both as `gres/gpu` and under its type."""
+    """The billing for one GPU, which counts both as `gres/gpu` and under its type."""
     return billable({GPU: 1, f"{GPU}:{gpu_type}": 1}, weights, mode)

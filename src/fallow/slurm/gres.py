@@ -17,7 +17,7 @@ _FOLDERS = ("/etc/slurm", "/run/slurm/conf", "/etc/slurm-llnl", "/usr/local/etc"
 
 @dataclass(frozen=True)
 class Numbering:
-    """`minors` are the device files that gres.conf lists for the node, in its order."""
+    """How gres.conf numbers a node's GPUs. `minors` are the minor numbers of its device files, in its order."""
 
     file: Path | None = None
     minors: tuple[int, ...] = ()
@@ -34,7 +34,7 @@ class Numbering:
 
 
 def find_numbering(node: str, file: Path | None = None) -> Numbering:
-    """From `file`, or the gres.conf beside slurm.conf."""
+    """Reads the node's numbering from `file`, or else from the gres.conf beside slurm.conf."""
     beside = [Path(conf).parent for conf in [os.environ.get("SLURM_CONF")] if conf]
     for path in [file] if file else [folder / "gres.conf" for folder in (*beside, *map(Path, _FOLDERS))]:
         try:
@@ -71,7 +71,7 @@ def _numbers(files: str) -> list[int]:
 
 
 def named_devices(listing: str, numbered: Sequence[Device | None], devices: Sequence[Device]) -> list[Device]:
-    """The devices in a list such as SLURM_JOB_GPUS or CUDA_VISIBLE_DEVICES: numbers, or UUIDs or their beginnings."""
+    """The devices named in a list such as SLURM_JOB_GPUS or CUDA_VISIBLE_DEVICES, by number, UUID or UUID prefix."""
     found: list[Device | None] = []
     for name in filter(None, (name.strip() for name in listing.split(","))):
         if is_number(name):

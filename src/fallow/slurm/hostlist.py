@@ -9,7 +9,7 @@ from ClusterShell.NodeSet import RESOLVER_NOGROUP, NodeSet, NodeSetException
 
 MAX_HOSTS = 1_000_000
 _LIST = re.compile(r"(?:[^\[\]]|\[[0-9,/ -]+\])*+")
-# For a name, or a number in it. Expanding takes time with the square of either.
+# Matches an overlong name or number. The time to expand a list grows with the square of their length.
 _TOO_LONG = r"[^\[\],]{256}|[0-9]{31}"
 
 
@@ -32,7 +32,7 @@ def fold_hosts(names: Iterable[str]) -> str:
 
 
 def _size(pattern: str) -> int:
-    """Counted before expanding, so that a mistyped range cannot fill the memory."""
+    """How many hosts a pattern names. It is counted before expanding, so a mistyped range cannot fill the memory."""
     return math.prod(
         sum(abs(int(last or first) - int(first)) + 1 for first, last in re.findall(r"(\d+)(?:-(\d+))?", ranges))
         for ranges in re.findall(r"\[([^\]]*)\]", pattern)
@@ -40,7 +40,7 @@ def _size(pattern: str) -> int:
 
 
 def short_name(host: str) -> str:
-    """Without its domain, as Slurm names nodes. An address stays whole."""
+    """The host name without its domain, as Slurm names nodes. An IP address is left whole."""
     return host if re.fullmatch(r"[\d.]+", host) else host.partition(".")[0]
 
 

@@ -24,7 +24,7 @@ ONE_JOB = "^[0-9]+([_+][0-9]+)?$"
 
 
 def is_number(text: str) -> bool:
-    """One of Slurm's, which have 32 bits. A job can put anything in its environment."""
+    """Whether `text` could be one of Slurm's 32-bit numbers. A job can put anything in its environment."""
     return len(text) <= 10 and text.isascii() and text.isdecimal()
 
 
@@ -38,7 +38,7 @@ def parse_state(text: str) -> str:
 
 
 def count_array_tasks(job_id: str) -> int | None:
-    """34 for `36_[1-100:3%2]`. None if Slurm cut the list short. Raises ValueError."""
+    """34 for `36_[1-100:3%2]`. None if Slurm cut the list short. Raises ValueError for an index past MOST_TASK."""
     if any(len(task) > 7 or int(task) > MOST_TASK for task in re.findall(r"(?<=[\[,-])[0-9]+", job_id)):
         raise ValueError(f"has tasks past {MOST_TASK:,}")
     listed = re.fullmatch(r"\d+_\[([\d,:-]+)(?:%\d+)?\]", job_id)

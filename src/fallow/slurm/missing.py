@@ -9,7 +9,7 @@ from fallow.slurm.site import Site
 
 @dataclass(frozen=True)
 class Missing:
-    """`command` runs on the cluster, and `option` then gives its result to Fallow."""
+    """A missing setting. Run `command` on the cluster, and pass its result to Fallow with `option`."""
 
     what: str
     command: str
@@ -35,7 +35,7 @@ REAL_NAMES = Missing(
 
 
 def in_order(site: Site, needed: set[Missing]) -> tuple[Missing, ...]:
-    """Without the whole configuration, any listing may turn out to be needed too."""
+    """The `needed` items in a fixed order. If the configuration is incomplete, every absent listing is added."""
     if not site.is_complete:
         needed = needed | {CONFIG, *unlisted(site, qos=("name",), associations=("account",), partitions=True)}
     # scontrol's output has the version.
@@ -48,7 +48,7 @@ def in_order(site: Site, needed: set[Missing]) -> tuple[Missing, ...]:
 def unlisted(
     site: Site, *, qos: tuple[str, ...] = (), associations: tuple[str, ...] = (), partitions: bool = False
 ) -> Iterator[Missing]:
-    """The listings that lack those columns."""
+    """Yields each listing that was not given, or that lacks one of the named columns."""
     latest = {(found.account, found.user): found for found in site.associations}
     for listing, columns, rows in ((QOS, qos, site.qos), (ASSOCIATIONS, associations, latest)):
         if columns and not (rows and all(set(columns) <= row.listed.keys() for row in rows.values())):

@@ -52,7 +52,7 @@ class Scheduling:
 
 
 class Parameter(NamedTuple):
-    """An option of SchedulerParameters: its field, what one of its units is worth there, and its valid range."""
+    """An option of SchedulerParameters: its field in `Scheduling`, the factor to that field's unit, and its range."""
 
     field: str
     unit: int = 1

@@ -8,7 +8,7 @@ from fallow.slurm.scheduling import MODERN_BACKFILL_SINCE, Scheduling, Version
 
 JOBS = "jobs"
 WHOLE_FILE_KEYS = ("clustername", "slurmctldhost", "controlmachine")
-# The most that may run at once, by the name of a resource in Slurm, or JOBS.
+# The most that may be in use at once, keyed by Slurm's TRES name, or by JOBS for the number of jobs.
 Caps = Mapping[str, int]
 
 
@@ -25,9 +25,9 @@ class Partition:
 
 @dataclass(frozen=True)
 class Qos:
-    """With `over_partition`, its caps go before those of the partition's QOS.
+    """A QOS. With `over_partition`, its caps take precedence over those of the partition's QOS.
 
-    `listed` is its row in sacctmgr's listing, by lower-case column. What has no column there is unknown, not unset.
+    `listed` is its row in sacctmgr's listing, by lower-case column. A missing column means unknown, not unset.
     """
 
     priority: int = 0
@@ -43,7 +43,7 @@ class Qos:
 class Association:
     """An account, or with `user` one of its members. With no `shares`, it competes as part of its parent.
 
-    `listed` is as for a QOS.
+    `listed` is its row in sacctmgr's listing, by lower-case column.
     """
 
     account: str
@@ -58,7 +58,7 @@ class Association:
 
 @dataclass(frozen=True)
 class Reservation:
-    """From `start` to `end` in Unix seconds, it holds `tres`, in Slurm's notation."""
+    """A reservation of `tres`, in Slurm's notation, from `start` to `end` in Unix seconds."""
 
     start: int
     end: int
@@ -67,9 +67,9 @@ class Reservation:
 
 @dataclass(frozen=True)
 class Site:
-    """With nothing given, Slurm's defaults. `lines` has the configuration as it was given, by lower-case key.
+    """A site's Slurm configuration, by default Slurm's own. `lines` has the settings as given, by lower-case key.
 
-    `unmodelled` names the settings that bear on scheduling but that the model lacks. `clusters` are those that
+    `unmodelled` names the settings that affect scheduling but that the model lacks. `clusters` are the clusters that
     share the accounting database, as far as a listing of associations shows.
     """
 
@@ -84,11 +84,10 @@ class Site:
     clusters: frozenset[str] = frozenset()
 
     def list_setting(self, key: str) -> list[str]:
-        """The items of a setting that is a list."""
         return [item.strip() for item in self.lines.get(key.lower(), "").split(",") if item.strip()]
 
     def option(self, key: str, name: str) -> str | None:
-        """The value of `name=value` in such a list, or "" for a flag. Slurm takes the first."""
+        """The value of `name=value` in the list setting `key`, or "" for a flag. Like Slurm, it takes the first."""
         options = (item.partition("=") for item in self.list_setting(key))
         return next((value for found, _, value in options if found.lower() == name.lower()), None)
 
@@ -98,7 +97,7 @@ class Site:
 
     @property
     def is_from_scontrol(self) -> bool:
-        """`scontrol show config` leaves out some of what slurm.conf holds."""
+        """Whether the settings came from `scontrol show config`, which omits some of what slurm.conf holds."""
         return self.is_complete and "boot_time" in self.lines
 
     @property
@@ -108,7 +107,7 @@ class Site:
 
     @property
     def enforces_limits(self) -> bool:
-        """Limits that come without the whole configuration are taken to be in force."""
+        """Whether Slurm enforces limits. Without the whole configuration, it is assumed to."""
         enforced = self.lines.get("accountingstorageenforce", "" if self.is_complete else "limits").lower().split(",")
         return not {"limits", "safe", "all"}.isdisjoint(enforced)
 

@@ -22,7 +22,7 @@ class Resources(NamedTuple):
 
 
 def parse_count(text: str) -> int:
-    """Slurm writes large counts as `2K`, in powers of 1024."""
+    """Parses a count. Slurm writes large ones as `2K`, in powers of 1024."""
     if text.isdecimal():
         return int(text)
     count = re.fullmatch(r"(\d+(?:\.\d+)?)([kmg])", text.lower())
@@ -32,7 +32,7 @@ def parse_count(text: str) -> int:
 
 
 def parse_tres(text: str) -> Resources:
-    """From `cpu=4,gres/gpu:a100=2,gres/gpu=2,mem=16G,node=1`."""
+    """Parses a TRES string such as `cpu=4,gres/gpu:a100=2,gres/gpu=2,mem=16G,node=1`."""
     amounts: dict[str, int] = {}
     for item in text.lower().split(","):
         if (parsed := _parse_tres_item(item)) is not None:
@@ -80,7 +80,7 @@ def parse_gres(text: str) -> tuple[dict[str, int], int]:
 
 
 def gres_as_tres(text: str) -> str:
-    """Old versions' AllocGRES, in today's notation."""
+    """Converts the AllocGRES field of old Slurm versions to a TRES string."""
     gpus, shards = parse_gres(text)
     typed = [f"gres/gpu:{gpu_type}={count}" for gpu_type, count in gpus.items() if gpu_type]
     return ",".join([f"gres/gpu={sum(gpus.values())}", *typed, f"gres/shard={shards}"])

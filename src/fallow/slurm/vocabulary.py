@@ -57,7 +57,7 @@ _RESERVATION_FLAGS = """
     part_nodes purge_comp replace replace_down spec_nodes static time_float user_delete first_cores force_start
 """
 _JOB_FLAGS = "schednotset schedsubmit schedmain schedbackfill startrecieved startreceived"
-# In lower case.
+# All the words, in lower case.
 WORDS = frozenset(
     f"""{_PLUGINS} {_VALUES} {_PRIORITY_FLAGS} {_SCHEDULER_PARAMETERS} {_PREEMPT_PARAMETERS} {_SELECT_PARAMETERS}
     {_QOS_FLAGS} {_STATES} {_RESERVATION_FLAGS} {_JOB_FLAGS}""".split()
@@ -82,5 +82,5 @@ _DETAILS = (
 )
 _HARDWARE = rf"{_MIG}|(?:tesla|nvidia)?(?:{_MODELS})[sdxl]?|{_DETAILS}"
 PLAIN_GPU_TYPE = re.compile(rf"(?:{_HARDWARE})(?:[_.+-](?:{_HARDWARE}))*")
-# What prices and sharing go by: the model, a memory of 80 GB, and the MIG profile.
+# The parts of a GPU type that pricing and sharing need: the model, a memory size of 80 GB, and the MIG profile.
 GPU_FACTS = re.compile(rf"(?<![0-9a-z]){_MIG}|(?<![a-z])(?:tesla|nvidia)?(?:{_MODELS})(?![0-9])|(?<![0-9])80")
