@@ -1,4 +1,4 @@
-"""What a format declares, and the file that it is shown."""
+"""What a format must declare, and the file object that its functions receive."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

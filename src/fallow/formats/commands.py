@@ -37,7 +37,7 @@ class Command:
 
 
 def read_commands(path: Path | str, runner: str = PACK) -> list[Command]:
-    """A line that stands twice is run twice. `runner` is the command that will run them."""
+    """Reads the commands. A line that appears twice is run twice. `runner` names the command that will run them."""
     data = read_lines(path)
     if b"\0" in data:
         raise InputError(f"{path} is not text. Give a file with one command on each line.")
@@ -53,7 +53,7 @@ def read_commands(path: Path | str, runner: str = PACK) -> list[Command]:
 
 
 def _scripts(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """A backslash joins lines. The `&` and `wait` of a script that ran its commands at once are dropped."""
+    """Yields (line number, script). A backslash joins lines. A trailing `&` and a lone `wait` are dropped."""
     first, script = 0, b""
     for number, line in enumerate([*data.split(b"\n"), b""], 1):
         if not script and line.lstrip().startswith(b"#"):
@@ -95,5 +95,5 @@ def _only_sets_up(words: list[str]) -> bool:
 
 
 def _words(script: bytes) -> list[str]:
-    """Roughly as a shell splits it: operators apart, quotes kept and the comment gone."""
+    """Splits a script roughly as a shell does: operators are separate words, quotes stay, and a comment is dropped."""
     return list(takewhile(lambda word: not word.startswith("#"), _WORD.findall(os.fsdecode(script))))

@@ -1,4 +1,4 @@
-"""The registry of formats, and reading a file in whichever of them its content shows."""
+"""The registry of formats, and reading a file in the format that its content shows."""
 
 from functools import cache
 from importlib import import_module
@@ -26,7 +26,7 @@ def format_of(file: File) -> Format:
 
 
 def read_file(path: Path | str, options: ReadOptions, name: str | None = None) -> History:
-    """`name` is what messages call the file."""
+    """Reads a file in any known format. `name` is what messages call the file."""
     name = name or ("standard input" if str(path) == STANDARD_INPUT else str(path))
     report_progress(f"Reading {name}")
     raw = read_raw(path)

@@ -1,1 +1,1 @@
-"""Slurm's output, written anew with aliases."""
+"""Slurm's output, rewritten with aliases."""

@@ -1,4 +1,4 @@
-"""A collection without any name of the site's own. A file that is not named here is dropped."""
+"""Anonymising a collection. A file that is not named here is dropped."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -37,7 +37,7 @@ _EXPLANATION = b"The names in this collection are aliases, so nothing in it can 
 def anonymous_collection(manifest: Manifest, files: Mapping[str, bytes]) -> tuple[Manifest, dict[str, bytes]]:
     aliases, notices, written = Aliases(), manifest.notices, {ANONYMIZED: _EXPLANATION}
     texts = {name: decode(files[name]) for name in _REWRITERS if name in files}
-    # In Slurm's order, which is the order in which jobs are placed.
+    # Nodes are numbered in Slurm's order, because that is the order in which jobs are placed on them.
     aliases.number_first("node", re.findall(r"(?m)^NodeName=(\S+)", texts.get(NODES, "")))
     if files.get(JOBS, b"").strip():
         written[JOBS], rejected = anonymous_jobs(files[JOBS], aliases)

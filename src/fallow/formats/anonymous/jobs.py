@@ -1,4 +1,4 @@
-"""sacct's output, written anew with aliases. A column that is not named here is dropped."""
+"""sacct's output, rewritten with aliases. A column that is not named here is dropped."""
 
 import base64
 import gzip
@@ -27,7 +27,7 @@ _FIGURES = (
     "ExitCode Submit Eligible Start End ElapsedRaw Suspended Timelimit TimelimitRaw Priority NNodes AllocCPUS ReqCPUS "
     "ReqMem TotalCPU MaxRSS"
 ).split()
-# These stay as they are, if they have the right form: free text can spill into any column.
+# Columns that are kept as they are, but only if they match these patterns: free text can spill into any column.
 _FORMS = {
     **dict.fromkeys(("JobID", "JobIDRaw"), _ID),
     **dict.fromkeys(_FIGURES, f"{NUMBER}|Unknown|None|UNLIMITED|Partition_Limit|INVALID"),
@@ -56,14 +56,14 @@ class _Summary(msgspec.Struct, omit_defaults=True):
 
 
 def anonymous_jobs(data: bytes, aliases: Aliases) -> tuple[bytes, tuple[Notice, ...]]:
-    """With notices of rows that could not be read, which are left out."""
+    """The anonymised sacct output, and notices about unreadable rows, which are left out."""
     rules, rejected_rows = _rules(aliases), RejectedRows("sacct")
     shape = find_shape(data, ReadOptions(), rejected_rows)
     positions = {name: at for at, name in enumerate(shape.names) if name in _FORMS or name in rules}
     table = split_delimited(data, shape.body_offset(data), shape, Dialect(positions, from_slurm=True), rejected_rows)
     cells = pl.col(list(positions)).str.strip_chars()
     table = table.sort("line").select(pl.when(cells != "").then(cells).name.keep())
-    # Replays settle ties by the order of these names.
+    # Aliases must sort as the real names do, because replays break ties by name.
     for column, kind in _SORTED.items():
         if column in positions:
             aliases.number_first(kind, table[column].drop_nulls().unique().str.split(",").explode().sort())
@@ -107,7 +107,7 @@ def _rewritten(column: pl.Series, rule: Callable[[str], str]) -> pl.Series:
 
 
 def _jobstats(aliases: Aliases, comment: str) -> str:
-    """Only Jobstats' summary, which names the job's nodes inside its packed text."""
+    """Keeps only a comment's Jobstats summary, and aliases the node names inside its compressed text."""
     if not (code := re.search(r"JS1:([A-Za-z0-9+/=]{20,})", comment)):
         return ""
     try:

@@ -1,4 +1,4 @@
-"""The output of scontrol and sacctmgr, written anew with aliases. A key or column that is not named here is dropped."""
+"""The output of scontrol and sacctmgr, rewritten with aliases. A key or column that is not named here is dropped."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -9,7 +9,7 @@ from fallow.slurm.aliases import UNREADABLE, Aliases
 Rules = Mapping[str, Callable[[str], str]]
 _PAIR = re.compile(r"(?<!\S)([A-Za-z_]+)=(\S*)")
 
-# Their values are made of Slurm's words and numbers.
+# Settings whose values are made of Slurm's own words and numbers.
 _SETTINGS = """
     AccountingStorageEnforce CompleteWait DefCpuPerGPU DefMemPerCPU DefMemPerGPU DefMemPerNode EnforcePartLimits
     FairShareDampeningFactor JobDefaults JobRequeue JobSubmitPlugins KillWait MaxArraySize MaxJobCount MaxMemPerCPU
@@ -48,8 +48,8 @@ def anonymous_config(text: str, aliases: Aliases) -> str:
 
 
 def setting_rules(aliases: Aliases) -> Rules:
-    """By lower-case key."""
-    # Their values are free text. Only whether they are set matters.
+    """The function that anonymises each setting's value, by lower-case key."""
+    # Settings whose values are free text. Only whether they are set matters.
     opaque = ("PriorityParameters", "PrioritySiteFactorParameters", "SuspendProgram")
     return _by_key(
         dict.fromkeys(_SETTINGS.split(), aliases.words),
@@ -102,7 +102,7 @@ def anonymous_reservations(text: str, aliases: Aliases) -> str:
 
 
 def anonymous_listing(text: str, aliases: Aliases, *, of_qos: bool = False) -> str:
-    """Of `sacctmgr -P show`. Its column `Name` is a QOS's or a reservation's."""
+    """Anonymises the output of `sacctmgr -P show`. `Name` is a QOS name if `of_qos`, else a reservation's."""
     rules = _by_key(
         dict.fromkeys(_COLUMNS.split(), aliases.words),
         dict.fromkeys(_TRES_COLUMNS.split(), aliases.tres),
@@ -118,13 +118,13 @@ def anonymous_listing(text: str, aliases: Aliases, *, of_qos: bool = False) -> s
     )
     header, *rows = (line.split("|") for line in text.split("\n"))
     kept = {at: rules[name.lower()] for at, name in enumerate(header) if name.lower() in rules}
-    # A shorter line goes on with the reason of the row above.
+    # A line with too few cells continues the free-text reason of the row above, and is dropped.
     lines = ([rule(row[at].strip()) for at, rule in kept.items()] for row in rows if len(row) >= len(header))
     return "".join("|".join(cells) + "\n" for cells in ([header[at] for at in kept], *lines)) if kept else ""
 
 
 def _records(text: str, opener: str, rules: Rules) -> str:
-    """Of a key that stands twice, the second is part of a reason or a comment."""
+    """Anonymises scontrol's records. A key that appears again is part of a reason or a comment, and is dropped."""
     lines = []
     for record in re.split(rf"(?m)^(?={opener}=)", text)[1:]:
         pairs: dict[str, str] = {}
@@ -136,7 +136,7 @@ def _records(text: str, opener: str, rules: Rules) -> str:
 
 
 def _version(text: str) -> str:
-    """A site's own build may have a suffix."""
+    """The version number without any suffix, which a site's own build may have."""
     return found[0] if (found := re.match(r"[0-9]{2}\.[0-9]{1,2}(\.[0-9]+)?", text)) else ""
 
 

@@ -14,7 +14,7 @@ _BUDGET = ("budgetsu", "budget", "su", "sus", "allocation")
 
 
 def read_budgets(path: Path) -> dict[str, float]:
-    """Lines above the header, other columns and a row of totals are ignored."""
+    """Each account's budget. Lines above the header, other columns and a row of totals are ignored."""
     lines = read_text(path).split("\n")
     for first, delimiter in ((nth, delimiter) for nth in range(min(20, len(lines))) for delimiter in ",;\t|"):
         names = [plain(name) for name in lines[first].split(delimiter)]

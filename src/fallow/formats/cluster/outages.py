@@ -25,7 +25,7 @@ def event_dialect(names: tuple[str, ...]) -> Dialect:
 
 
 def read_outages(table: pl.DataFrame, rejected_rows: RejectedRows, options: ReadOptions) -> History:
-    # Rows without a node record changes to the cluster's size. A node that is powered down to save energy can be had.
+    # Rows without a node record changes to the cluster's size. A node powered down to save energy is still available.
     cells = Cells(table.filter(pl.col("node").str.strip_chars() != ""), rejected_rows)
     times = read_times(cells, cells.nothing(pl.Int64()), options)
     events = pl.DataFrame(

@@ -41,7 +41,7 @@ def is_listing(text: str) -> bool:
 
 
 def read_listing(site: Site, text: str, path: Path, zone: ZoneInfo) -> Site:
-    """The site, with what the listing adds."""
+    """Returns `site` with the listing's QOS, associations or reservations added."""
     header = _header(text)
     reader = _reader(header)
     assert reader is not None

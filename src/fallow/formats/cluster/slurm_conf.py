@@ -10,15 +10,15 @@ from fallow.model.errors import InputError
 MAX_INCLUDE_DEPTH = 10
 RECORDS = ("nodename", "partitionname", "nodeset")
 _PAIR = re.compile(r'(?:^|\s)([A-Za-z_]+)=("[^"]*"|\S*)')
-# `scontrol show config` sets the sign apart, and its values may hold spaces. slurm.conf allows the same.
+# `scontrol show config` puts spaces around the `=`, and its values may hold spaces. slurm.conf allows the same.
 _SPACED = re.compile(r"\s*([A-Za-z_]+)\s+=\s*(.*)")
 Entry = dict[str, str]
 
 
 def conf_entries(text: str, path: Path, depth: int = 0) -> Iterator[tuple[str, str, Entry]]:
-    """(where, kind, lower-case keys) for each of RECORDS, and for each other line as a "setting".
+    """Yields (location, kind, values by lower-case key). The kind is one of RECORDS, or "setting" for other lines.
 
-    scontrol indents the rest of a record.
+    Indented lines continue a record, as in scontrol's output.
     """
     current: tuple[str, str, Entry] | None = None
     for number, line in _logical_lines(text):
@@ -44,7 +44,7 @@ def conf_entries(text: str, path: Path, depth: int = 0) -> Iterator[tuple[str, s
 
 
 def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Without comments, and joined where they end in a backslash. Each comes with the number of its first line."""
+    """Yields (first line number, text), with comments removed and lines that end in a backslash joined."""
     joined, first = "", 0
     for number, line in enumerate([*text.split("\n"), ""], 1):
         # In scontrol's one-line form, a # belongs to the kernel's version and starts no comment.

@@ -40,7 +40,7 @@ _INERT = {
     "SuspendProgram": "",
     "SelectType": "select/cons_t?res",
 }
-# Their values are the site's own words, which an anonymised report must not hold.
+# Settings whose values are the site's own words, which an anonymised report must not hold.
 _PRIVATE = ("Licenses", "SuspendProgram")
 _INERT_IN_PARTITIONS = {
     "OverSubscribe": "no",
@@ -64,7 +64,7 @@ def parse_version(text: str) -> Version:
 
 
 def read_settings(files: Mapping[Path, str], version: Version | None = None) -> Site:
-    """Where files disagree, the later one holds, and a whole slurm.conf also in what it leaves out."""
+    """Merges the files' settings. A later file wins, and a whole slurm.conf also resets the settings that it omits."""
     lines: Entry = {}
     origins: dict[str, str] = {}
     partitions: dict[str, Partition] = {}
@@ -95,7 +95,7 @@ def read_settings(files: Mapping[Path, str], version: Version | None = None) -> 
             raise InputError(f"{origins[key]}: {error}.") from error
     scheduling = Scheduling(**fields)
     if "multifactor" not in fields:
-        # Nobody sets weights for a plugin that ignores them.
+        # If the version is unknown, weights imply multifactor: nobody sets them for a plugin that ignores them.
         weighted = any(key.startswith("priorityweight") for key in lines)
         by_default = version >= MULTIFACTOR_BY_DEFAULT_SINCE if version else weighted
         scheduling = replace(scheduling, multifactor=by_default)
@@ -129,7 +129,7 @@ def _fields(key: str, value: str, unmodelled: list[str]) -> dict[str, Any]:
             unmodelled += [f"PriorityWeightTRES for {name}" for name, _ in weights if name not in MODELLED_TRES]
             return {"weight_tres": tuple(pair for pair in weights if pair[0] in MODELLED_TRES)}
         case "schedulerparameters":
-            # Of an option that stands twice, Slurm takes the first.
+            # If an option appears twice, Slurm takes the first.
             return dict(reversed([*_parameters(items, unmodelled)]))
     return {}
 
@@ -147,7 +147,7 @@ def _parameters(items: list[str], unmodelled: list[str]) -> Iterator[tuple[str, 
             if parameter.least <= (number := _whole(name, value)) <= parameter.most:
                 yield parameter.field, number * parameter.unit
         elif name not in ("bf_continue", "bf_max_time"):
-            # A modelled cycle takes no time and is never interrupted, which is what these two make room for.
+            # Those two options matter only for slow or interrupted cycles, and a modelled cycle takes no time.
             unmodelled.append(f"SchedulerParameters={item}")
 
 

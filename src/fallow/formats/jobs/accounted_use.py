@@ -21,7 +21,7 @@ _MIB_IN = {"": 1 / MIB, "K": 1 / 1024, "M": 1, "G": 1024, "T": MIB}
 
 
 class _Node(msgspec.Struct):
-    """Any key may be missing. GPUs are keyed by minor number, and sizes are in bytes."""
+    """One node in a Jobstats summary. Any key may be missing. GPUs are keyed by minor number, and sizes are bytes."""
 
     total_time: float | None = None
     used_memory: float | None = None
@@ -35,7 +35,7 @@ class _Summary(msgspec.Struct):
 
 
 def with_step_use(table: pl.DataFrame) -> pl.DataFrame:
-    """Slurm counts GPU use on the rows of steps. Each job's row gets the largest of its steps, which follow it.
+    """Gives each job's row the largest GPU use among its steps, whose rows follow it. Slurm records it only there.
 
     For every task Slurm keeps the highest reading, and TRESUsageInTot adds those up. So it is a peak, never a mean.
     """
@@ -66,7 +66,7 @@ def with_accounted_use(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
 
 
 def _with_slurm_peaks(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
-    """Without NVML, and on MIG, Slurm writes zeros for what it cannot measure."""
+    """Adds Slurm's GPU peaks, unless all are 0: without NVML, and on MIG, Slurm writes 0 for unmeasured values."""
     busy, memory = cells.table["step_busy"], cells.table["step_memory"]
     if not ((busy > 0) | (memory > 0)).any():
         cells.rejected_rows.note(

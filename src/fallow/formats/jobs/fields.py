@@ -74,7 +74,7 @@ KNOWN_NAMES = frozenset(spelling for spellings in _SPELLINGS.values() for spelli
 
 @dataclass(frozen=True)
 class Dialect:
-    """How to read a table. `positions` gives each field's column; the rest is what its source means by them."""
+    """How to read a table. `positions` gives each field's column, and the rest says how to interpret the values."""
 
     positions: Mapping[str, int] = field(default_factory=dict)
     from_slurm: bool = False
@@ -135,7 +135,7 @@ def choose_dialect(header: Sequence[str], mapping: Mapping[str, str], source: st
         if found and _quantity(name) not in stated:
             positions[name] = found[0]
     if "walltime" in names and positions.get("run_s") != names.index("walltime") and "time_limit" not in stated:
-        # Beside a run time, a wall time is the request.
+        # If another column has the run time, "walltime" is the requested limit.
         positions.setdefault("time_limit", names.index("walltime"))
     named = [name.strip().lower() for name in header if name.strip()]
     from_slurm = sum(plain(name) in sacct.WIDTHS and "_" not in name for name in named) >= 0.7 * len(named)

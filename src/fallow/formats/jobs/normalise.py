@@ -32,9 +32,9 @@ def normalise(table: pl.DataFrame, dialect: Dialect, rejected_rows: RejectedRows
 
 
 def job_rows(table: pl.DataFrame, dialect: Dialect, rejected_rows: RejectedRows, options: ReadOptions) -> pl.DataFrame:
-    """In the job table's columns, but perhaps with a run more than once."""
+    """The rows in the job table's schema. A run may still appear more than once."""
     if "nodes" in table.columns and table["nodes"].head(1000).str.contains(r"^[A-Za-z].*[0-9]").any():
-        # Some exports list the nodes under that name, and do not count them.
+        # In some exports, the column "nodes" holds node names and not a count.
         table = table.drop("nodes") if "node_list" in table.columns else table.rename({"nodes": "node_list"})
     cells = Cells(
         _without_steps(with_step_use(_without_decimal_points(table, dialect)), dialect, rejected_rows), rejected_rows
@@ -79,7 +79,7 @@ def as_history(rows: pl.DataFrame, rejected_rows: RejectedRows) -> History:
 
 
 def _without_decimal_points(table: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
-    """Tools that hold numbers as floats write the id 12 as `12.0`. In sacct that is a step, but steps have no user."""
+    """Turns ids saved as floats (`12.0`) back into `12`. In sacct `12.0` is a step, but steps have no user."""
     if dialect.from_slurm and ("user" not in table.columns or table["user"].has_nulls()):
         return table
     names = [name for name in ("job_id", "job_id_raw", "user", "account", "partition") if name in table.columns]
@@ -88,11 +88,11 @@ def _without_decimal_points(table: pl.DataFrame, dialect: Dialect) -> pl.DataFra
 
 
 def _without_steps(table: pl.DataFrame, dialect: Dialect, rejected_rows: RejectedRows) -> pl.DataFrame:
-    """Without job steps, and with text trimmed."""
+    """Drops the rows of job steps, and trims text."""
     ids = [name for name in ("job_id", "job_id_raw") if name in table.columns]
     if ids:
         dotted = [name for name in ids if table[name].str.contains(".", literal=True).any()]
-        # Elsewhere `7.0` may be a job, unless Slurm's named steps give the source away.
+        # Outside Slurm, `7.0` may be a job's id. Steps named batch or extern show that the source is Slurm.
         of_slurm = dialect.from_slurm or any(table[name].str.contains(r"\.(batch|extern)").any() for name in dotted)
         marks = (table[name].str.contains(rf"^\s*{STEP_ID}\s*$").fill_null(False) for name in dotted)
         is_step = reduce(or_, marks) if dotted and of_slurm else pl.Series([False])
@@ -155,7 +155,7 @@ def _with_slurm_ids(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
 
 
 def _with_own_columns(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
-    """What `fallow jobs` wrote is taken as it stands."""
+    """Takes the columns of a `fallow jobs` export as they are, without deriving them again."""
     return jobs.with_columns(
         required_gpu_type=cells.text("required_gpu_type"),
         whole_nodes=cells.convert("whole_nodes", lambda text: text.lower() == "true", pl.Boolean(), "true or false"),
@@ -165,7 +165,7 @@ def _with_own_columns(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
 
 
 def _noting_absent_gpus(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
-    """If Slurm does not account for GPUs, every job shows none."""
+    """Adds a notice if no job shows a GPU, as when Slurm does not account for them. The counts may become null."""
     shows_none = jobs.select((pl.sum_horizontal("gpus", "mig_slices", "shards") == 0).all()).item()
     if not (shows_none and (has(jobs, "alloc_tres") or has(jobs, "req_tres"))):
         return jobs

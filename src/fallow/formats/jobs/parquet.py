@@ -10,7 +10,7 @@ from fallow.formats.jobs.tables import read_frame
 from fallow.model.input_guards import check_unpacked
 from fallow.model.jobs.history import History
 
-# About what a job takes as text.
+# About how many bytes a job's row takes as text.
 _ROW_BYTES = 100
 
 

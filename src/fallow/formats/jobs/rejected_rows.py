@@ -1,4 +1,4 @@
-"""The account of what happened to a source's rows, so that none vanishes silently."""
+"""Tracking the rows of a source that were rejected or skipped, so that none vanishes silently."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from fallow.model.units import counted
 
 @dataclass
 class RejectedRows:
-    """`place` is what a row's number counts: lines of text, or rows of a Parquet or JSON file."""
+    """Collects one source's notices. `place` is what row numbers count: lines of text, or Parquet or JSON rows."""
 
     source: str
     place: str = "line"
@@ -28,11 +28,11 @@ class RejectedRows:
         self._reasons = sorted([*self._reasons, *reasons])[:MAX_EXAMPLES]
 
     def mention(self, line: int, fate: str) -> None:
-        """Record a line that is no job and no fault. `fate` completes "3 lines ..."."""
+        """Record a line that is neither a job nor an error. `fate` completes the sentence "3 lines ..."."""
         self._lines_by_fate[fate].append(line)
 
     def tally(self, level: Literal["warning", "note"], text: str, count: int, noun: str, *examples: str) -> None:
-        """`text` has {} for the count, to which each slice of a long log adds."""
+        """Add `count` to the notice `text`, which has {} for the total over all slices of a long log."""
         at, earlier = self._tallies.get((text, noun), (len(self._notices), 0))
         self._tallies[text, noun] = at, earlier + count
         shown = (*(self._notices[at].examples if earlier else ()), *examples)[:MAX_EXAMPLES]

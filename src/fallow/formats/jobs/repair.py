@@ -1,4 +1,4 @@
-"""Mending sacct rows whose free text holds the delimiter or a line break, neither of which sacct escapes."""
+"""Repairing sacct rows whose free text holds the delimiter or a line break, neither of which sacct escapes."""
 
 import re
 
@@ -17,9 +17,9 @@ _FREE_TEXT = frozenset(
 _TIME = r"[0-9][0-9T:./ +Z-]{7,}|Unknown|None|"
 _DURATION = r"[0-9][0-9:.-]*|UNLIMITED|Partition_Limit|INVALID|"
 _COUNT = r"[0-9][0-9.]*[KM]?|"
-# A list of resources opens with billing or cpu, which is how two neighbouring ones are told apart.
+# A TRES list starts with billing or cpu, which is how two adjacent lists are told apart.
 _TRES = r"(?:(?:billing=[0-9]+,)?cpu=[0-9:.K-]+(?:,(?:[ad-z]|bb/)[./0-9:A-Za-z_-]*=[0-9A-Za-z:._-]+)*)?"
-# Columns whose values have a known look. They anchor the row, so that surplus delimiters fall to the right free text.
+# Columns whose values follow a pattern. They anchor the row, so extra delimiters go to the right free-text field.
 _PATTERNS = {
     name: pattern
     for names, pattern in {
@@ -33,7 +33,7 @@ _PATTERNS = {
     }.items()
     for name in names.split()
 }
-# Lists, which hold the delimiter only if it is a comma.
+# Columns that are lists. They contain the delimiter only if it is a comma.
 _LIST_PATTERNS = {
     "nodelist": r"None assigned|(?:[0-9A-Za-z_.-]|\[[0-9,-]+\])*(?:,[A-Za-z](?:[0-9A-Za-z_.-]|\[[0-9,-]+\])*)*?",
     "flags": r"(?:(?:Sched|Start|None)[A-Za-z]*(?:,(?:Sched|Start)[A-Za-z]*)*)?",
@@ -43,7 +43,7 @@ _LIST_PATTERNS = {
 
 
 class Repairer:
-    """Takes the lines that have too few or too many delimiters, in order, and adds what they hold to the table."""
+    """Collects, in order, the lines with too few or too many delimiters, and adds their rows to the table."""
 
     def __init__(self, shape: Shape, dialect: Dialect, rejected_rows: RejectedRows) -> None:
         self.delimiter = shape.delimiter or ","
@@ -129,7 +129,7 @@ class Repairer:
             if not self.mends:
                 cell = ordinary
             elif name in self.free_text:
-                # Between neighbours nothing can tell, so the name gets the surplus unless a likelier holder follows.
+                # Between adjacent free-text fields, the name takes extra delimiters unless a likelier field follows.
                 greedy = name == "jobname" and not {"submitline", "constraints"}.intersection(self.names[at:])
                 cell = "(?s:.*)" if greedy else "(?s:.*?)"
             else:

@@ -17,7 +17,7 @@ _REQUESTED_MEMORY = pl.Struct({"mib": pl.Int64(), "per": pl.String()})
 
 
 def read_resources(cells: Cells, dialect: Dialect) -> pl.DataFrame:
-    """The allocation where there is one, else the request."""
+    """Each job's resources: its allocation if it has one, else its request."""
     given = pl.DataFrame(
         {
             "alloc": _tres(cells, "alloc_tres", parse_tres),
@@ -57,7 +57,7 @@ def read_resources(cells: Cells, dialect: Dialect) -> pl.DataFrame:
     gpu_type = pl.coalesce("gpu_type", alloc["gpu_type"], alloc_gres["gpu_type"], req["gpu_type"], req_gres["gpu_type"])
     listed = pl.coalesce("gpus", pl.col("gpus_per_node") * pl.col("nodes").fill_null(1))
     listed_mig = pl.col("gpu_type").str.contains(MIG_PROFILE).fill_null(False)
-    # A job that named no type could have had any, unless a constraint may have named one for it.
+    # A job that requested no GPU type could have run on any, unless a constraint may have chosen the type.
     free_choice = req["gpus"].is_not_null() & pl.col("constraints").is_null() & (devices("mig_slices") == 0)
     required = pl.when(free_choice).then(req["gpu_type"]).otherwise(gpu_type)
     return (

@@ -52,7 +52,7 @@ def _split(data: Content, shape: Shape, dialect: Dialect, rejected_rows: Rejecte
 
 
 def _without_filler(table: pl.DataFrame, shape: Shape, dialect: Dialect, rejected_rows: RejectedRows) -> pl.DataFrame:
-    """Drop empty rows, and the header where joined files repeat it."""
+    """Drop empty rows, and header lines that repeat because files were concatenated."""
     name = next(name for name, at in dialect.positions.items() if name not in ("name", "user") and shape.names[at])
     is_suspect = ~((table[name] >= "0") & (table[name] < ":")).fill_null(False)
     if not is_suspect.any():

@@ -23,7 +23,7 @@ Record = dict[str, Any]
 # JSON may follow a few lines such as a prompt, but a prompt too can start with a bracket.
 _JSON_START = re.compile(rb'(?:[^\n"]*\n){0,20}?\s*(?=\{\s*["}]|\[\s*[{\]])')
 _NOT_SET = 2**32 - 2
-# Where each field is in a reply from the accounting database, and in one from the controller.
+# Each field's JSON path in a reply from the accounting database, and in a reply from the controller.
 _PATHS = {
     "job_id_raw": ("job_id", "job_id"),
     "cluster": ("cluster", "cluster"),
@@ -162,7 +162,7 @@ def _get(job: Record, path: str) -> Any:
 
 
 def _main_state(flags: list[str]) -> str | None:
-    """sacct prints these flags in place of the base state that comes first."""
+    """The state as sacct prints it: REQUEUED, RESIZING or REVOKED if so flagged, else the base state (the first)."""
     return next((flag for flag in ("REQUEUED", "RESIZING", "REVOKED") if flag in flags), flags[0] if flags else None)
 
 
@@ -174,7 +174,7 @@ def _tres_text(items: Iterable[Record]) -> str:
 
 
 def _gpu_peaks(steps: Iterable[Record]) -> str | None:
-    """The largest of the steps' TRESUsageInTot, which JSON calls requested."""
+    """The largest GPU use among the steps' TRESUsageInTot, which the JSON calls `tres.requested.total`."""
     items = [item for step in steps for item in _get(step, "tres.requested.total") or ()]
     gpu_items = (item for item in items if item.get("name") in ("gpumem", "gpuutil") and item.get("count") is not None)
     return _tres_text(sorted(gpu_items, key=lambda item: item["count"])) or None

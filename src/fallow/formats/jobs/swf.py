@@ -77,7 +77,7 @@ def _header_number(header: dict[str, str], key: str) -> int | None:
 
 
 def _numbers(lines: pl.DataFrame) -> pl.DataFrame:
-    """A negative value means unknown."""
+    """Parses the rows' fields as integers. A negative value means unknown, and becomes null."""
     cells = lines.lazy().select("line", cells=pl.col("text").str.extract_all(r"\S+"))
     numbers = {name: pl.col("cells").list.get(at).cast(pl.Float64) for name, at in _POSITIONS.items()}
     return cells.select(
@@ -86,7 +86,7 @@ def _numbers(lines: pl.DataFrame) -> pl.DataFrame:
 
 
 def _without_partial_runs(rows: pl.DataFrame, rejected_rows: RejectedRows) -> pl.DataFrame:
-    """Some logs give a checkpointed job both a summary line and a line for each part."""
+    """Drops the lines for the parts of a checkpointed job, if the log also has a summary line for that job."""
     partial = pl.col("status").is_in([2, 3, 4]).fill_null(False)
     kept = rows.filter(~(partial & (~partial).any().over("id")))
     if kept.height < rows.height:

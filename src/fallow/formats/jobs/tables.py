@@ -33,7 +33,7 @@ def job_dialect(names: tuple[str, ...], rejected_rows: RejectedRows, options: Re
 
 
 def _as_text(column: pl.Series, name: str, rejected_rows: RejectedRows) -> pl.Series:
-    """Typed columns take the path that text takes, so that there is one set of rules."""
+    """Converts a typed column to text, so that one set of parsing rules serves all formats."""
     dtype = column.dtype
     if isinstance(dtype, pl.Datetime):
         return column.dt.epoch("s").cast(pl.String) if dtype.time_zone else column.dt.strftime("%Y-%m-%dT%H:%M:%S")

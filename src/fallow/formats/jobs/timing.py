@@ -13,7 +13,7 @@ NOT_PLACED = "None assigned"
 
 
 def with_timing(jobs: pl.DataFrame, cells: Cells, dialect: Dialect, options: ReadOptions) -> pl.DataFrame:
-    """Any two of start, end and run time give the third, and a wait gives the start."""
+    """Adds times and limits. Any two of start, end and run time give the third, and a wait gives the start."""
     run = cells.seconds("run_s").fill_null(cells.seconds("run_min", MINUTE)).fill_null(cells.seconds("run_h", HOUR))
     suspended = cells.seconds("suspended_s")
     _warn_of_two_part_clocks(cells)
@@ -56,7 +56,7 @@ def with_timing(jobs: pl.DataFrame, cells: Cells, dialect: Dialect, options: Rea
 
 
 def _contradicts_times(jobs: pl.DataFrame, cells: Cells) -> bool:
-    """A column that seems to hold run times may hold requests, or count in another unit."""
+    """Whether run times disagree with end minus start, as when the column holds limits or uses another unit."""
     lasted = pl.col("end") - pl.col("start")
     ratio = jobs.select((pl.col("run_s") / lasted).filter(lasted >= MINUTE).median()).item()
     if ratio is None or 0.5 <= ratio <= 1.1:
@@ -69,7 +69,7 @@ def _contradicts_times(jobs: pl.DataFrame, cells: Cells) -> bool:
 
 
 def _warn_of_two_part_clocks(cells: Cells) -> None:
-    """sacct always prints the hours of these, so `1:30` is from a spreadsheet, which means hours and minutes."""
+    """Warns of durations such as `1:30`. sacct always prints hours, so they may be a spreadsheet's hours:minutes."""
     for name in ("run_s", "time_limit_s", "time_limit"):
         short = cells.text(name).head(1000)
         short = short.filter(short.str.contains(r"^\s*[0-9]+:[0-9]{2}\s*$"))

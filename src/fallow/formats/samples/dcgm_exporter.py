@@ -12,7 +12,7 @@ from fallow.model.samples.devices import METRICS, MIB, Device
 from fallow.model.samples.recording import Recording
 from fallow.slurm.hostlist import short_name
 
-# Each series' metric and scale. The graphics engine's activity is busy time, and all that a MIG instance has of it.
+# Each series' metric and scale. Graphics engine activity stands in for busy time, which a MIG instance lacks.
 SERIES = {
     "DCGM_FI_DEV_GPU_UTIL": ("busy_pct", 1),
     "DCGM_FI_PROF_GR_ENGINE_ACTIVE": ("engine_pct", 100),
@@ -28,9 +28,9 @@ SERIES = {
     "DCGM_FI_PROF_NVLINK_TX_BYTES": ("nvlink_tx_mib_s", 1 / MIB),
     "DCGM_FI_PROF_NVLINK_RX_BYTES": ("nvlink_rx_mib_s", 1 / MIB),
 }
-# DCGM's blanks are huge numbers.
+# The largest valid value for each unit. DCGM writes a missing value as a huge number.
 _LARGEST = {"pct": 100.5, "mib": 2**24, "w": 10_000, "s": 2**24}
-# On a MIG instance these are the whole card's, or nonsense.
+# For a MIG instance, these metrics describe the whole physical card, or are meaningless.
 _NOT_FOR_INSTANCES = re.compile("power|pcie|nvlink|busy")
 
 
@@ -45,7 +45,7 @@ def node_of(labels: dict[str, str]) -> str:
 
 
 def read_series(found: Iterable[Series]) -> list[Recording]:
-    """One recording for each node. A shared card's series come once for each job, and count once."""
+    """One recording for each node. A shared GPU's series repeat for each job, but are counted once."""
     by_node: dict[str, list[Series]] = defaultdict(list)
     for series in found:
         if series.metric.get("__name__") in SERIES and series.values and node_of(series.metric):

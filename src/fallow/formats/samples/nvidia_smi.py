@@ -25,7 +25,7 @@ SAVE_COMMAND = (
     "nvidia-smi --query-gpu=timestamp,uuid,name,utilization.gpu,memory.used,memory.total,power.draw "
     "--format=csv -lms 100"
 )
-# Best first. utilization.memory is the time in which memory was touched at all, and no measure of bandwidth.
+# Each field's column names, best first. utilization.memory is left out: it is time with any access, not bandwidth.
 _COLUMNS = {
     "time": "timestamp",
     "uuid": "uuid gpu_uuid",
@@ -41,7 +41,7 @@ _COLUMNS = {
 _KNOWN = frozenset(plain(n + unit) for names in _COLUMNS.values() for n in names.split() for unit in ("", "mib", "w"))
 _SIGNATURE = re.compile(r"(?i)\b(utilization[._]gpu|memory[._]used|power[._]draw)\b")
 _UNITS = {"_pct": "%", "_mib": "MiB", "_w": "W"}
-# Rows closer than this are different GPUs of one round.
+# Rows closer in time than this are different GPUs in one round of sampling.
 _SAME_ROUND_MS = 8
 
 
@@ -63,7 +63,7 @@ def _is_gpu_log(file: File) -> bool:
 
 
 def _first_lines(head: bytes) -> str:
-    """Without rows of sacct, in which a job's name may say anything."""
+    """The first lines of the file, without sacct rows, whose job names could look like a header."""
     return "\n".join(line for line in decode(head).split("\n")[:20] if line.count("|") < 3 or "timestamp" in line)
 
 
@@ -121,7 +121,7 @@ def _cells(data: Content, rejected_rows: RejectedRows, options: ReadOptions) -> 
 def _without_repeated_headers(
     table: pl.DataFrame, shape: Shape, positions: dict[str, int], rejected_rows: RejectedRows
 ) -> pl.DataFrame:
-    """A restarted nvidia-smi writes its header again."""
+    """Drops the header lines that a restarted nvidia-smi writes again."""
     is_header = pl.any_horizontal(pl.col(list(positions)).str.to_lowercase() == "timestamp").fill_null(False)
     for row in table.filter(is_header).iter_rows(named=True):
         if (
@@ -133,7 +133,7 @@ def _without_repeated_headers(
 
 
 def _without_cut_row(table: pl.DataFrame, data: Content, rejected_rows: RejectedRows) -> pl.DataFrame:
-    """A killed nvidia-smi can stop inside a number, which then lacks the unit that the row above has."""
+    """Drops a last row that a kill cut inside a number. Such a number lacks the unit that the row above has."""
     if table.height < 2 or data[-1:] == b"\n":
         return table
     for name in table.columns:
@@ -146,7 +146,7 @@ def _without_cut_row(table: pl.DataFrame, data: Content, rejected_rows: Rejected
 
 
 def _text(value: str) -> str | None:
-    """nvidia-smi writes what it cannot give in brackets: `[N/A]`, `[Not Supported]`."""
+    """The value, or None for nvidia-smi's placeholders: `[N/A]`, `[Not Supported]`, `ERR!`."""
     return None if value.startswith("[") or value == "ERR!" else value
 
 
@@ -160,7 +160,7 @@ def _numbers(cells: Cells, name: str) -> pl.Series:
 
 
 def _named(rows: pl.DataFrame, rejected_rows: RejectedRows) -> pl.DataFrame:
-    """A GPU without a UUID gets a name that is unique on its node. Import puts the node's name before it."""
+    """Adds `gpu_uuid`. A GPU without a UUID gets a name unique on its node, which import prefixes with the node."""
     name = pl.coalesce("uuid", "/" + pl.col("bus"), "/" + pl.col("index").cast(pl.String))
     rows = rows.with_columns(gpu_uuid=name)
     if rows["gpu_uuid"].null_count() == rows.height > 1:

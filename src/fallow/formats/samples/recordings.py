@@ -45,7 +45,7 @@ _MOST, _LONGEST_NS = 2**62, 1000 * DAY * NS
 
 
 def read_takes(data: Content | OnDisk, source: str) -> list["Take"]:
-    """A file from `watch` under srun has a take for each task."""
+    """Splits a file into takes. A file from `watch` under srun has one for each task."""
     takes = [Take(data, 0, source)]
     while _is_gzip(data, offset := takes[-1].end_offset):
         takes.append(Take(data, offset, source))
@@ -57,8 +57,8 @@ def _is_gzip(data: Content | OnDisk, offset: int) -> bool:
 
 
 class Take:
-    """What one recorder wrote. It is read once for who held what, which later records can change, and then gives one
-    segment at a time, so that a week's samples are never in memory together."""
+    """The output of one recorder. A first pass finds who held which GPU, since later records can change that.
+    Iterating then yields one segment at a time, so that a week's samples are never in memory together."""
 
     def __init__(self, data: Content | OnDisk, offset: int, source: str) -> None:
         self._data, self._offset, self._source = data, offset, source
@@ -83,7 +83,7 @@ class Take:
             raise InputError(f"{source}: the recording has impossible times or sizes, and cannot be read.")
 
     def _is_in_living_memory(self, header: Header) -> bool:
-        """Summarising makes a row for each minute, so an absurd span would fill the memory."""
+        """Whether the times are plausible. Summaries have a row per minute, so an absurd span would fill memory."""
         return 0 <= header.start_ns + header.clock_ns < _MOST and self.until_ns - header.start_ns < _LONGEST_NS
 
     @property
@@ -102,12 +102,12 @@ class Take:
         return tuple(Notice("warning", text, source=self._source) for text in texts)
 
     def span_ns(self) -> tuple[int, int]:
-        """The command's run, or else all that was recorded."""
+        """The start and end of the watched command, or else of all that was recorded."""
         start_ns = self.began.start_ns if self.began else self.headers[0].start_ns
         return start_ns, max(start_ns, self.ended.end_ns if self.ended else self.until_ns)
 
     def __iter__(self) -> Iterator[Recording]:
-        """A spool's segment keeps the name of its part, so that it counts once if it is both imported and delivered."""
+        """Yields the segments. A spool's keep their part name, so one both imported and delivered counts once."""
         spooled = re.search(r"\b[0-9]{13}-([0-9a-f]{8})\.(spool|open)(\.gz)?$", self._source)
         for nth, segment in enumerate(self._segments()):
             yield replace(segment, part=spooled[1] + (f"-{nth}" if nth else "")) if spooled else segment
@@ -168,7 +168,7 @@ class Take:
         holdings = self._holdings.values()
         devices = header.devices
         if header.source == "watch":
-            # It samples every GPU in sight, but speaks only for those of its command.
+            # `watch` samples every visible GPU, but reports only the GPUs that its command used.
             own = {
                 h.gpu_uuid for h in holdings if h.holder in self.holders and self.holders[h.holder].kind != "unknown"
             }
@@ -210,7 +210,7 @@ def _is_possible(value: object) -> bool:
 
 
 def _inflate(inflater: Any, chunk: bytes) -> tuple[bytes, bool]:
-    """As much as comes before any damage, and whether there was none."""
+    """The bytes that decompress before any damage, and whether the chunk was undamaged."""
     spare = inflater.copy()
     try:
         return inflater.decompress(chunk), True
@@ -248,7 +248,7 @@ def _slow_rows(found: Mapping[type, Sequence[Any]], ms: Any) -> dict[str, Iterab
 
 
 def _samples(header: Header, frames: Sequence[Ticks]) -> pl.DataFrame:
-    """By GPU and then time, without the ticks at which a GPU gave nothing."""
+    """The samples, sorted by GPU and then time, without the ticks at which a GPU gave no reading."""
     gpus, width = len(header.devices), len(header.metrics)
     # Ticks of another shape belong to a header that was damaged.
     frames = [ticks for ticks in frames if len(ticks.values) * 2 == len(ticks.times) * gpus * width]
@@ -268,7 +268,7 @@ def _samples(header: Header, frames: Sequence[Ticks]) -> pl.DataFrame:
 
 
 def _numbers(packed: list[bytes], dtype: pl.DataType) -> pl.Series:
-    """Without NumPy, whose import would be a sixth of the writer's cost."""
+    """Unpacks binary numbers without NumPy, whose import would be a sixth of the writer's cost."""
     data = b"".join(packed)
     count = len(data) // (8 if dtype == pl.Int64 else 4)
     return (

@@ -9,13 +9,13 @@ from fallow.model.jobs.table import shaped
 from fallow.model.samples.devices import METRICS, Device
 from fallow.model.samples.recording import SCHEMAS, Recording, table
 
-# A longer step than this many usual ones is a gap.
+# A step between samples that is longer than this many usual steps is a gap.
 _LONGEST_STEP = 1.9
 
 
 def as_recording(node: str | None, source: str, devices: Sequence[Device], rows: pl.DataFrame) -> Recording:
-    """`rows` has `gpu_uuid`, `time` and some metrics, and perhaps `jobs`, a list of ids. A GPU needs two rows or more,
-    since nothing else says how long one stands for."""
+    """Builds a recording from `rows`, which has `gpu_uuid`, `time`, some metrics and perhaps `jobs`, a list of ids.
+    A GPU needs at least two rows, since only the step between rows shows how long a sample lasts."""
     step = pl.col("time").diff().over("gpu_uuid")
     rows = rows.unique(["gpu_uuid", "time"], keep="first").sort("gpu_uuid", "time").with_columns(step=step)
     rows = rows.with_columns(interval_ms=_interval().over("gpu_uuid")).drop_nulls("interval_ms")
@@ -39,7 +39,7 @@ def as_recording(node: str | None, source: str, devices: Sequence[Device], rows:
 
 
 def _interval() -> pl.Expr:
-    """The step before each row, unless that is a gap: far longer than most, and than those on either side of it.
+    """Each sample's length: the step before it, unless that is a gap, far longer than both most and nearby steps.
 
     Steps are compared with their neighbours because a log's rate can change, and two scrapers can take turns.
     """
@@ -54,13 +54,13 @@ def _interval() -> pl.Expr:
 
 
 def held_by(recording: Recording, job: str) -> Recording:
-    """With all its GPUs given to one job."""
+    """The recording with all its GPUs attributed to one job."""
     first, last = recording.spans.select(pl.min("start"), pl.max("end")).row(0)
     return with_holdings(recording, [(job, "given", first, last)] if recording.spans.height else [])
 
 
 def with_holdings(recording: Recording, held: Sequence[tuple[str, str, int, int]]) -> Recording:
-    """Each of `held` is a job that had all the GPUs, the evidence, and from when until when."""
+    """Attributes all the recording's GPUs to the jobs in `held`, each given as (job id, evidence, start, end)."""
     return replace(
         recording,
         holders=job_holders(pl.Series(sorted({key for key, *_ in held}), dtype=pl.String)),
@@ -69,7 +69,7 @@ def with_holdings(recording: Recording, held: Sequence[tuple[str, str, int, int]
 
 
 def job_holders(ids: pl.Series) -> pl.DataFrame:
-    """Holders for job ids, raw or as Slurm prints them, which serve as their keys."""
+    """A `holders` table with one row for each job id, raw or as Slurm prints it. The id is also the key."""
     key = pl.col("key")
     holders = ids.to_frame("key").with_columns(
         holder=pl.lit("job"), job_id=key, job_id_raw=pl.when(key.str.contains("^[0-9]+$")).then(key)
@@ -78,7 +78,7 @@ def job_holders(ids: pl.Series) -> pl.DataFrame:
 
 
 def _stretches(rows: pl.DataFrame, *keys: str) -> pl.DataFrame:
-    """Rows that follow each other without a gap, joined."""
+    """Joins consecutive rows that have no gap between them into spans."""
     breaks = (pl.col("start") != pl.col("time").shift().over(keys)).fill_null(True)
     rows = rows.sort(*keys, "time").with_columns(stretch=breaks.cum_sum())
     joined = rows.group_by(*keys, "stretch", maintain_order=True).agg(pl.min("start"), end=pl.max("time"))

@@ -23,7 +23,7 @@ BLOCK_BYTES = 1 << 22
 def split_delimited(
     data: Content, start: int, shape: Shape, dialect: Dialect, rejected_rows: RejectedRows
 ) -> pl.DataFrame:
-    """The dialect's fields as text, and `line`, for the rows from byte `start` on."""
+    """Splits the rows from byte `start` on into a text column for each of the dialect's fields, plus `line`."""
     delimiter = shape.delimiter or ","
     header_quoted = '"' in (shape.header_line or "")
     # sacct never quotes, so a quote in its output is part of a name.
@@ -88,7 +88,7 @@ def split_unquoted(
 
 @dataclass(frozen=True)
 class _BlockSplitter:
-    """Polars takes only one byte as a delimiter, so `separator` stands in for a longer one."""
+    """Splits blocks of lines. Polars takes only a one-byte delimiter, so `separator` replaces a longer one."""
 
     data: Content
     delimiter: bytes
@@ -136,7 +136,7 @@ def _blocks(data: Content, begin: int, stop: int) -> Iterator[tuple[int, int]]:
 
 
 def _count_by_line(block: bytes, separator: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """Where each line starts, followed by the block's length; and how many separators each has."""
+    """The offsets at which lines start, followed by the block's length; and each line's count of separators."""
     codes = np.frombuffer(block, np.uint8)
     starts = np.concatenate(([0], np.flatnonzero(codes[:-1] == ord("\n")) + 1, [len(codes)]))
     # Summing in a narrow type is several times faster, and is safe if no line is longer than that type counts.

@@ -26,7 +26,7 @@ Content = bytes | mmap.mmap
 STANDARD_INPUT = "-"
 _MAPPED_FROM_BYTES = 1 << 24
 _PIECE_BYTES = 1 << 22
-# Each gives the content in pieces, so that its size can be watched.
+# By magic number. Each decompressor yields the content in pieces, so that its size can be checked as it grows.
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Iterator[bytes]]] = {
     b"\x1f\x8b": lambda packed: _pieces(gzip.GzipFile(fileobj=packed)),
     b"BZh": lambda packed: _pieces(bz2.BZ2File(packed)),
@@ -48,7 +48,7 @@ class OnDisk:
 
 
 def can_reread(path: Path | str) -> bool:
-    """A descriptor's name, such as /dev/stdin, means something else in another process."""
+    """Whether another process can read `path` again. A descriptor such as /dev/stdin would be another file there."""
     absolute = Path(path).absolute()
     is_descriptor = absolute.parent in (Path("/dev"), Path("/dev/fd")) or absolute.is_relative_to("/proc")
     return str(path) != STANDARD_INPUT and not is_descriptor and absolute.is_file()
@@ -90,7 +90,7 @@ def decompressed(data: Content, path: Path | str) -> Content:
 
 
 def as_utf8(data: Content) -> Content:
-    """UTF-8 stays undecoded, so a big log is not copied and sacct's fixed widths, which count bytes, still hold."""
+    """Converts to UTF-8 bytes, not str: a big log is not copied, and sacct's fixed widths count bytes."""
     start, encoding = webencodings.decode(data[:3], "utf-8")
     if encoding.name != "utf-8":
         data = as_text(data[:], "replace").encode()
@@ -103,7 +103,7 @@ def as_utf8(data: Content) -> Content:
 
 
 def decode(data: bytes) -> str:
-    """Slurm stores names as bytes. One that is not UTF-8 is shown as `\\xe9`, so that nothing is lost."""
+    """Decodes UTF-8. Slurm stores names as bytes, so an invalid byte is escaped, as in `\\xe9`, and not lost."""
     return data.decode("utf-8", errors="backslashreplace")
 
 
@@ -135,7 +135,7 @@ def _pieces(stream: io.BufferedIOBase) -> Iterator[bytes]:
 
 
 def _unzstd(packed: IO[bytes]) -> Iterator[bytes]:
-    """Fed in crumbs, since four bytes can stand for 128 KiB."""
+    """Decompresses Zstandard from small pieces of input, since four bytes can expand to 128 KiB."""
     frame = None
     while data := packed.read(1024):
         while data:

@@ -10,12 +10,12 @@ from fallow.model.notices import MAX_EXAMPLES
 from fallow.model.units import counted
 from fallow.slurm.sacct import SAVE_COMMAND
 
-# A cut name still tells most things apart. A cut number or list would be a wrong value.
+# A truncated name still tells most things apart. A truncated number or list would be a wrong value.
 _USABLE_WHEN_CUT = ("user", "account", "partition", "qos", "name", "state", "cluster", "reservation", "constraints")
 
 
 def split_fixed(data: Content, start: int, shape: Shape, dialect: Dialect, rejected_rows: RejectedRows) -> pl.DataFrame:
-    """The dialect's fields as text, and `line`, for the rows from byte `start` on."""
+    """Splits the rows from byte `start` on into a text column for each of the dialect's fields, plus `line`."""
     numbers, rows = _rows(data[start:].split(b"\n"), shape, rejected_rows)
     columns = {"line": pl.Series(numbers, dtype=pl.Int64)}
     cut = {}
@@ -26,7 +26,7 @@ def split_fixed(data: Content, start: int, shape: Shape, dialect: Dialect, rejec
         cut[name] = pl.Series([len(cell) == end - begin and cell.endswith(b"+") for cell in cells], dtype=pl.Boolean)
     table = pl.DataFrame(columns)
     if "job_id" in cut:
-        # An id cut after its dot is still a step's.
+        # An id that is truncated after its dot can still be recognised as a step's.
         is_step = table["job_id"].str.contains(".", literal=True).fill_null(False)
         cut = {name: was_cut & ~is_step for name, was_cut in cut.items()}
     lost = [name for name, was_cut in cut.items() if was_cut.any() and name not in _USABLE_WHEN_CUT]

@@ -24,7 +24,7 @@ SURROUNDINGS = re.compile(
 
 @dataclass(frozen=True)
 class Shape:
-    """Data starts on the 1-based `first_line`. Columns are divided by `delimiter`, or else lie at `spans` of bytes."""
+    """A table's layout. Data starts at the 1-based `first_line`. Columns are split by `delimiter` or byte `spans`."""
 
     names: tuple[str, ...]
     first_line: int
@@ -76,13 +76,13 @@ def _fixed_width(lines: list[str], known: frozenset[str]) -> Shape | None:
 
 
 def _completed(name: str, known: frozenset[str]) -> str:
-    """Fixed-width output cuts the header too: `TimelimitR`."""
+    """Completes a column name that fixed-width output has truncated, such as `TimelimitR`."""
     longer = [full for full in sacct.WIDTHS if name and full.startswith(plain(name))]
     return longer[0] if plain(name) not in known and len(longer) == 1 else name
 
 
 def _delimited(lines: list[str], known: frozenset[str], *, strict: bool) -> Shape | None:
-    """The line with the most known names. A command that lists them is told apart by the line after it."""
+    """Finds the header: the line with the most known names. A command that lists them has no row below it."""
     best: tuple[tuple[bool, int], int, str] | None = None
     for at, line in enumerate(lines):
         if best and best[0] > (True, 4):
@@ -106,7 +106,7 @@ def _delimited(lines: list[str], known: frozenset[str], *, strict: bool) -> Shap
 
 
 def _fit_trailing(names: list[str], rows: list[str], delimiter: str) -> tuple[str, ...]:
-    """`sacct -p` and spreadsheets end lines with a delimiter, and not always the header too."""
+    """Fits the header to the rows, which `sacct -p` and spreadsheets may end with one delimiter more or less."""
     rows = [row for row in rows if delimiter in row]
     if sum(row.count(delimiter) == len(names) and row.endswith(delimiter) for row in rows) * 2 > len(rows):
         return (*names, "")
@@ -144,7 +144,7 @@ def _headless(lines: list[str], columns: tuple[str, ...], rejected_rows: Rejecte
 
 
 def _default_spans(columns: tuple[str, ...]) -> tuple[tuple[int, int], ...]:
-    """Where `sacct -n -o COLUMNS` puts its fields. `JobName%30` sets a width, as it does there."""
+    """The byte spans of the fields in the output of `sacct -n -o COLUMNS`. `JobName%30` sets a width."""
     spans, begin = [], 0
     for column in columns:
         name, _, given = column.partition("%")

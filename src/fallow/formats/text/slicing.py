@@ -20,14 +20,14 @@ _CACHED_BYTES = 1 << 18
 
 
 def can_be_sliced(data: Content, shape: Shape, dialect: Dialect) -> bool:
-    """An export's rows are told apart by their neighbours, and a quoted cell may hold any lines."""
+    """True for a large, plain sacct log. An export's rows depend on their neighbours, and quoted cells span lines."""
     is_sacct = dialect.from_slurm and not dialect.from_fallow and _id_position(dialect) is not None
     is_plain = shape.delimiter not in (None, ",", ";", "\t") and '"' not in (shape.header_line or "")
     return len(data) >= _FEWEST_SLICES * SLICE_BYTES and is_sacct and is_plain
 
 
 def slices(data: Content, shape: Shape, dialect: Dialect) -> Iterator[tuple[tuple[int, int], Shape]]:
-    """Ranges of bytes that have rows only. With each comes a shape that says at which line it starts."""
+    """Yields each slice's byte range, which holds only rows, and a shape that gives its first line number."""
     first, line = shape.body_offset(data), shape.first_line
     begin, count = first, (len(data) - first) // SLICE_BYTES
     for nth in range(1, count + 1):

@@ -40,7 +40,7 @@ def read_times(cells: Cells, lasted: pl.Series, options: ReadOptions) -> dict[st
 
 
 def read_instants(cells: Cells, name: str, options: ReadOptions) -> pl.Series:
-    """A column of a log in order of time, in Unix milliseconds. Autumn's hour repeats where the times jump back."""
+    """Reads a time-ordered column as Unix milliseconds. A jump back marks the hour that repeats in autumn."""
     text = cells.text(name)
     fraction = r"(:[0-9]{2}|^[0-9]{10})[.,]([0-9]+)"
     millis = text.str.extract(fraction, 2).str.pad_end(3, "0").str.head(3).cast(pl.Int64).fill_null(0)
@@ -66,7 +66,7 @@ class _TimeReader:
         self.options = options
         self.zone: ZoneInfo | None = None
         self.lacks_seconds = False
-        # sacct's two spellings, for all columns at once so that the cores share the work.
+        # Parse sacct's two time formats in all columns at once, so that the cores share the work.
         text = pl.col(self.names)
         self.usual = (
             cells.table.lazy()
@@ -140,7 +140,7 @@ class _TimeReader:
         )
 
     def _clock_times(self, text: pl.Series) -> pl.Series:
-        """dateutil is too slow for every value of a long log, so it gets each date once, without the time of day."""
+        """Parses other date formats. dateutil is slow, so it gets each date once, without the time of day."""
         clocks, dates = text.str.extract(_CLOCK), text.str.replace(_CLOCK, " ")
         day_first = text.str.contains(_NUMERIC_DATE).any() and self._day_comes_first()
         midnights = {date: _midnight(date, day_first) for date in dates.filter(clocks.is_not_null()).unique()}
@@ -188,10 +188,10 @@ class _TimeReader:
 
 
 def _midnight(date: str, day_first: bool) -> int | None:
-    """In seconds since 1970. None where dateutil would have to guess."""
+    """The start of `date` in seconds since 1970. None where dateutil would have to guess."""
     numeric = re.match(_NUMERIC_DATE, date)
     try:
-        # What the text lacks comes from the default, so two defaults give two results.
+        # dateutil fills missing parts from the default, so an incomplete date gives two different results.
         one, other = (parse(date, default=day, dayfirst=day_first and bool(numeric)) for day in _DEFAULT_DAYS)
     except (ValueError, OverflowError):
         return None
@@ -208,7 +208,7 @@ def _shifts(local: pl.Series, zone: ZoneInfo, side: str) -> pl.Series:
 def _settle_repeated_hour(
     earlier: dict[str, pl.Series], later: dict[str, pl.Series], lasted: pl.Series, cells: Cells
 ) -> dict[str, pl.Series]:
-    """For each job, the readings that keep its times in order and best match its run time, with the shortest wait."""
+    """Resolves autumn's repeated hour: each job's times must be in order, then fit its run time, then wait least."""
     differs = pl.DataFrame({name: earlier[name].ne_missing(later[name]) for name in TIME_FIELDS})
     rows = differs.select(pl.any_horizontal(pl.all())).to_series().arg_true()
     if rows.is_empty():

@@ -21,7 +21,7 @@ LARGEST = 2**31
 
 
 class Cells:
-    """A table of text, with a column for each field and the rows' numbers in `line`. Keeps what it cannot read."""
+    """A table of text, with a column for each field and row numbers in `line`. Tracks the unreadable cells."""
 
     def __init__(self, table: pl.DataFrame, rejected_rows: RejectedRows) -> None:
         self.table = table
@@ -45,7 +45,7 @@ class Cells:
             self._faults.append(marked.select("line", reason=reason))
 
     def without_faults(self, frame: pl.DataFrame) -> pl.DataFrame:
-        """`frame` less the marked rows, which are rejected."""
+        """Returns `frame` without the rows marked by `fault`, and records them as rejected."""
         if not self._faults:
             return frame
         faults = pl.concat(self._faults).group_by("line").min().sort("line")
@@ -80,7 +80,7 @@ class Cells:
         return self._numbers(name, 1, _count, "a whole number", LARGEST)
 
     def counts_where_readable(self, name: str) -> pl.Series:
-        """For a field that no figure rests on: what cannot be read is unknown, and the row stays."""
+        """Parses counts that no result depends on: an unreadable value becomes null, and its row is kept."""
         text = self.text(name)
         numbers = text.cast(pl.Int64, strict=False)
         return (
@@ -135,7 +135,7 @@ class Cells:
 
 
 def parse_number(text: str) -> float | None:
-    """`1234`, `1,234.0`, `1 234` or `12,5`. None for -1, which logs write for unknown."""
+    """Parses `1234`, `1,234.0`, `1 234` or `12,5`. None for -1, which logs write for unknown."""
     text = re.sub(r"(?<=\d)[\s'](?=\d{3}\b)", "", text)
     if re.fullmatch(r"\d{1,3}(,\d{3})+(\.\d+)?", text):
         text = text.replace(",", "")
@@ -174,7 +174,7 @@ def _bounded(number: int | None) -> int | None:
 
 
 def _clock_seconds(text: pl.Series) -> pl.Series:
-    """sacct's own `[D-][HH:]MM:SS[.mmm]`."""
+    """Parses sacct's own `[D-][HH:]MM:SS[.mmm]` to seconds, a whole column at once."""
     value = pl.first()
     clock = pl.when(value.str.slice(-4, 1) == ".").then(value.str.head(-4)).otherwise(value)
 
