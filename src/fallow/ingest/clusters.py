@@ -18,7 +18,7 @@ _NEWEST_LISTS = 200
 
 
 def stated_cluster(inputs: Inputs, history: History) -> Cluster | None:
-    """From the options, the source itself, the settings or live Slurm, in that order. None if none of them says."""
+    """The cluster from the options, the source, the settings or live Slurm, in that order. None if none has one."""
     options = inputs.cluster
     if options.file is not None:
         return read_cluster(options.file)
@@ -38,14 +38,14 @@ def needed_to_find_cluster(wanted: pl.Expr) -> pl.Expr:
     """The `wanted` jobs and enough others that `stated_cluster` answers as it would for the whole history."""
     if not installed("scontrol"):
         return wanted
-    # The newest node lists stay the newest only if the wanted jobs' lists keep their first use too.
+    # Keep the first use of the wanted jobs' node lists too, or one of them could seem to be among the newest.
     lists = pl.col("node_list")
     newest = lists.drop_nulls().unique(maintain_order=True).tail(_NEWEST_LISTS)
     return wanted | (lists.is_first_distinct() & lists.is_in(lists.filter(wanted).append(newest).implode()))
 
 
 def _live_cluster(jobs: pl.DataFrame) -> Cluster | None:
-    """This machine's cluster, if the log's jobs ran on it: people also study other sites' logs."""
+    """This machine's cluster, but only if the log's jobs ran on it: people also study other sites' logs."""
     lists = jobs["node_list"].drop_nulls().unique(maintain_order=True).tail(_NEWEST_LISTS)
     if lists.is_empty() or not installed("scontrol"):
         return None

@@ -17,7 +17,7 @@ Sources = Source | Sequence[Source] | None
 
 @dataclass(frozen=True)
 class Inputs:
-    """`fixed_time` stands in for the clock."""
+    """A command's sources, options and settings. `fixed_time`, if given, replaces the clock."""
 
     sources: tuple[Source, ...]
     cluster: ClusterOptions
@@ -37,7 +37,7 @@ class Inputs:
         reading: ReadOptions | None = None,
         now: datetime | None = None,
     ) -> "Inputs":
-        """From a public function's arguments. It loads the settings, which are then passed on with the rest."""
+        """Builds the inputs from a public function's arguments, and loads the settings once for all later steps."""
         if sources is not None and not sources:
             raise InputError("the list of sources is empty.")
         settings, reading = load_settings(), reading or ReadOptions()

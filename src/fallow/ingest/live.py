@@ -21,7 +21,7 @@ _QUICK_S = 120
 
 
 def ask_slurm(where: Filter, *, now: datetime) -> tuple[Manifest, dict[str, bytes]]:
-    """Only sacct must succeed. Whatever else fails is named in a notice."""
+    """Collects history and configuration. Only sacct must succeed: any other failure becomes a notice."""
     if not installed("sacct"):
         raise InputError(
             "no job log was named, and sacct is not on this machine. Name a file, or run `fallow collect --out FILE` "

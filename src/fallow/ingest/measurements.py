@@ -29,7 +29,7 @@ from fallow.store.measurements import add_digest, covered, locked_node, monitore
 from fallow.store.tickets import Ticket, issued
 from fallow.workers.pool import LOCAL, Check, WorkerPool, in_order
 
-# A spool of the default size holds this much, so for so long after its last delivery a monitor may bring more.
+# A spool of the default size holds this much, so a monitor may still deliver samples this long after its last ones.
 _SPOOLED_MS = 3 * DAY * 1000
 
 
@@ -86,14 +86,14 @@ class _Import:
 def add_recordings(
     store: Path, sources: Sequence[SampleSource], options: SampleOptions, where: Filter, pool: WorkerPool = LOCAL
 ) -> AddedSamples:
-    """Time that the store has for a GPU is left out, so that nothing counts twice. But the same samples replace
-    themselves, which lets a second import say whose they were."""
+    """Stores the sources' samples. Time that the store already has for a GPU is skipped, so nothing counts twice.
+    Importing the same samples again replaces them, so a second import can attribute them to jobs."""
     if not sources:
         return AddedSamples()
     parts: list[AddedSamples] = []
     with locked_store(store), issued(store) as ticket:
         plan = _Import(store.resolve(), ticket, options, where, WholeNodeJobs(store.resolve()), pool is not LOCAL)
-        # Each kind of source names nodes in its own way, so kinds take turns.
+        # Each kind of source names nodes in its own way, so the kinds are imported one after another.
         for _, alike in groupby(sources, type):
             tasks = list(enumerate(_by_node(alike, options), len(parts)))
             parts += in_order(pool, _add_sources, plan, tasks, "Summarising samples")
@@ -107,7 +107,7 @@ def add_recordings(
 
 
 def _by_node(sources: Iterable[SampleSource], options: SampleOptions) -> list[list[SampleSource]]:
-    """Where sources overlap the first wins, so those that share a node stay together and in order."""
+    """Groups the sources that share a node, keeping their order, because the first wins where they overlap."""
     given = short_name(options.nodes[0]) if options.nodes else None
     listed, leaders = list(sources), dict[str | None, str | None]()
 
@@ -145,7 +145,7 @@ def _search_node(plan: _Import, spans: list[Stored], _: Check) -> AddedSamples:
     added = AddedSamples()
     with on_damage(added.damage.append):
         search_periods(plan.store, spans, jobs_go_on=False)
-    # What killed workers left.
+    # Remove the partial files that killed workers left.
     if plan.may_repeat:
         remove_partial_files(plan.store, spans[0].node)
     return added
@@ -157,7 +157,7 @@ def _add(
     store, job, is_spooled = plan.store, plan.options.job, recording.part is not None
     whole_ms = _length_ms(recording.spans)
     recording = _in_period(recording, plan.where)
-    # A cut of a segment must not replace all of it.
+    # A segment that the period cuts short must not replace the whole segment in the store.
     is_spooled &= _length_ms(recording.spans) == whole_ms
     part = str(recording.part) if is_spooled else _part(recording)
     recording = _on_node(recording, node, job)
@@ -174,7 +174,7 @@ def _add(
     taken = covered(store, node, spans)
     spans = without(spans, taken.filter(pl.col("part") != part).drop("part"))
     new = without(spans, taken.drop("part"))
-    # With another --job the same samples come under other GPUs' names.
+    # With a different --job, the same samples get different GPU names, but are still not new.
     added.new += as_at_first(0 if part in taken["part"] and not is_spooled else _count_inside(recording, new))
     if is_spooled and spans.height and new.is_empty():
         # An earlier or shorter copy of a segment must not replace what its monitor has delivered.
@@ -191,7 +191,7 @@ def _length_ms(spans: pl.DataFrame) -> int:
 
 
 def _node_of(recording: Recording, options: SampleOptions) -> str | None:
-    """None if other nodes were asked for."""
+    """The node under which to store the recording, or None if --node asks only for other nodes."""
     nodes = [short_name(node) for node in options.nodes]
     if recording.node is None and len(nodes) != 1:
         raise InputError("the log does not say which node it is from. Name that one node with --node NAME.")
@@ -213,7 +213,7 @@ def _on_node(recording: Recording, node: str, job: str | None) -> Recording:
 
 
 def _in_period(recording: Recording, where: Filter) -> Recording:
-    """A reading of the host goes by its middle, so that neighbouring periods do not both have it."""
+    """Cuts the recording to the period. A host reading goes by its midpoint, so it is in only one period."""
     first, last = where.seconds
     since, until = round((first or 0) * 1000), 2**62 if last is None else round(last * 1000)
 
@@ -241,7 +241,7 @@ def _part(recording: Recording) -> str:
 
 
 def _with_jobs(recording: Recording, job: str | None, jobs: WholeNodeJobs) -> Recording:
-    """For a source that names no jobs: the given one, or else those that had all of the node's GPUs."""
+    """If the source names no jobs, attributes its GPUs to `job`, or else to the jobs that had all of them."""
     if recording.holders.height or recording.spans.is_empty():
         return recording
     if job:

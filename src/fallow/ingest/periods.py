@@ -28,7 +28,7 @@ def stored_span(node: str, recording: Recording) -> list[Stored]:
 
 
 def search_periods(store: Path, stored: Iterable[Stored], *, jobs_go_on: bool) -> None:
-    """With `jobs_go_on`, a job that holds a GPU in the last sample is searched only when it has hours to show."""
+    """Finds and stores periods. With `jobs_go_on`, a job that still holds a GPU waits until it has hours of data."""
     times: dict[tuple[str, str], list[int]] = defaultdict(list)
     for node, source, *span in stored:
         times[node, source] += span
@@ -40,11 +40,11 @@ def search_periods(store: Path, stored: Iterable[Stored], *, jobs_go_on: bool) -
 def _search(store: Path, stored: Stored, *, jobs_go_on: bool) -> None:
     node, source, first, last = stored
     own = pl.col("source") == source
-    # What waits to be searched is under a day old, and its last piece under two.
+    # Unsearched samples are under a day old, and the last piece searched before them is under two days old.
     usage = read_daily([store], "summaries", (first - DAY_MS, last), [node], own).filter(holder="job")
     searched = read_daily([store], "periods", (first - 2 * DAY_MS, last), [node], own)
     if pieces := pending_pieces(usage, searched, open_after_ms=last - 1 if jobs_go_on else None):
-        # Only now, because most deliveries end no job, and NumPy's import is a sixth of one's cost.
+        # Imported late, because most deliveries end no job, and importing NumPy is a sixth of a delivery's cost.
         from fallow.analysis.periods.phases import search_pieces
 
         add_daily(store, node, "periods", source, secrets.token_hex(6), search_pieces(pieces, RawSamples([store])))

@@ -44,12 +44,12 @@ def is_url(source: object) -> bool:
 
 
 def prometheus_history(url: str, where: Filter, *, now: datetime) -> History:
-    """The series are fetched as they are used, a day of one target at a time."""
+    """A history whose recordings fetch the server's series on demand, one day of one target at a time."""
     server = _Server(url)
     until = int(min(where.until or now, now).timestamp())
     since = int(where.since.timestamp()) if where.since else until - int(DEFAULT_SPAN.total_seconds())
     chosen = {"match[]": f"{{{_NAMES}}}", "start": since, "end": until}
-    # Series that lack the label match an empty one.
+    # The empty target matches the series that have no `instance` label.
     targets = [*server.ask("label/instance/values", list[str], chosen), ""]
     notices = []
     if not server.ask("label/__name__/values", list[str], chosen):
@@ -76,13 +76,13 @@ class _Target:
         return frozenset([self.name.rpartition(":")[0] or self.name])
 
     def __iter__(self) -> Iterator[Recording]:
-        """A range selector gives the scrapes themselves. A range query would fill gaps with the last value."""
+        """Fetches raw scrapes with a range selector. A range query would fill gaps with the last value."""
         ends = [*range(self.since + _SLICE_S, self.until, _SLICE_S), self.until]
         carried: list[Series] = []
         for start, end in zip([self.since, *ends], ends, strict=False):
             query = f"{{{_NAMES},instance={json.dumps(self.name, ensure_ascii=False)}}}[{max(1, end - start)}s]"
             found = self.server.ask("query", _Matrix, {"query": query, "time": end}).result
-            # The last scrape of the slice before says how long the first of this one stands for.
+            # The previous slice's last scrape is carried over, to give the length of this slice's first sample.
             done_ms = round(carried[0].values[0][0] * 1000) if carried else 0
             for recording in read_series([*carried, *found]) if found else ():
                 spans = recording.spans.filter(pl.col("end") > done_ms)

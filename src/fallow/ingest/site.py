@@ -23,7 +23,7 @@ _HINT = " A listing from sacctmgr needs -P, and its header."
 
 
 def stated_site(inputs: Inputs, history: History, cluster: Cluster | None, before: datetime | None = None) -> Site:
-    """Named files go before the source's newest snapshot. With `before`, the settings must be from before that time."""
+    """The site's settings. Named files override the source's newest snapshot, or its newest from `before` a time."""
     options = inputs.slurm
     latest = before.astimezone(UTC).strftime(SNAPSHOT_TIME) if before else max(history.snapshots, default="")
     recorded = _snapshot(history.snapshots, latest)

@@ -27,7 +27,7 @@ from fallow.workers.pool import LOCAL, Check, WorkerPool, in_order
 
 
 def load_history(inputs: Inputs, wanted: pl.Expr | None = None) -> History:
-    """With no source: the configured store, or else live Slurm. A lone store may give only the `wanted` jobs."""
+    """Reads the sources, or else the configured store, or else live Slurm. A lone store may give only `wanted` jobs."""
     sources = inputs.sources
     if not sources and (store := inputs.settings.store):
         return _stored(Path(store), wanted)
@@ -37,7 +37,7 @@ def load_history(inputs: Inputs, wanted: pl.Expr | None = None) -> History:
 
 
 def load_for_import(inputs: Inputs, pool: WorkerPool) -> History:
-    """Files are read by the pool, and their samples stay on disk until they are stored."""
+    """Reads the sources for an import. The pool reads the files, and samples stay on disk until they are stored."""
     sources, options = inputs.sources, inputs.reading
     if pool is not LOCAL and not options.timezone:
         options = replace(options, default_zone=options.default_zone or time_zone(None).key)

@@ -1,4 +1,4 @@
-"""Whose samples are, where the source does not say but one job had all of the node's GPUs."""
+"""Attributing samples that name no job to the job that had all of the node's GPUs at the time."""
 
 from functools import cached_property
 from pathlib import Path
@@ -15,9 +15,9 @@ class WholeNodeJobs:
         self._store = store
 
     def holders(self, node: str, gpus: int, first_ms: int, last_ms: int) -> list[tuple[str, str, int, int]]:
-        """Rows of holdings: runs that had `gpus` on each of their nodes, and no other GPU job beside them."""
+        """Holdings for the runs that had `gpus` GPUs on each of their nodes, with no other GPU job beside them."""
         runs = self._runs.filter(node=node).sort("start")
-        # A job with more shows that the samples are of only some of the node's GPUs.
+        # A job with more GPUs than that shows that the samples cover only some of the node's GPUs.
         if (runs.filter(nodes=1)["gpus"] > gpus).any():
             return []
         after_all_before = (pl.col("start") >= pl.col("end").cum_max().shift()).fill_null(True)

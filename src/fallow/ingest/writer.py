@@ -29,11 +29,11 @@ _log = logging.getLogger("fallow.writer")
 
 
 def deliver(spool: Path, store: Path, node: str, keeping: Keeping, *, now: datetime) -> None:
-    """A segment leaves the spool only when all of it is in the store, and storing it again changes nothing."""
+    """Stores the closed segments. Each leaves the spool only once fully stored, and storing it twice is harmless."""
     with (spool / "writer.lock").open("a") as lock, readable_by(keeping.readers):
         take_lock(lock, spool, wait=True)
         _open_store(spool, store)
-        # Before as well as after, because the store may be full of samples that are due to go.
+        # Expire before writing as well as after, because expired samples may be filling the store.
         _expire(store, node, keeping, now)
         segments = closed_segments(spool)
         stored = [span for path in segments for span in _store_segment(path, store)]
@@ -51,7 +51,7 @@ def _expire(store: Path, node: str, keeping: Keeping, now: datetime) -> None:
 
 
 def _search_periods(store: Path, stored: list[Stored]) -> None:
-    """The samples are safe by now, and the next delivery tries again."""
+    """A failure is only logged: the samples are already stored, and the next delivery searches again."""
     try:
         search_periods(store, stored, jobs_go_on=True)
     except (Exception, PanicException) as error:
@@ -59,7 +59,7 @@ def _search_periods(store: Path, stored: list[Stored]) -> None:
 
 
 def _store_segment(path: Path, store: Path) -> list[Stored]:
-    """One that cannot be understood is put aside, so that it does not hold up the rest."""
+    """Stores one segment and deletes it. An unreadable one is set aside, so that it does not hold up the rest."""
     try:
         data = path.read_bytes()
     except FileNotFoundError:
@@ -85,7 +85,7 @@ def _store_segment(path: Path, store: Path) -> list[Stored]:
 
 
 def _not_imported(store: Path, recording: Recording) -> Recording:
-    """Before a monitor's first delivery, an import cannot know to leave its time alone.
+    """Drops the time that an import has already stored, which can happen before a monitor's first delivery.
 
     The monitor's own segments overlap only after its clock was set back, and are then different samples.
     """
@@ -95,8 +95,8 @@ def _not_imported(store: Path, recording: Recording) -> Recording:
 
 
 def _open_store(spool: Path, store: Path) -> None:
-    """A store is made only the first time. Later, its absence means that the file system is not mounted, and samples
-    written there would vanish under the mount."""
+    """Checks the store, creating it only on the first delivery. If it is missing later, its file system is not
+    mounted, and samples written there would vanish under the mount."""
     reached = spool / "store"
     known = reached.exists() and reached.read_bytes() == os.fsencode(store)
     if not (store / MARKER).exists():
@@ -114,7 +114,7 @@ def main(spool: str, store: str, node: str, keeping: str) -> int:
     logging.basicConfig(format="%(levelname)s: %(message)s")
     settings = msgspec.json.decode(keeping, type=Keeping)
     os.umask(0o777 & ~enterable(FILE_MODES[settings.readers]))
-    # Behind the jobs, whatever the monitor's own priority.
+    # Run at a lower priority than the jobs, whatever the monitor's own priority.
     os.nice(max(0, 10 - os.nice(0)))
     try:
         deliver(Path(spool), Path(store), node, settings, now=datetime.now(UTC))
@@ -125,5 +125,5 @@ def main(spool: str, store: str, node: str, keeping: str) -> int:
 
 
 if __name__ == "__main__":
-    # Everything is on disk by now, and taking the interpreter down in order would cost a tenth as much again.
+    # Everything is on disk by now, and a normal interpreter shutdown would add a tenth to the cost.
     os._exit(main(*sys.argv[1:]))

@@ -1,4 +1,4 @@
-"""Who may read what is added to a store: those who can read the folder that it goes into."""
+"""Permissions in a store: a new file can be read by those who can read the folder that it goes into."""
 
 import os
 import stat
@@ -13,14 +13,14 @@ from fallow.system.access import PRIVATE, PUBLIC, Access, enterable
 from fallow.system.files import replacing
 
 MARKER, SITE, LOCK = "fallow-store.json", "site.json", ".lock"
-# The writer's umask takes the rights to write from these, unless a default ACL gives them.
+# The writer's umask removes the write permissions from these modes, unless a default ACL grants them.
 _MONITOR_MODES: dict[Readers, int] = {"owner": 0o600, "group": PRIVATE, "all": PUBLIC}
 _chosen: ContextVar[int | None] = ContextVar("chosen_mode", default=None)
 
 
 @contextmanager
 def readable_by(readers: Readers) -> Iterator[None]:
-    """For a monitor, whose operator has said who may read what it writes."""
+    """Inside the block, new files are readable by `readers`, as a monitor's operator chose."""
     token = _chosen.set(_MONITOR_MODES[readers])
     try:
         yield
@@ -33,7 +33,7 @@ def writing(path: Path) -> AbstractContextManager[IO[bytes]]:
 
 
 def make_folder(folder: Path) -> None:
-    """With any that are missing between it and the store."""
+    """Creates the folder, and any missing folders between it and the store."""
     if folder.is_dir():
         return
     make_folder(folder.parent)
@@ -56,7 +56,7 @@ def make_store_folder(folder: Path) -> None:
 
 
 def open_lock(folder: Path) -> IO[bytes]:
-    """A lock must keep its inode, so it is made in place and never replaced."""
+    """Opens the folder's lock file. It must keep its inode, so it is created in place and never replaced."""
     access = _for_file(path := folder / LOCK)
     with suppress(FileExistsError):
         made = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, access if isinstance(access, int) else access.mode)
@@ -71,7 +71,7 @@ def _for_file(path: Path) -> int | Access:
 
 
 def _inherited(path: Path) -> Access:
-    """Other users never get to write."""
+    """The access that a new file inherits from its folder. Other users never get write permission."""
     folder = path.parent.stat()
     mode = 0o600 | folder.st_mode & (stat.S_IRGRP | stat.S_IWGRP | stat.S_IROTH)
     # Whoever can read a lock can hold it, and so stop every import.
@@ -80,7 +80,7 @@ def _inherited(path: Path) -> Access:
 
 
 def _is_kept_closed(path: Path) -> bool:
-    """A store's own folder may be open merely because `mkdir` left it so, or to let MPI jobs in.
+    """Whether a new file must be closed to others. A store's folder may be open only by `mkdir`, or for MPI jobs.
 
     So a store counts as open only if others can read its marker, and what it already holds about jobs.
     """
@@ -93,7 +93,7 @@ def _is_kept_closed(path: Path) -> bool:
 
 
 def _was_made_open(folder: Path) -> bool:
-    """With mode 2775 or the like. The setgid bit says nothing if `mkdir` may have copied it from the parent."""
+    """Whether the folder was opened on purpose, as by mode 2775. A setgid bit from the parent does not count."""
     own, parent = folder.stat(), folder.resolve().parent.stat()
     is_inherited = parent.st_mode & stat.S_ISGID and parent.st_gid == own.st_gid
     return bool(own.st_mode & stat.S_ISGID) and not is_inherited

@@ -1,4 +1,4 @@
-"""Telling the user of a store's damaged files, from however deep they are met."""
+"""Reporting a store's damaged files to the user, from wherever in the code they are found."""
 
 import logging
 import time
@@ -24,7 +24,7 @@ def skip(path: Path) -> None:
 
 
 def put_aside(path: Path) -> None:
-    """For a writer, because what comes next must still be stored."""
+    """Renames a damaged file and reports it, so that a writer can still store new data in its place."""
     aside = path.rename(path.with_suffix(f".damaged-{time.time_ns()}"))
     text = "A file of the store is damaged and was put aside, so the store lacks what it held."
     tell(Notice("warning", text, (f"{path} is now {aside.name}",)))
@@ -36,7 +36,7 @@ def tell(notice: Notice) -> None:
 
 @contextmanager
 def on_damage(listener: Callable[[Notice], None]) -> Iterator[None]:
-    """Each file is named once. Outside such a block, damage goes to the log."""
+    """Inside the block, `listener` hears of each damaged file once. Outside, damage is logged."""
     seen: set[Notice] = set()
 
     def once(notice: Notice) -> None:

@@ -54,7 +54,7 @@ def locked_store(folder: Path) -> Iterator[None]:
         take_lock(lock, folder, wait=True, lockf=True)
         if not (folder / MARKER).exists():
             write_json(folder / MARKER, _Marker(FORMAT_VERSION))
-        # What a killed import left.
+        # Remove the partial files that a killed import left.
         for pattern in (
             ".site.json.*.partial",
             ".outages.*.partial",

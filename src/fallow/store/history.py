@@ -31,7 +31,7 @@ _MONTH = pl.col("submit").dt.strftime("%Y-%m").fill_null(_UNDATED)
 
 @dataclass(frozen=True)
 class Added:
-    """`updated` counts stored runs that a later or fuller record replaced."""
+    """Counts of runs after an import. `updated` counts stored runs that a later or fuller record replaced."""
 
     new: int
     updated: int
@@ -62,7 +62,6 @@ def read_store(folder: Path, wanted: pl.Expr | None = None) -> History:
 
 
 def _read_months(files: dict[str, Path], wanted: pl.Expr | None) -> dict[str, pl.DataFrame | None]:
-    """Each month's jobs, or None if its file is damaged."""
     if wanted is not None:
         # If a file cannot be decoded, reading each one whole shows which.
         with suppress(DamagedError):
@@ -96,7 +95,7 @@ def add_history(folder: Path, history: History) -> Added:
 
 
 def _by_month(jobs: pl.DataFrame, stored: set[str]) -> Iterator[tuple[set[str], pl.DataFrame]]:
-    """The jobs in batches, each with the stored months that may hold the same runs."""
+    """Yields the jobs in batches, each with the stored months that may hold the same runs."""
     month_of_job = jobs.select(_MONTH).to_series()
     months = sorted(month_of_job.unique())
     # A record without a submit time may match one in any month.
@@ -110,7 +109,7 @@ def _by_month(jobs: pl.DataFrame, stored: set[str]) -> Iterator[tuple[set[str], 
 
 @dataclass(frozen=True)
 class _Change:
-    """What a batch would do: to how many `runs`, and the new content of `files` by month, empty for one that goes."""
+    """The planned effect of one batch: how many `runs` change, and each month's new file, empty to delete it."""
 
     stored: pl.DataFrame
     merged: pl.DataFrame
@@ -144,7 +143,7 @@ def _add_outages(folder: Path, outages: pl.DataFrame) -> None:
 
 
 def _months(folder: Path) -> set[str]:
-    """A copy such as `2026-01 (1).parquet` would count its runs twice."""
+    """The months that have a job file. A copy such as `2026-01 (1).parquet` is ignored, or runs would count twice."""
     with reading():
         names = [path.name for path in (folder / "jobs").iterdir()] if (folder / "jobs").exists() else []
     return {found[1] for name in names if (found := _MONTH_FILE.fullmatch(name))}
@@ -169,7 +168,7 @@ def _count(path: Path) -> int:
 
 
 def _read_or_skip(path: Path, schema: pl.Schema) -> pl.DataFrame | None:
-    """None if it is damaged."""
+    """The file's table. A damaged file is reported, and gives None."""
     try:
         return compacted(read_table(path, schema))
     except (DamagedError, OSError):

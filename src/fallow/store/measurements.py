@@ -35,7 +35,7 @@ def node_folder(store: Path, node: str) -> Path:
 
 @contextmanager
 def locked_node(store: Path, node: str) -> Iterator[None]:
-    """Keeps a node's monitor and an import apart. Without locks no import can run, and the monitor needs none."""
+    """Keeps a node's monitor and an import apart. A failed lock is ignored: without locks, no import can run."""
     with ExitStack() as stack:
         with suppress(OSError, FallowError):
             make_folder(folder := node_folder(store, node))
@@ -50,7 +50,7 @@ def remove_partial_files(store: Path, node: str) -> None:
 
 
 def add_digest(store: Path, node: str, source: str, part: str, digest: Digest) -> None:
-    """Adding the same `part` again replaces it, so that whatever was interrupted can be repeated."""
+    """Stores a digest. Adding the same `part` again replaces it, so an interrupted write can be repeated."""
     folder = node_folder(store, node)
     for name, rows in (("samples", digest.samples), ("host_samples", digest.host_samples)):
         for day, found in _by_day(rows, "time"):
@@ -70,14 +70,14 @@ def add_daily(store: Path, node: str, name: str, source: str, part: str, rows: p
         kept = _read_own(path, DAILY[name]).filter(pl.col("part") != part)
         both = pl.concat([kept, found.with_columns(part=pl.lit(part))])
         both = both.sort("gpu_uuid", "start", "part", maintain_order=True)
-        # The summary goes first: a timeline that has a stretch says that all else about it is stored.
+        # The timeline is written last, so a stretch in the timeline proves that all its other data is stored.
         if name == "timeline":
             write_if_changed(folder / "summaries" / path.name, encoded(merged(both, usage.SAME_HOLDING)))
         write_if_changed(path, encoded(both))
 
 
 def covered(store: Path, node: str, spans: pl.DataFrame) -> pl.DataFrame:
-    """On the days of `spans`, what the node's timeline has of its GPUs, with the part that each row came in."""
+    """The GPU time that the node's timeline already has on the days of `spans`, with each row's `part`."""
     days = {day_of(ms) for _, start, end in spans.iter_rows() for ms in (*range(start, end, DAY_MS), end)}
     folder = node_folder(store, node) / "timeline"
     rows = _timeline([path for day in sorted(days) for path in folder.glob(f"{day}.*.parquet")])
@@ -108,7 +108,7 @@ def files_of(store: Path, name: str, nodes: Iterable[str] | None = None) -> list
 
 
 def _entries(folder: Path) -> list[Path]:
-    """Expiry may just have removed the folder."""
+    """The folder's sorted entries, or none if expiry has just removed it."""
     try:
         return sorted(folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
@@ -129,7 +129,7 @@ def read_daily(
 def latest_summaries(
     stores: Iterable[Path], span_ms: tuple[int, int] | None, most_rows: int
 ) -> tuple[pl.DataFrame, datetime | None]:
-    """Of a span's last days that fit in `most_rows`, and at least one. With their beginning, if any is left out."""
+    """The summaries of the span's last days that fit in `most_rows` (at least one day), and the cut-off if any."""
     by_day = defaultdict[str, list[Path]](list)
     for path in _daily_files(stores, "summaries", span_ms):
         by_day[path.name[:10]].append(path)
@@ -151,13 +151,13 @@ def _daily_files(
 
 
 def measured_days(store: Path) -> tuple[str, str] | None:
-    """The first and the last."""
+    """The first and the last day for which the store has summaries."""
     days = sorted(path.name[:10] for path in files_of(store, "summaries"))
     return (days[0], days[-1]) if days else None
 
 
 def rounded(rows: pl.DataFrame) -> pl.DataFrame:
-    """To half a percent: of the scale for percentages, and of the value for rates. Memory and power are whole."""
+    """Rounds percentages to half a point, rates to about 0.5% of their value, and memory and power to integers."""
     rates = pl.selectors.ends_with("_mib_s")
     step = pl.lit(2.0, pl.Float32).pow((rates.clip(lower_bound=1).log(2).floor() - 7).clip(lower_bound=0))
     return rows.with_columns(

@@ -41,10 +41,10 @@ def check_takes_summaries(store: Path) -> None:
 
 
 def add_summary(store: Path, summary: MpiSummary) -> None:
-    """The file stays the user's own, which is what vouches for it."""
+    """Writes a summary. The file stays owned by the user, because its owner is the proof of who wrote it."""
     check_takes_summaries(store)
     folder = (store / FOLDER).stat()
-    # An outsider's file gets the operators' group only from a setgid folder. Without it, they read it as others.
+    # A non-member's file gets the operators' group only in a setgid folder. Otherwise it must be world-readable.
     lacks_group = folder.st_mode & stat.S_IWOTH and not folder.st_mode & stat.S_ISGID
     access = Access(0o644 if folder.st_mode & stat.S_IROTH or lacks_group else 0o640, group=folder.st_gid)
     with replacing(store / FOLDER / f"{summary.job_id}-{secrets.token_hex(6)}.json", access) as stream:
@@ -56,7 +56,7 @@ def summarised_jobs(stores: tuple[Path, ...]) -> set[str]:
 
 
 def read_summaries(stores: tuple[Path, ...], job_ids: set[str]) -> tuple[list[SummaryFile], list[Path]]:
-    """Those of the jobs, and the files that could not be read as one."""
+    """The summaries of these jobs, and the paths of the files that could not be read."""
     found, unreadable = [], []
     for store in stores:
         store_owner = store.stat().st_uid
@@ -70,7 +70,7 @@ def read_summaries(stores: tuple[Path, ...], job_ids: set[str]) -> tuple[list[Su
 
 
 def _read(path: Path, store_owner: int) -> SummaryFile:
-    """Any user may have put it there, so the owner is that of the very file that is read."""
+    """Reads a summary. Any user may have put the file there, so the owner is taken from the open file itself."""
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
         status = os.fstat(file.fileno())
         data = file.read(_LARGEST_BYTES) if stat.S_ISREG(status.st_mode) else b""

@@ -4,5 +4,5 @@ from urllib.parse import quote
 
 
 def folder_name(node: str) -> str:
-    """One that is neither hidden nor a path, whatever the node is called."""
+    """A folder name for the node that is never hidden and never a path, whatever the node is called."""
     return quote(node, safe="").replace(".", "%2E", int(node.startswith(".")))

@@ -21,7 +21,7 @@ UNREADABLE = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
 
 
 def encoded(frame: pl.DataFrame, level: int = 9) -> bytes:
-    """Files are found by their names, so statistics would only add bytes."""
+    """The frame as Parquet bytes with a checksum. Files are found by name, so statistics are left out."""
     buffer = io.BytesIO()
     frame.write_parquet(buffer, compression_level=level, statistics=False, metadata={_KEY: _BLANK.decode()})
     content = buffer.getvalue()
@@ -30,7 +30,7 @@ def encoded(frame: pl.DataFrame, level: int = 9) -> bytes:
 
 
 def checked(path: Path) -> bytes:
-    """All of the file, so that replacing it meanwhile does no harm. One without a checksum is taken as it is."""
+    """The whole file, so a concurrent replace is harmless. Raises DamagedError if its checksum, if any, is wrong."""
     with reading():
         content = path.read_bytes()
     if not (content.startswith(b"PAR1") and content.endswith(b"PAR1")):
@@ -53,7 +53,7 @@ def decoding() -> Iterator[None]:
 
 @contextmanager
 def reading() -> Iterator[None]:
-    """Files that this user may not see would otherwise look like an empty table."""
+    """Turns a permission error into an InputError. Unreadable files would otherwise look like an empty table."""
     try:
         yield
     except PermissionError as error:
@@ -94,7 +94,7 @@ def read_wanted(paths: Iterable[Path], schema: pl.Schema, wanted: pl.Expr) -> di
     with decoding():
         tables = {path: scan([content], schema) for path, content in contents.items()}
         joined = pl.concat(table.with_columns(file=nth) for nth, table in enumerate(tables.values()))
-        # The streaming engine takes half as long again over a condition that compares rows.
+        # The streaming engine is 50% slower on a condition that compares rows.
         marks = joined.select("file", is_wanted=wanted).collect(engine="in-memory")
         return {
             path: compacted(_marked_rows(table, marks.filter(file=nth)["is_wanted"]))
@@ -111,7 +111,7 @@ def _marked_rows(table: pl.LazyFrame, marks: pl.Series) -> pl.DataFrame:
 
 
 def sound_content(path: Path) -> bytes | None:
-    """None if the file is damaged, or has just expired."""
+    """The file's bytes, or None if it is damaged or has just expired."""
     try:
         return checked(path)
     except FileNotFoundError:
@@ -143,7 +143,7 @@ def _batches(paths: Iterable[Path]) -> Iterator[dict[Path, bytes]]:
 
 
 def read_table(path: Path, schema: pl.Schema, *, to_rewrite: bool = False) -> pl.DataFrame:
-    """Empty if there is no such file. Raises DamagedError."""
+    """The file's table, or an empty one if there is no such file. Raises DamagedError."""
     try:
         content = checked(path)
     except FileNotFoundError:

@@ -15,7 +15,7 @@ from fallow.store.history import read_store
 from fallow.store.measurements import DAILY, RAW, files_of, read_daily
 from fallow.store.parquet import UNREADABLE, is_sound, scan
 
-# Too large to check whole before each query. Their files are checked only if it fails.
+# These tables are too large to check before each query. Their files are checked only if the query fails.
 _STREAMED = {**RAW, "timeline": DAILY["timeline"]}
 # Files expire, and are replaced, while a query runs.
 _TRIES = 2
@@ -25,7 +25,7 @@ _BEFORE_A_VALUE = re.compile(r"case|when|then|else|and|or|not|between|[^\w)'\"]"
 
 
 def run_query(store: Path, query: str, derived: Mapping[str, Callable[[History], pl.DataFrame]]) -> pl.DataFrame:
-    """`derived` makes further tables. Only those that the query names are opened, since some have many files."""
+    """Runs the query. `derived` builds extra tables. Only named tables are opened, since some have many files."""
     history = read_store(store)
     words = {word.strip('"').lower() for word in _TOKEN.findall(query)}
     tables = {"jobs": with_derived(history.jobs.lazy()), "outages": history.outages.lazy()}
@@ -56,13 +56,13 @@ def run_query(store: Path, query: str, derived: Mapping[str, Callable[[History],
 
 
 def _with_now(query: str) -> str:
-    """Polars' own now() has no zone, and so cannot be compared with any column."""
+    """Replaces now() with a UTC literal. Polars' own now() has no zone, so no column can be compared with it."""
     moment = f"CAST('{datetime.now(UTC):%Y-%m-%dT%H:%M:%S}Z' AS timestamptz)"
     return _NOW.sub(lambda found: found[1] or moment, query)
 
 
 def _quoting_columns(query: str) -> str:
-    """Three of the job table's columns are words of SQL, which nobody expects to have to quote."""
+    """Quotes the columns `user`, `cluster` and `end`, which are SQL keywords that nobody expects to quote."""
     open_cases, previous = 0, ""
 
     def quoted(token: re.Match[str]) -> str:

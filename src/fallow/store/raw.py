@@ -13,7 +13,7 @@ from fallow.store.damage import skip
 from fallow.store.measurements import RAW, day_of, node_folder, rounded
 from fallow.store.parquet import UNREADABLE, reading, scan, sound_content
 
-# From and until, in Unix milliseconds.
+# Start and end, in Unix milliseconds.
 SpanMs = tuple[int, int]
 
 
@@ -28,7 +28,7 @@ class _File:
 
 @dataclass
 class RawSamples:
-    """Those of some stores, and those of a recording, which are kept compressed in memory."""
+    """Reads raw samples from `stores`, and from recordings that `keep` holds compressed in memory."""
 
     stores: Sequence[Path] = ()
     _kept: list[_File] = field(default_factory=list)
@@ -45,7 +45,7 @@ class RawSamples:
     def chunks(
         self, table: str, node: str, spans: Sequence[SpanMs], columns: Iterable[str]
     ) -> Iterator[tuple[int, pl.DataFrame]]:
-        """Each file that touches a span, by its first time, which comes with it. `time` is in Unix milliseconds."""
+        """Yields (first time, rows) for each file that touches a span, in order. Times are Unix milliseconds."""
         columns = list(dict.fromkeys(["time", *columns]))
         files = [file for file in self._kept if (file.table, file.node) == (table, node)]
         files += [file for store in self.stores for file in _stored(store, table, node, spans)]

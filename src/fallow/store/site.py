@@ -42,7 +42,7 @@ class _Warning(msgspec.Struct):
 
 
 class _Site(msgspec.Struct, forbid_unknown_fields=True):
-    """Warnings are kept by source, so that importing a mended file clears its own."""
+    """The content of site.json. Warnings are kept by source, so that importing a corrected file clears them."""
 
     covers: tuple[tuple[int, int], ...] = ()
     estimated_covers: tuple[tuple[int, int], ...] = ()
@@ -94,7 +94,7 @@ def add_site(folder: Path, history: History) -> None:
     site.covers = union([*site.covers, *history.covers], estimated=False)
     site.estimated_covers = union([*site.estimated_covers, *history.estimated_covers], estimated=True)
     site.traits |= history.traits
-    # Slurm's own description stays in its snapshot, where the newest wins.
+    # A cluster described by Slurm is not copied here: it is read from the newest snapshot.
     if (cluster := history.cluster) and cluster.origin != "slurm":
         nodes = [_Node(n.name, n.cpus, n.mem_mib, dict(n.gres), n.shards, n.partitions) for n in cluster.nodes]
         site.cluster = _Cluster(cluster.origin, nodes, dict(cluster.pool))
@@ -108,7 +108,7 @@ def add_site(folder: Path, history: History) -> None:
 
 
 def keep_aliases_apart(folder: Path, history: History, *, has_jobs: bool) -> None:
-    """An anonymised collection needs a store to itself. It is marked before any job is in, so a kill cannot hide it."""
+    """Refuses to mix anonymised and other history. The mark is written before any job, so a kill cannot hide it."""
     stored = {path.parent.name for path in folder.glob(f"slurm/*/{ANONYMIZED}")}
     new = set(history.snapshots) if history.is_anonymized else set()
     if stored != new and (stored or has_jobs):
@@ -124,7 +124,7 @@ def _add_snapshots(folder: Path, history: History) -> None:
 
 
 def uncover(folder: Path, lost: Span) -> None:
-    """So that a period whose jobs are lost does not count as idle."""
+    """Removes `lost` from the store's coverage, so that a period whose jobs are lost does not count as idle."""
     site = _read(folder, put_aside)
     site.covers, site.estimated_covers = without(site.covers, lost), without(site.estimated_covers, lost)
     write_json(folder / SITE, site)

@@ -1,4 +1,4 @@
-"""Reading summaries that end at a period's edges, where the stored ones are of whole days."""
+"""Splitting the stored summaries, which cover whole days, at the edges of a period."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from fallow.store.measurements import read_daily
 
 
 def split_summaries(stores: Sequence[Path], summaries: pl.DataFrame, edges_s: Sequence[int]) -> pl.DataFrame:
-    """A node's day that has a job across an edge is summed again from its timeline, on each side of every edge."""
+    """Where a job crosses an edge, sums that node's day again from its timeline, separately on each side."""
     start, end = pl.col("start").dt.epoch("ms"), pl.col("end").dt.epoch("ms")
     crosses = pl.any_horizontal(False, *((start < 1000 * edge) & (end > 1000 * edge) for edge in edges_s))
     summaries = summaries.with_columns(day=start // DAY_MS)

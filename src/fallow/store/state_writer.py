@@ -16,7 +16,7 @@ _log = logging.getLogger("fallow.writer")
 
 
 def _newest(channel: socket.socket) -> bytes:
-    """Waits for a state. Those that queued up during a slow write are skipped. Empty when the monitor has gone."""
+    """Waits for a state, and returns the newest of any that are queued. Empty once the monitor has exited."""
     content = channel.recv(_MOST_BYTES)
     try:
         while newer := channel.recv(_MOST_BYTES, socket.MSG_DONTWAIT):

@@ -1,4 +1,4 @@
-"""Each node's present state in a store. Nothing here may load Polars."""
+"""Each node's current state in a store. Nothing here may load Polars."""
 
 import os
 from pathlib import Path
@@ -25,9 +25,9 @@ def state_path(store: Path, node: str) -> Path:
 
 
 def write_state(store: Path, node: str, content: bytes, readers: Readers) -> None:
-    """Nothing is written where there is no store, as under an empty mount point.
+    """Replaces the node's state file. Nothing is written if the store is missing, as under an empty mount point.
 
-    The file is not flushed to disk: another follows within seconds, and readers make nothing of a damaged one.
+    The file is not flushed to disk: another follows within seconds, and readers never act on a damaged one.
     """
     if not (store / MARKER).exists():
         return
@@ -43,7 +43,7 @@ def write_state(store: Path, node: str, content: bytes, readers: Readers) -> Non
 
 
 def read_state(store: Path, node: str) -> NodeState | None:
-    """None if no monitor has published one. It is as old as its `time` says, since a silent node leaves its last."""
+    """The node's last published state, or None. Check its `time`: a node that went silent leaves its last state."""
     path = state_path(store, node)
     try:
         with path.open("rb") as file:

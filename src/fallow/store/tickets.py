@@ -1,4 +1,4 @@
-"""The mark of a running import of samples. It lets other processes write for that import, and repeat their work."""
+"""A ticket marks a running import of samples. It lets workers write for that import, and retry their tasks."""
 
 import secrets
 import shutil
@@ -28,7 +28,7 @@ class Ticket:
             raise FallowError(f"a worker cannot see the store at {self.folder.parent}. {advice}")
 
     def first_count(self, task: int, step: int, count: int) -> int:
-        """What the first try of a task's step counted. A later one finds its own samples there, and none to be new."""
+        """The count from a step's first attempt. A retry finds its samples already stored, and would count 0."""
         self.check()
         path = self.folder / str(task)
         try:
@@ -44,7 +44,7 @@ class Ticket:
 
 @contextmanager
 def issued(store: Path) -> Iterator[Ticket]:
-    """The caller has the store's lock, so any other ticket is that of an import that was killed."""
+    """Issues a ticket for the block. The caller holds the store's lock, so other tickets are from killed imports."""
     if stale := list(store.glob(f"{_PREFIX}*")):
         for home in store.glob("nodes/*"):
             remove_partial_files(store, unquote(home.name))
