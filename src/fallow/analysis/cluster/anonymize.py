@@ -16,7 +16,7 @@ _RESOURCE = r"(?i)(?<![\w=/])(?:gres|license|bb|fs|ic)/\S+"
 
 
 def anonymized(scope: Scope) -> Scope:
-    """Users, accounts and partitions are numbered in order of appearance. Partitions are often named for owners."""
+    """Replaces users, accounts and partitions (often named for owners) with numbers, in order of appearance."""
     jobs = scope.jobs
     partitions = aliases(scope, "partition")
     jobs = jobs.with_columns(
@@ -41,7 +41,7 @@ def aliases(scope: Scope, column: str) -> dict[str, str]:
 
 
 def all_aliases(scope: Scope | None, cluster: Cluster | None, more_types: list[str]) -> dict[str, dict[str, str]]:
-    """By kind: `user`, `account`, `partition` and `gpu_type`. A job's several types of GPU are one name there."""
+    """Aliases for each of `user`, `account`, `partition` and `gpu_type`. A job's list of GPU types is one key."""
     types = [kind for node in cluster.nodes for kind in node.gres] if cluster else []
     if scope:
         types += scope.jobs["gpu_type"].drop_nulls().unique(maintain_order=True).to_list()
@@ -61,7 +61,7 @@ def without_names(notice: Notice) -> Notice:
 
 
 def settings_without_names(texts: tuple[str, ...]) -> tuple[str, ...]:
-    """For phrases about settings, in which the site's words stand as in `Key=value` or `license/name`."""
+    """Anonymises phrases about settings, where the site's words appear as in `Key=value` or `license/name`."""
     names = Aliases()
     rules = setting_rules(names)
 
@@ -73,7 +73,7 @@ def settings_without_names(texts: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def filter_without_names(where: Filter, anonymous: Scope) -> Filter:
-    """The same choice of jobs, by their new names."""
+    """A filter that chooses the same jobs as `where`, using their aliases."""
     chosen = anonymous.jobs.filter("selected")
     users, accounts, partitions = (
         tuple(chosen[column].drop_nulls().unique().sort()) if column in where.names else ()

@@ -13,7 +13,7 @@ from fallow.model.steps import Steps, Stretches
 from fallow.model.units import DAY, HOUR, MINUTE, format_duration
 from fallow.slurm.hostlist import expand_hosts
 
-# Past this share of the time over capacity, a replay piles up a queue that never existed.
+# If use exceeds capacity for more than this share of the time, a replay piles up a queue that never existed.
 _RUINOUS_SHARE = 0.05
 _BRIEF_SHARE = 0.01
 _UNUSED_SHARE = 0.2
@@ -32,7 +32,7 @@ class CapacityCheck:
 def check_capacity(scope: Scope) -> CapacityCheck:
     warnings = _unused_nodes(scope)
     contradicted = False
-    # When a job was suspended is not on record, so it cannot be told what ran beside it.
+    # The log does not say when a job was suspended, so suspended jobs are left out of the totals below.
     jobs = scope.jobs
     resources: set[Resource] = {scope.resource, "gpus", "cpus"}
     for resource in sorted(resources, key=lambda name: (name != scope.resource, name)):
@@ -69,7 +69,7 @@ def check_capacity(scope: Scope) -> CapacityCheck:
 
 
 def _unused_nodes(scope: Scope) -> list[Notice]:
-    """Nodes that are described but never appear may be retired, not yet there, or in a cloud."""
+    """Warns if many described nodes ran no job. They may be retired, not yet installed, or in a cloud."""
     if not (scope.cluster and scope.capacity) or scope.jobs["node_list"].count() < _JOBS_TO_TELL_UNUSED:
         return []
     try:

@@ -13,10 +13,10 @@ c = pl.col
 
 @dataclass(frozen=True)
 class Distribution:
-    """The lists have the shares in each 5 points, from 0 up. The shares under the mark `below_pct` follow it.
+    """A histogram in bins of 5 points from 0 up, by jobs and by GPU-hours, with the shares below `below_pct`.
 
-    `study_jobs_pct` is the share of jobs that a published study found there. For `limit_used_pct`, jobs that timed out
-    are in the last bin.
+    `study_jobs_pct` is the share of jobs that a published study found below that mark. For `limit_used_pct`, jobs that
+    timed out are in the last bin.
     """
 
     of: str
@@ -34,7 +34,7 @@ class Distribution:
 _MOSTLY_MEASURED = c("measured_pct") >= 50
 _ENDED = RAN & ~c("is_running") & (c("time_limit_s") > 0)
 _LIMIT_USED = pl.when("timed_out").then(100).otherwise(100 * c("run_s") / c("time_limit_s"))
-# Each figure, its mark, and the study's share of jobs. The study's is for jobs that "badly misjudged their duration".
+# Each figure, its mark, and the study's share of jobs. Its share for limits "badly misjudged their duration".
 _FIGURES = {
     "gpu_memory_peak_pct": (pl.when(_MOSTLY_MEASURED).then("gpu_memory_peak_pct"), 20, 70),
     "sm_active_pct": (pl.when(_MOSTLY_MEASURED).then("sm_active_pct"), 5, 50),
@@ -45,7 +45,7 @@ _FIGURES = {
 
 
 def distributions(runs: pl.DataFrame) -> tuple[Distribution, ...]:
-    """`runs` are facts, with the `hours` that count. A figure that no job has is left out."""
+    """`runs` has each run's facts, and its `hours` in the period. A figure that no job has is left out."""
     found: list[Distribution] = []
     for name, (figure, mark, study) in _FIGURES.items():
         known = runs.select("hours", value=figure.cast(pl.Float64)).drop_nulls()

@@ -34,7 +34,7 @@ _KEPT = (
 
 @dataclass(frozen=True)
 class IdleCost:
-    """Of the hours that were allocated but idle. The prices are assumed, and so is the power if `power_is_assumed`."""
+    """The cost of allocated but idle GPU-hours. The prices are assumed, and so is the power if `power_is_assumed`."""
 
     gpu_hours: float
     power_w: float | None
@@ -49,7 +49,7 @@ class IdleCost:
 
 @dataclass(frozen=True)
 class HostUse:
-    """Of jobs with GPUs. Each figure comes with the share of their GPU-hours for which it is known."""
+    """GPU jobs' use of CPUs and host memory. Each figure comes with the share of GPU-hours for which it is known."""
 
     cpu_efficiency_pct: float | None
     cpu_known_pct: float
@@ -89,7 +89,7 @@ class Efficiency:
 def measure_efficiency(
     scope: Scope, use: Use, measured: Measured, limits: Thresholds, costs: Costs, *, anonymous: bool = False
 ) -> Efficiency | None:
-    """`use` is of GPUs, and `measured` was matched with the scope's jobs. None if no chosen job held a GPU."""
+    """None if no chosen job held a GPU. `use` must be GPU use, and `measured` be matched with the scope's jobs."""
     kept, stakes, worst = [], list[pl.DataFrame](), []
     for facts in _in_period(scope, measured, limits):
         held_any = facts.filter(c("hours") > 0).with_columns(pl.coalesce("gpu_type", "gpu_model"))
@@ -131,7 +131,7 @@ def measure_efficiency(
 
 
 def unrecorded_runs(scope: Scope, measured: Measured) -> tuple[Notice, ...]:
-    """With a filter on partitions, the scope has dropped other jobs itself."""
+    """Warns of measured runs that the history lacks, unless a partition filter has dropped jobs on purpose."""
     if not scope.period or scope.only_partitions:
         return ()
     inside = (c("start").dt.epoch("s") < scope.period[1]) & (c("end").dt.epoch("s") > scope.period[0])
@@ -142,7 +142,7 @@ def unrecorded_runs(scope: Scope, measured: Measured) -> tuple[Notice, ...]:
 
 
 def _in_period(scope: Scope, measured: Measured, limits: Thresholds) -> Iterator[pl.DataFrame]:
-    """Facts, with `hours` and the parts cut to the period. `in_period` is the share of the run that lies in it."""
+    """Batches of run facts, with their hours cut to the period. `in_period` is the share of the run inside it."""
     jobs = scope.jobs.with_columns(hours=hours_in_period(scope, "gpus"), node_hours=hours_in_period(scope, "jobs"))
     inside = hours_by_part(measured.usage, scope.covers)
     for facts in fact_batches(jobs, measured, scope.cluster, limits, c("selected") & (c("node_hours") > 0)):
@@ -154,7 +154,7 @@ def _cut_to_period(facts: pl.DataFrame, hours_inside: pl.DataFrame) -> pl.DataFr
     facts = facts.join(hours_inside, on="run", how="left", maintain_order="left", suffix=" inside")
     facts = facts.with_columns(in_period=(c("node_hours") * HOUR / c("run_s")).clip(upper_bound=1))
     names = [f"{part}_gpu_hours" for part in ("measured", *MEASURED_PARTS)]
-    # Slurm's counters are peaks, which divide no hours.
+    # Slurm's counters give only peaks, so they cannot split a run's hours into idle and busy.
     divides = c("idle_gpu_hours").is_not_null()
     inside = (
         pl.when(divides).then(pl.coalesce(f"{n} inside", c(n) * c("in_period"))).fill_null(0).alias(n) for n in names
@@ -180,7 +180,7 @@ def _parts(runs: pl.DataFrame, use: Use) -> pl.DataFrame:
 
 
 def _by(runs: pl.DataFrame, name: str) -> pl.DataFrame | None:
-    """Those that waste most come first."""
+    """Totals for each value of the column `name`, with the most wasted hours first."""
     if not runs[name].count():
         return None
     groups = runs.group_by(name=name).agg(
@@ -202,7 +202,7 @@ def _with_size_range(groups: pl.DataFrame) -> pl.DataFrame:
 
 
 def _idle_cost(runs: pl.DataFrame, measured: Measured, costs: Costs) -> IdleCost | None:
-    """At the power that these jobs' cards drew while they did nothing at all, which is less than between kernels."""
+    """Prices idle hours at the power that these jobs' GPUs drew when fully idle, which is less than between kernels."""
     if not runs["measured_gpu_hours"].sum():
         return None
     hours = float(runs["idle_gpu_hours"].sum())

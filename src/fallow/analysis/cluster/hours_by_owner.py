@@ -31,7 +31,7 @@ def records_time_outs(jobs: pl.DataFrame) -> bool:
 
 
 def timed_out(jobs: pl.DataFrame) -> pl.Expr:
-    """Some logs have no state for it. There it is a job that reached its limit, or failed just short of it."""
+    """True for jobs that timed out. In a log without that state: jobs that reached or failed just short of a limit."""
     state, limit = pl.col("state"), pl.col("time_limit_s")
     if records_time_outs(jobs):
         return state.is_in(["TIMEOUT", "DEADLINE"]).fill_null(False)
@@ -45,7 +45,7 @@ def by_outcome(scope: Scope) -> pl.DataFrame:
 
 
 def by_owner(scope: Scope, column: str) -> pl.DataFrame | None:
-    """The same for each user or account, as `name`, which is null for jobs that have none."""
+    """`jobs`, `hours`, `mean_wait_s` and `hours_pct` for each user or account, as `name` (null if a job has none)."""
     return _shares(scope, pl.col(column).alias("name")) if has(scope.jobs, column) else None
 
 

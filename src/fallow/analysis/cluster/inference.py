@@ -16,7 +16,7 @@ from fallow.model.steps import Steps, Stretches
 from fallow.model.units import counted
 from fallow.slurm.hostlist import expand_hosts
 
-# Logs overlap records and so overshoot at their peak. A pool's size is the level exceeded for this share of the time.
+# Overlapping records inflate a log's peak. So a pool's size is the level exceeded for this share of the time.
 _PEAK_SHARE = 0.01
 _ADVICE = (
     "Hardware that the log never shows in use is missed, so the cluster may look fuller than it was. "
@@ -25,7 +25,7 @@ _ADVICE = (
 
 
 def infer_nodes(jobs: pl.DataFrame) -> Cluster | None:
-    """None unless nearly every job has a node list and a size."""
+    """The cluster's nodes, inferred from where jobs ran. None unless nearly every job has a node list and a size."""
     ran = jobs.filter(RAN, BEGAN.is_not_null())
     nodes = _nodes_seen(ran) if ran["node_list"].null_count() * 20 < ran.height else ()
     return Cluster("inferred", nodes) if any(node.cpus or node.gpus for node in nodes) else None
@@ -45,7 +45,7 @@ def inference_notice(cluster: Cluster) -> Notice:
 
 
 def with_mig_slices_apart(jobs: pl.DataFrame, cluster: Cluster | None, notices: list[Notice]) -> pl.DataFrame:
-    """Where Slurm accounts only for untyped GPUs, a slice looks like a whole one, and only its node can tell."""
+    """Recounts untyped GPUs as MIG slices on nodes that have only slices. The log alone cannot tell them apart."""
     sliced = [node for node in (cluster.nodes if cluster else ()) if any(map(is_mig, node.gres))]
     untyped = (pl.col("gpus") > 0) & pl.col("gpu_type").is_null()
     if not sliced or jobs.filter(untyped).is_empty():
@@ -64,7 +64,7 @@ def with_mig_slices_apart(jobs: pl.DataFrame, cluster: Cluster | None, notices: 
 
 
 def with_node_size(cluster: Cluster, jobs: pl.DataFrame, notices: list[Notice]) -> Cluster:
-    """For a cluster of which only the number of nodes is known. That is enough if every job takes whole nodes."""
+    """Infers GPUs and CPUs per node if only the node count is known. Not needed if all jobs take whole nodes."""
     if not cluster.nodes or cluster.total("gpus") or cluster.total("cpus") or all_take_whole_nodes(jobs):
         return cluster
     if not has(jobs, "nodes"):
@@ -98,7 +98,7 @@ def _pools(ran: pl.DataFrame, covers: Sequence[Span]) -> dict[Resource, int]:
 
 
 def _nodes_seen(ran: pl.DataFrame) -> tuple[Node, ...]:
-    """Memory stays unknown: nodes are rarely filled to the last byte, so its peak would be a false limit."""
+    """The nodes that jobs ran on, each sized at its peak. Memory is rarely full, so it is left unknown."""
     lists = ran["node_list"].drop_nulls().unique()
     try:
         expanded = pl.Series([list(expand_hosts(listed)) for listed in lists], dtype=pl.List(pl.String))
@@ -127,7 +127,7 @@ def _nodes_seen(ran: pl.DataFrame) -> tuple[Node, ...]:
 
 
 def _peaks(placed: pl.DataFrame, amount: pl.Expr) -> dict[str, int]:
-    """The most that each host held. How a job was spread over several is unknown, so such a job only sets a floor."""
+    """The peak `amount` on each host. A multi-node job's spread is unknown, so it only sets a lower bound."""
     held = placed.with_columns(share=(amount + pl.col("width") - 1) // pl.col("width")).filter(pl.col("share") > 0)
     alone = held.filter(pl.col("width") == 1)
     changes = pl.concat([alone.select("host", t="begin", d="share"), alone.select("host", t="end", d=-pl.col("share"))])

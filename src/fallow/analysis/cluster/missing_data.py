@@ -12,7 +12,7 @@ from fallow.slurm.sacct import SAVE_COMMAND
 
 
 def missing_columns(jobs: pl.DataFrame) -> list[Notice]:
-    """One notice that names the columns, with the command that supplies them."""
+    """A notice that names the columns that the log lacks, and the command that supplies them."""
     nothing_started = jobs["state"].is_in(["PENDING", "CANCELLED"]).fill_null(False).all()
     essential = {
         "Submit": not has(jobs, "submit"),
@@ -35,7 +35,7 @@ def missing_columns(jobs: pl.DataFrame) -> list[Notice]:
 
 
 def left_out_of_record(scope: Scope) -> list[Notice]:
-    """Jobs and causes that the measured figures do not cover."""
+    """Notes on the jobs and causes that the measured figures do not cover."""
     jobs = scope.jobs.filter("selected")
     noun = RESOURCE_NOUNS[scope.resource]
     shards_count = scope.cluster is not None and scope.cluster.shards_per_gpu is not None

@@ -1,4 +1,4 @@
-"""Settling what a study covers: which jobs, which period, which cluster, counted in what."""
+"""Deciding what a study covers: its jobs, period and cluster, and the resource that use is counted in."""
 
 from datetime import UTC, datetime
 from itertools import pairwise
@@ -145,7 +145,7 @@ def _covered(history: History, where: Filter, notices: list[Notice]) -> tuple[Sp
 
 
 def _main_resource(jobs: pl.DataFrame, cluster: Cluster | None) -> Resource:
-    """GPUs, unless they are a sideshow that nobody has described."""
+    """The resource to count use in: GPUs, unless few jobs use them and the cluster's description has none."""
     gpu_jobs = jobs.select((size_in("gpus", cluster) > 0).sum()).item()
     described = cluster is not None and cluster.origin != "inferred"
     if gpu_jobs and cluster and described and cluster.total("gpus"):

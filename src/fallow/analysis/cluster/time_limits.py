@@ -11,10 +11,10 @@ from fallow.model.jobs.table import RAN, UNFINISHED
 
 @dataclass(frozen=True)
 class Limits:
-    """Shares are of all `jobs` that ran to an end under a limit.
+    """How well limits matched run times. Shares are of all `jobs` that ended and had a limit.
 
-    A job that timed out has no known length, so it is never among the `misjudged`, which were off by more than a
-    factor of 2. `by_tenth_of_limit_pct` gives the share of jobs that used each tenth of the limit, time-outs apart.
+    `misjudged` jobs were off by over a factor of 2. Jobs that timed out have no known length, so they count neither
+    there nor in `by_tenth_of_limit_pct`, the share of jobs that used each tenth of their limit.
     """
 
     jobs: int

@@ -39,7 +39,7 @@ class Use:
 
 
 def measure_use(scope: Scope, resource: Resource) -> Use | None:
-    """None if the log does not say when jobs ran."""
+    """The use of `resource` over the scope's period, or None if the log does not say when jobs ran."""
     jobs = scope.jobs
     if scope.period is None or not jobs.select(BEGAN.is_not_null().any()).item():
         return None
@@ -61,7 +61,7 @@ def measure_use(scope: Scope, resource: Resource) -> Use | None:
     used_hours = time.hours(time.levels(used))
     total = capacity * float(time.lengths.sum()) / HOUR if capacity else None
     knows_queue = has(jobs, "start") and has(jobs, "submit")
-    # Jobs mostly wait for the main resource, so what idles of another says nothing about scheduling.
+    # Jobs mostly wait for the main resource, so idle capacity of another resource says nothing about scheduling.
     knows_waste = knows_queue and total and resource == scope.resource
     knows_down = total and len(down.times)
     return Use(
@@ -89,7 +89,7 @@ def measure_use(scope: Scope, resource: Resource) -> Use | None:
 
 
 def _left_queue(period_end: int) -> pl.Expr:
-    """Of the selected jobs. Held jobs and those that can never fit did not compete, and have no such time."""
+    """When each selected job left the queue. Null for held jobs and jobs that never fit, which did not compete."""
     is_eligible = pl.col("eligible").is_not_null()
     competed = RAN | is_eligible | ~(is_eligible & pl.col("selected")).any()
     never_started = pl.when(UNFINISHED).then(period_end).otherwise(pl.col("end").dt.epoch("s"))

@@ -11,7 +11,7 @@ from fallow.model.jobs.waits import WaitStats, wait_stats
 
 @dataclass(frozen=True)
 class Waits:
-    """Of the jobs that started. The tables have `jobs`, the median, mean and 95th-percentile wait, and `waiting_pct`.
+    """Waits of jobs that started. Tables have `jobs`, the median, mean and 95th-percentile wait, and `waiting_pct`.
 
     `by_size` has a row for each class of sizes from `smallest` to `largest`; `by_partition` one for each `name`.
     `with_resource` covers only the jobs that held the main resource, if some did not. Jobs that still waited at
@@ -49,7 +49,7 @@ def measure_waits(scope: Scope) -> Waits | None:
 
 
 def size_class(jobs: pl.DataFrame) -> pl.Expr:
-    """Classes of the column `size` double, or quadruple where that would make too many."""
+    """The class of each `size`. Class bounds double, or quadruple if doubling would make too many classes."""
     step = 2 if jobs.select(pl.max("size") > 256).item() else 1
     return ((pl.col("size").clip(lower_bound=0.1).log(2) - 1e-9) / step).ceil().alias("class")
 

@@ -1,4 +1,4 @@
-"""Each run's facts where Slurm's record has all that is known: a Jobstats summary, or Slurm's own counters."""
+"""Facts for runs without samples, from Slurm's record alone: a Jobstats summary, or Slurm's own counters."""
 
 import polars as pl
 
@@ -8,13 +8,13 @@ from fallow.model.units import HOUR
 
 c = pl.col
 HAS_ACCOUNTED_USE = (c("gpus") > 0) & (c("run_s") > 0) & pl.coalesce("gpu_busy_pct", "gpu_busy_peak_pct").is_not_null()
-# Slurm writes 0 where it cannot measure, which may be so for only some of a cluster.
+# Slurm writes 0 where it cannot measure, so a 0 is trusted only if the partition and GPU type have other values.
 _COUNTS_HERE = (c("gpu_busy_peak_pct") > 0).any().over("partition", "gpu_type")
 IS_ACCOUNTED = HAS_ACCOUNTED_USE & (c("gpu_busy_pct").is_not_null() | _COUNTS_HERE & ~UNFINISHED)
 
 
 def accounted_facts(jobs: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
-    """`jobs` has the column `record`, and is those with IS_ACCOUNTED.
+    """Facts for `jobs`, which are the rows with IS_ACCOUNTED and have the column `record`.
 
     Both sources read a GPU about twice a minute, so short jobs are not judged.
     Slurm keeps only highest readings, which show that a job never worked, but not how much it did. It has them
@@ -22,7 +22,7 @@ def accounted_facts(jobs: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
     """
     by_jobstats = c("gpu_busy_pct").is_not_null()
     seen = pl.when(by_jobstats).then(pl.min_horizontal("measured_gpus", "gpus")).otherwise("gpus")
-    # If they all read under half a percent, but not 0, one may still have done the job's work.
+    # If all GPUs read under half a percent, but not 0, one of them may still have done the job's work.
     unused = pl.min_horizontal("unused_gpus", seen - (c("gpu_busy_pct") > 0))
     unused = pl.when(by_jobstats).then(unused).when(c("gpu_busy_peak_pct") == 0).then("gpus").otherwise(0)
     peak = pl.coalesce("gpu_memory_peak_mib", pl.when(c("gpus") == 1).then("gpu_memory_sum_mib"))

@@ -12,7 +12,7 @@ from fallow.model.units import HOUR, format_period
 # One row of `facts.run_facts`.
 Facts = dict[str, Any]
 c = pl.col
-# A job fits only with this much room to spare, because a peak can fall between two readings.
+# A job fits a GPU only with this margin, because a peak can fall between two readings.
 FIT = 1.2
 LINK_NAMES = {"pcie": "PCIe", "nvlink": "NVLink", "network": "the network"}
 ACTIVITY_NAMES = {"sm": "SM activity", "busy": "busy time"}

@@ -23,10 +23,10 @@ _RECORDED = (
     *("time_limit_s", "nodes", "node_list", "cpus", "gpus", "mem_mib", "shards", "mig_slices", "gpu_type"),
     *("required_gpu_type", "cpu_time_s", "host_memory_peak_mib", "gpu_busy_peak_pct"),
 )
-# Some cards are only nominally of different sizes.
+# A GPU counts as smaller only at this share of another's memory or less. Some differ only nominally.
 _CLEARLY_SMALLER = 0.8
 BATCH_JOBS = 100_000
-# Summaries are read by whole days, so two days reach every job that may own one.
+# Summaries are read by whole days, so a margin of two days includes every job that may own one.
 _NEAR_S, _NEVER_S = 2 * DAY, 2**40
 c = pl.col
 
@@ -40,10 +40,10 @@ def run_facts(
 def fact_batches(
     jobs: pl.DataFrame, measured: Measured, cluster: Cluster | None, limits: Thresholds, wanted: pl.Expr | None = None
 ) -> Iterator[pl.DataFrame]:
-    """For the `wanted` jobs, whose row in `jobs` is `record`, and for measured runs that have no record.
+    """Yields facts for the `wanted` jobs, whose row in `jobs` is `record`, and for measured runs without a record.
 
-    `measured` was matched with the same `jobs`. Samples come before what the record says of use. A run's facts
-    take over a kilobyte, so those of a long log come in batches.
+    `measured` must be matched with the same `jobs`. Samples take precedence over the record's figures of use. A run's
+    facts take over a kilobyte, so a long log's come in batches.
     """
     jobs = jobs.with_row_index("record").with_columns(
         timed_out=timed_out(jobs), is_accounted=IS_ACCOUNTED if jobs.select(HAS_ACCOUNTED_USE.any()).item() else False
@@ -78,7 +78,7 @@ def needed_to_judge(wanted: pl.Expr) -> pl.Expr:
     return pl.any_horizontal(
         wanted,
         is_near,
-        # One example of each thing that is asked of the whole log: by `timed_out`, IS_ACCOUNTED and `_cards`.
+        # One job for each test of the whole log that `timed_out`, IS_ACCOUNTED and `_cards` make.
         _first_where(c("state") == "TIMEOUT"),
         _first_where(c("state").is_not_null()),
         _first_where(c("job_id_raw").is_not_null()),
@@ -95,12 +95,12 @@ def _first_where(condition: pl.Expr, *keys: str) -> pl.Expr:
 
 
 def facts_of_one(facts: pl.DataFrame) -> dict[str, Any]:
-    """All unknown if there is no run."""
+    """The first run's facts as a dict, with every value None if there is no run."""
     return facts.row(0, named=True) if facts.height else dict.fromkeys(facts.columns)
 
 
 def _reconciled(facts: pl.DataFrame, sizes: dict[str, int]) -> pl.DataFrame:
-    """A running job's record may be older than its samples."""
+    """Merges recorded and sampled facts. A running job's record may be older than its samples."""
     seen_s = (c("end seen") - pl.coalesce("start", "start seen")).dt.total_milliseconds() / 1000
     is_stale = c("is_running") | c("record").is_null()
     run_s = pl.when(is_stale).then(pl.max_horizontal("run_s", seen_s)).otherwise("run_s")
@@ -141,7 +141,7 @@ def _reconciled(facts: pl.DataFrame, sizes: dict[str, int]) -> pl.DataFrame:
 
 
 def _sizes_of_types(jobs: pl.DataFrame, sampled: pl.DataFrame) -> dict[str, int]:
-    """Of the types whose cards, as far as seen, all have one size."""
+    """The memory size of each GPU type whose GPUs, as far as seen, all have about the same size."""
     size, chosen = c("gpu_memory_total_mib"), jobs.lazy().filter("is_wanted")
     seen = chosen.select("record", "gpu_type").join(sampled.lazy().select("record", size), on="record").drop("record")
     both = pl.concat([seen, chosen.filter("is_accounted").select("gpu_type", size)], how="vertical_relaxed")
@@ -150,7 +150,7 @@ def _sizes_of_types(jobs: pl.DataFrame, sampled: pl.DataFrame) -> dict[str, int]
 
 
 def _cards(measured: Measured, jobs: pl.DataFrame) -> list[tuple[str, int]]:
-    """The whole cards that any source has seen, smallest first."""
+    """The model and memory size of every whole GPU that any source has seen, smallest first."""
     accounted = jobs.select(
         gpu_model="gpu_type", gpu_memory_total_mib=pl.when(c("gpus") > 0).then("gpu_memory_total_mib")
     )

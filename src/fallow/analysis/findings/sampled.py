@@ -10,16 +10,16 @@ from fallow.model.samples.usage import merged, total
 from fallow.model.units import HOUR
 
 c = pl.col
-# Whatever went unmeasured could have been anything, and a shared card's figures are not the job's own.
+# A GPU is judged only if mostly measured and hardly shared, since a shared GPU's figures are not the job's own.
 _LEAST_MEASURED, _MOST_SHARED = 0.8, 0.1
-# To say that a GPU never worked takes nearly all of its time. A node sees a job's edges a few seconds apart from Slurm.
+# Calling a GPU unused needs nearly all its time measured. A node and Slurm differ by seconds on a job's start and end.
 _NEARLY_ALL, _EDGE_S = 0.95, 5
-# Work this short, and this much shorter than the pause beside it, is a program's opening or closing of the GPU.
+# A blip is work this short, and this much shorter than the adjacent pause: a program opening or closing the GPU.
 _BLIP_S, _BLIP_SHARE = 60, 0.1
 _FEWEST_READINGS = 20
-# Such a blip is all that a GPU did if it is within both of these.
+# A GPU counts as used if it worked for over 3 s, or for over 1% of the time measured. Less is only a blip.
 _USED = c("measured_s") - c("idle_s") > pl.min_horizontal(3, 0.01 * c("measured_s"))
-# With coarser samples, too many periods are a faster one's echo.
+# With coarser samples, too many of the periods found are aliases of a faster one.
 _COARSEST_S = 2
 
 
@@ -60,7 +60,7 @@ def _with_work(gpus: pl.DataFrame) -> pl.DataFrame:
     most_s = pl.min_horizontal(_BLIP_S, _BLIP_SHARE * _seconds(c("pause_end") - c("pause_start")))
     before_s, after_s = _seconds(c("pause_start") - c("first_active")), _seconds(c("last_active") - c("pause_end"))
     opens, closes = (before_s <= most_s) & (after_s > most_s), (after_s <= most_s) & (before_s > most_s)
-    # A job may only have strayed onto a GPU that is known by its process.
+    # A GPU that was attributed only by a process on it may not have been the job's for the whole run.
     was_held = (c("attributed_by") != "process").fill_null(True)
     unseen = {
         "unseen_head_s": c("start") - pl.min_horizontal("job_start", "run_start"),
@@ -129,7 +129,7 @@ def _of_gpus(limits: Thresholds) -> dict[str, pl.Expr]:
 
 
 def _with_stalls(facts: pl.DataFrame, periods: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
-    """For each kind of stall: the hours of all such periods, and the costliest of them."""
+    """Adds two columns for each kind of stall: the GPU-hours of all such periods, and the costliest period."""
     fields = [name for name in periods.columns if name != "run"]
     periods = periods.join(facts.select("run", "measured_gpu_hours", "judged_gpus"), on="run", maintain_order="left")
     own_hours = c("stall_gpu_hours") - c("lag_gpu_hours").fill_null(0)

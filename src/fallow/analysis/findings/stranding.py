@@ -16,12 +16,12 @@ c = pl.col
 def with_stranding(
     jobs: pl.DataFrame, everyone: pl.DataFrame, cluster: Cluster | None, limits: Thresholds
 ) -> pl.DataFrame:
-    """A job's nodes are taken to be like its first, and to have equal parts of it.
+    """Adds `cramped_gpus`, which a job left without CPUs or memory, and `stranded_gpus`, those of them left free.
 
-    `cramped_gpus` lack CPUs or memory, and `stranded_gpus` are those of them that none of `everyone` held.
+    `everyone` has all jobs that could hold them. A job is assumed to be spread evenly over nodes like its first.
     """
     nodes = cluster.nodes if cluster and cluster.origin != "inferred" else ()
-    # Without the node's name, a job with GPUs is placed only if all the nodes that it could have had are alike.
+    # If a GPU job's node is unknown, its size is used only if all nodes that the job could have had are alike.
     pool = c("partition") if any(node.partitions for node in nodes) else pl.lit("")
     place = pl.when(FIRST_HOST.is_in([n.name for n in nodes])).then(FIRST_HOST).when(c("gpus") > 0).then("/" + pool)
     jobs = jobs.with_columns(place=place).join(_shapes(nodes), on="place", how="left", maintain_order="left")
@@ -42,7 +42,7 @@ def with_stranding(
 
 
 def _held_gpus(suspects: pl.DataFrame, everyone: pl.DataFrame) -> pl.DataFrame:
-    """The mean number that jobs held on each suspect's host while it ran."""
+    """The mean number of GPUs that all jobs held on each suspect's host while the suspect ran."""
     hosts = set(suspects["host"].drop_nulls())
     start, rate = c("start").dt.epoch("s"), c("gpus") / c("nodes").fill_null(1)
     first, last = suspects.select(start.min(), last=(start + c("run_s")).max()).row(0)
@@ -61,7 +61,7 @@ def _held_gpus(suspects: pl.DataFrame, everyone: pl.DataFrame) -> pl.DataFrame:
 
 
 def _shapes(nodes: Iterable[Node]) -> pl.DataFrame:
-    """By a node's name, or by a slash and a partition's."""
+    """Nodes' GPUs, CPUs and memory, keyed by node name, or by `/PARTITION` if that partition's GPU nodes are alike."""
     rows = [
         (place, node.gpus, node.cpus or None, node.mem_mib or None)
         for node in nodes

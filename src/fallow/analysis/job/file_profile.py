@@ -23,7 +23,7 @@ _MOST_ROWS = 1200
 def profile_recordings(
     tasks: Sequence[Iterable[Recording]], span: SpanMs, limits: Thresholds
 ) -> tuple[Profile, pl.DataFrame]:
-    """With the GPUs' gaps. Whatever a job or a user outside Slurm holds in the recordings is the run's."""
+    """The run's profile and its GPUs' gaps. All use by jobs or by users outside Slurm counts as this run's."""
     grain_ms = 1000 * max(1, math.ceil((span[1] - span[0]) / 1000 / _MOST_ROWS))
     timelines, gaps = [pl.DataFrame(schema={**usage.USAGE, "task": pl.Int32})], [pl.DataFrame(schema=usage.GAPS)]
     raw = RawSamples()

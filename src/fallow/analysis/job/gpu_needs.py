@@ -1,4 +1,4 @@
-"""How much of one card each finished run needed, for deciding who could share."""
+"""How much of one GPU each finished run needed, for deciding which jobs could share."""
 
 import polars as pl
 
@@ -13,10 +13,10 @@ _FULL_PCT = 90
 
 
 def with_needs(jobs: pl.DataFrame, measured: Measured, limits: Thresholds) -> pl.DataFrame:
-    """`jobs` with the columns of NEEDS. `measured` was matched with them.
+    """`jobs` with the columns of NEEDS added. `measured` must be matched with them.
 
-    Activity is that while the job worked, so an idle head does not make a heavy job look light. A sharer's own
-    activity cannot be told, but if its card was full, it may have been the cause.
+    Activity is measured while the job worked, so an idle start does not make a heavy job look light. A job on a shared
+    GPU has no figures of its own, so it counts as fully busy if that GPU was.
     """
     if measured.usage.is_empty() and not jobs.select(HAS_ACCOUNTED_USE.any()).item():
         return jobs.with_columns(pl.lit(None, dtype).alias(name) for name, dtype in NEEDS.items())

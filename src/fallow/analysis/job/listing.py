@@ -11,7 +11,7 @@ from fallow.model.jobs.compact import stacked
 from fallow.model.jobs.history import History
 from fallow.model.jobs.table import with_derived
 
-# The record may have these too, from Jobstats or sacct's steps.
+# Columns that the job table may already have, from Jobstats or sacct's steps. Values from the facts replace them.
 _BETTER = ("gpu_busy_pct", "gpu_memory_peak_mib", "gpu_memory_total_mib", "host_memory_peak_mib", "cpu_efficiency_pct")
 _NEW = (
     *("measured_by", "measured_pct", "sm_active_pct", "gpu_memory_peak_pct", "host_memory_peak_pct"),
@@ -29,7 +29,7 @@ def job_table(history: History, measured: Measured, wanted: pl.Expr, limits: Thr
 
 
 def with_efficiency(jobs: pl.DataFrame, facts: pl.DataFrame) -> pl.DataFrame:
-    """Both have the column `record`."""
+    """The jobs with efficiency columns from `facts`. Both frames have the column `record`."""
     return _with_figures(jobs, _figures(facts))
 
 
@@ -42,7 +42,7 @@ def _figures(facts: pl.DataFrame) -> pl.DataFrame:
 
 
 def _with_figures(jobs: pl.DataFrame, figures: pl.DataFrame) -> pl.DataFrame:
-    """A column at a time, so that the jobs' own are not copied."""
+    """Joins the figures to the jobs one column at a time, so that the jobs' own columns are not copied."""
     known = figures.select("record").with_row_index("place").unique("record", keep="first")
     places = jobs.select("record").join(known, on="record", how="left", maintain_order="left")
     seen = stacked([figures.drop("record")], places["place"]).rename({name: f"{name} seen" for name in _BETTER})

@@ -95,7 +95,7 @@ def _described(gpus: pl.DataFrame) -> pl.DataFrame:
 
 
 def _shown(gpus: pl.DataFrame, lagging: pl.Series) -> list[tuple[str, str]]:
-    """The least and the most active, and any that lags."""
+    """The GPUs to plot: the least and the most active, and any that lags."""
     rank = pl.coalesce("sm_active_pct", "busy_pct", 0).rank("ordinal")
     nearness = (
         pl.when(pl.col("gpu_uuid").is_in(lagging.implode()))
@@ -106,7 +106,7 @@ def _shown(gpus: pl.DataFrame, lagging: pl.Series) -> list[tuple[str, str]]:
 
 
 def _host_curve(host: pl.DataFrame, span: SpanMs) -> pl.DataFrame:
-    """All tasks together, by `after_s`. Each is read at its own moments, so a step holds two readings of each."""
+    """CPU and memory of all tasks by `after_s`. Tasks are read at different moments, so a step spans two readings."""
     reading_s = host.select(pl.median("host_measured_s")).item() or 1
     step_s = max(reading_s * min(2, host["task"].n_unique()), (span[1] - span[0]) / 1000 / _HOST_POINTS)
     after_s = ((pl.col("start").dt.epoch("ms") - span[0]) / 1000).clip(lower_bound=0)

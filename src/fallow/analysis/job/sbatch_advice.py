@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from fallow.analysis.findings.base import Facts
 from fallow.model.units import HOUR, MINUTE, counted, format_duration, format_mib, slurm_duration
 
-# Room over what one run needed. A request changes only if that saves at least the second share of it.
+# The margin over what one run needed, and the least share of a request that a change must save.
 _ROOM, _WORTH_SAVING = 1.5, 0.25
 _ROUND_S = ((HOUR, 10 * MINUTE), (6 * HOUR, 30 * MINUTE), (24 * HOUR, HOUR), (math.inf, 6 * HOUR))
 
 
 @dataclass(frozen=True)
 class Directive:
-    """`was` is the job's own value, where this differs. An option with no `value` should go."""
+    """One #SBATCH option. `was` is the job's own value, if different. With no `value`, the option should be removed."""
 
     option: str
     value: str | None
@@ -24,7 +24,7 @@ class Directive:
 
 
 def corrected_header(run: Facts, rules: set[str]) -> tuple[Directive, ...]:
-    """Only a run that got through its work shows what the work needs, so one that failed changes little."""
+    """The advised #SBATCH options. A failed run does not show what the work needs, so it changes little."""
     ran_through = run["state"] in ("COMPLETED", None) or run["timed_out"]
     nodes = run["nodes"] or 1
     has_hung = bool(rules & {"never_used", "idle_memory", "idle_tail"})
@@ -38,7 +38,7 @@ def corrected_header(run: Facts, rules: set[str]) -> tuple[Directive, ...]:
 
 
 def for_ranks(header: tuple[Directive, ...], ranks: int, cpus: int | None) -> tuple[Directive, ...]:
-    """Where an MPI launch shows the number of tasks. Waiting ranks spin, so their use of CPUs says nothing."""
+    """Sets tasks and CPUs from an MPI launch's ranks. Waiting ranks spin, so their CPU use is no guide."""
     tasks = Directive("ntasks", str(ranks), reason="as many as its MPI launch had ranks")
     each = [Directive("cpus-per-task", str(cpus // ranks))] if cpus and cpus >= ranks else []
     others = [directive for directive in header if directive.option != "cpus-per-task"]
@@ -56,12 +56,12 @@ def header_text(header: tuple[Directive, ...]) -> str:
 
 
 def _is_plain(name: str | None) -> bool:
-    """Anything else would need quoting, and Slurm's names have none."""
+    """Whether the name is safe in a script without quoting, as Slurm's names are."""
     return bool(name and re.fullmatch(r"[\w.,+-]+", name, re.ASCII))
 
 
 def _nodes_and_gpus(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
-    """Every node that stays keeps as many GPUs as the busiest one used. Only samples tell nodes apart."""
+    """Advice on nodes and GPUs. Each node kept gets as many GPUs as the busiest used, which only samples show."""
     had, used_nodes, most = run["gpus"] or 0, run["used_nodes"], run["most_used_gpus"]
     is_unused = may_shrink and run["unused_gpus"] >= had
     if nodes == 1 and may_shrink:
@@ -88,11 +88,11 @@ def _nodes_and_gpus(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Dir
 
 
 def _cpus(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
-    """The record does not say how the CPUs were divided among tasks, so this is for one task on each node."""
+    """Advice on CPUs. It assumes one task on each node, since the record does not say how CPUs were divided."""
     had = run["cpus"] and math.ceil(run["cpus"] / nodes)
     needed = None
     if may_shrink and run["cpu_cores"] is not None and run["state"] in ("COMPLETED", "TIMEOUT", None):
-        # A mean hides bursts, so it gets twice the room.
+        # A mean hides bursts, so the advice is twice the mean.
         needed = max(math.ceil((run["gpus"] or 1) / nodes), math.ceil(2 * run["cpu_cores"] / nodes))
     caveat = "for one task on each node"
     if needed and (not had or needed <= (1 - _WORTH_SAVING) * had):

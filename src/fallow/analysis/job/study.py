@@ -26,14 +26,14 @@ from fallow.model.units import HOUR
 from fallow.store.measurements import read_daily
 from fallow.store.raw import RawSamples
 
-# A longer job's minutes are enough for a terminal.
+# Up to this length, raw samples are always read. For a longer job, the minute timeline is enough for a terminal.
 _SHORT_S = 2 * HOUR
 c = pl.col
 
 
 @dataclass(frozen=True)
 class JobStudy(Profile):
-    """`job` is its row of the job table. `sbatch` is the text of `header`."""
+    """A profile with Slurm's record. `job` is its row of the job table, and `sbatch` is `header` as text."""
 
     job_id: str | None
     job: dict[str, Any] | None
@@ -58,7 +58,7 @@ def study_run(
     detail: bool,
     goes_on: bool,
 ) -> JobStudy:
-    """The run for which `is_it` holds, by its `run` or its `record`. With `detail`, a long job's samples are read.
+    """Studies the run that `is_it` selects, by `run` or `record`. With `detail`, a long job's samples are read too.
 
     `goes_on` says that a run without a record may still be running.
     """
@@ -98,7 +98,7 @@ def study_log(recordings: list[Recording], limits: Thresholds) -> JobStudy:
 
 
 def _timeline(history: History, own: Measured) -> pl.DataFrame:
-    """The minutes that the run's summaries were made from, so that the two cannot go to different jobs."""
+    """The timeline rows behind the run's summaries, found through them so that both belong to the same job."""
     first, last = own.usage.select(pl.min("start"), pl.max("end")).row(0)
     stores = history.stores if first else ()
     span = (round(first.timestamp() * 1000), round(last.timestamp() * 1000)) if first else None

@@ -11,7 +11,7 @@ from fallow.model.samples.usage import SERIES
 from fallow.model.units import MINUTE_MS
 from fallow.store.raw import RawSamples, SpanMs
 
-# Over all GPUs. A page takes a byte for each series of a sample, and three for a bucket's.
+# Limits over all GPUs together. On a page, each series takes one byte for a sample and three for a bucket.
 _MOST_BUCKETS, _MOST_SAMPLES = 110_000, 640_000
 _WINDOW_MS, _MOST_MARKS, _LEAST_DROP_PCT = 120_000, 60, 10
 _COLUMNS = ("gpu_uuid", "interval_ms", *(name for made in SERIES.values() for name in made.meta.root_names()))
@@ -40,7 +40,7 @@ class Trace:
 
 
 def trace_of(gpus: Sequence[tuple[str, str]], timeline: pl.DataFrame, raw: RawSamples, span: SpanMs) -> Trace:
-    """Where raw samples have expired, the timeline's means stand in. Its rows also say when each GPU was the job's."""
+    """Builds the trace. The timeline says when each GPU was the job's, and its means replace expired raw samples."""
     start_ms, length_ms = span[0], max(1, span[1] - span[0])
     places = pl.DataFrame(list(gpus), {"node": pl.String, "gpu_uuid": pl.String}, orient="row").with_row_index("gpu")
     timeline = timeline.join(places, on=["node", "gpu_uuid"]).with_columns(c("start", "end").dt.epoch("ms") - start_ms)
@@ -119,7 +119,7 @@ def _thinned(rows: pl.DataFrame, bucket_ms: int) -> pl.DataFrame:
 
 
 def _joined(partial: pl.DataFrame) -> pl.DataFrame:
-    """A bucket can lie in two files."""
+    """Merges the partial buckets from `_thinned`, since one bucket can span two files."""
     return partial.group_by("gpu", "at").agg(
         figure
         for name in SERIES

@@ -1,4 +1,4 @@
-"""Which MPI summaries count. Any user can put one in the store, so each is held against Slurm's record of its job."""
+"""Which MPI summaries count. Any user can put one in the store, so each is checked against its job's record."""
 
 import pwd
 from collections import Counter, defaultdict
@@ -28,7 +28,7 @@ _ON_TRUST = (
 
 @dataclass(frozen=True)
 class JobBounds:
-    """Times are Unix seconds. None is unknown, and limits nothing."""
+    """What Slurm's record allows a run's launches. Times are Unix seconds. None is unknown, and sets no limit."""
 
     job_id: str
     user: str | None
@@ -44,7 +44,7 @@ class JobBounds:
 def credible(
     files: Iterable[SummaryFile], unreadable: list[Path], runs: dict[str, list[JobBounds]], now: float
 ) -> tuple[list[tuple[JobBounds, MpiSummary]], list[Notice]]:
-    """`runs` are by raw id. Ids come round again, so a summary belongs to the run in whose time its launch started."""
+    """The summaries that pass, each with its run. `runs` are keyed by raw id. Ids are reused, so start times decide."""
     kept: dict[MpiSummary, JobBounds] = {}
     ignored = defaultdict[str, list[Path]](list, {_UNREADABLE: unreadable})
     claimed, on_trust, user_id = Counter[tuple[JobBounds, str]](), 0, cache(_user_id)
@@ -78,7 +78,7 @@ def credible(
 
 
 def _fits(summary: MpiSummary, run: JobBounds, core_hours: float, now: float) -> bool:
-    """`core_hours` are those of all the run's launches so far, with this one."""
+    """Whether the summary is possible for the run. `core_hours` is the total of its launches, including this one."""
     end = (now if run.end is None else run.end) + _SLACK_S
     return (
         summary.start.timestamp() + summary.run_s <= end
@@ -90,7 +90,7 @@ def _fits(summary: MpiSummary, run: JobBounds, core_hours: float, now: float) ->
 
 
 def _user_id(user: str | None) -> int | None:
-    """sacct prints the number of a user whose name it cannot find."""
+    """The user's uid, or None if unknown. sacct prints the uid itself for a user whose name it cannot find."""
     if not user:
         return None
     try:

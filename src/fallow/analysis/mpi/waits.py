@@ -30,7 +30,7 @@ c = pl.col
 
 @dataclass(frozen=True)
 class MpiWaits:
-    """`launches` has those with the most waiting first."""
+    """MPI waiting over some jobs. `launches` is sorted with the most waiting first."""
 
     jobs: int
     core_hours: float
@@ -40,7 +40,7 @@ class MpiWaits:
     launches: pl.DataFrame
 
     def anonymous(self, users: dict[str, str]) -> "MpiWaits":
-        """A job's id or a file's name can say whose program it is."""
+        """A copy with users aliased, and without job ids and call sites, which could identify a program's owner."""
         hidden = dict.fromkeys(("job_id", "worst_site"), pl.lit(None, pl.String))
         return replace(
             self, launches=self.launches.with_columns(c("user").replace_strict(users, default=None), **hidden)
@@ -67,9 +67,9 @@ def measure_mpi_waits(stores: tuple[Path, ...], runs: pl.DataFrame) -> tuple[Mpi
 
 
 def _runs_by_id(runs: pl.DataFrame, raw_ids: set[str]) -> dict[str, list[JobBounds]]:
-    """`runs` are rows of the job table, or of `usage` for a job that only a monitor has seen."""
+    """Each run's bounds, by raw id. `runs` are job table rows, or `usage` rows if only a monitor saw the job."""
     if "cpus" not in runs.columns:
-        # A monitor may have seen only some of its nodes and of its time.
+        # A monitor may have seen only some of the job's nodes and time, so its rows set no limit on size or end.
         runs = runs.with_columns(pl.lit(None, pl.Int64).alias(name) for name in ("cpus", "nodes", "end"))
     runs = runs.select(
         "job_id", "user", c("start", "end").cast(TIME).dt.epoch("s"), "cpus", "nodes", raw=_RAW_ID

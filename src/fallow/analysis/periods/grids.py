@@ -22,7 +22,7 @@ _FINEST_MS = 100
 
 @dataclass(frozen=True)
 class Grid:
-    """`gpus` has each GPU's `activity` and its links. `network` is the node's, with a reading every `network_step`."""
+    """Evenly spaced series: each GPU's `activity` and links, and the node's `network`, read every `network_step`."""
 
     step_ms: int
     activity: str
@@ -41,7 +41,7 @@ def grids(pieces: Sequence[Piece], raw: RawSamples) -> Iterator[tuple[Piece, Gri
 
 
 def _gathered(node: str, pieces: list[Piece], raw: RawSamples) -> Iterator[tuple[Piece, dict[str, list[pl.DataFrame]]]]:
-    """Each piece as soon as the files have passed its end. Shared cards' samples are left out."""
+    """Yields each piece with its samples, once the files have passed its end. Shared GPUs' samples are left out."""
     waiting = sorted(pieces, key=lambda piece: -piece.start_ms)
     begun: list[tuple[Piece, dict[str, list[pl.DataFrame]]]] = []
     for first_ms, rows in raw.chunks("samples", node, [(p.start_ms, p.end_ms) for p in pieces], _COLUMNS):

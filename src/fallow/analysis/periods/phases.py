@@ -18,7 +18,7 @@ from fallow.store.raw import RawSamples
 
 # Stored with each row, so that a reader can tell rows of different searches apart.
 _VERSION = 1
-# With room for a period of 30 minutes that drifts.
+# The longest period searched for: 30 minutes, with room for drift.
 _LONGEST_MS = 36 * MINUTE * 1000
 _LEAST_DIP_PCT, _LEAST_TRAFFIC_MIB_S = 5, 50
 # A stall has transfers in it if a link then carries this many times what it does between stalls.
@@ -27,7 +27,7 @@ Row = dict[str, Any]
 
 
 def search_pieces(pieces: Sequence[Piece], raw: RawSamples) -> pl.DataFrame:
-    """Rows of PERIODS."""
+    """Searches each piece for periods, and returns rows of PERIODS."""
     return period_rows([row for piece, grid in grids(pieces, raw) for row in _rows(piece, grid)])
 
 
@@ -37,7 +37,7 @@ def period_rows(rows: list[Row]) -> pl.DataFrame:
 
 
 def _rows(piece: Piece, grid: Grid) -> Iterator[Row]:
-    """A GPU without a period still gets a row, which says that it was searched."""
+    """The piece's rows of PERIODS. A GPU without a period still gets a row, which records that it was searched."""
     found = list(find_phases(grid))
     place = {"node": piece.node, "source": piece.source, **piece.names, "start": piece.start_ms, "end": piece.end_ms}
     for gpu in sorted(piece.gpus):
@@ -52,7 +52,7 @@ def _rows(piece: Piece, grid: Grid) -> Iterator[Row]:
 
 
 def find_phases(grid: Grid) -> Iterator[Row]:
-    """One GPU, of middling restlessness, is searched, or else the most restless. The others are compared with it."""
+    """Searches the GPU whose activity has the median spread, or else the largest, and compares the others with it."""
     spread = {gpu: _spread(series["activity"]) for gpu, series in grid.gpus.items()}
     ranked = sorted((gpu for gpu in spread if spread[gpu] >= 0), key=lambda gpu: spread[gpu])
     if not ranked:
@@ -69,7 +69,7 @@ def find_phases(grid: Grid) -> Iterator[Row]:
             in_step = {"in_step": True} if gpu == leader and len(ranked) > 1 else {}
             yield {"gpu_uuid": gpu, "series": grid.activity, "confidence_pct": 100 * rhythm.likeness} | row | in_step
     for link, values, step in _links(grid, leader):
-        # Upside down, a burst is a stall.
+        # Negating the series turns a burst of traffic into a stall, so the same search finds it.
         for rhythm in find_rhythms(-binned(values, step), longest / step, _LEAST_TRAFFIC_MIB_S):
             bursts, period = rhythm.stalls, rhythm.stalls.period * step
             is_new = all(max(period / other, other / period) > SAME_PERIOD for other in periods)
@@ -81,13 +81,13 @@ def find_phases(grid: Grid) -> Iterator[Row]:
 
 
 def _spread(values: Series) -> float:
-    """Negative for a GPU that did next to nothing."""
+    """The standard deviation of a GPU's activity, or -1 for a GPU that did next to nothing."""
     known = values[~np.isnan(values)]
     return float(known.std()) if len(known) and known.max() >= _LEAST_DIP_PCT / 5 else -1
 
 
 def _follower_row(grid: Grid, gpu: str, leading: str, rhythm: Rhythm) -> Row:
-    """It stalls with the leader, or at the same period but other moments, or not at all."""
+    """The row for another GPU, which stalls with the leader, at the same period but other moments, or not at all."""
     leader = rhythm.stalls
     values = averaged_out(bridged(grid.gpus[gpu]["activity"], 2), rhythm.faster)
     low, high = leader.levels(values)
@@ -96,7 +96,7 @@ def _follower_row(grid: Grid, gpu: str, leading: str, rhythm: Rhythm) -> Row:
     in_step = high - low >= _LEAST_DIP_PCT
     repeats = in_step or shortest_repeat(values, leader.period / SAME_PERIOD, leader.period * SAME_PERIOD)
     if repeats and (own := follow_stalls(values, leader.period, _LEAST_DIP_PCT)):
-        # A short stall at the edge of the leader's long one shows only from its own side.
+        # A short stall at the edge of the leader's long one is missed above, so check the leader during it too.
         meanwhile, _ = own.levels(averaged_out(bridged(grid.gpus[leading]["activity"], 2), rhythm.faster))
         is_inside = meanwhile is not None and meanwhile < (leader.high + leader.low) / 2
         return _stall_row(grid, gpu, own) | {"in_step": in_step or is_inside}
@@ -125,7 +125,7 @@ def _timing(stalls: Stalls, step_ms: int) -> Row:
 
 
 def _links(grid: Grid, gpu: str) -> Iterator[tuple[str, Series, int]]:
-    """Each that ever carried enough to matter, with the samples that one reading of it spans."""
+    """Yields each link that ever carried enough to matter: its name, its series, and the samples per reading."""
     found = [(link, grid.gpus[gpu].get(link), 1) for link in LINKS] + [("network", grid.network, grid.network_step)]
     for link, values, step in found:
         if values is not None and np.fmax.reduce(values) >= _LEAST_TRAFFIC_MIB_S:

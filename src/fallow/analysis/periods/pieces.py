@@ -36,8 +36,8 @@ class Piece:
 
 
 def pending_pieces(usage: pl.DataFrame, searched: pl.DataFrame, *, open_after_ms: int | None = None) -> list[Piece]:
-    """`usage` has rows of USAGE, and `searched` of PERIODS. A job that lasts past `open_after_ms` may go on, so its
-    last hours wait."""
+    """The pieces of `usage` (rows of USAGE) that `searched` (rows of PERIODS) does not cover yet. A job that lasts
+    past `open_after_ms` may still be running, so its last hours are left for later."""
     held = (
         usage.drop_nulls("gpu_uuid")
         .with_columns(_JOB, _IN_MS)
@@ -69,7 +69,7 @@ def _pieces(job: dict[str, Any], on_node: pl.DataFrame, open_after_ms: int | Non
             if end - start < _PIECE_MS + _LEAST_LEFT_MS and is_open:
                 break
             until = start + _PIECE_MS if end - start >= _PIECE_MS + _LEAST_LEFT_MS else end
-            # Neighbours' edges overlap by a moment.
+            # Consecutive jobs on a node seem to overlap for a moment, which does not count as sharing the node.
             beside = ((on_node["start"] < until - _SHORTEST_MS) & (on_node["end"] > start + _SHORTEST_MS)).sum()
             names = {name: job[name] for name in JOB_NAMES}
             yield Piece(

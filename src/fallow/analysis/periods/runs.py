@@ -6,18 +6,18 @@ from fallow.config import Thresholds
 from fallow.model.samples.usage import SAME_PERIOD, total, weighted_mean
 from fallow.model.units import HOUR
 
-# Lagging is not the word for a GPU that does far less than the others between their stalls.
+# A GPU counts as lagging only if, between stalls, it works at least this hard compared with the others.
 _AS_HARD = 0.7
 _LEVELS = ("confidence_pct", "stall_pct", "in_stall_pct", "between_stalls_pct", "transfer_pct", "transfer_mib_s")
 
 
 def periods_of_runs(rows: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
-    """`rows` are of PERIODS, with `run` and `card_share`. Each run's come costliest first. See docs/output.md."""
+    """Each run's periods, costliest first (see docs/output.md). `rows` are PERIODS with `run` and `card_share`."""
     searched = rows.unique(["run", "node", "gpu_uuid", "start"]).group_by("run").agg(pl.sum("searched_s"))
     rows = rows.drop_nulls("period_s").sort("run", "period_s")
     is_new = (pl.col("run") != pl.col("run").shift()) | (pl.col("period_s") > SAME_PERIOD * pl.col("period_s").shift())
     rows = rows.with_columns(group=is_new.fill_null(True).cum_sum(), cycles=pl.col("periodic_s") / pl.col("period_s"))
-    # Where a period stalls the GPUs, its traffic is no news.
+    # If a period stalls the GPUs, drop the rows that show the same period only in traffic.
     rows = rows.filter(pl.col("stall_pct").is_not_null() | pl.col("stall_pct").is_null().all().over("group"))
     gpus = rows.group_by("run", "group", "node", "gpu_uuid").agg(
         pl.sum("periodic_s", "cycles"),
@@ -77,9 +77,9 @@ def _means(among: pl.Expr | None = None) -> list[pl.Expr]:
 
 
 def _one_lags(limits: Thresholds) -> pl.Expr:
-    """Of rows that are sorted by loss: the first works on while the rest wait.
+    """Whether the first GPU, in rows sorted by loss, works on while the others wait.
 
-    One of two that never pauses may simply have other work, so it must stall with the other, if briefly.
+    With only two GPUs, one that never pauses may simply have other work, so it must also stall briefly with the other.
     """
     loss, level, in_step = pl.col("loss"), pl.col("between_stalls_pct"), pl.col("in_step")
     stands_apart = 100 * (loss.slice(1, 1).first() - loss.first()) >= limits.lag_pct

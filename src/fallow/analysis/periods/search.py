@@ -13,7 +13,7 @@ FEWEST_CYCLES = 5
 # suits short stalls, and a coarse one noise and jitter.
 _LAGS = range(4, 33)
 _LEAST_LIKENESS = 0.15
-# In standard deviations. Dozens of lags are tried on each series.
+# The least significance, in standard deviations. It is high because dozens of lags are tried on each series.
 _LEAST_SURPRISE = 3.6
 # A lag up to this many times the first may be the whole cycle, of which the first is only a part.
 _WHOLE_CYCLE = 4.5
@@ -21,7 +21,7 @@ _NEARLY_AS_ALIKE = 0.65
 
 
 class Repeat(NamedTuple):
-    """`likeness` is the correlation between each cycle and the next."""
+    """A lag at which a series repeats. `likeness` is the correlation between each cycle and the next."""
 
     lag: float
     likeness: float
@@ -45,7 +45,7 @@ def shortest_repeat(values: Series, shortest: float, longest: float) -> Repeat |
 
 
 def _scales(values: Series, shortest: float) -> Iterator[tuple[int, Series]]:
-    """A little smoothing lets a period that falls between two lags show at both."""
+    """Yields the series at ever coarser scales. Slight smoothing lets a period between two lags show at both."""
     scale = 2 ** max(0, math.ceil(math.log2(shortest / _LAGS[-1])))
     values = binned(values, scale)
     while len(values) > FEWEST_CYCLES * _LAGS[0]:
@@ -73,7 +73,7 @@ def _repeats(values: Series, shortest: float, longest: float) -> Iterator[Repeat
 
 
 def _autocorrelation(values: Series, most: int) -> Series | None:
-    """Over the pairs that are both known. None for a flat series."""
+    """The autocorrelation up to the lag `most`, over pairs whose values are both known. None for a flat series."""
     wiggles = values - moving_mean(values, min(2 * _LAGS[-1] + 1, len(values) // 2))
     known = ~np.isnan(wiggles)
 
@@ -85,7 +85,7 @@ def _autocorrelation(values: Series, most: int) -> Series | None:
 
 
 def _cycle_by_cycle(values: Series, lag: int) -> tuple[float, float]:
-    """The likeness, and how far from 0 it is by its own spread over the cycles, so a few coincidences count little.
+    """The likeness at `lag`, and its significance by its spread over the cycles, so a few coincidences count little.
 
     Taking out the mean of one cycle leaves cycles of noise or of a random walk independent of each other.
     """

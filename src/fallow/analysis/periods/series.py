@@ -8,7 +8,7 @@ Mask = NDArray[np.bool_]
 
 
 def moving_mean(values: Series, width: int) -> Series:
-    """Centred, over what is known. It is missing where under half of the window is."""
+    """The centred moving mean of the known values. NaN where under half of the window is known."""
     if width <= 1:
         return values
     known = ~np.isnan(values)
@@ -17,7 +17,7 @@ def moving_mean(values: Series, width: int) -> Series:
 
 
 def binned(values: Series, width: int) -> Series:
-    """The mean of each `width` values, where half of them are known."""
+    """The mean of each `width` values. NaN where under half of them are known."""
     if width <= 1:
         return values
     rows, ones = values[: len(values) // width * width].reshape(-1, width), np.ones(width, np.float32)
@@ -26,7 +26,7 @@ def binned(values: Series, width: int) -> Series:
 
 
 def bridged(values: Series, longest: int) -> Series:
-    """With a straight line through each hole of up to `longest` values."""
+    """Fills each gap of up to `longest` values by linear interpolation."""
     missing = np.isnan(values)
     if not missing.any() or missing.all():
         return values

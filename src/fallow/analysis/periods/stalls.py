@@ -1,4 +1,4 @@
-"""Following a series from stall to stall, which gives the exact period and what the stalls take."""
+"""Following a series from stall to stall, which gives the exact period and the stalls' length and depth."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from fallow.analysis.periods.series import Mask, Series, binned, bridged, mean_w
 # With fewer samples in a cycle, the period cannot be told from a faster one.
 FEWEST_SAMPLES = 3.8
 _MOST_BINS = 512
-# A cycle counts if its length is within this share of the period, and is on time within the second.
+# Tolerances, as shares of the period, within which a cycle's length is counted, and within which it is on time.
 _COUNTED, _ON_TIME = 0.35, 0.2
 _LEAST_ON_TIME = 0.65
 _NEXT_PERIOD = 2.2
@@ -44,7 +44,7 @@ class Stalls:
 
 @dataclass(frozen=True)
 class Rhythm:
-    """`faster` are the periods that were averaged out before this one showed."""
+    """One period found in a series. `faster` lists the periods that were averaged out before this one showed."""
 
     stalls: Stalls
     likeness: float
@@ -52,7 +52,7 @@ class Rhythm:
 
 
 def find_rhythms(values: Series, longest: float, least_swing: float) -> Iterator[Rhythm]:
-    """Fastest first. A stall is a dip of at least `least_swing`."""
+    """Yields the series' periods, fastest first. A stall is a dip of at least `least_swing`."""
     values, shortest, faster = bridged(values, 2), 2.0, tuple[int, ...]()
     for _ in range(_MOST_RHYTHMS):
         if shortest > longest or not (repeat := shortest_repeat(values, shortest, longest)):
@@ -67,7 +67,7 @@ def find_rhythms(values: Series, longest: float, least_swing: float) -> Iterator
 
 
 def _is_too_fast(values: Series, period: float) -> bool:
-    """A cycle of 3.5 samples repeats exactly after 7, but then a harmonic has nearly all the power."""
+    """Whether the true period is too short. A 3.5-sample cycle repeats after 7, but a harmonic has most power."""
     if period < FEWEST_SAMPLES or period >= 3 * FEWEST_SAMPLES:
         return period < FEWEST_SAMPLES
     part = values[~np.isnan(values)][:_SPECTRUM_SAMPLES]
@@ -77,9 +77,9 @@ def _is_too_fast(values: Series, period: float) -> bool:
 
 
 def _whole_cycle(values: Series, lag: float) -> float:
-    """If only every second or third dip is deep, the lag is a part of the cycle. Some cycles from the middle tell.
+    """`lag`, or 2 or 3 times it if only every second or third dip is deep, judged on cycles from the middle.
 
-    They are smoothed, because a short stall looks shallow whenever it falls across two samples.
+    The cycles are smoothed, because a short stall looks shallow whenever it falls across two samples.
     """
     middle, reach, width = len(values) // 2, int(_CYCLES_TO_TELL * lag / 2), max(1, int(lag / 128))
     part = bridged(binned(values[max(0, middle - reach) : middle + reach], width), 2)
@@ -92,19 +92,19 @@ def _whole_cycle(values: Series, lag: float) -> float:
 
 
 def averaged_out(values: Series, periods: tuple[int, ...]) -> Series:
-    """Twice, because a period is seldom a whole number of samples."""
+    """Removes the periods with moving means, applied twice because a period is seldom a whole number of samples."""
     for period in periods:
         values = moving_mean(moving_mean(values, period), period)
     return values
 
 
 def follow_stalls(values: Series, lag: float, least_swing: float) -> Stalls | None:
-    """None unless deep enough stalls come about `lag` apart."""
+    """Measures the stalls that come about `lag` apart. None if there are none that are deep and regular enough."""
     width = max(1, int(lag / _MOST_BINS))
     lag /= width
     values = bridged(binned(values, width), max(2, int(lag / 8)))
     tracks: list[_Track] = []
-    # As little smoothing as gives one stall in each cycle, since more would blur its edges.
+    # Use the least smoothing that gives one stall in each cycle, since more would blur a stall's edges.
     for smoothing in (2**n for n in range(max(1, int(lag / 3).bit_length()))):
         if track := _Track.of(values, lag, smoothing):
             tracks.append(track)
@@ -119,7 +119,7 @@ def follow_stalls(values: Series, lag: float, least_swing: float) -> Stalls | No
     mean = mean_where(values, track.regular)
     if track.on_time < _LEAST_ON_TIME or high is None or low is None or mean is None or high - low < least_swing:
         return None
-    # By area, which also counts the parts of samples at a stall's edges.
+    # The stalled share is computed by area, which also counts the partial samples at a stall's edges.
     share = min(1.0, max(0.0, (high - mean) / (high - low)))
     cycles = float(np.count_nonzero(track.regular)) / track.period
     return Stalls(track.period * width, cycles, high, low, share, width, stalled, working)
@@ -127,7 +127,7 @@ def follow_stalls(values: Series, lag: float, least_swing: float) -> Stalls | No
 
 @dataclass(frozen=True)
 class _Track:
-    """`neatness` is 1 if regular cycles fill the time in which the series swings, with one stall in each."""
+    """The stalls at one smoothing. `neatness` is 1 if regular one-stall cycles fill all the time with swings."""
 
     smoothing: int
     period: float
@@ -162,14 +162,14 @@ class _Track:
 
 
 def _threshold(values: Series, lag: float) -> tuple[float, float]:
-    """Halfway between the usual top and bottom of a cycle, in the part that swings; and the cycles in that part."""
+    """The level halfway between a cycle's usual top and bottom where the series swings, and the cycles there."""
     size = max(2, round(1.2 * lag))
     starts = np.arange(0, len(values), size)
     tops, bottoms = np.fmax.reduceat(values, starts), np.fmin.reduceat(values, starts)
     swings = np.nan_to_num(tops - bottoms)
     if not swings.any():
         return np.nan, 0
-    # The swing that half of all the swinging is above, however long the series lies flat.
+    # The typical swing is the median weighted by energy, so that long flat stretches do not lower it.
     ordered = np.sort(swings)
     energy = np.cumsum(ordered**2, dtype=np.float64)
     swinging = swings >= ordered[np.searchsorted(energy, energy[-1] / 2)] / 2
@@ -178,14 +178,14 @@ def _threshold(values: Series, lag: float) -> tuple[float, float]:
 
 
 def _next_after(onsets: NDArray[np.intp], lag: float) -> NDArray[np.intp]:
-    """For each, the one that is nearest to a period later. A cycle may have several."""
+    """For each stall's onset, the onset nearest to one period later. A cycle may have several onsets."""
     later = np.searchsorted(onsets, onsets + lag).clip(1, len(onsets) - 1)
     is_nearer = onsets[later] - (onsets + lag) < onsets + lag - onsets[later - 1]
     return np.asarray(onsets[later - ~is_nearer])
 
 
 def _level(values: Series, mask: Mask, smoothing: int) -> float | None:
-    """Away from the edges, where the phase is long enough to have an inside."""
+    """The mean of the values in `mask`, leaving out each phase's edges if enough values remain."""
     margin = 1 + smoothing // 2
     inside = mask.copy()
     inside[margin:] &= mask[:-margin]

@@ -55,7 +55,7 @@ def _labelled(recording: Recording, held: pl.DataFrame) -> pl.DataFrame:
 
 def _attributed(recording: Recording, pieces: pl.DataFrame) -> pl.DataFrame:
     """Each sample once, with its piece and its jobs."""
-    # A slow reading covers the seconds before it, which just after a change were somebody else's.
+    # A slow metric's reading covers the seconds before it, so just after a change of holder it is dropped.
     straddles = pl.col("time") - pl.col("changed") < recording.slow_interval_ms
     slow = {name: [d.uuid for d in recording.devices if name in d.slow_metrics] for name in METRICS}
     labels = pieces.select("piece", "gpu_uuid", "start", "end", "changed", "job_ids_raw", "holders")
@@ -185,7 +185,7 @@ def _processes(recording: Recording) -> pl.DataFrame:
 
 def _gaps(recording: Recording, samples: pl.DataFrame) -> pl.DataFrame:
     """Each GPU's stretches without a sample, with the last trouble that was noted in them."""
-    # Only a new piece can be a new GPU.
+    # Samples are grouped by GPU, and the GPU can change only where the piece does.
     may_break = (pl.col("time").diff() - pl.col("interval_ms") >= _SHORTEST_GAP_MS) | (pl.col("piece").diff() != 0)
     firsts = samples.select(may_break.fill_null(True).arg_true()).to_series()
     lasts = firsts.shift(-1, fill_value=samples.height) - 1

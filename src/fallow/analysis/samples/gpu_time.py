@@ -24,7 +24,7 @@ def hours_by_part(usage: pl.DataFrame, covers: Sequence[Span] | None = None) -> 
         start, end = c("start").dt.epoch("ms") / 1000, c("end").dt.epoch("ms") / 1000
         hours *= pl.sum_horizontal(0, *(end.clip(*span) - start.clip(*span) for span in covers)) / (end - start)
     active = c("sm_active_pct").cast(pl.Float64)
-    # Without busy time, it is taken to be all the time that was not quite idle.
+    # If busy time was not measured, all the time that was not idle counts as busy.
     busy = pl.coalesce(c("busy_pct").cast(pl.Float64), 100 * (1 - c("idle_s") / c("measured_s")))
     busy = pl.max_horizontal(busy, active).clip(0, 100)
     few = pl.when(active.is_not_null()).then(

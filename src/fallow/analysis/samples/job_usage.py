@@ -15,9 +15,9 @@ def job_usage(summaries: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def run_usage(rows: pl.DataFrame) -> pl.DataFrame:
-    """Time of which there is no record at all, as while a monitor was down, counts as held and not measured."""
+    """One row for each `run`. Time with no record, as while a monitor was down, counts as held but not measured."""
     span_s = (pl.max("end") - pl.min_horizontal(pl.min("start"), pl.min("job_start"))).dt.total_milliseconds() / 1000
-    # A job may only have strayed onto a GPU that is known by its process.
+    # A GPU that was attributed only by a process on it may not have been the job's for the whole run.
     had_s = pl.when((pl.col("attributed_by") == "process").all()).then(pl.sum("held_s")).otherwise(span_s)
     each_gpu = rows.drop_nulls("gpu_uuid").group_by("run", "node", "gpu_uuid").agg(had_s=had_s)
     counts = (
@@ -49,8 +49,8 @@ def run_usage(rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def each_second_once(rows: pl.DataFrame) -> pl.DataFrame:
-    """An import leaves out what the store has of a GPU, so sources add up. That cannot be done for the host's side, or
-    for a GPU whose name is not its UUID. Of those, only the best source on the node counts."""
+    """Drops rows that could count time twice. Sources add up, because an import skips GPU time that is stored. It
+    cannot do so for host rows or GPUs without a UUID, so for those only the node's best source is kept."""
     rows = rows.with_columns(rank=pl.col("source").replace_strict(SOURCES, range(len(SOURCES)), default=len(SOURCES)))
     is_host = pl.col("gpu_uuid").is_null()
     is_best = pl.col("rank") == pl.min("rank").over("run", "node", is_host)
@@ -59,15 +59,15 @@ def each_second_once(rows: pl.DataFrame) -> pl.DataFrame:
 
 
 def with_runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
-    """Adds `run`, which is the same for the rows of one run. Slurm's record, where one matches, says which run a row is
-    of and what it is called, and `record` is its row in `jobs`. Without it, runs differ in id, user or restart count,
-    or lie more than a day apart. `is_disputed` marks rows that match no record although one has their id and time."""
+    """Adds `run`, a label shared by the rows of one run. A matching Slurm record decides a row's run and names, and
+    `record` is its row in `jobs`. Without one, runs differ in id, user or restart count, or lie over a day apart.
+    `is_disputed` marks rows that match no record although one has their id and time."""
     runs = _runs(rows.select("job_id", "job_id_raw", "node", "user", "sluid", "restart", "start", "end"), jobs)
     return stacked([rows.drop(runs.columns, strict=False)], runs["row"]).hstack(runs.drop("row"))
 
 
 def _runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
-    """In order of `start`, each with its `row`."""
+    """The columns that `with_runs` adds, sorted by `start`. `row` is each one's index in `rows`."""
     matches = match_records(rows, jobs).with_columns(is_disputed=pl.col("record").is_null())
     rows = rows.with_row_index("row").join(matches, on="row", how="left").sort("start", "row")
     records = jobs.select("job_id", "job_id_raw", "user", "start", "end", gpu_s=pl.col("gpus") * pl.col("run_s"))
@@ -98,5 +98,5 @@ def _runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def _filled(name: str) -> pl.Expr:
-    """A node learns some facts of a run only after its first moments."""
+    """Fills a column's nulls from adjacent rows, since a node learns some facts only after a run's first moments."""
     return pl.col(name).fill_null(strategy="forward").fill_null(strategy="backward")

@@ -10,9 +10,9 @@ from fallow.slurm.hostlist import hosts_if_valid, short_name
 
 # Nodes' clocks and the controller's can differ a little, and a prolog runs before the job starts.
 _SLACK = pl.duration(seconds=30)
-# How a scrape can name its target. It says nothing of Slurm's name for the node.
+# Matches a scrape target's address, which says nothing of Slurm's name for the node.
 _ADDRESS = re.compile(r"localhost|[\d.]+|.*:.*")
-# In a container, `watch` often runs as root.
+# Users who could be anyone: in a container, `watch` often runs as root.
 _ANYONE = ("root", "nobody")
 # sacct's fixed-width output ends a value with this where it cuts it.
 _CUT = "+"
@@ -31,7 +31,7 @@ def same_node(seen: str | None, node_list: str | None) -> bool | None:
 
 
 def same_user(seen: str | None, recorded: str | None) -> bool | None:
-    """None if that cannot be told, as when one machine lacks the user's name and gives the uid."""
+    """Whether two user names match, or None if that cannot be told, as when one machine gives only the uid."""
     if not seen or not recorded:
         return None
     seen, recorded = _login(seen), _login(recorded)
@@ -83,7 +83,7 @@ def match_records(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
 def _compared(
     pairs: pl.DataFrame, seen: str, recorded: str, same: Callable[[str | None, str | None], bool | None]
 ) -> pl.DataFrame:
-    """Adds `same SEEN`. Each pair of values is compared once, and a host list is expanded once."""
+    """Adds the column `same SEEN` with the result of `same`. Each distinct pair of values is compared only once."""
     values = pairs.select(seen, recorded).drop_nulls().unique().sort(recorded)
     verdicts = pl.Series(f"same {seen}", [same(*pair) for pair in values.iter_rows()], pl.Boolean)
     return pairs.join(values.with_columns(verdicts), on=[seen, recorded], how="left")
@@ -91,7 +91,7 @@ def _compared(
 
 @lru_cache(maxsize=16)
 def _hosts(node_list: str) -> dict[str, list[str]]:
-    """By their short names."""
+    """The hosts of a node list, grouped by short name."""
     hosts: dict[str, list[str]] = {}
     for host in hosts_if_valid(node_list.lower()):
         hosts.setdefault(short_name(host), []).append(host)
@@ -99,5 +99,5 @@ def _hosts(node_list: str) -> dict[str, list[str]]:
 
 
 def _login(user: str) -> str:
-    """Without the domain that a directory service may add on one machine and not on another."""
+    """The login name without the domain that a directory service may add on one machine and not on another."""
     return user.lower().rpartition("\\")[2].partition("@")[0]

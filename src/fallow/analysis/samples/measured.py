@@ -24,8 +24,8 @@ RUN_COLUMNS = tuple(_ONE)
 class Measured:
     """`usage` has rows of USAGE and `periods` of PERIODS, each with `run`, and what the job table has of the run.
 
-    `cards` are the models and sizes of all whole cards in sight, whoever had them. `disputed` has the `job_id` and
-    `node` of measurements that were kept apart from a record with their id and time.
+    `cards` has the model and memory size of every whole GPU seen, whoever held it. `disputed` has the `job_id` and
+    `node` of measurements that were not joined to a record, although one has their id and time.
     """
 
     usage: pl.DataFrame

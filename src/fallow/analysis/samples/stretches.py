@@ -9,7 +9,7 @@ import polars as pl
 
 from fallow.model.samples.recording import Recording
 
-# A reading of the host counts where this falls.
+# A host reading is assigned to the time of its midpoint.
 SPAN_MIDDLE = (pl.col("start") + pl.col("end")) // 2
 _ERA_MS = 2**50
 _SCHEMA = {
@@ -23,7 +23,7 @@ _SCHEMA = {
 
 
 def stretches(recording: Recording) -> pl.DataFrame:
-    """They cover the spans exactly. `key` lists the holders, and `changed` is when they last changed."""
+    """Cuts the spans wherever the holders change. `key` lists the holders, and `changed` is when they last changed."""
     edges: dict[str, dict[int, list[tuple[str | None, str, int]]]] = defaultdict(lambda: defaultdict(list))
     spans = [(gpu, None, "", start, end) for gpu, start, end in recording.spans.iter_rows()]
     for gpu, key, evidence, start, end in (*spans, *recording.holdings.iter_rows()):
@@ -49,7 +49,7 @@ def stretches(recording: Recording) -> pl.DataFrame:
 
 
 def cut(rows: pl.DataFrame, grain_ms: int) -> pl.DataFrame:
-    """Rows with `start` and `end`, repeated so that none crosses a multiple of the grain."""
+    """Splits rows with `start` and `end`, so that none crosses a multiple of `grain_ms`."""
     cell = pl.int_ranges(pl.col("start") // grain_ms, (pl.col("end") - 1) // grain_ms + 1)
     rows = rows.with_columns(cell=cell).explode("cell").drop_nulls("cell")
     return rows.with_columns(
@@ -59,7 +59,7 @@ def cut(rows: pl.DataFrame, grain_ms: int) -> pl.DataFrame:
 
 
 def placed(rows: pl.DataFrame, moment: pl.Expr, pieces: pl.DataFrame) -> pl.DataFrame:
-    """`rows` in order, with the columns of the piece of their GPU that holds `moment`. Rows in no piece are dropped.
+    """Sorts `rows`, and joins each to the piece of its GPU that contains `moment`. Rows in no piece are dropped.
 
     A piece's rows lie together, so only its edges are searched for, and samples that come in order are not copied.
     """
@@ -69,7 +69,7 @@ def placed(rows: pl.DataFrame, moment: pl.Expr, pieces: pl.DataFrame) -> pl.Data
         return rows.clear().hstack(labels.clear())
     if len({gpu for gpu, _, _ in runs}) < len(runs):
         return placed(rows.sort("gpu_uuid", moment), moment, pieces)
-    # One axis for all GPUs, on which each has an era of its own.
+    # Put all GPUs on one time axis, each shifted into an era of its own.
     eras = {gpu: nth * _ERA_MS for nth, (gpu, _, _) in enumerate(runs)}
     moments = rows.select(moment).to_series()
     axis = pl.concat((moments.slice(first, count) + eras[gpu] for gpu, first, count in runs), rechunk=True)
@@ -86,7 +86,7 @@ def placed(rows: pl.DataFrame, moment: pl.Expr, pieces: pl.DataFrame) -> pl.Data
 
 
 def _runs(names: pl.Series) -> Iterator[tuple[str, int, int]]:
-    """Each name, where its run begins, and how long that is."""
+    """Run-length encoding: each name, the index of its first row, and its number of rows."""
     first = 0
     for run in names.rle().to_list():
         yield run["value"], first, run["len"]
@@ -94,7 +94,7 @@ def _runs(names: pl.Series) -> Iterator[tuple[str, int, int]]:
 
 
 def _repeated(values: list[int], counts: list[int]) -> pl.Series:
-    """As a running sum of steps, which is faster than `repeat_by`."""
+    """Each value repeated by its count. A running sum of steps is faster for this than `repeat_by`."""
     pairs = [(value, count) for value, count in zip(values, counts, strict=True) if count]
     *firsts, length = accumulate((count for _, count in pairs), initial=0)
     steps = [after - before for before, after in pairwise([0, *(value for value, _ in pairs)])]
@@ -128,10 +128,10 @@ def without(spans: pl.DataFrame, taken: pl.DataFrame) -> pl.DataFrame:
 
 
 def narrowed(recording: Recording, spans: pl.DataFrame) -> Recording:
-    """To some of its spans. What was read of the host goes too, where no GPU is left."""
+    """The recording cut to `spans`. Host readings are dropped too, for the times at which no GPU is left."""
     if (lost := without(recording.spans, spans)).is_empty():
         return recording
-    # Each stretch once, as if the node had one GPU.
+    # Find the times lost on all GPUs, by treating the node as if it had one GPU.
     reach = lost.select(gpu_uuid=pl.lit(""), start=pl.min("start"), end=pl.max("end"))
     some_lost, some_left = (rows.with_columns(gpu_uuid=pl.lit("")) for rows in (lost, spans))
     of_all = without(reach, pl.concat([without(reach, some_lost), some_left]))

@@ -18,7 +18,7 @@ WASTE = tuple(rule.name for rule in RULES if rule.is_waste)
 
 @dataclass(frozen=True)
 class Finding:
-    """`gpu_hours` are at stake: the most that the remedy could free. Findings can overlap, so they do not add."""
+    """One finding. `gpu_hours` is the most that the remedy could free. Findings overlap, so never sum their hours."""
 
     rule: str
     title: str

@@ -17,7 +17,7 @@ class WouldShare(Rule):
 
     @staticmethod
     def gpu_hours(limits: Thresholds) -> pl.Expr:
-        """Busy time decides, because a GPU switches between processes for every kernel, however small."""
+        """Goes by busy time, because a shared GPU switches between processes for every kernel, however small."""
         busy, memory = c("working_busy_pct"), c("gpu_memory_peak_pct")
         is_light = (busy <= limits.light_busy_pct) & (memory <= limits.light_memory_pct)
         return pl.when(USES_ONE_GPU & is_light).then(USED_HOURS * (1 - pl.max_horizontal(busy, memory) / 100))
