@@ -1,4 +1,4 @@
-"""Setting up the stand-in for today's scheduler, for each command that replays."""
+"""Setting up the baseline, which models today's scheduler, for each command that replays."""
 
 from datetime import datetime
 
@@ -21,7 +21,7 @@ def as_policy(policy: Policy | str | None) -> Policy:
 def baseline_for_search(
     inputs: Inputs, scope: Scope, site: Site, policy: Policy, refresh_s: int, changed: datetime | None = None
 ) -> tuple[Baseline, Scope, list[Notice]]:
-    """With the part of the log that it covers. `changed` is the time of a past change that is to be judged."""
+    """The baseline, the part of the log that it covers, and notices. `changed` is the time of a change to judge."""
     scope, cut = (scope, []) if changed else latest_part(scope, inputs.where)
     today = build_scenario(scope, site, policy, refresh_s=refresh_s, pairs=site_pairs(inputs.settings))
     moment = int(changed.timestamp()) if changed else None

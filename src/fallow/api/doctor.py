@@ -1,4 +1,4 @@
-"""What works on this machine, and how to mend the rest."""
+"""What works on this machine, and how to fix the rest."""
 
 import os
 from collections.abc import Iterator

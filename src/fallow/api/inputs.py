@@ -19,7 +19,7 @@ from fallow.replay.workload import never_fitting
 
 
 def read_history(inputs: Inputs, wanted: pl.Expr | None = None) -> History:
-    """For commands that study jobs. A store may leave out those that are not `wanted`."""
+    """Reads the history for a command that studies jobs. A store may leave out jobs that are not `wanted`."""
     history = load_history(inputs, wanted)
     if history.recordings:
         raise InputError(
@@ -29,7 +29,7 @@ def read_history(inputs: Inputs, wanted: pl.Expr | None = None) -> History:
 
 
 def warn(notice: Notice) -> None:
-    """Where a function returns a frame, which cannot carry notices."""
+    """Issues a warning notice as a Python warning, for functions that return a frame, which cannot carry notices."""
     if notice.level == "warning":
         warnings.warn(str(notice), stacklevel=3)
 

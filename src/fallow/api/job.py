@@ -48,8 +48,8 @@ def study_job(
     reading: ReadOptions | None = None,
     now: datetime | None = None,
 ) -> JobStudy:
-    """One job of the sources, or a recording of `watch` or an nvidia-smi log. `run` counts a requeued job's runs from
-    1; the default is the last. Without `detail`, a long job's trace has minutes and not samples, which is quicker."""
+    """Study one job of the sources, a recording of `watch`, or an nvidia-smi log. `run` counts a requeued job's runs
+    from 1; the default is the last. Without `detail`, a long job's trace has minutes, not samples, and is quicker."""
     inputs = Inputs.of(sources, cluster=cluster, reading=reading, now=now)
     if isinstance(job, Path) or not re.fullmatch(ONE_JOB, job_id := str(job).strip()):
         if inputs.sources:
@@ -119,7 +119,7 @@ def _study_file(inputs: Inputs, path: str) -> JobStudy:
 
 
 def _history_with(inputs: Inputs, job_id: str) -> History:
-    """Slurm is asked only if no source is named, since one may be of another cluster, and only for news."""
+    """A history with the job. Slurm is asked if the store has no finished record, but never if a source is named."""
     if inputs.sources:
         return read_history(inputs, _needed_for(job_id))
     if not inputs.settings.store:
@@ -132,7 +132,7 @@ def _history_with(inputs: Inputs, job_id: str) -> History:
         return history
     try:
         news = ask_for_jobs([job_id]).jobs
-        # Slurm may know of runs that the store does not, and those have other neighbours.
+        # Slurm may know of runs that the store does not. Other jobs ran beside those, so read the whole history.
         if records.height and not set(news["start"].drop_nulls()) <= set(records["start"]):
             history = read_history(inputs)
         return replace(history, jobs=merge_runs(pl.concat([history.jobs, news])))
@@ -142,7 +142,7 @@ def _history_with(inputs: Inputs, job_id: str) -> History:
 
 
 def _needed_for(job_id: str) -> pl.Expr:
-    """The jobs that the study of this one reads. If it has no record, all: the error says what the store covers."""
+    """The jobs needed to study this one. If it has no record, all of them, so the error can say what is covered."""
     is_part = c("job_id").str.starts_with(f"{job_id}_") | c("job_id").str.starts_with(f"{job_id}+")
     is_it = (c("job_id") == job_id) | (c("job_id_raw") == job_id) | is_part
     return needed_to_find_cluster(needed_to_judge(is_it)) | ~is_it.any()

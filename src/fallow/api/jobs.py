@@ -47,7 +47,7 @@ def read_jobs(
         on_notice(Notice("note", f"The filters leave none of {counted(history.jobs.height, 'job')}."))
     measured = measured_if_readable(history, history.jobs, where, on_notice, wanted)
     table = job_table(history, measured, wanted, inputs.settings.findings)
-    # Each column is then let go as soon as it has been sorted.
+    # With no other reference, each column is freed as soon as it has been sorted.
     del history
     table = stacked([table], submission_order(table))
     sort = [_WASTED if key == "wasted" else key for key in as_names(sort)]

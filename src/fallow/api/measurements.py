@@ -28,7 +28,7 @@ _FAR_MS = 2**42
 def measured_runs(
     history: History, jobs: pl.DataFrame, wanted: pl.DataFrame | None, rows: pl.Expr | None = None
 ) -> Measured:
-    """Matched with `jobs`, for the days on which the `wanted` jobs ran, or for all. Raw samples are not read."""
+    """Measurements matched with `jobs`, from the days on which `wanted` jobs ran, or all. Reads no raw samples."""
     stores, span = (history.stores, None) if wanted is None else _places(history, wanted)
     return Measured.matched(
         read_daily(stores, "summaries", span, wanted=rows), read_daily(stores, "periods", span, wanted=rows), jobs
@@ -43,7 +43,7 @@ def measured_if_readable(
     wanted: pl.Expr | None = None,
     edges_s: Sequence[int] = (),
 ) -> Measured:
-    """For commands that have much to say without measurements. Summaries are split at `edges_s`, to the minute.
+    """The jobs' measurements, or none and a warning if unreadable. Summaries are split at `edges_s`, to the minute.
 
     Summaries are held in memory, so only the latest of very many are read. A period that was asked for stays whole.
     """
@@ -79,7 +79,7 @@ def about_disputed(disputed: pl.DataFrame) -> Iterator[Notice]:
 def jobs_with_needs(
     inputs: Inputs, history: History, jobs: pl.DataFrame, on_notice: Callable[[Notice], None]
 ) -> pl.DataFrame:
-    """With what each run needed of a card, where that was measured."""
+    """`jobs` with columns for how much of a GPU each run needed, where that was measured."""
     return with_needs(jobs, measured_if_readable(history, jobs, inputs.where, on_notice), inputs.settings.findings)
 
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class MpiRun:
-    """A launch, and then its profile. Whatever can be refused is refused before the launch starts."""
+    """Runs an MPI launch, and then builds its profile. Input is checked before the launch starts."""
 
     def __init__(
         self,
@@ -98,12 +98,12 @@ def profile_mpi(launch: Sequence[str], options: MpiOptions | None = None) -> "Mp
 def reclaim_mpi(
     launch: Sequence[str], reclaim: ReclaimOptions | None = None, options: MpiOptions | None = None
 ) -> "MpiProfile":
-    """The same, with the ranks asleep in their waits and any guests at work there."""
+    """Run and profile a launch, with its ranks sleeping through their waits and any guests working meanwhile."""
     return _run(launch, options, reclaim or ReclaimOptions())
 
 
 def read_mpi_record(folder: Path | str | None = None) -> "MpiProfile":
-    """The profile in a folder that `record` named. By default, of the newest run that goes on or was killed."""
+    """Read the profile in a folder that `record` named. The default is the newest running or killed launch."""
     return _read(Path(folder) if folder else latest_leftover(os.environ), None)
 
 

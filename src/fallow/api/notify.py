@@ -44,7 +44,7 @@ c = pl.col
 
 @dataclass(frozen=True)
 class Mail:
-    """A mail of the kind `cancelled` also stands for cancelling its job."""
+    """One mail and its status. A mail of the kind `cancelled` also represents the cancelling of its job."""
 
     kind: Kind
     user: str
@@ -98,7 +98,7 @@ def notify_users(
         new, unheeded = _idle_jobs(history, where, mail_log, options, notices, clock())
         letters = [*plan_warnings(present.not_working(new, notices.append), options), *untold, *digests]
         doomed = [cancelled_letter(spell.job["user"], spell.run, spell.idle_s()) for spell in unheeded]
-        # All are worded first, so that a broken template stops the run before it has done anything.
+        # Render every mail first, so that a broken template stops the run before it has done anything.
         drafts = {(letter.kind, letter.runs): _mail(letter, options) for letter in (*letters, *doomed)}
 
         def deliver(batch: list[Letter]) -> list[Mail]:
@@ -184,7 +184,7 @@ def _finished(inputs: Inputs, history: History, notices: list[Notice]) -> pl.Dat
 def _idle_jobs(
     history: History, where: Filter, mail_log: MailLog, options: Notifying, notices: list[Notice], now: datetime
 ) -> tuple[list[Spell], list[Spell]]:
-    """Those to warn of, and those to cancel if their nodes confirm it."""
+    """The idle jobs to warn about, and those to cancel if their nodes confirm that they are idle."""
     if not options.warn_idle_after:
         return [], []
     watchlist = Watchlist(history.stores, now, options.seconds("stale_after") or 0)
@@ -197,7 +197,7 @@ def _idle_jobs(
 
 
 def _running(ids: list[str], history: History, notices: list[Notice]) -> tuple[pl.DataFrame, bool]:
-    """The runs that go on, and whether Slurm itself has just said so."""
+    """The running jobs, and whether Slurm itself has just confirmed them."""
     is_running = UNFINISHED & (c("state") == "RUNNING") & c("start").is_not_null()
     try:
         return (ask_for_jobs(ids).jobs.filter(is_running) if ids else history.jobs.clear()), True

@@ -22,7 +22,7 @@ from fallow.system.files import check_writable, write_text
 
 @dataclass(frozen=True)
 class Calibration:
-    """The errors are in speed, over the `pairs` just measured: of the shipped model, and once fitted to `path`."""
+    """The measured `pairs`, and the error in speed over them of the shipped model and of one fitted to `path`."""
 
     path: str
     pairs: tuple[Pair, ...]
@@ -62,7 +62,7 @@ def calibrate_sharing(
 
     def keep(pair: Pair) -> None:
         new.append(pair)
-        # It names nobody, and a site's settings may have every user's sweep read it.
+        # The file names no user, and a site's settings may have every user's sweep read it.
         write_text(out, printable_csv(pairs_csv(kept())), PUBLIC)
 
     notices, stopped_by = measure_pairs(commands, method, environment or os.environb, keep)

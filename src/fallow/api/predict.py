@@ -65,7 +65,7 @@ def predict_run_times(
 
 
 def _for_slurmctld(notices: list[Notice]) -> int | Access:
-    """The table names users, so a new one is closed to others. Only root can hand it to Slurm's own user."""
+    """The access for a new table. It names users, so others cannot read it. Only root can give it to SlurmUser."""
     owner = ask_slurm_user()
     if owner is not None and os.geteuid() in (0, owner):
         return Access(0o640, owner)
@@ -74,6 +74,6 @@ def _for_slurmctld(notices: list[Notice]) -> int | Access:
 
 
 def _is_table(path: Path) -> bool:
-    """A damaged one under the usual name counts, so that cron mends it."""
+    """Whether the file is a run-time table. A damaged file with the usual name counts, so that cron replaces it."""
     with path.open("rb") as stream:
         return path.name == FILE_NAME or stream.read(len(MARK)) == MARK.encode()

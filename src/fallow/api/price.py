@@ -67,7 +67,7 @@ def price_gpus(
     if asked is not where and last_end and last_end <= entries[-1].since:
         raise InputError(f"the log ends before the last period of {options.ledger} begins. Give a later one.")
     scope = scope_of(inputs, history)
-    # With less than a day that is new, the last period is judged again.
+    # Judge the time since the ledger's last period. If that is under a day, the last period is judged again.
     if asked is not where and scope.period and scope.period[1] > entries[-1].until.timestamp() + DAY:
         scope = scope_of(replace(inputs, where=replace(where, since=entries[-1].until)), history)
     if scope.cluster is None:

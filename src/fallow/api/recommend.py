@@ -102,7 +102,7 @@ def check_folder(out: Path) -> None:
 
 
 def write_recommendation(result: Recommendation, out: Path | str) -> None:
-    """Write the note, and the files for Slurm if a change won. Those of an earlier run go, but for its undo."""
+    """Write the note, and Slurm's files if a change won. An earlier run's files are removed, except its undo file."""
     out = Path(out)
     check_folder(out)
     texts = folder_files(result)
@@ -119,6 +119,6 @@ def write_recommendation(result: Recommendation, out: Path | str) -> None:
 
 
 def _keep_undo(out: Path, new: str | None) -> None:
-    """The earlier change may be in force, and this is the record of what came before it."""
+    """Renames an earlier undo file, because its change may be in force and it records the settings before that."""
     if (out / UNDO).exists() and (out / UNDO).read_text(errors="replace") != new:
         keep_aside(out / UNDO)

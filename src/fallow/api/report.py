@@ -99,7 +99,7 @@ def study_cluster(
 
 
 def study_demo(seed: int = 1) -> Study:
-    """The same for a generated cluster."""
+    """The study that `study_cluster` would give for a generated cluster."""
     inputs, history = Inputs.of(slurm=SlurmOptions(calibrate=False)), generate_history(seed)
     replays = _Replays(as_policy(None), SITE, changed=None)
     scope = scope_of(inputs, history)
@@ -129,7 +129,7 @@ def _study(
         unmeasured += unrecorded_runs(scope, measured)
     # The site's limits and shares go by the real names.
     needing = replace(named, jobs=with_needs(named.jobs, measured, settings.findings))
-    # Replays need the memory.
+    # Free the measurements, because the replays need the memory.
     del measured
     comparison, delivery, replay_notices = _replayed(inputs, needing, replays, contradicted=check.contradicted)
     notices = (*check.warnings, *scope.notices, *unmeasured, *left_out_of_record(scope), *replay_notices)
@@ -178,7 +178,7 @@ def _anonymous_comparison(comparison: Comparison, users: dict[str, str]) -> Comp
 
 
 def _with_types_renamed(efficiency: Efficiency, types: dict[str, str]) -> Efficiency:
-    """A name that is not Slurm's type is the model, as the GPU's driver gave it."""
+    """Aliases Slurm's GPU types. Any other name is a model as the GPU's driver gave it, and is kept."""
     rows = efficiency.by_gpu_type
     return (
         efficiency if rows is None else replace(efficiency, by_gpu_type=rows.with_columns(rows["name"].replace(types)))

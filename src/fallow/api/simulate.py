@@ -69,7 +69,7 @@ def simulate_policy(
     reading: ReadOptions | None = None,
     now: datetime | None = None,
 ) -> Simulation:
-    """Replay the log under `policy`. Only the Slurm model can `share` cards."""
+    """Replay the log under `policy`. Only the Slurm model can `share` GPUs."""
     policy, inputs = (
         as_policy(policy),
         Inputs.of(sources, cluster=cluster, slurm=slurm, where=where, reading=reading, now=now),
@@ -83,7 +83,7 @@ def simulate_policy(
     scenario = build_scenario(scope, site, policy, refresh_s=refresh_s, pairs=pairs)
     notices += scenario.workload.notices
     baseline = establish(scenario, scope, calibrated=False) if policy.is_slurm else None
-    # The workload has all that is still needed of the jobs, and two copies of millions are too many.
+    # Free the scope's jobs: the workload has all that is still needed, and there may be millions.
     scope, model, since = replace(scope, jobs=scope.jobs.clear()), None, None
     if baseline:
         baseline = baseline.calibrated(scope, daily=True) if inputs.slurm.calibrate else baseline
@@ -126,7 +126,7 @@ def simulate_policy(
 
 
 def _read(inputs: Inputs, policy: Policy, *, with_needs: bool) -> tuple[Scope, Site, list[Notice]]:
-    """Only what a replay needs, so that the rest of a long history is let go."""
+    """Reads only what a replay needs, so that the rest of a long history is freed."""
     history = read_history(inputs)
     scope = scope_of(inputs, history)
     notices = [*scope.notices, *check_capacity(scope).warnings]
@@ -136,7 +136,7 @@ def _read(inputs: Inputs, policy: Policy, *, with_needs: bool) -> tuple[Scope, S
 
 
 def _with_profile(plan: SharingPlan, today: Scenario, notices: list[Notice]) -> SharingPlan:
-    """Where the log has too few measurements, jobs' use of their cards is drawn from a profile."""
+    """Checks the plan. If the log has too few measurements, jobs' GPU use is drawn from an assumed profile."""
     needs = today.workload.needs
     if not needs or needs.measured_pct is None or not today.cluster.total("gpus"):
         raise InputError("--share needs a cluster with GPUs, and jobs that asked for one.")

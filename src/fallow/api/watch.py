@@ -34,7 +34,7 @@ class WatchOptions:
 
 
 class Watch:
-    """A command's run, and then its summary. Only `run` can fail before the command has had its turn."""
+    """Runs a command, and then summarises it. Once the command has started, only the summary can fail."""
 
     def __init__(self, options: WatchOptions, environment: Mapping[bytes, bytes], outputs: Sequence[Path] = ()) -> None:
         self._options, self._environment = options, environment
@@ -68,7 +68,7 @@ class Watch:
         return self._outcome.status
 
     def summarise(self) -> "Watched | None":
-        """None for a task that others outlast."""
+        """The summary, or None for a task that ends before others of its step."""
         with self._file:
             notices = self._notices(self._outcome)
             if self.meeting:
@@ -102,7 +102,7 @@ class Watch:
             return os.fdopen(file_in_memory("fallow-recording"), "w+b", buffering=0)
 
     def _keep_earlier(self) -> None:
-        """A requeued job runs the same line again."""
+        """Renames an existing recording, because a requeued job runs the same command line again."""
         if (record := self._options.record) and record.is_file() and record.stat().st_size:
             self._kept = keep_aside(record)
 

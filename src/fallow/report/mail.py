@@ -67,7 +67,7 @@ def as_message(subject: str, body: str, address: str, settings: Notifying, now: 
 
 
 def _inert(value: Any, key: str = "") -> Any:
-    """No value can end a line, so none can leave the subject or start a header."""
+    """Escapes control characters in a template's values, so that none can end the subject line or start a header."""
     if isinstance(value, dict):
         return {name: _inert(item, name) for name, item in value.items()}
     if isinstance(value, list):

@@ -24,7 +24,7 @@ _LIMITS: dict[Limit, str] = {
 
 
 def packed_summary(packed: Packed) -> str:
-    """A long sweep lists only its failures."""
+    """The summary of a sweep. A long sweep's table lists only the commands that failed."""
     failed = [row for row in packed.commands if row.state == "failed"]
     rows = packed.commands if len(packed.commands) <= _MOST_ROWS else failed[:_MOST_ROWS]
     lines = ["".join(_table(rows))] if rows else []
@@ -74,7 +74,7 @@ def _table(rows: Sequence[PackedCommand]) -> list[str]:
 
 
 def _tail(command: str) -> str:
-    """Commands of a sweep differ at their ends."""
+    """Shortens a command to its end, which is where the commands of a sweep differ."""
     return command if len(command) <= 36 else f"…{command[-35:]}"
 
 

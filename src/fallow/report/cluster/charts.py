@@ -20,7 +20,7 @@ GREEN, AMBER, BLUE, RED, GREY, INK = "#3b7d5e", "#e3a12f", "#3d6fa8", "#b9482f",
 
 
 def figures(study: Study) -> dict[str, Figure]:
-    """By the id of the element that shows each."""
+    """The report's charts, keyed by the id of the HTML element that shows each."""
     found = {}
     if study.use:
         found["use-chart"] = _use(study.use)
@@ -38,7 +38,7 @@ def figures(study: Study) -> dict[str, Figure]:
 
 
 def outlook_figures(pricing: Pricing) -> dict[str, Figure]:
-    """For the most common GPU, and what it is balanced against."""
+    """The price forecast's charts, for the most common GPU type and the pool that it is balanced against."""
     if not pricing.outlook:
         return {}
     table = pricing.outlook.periods.with_columns(wait_h=pl.col("mean_wait_s") / HOUR)
@@ -108,7 +108,7 @@ def _limits(limits: Limits) -> Figure:
 
 
 def _spread(spread: Distribution) -> Figure:
-    """Cumulative, so that any mark can be read off it."""
+    """A distribution as a cumulative chart, so that the share below any value can be read off it."""
     edges = [100 * nth / BINS for nth in range(BINS + 1)]
     traces: list[Figure] = [
         {

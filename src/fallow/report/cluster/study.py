@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Study:
-    """A part is None if the log cannot support it; `notices` then says why. Hours are hours of `resource`.
+    """A report's results. A part is None if the log cannot support it, and `notices` says why. Hours are of `resource`.
 
     `other_use` is the use of CPUs beside that of GPUs, or the reverse. `covers` lists the stretches of time in which
     use is measured. A study that judges a past change has a `delivery` in place of a `comparison`.

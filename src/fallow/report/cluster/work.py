@@ -1,4 +1,4 @@
-"""The words and stacks for what a cluster's GPUs did."""
+"""The sentences and stacked bars that show what a cluster's GPUs did."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -33,7 +33,7 @@ _SOURCES = {
     "slurm": "Slurm's counters",
     "generated": "generated samples",
 }
-# Each figure's heading, what a job under the mark did, and how the study put its share.
+# Each figure's heading, the phrase for a job below its threshold, and the phrase for the published study's share.
 SPREADS = {
     "gpu_memory_peak_pct": ("Peak GPU memory", "held under {}% of a card's memory", "over {}%"),
     "sm_active_pct": ("Mean SM activity", "averaged under {}%", "{}%"),
@@ -60,7 +60,7 @@ def group_slices(group: Mapping[str, Any]) -> list[Slice]:
 
 
 def coverage(work: Efficiency) -> str:
-    """Slurm's counters are peaks, which divide no hours."""
+    """Says how many hours each source measured. Slurm's counters give only peaks, so they are named separately."""
     rows = work.sources.to_dicts()
     shares = [f"{percent(row['hours_pct'])} by {source_names(row['source'])}" for row in rows if row["gpu_hours"]]
     text = f"{percent(work.measured_pct)} of the {number(work.gpu_hours)} GPU-hours that jobs held were measured"

@@ -57,7 +57,7 @@ def gpu_lines(profile: Profile) -> list[str]:
 
 
 def host_lines(profile: Profile) -> list[str]:
-    """Against what the job asked for, where that is known."""
+    """The lines for CPU and host memory use, compared with the job's request where that is known."""
     curve, cpus, mem_mib = profile.host_curve, profile.facts["cpus"], profile.facts["mem_mib"]
     most_cores, memory = curve.select(pl.col("cpu_cores", "memory_mib").max().fill_null(0)).row(0)
     nodes = profile.facts["nodes"] or 1
@@ -90,7 +90,7 @@ def verdict_lines(profile: Profile, without_findings: str) -> list[str]:
 
 
 def no_findings(profile: Profile) -> str:
-    """What there is to say beside the findings, or in their place."""
+    """The remark to show beside the findings, or in their place if there are none."""
     if not profile.judged_gpus:
         return TOO_LITTLE
     if unjudged := max(profile.gpus.height, profile.facts["gpus"] or 0) - profile.judged_gpus:
@@ -118,8 +118,8 @@ def period_sentence(profile: Profile, period: dict[str, Any]) -> str:
 
 
 def sparkline(times: pl.Series, values: pl.Series, run_s: float, top: float, width: int) -> str:
-    """Means from 0 to `top`, with the lowest bar for none at all. Each value lasts until the next; unknown is blank."""
-    # Every value counts, or a periodic series would show a beat that it does not have.
+    """Bars of means from 0 to `top`. The lowest bar is zero, and a blank unknown. A value lasts until the next."""
+    # Every value must count, or aliasing would give a periodic series a beat that it does not have.
     points = max(8, 2 * len(times) // width)
     fine = points * width
     grid = pl.DataFrame({"time": [(nth + 0.5) * run_s / fine for nth in range(fine)]})
@@ -165,7 +165,7 @@ def _one_gpu(profile: Profile, gpu: dict[str, Any], place: int) -> list[str]:
     def line(label: str, column: str, top: float, text: str) -> list[str]:
         if not curve[column].count():
             return []
-        # A lone empty step is only a stale tick.
+        # A single empty step is only a stale tick, so it is filled in.
         values = curve[column].fill_null(strategy="forward", limit=1).fill_null(strategy="backward", limit=1)
         return [f"  {label:<12}{sparkline(times, values, trace.length_ms / 1000, top, sparkline_width())}  {text}"]
 
@@ -173,7 +173,7 @@ def _one_gpu(profile: Profile, gpu: dict[str, Any], place: int) -> list[str]:
     facts += [f"shared for {percent(gpu['shared_pct'])} of the time"] if gpu["shared_pct"] else []
     total = gpu["gpu_memory_total_mib"]
     memory = curve.select(pl.max("memory most").fill_null(0)).item()
-    # One scale for all cards.
+    # All GPUs share one power scale.
     power = trace.buckets.select(pl.max("power most").fill_null(0)).item()
     return [
         "  ".join(facts),

@@ -27,7 +27,7 @@ _TOP_BYTE, _MISSING = 254, 255
 
 
 def host_figures(profile: Profile) -> dict[str, Figure]:
-    """By the id of the element that shows each. A chart with nothing measured is left out."""
+    """The host's charts, keyed by the id of the HTML element for each. A chart with nothing measured is left out."""
     found = {}
     for key, (unit, name, expression, colour) in _HOST_CHARTS.items():
         values = profile.host_curve.select(expression.cast(pl.Float64).round(3)).to_series()
@@ -45,7 +45,7 @@ def host_figures(profile: Profile) -> dict[str, Figure]:
 
 
 def packed_trace(profile: Profile) -> dict[str, Any] | None:
-    """A value is one byte, of its series' `step`. Each layer has, for each series, one row of bytes for each GPU."""
+    """The trace for the page. A value is one byte, in units of its series' `step`. A layer has a row for each GPU."""
     trace = profile.trace
     peaks = trace.buckets.select(pl.max(f"{name} most").alias(name) for name in SERIES).row(0, named=True)
     steps = {
@@ -70,7 +70,7 @@ def packed_trace(profile: Profile) -> dict[str, Any] | None:
             for key, (name, colour) in lines.items()
             if key in steps
         ]
-        # A floor under the scale keeps a trickle from looking like a flood.
+        # The axis reaches at least 1, so that tiny values do not fill the chart.
         top = 102 if unit == "%" else max([1, *(1.05 * peaks[key] / divisor for key in lines if key in steps)])
         views |= {title: {"lines": known, "layout": _chart(trace, [], unit, top)["layout"]}} if known else {}
     shortest_s = profile.periods.select(pl.min("period_s")).item()

@@ -9,7 +9,7 @@ _SHOWN = 5
 
 
 def launch_sentences(waits: MpiWaits) -> list[str]:
-    """One for each of a job's launches that waited most."""
+    """One sentence for each of the job's launches that waited most."""
     sentences = []
     for row in waits.launches.head(_SHOWN).to_dicts():
         text = f"{counted(row['ranks'], 'rank')} for {span(row['run_s'])}{'' if row['complete'] else ' (partial)'}: "

@@ -120,7 +120,7 @@ def _outlook(pricing: Pricing) -> str:
 
 
 def _bills(table: pl.DataFrame, kind: str) -> str:
-    """The largest rises and falls, and those who would run out first."""
+    """A table of the largest rises and falls in bills, and of those whose budgets would run out first."""
     nth, shown = pl.int_range(pl.len()), table
     if table.height > 2 * _ENDS_SHOWN:
         soonest = pl.col("proposed_runs_out").rank("ordinal") <= _ENDS_SHOWN if "budget_su" in table else pl.lit(False)

@@ -84,7 +84,7 @@ def _learnt(rate: Rate) -> str | None:
 
 
 def beside(first: FirstRate) -> list[tuple[str, str]]:
-    """The other ways to a rate, as labels and figures."""
+    """The rates that the other methods and other centres give, as (label, figure) pairs."""
     rows = [
         (f"{way}: {line.label}", su(float(f"{line.su_per_gpu_hour:.3g}"))) if line else (f"{way}: {lacking}", "–")
         for way, line, lacking in (

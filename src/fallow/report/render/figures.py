@@ -55,7 +55,7 @@ def size(mib: float | None) -> str:
 
 
 def span(seconds: float | None) -> str:
-    """Like `duration`, but down to microseconds."""
+    """Formats a time like `duration`, but down to microseconds."""
     if seconds is None or seconds >= 10:
         return duration(seconds)
     scale, unit = (1, "s") if seconds >= 0.9995 else (1e3, "ms") if seconds >= 0.9995e-3 else (1e6, "µs")

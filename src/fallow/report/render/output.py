@@ -21,12 +21,12 @@ _WIDEST_CELL = 40
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that a job's name cannot drive the terminal."""
+    """Escapes control characters, so that a job's name cannot drive the terminal."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def as_record(result: object, without: tuple[str, ...] = ()) -> dict[str, Any]:
-    """A result as plain data. Wait figures stand beside their owner's fields, and notices become two lists of text."""
+    """A result as plain data. The fields of `stats` are inlined, and notices become `warnings` and `notes`."""
     assert is_dataclass(result)
     record: dict[str, Any] = {}
     for field in fields(result):
@@ -67,7 +67,7 @@ def record_json(record: Mapping[str, object]) -> str:
 
 
 def flattened(records: list[dict[str, Any]]) -> pl.DataFrame:
-    """Nested objects are left out, and lists are joined."""
+    """The records as a flat table. Nested objects are left out, and lists are joined into text."""
     flat = [
         {
             key: "; ".join(map(str, value)) if isinstance(value, list) else value
@@ -80,13 +80,13 @@ def flattened(records: list[dict[str, Any]]) -> pl.DataFrame:
 
 
 def frame_json(frame: pl.DataFrame) -> str:
-    """A list with one object on each line."""
+    """The frame as a JSON list, with one object on each line."""
     lines = _with_iso_times(frame).write_ndjson().rstrip("\n").replace("\n", ",\n")
     return f"[\n{lines}\n]\n" if lines else "[]\n"
 
 
 def frame_csv(frame: pl.DataFrame) -> str:
-    """An apostrophe goes before text that a spreadsheet would take for a formula, and controls are spelt out."""
+    """The frame as CSV. Controls are escaped, and text that looks like a spreadsheet formula gets an apostrophe."""
     frame = _with_iso_times(frame)
     frame = frame.with_columns(
         pl.Series(name, [None if cell is None else str(cell) for cell in frame[name].to_list()], pl.String)
@@ -98,7 +98,7 @@ def frame_csv(frame: pl.DataFrame) -> str:
 
 
 def frame_table(frame: pl.DataFrame, *, right: tuple[str, ...] = ()) -> Iterator[str]:
-    """Aligned lines. Numbers and the columns named in `right` are set to the right."""
+    """The frame as aligned lines of text. Numbers and the columns named in `right` are right-aligned."""
     columns = []
     for column in _with_iso_times(frame):
         cells = [printable(column.name), *(_cell(value) for value in column.to_list())]
@@ -122,7 +122,7 @@ def _cell(value: object) -> str:
 
 
 def _with_iso_times(frame: pl.DataFrame) -> pl.DataFrame:
-    """A column has milliseconds only if it needs them."""
+    """Turns times into ISO 8601 text and durations into seconds, with milliseconds only in columns that have any."""
     times = frame.select(pl.selectors.datetime())
     spans = frame.select(pl.selectors.duration().dt.total_milliseconds())
     return frame.with_columns(

@@ -1,4 +1,4 @@
-"""Pages as one HTML file each, and the report's."""
+"""Rendering a template as one self-contained HTML file, and the report's own page."""
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup

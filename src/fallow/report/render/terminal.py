@@ -74,7 +74,7 @@ def job_lines(jobs: pl.DataFrame) -> Iterable[str]:
 
 
 def mail_lines(result: Mapping[str, Any]) -> str:
-    """A dry run shows each mail whole."""
+    """The result of `fallow notify` for the terminal. A dry run shows each mail in full."""
     lines = []
     for mail in result["mails"]:
         whom, problem = printable(mail["address"] or mail["user"]), f" ({mail['problem']})" if mail["problem"] else ""

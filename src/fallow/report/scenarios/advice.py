@@ -81,7 +81,7 @@ def interval(scenario: ScenarioResult | Delivery) -> str:
 
 
 def harm(scenario: ScenarioResult) -> str:
-    """The figures beside it are the later half's, so they may not show the earlier half's harm."""
+    """Why a change was refused. The figures shown are the later half's, so harm in the earlier half is labelled."""
     return _HARMS[scenario.refused or ""] + ", in the earlier half" * (scenario.refused_half == "earlier")
 
 
@@ -172,7 +172,7 @@ def policy_gain(scenario: ScenarioResult, comparison: Comparison, resource: Reso
 
 
 def further_remedies(comparison: Comparison) -> tuple[str, ...]:
-    """Those for a poor fit that the answer itself does not give."""
+    """The remedies that the answer does not already give. For a poor fit, it gives the first."""
     return comparison.remedies[1:] if comparison.reason == "poor_fit" else comparison.remedies
 
 
@@ -199,7 +199,7 @@ def who_gains(best: ScenarioResult) -> str:
 
 
 def who_loses(best: ScenarioResult, resource: Resource) -> str:
-    """By user and by size."""
+    """Says who waits longer under the change, by user and by job size."""
     texts = []
     for rows in (best.by_user, best.by_size):
         moved = [] if rows is None else rows.filter(policy.MOVED_CLEARLY).to_dicts()

@@ -28,7 +28,7 @@ _REPLACES = "# Each line replaces the setting with its key in slurm.conf."
 
 
 def recommendation_record(result: Recommendation) -> dict[str, Any]:
-    """The comparison's fields stand at the top level."""
+    """The recommendation as plain data, with the comparison's fields at the top level."""
     own = as_record(result, without=("comparison", "table", "configuration", "sharing_module"))
     configuration = result.configuration and as_record(result.configuration, without=("module",))
     return as_record(result.comparison) | {"configuration": configuration} | own
@@ -58,7 +58,7 @@ def folder_files(result: Recommendation) -> dict[str, str]:
 
 
 def _script(configuration: Configuration) -> str:
-    """A cluster may have joined the database since its listing was saved."""
+    """The sacctmgr script. It first checks that no cluster has joined the database since the listing was saved."""
     return _lines(
         "#!/bin/sh",
         "set -e",
@@ -80,7 +80,7 @@ def _lines(*lines: str) -> str:
 
 
 def _note(result: Recommendation, template: str) -> str:
-    """Names from the site stand only in code."""
+    """Renders a Markdown note. The site's names appear only inside code spans."""
     environment = Environment(
         loader=PackageLoader("fallow.report"), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -109,7 +109,7 @@ def _note(result: Recommendation, template: str) -> str:
 
 
 def _cron_schedule(every_s: int) -> str:
-    """At least that often."""
+    """A cron schedule that runs at least every `every_s` seconds."""
     if every_s < HOUR:
         return f"*/{every_s // MINUTE} * * * *"
     return "0 0 * * *" if every_s >= DAY else "0 * * * *" if every_s < 2 * HOUR else f"0 */{every_s // HOUR} * * *"

@@ -24,7 +24,7 @@ _FACTORS = {
 _CLASSES = {"qos": "QOS", "partition": "partition"}
 _MOST_NAMED = 3
 _OLD, _NEW = pl.col("baseline_mean_wait_s"), pl.col("mean_wait_s")
-# A change of under a tenth, or under a minute, is none.
+# A change in wait counts only if it is over a tenth of the old wait, and over a minute.
 MOVED_CLEARLY = (_NEW - _OLD).abs() > pl.max_horizontal(60, _OLD / 10)
 Quote = Callable[[str], str]
 
@@ -40,7 +40,7 @@ def overrides(scenario: ScenarioResult) -> str:
 
 
 def overtaken(scenario: ScenarioResult, quote: Quote = printable) -> str:
-    """The favoured QOS and partitions, and the users, that wait longer."""
+    """Says which favoured QOS and partitions, and which users, would wait longer."""
     assert scenario.policy
     texts = [
         f"Jobs in {f'{_CLASSES[kind]} {quote(name)}' if name else f'a favoured {_CLASSES[kind]}'} would wait "

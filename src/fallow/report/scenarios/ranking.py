@@ -43,7 +43,7 @@ def ranking(result: Recommendation) -> str:
 
 
 def _missing(result: Recommendation) -> str:
-    """Commands are not wrapped, so that they can be pasted."""
+    """Says how to supply the missing settings. The commands are not wrapped, so that they can be pasted."""
     commands = "".join(f"    {found.command}\n" for found in result.missing)
     again = f"Then run this again as before, and add {' '.join(found.option for found in result.missing)}"
     return f"{wrapped(advice.withheld(result))}\n\n{commands}\n{wrapped(again)}\n"

@@ -20,7 +20,7 @@ NOT_ISOLATED = (
 
 @dataclass(frozen=True)
 class Told:
-    """`rows` are the scenarios that share, and then the ceiling."""
+    """The report's section on sharing. `rows` are the scenarios that share, then the one with perfect knowledge."""
 
     answer: Answer
     details: tuple[str, ...]
