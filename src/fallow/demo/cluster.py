@@ -33,12 +33,12 @@ _PARTITIONS = {"a100": 28, "h100": 12}
 _SIZES = {1: 0.64, 2: 0.13, 4: 0.11, 8: 0.085, 16: 0.027, 32: 0.008}
 _LIMITS_S = np.array([1, 2, 4, 8, 12, 24, 48]) * HOUR
 _LOADS = {"a100": 0.76, "h100": 0.9}
-# Which nodes are down, each for which day.
+# Each outage's node index and day.
 _OUTAGES = ((3, 1), (4, 2), (5, 2), (17, 1))
 
 
 def generate_history(seed: int) -> History:
-    """The "recorded" starts come from the Slurm model."""
+    """Generates the cluster's history. Its "recorded" start times come from a replay with the Slurm model."""
     nodes = tuple(
         Node(f"{gpu_type}-{nth + 1:02}", 96, 1024 * 1024, {gpu_type: 8}, partitions=(gpu_type,))
         for gpu_type, count in _PARTITIONS.items()

@@ -13,7 +13,7 @@ IDLE_W, FULL_W = 75, 500
 
 @dataclass(frozen=True)
 class Kind:
-    """Ranges to draw from. `sm_pct` and `busy_pct` are the levels between stalls, and `weight` is how common it is."""
+    """A kind of program: how common it is, and ranges to draw from. `sm_pct` and `busy_pct` apply between stalls."""
 
     weight: float
     sm_pct: tuple[float, float]
@@ -32,7 +32,7 @@ ONE_GPU = (
     Kind(0.06, (0, 0), (0, 0), (0, 0)),  # built without CUDA
     Kind(0.07, (0, 0), (0, 0), (4, 30)),  # a forgotten notebook
     Kind(0.09, (10, 45), (50, 95), (2, 15)),  # a modest simulation
-    Kind(0.10, (60, 92), (95, 99), (10, 38)),  # training that fills the card
+    Kind(0.10, (60, 92), (95, 99), (10, 38)),  # training that fills the GPU
 )
 SEVERAL_GPUS = (
     Kind(0.40, (65, 92), (96, 99), (15, 38), (0.8, 5), (0.12, 0.4), "nvlink"),

@@ -21,7 +21,7 @@ c = pl.col
 
 
 def generate_measurements(history: History, seed: int) -> tuple[pl.DataFrame, pl.DataFrame]:
-    """Rows of USAGE and of PERIODS."""
+    """Generates the jobs' measurements, as rows of USAGE and rows of PERIODS."""
     random = np.random.default_rng([seed, 1])
     jobs = history.jobs.filter(random.random(history.jobs.height) < _MONITORED)
     # Each user has two programs for one GPU and one for several.
@@ -67,7 +67,7 @@ def _means(nth: int, program: Program) -> list[dict[str, Any]]:
 
 
 def _phases(nth: int, program: Program) -> list[dict[str, Any]]:
-    """With times as shares of the stretch."""
+    """The program's periods, with `periodic_s` and `lost_s` as shares of its sampled stretch."""
     length_s = len(program.busy["0"]) * TICK_S
     return [
         dict.fromkeys(("transfer", "transfer_mib_s", "in_stall_pct", "in_step"))

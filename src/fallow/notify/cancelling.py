@@ -21,7 +21,7 @@ from fallow.slurm.commands import NoAnswerError, run
 
 # Slurm's accounting hears of a job's end a moment after the controller.
 ENDING_S, _POLL_S = 20, 1
-# A job that is cancelled later than this after scancel was cancelled by someone else. MUNGE lets clocks differ as much.
+# A job cancelled later than this after scancel was cancelled by someone else. MUNGE allows this much clock skew.
 _OWN_DOING = timedelta(minutes=5)
 _NOT_YET = "Slurm does not show it as ended yet. If scancel did end it, a later run tells its owner"
 
@@ -38,7 +38,7 @@ class Canceller:
     acts: bool
 
     def untold(self) -> list[Letter]:
-        """For jobs that earlier runs cancelled, which have now ended, and whose owners have not heard of it."""
+        """Letters for the jobs that earlier runs cancelled, which have now ended, and whose owners were not told."""
         told = {entry.runs[0] for entry in self.mail_log.of_kind("cancelled")}
         last = {entry.runs[0]: entry for entry in self.mail_log.of_kind("scancel") if entry.runs[0] not in told}
         try:
@@ -54,7 +54,7 @@ class Canceller:
         ]
 
     def cancel(self, doomed: Sequence[tuple[Spell, Letter]]) -> list[tuple[Letter, str | None]]:
-        """Each job for which scancel was run, or would be, with the problem unless that ended it.
+        """Cancels the jobs. Returns each letter whose scancel ran, or would run, with None or why the job goes on.
 
         A job that is spared, or that ends by itself first, gets a notice instead.
         """
@@ -81,7 +81,7 @@ class Canceller:
         return outcomes
 
     def _confirm_running(self, spell: Spell) -> None:
-        """Slurm was asked when the run began, which may be minutes ago."""
+        """Asks Slurm again whether the job runs, since it was last asked when this command began, minutes ago."""
         try:
             record = self._records([spell.run]).get(spell.run)
         except FallowError as error:
@@ -93,7 +93,7 @@ class Canceller:
         """The mail log's entry if Slurm may have obeyed, the problem if it refused, and None if the job was spared."""
         self.mail_log.add(entry := letter.begun("scancel", self.clock()))
         try:
-            # Once more, since writing the mail log can stall. scancel is stopped when the readings are no longer fresh.
+            # Confirm again, since writing the mail log can stall. scancel times out when the readings go stale.
             fresh_s = self.present.confirm_idle(spell)
             # The id is the printed one: a task's raw id can name its whole array.
             run(["scancel", "--state=RUNNING", f"--user={letter.user}", spell.run.job_id], fresh_s)
@@ -130,7 +130,7 @@ class Canceller:
         return {found: records[found] for found in runs if found in records}
 
     def _was_ended_by(self, entry: Entry, record: dict[str, Any]) -> bool:
-        """If not, the mail log is told so, and the job is left to a digest like any other."""
+        """Whether this scancel ended the job. If not, it is logged as refused, and the job is left to a digest."""
         if record["state"] == "CANCELLED" and (record["end"] or entry.time) <= entry.time + _OWN_DOING:
             return True
         text = f"It ended as {record['state']}, and not by Fallow's scancel, so its owner gets no mail about that."

@@ -14,13 +14,13 @@ from fallow.notify.letters import Letter, is_exempt
 from fallow.notify.mail_log import MailLog, RunKey
 
 _JOBS_SHOWN = 5
-# Cron's runs are not exactly a day apart.
+# A digest may come this early, as a share of `digest_every`, because cron's runs are not exactly a day apart.
 _EARLY = 0.95
 c = pl.col
 
 
 def plan_digests(facts: pl.DataFrame, mail_log: MailLog, settings: Notifying, now: datetime) -> Iterator[Letter]:
-    """A job counts with its largest finding, since findings overlap. Too little waits for a later digest."""
+    """Yields the digests. Findings overlap, so only a job's largest counts. Small totals wait for a later digest."""
     if unknown := sorted(set(settings.exempt_rules) - {rule.name for rule in RULES}):
         raise InputError(
             f"exempt_rules: there is no rule {unknown[0]!r}. The rules are {', '.join(r.name for r in RULES)}."

@@ -9,7 +9,7 @@ from fallow.notify.mail_log import Entry, MailLog, RunKey, Seen
 
 
 def escalate(spells: Iterable[Spell], mail_log: MailLog, settings: Notifying) -> tuple[list[Spell], list[Spell]]:
-    """By the store's samples, the spells to warn of, and those whose warning has gone unheeded."""
+    """The spells to warn about, and those whose warning has gone unheeded, judged by the store's samples."""
     warnings = {run: entry for entry in mail_log.of_kind("warning") for run in entry.runs}
     least_s, grace_s = settings.seconds("warn_idle_after") or 0, settings.seconds("cancel_after_warning")
     new, unheeded = [], []
@@ -25,7 +25,7 @@ def escalate(spells: Iterable[Spell], mail_log: MailLog, settings: Notifying) ->
 
 
 def plan_warnings(spells: Iterable[Spell], settings: Notifying) -> Iterator[Letter]:
-    """One for each user."""
+    """Yields one warning letter for each user, about all of that user's idle jobs."""
     by_user: dict[str, list[Spell]] = {}
     for spell in spells:
         by_user.setdefault(spell.job["user"], []).append(spell)
@@ -45,7 +45,7 @@ def cancelled_letter(user: str, run: RunKey, idle_s: float) -> Letter:
 
 
 def _stands(warning: Entry, spell: Spell, grace_s: float | None) -> bool:
-    """Until the job works again. One that did not speak of cancelling is no ground for it.
+    """Whether a warning still holds: the job has not worked since, and it mentioned cancelling if that is on.
 
     The job may have woken before the warning, in samples that had not yet reached the store.
     """
@@ -55,6 +55,6 @@ def _stands(warning: Entry, spell: Spell, grace_s: float | None) -> bool:
 
 
 def _is_unheeded(warning: Entry, spell: Spell, grace_s: float) -> bool:
-    """The mail server must have taken the warning. One part of a heterogeneous job says nothing of the others."""
+    """Whether the job stayed idle after a delivered warning. Never for a heterogeneous job: other parts may work."""
     waited = spell.idle_s(after=max(warning.time, spell.since)) >= max(grace_s, warning.cancel_after_s or 0)
     return waited and warning.status == "done" and "+" not in spell.job["job_id"]

@@ -1,4 +1,4 @@
-"""For how long running jobs' GPUs have all been seen to do nothing."""
+"""How long all the GPUs of a running job have been measured as idle."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ c = pl.col
 
 @dataclass(frozen=True)
 class Spell:
-    """Every GPU of the job was idle in every sample from `since` to `until`. `rows` are its timeline."""
+    """An idle spell: all the job's GPUs were idle in every sample from `since` to `until`. `rows` is its timeline."""
 
     job: dict[str, Any]
     since: datetime
@@ -36,11 +36,11 @@ class Spell:
 
     @cached_property
     def gpus(self) -> dict[str, set[str]]:
-        """Their UUIDs, by node."""
+        """The UUIDs of the job's GPUs, by node."""
         return {node: set(uuids) for node, uuids in self.rows.group_by("node").agg(c("gpu_uuid").unique()).iter_rows()}
 
     def idle_s(self, after: datetime | None = None) -> float:
-        """As measured, on the GPU that was measured least."""
+        """The measured idle seconds of the spell, or those `after` a time, on the GPU that has the fewest."""
         seconds = c("idle_s").filter(c("start") >= (after or self.since)).sum()
         return float(self.rows.group_by(_GPU).agg(seconds).select(pl.min("idle_s")).item())
 
@@ -57,7 +57,7 @@ class Watchlist:
         return sorted(latest.filter(c("first_active").is_null(), c("id").str.contains(ONE_JOB))["id"])
 
     def spells(self, jobs: pl.DataFrame, wanted: pl.Expr) -> Iterator[Spell]:
-        """Of the `wanted` jobs. The others count too in telling whose a sample is."""
+        """Yields the idle spells of the `wanted` jobs. The other jobs are needed to attribute samples correctly."""
         recent = with_runs(self.recent, jobs)
         records = jobs.with_row_index("record")
         for job in records.filter(wanted, c("record").is_in(recent["record"].drop_nulls().implode())).to_dicts():
@@ -74,7 +74,7 @@ class Watchlist:
 
 
 def _idle_spell(job: dict[str, Any], timeline: pl.DataFrame, now: datetime, stale_s: float) -> Spell | None:
-    """`timeline` has the job's rows. None unless all its GPUs are known to have been idle until a moment ago."""
+    """The job's idle spell, from its `timeline` rows. None unless all its GPUs were idle until a moment ago."""
     rows = timeline.filter(c("end") > job["start"], c("start") <= now).sort(*_GPU, "start")
     gpus = (job["gpus"] or 0) + (job["mig_slices"] or 0) + (job["nodes"] or 1) * bool(job["shards"])
     # A job that was suspended could not have worked, and nothing says when that was.

@@ -29,7 +29,7 @@ class Letter:
         return tuple(run.job_id for run in self.runs)
 
     def begun(self, kind: Kind, time: datetime, address: str | None = None) -> Entry:
-        """What the mail log is told before this is mailed or acted on."""
+        """The entry to add to the mail log before this letter is mailed or acted on."""
         facts = self.user, self.runs, address, self.idle_s, self.cancel_after_s, self.seen
         return Entry(FORMAT_VERSION, secrets.token_hex(8), kind, "begun", time, *facts)
 
@@ -49,7 +49,7 @@ def is_exempt(settings: Notifying) -> pl.Expr:
 
 
 def idle_exemptions(settings: Notifying, jobs: pl.DataFrame) -> list[str]:
-    """Those that match none of the jobs, as a slip of the pen would."""
+    """The exemptions that match none of the jobs, and so may be misspelt."""
     return [name for name, matches in _exemptions(settings).items() if not jobs.select(matches.any()).item()]
 
 

@@ -23,14 +23,14 @@ class RunKey(msgspec.Struct, frozen=True):
 
 
 class Seen(msgspec.Struct, frozen=True):
-    """How far a run's samples went when it was warned of."""
+    """The time up to which a run had samples when its warning was sent."""
 
     run: RunKey
     until: datetime
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A later entry with the same `id` replaces it. `scancel` is the act, and `cancelled` the mail about it.
+    """One line of the log. A later entry with the same `id` replaces it. `scancel` is the act, `cancelled` its mail.
 
     `begun` is written before a mail is handed over, so one whose fate is unknown is never sent again. A `scancel`
     is `refused` once it is known that it did not end the job.
@@ -53,14 +53,14 @@ class MailLog:
     def __init__(self, content: bytes, path: Path | None, file: IO[bytes] | None = None) -> None:
         self._path, self._file = path, file
         self._entries: dict[str, Entry] = {}
-        # A last line without its end was being written when a run was killed, and nothing followed from it.
+        # A last line without a newline is ignored: a run was killed while writing it, before acting on it.
         for number, line in enumerate(content.split(b"\n")[:-1], 1):
             if line.strip():
                 entry = self._decode(line, number)
                 self._entries[entry.id] = entry
 
     def of_kind(self, kind: Kind) -> list[Entry]:
-        """Oldest first, without those that were refused."""
+        """The entries of this kind, oldest first, without those that were refused."""
         return [entry for entry in self._entries.values() if entry.kind == kind and entry.status != "refused"]
 
     def add(self, entry: Entry) -> None:
@@ -105,7 +105,7 @@ def open_mail_log(path: Path | None, *, writing: bool) -> Iterator[MailLog]:
             b'{"format_version"'[: len(content) - whole]
         ):
             raise InputError(f"{path} is not a record of `fallow notify`. Name another file with --state-file.")
-        # An editor may have dropped the last line's end.
+        # An editor may have dropped the last line's newline.
         is_complete = content.rstrip().endswith(b"}")
         mail_log = MailLog(content + b"\n" * is_complete, path, file)
         if writing and whole < len(content):

@@ -20,11 +20,11 @@ class Refused(Exception):
 
 
 class Unconfirmed(Exception):
-    """The server may have taken it."""
+    """The server may have taken the mail, but did not confirm it."""
 
 
 class Post:
-    """Connects when there is a first mail. If that fails, so do the rest, without another wait."""
+    """An SMTP client that connects at the first mail. If that fails, all later mails fail at once."""
 
     def __init__(self, settings: Notifying) -> None:
         self._settings, self._password = settings, _password(settings)
@@ -33,7 +33,7 @@ class Post:
         self._unreachable: Refused | None = None
 
     def send(self, message: EmailMessage, address: str, committing: Callable[[], None]) -> None:
-        """`committing` is called at the last moment at which nothing has been sent."""
+        """Sends one mail. `committing` is called just before its content goes to the server."""
         server, content = self._connection(), message.as_bytes(policy=SMTP)
         try:
             self._expect(server.mail(str(self._settings.sender)))

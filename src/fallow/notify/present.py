@@ -16,7 +16,7 @@ from fallow.slurm.hostlist import hosts_if_valid
 from fallow.store.states import read_state
 
 FRESH_S = 60
-# Of that time, this much is kept for scancel to reach the controller.
+# This much of FRESH_S is reserved for scancel to reach the controller.
 _SCANCEL_S = 10
 # How far a node's clock may be ahead of this machine's.
 _AHEAD_S = 5
@@ -28,12 +28,12 @@ class NotConfirmedIdle(Exception):
 
 
 class _NotRenewed(NotConfirmedIdle):
-    """Waiting for the node's next state may settle it."""
+    """The node's state is too old, but its next one may confirm that the job is idle."""
 
 
 @dataclass(frozen=True)
 class _Sighting:
-    """Times are of this machine's monotonic clock. `written_after` is when the state before was last seen."""
+    """A node's state, with times on the local monotonic clock. `written_after` is when the one before was last seen."""
 
     state: NodeState
     first_seen: float
@@ -42,7 +42,7 @@ class _Sighting:
 
 
 class NodeStates:
-    """A state is fresh only if its own times say so, and it was seen to replace another.
+    """Reads nodes' states. One is fresh only if its own times say so, and it was seen to replace another.
 
     Times alone could deceive: the last state of a dead node whose clock was ahead looks fresh for a while.
     """
@@ -52,7 +52,7 @@ class NodeStates:
         self._sightings: dict[str, _Sighting] = {}
 
     def not_working(self, spells: Iterable[Spell], on_notice: Callable[[Notice], None]) -> Iterator[Spell]:
-        """Without those that a node has seen working since. A warning needs no node's word."""
+        """Yields the spells whose jobs no node has seen working since. A warning needs no confirmation by a node."""
         for spell in spells:
             gpus = (gpu for node, state in self._look(spell.gpus) for gpu in _gpus_of(spell, node, state))
             if any(_has_worked(gpu, spell) for gpu in gpus):
@@ -61,7 +61,7 @@ class NodeStates:
                 yield spell
 
     def await_idle(self, spell: Spell, later: Iterable[Spell]) -> None:
-        """As `confirm_idle`, but waits for the nodes' next states. The nodes of `later` jobs are watched meanwhile."""
+        """Retries `confirm_idle` until the nodes' next states come, and watches `later` jobs' nodes meanwhile."""
         deadline = time.monotonic() + RENEWAL_S
         while True:
             try:
@@ -94,7 +94,7 @@ class NodeStates:
         return FRESH_S - max(ages)
 
     def _look(self, nodes: Iterable[str]) -> list[tuple[str, NodeState]]:
-        """The states that can be read."""
+        """The current state of each of the nodes whose state can be read."""
         states = []
         for node in nodes:
             try:
@@ -124,7 +124,7 @@ class NodeStates:
 
 
 def _oldest_idle_reading(spell: Spell, node: str, state: NodeState, now: datetime) -> datetime:
-    """Of the last readings of the job's GPUs on one node. Raises NotConfirmedIdle unless they continue the spell."""
+    """The oldest last reading of the job's GPUs on a node. Raises NotConfirmedIdle unless all continue the spell."""
     if (ahead_s := (state.time - now).total_seconds()) > _AHEAD_S:
         raise NotConfirmedIdle(f"the clock of {node} is {ahead_s:.0f} s ahead of this machine's")
     gpus, stored, readings = list(_gpus_of(spell, node, state)), spell.gpus[node], []
@@ -149,13 +149,13 @@ def _oldest_idle_reading(spell: Spell, node: str, state: NodeState, now: datetim
 
 
 def _gpus_of(spell: Spell, node: str, state: NodeState) -> Iterator[GpuState]:
-    """Those that the job has by the store's word or by the node's."""
+    """The node's GPUs that the job holds, according to either the store or the node."""
     stored = spell.gpus[node]
     return (gpu for gpu in state.gpus if gpu.uuid in stored or any(_is_job(holder, spell) for holder in gpu.holders))
 
 
 def _has_worked(gpu: GpuState, spell: Spell) -> bool:
-    """At any time in the spell or after it. Work seems to fall inside it if the node's clock has been set back."""
+    """Whether the GPU worked after the spell began. Work can seem to fall inside it if a clock was set back."""
     began = min(spell.since + timedelta(seconds=HOLE_S), spell.until)
     return gpu.last_active is not None and gpu.last_active > began
 
