@@ -13,18 +13,18 @@ from fallow.replay.engine.common.layout import Int64s
 
 _UNLIMITED = 2**30
 _BATCH_ROWS = 500_000
-# Every node has this many turns. A job takes one, or all of them if it must have the node to itself.
+# Models exclusive nodes. Every node has this many turns: a job takes one, or all if it needs the node to itself.
 _TURNS = 2**20
 _ASKED = ("nodes", "cpus", "mem_mib", "gpus", "mig_slices", "shards")
 
 
 @dataclass(frozen=True)
 class Demands:
-    """Jobs that ask for the same share a shape. The arrays are those of the engine's `Layout`, for the whole cluster.
+    """The arrays of the engine's `Layout`, for the whole cluster. Jobs with the same request share a shape.
 
-    Nodes with different `island` numbers never serve the same partition, so each island is scheduled on its own.
-    A shape that asks for nothing that the cluster counts is `weightless`. A shape queues in a `partition`, whose
-    nodes are its row of `members`. `cpu_resource` is the column for CPUs, or 0 if they are not counted.
+    Nodes with different `island` numbers never serve the same partition, so each island is scheduled on its own. A
+    shape that asks for nothing that the cluster counts is `weightless`. A shape queues in a `partition`, whose nodes
+    are its row of `members`. `cpu_resource` is the column for CPUs, or 0 if they are not counted.
     """
 
     shape_of_job: Int64s
@@ -138,7 +138,7 @@ def node_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
 
 
 def island_numbers(members: NDArray[np.bool_]) -> Int64s:
-    """For each node. `members` has a row for each partition, and partitions that overlap form one island."""
+    """Each node's island. `members` has a row for each partition, and partitions that overlap form one island."""
     island = np.arange(members.shape[1])
     for member in members:
         island[np.isin(island, island[member])] = island[member].min()
@@ -183,7 +183,7 @@ def _members(listed: str, nodes: tuple[Node, ...]) -> NDArray[np.bool_]:
 
 
 def _equipped(gpu_type: str, shards: bool, cluster: Cluster) -> NDArray[np.bool_]:
-    """The nodes that have the GPU type and shards. A description that names neither puts no condition."""
+    """A mask of the nodes with the GPU type and shards. Each is required only if the cluster's description has any."""
     any_type = not gpu_type or not any(name for node in cluster.nodes for name in node.gres)
     any_node = not shards or not cluster.shards_per_gpu
     return np.array(

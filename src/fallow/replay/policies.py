@@ -1,6 +1,6 @@
 """A policy is a choice of four parts: queue order, backfill, run-time estimate and placement.
 
-The Slurm model stands apart: `replay.slurm` runs it, and the site's configuration supplies its parts.
+The Slurm model is the exception: `replay.slurm` runs it, and the site's configuration supplies its parts.
 """
 
 from collections.abc import Callable, Mapping

@@ -16,11 +16,11 @@ from fallow.replay.demands import distinct_rows
 
 REFRESH_S = HOUR
 MEMORY_S = 30 * DAY
-# What backfill itself assumes of a job without a limit.
+# The run time that Slurm's backfill assumes for a job without a limit.
 UNLIMITED_S = 365 * DAY
 PREDICTORS = ("limit", "last-two", "learned")
 KEYS = ("user", "name", "minutes", "request")
-# From the broadest to the narrowest. Each level pulls the estimate towards what its own jobs used of their limits.
+# Groups of similar jobs, broadest first. Each pulls the estimate towards the share of their limits that its jobs used.
 LEVELS = (("minutes",), ("user",), ("user", "minutes"), ("user", "name", "minutes"), KEYS)
 # A job that timed out needed more than its limit. It counts as twice that.
 _TIMED_OUT_FACTOR = 2
@@ -58,7 +58,7 @@ def features(jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def predict(jobs: pl.DataFrame, refresh_s: int = REFRESH_S) -> pl.DataFrame:
-    """Each job's seconds by each of PREDICTORS, from the jobs that had ended by the last refresh before it."""
+    """Each job's run time by each of PREDICTORS, from the jobs that had ended by the last refresh before it."""
     known = features(jobs)
     asked = known.with_columns(moment=pl.col("submitted").fill_null(0) // refresh_s * refresh_s)
     estimate = np.zeros(jobs.height)
@@ -105,15 +105,15 @@ def _last_two(known: pl.DataFrame, asked: pl.DataFrame) -> Floats:
 def recall(
     known: pl.DataFrame, asked: pl.DataFrame, level: tuple[str, ...], value: pl.Expr
 ) -> Iterator[tuple[Floats, NDArray[np.bool_]]]:
-    """For each row of `asked`, the value of the latest job with its key that had ended by its `moment`, and whether
-    there is one within memory. Then the same for the job before that, and so on.
+    """Yield, for each row of `asked`, the value of the latest job with its key that had ended by its `moment`, and
+    whether there is one within MEMORY_S. Then yield the same for the job before that, and so on.
     """
     ended = known.select(*level, "ended", "submitted", value=value).drop_nulls([*level, "ended", "value"])
     ended = ended.filter(pl.col("value").is_finite())
     _, keys = distinct_rows(pl.concat([ended.select(level), asked.select(level)]))
     ended = ended.with_columns(key=keys[: ended.height]).sort("key", "ended", "submitted", "value")
     key, moment = keys[ended.height :], asked["moment"].to_numpy()
-    # One sorted number for each job: its key, and under that its end.
+    # One sortable number for each job: its key in the high bits, and its end in the low.
     stamps = (ended["key"].to_numpy() << 38) + ended["ended"].to_numpy()
     at = np.searchsorted(stamps, (key << 38) + moment, side="right")
     first = np.searchsorted(stamps, (key << 38) + moment - MEMORY_S)

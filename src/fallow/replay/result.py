@@ -1,4 +1,4 @@
-"""What a replay gives."""
+"""The result of a replay."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from fallow.model.jobs.waits import WaitStats, wait_stats
 from fallow.model.notices import Notice
 from fallow.replay.sharing.effects import Effects
 
-# It is told the share of the replay that is done, and may raise to stop it.
+# A callback that gets the share of the replay that is done. It may raise to stop the replay.
 Progress = Callable[[float], None]
 
 

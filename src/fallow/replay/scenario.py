@@ -32,20 +32,20 @@ class Scenario:
     workload: Workload
 
     cluster: Cluster
-    # A job's column `shape` is its row here.
+    # A job's `shape` column is its row in these arrays.
     demands: Demands
     # A `node` is a row of `demands.capacity`.
     outages: pl.DataFrame
     # How jobs on one GPU slow each other.
     interference: Mapping[Method, Interference]
 
-    # A textbook policy ignores the outages, and all below it but the seed.
+    # A textbook policy ignores `outages`, and all the fields below except `seed`.
     policy: Policy
     site: Site
     # A job's column `leaf` is its place in the fair-share tree, and `kind` picks its rows of `caps`.
     tree: Tree
     caps: pl.DataFrame
-    # The site's, with whatever has been inferred or changed.
+    # The site's settings, with whatever has been inferred or changed.
     scheduling: Scheduling
     submit: SubmitRule = field(default_factory=SubmitRule)
     # In units of `size`: the caps inferred for some users, and one for every user in each QOS.
@@ -53,7 +53,7 @@ class Scenario:
     user_cap: int | None = None
     sharing: SharingPlan | None = None
 
-    # Any but 0 delays each arrival by up to a minute. How much results move shows how much of a difference is chance.
+    # A seed other than 0 delays each arrival by up to a minute. The spread over seeds shows how much is chance.
     seed: int = 0
 
     @property
@@ -78,7 +78,7 @@ class Scenario:
         return self.with_jobs(self.jobs.head(self.jobs["enters_s"].search_sorted(moment)))
 
     def counting_from(self, moment: int) -> "Scenario":
-        """Earlier jobs still run, but results leave them out."""
+        """The scenario with results only for jobs that arrive from `moment` on. Earlier jobs still run."""
         return self.with_jobs(self.jobs.with_columns(pl.col("counted", "chosen") & (pl.col("arrival_s") >= moment)))
 
     def loaded(self, factor: float) -> "Scenario":
@@ -105,7 +105,7 @@ class Scenario:
         return {node.name: float(wait_s) for node, wait_s in zip(self.cluster.nodes, by_node, strict=True)}
 
     def on(self, cluster: Cluster) -> "Scenario":
-        """On more or less of the same hardware. Jobs that no longer fit are left out."""
+        """The scenario on a resized cluster with the same kinds of hardware. Jobs that no longer fit are left out."""
         jobs, demands = _placed(self.jobs, cluster, self.pooled)
         outages = self.outages
         if not self.pooled:
@@ -118,7 +118,7 @@ class Scenario:
 def build_scenario(
     scope: Scope, site: Site, policy: Policy, *, refresh_s: int | None = None, pairs: Sequence[Pair] = ()
 ) -> Scenario:
-    """The log on the site as it is stated. `refresh_s` is needed for changes that use predictions or share GPUs."""
+    """The log's jobs on the site as stated, uncalibrated. Changes that predict or share GPUs need `refresh_s`."""
     workload = build_workload(scope, policy.placement, refresh_s)
     assert scope.cluster
     jobs, demands = _placed(workload.jobs, scope.cluster, workload.pooled)

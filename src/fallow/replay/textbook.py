@@ -19,13 +19,13 @@ from fallow.replay.policies import BACKFILLS, DEFAULT_DEPTH, ESTIMATES, ORDERS, 
 from fallow.replay.result import Progress, Replay
 from fallow.replay.scenario import Scenario
 
-# Passes between two looks at the clock, which is also when Ctrl-C takes effect.
+# Scheduling passes between progress reports. Ctrl-C takes effect only then.
 _STEPS = 4096
 
 
 @dataclass(frozen=True)
 class Island:
-    """Nodes that are scheduled together. Job n of `workload` is row `rows[n]`, and its times count from `origin_s`."""
+    """Nodes that are scheduled together. Job n of `jobs` is the scenario's row `rows[n]`, timed from `origin_s`."""
 
     rows: Int64s
     nodes: Int64s
@@ -64,7 +64,7 @@ def replay_textbook(scenario: Scenario, progress: Progress) -> Replay:
 
 
 def replay_pool(arrival_s: Int64s, size: Int64s, run_s: Int64s, capacity: int) -> Int64s:
-    """When each job starts under EASY on one pool, if it asks for twice its run time. They are in order of arrival."""
+    """Start times under EASY on one pool, for jobs in order of arrival that each ask for twice their run time."""
     if not len(size):
         return arrival_s
     sizes, shape = np.unique(size, return_inverse=True)
@@ -104,7 +104,7 @@ def islands_of(scenario: Scenario) -> tuple[Island, ...]:
     arrival, run, limit = (jobs[name].to_numpy() for name in ("arrival_s", "run_s", "limit_s"))
     user = (jobs["user"].rank("dense").cast(pl.Int32) - 1).fill_null(-1).to_numpy()
     shape = jobs["shape"].to_numpy()
-    # A job that never ran may name several partitions, and must not join them here.
+    # Only partitions of jobs that ran form islands: a job that never ran may name several, and would join them.
     island_of_node = island_numbers(demands.members[np.unique(demands.partition[shape])])
     island_of_job = demands.island_of(shape, island_of_node)
     islands = []

@@ -31,7 +31,7 @@ from fallow.slurm.sacct import SAVE_COMMAND
 
 NEVER = 2**63 - 1
 UNUSED_BY_REPLAYS = ("node_list", "cpu_time_s", "exit_code", "priority", "cluster", *ACCOUNTED_USE)
-# Only a log with this many jobs can show by itself that it opens on a cluster already at work.
+# A log needs this many jobs for Fallow to infer that it opens on a cluster already at work.
 _JOBS_TO_TELL_A_CUT = 200
 _COLUMNS = (
     "job", "job_id", "user", "account", "partition", "qos", "submit_s", "nodes", "cpus", "gpus", "mem_mib", "gpu_type",
@@ -72,7 +72,7 @@ class Workload:
 
 
 def build_workload(scope: Scope, placement: str | None, refresh_s: int | None) -> Workload:
-    """With `refresh_s`, it has each job's predicted run times and GPU needs, from a table renewed that often."""
+    """With `refresh_s`, the workload has predicted run times and GPU needs, from a table renewed that often."""
     cluster, notices = scope.cluster, list[Notice]()
     order = submission_order(scope.jobs, first=ARRIVAL)
     order = order.filter(scope.jobs.select(RAN & ARRIVAL.is_not_null()).to_series().gather(order))
@@ -99,7 +99,7 @@ def build_workload(scope: Scope, placement: str | None, refresh_s: int | None) -
         share=_share(cluster, size / (scope.capacity or 1)),
         billing=pl.coalesce(RECORDED_BILLING, "cpus", size),
     )
-    # Each column can then be let go as soon as it has been sorted.
+    # Without this reference, each column is freed as soon as it has been sorted.
     del ran
     jobs = _from_opening(scope, jobs.select(*_COLUMNS, *(PREDICTORS if refresh_s else ()), began=BEGAN))
     order = jobs.select(pl.arg_sort_by("enters_s", "arrival_s", "submit_s", maintain_order=True)).to_series()
@@ -108,7 +108,7 @@ def build_workload(scope: Scope, placement: str | None, refresh_s: int | None) -
 
 
 def never_fitting(jobs: pl.DataFrame, cluster: Cluster | None) -> tuple[pl.Series, list[Notice]]:
-    """Which of the jobs that never ran are too large for the cluster. They wait, but for nothing that could come."""
+    """Mark the jobs that never ran and are too large for the cluster, so that they do not count as waiting."""
     marks = pl.repeat(False, jobs.height, eager=True)
     unrun = jobs.with_row_index("job").filter(~RAN, pl.col("start").is_null())
     if cluster is None or unrun.is_empty():
@@ -184,7 +184,7 @@ def _requests(jobs: pl.DataFrame) -> tuple[str, ...]:
 
 
 def _share(cluster: Cluster, otherwise: pl.Expr) -> pl.Expr:
-    """The larger of a job's shares of all GPUs and of all CPUs, as the submit module reckons it."""
+    """The larger of a job's shares of all GPUs and of all CPUs, as the submit module computes it."""
     asked: dict[Resource, pl.Expr] = {"gpus": pl.col("gpus").fill_null(0), "cpus": requested("cpus", "cpu")}
     share = pl.max_horizontal(
         0.0, *(amount / total for name, amount in asked.items() if (total := cluster.total(name)))
@@ -219,7 +219,7 @@ def _from_opening(scope: Scope, jobs: pl.DataFrame) -> pl.DataFrame:
 
 
 def _opening(scope: Scope, jobs: pl.DataFrame) -> int:
-    """Before this, the log holds only the jobs that outlasted it, so a replay would find the cluster too empty."""
+    """When the log becomes complete, or -NEVER. Before then it lacks the jobs that had already ended."""
     if scope.period is None or not has(jobs, "recorded_wait_s"):
         return -NEVER
     opening = scope.period[0]

@@ -1,1 +1,1 @@
-"""Making today's scenario match the record, and grading how well it does."""
+"""Calibrating today's scenario against the log, and grading how well its replay matches."""

@@ -1,4 +1,4 @@
-"""The stand-in for today's scheduler, and what is known of its limits."""
+"""The baseline: the scenario that stands for today's scheduler, and what its model leaves out."""
 
 from dataclasses import dataclass, replace
 
@@ -17,7 +17,7 @@ from fallow.slurm.tres import parse_tres
 
 @dataclass(frozen=True)
 class Model:
-    """How the Slurm model was set up. The shares of hours that it does not model are None if the log cannot tell."""
+    """How the Slurm model was set up. The shares of reserved and preempted hours are None if the log cannot tell."""
 
     slurm_version: str | None
     configured: bool
@@ -29,9 +29,9 @@ class Model:
 
 @dataclass(frozen=True)
 class Baseline:
-    """Jobs that arrive before `split` are the earlier part, on which estimates and choices rest.
+    """Today's scenario. Estimates and choices use only the earlier part: the jobs that arrive before `split`.
 
-    `today` runs under the Slurm model or a textbook policy. Changes to it always run in the model.
+    `today` runs under the Slurm model or a textbook policy. Changes to it always run in the Slurm model.
     """
 
     today: Scenario
@@ -68,9 +68,9 @@ class Baseline:
 
 
 def establish(today: Scenario, scope: Scope, *, calibrated: bool, changed: int | None = None) -> Baseline:
-    """The earlier part is the first half of the jobs, or what came before the settings were `changed`.
+    """Build the baseline. Its earlier part is the first half of the jobs, or those before the settings `changed`.
 
-    After a change, use reflects the new settings, and so says nothing of the capacity that the old ones would have had.
+    With `changed`, daily capacity is not estimated: later use reflects the new settings, not the old ones' capacity.
     """
     site, arrivals = today.site, today.jobs["arrival_s"].filter(today.jobs["counted"]).sort()
     split = arrivals[len(arrivals) // 2] if changed is None else changed
@@ -81,7 +81,7 @@ def establish(today: Scenario, scope: Scope, *, calibrated: bool, changed: int |
 
 
 def _reserved(scope: Scope, site: Site) -> float | None:
-    """Of the cluster's hours: the larger of what reservations held, and what jobs in reservations used."""
+    """The percentage of the cluster's hours that reservations held, or that jobs in them used if that is more."""
     if not (scope.cluster and scope.capacity and scope.covers):
         return None
     held_s = 0.0
@@ -103,7 +103,7 @@ def _reserved(scope: Scope, site: Site) -> float | None:
 
 
 def _preempted(scope: Scope, site: Site) -> float | None:
-    """Of the hours that jobs held, those of runs that were preempted."""
+    """The percentage of jobs' hours that went to runs which were preempted."""
     if not has(scope.jobs, "state") or not (total := _held(scope, RAN)):
         return None
     preempted = pl.col("state") == "PREEMPTED"

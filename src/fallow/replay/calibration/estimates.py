@@ -1,4 +1,4 @@
-"""Filling in what the site has not stated, from the record."""
+"""Estimating from the log what the site has not stated: fair share, users' caps and daily capacity."""
 
 from dataclasses import dataclass, replace
 
@@ -14,21 +14,21 @@ from fallow.replay.run import replay
 from fallow.replay.scenario import Scenario
 
 _FEWEST_JOBS, _SHORTEST_S = 100, 2 * DAY
-# Fair share's weight, as a multiple of that of a week's age.
+# The fair-share weights to try, as multiples of the priority that a week's age gives.
 _FAIR_SHARE_WORTH, _WEEKS_AGE = (1, 4), 10_080
-# An estimate is kept if it leaves the error below this many times what it was. Fair share is a guess at the
-# configuration, and must explain much. Missing capacity shows in the record itself, and must only do little harm.
+# An estimate is kept if the error with it is below this multiple of the error without it. Fair share is a guess, so it
+# must explain much. Missing capacity shows in the log itself, so it only has to do little harm.
 _FAIR_SHARE_BAR, _CAPS_BAR, _CAPACITY_BAR = 0.75, 1.0, 1.2
-# A model whose error is smaller has nothing left to explain.
+# A model with a smaller error than this is not calibrated.
 _NOISE = 0.1
 _SLACK_S = 10 * MINUTE
-# Gaps between jobs look like missing capacity too. The record must show this many times as much as the model's own.
+# Gaps between jobs look like missing capacity too, so the log must show this many times as much as the replay does.
 _CLEARLY_MORE = 2
 
 
 @dataclass(frozen=True)
 class Inferred:
-    """`user_caps` has a `name` and a `cap`. `daily_capacity` has a `capacity` from each `time`, if it was inferred."""
+    """What calibration inferred. `user_caps` has `name` and `cap`; `daily_capacity` has `time` and `capacity`."""
 
     fair_share: bool
     user_caps: pl.DataFrame
@@ -37,9 +37,9 @@ class Inferred:
 
 
 def calibrate(scenario: Scenario, scope: Scope, split: int, *, daily: bool) -> tuple[Scenario, Inferred | None, int]:
-    """The scenario with the estimates, what they are, and the replays used. Only jobs before `split` judge them.
+    """Return the calibrated scenario, what was inferred, and the number of replays used.
 
-    Capacity is estimated only if `daily`, and then for every day, from that day's record.
+    Only jobs before `split` judge an estimate. With `daily`, each day's capacity is estimated from that day's log.
     """
     earlier = scenario.jobs.select("user", "counted", "arrival_s", "recorded_wait_s")
     earlier = earlier.filter("counted", pl.col("arrival_s") < split).drop_nulls("recorded_wait_s")
@@ -88,7 +88,7 @@ def _earlier_jobs(scenario: Scenario, split: int) -> pl.DataFrame:
 
 
 def _error(jobs: pl.DataFrame) -> float:
-    """By what factor a typical job's wait is off, as a logarithm. Unlike the mean wait, it cannot be right by luck."""
+    """The mean absolute log ratio of replayed to recorded waits. Unlike in the mean wait, errors cannot cancel."""
     ratio = (pl.col("wait_s") + _SLACK_S) / (pl.col("recorded_wait_s") + _SLACK_S)
     return float(jobs.select(ratio.log().abs().filter("counted").mean()).item())
 

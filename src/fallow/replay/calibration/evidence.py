@@ -1,4 +1,4 @@
-"""What the record shows of capacity and caps that nobody has stated: what ran while others waited."""
+"""Inferring unstated capacity and caps from the log, by what ran while other jobs waited."""
 
 from collections import Counter
 
@@ -20,12 +20,12 @@ _USERS_FOR_A_SHORTAGE, _SHORTAGE_S = 2, HOUR
 _USUAL_LEVEL = 0.75
 _DAYS_OF_GRACE = 1
 _CAP_LEVEL, _AT_CAP_SHARE, _OVER_CAP_SHARE, _CAP_EVIDENCE_S = 0.9, 0.5, 0.02, DAY
-# Each user costs a pass over the whole record, so a long one has only those who waited most examined.
+# Each user costs a pass over the whole log, so in a long log only those who waited most are examined.
 _MOST_USERS_EXAMINED, _MOST_STEPS_EXAMINED = 200, 30_000_000
 
 
 def daily_shortages(scenario: Scenario, covers: tuple[Span, ...]) -> pl.DataFrame:
-    """Outages of whole days, which leave each island the level of use that it reached while people waited."""
+    """Whole-day outages that cut each island's capacity to the use that it reached while users waited."""
     outages = [pl.DataFrame(schema=OUTAGES)]
     demands = scenario.demands
     for (island,), jobs in sorted(_recorded(scenario).partition_by("island", as_dict=True).items()):
@@ -52,7 +52,7 @@ def daily_shortages(scenario: Scenario, covers: tuple[Span, ...]) -> pl.DataFram
 
 
 def user_ceilings(scenario: Scenario, span: Span) -> dict[str, int]:
-    """For users who, while their jobs waited beside free capacity, mostly stood at a level that they never passed."""
+    """Infer users' caps: the level that a user mostly held, and rarely passed, while waiting beside free capacity."""
     jobs = _recorded(scenario).filter(pl.col("arrival_s") < span[1], pl.col("size") > 0)
     capacity = scenario.cluster.total(scenario.resource) or 0
     used = Steps.of(jobs, _BEGAN, _ENDED, pl.col("size"))
@@ -86,9 +86,9 @@ def _recorded(scenario: Scenario) -> pl.DataFrame:
 
 
 def _daily_levels(jobs: pl.DataFrame, covers: tuple[Span, ...]) -> pl.DataFrame:
-    """For each day with a shortage, the highest upper quartile of use: in it, all day, or as jobs started."""
+    """For each day with a shortage, the highest upper quartile of use: in the shortage, all day, or at job starts."""
     used = Steps.of(jobs, _BEGAN, _ENDED, pl.col("size"))
-    # Each user's waits are cut so as not to overlap, and then add up to a count of users.
+    # Overlaps between one user's waits are cut out, so that the sum counts waiting users.
     waits = jobs.select(pl.coalesce("user", pl.col("job").cast(pl.String)), since=_STUCK_FROM, until=_BEGAN)
     covered = pl.col("until").cum_max().shift().over("user")
     waits = waits.filter(pl.col("until") > pl.col("since")).sort("since")
@@ -108,7 +108,7 @@ def _daily_levels(jobs: pl.DataFrame, covers: tuple[Span, ...]) -> pl.DataFrame:
     starts = pl.DataFrame({"day": began // DAY, "use": used.at(began)})
     starts = starts.group_by("day").agg(at_starts=pl.quantile("use", _USUAL_LEVEL))
     days = days.filter(pl.col("short") >= _SHORTAGE_S).join(starts, on="day", how="left").sort("day")
-    # A job that is wider than a day's capacity would wait for weeks, which the record shows that it did not.
+    # A day's capacity is at least its widest job. Otherwise that job would wait for weeks, which it did not.
     present = jobs.select("size", day=pl.int_ranges(pl.col("arrival_s") // DAY, _BEGAN // DAY + 1 + _DAYS_OF_GRACE))
     widest = present.explode("day").group_by(pl.col("day").cast(pl.Float64)).agg(widest=pl.max("size"))
     days = days.join(widest, on="day", how="left", maintain_order="left")
@@ -116,7 +116,7 @@ def _daily_levels(jobs: pl.DataFrame, covers: tuple[Span, ...]) -> pl.DataFrame:
 
 
 def _evenly_mixed(scenario: Scenario, nodes: np.ndarray) -> np.ndarray:
-    """Positions in `nodes`, from the end, so that any first few hold each kind of node in proportion."""
+    """Indices into `nodes`, last node first, ordered so that any prefix has each kind of node in proportion."""
     kinds = [scenario.cluster.nodes[node].kind for node in nodes]
     sizes, left = Counter(kinds), Counter(kinds)
     places = []

@@ -1,4 +1,4 @@
-"""How well a replay reproduces the record."""
+"""How well a replay reproduces the log's recorded waits and use."""
 
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -22,10 +22,10 @@ _GOOD_USE_ERROR_PCT, _FAIR_USE_ERROR_PCT = 5, 15
 
 @dataclass(frozen=True)
 class Fit:
-    """The grade is for the jobs that arrived from `since` on, or for all. Both sides cover the same jobs.
+    """Recorded and replayed figures for the same jobs: those that arrived from `since` on, or all.
 
     `daily_use_error_pct` is the mean difference in a day's use, in points of capacity. `earlier_mean_wait_ratio` is
-    replayed over recorded before `since`. `timeline` has the mean number waiting on each side, from each `time`.
+    replayed over recorded before `since`. `timeline` has the mean number of waiting jobs in both, from each `time`.
     """
 
     grade: Grade
@@ -39,7 +39,7 @@ class Fit:
 
 
 def measure_fit(baseline: Replay, scope: Scope, since: int | None = None, until: int | None = None) -> Fit | None:
-    """None if the log records no waits between `since` and `until`."""
+    """Grade the replay between `since` and `until`. None if the log records no waits there."""
     known = baseline.jobs.select("user", "counted", "arrival_s", "run_s", "wait_s", "recorded_wait_s", size=scope.size)
     known = known.drop_nulls("recorded_wait_s")
     jobs = known.filter("counted")
@@ -88,7 +88,7 @@ def _daily_use_error(jobs: pl.DataFrame, scope: Scope, begin: int, end: int) -> 
 def _misfit(recorded: float, replayed: float, slack_s: float) -> int:
     """0 within 25%, 1 within a factor of 2, else 2."""
     ratio = replayed / max(recorded, 1)
-    # A real scheduler looks at its queue about once a minute, so a difference of two is no misfit.
+    # A real scheduler looks at its queue about once a minute, so a difference of two minutes is ignored.
     if abs(recorded - replayed) <= max(2 * MINUTE, slack_s) or 0.75 <= ratio <= 1.25:
         return 0
     return 1 if 0.5 <= ratio <= 2 else 2

@@ -14,7 +14,7 @@ class AgeWeight(PriorityChange):
     age_factor: int
 
     order = 20
-    # The other changes to priority reckon their points by the weight of age.
+    # The other priority changes compute their points from the weight of age.
     applies_first = True
 
     def apply(self, scenario: Scenario, earlier: Scenario) -> Scenario:

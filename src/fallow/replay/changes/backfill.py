@@ -76,7 +76,7 @@ class Window(BackfillChange):
 
     @classmethod
     def options(cls, sizing: Sizing) -> list[Self]:
-        """Only longer ones: a job that would start beyond the window gets no reservation, and can starve."""
+        """Only longer windows: a job that would start beyond the window gets no reservation, and can starve."""
         today = sizing.earlier.scheduling
         longest_s = sizing.earlier.jobs.select(pl.col("limit_s").quantile(0.999)).item()
         windows = (min(_LONGEST_WINDOW_S, -int(-factor * longest_s // DAY) * DAY) for factor in (1, 3))
@@ -121,7 +121,7 @@ class Depth(BackfillChange):
 
     @classmethod
     def options(cls, sizing: Sizing) -> list[Self]:
-        # Slurm ignores a depth for each user beside one for each association.
+        # Slurm ignores bf_max_job_user when bf_max_job_assoc is set.
         by_association = sizing.earlier.site.option("SchedulerParameters", "bf_max_job_assoc") not in (None, "0")
         by_user = (10, 50) if sizing.has_users and not by_association else ()
         return [cls(min(10**6, 4 * sizing.earlier.scheduling.bf_max_job_test)), *(cls(None, most) for most in by_user)]

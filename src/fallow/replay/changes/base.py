@@ -1,4 +1,4 @@
-"""What every change says and does. docs/architecture.md has a recipe for a new one."""
+"""The base class of all changes. docs/architecture.md has a recipe for a new one."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _KINDS: list[type["Change"]] = []
 
 @dataclass(frozen=True)
 class Sizing:
-    """What a change's options are sized by, so that nothing is tuned to a site by hand.
+    """The site's figures from which a change computes its options, so that nothing is tuned by hand.
 
     `long_wait_s` is the 99th-percentile wait in the `earlier` part. `scope` serves only to tell what would be unsafe.
     """
@@ -36,12 +36,12 @@ class Sizing:
         return self.earlier.jobs["user"].n_unique() > 1
 
     def spans(self, *factors: float) -> list[int]:
-        """Round durations near those multiples of the long wait."""
+        """Round durations near the given multiples of `long_wait_s`."""
         return list(dict.fromkeys(_rounded(factor * self.long_wait_s) for factor in factors))
 
 
 class QosLimit(NamedTuple):
-    """For sacctmgr, to which -1 means none."""
+    """A change to one limit of a QOS. As in sacctmgr, -1 means no limit."""
 
     qos: str
     limit: str
@@ -50,18 +50,18 @@ class QosLimit(NamedTuple):
 
 
 class Change:
-    """A subclass is a frozen dataclass, whose fields are its settings in JSON. Giving it an `order` registers it.
+    """A change to a scenario. A subclass is a frozen dataclass, whose fields are its settings in JSON.
 
-    Changes are named, applied and tried in that order. A note that one was not tried calls it by its `subject`.
+    An `order` registers it: changes are named, applied and tried in that order. `subject` names it in "Not tried".
     """
 
     order: ClassVar[int]
     subject: ClassVar[str]
-    # Its settings where the change is not made, if they are not null.
+    # The settings' values in JSON when the change is not made. The default is null.
     unset: ClassVar[Mapping[str, Any]] = {}
     # Whether other changes build on it, and so must be applied after it.
     applies_first: ClassVar[bool] = False
-    # For NOTE.md.
+    # A warning to print in NOTE.md.
     risk: ClassVar[str | None] = None
 
     def __init_subclass__(cls) -> None:
@@ -69,7 +69,7 @@ class Change:
             _KINDS.append(cls)
 
     def apply(self, scenario: Scenario, earlier: Scenario) -> Scenario:
-        """Whatever is measured for it, such as how large a large job is, comes from the `earlier` part alone."""
+        """Return the changed scenario. Any measurement, such as the size of a large job, must use only `earlier`."""
         raise NotImplementedError
 
     @property
@@ -77,25 +77,25 @@ class Change:
         raise NotImplementedError
 
     def action(self, resource: Resource) -> str | None:
-        """What it does, as an instruction in plain words."""
+        """What the change does, as an instruction in plain words."""
         raise NotImplementedError
 
     @classmethod
     def options(cls, sizing: Sizing) -> Sequence[Self]:
-        """The settings that a search tries."""
+        """The variants of this change that a search tries."""
         return ()
 
     @classmethod
     def obstacle(cls, sizing: Sizing) -> str | None:
-        """Why it is unsafe or impossible on this site."""
+        """Why the change is unsafe or impossible on this site, or None."""
         return None
 
     def missing(self, scenario: Scenario) -> Iterable[Missing]:
-        """The settings without which Fallow cannot tell that it is safe."""
+        """The site settings that Fallow lacks, and needs to tell that the change is safe."""
         return ()
 
     def slurm_conf(self, site: Site) -> Mapping[str, str]:
-        """New values by key. Those for priority weights and SchedulerParameters follow from `apply`."""
+        """New slurm.conf values by key. Priority weights and SchedulerParameters are derived from `apply` instead."""
         return {}
 
     def qos_limits(self, scenario: Scenario) -> Iterable[QosLimit]:
@@ -107,7 +107,7 @@ def all_kinds() -> list[type[Change]]:
 
 
 def missing_nodes(scenario: Scenario) -> list[Missing]:
-    """For a change that names nodes."""
+    """What is missing for a change that names nodes: the real nodes and partitions, unless they are known."""
     cluster = scenario.cluster
     return [] if cluster.has_real_names and cluster.partitions and not scenario.pooled else [NODES]
 

@@ -16,7 +16,7 @@ Kind = TypeVar("Kind", bound=Change)
 
 @dataclass(frozen=True, init=False)
 class ChangeSet:
-    """It has at most one change of each kind: the last that it is given. Each setting is also an attribute."""
+    """At most one change of each kind; the last one given wins. Each setting is also an attribute."""
 
     parts: tuple[Change, ...]
 
@@ -51,7 +51,7 @@ class ChangeSet:
         return list(dict.fromkeys(part.risk for part in self.parts if part.risk))
 
     def apply(self, scenario: Scenario, earlier: Scenario) -> Scenario:
-        """The result runs under the Slurm model, even if today's scenario has a textbook policy."""
+        """Return the changed scenario. It runs under the Slurm model, even if `scenario` has a textbook policy."""
         settings = with_age(scenario.scheduling) if self.find(PriorityChange) else scenario.scheduling
         scenario = replace(scenario, policy=POLICIES[SLURM], scheduling=settings)
         for part in sorted(self.parts, key=lambda part: not part.applies_first):
@@ -59,7 +59,7 @@ class ChangeSet:
         return scenario
 
     def missing(self, scenario: Scenario) -> tuple[Missing, ...]:
-        """Everything at once, so that one more run is enough."""
+        """The missing settings of all the changes together, so that one more run is enough."""
         return missing.in_order(scenario.site, {found for part in self.parts for found in part.missing(scenario)})
 
 

@@ -1,4 +1,4 @@
-"""Another PriorityWeightFairshare."""
+"""A different PriorityWeightFairshare."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -40,7 +40,7 @@ class FairShareWeight(PriorityChange):
 
 
 def has_shares(earlier: Scenario) -> bool:
-    """Fair share needs several associations. If the site's are known, nearly every job must have one."""
+    """Whether fair share can work: jobs have several associations, and any list of them covers nearly all jobs."""
     members = [found.user for found in earlier.site.associations if found.user]
     listed = earlier.jobs.select(pl.col("user").is_in(members).mean()).item() if members else 1
     return earlier.jobs["leaf"].n_unique() > 1 and (listed or 0) >= 0.9

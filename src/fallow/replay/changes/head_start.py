@@ -61,6 +61,6 @@ def below_max_age(earlier: Scenario, seconds: int) -> int:
 
 
 def tie_breaking(earlier: Scenario) -> list[int]:
-    """The longest head start, if any, that outweighs no step of the site's own priorities."""
+    """The longest head start, if any, that is too small to outweigh a step in the site's own priorities."""
     spans = (seconds for seconds in reversed(ROUND_S) if seconds < earlier.scheduling.max_age_s)
     return list(islice((seconds for seconds in spans if not outranked(ChangeSet(HeadStart(seconds)), earlier)), 1))

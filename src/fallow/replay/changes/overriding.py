@@ -9,7 +9,7 @@ from fallow.replay.scenario import Scenario
 
 
 def outranked(change: ChangeSet, earlier: Scenario) -> list[Factor]:
-    """The factors whose smallest step the change's points can outweigh. Fewer points only break ties."""
+    """The site's priority factors whose smallest step the change can outweigh. Fewer points only break ties."""
     if not change.find(PriorityChange):
         return []
     points, steps = most_points(change, earlier), smallest_steps(earlier)
@@ -20,7 +20,7 @@ def outranked(change: ChangeSet, earlier: Scenario) -> list[Factor]:
 
 
 def smallest_steps(scenario: Scenario) -> dict[Factor, float]:
-    """In points, between two levels of each factor that has several. It is 0 if the levels were not given."""
+    """The fewest points between two levels of each factor that has several, or 0 if its levels were not given."""
     site, flags = scenario.site, scenario.scheduling.priority_flags
     users = len({(found.account, found.user) for found in site.associations if found.user})
     is_ranked = {"NO_FAIR_TREE", "DEPTH_OBLIVIOUS"}.isdisjoint(flags)
@@ -47,7 +47,7 @@ def smallest_steps(scenario: Scenario) -> dict[Factor, float]:
 
 
 def unknown_levels(scenario: Scenario) -> list[str]:
-    """The listings that were not given, though a factor in force takes its levels from them."""
+    """The listings (associations, QOS, partitions) that a weighted factor needs but that were not given."""
     site, weights = scenario.site, site_weights(scenario)
     absent = {
         "associations": {"fair_share", "association"} & weights.keys() and not site.associations,
@@ -58,7 +58,7 @@ def unknown_levels(scenario: Scenario) -> list[str]:
 
 
 def site_weights(scenario: Scenario) -> dict[Factor, int]:
-    """Those in force, or inferred to be. Size counts where the site favours large jobs."""
+    """The site's priority weights, stated or inferred. Size is included only if the site favours large jobs."""
     today = scenario.scheduling
     weights: dict[Factor, int] = {
         "fair_share": today.weight_fair_share,
@@ -71,7 +71,7 @@ def site_weights(scenario: Scenario) -> dict[Factor, int]:
 
 
 def most_points(change: ChangeSet, earlier: Scenario) -> int:
-    """The most by which the change can move one job against another."""
+    """The most priority points by which the change can move one job against another."""
     if not change.find(PriorityChange):
         return 0
     changed, today, scale = change.apply(earlier, earlier), earlier.scheduling, weight_scale(earlier.scheduling)

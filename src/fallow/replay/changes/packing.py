@@ -11,7 +11,7 @@ from fallow.slurm import missing
 from fallow.slurm.missing import Missing
 from fallow.slurm.site import Site
 
-# Before this, scontrol hides a part of SelectTypeParameters.
+# Before this version, scontrol hides a part of SelectTypeParameters.
 _SHOWN_WHOLE_SINCE = (24, 5, 4)
 
 

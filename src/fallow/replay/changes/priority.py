@@ -1,4 +1,4 @@
-"""What all changes to priority share. Priority is stated as the waiting that it is worth, whatever the weights."""
+"""What all priority changes share. They state priority as seconds of waiting, whatever the site's weights."""
 
 import re
 from collections.abc import Iterator
@@ -22,10 +22,10 @@ _LIMITS_ON_USAGE = ("grptresmins", "grpwall")
 
 
 class PriorityChange(Change):
-    """It is applied to settings under which priority rises with age."""
+    """A change to job priority. `ChangeSet.apply` first makes priority rise with age."""
 
     subject = "changes to priority"
-    # The factors that it overrides wherever the site has given them a weight.
+    # The factors that the change always overrides, if the site gives them a weight.
     overrides: ClassVar[tuple[Factor, ...]] = ()
 
     @classmethod
@@ -63,9 +63,9 @@ def points_for(waited_s: int, settings: Scheduling) -> int:
 
 
 def with_age(settings: Scheduling) -> Scheduling:
-    """Multifactor priority that rises with age, by a point a minute or by as much as fair share or size can give."""
+    """The settings with age priority on: the site's weight, or the largest of a point a minute, fair share and size."""
     if not settings.multifactor:
-        # Weights that the basic plugin ignores would come to life.
+        # Zero the weights that the basic plugin ignores, or multifactor would bring them into force.
         settings = replace(settings, multifactor=True, weight_tres=(), **dict.fromkeys(WEIGHTS.values(), 0))  # type: ignore[arg-type]
     scale = weight_scale(settings)
     weight = settings.weight_age or max(settings.max_age_s // MINUTE, settings.weight_fair_share, settings.weight_size)
@@ -74,7 +74,7 @@ def with_age(settings: Scheduling) -> Scheduling:
 
 
 def weight_scale(settings: Scheduling) -> int:
-    """Priorities are whole numbers. Scaling every weight alike keeps today's order, and lets a head start count."""
+    """The power of ten to scale all weights by, so that a head start is not lost when priority is rounded."""
     largest = max(*(getattr(settings, field) for field in WEIGHTS.values()), *(w for _, w in settings.weight_tres))
     scale = 1
     while 0 < scale * settings.weight_age * _COARSEST_S < settings.max_age_s and 10 * scale * largest <= MOST_POINTS:
@@ -83,7 +83,7 @@ def weight_scale(settings: Scheduling) -> int:
 
 
 def priority_obstacle(site: Site) -> str | None:
-    """To any change of weights or of jobs' nice values."""
+    """Why changing priority weights or jobs' nice values is unsafe on this site, or None."""
     if _priority_decides_preemption(site):
         return "priority decides preemption here, so a new order could end running jobs"
     if not site.scheduling.multifactor:
@@ -103,7 +103,7 @@ def priority_obstacle(site: Site) -> str | None:
 
 
 def _is_set(site: Site, column: str) -> bool:
-    """In any QOS or association, and in force."""
+    """Whether any QOS or association sets the limit, and limits are enforced."""
     rows = (*(qos.listed for qos in site.qos.values()), *(found.listed for found in site.associations))
     return site.enforces_limits and any(row.get(column) for row in rows)
 

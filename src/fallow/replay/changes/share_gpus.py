@@ -1,4 +1,4 @@
-"""Letting light jobs share GPUs. `recommend.sharing` chooses the plans, so the search has no options."""
+"""Letting light jobs share GPUs. `recommend.search.sharing` chooses the plans, so this change has no options."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from fallow.slurm import missing
 from fallow.slurm.missing import Missing, unlisted
 from fallow.slurm.site import Site
 
-# Before this, a GPU and its shards could be given to different jobs, and an exclusive job crashed the controller.
+# In older Slurm, a GPU and its shards could go to different jobs, and an exclusive job crashed the controller.
 SOUND_SHARDS_SINCE = (23, 11, 7)
 
 
@@ -30,7 +30,7 @@ class ShareGpus(Change):
         return self.sharing.name
 
     def action(self, resource: Resource) -> None:
-        """How many GPUs are shared is known only from the replay."""
+        """None, because only the replay tells how many GPUs are shared."""
 
     def missing(self, scenario: Scenario) -> Iterator[Missing]:
         site = scenario.site

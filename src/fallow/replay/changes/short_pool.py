@@ -64,6 +64,6 @@ class ShortPool(Change):
 
 
 def pool_nodes(cluster: Cluster, pct: int) -> list[Node]:
-    """The last few of each kind of node. Others of the kind remain, so every one-node job still fits."""
+    """The pool: the last few nodes of each kind. Others of the kind remain, so every one-node job still fits."""
     alike = (nodes for nodes in by_kind(cluster.nodes) if len(nodes) >= _FEWEST_ALIKE)
     return [node for nodes in alike for node in nodes[-max(1, len(nodes) * pct // 100) :]]

@@ -65,7 +65,7 @@ class UserCap(Change):
             yield missing.ASSOCIATIONS
 
     def qos_limits(self, scenario: Scenario) -> Iterator[QosLimit]:
-        """For each QOS that jobs used, and that has no stricter cap."""
+        """The new limit for each QOS that jobs used and that has no stricter cap."""
         tres, used = TRES_NAMES[scenario.resource], set(scenario.jobs["qos"].unique().str.to_lowercase())
         for name, qos in scenario.site.qos.items():
             old = qos.per_user.get(tres, -1)

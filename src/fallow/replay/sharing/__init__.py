@@ -1,1 +1,1 @@
-"""Sharing cards in the Slurm model: who may, on which nodes, and what comes of it."""
+"""Sharing GPUs in the Slurm model: which jobs may, on which nodes, and with what effects."""

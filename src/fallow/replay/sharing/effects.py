@@ -11,13 +11,13 @@ c = pl.col
 _WORK_S = pl.min_horizontal("done_s", "run_s")
 # What a job did before it had to be rerun is lost.
 _USEFUL_S = _WORK_S * ~c("is_rerun")
-# For a replay's use: the GPUs that a job held, had it held them for its plain run time.
+# A job's `size` for computing use: the GPU time that it held, divided by its run time alone.
 HELD_SIZE = pl.when(c("slots") > 0).then(c("card_s") / c("run_s").clip(lower_bound=1) + c("is_rerun")).otherwise("size")
 
 
 @dataclass(frozen=True)
 class Effects:
-    """docs/output.md describes each. Counts are not whole where they are means of several replays."""
+    """docs/output.md describes each field. Counts are fractional where they are means of several replays."""
 
     cards: float
     sharing_jobs: float
@@ -32,10 +32,10 @@ class Effects:
 
 
 def effects_of(jobs: pl.DataFrame, plan: SharingPlan, cards: int, *, are_apart: bool) -> Effects:
-    """Cards that are set apart are held all the time, whether or not they are used."""
+    """Sum up the effects of sharing. GPUs that are set apart count as held all the time, used or not."""
     counted = jobs.filter("counted")
     sharers = counted.filter(c("slots") > 0)
-    # Ends fall on whole seconds, so the work done is the fair divisor.
+    # Ends are rounded to whole seconds, so divide by the work done and not by the run time.
     slowdown_pct = (100 * (c("tried_s") / c("done_s") - 1)).filter(c("done_s") > 0)
     figures = sharers.select(
         useful_s=_USEFUL_S.sum(),

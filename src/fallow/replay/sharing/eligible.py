@@ -11,13 +11,13 @@ from fallow.slurm.site import Site
 
 
 def qos_needing_gpus(site: Site) -> set[str]:
-    """Shards count towards no minimum on GPUs, and are billed less. Slurm would hold or reject the job."""
+    """The QOS with a minimum on GPUs or billing. Shards count as no GPU and bill less, so Slurm would bar the job."""
     minimums = {name: qos.listed.get("mintres", "") for name, qos in site.qos.items() if site.enforces_limits}
     return {name for name, least in minimums.items() if re.search(r"(?i)(^|,)(gres/gpu[:=]|billing=)", least)}
 
 
 def implied_qos(site: Site) -> set[str]:
-    """Those that a job can get if it names none and its association has no default: its only one, else "normal"."""
+    """The QOS that a job can get if it names none and its association has no default: its only one, else "normal"."""
     if not site.associations or not all({"qos", "defqos"} <= found.listed.keys() for found in site.associations):
         return {"normal", *site.qos}
     allowed = {found.listed["qos"].lower() for found in site.associations if not found.listed["defqos"]}
@@ -25,7 +25,7 @@ def implied_qos(site: Site) -> set[str]:
 
 
 def partitions_without_shards(scenario: Scenario) -> set[str]:
-    """Also those where a job takes a whole node, or might fit only on a node that mixes types and so has no shards."""
+    """The partitions that need a GPU by their QOS, give out whole nodes, or have a node that mixes GPU types."""
     needing = qos_needing_gpus(scenario.site)
     mixed = {name for node in scenario.cluster.nodes if node.gpus and len(node.gres) > 1 for name in node.partitions}
     return mixed | {
@@ -38,11 +38,11 @@ def partitions_without_shards(scenario: Scenario) -> set[str]:
 
 
 def may_share(scenario: Scenario, plan: SharingPlan) -> pl.Expr:
-    """Of a scenario's jobs. A MIG slice is a GPU to Slurm, so nothing bars it."""
+    """Whether a job's partition and QOS let it share. A MIG slice is a GPU to Slurm, so it is always allowed."""
     if plan.profile:
         return pl.lit(True)
     barred, implied = qos_needing_gpus(scenario.site), implied_qos(scenario.site)
-    # The module cannot tell which of the implied ones a job will get, and the log does not say who named theirs.
+    # The submit module cannot tell which implied QOS a job will get, and the log does not say who named theirs.
     barred |= implied if barred & implied else set()
     return ~(
         PARTITION.is_in(sorted(partitions_without_shards(scenario))).fill_null(False)

@@ -1,4 +1,4 @@
-"""A cluster's demands, once some of its cards are shared."""
+"""A cluster's demands, once some of its GPUs are shared."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -13,9 +13,9 @@ from fallow.replay.sharing.plan import SHARDS_A_CARD, SharingPlan
 
 @dataclass(frozen=True)
 class Divided:
-    """`cards` counts the shared ones in each row of `demands.capacity`. Those that are `apart` take no whole job.
+    """`cards` counts the shared GPUs in each row of `demands.capacity`. If `apart`, no job can take one whole.
 
-    A job has the shape `shared_shape` with its slots, and keeps its old one with a whole card.
+    A job has the shape `shared_shape` when it asks for slots, and its old shape when it asks for a whole GPU.
     """
 
     demands: Demands
@@ -25,7 +25,7 @@ class Divided:
 
 
 def divide(scenario: Scenario, plan: SharingPlan, slots: Int64s, kept: Collection[str]) -> Divided:
-    """`slots` is 0 for a job that does not share. The nodes named in `kept` stay as they are."""
+    """Add shared GPUs to the demands, except on nodes in `kept`. `slots` is 0 for a job that does not share."""
     shape, old = scenario.jobs["shape"].to_numpy(), scenario.demands
     pairs, nth = np.unique((shape * (SHARDS_A_CARD + 1) + slots)[slots > 0], return_inverse=True)
     copied, wanted = np.divmod(pairs, SHARDS_A_CARD + 1)
@@ -55,7 +55,7 @@ def _with_pool(demands: Demands, plan: SharingPlan, cards: int, slots: Int64s) -
 
 
 def _with_slots(demands: Demands, plan: SharingPlan, cards: Int64s, slots: Int64s) -> Demands:
-    """Slots are the last resource. A job's must lie on one card, so a node offers those of one."""
+    """Add slots as the last resource. A job's slots must lie on one GPU, so a node offers only one GPU's."""
     capacity = np.column_stack([demands.capacity, (cards > 0) * plan.slots_a_card])
     demand = np.column_stack([demands.demand, slots])
     demand[slots > 0, 0] = 0

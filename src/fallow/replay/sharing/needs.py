@@ -1,4 +1,4 @@
-"""What each job needs of a card, and what its earlier runs had shown of that when it was submitted."""
+"""What each job needs of a GPU, and what its earlier runs had shown of that when it was submitted."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ from fallow.replay.prediction import MEMORY_S, Floats, features, recall
 
 SERIES = ("user", "name")
 FEWEST_RUNS, MOST_RUNS = 2, 5
-# With less of the one-GPU hours measured, every job's use is drawn.
+# If a smaller share of the one-GPU jobs' hours was measured, every job's use is drawn at random.
 LEAST_MEASURED_PCT = 50
-# The shares of series that are light in the low, middle and high profile, and of their runs that are heavy after all.
+# The percentage of light series in the low, middle and high profile, and the share of their runs that are heavy.
 LIGHT_PCTS, _SURPRISES = (20, 35, 50), 0.05
 _LIGHT = {"need_busy": (0.08, 0.28), "need_mib": (0.02, 0.2)}
 _HEAVY = {"need_busy": (0.6, 1.0), "need_mib": (0.1, 0.9)}
@@ -28,7 +28,7 @@ _FIGURES = ("need_busy", "need_sms", "need_mib")
 
 @dataclass(frozen=True)
 class Needs:
-    """`runs` has the jobs that used one card. `measured_pct` is of their hours, and None if none asked for one GPU."""
+    """`runs` has the jobs that used one GPU. `measured_pct` is the measured share of their hours, if there are any."""
 
     runs: pl.DataFrame
     measured_pct: float | None
@@ -36,7 +36,7 @@ class Needs:
 
     @staticmethod
     def of(jobs: pl.DataFrame, refresh_s: int) -> "Needs":
-        """`jobs` has the columns of NEEDS. An earlier run counts once a refresh of the table has brought it in."""
+        """`jobs` has the columns of NEEDS. An earlier run counts only after the next refresh of the table."""
         is_measured = pl.col("need_busy").is_not_null() & pl.col("need_mib").is_not_null()
         figures = pl.sum("run_s"), pl.col("run_s").filter(is_measured).sum().alias("known"), pl.min("card_mib")
         total_s, known_s, smallest = jobs.lazy().filter(ASKS_ONE_GPU).select(figures).collect().row(0)
@@ -49,13 +49,13 @@ class Needs:
 
     @property
     def card_mib(self) -> int:
-        """Every card is taken to be the smallest seen, since a shard may land on any."""
+        """The memory of the smallest GPU seen, since a shard may land on any."""
         return self.smallest_card_mib or _ASSUMED_CARD_MIB
 
     def table(self, light_pct: int | None = None, seed: int = 0) -> pl.DataFrame:
         """For each `job`: the three needs, and as `known_busy` and so on, the highest of its series' last runs.
 
-        They are measured, or else drawn so that `light_pct` of the series are light.
+        Needs are measured or, with `light_pct`, drawn at random so that this share of the series is light.
         """
         return self._measured if light_pct is None else self._with_known(self._drawn(light_pct, seed))
 
@@ -75,7 +75,7 @@ class Needs:
         return pl.DataFrame({"job": table["job"], **needs, **known}).fill_nan(None)
 
     def _drawn(self, light_pct: int, seed: int) -> dict[str, Floats]:
-        """The same draws serve every profile, so that a higher one only adds light series."""
+        """Random needs. Every profile uses the same draws, so that a higher one only adds light series."""
         random, (names, series) = np.random.default_rng([seed, 6]), distinct_rows(self.runs.select(SERIES))
         is_light = (100 * random.random(names.height) < light_pct)[series] & (random.random(len(series)) >= _SURPRISES)
         levels = {name: random.random(names.height)[series] for name in _LIGHT}
@@ -107,16 +107,16 @@ def _runs(jobs: pl.DataFrame, *more: str) -> pl.DataFrame:
 
 
 def _earlier(table: pl.DataFrame, asked: pl.DataFrame, usable: pl.Expr) -> NDArray[np.intp]:
-    """The rows of `table` with each asker's latest runs, the latest first, and -1 where there are no more."""
+    """For each row of `asked`, the rows of `table` with its series' last runs, latest first, padded with -1."""
     row = pl.when(usable).then(pl.int_range(pl.len())).cast(pl.Float64)
     recalled = islice(recall(table, asked, SERIES, row), MOST_RUNS)
     return np.array([np.where(found, rows, -1) for rows, found in recalled], np.intp)
 
 
 def _highest(table: pl.DataFrame, values: Floats, rows: NDArray[np.intp], latest: NDArray[np.intp]) -> Floats:
-    """A run that broke off proves nothing light, and its share may be why, so the next gets a whole card.
+    """The highest value among the `rows`, rounded like the submit module's table so that both decide alike.
 
-    Rounded as the table is, so that the replay and the submit module decide alike.
+    NaN, and so a whole GPU, with too few good runs or if the latest one failed: sharing may have been the cause.
     """
     highest, is_sound = np.append(values, -np.inf)[rows].max(axis=0), np.append(table["is_sound"], False)
     return np.where(is_sound[latest] & (is_sound[rows].sum(axis=0) >= FEWEST_RUNS), highest.round(4), np.nan)

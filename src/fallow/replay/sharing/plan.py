@@ -1,4 +1,4 @@
-"""How cards are shared: on which nodes, and which jobs get what part of one."""
+"""How GPUs are shared: on which nodes, and which jobs get what part of one."""
 
 import math
 from collections.abc import Collection
@@ -14,7 +14,7 @@ from fallow.sharing.mig import COMPUTE_SLICES, MEMORY_SLICES, PROFILES, Profile,
 Way = Literal["shards", "mps", "mig"]
 SHARDS_A_CARD = 8
 MEMORY_MARGIN = 1.2
-# A job that needs more than half a card gets all of it. So two heavy jobs are never planned on one card.
+# A job that needs more than half a GPU gets all of it. So two heavy jobs are never planned on one GPU.
 MOST_SHARDS = SHARDS_A_CARD // 2
 _SLOWEST_ON_A_SLICE = 0.8
 MIG_SIZES = tuple(profile.per_card for profile in PROFILES)
@@ -22,9 +22,9 @@ MIG_SIZES = tuple(profile.per_card for profile in PROFILES)
 
 @dataclass(frozen=True)
 class SharingPlan:
-    """`nodes_pct` of each kind of node have their cards shared. Under MIG, each is cut into `mig_instances` alike.
+    """`nodes_pct` of each kind of node share their GPUs. Under MIG, each is cut into `mig_instances` equal slices.
 
-    With `foresight`, each job's own use is known in advance. With `light_pct`, use is drawn and not measured.
+    With `foresight`, each job's own use is known in advance. With `light_pct`, use is drawn at random, not measured.
     """
 
     method: Way = "shards"
@@ -55,7 +55,7 @@ class SharingPlan:
 
     @property
     def is_assumed(self) -> bool:
-        """No job was measured on a MIG slice, nor under MPS beside another user's."""
+        """Whether results are assumed: use is random, or the method is one never measured (MIG, MPS between users)."""
         return self.light_pct is not None or self.method != "shards"
 
     @property
@@ -68,7 +68,7 @@ class SharingPlan:
         return f"{how[self.method]} on {self.nodes_pct}% of nodes" + ", with perfect knowledge" * self.foresight
 
     def slots(self, card_mib: int) -> pl.Expr:
-        """From a table of `Needs`. Null for a job that gets a whole card, as all do whose own use is not known."""
+        """Each job's slots, from a table of `Needs`. Null means a whole GPU, as for any job whose use is unknown."""
         busy, sms, mib = (pl.col(f"{'need' if self.foresight else 'known'}_{name}") for name in ("busy", "sms", "mib"))
         memory = MEMORY_MARGIN * mib / card_mib
         is_known = pl.all_horizontal(part.is_not_null() for part in (busy, mib, pl.col("need_busy", "need_mib")))
@@ -82,11 +82,11 @@ class SharingPlan:
         return pl.col("need_mib") > slots * self._memory_a_slot * card_mib
 
     def pace(self) -> pl.Expr:
-        """Alone in its part of the card."""
+        """A job's speed with no neighbours, relative to a whole GPU. Only a MIG slice slows it."""
         return self._pace(pl.col("need_busy"), pl.col("need_sms")) if self.profile else pl.lit(1.0)
 
     def nodes(self, cluster: Cluster, kept: Collection[str] = ()) -> list[Node]:
-        """The last of each kind, which Slurm fills last. MIG takes cards from whole jobs, so it leaves them half."""
+        """The nodes to share: the last of each kind, which Slurm fills last. MIG takes at most half of a kind."""
         plain = (node for node in cluster.nodes if node.gpus and len(node.gres) == 1 and not node.shards)
         chosen = []
         for nodes in by_kind(node for node in plain if node.name not in kept):
@@ -97,7 +97,7 @@ class SharingPlan:
         return chosen
 
     def pool_cards(self, gpus: int) -> int:
-        """Without nodes to go by, shared cards are set apart, as under MIG."""
+        """How many of a pool's GPUs to share. Without nodes, they are set apart, as under MIG."""
         return min(math.ceil(gpus * self.nodes_pct / 100), gpus // 2)
 
     @property
@@ -105,6 +105,6 @@ class SharingPlan:
         return self.profile.memory / MEMORY_SLICES if self.profile else 1 / SHARDS_A_CARD
 
     def _pace(self, busy: pl.Expr, sms: pl.Expr) -> pl.Expr:
-        """Assumed: on a slice, busy time grows only as far as its SMs cannot do the same work."""
+        """The assumed speed on a MIG slice: busy time grows only if the slice has too few SMs for the work."""
         assert self.profile
         return 1 / (1 - busy + pl.max_horizontal(busy, sms * COMPUTE_SLICES / self.profile.compute))

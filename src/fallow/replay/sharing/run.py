@@ -1,4 +1,4 @@
-"""A replay in which cards are shared."""
+"""A replay in which GPUs are shared."""
 
 import time
 from collections.abc import Mapping
@@ -25,10 +25,10 @@ c = pl.col
 
 
 def replay_shared(scenario: Scenario, progress: Progress) -> Replay:
-    """Each sharer has a twin that asks for a whole card, and arrives only if the sharer's try fails.
+    """Replay with shared GPUs. Each sharing job has a twin that asks for a whole GPU, and arrives only if it fails.
 
-    The result's jobs gain `slots`, 0 for a whole card, and `end_s`. For sharers, they have what came of the try: its
-    `card`, `tried_at_s`, `tried_s`, `done_s`, `card_s`, `outgrew`, `at_risk` and `is_rerun`. A rerun gives `start_s`,
+    The result's jobs gain `slots` (0 for a whole GPU) and `end_s`. Sharing jobs also get the results of the shared try:
+    `card`, `tried_at_s`, `tried_s`, `done_s`, `card_s`, `outgrew`, `at_risk` and `is_rerun`. A rerun sets `start_s`,
     and adds its own wait to `wait_s`.
     """
     plan, needs = scenario.sharing, scenario.workload.needs
@@ -57,7 +57,7 @@ def replay_shared(scenario: Scenario, progress: Progress) -> Replay:
 def _declared(
     scenario: Scenario, plan: SharingPlan, needs: pl.DataFrame, card_mib: int
 ) -> tuple[pl.DataFrame, Divided]:
-    """A job that no shared node could hold keeps a whole card."""
+    """The jobs with their `slots`, and the divided cluster. A job that fits no shared node keeps a whole GPU."""
     sharers = needs.with_columns(slots=plan.slots(card_mib).cast(pl.Int32)).drop_nulls("slots")
     sharers = sharers.select("job", "slots", "need_busy", pace=plan.pace(), outgrew=plan.outgrows(c("slots"), card_mib))
     jobs = scenario.jobs.join(sharers, on="job", how="left", maintain_order="left")
@@ -74,7 +74,7 @@ def _declared(
 
 
 def _shares(jobs: pl.DataFrame, plan: SharingPlan, divided: Divided, site: Mapping[Method, Interference]) -> Shares:
-    """One MPS server serves one user, so different users' jobs still take turns."""
+    """The engine's arrays for sharing. An MPS server serves one user, so different users' jobs are time-sliced."""
     isolated = Interference(0, 0, np.inf)
     models = {"shards": [site["time-slicing"]] * 2, "mps": [site["time-slicing"], site["mps"]]}
     columns = jobs.select(

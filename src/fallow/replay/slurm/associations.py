@@ -17,7 +17,7 @@ def by_key(site: Site) -> dict[Key, Association]:
 
 
 def lineage(known: Mapping[Key, Association], account: str, user: str | None) -> Iterator[Association]:
-    """From the association up to the root. One that the site does not list gets one share, directly under the root."""
+    """The associations from this one up to the root. An unlisted one gets one share, directly under the root."""
     if user is not None:
         yield known.get((account, user)) or Association(account, user)
     seen = set()

@@ -32,14 +32,14 @@ def site_caps(jobs: pl.DataFrame, site: Site) -> tuple[pl.DataFrame, pl.DataFram
         (number, counter, cap, amount, resource != JOBS)
         for number, job in enumerate(kinds.iter_rows(named=True) if capped else ())
         for counter, resource, cap in _applying(job, site, known)
-        # A cap of 0 on a job that ran was set later.
+        # If a job ran despite a cap of 0, the cap was set later.
         if cap and (amount := _amount(job, resource))
     ]
     return jobs.with_columns(kind=kind), pl.DataFrame(rows, _CAPS, orient="row")
 
 
 def user_caps(jobs: pl.DataFrame, caps: Mapping[str, int] | int) -> pl.DataFrame:
-    """Rows like those of `site_caps`, for the size that a user holds: some users' own caps, or one in every QOS."""
+    """Rows like those of `site_caps` that cap a user's total `size`: by user, or one cap for all in every QOS."""
     in_qos = isinstance(caps, int)
     cap = pl.lit(caps) if isinstance(caps, int) else pl.col("user").replace_strict(caps, default=None)
     kinds = jobs.select("kind", "user", "qos", "size").unique("kind").filter(pl.col("size") > 0)
@@ -54,7 +54,7 @@ def user_caps(jobs: pl.DataFrame, caps: Mapping[str, int] | int) -> pl.DataFrame
 
 
 def as_counters(jobs: pl.DataFrame, caps: pl.DataFrame) -> Counters:
-    """A job that is larger than its cap did run, so it takes the whole cap."""
+    """The caps as the engine's arrays. A job that is larger than its cap did run, so it takes the whole cap."""
     caps = caps.with_columns(pl.col("counter").rank("dense") - 1).sort("kind", "counter")
     counters = caps.unique("counter").sort("counter")
     kind = jobs["kind"].to_numpy().astype(np.int32)
@@ -69,7 +69,7 @@ def as_counters(jobs: pl.DataFrame, caps: pl.DataFrame) -> Counters:
 
 
 def _applying(job: Mapping[str, Any], site: Site, known: Mapping[Key, Association]) -> Iterator[tuple[str, str, int]]:
-    """(counter, resource, cap). Of each sort of cap only the first counts: partition's QOS, job's QOS, associations."""
+    """Yield (counter, resource, cap). The first cap of a sort wins: partition's QOS, job's QOS, then associations."""
     own = job["qos"].lower()
     names = [site.partitions.get(job["partition"].split(",")[0], Partition()).qos, own]
     settled: set[tuple[str, str]] = set()

@@ -45,7 +45,7 @@ def fixed_priority(scenario: Scenario) -> pl.Expr:
 
 
 def _size_factor(scenario: Scenario) -> pl.Expr:
-    """Slurm's: the mean of the job's shares of all nodes and of all CPUs. A share that is unknown is the other one."""
+    """Slurm's job size factor: the mean of the job's shares of all nodes and all CPUs, or the one that is known."""
     settings = scenario.scheduling
 
     def part(column: str, resource: Resource) -> pl.Expr:

@@ -1,4 +1,4 @@
-"""What the submit module does to a job. docs/recommend.md states the same rules, and a test holds the Lua to them."""
+"""What the submit module does to a job. docs/recommend.md states the same rules, and a test checks the Lua."""
 
 from dataclasses import dataclass
 

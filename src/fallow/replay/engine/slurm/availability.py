@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 
 class Availability:
-    """A node's steps are chained through `following`: it has `room[step]` from `time[step]` on, as `leaver[step]` ends.
+    """Each node's free room over time, as a list of steps linked by `following`.
 
-    Its first step has the node's own number, and the time 0. `beyond` is the first planned end after the window.
-    Callers clear `drawn` when a job starts or a cycle begins.
+    A node has `room[step]` from `time[step]` on, when job `leaver[step]` ends. Its first step has the node's number and
+    time 0. `beyond` is the first planned end after the window. Clear `drawn` when a job starts or a cycle begins.
     """
 
     def __init__(self, occupancy: Occupancy, running: Ranking) -> None:
@@ -38,7 +38,7 @@ class Availability:
         self.ready = np.zeros((REMEMBERED_SHAPES, self.layout.nodes), np.int64)
 
     def _most_seats(self) -> int:
-        """That can be taken at once. Where cards are shared, the first and last resource count in their own way."""
+        """The most (job, node) pairs that can run at once. With shared GPUs, ignore the first and last resource."""
         least = (np.asarray(self.layout.demand) // np.asarray(self.layout.width)[:, None]).min(axis=0)
         limiting = least > 0
         if self.occupancy.cards is not None:
@@ -47,7 +47,7 @@ class Availability:
         return int(fitting.min(initial=len(self.occupancy.assigned)))
 
     def forecast(self, shape: int, window_end: int) -> int:
-        """A row, whose first `count` of `nodes` are `ready` for the shape within the window, at 0 if now."""
+        """Return a row: its first `count` `nodes` fit the shape within the window, from time `ready` (0 for now)."""
         if not self.drawn:
             self._draw(window_end)
         row = shape % REMEMBERED_SHAPES
@@ -103,7 +103,7 @@ class Availability:
             self.room[step, resource] = self.room[before, resource] + freed
 
     def _count_cards(self, node: int) -> None:
-        """Slots that come free on different cards do not add up."""
+        """Recompute the node's steps GPU by GPU, because free slots on different GPUs do not add up."""
         if self.occupancy.cards is None or not self.occupancy.cards.count[node]:
             return
         copy = self.occupancy.cards.look_ahead(node)
@@ -115,7 +115,7 @@ class Availability:
             self.room[step, self.layout.resources - 1] = self.occupancy.cards.widest(copy)
 
     def _ready(self, node: int, shape: int) -> int:
-        """The node's last step has room."""
+        """When the node first has room for the shape. Its last step must have room."""
         step = node
         while step != self.last[node]:
             fits = True

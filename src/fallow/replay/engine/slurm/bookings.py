@@ -9,9 +9,9 @@ if TYPE_CHECKING:
 
 
 class Bookings:
-    """For each node, at most `most` stretches of time, in order. Stretches that touch are joined.
+    """Each node's reserved intervals, in order and at most `most`. Intervals that touch are joined.
 
-    The first `booked` of `nodes` are those that have any.
+    `nodes[:booked]` are the nodes that have any.
     """
 
     def __init__(self, nodes: int, most: int) -> None:
@@ -72,7 +72,7 @@ class Bookings:
         return INT64_MAX
 
     def first_change_after(self, moment: int) -> int:
-        """On any node."""
+        """The first time after `moment` at which a booking begins or ends on any node."""
         first = INT64_MAX
         for nth in range(self.booked):
             node = self.nodes[nth]

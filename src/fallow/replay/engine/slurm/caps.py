@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Caps:
-    """Jobs of one kind share a verdict, which stands until any job starts or ends."""
+    """Tells whether a cap holds a job back. The verdict is cached by kind of job, until any job starts or ends."""
 
     def __init__(self, counters: Counters) -> None:
         self.any = len(counters.cap) > 0
@@ -28,7 +28,7 @@ class Caps:
         self.verdicts = np.zeros(len(counters.offset), np.uint8)
 
     def count(self, job: int, sign: int) -> None:
-        """As the job starts (sign 1) or ends (sign -1)."""
+        """Update the counters as the job starts (sign 1) or ends (sign -1)."""
         for at in range(self.offset[self.kind[job]], self.offset[self.kind[job] + 1]):
             self.left[self.counter[at]] -= sign * self.amount[at]
             self.epoch += 1

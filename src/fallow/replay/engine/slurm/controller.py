@@ -26,7 +26,7 @@ class Controller:
         self.backfill_interval = settings.bf_interval_s if settings.backfill else 0
         self.full_due = INT64_MAX
         self.backfill_due = INT64_MAX
-        # Each list of events ends with one that never comes.
+        # Each list of events ends with a sentinel that never comes.
         self.arrival = np.append(jobs.arrival, INT64_MAX)
         self.cancel_job = np.argsort(jobs.cancelled, kind="stable").astype(np.int32)
         self.cancel_time = np.append(jobs.cancelled[np.asarray(self.cancel_job)], INT64_MAX)
@@ -38,7 +38,7 @@ class Controller:
         self.downs = 0
 
     def advance(self, steps: int) -> bool:
-        """Go through up to `steps` moments. False once nothing is left to happen."""
+        """Process up to `steps` event times. False once nothing is left to happen."""
         now = 0
         with cython.nogil:
             for _ in range(steps):
@@ -97,7 +97,7 @@ class Controller:
         return changed
 
     def _tick(self, interval: int, earliest: int) -> int:
-        """A timer's first turn from `earliest` on. It has none while no job waits."""
+        """When a timer first fires from `earliest` on. It never fires while no job waits."""
         if not interval or earliest == INT64_MAX or self.state.queue.head == self.state.queue.tail:
             return INT64_MAX
         return (earliest + interval - 1) // interval * interval

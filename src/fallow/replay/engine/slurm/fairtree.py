@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class FairTree:
-    """`factor` holds each user's association's factor as of `settled_at`, a multiple of the calculation period."""
+    """`factor` is the fair-share factor of each user's association at `settled_at`, a multiple of the period."""
 
     def __init__(self, tree: Tree, period_s: int, half_life_s: int) -> None:
         self.count = len(tree.parent)
@@ -37,7 +37,7 @@ class FairTree:
         self.ranked = 0
 
     def charge(self, job: int, now: int, sign: int) -> None:
-        """As the job starts (sign 1) or ends (sign -1)."""
+        """Start (sign 1) or stop (sign -1) charging the job's usage to its associations."""
         node = self.leaf[job]
         while node > 0:
             self.rate[node] += sign * self.billing[job]
@@ -45,7 +45,7 @@ class FairTree:
             node = self.parent[node]
 
     def settle(self, now: int) -> None:
-        """`now` is a multiple of the period, and no job has started or ended since the first period after the last."""
+        """Decay usage and rerank at `now`, a multiple of the period. Only the first elapsed period may have events."""
         quiet = (now - self.settled_at) // self.period - 1
         faded = self.decay**quiet
         steady = quiet if self.decay == 1 else self.decay * (1 - faded) / (1 - self.decay)

@@ -1,4 +1,4 @@
-"""Finding the nodes with room for a job, without asking the full ones."""
+"""Finding the nodes with room for a job, without testing the full ones."""
 
 import numpy as np
 
@@ -6,9 +6,9 @@ from fallow.replay.engine.common.layout import Int64s, Layout
 
 
 class FreeNodes:
-    """`listed[0]` has the nodes with room for anything, and `listed[1]` those with some of the scarcest resource too.
+    """`listed[0]` has the nodes with room for any job; `listed[1]`, those that also have some of the scarcest resource.
 
-    On a busy cluster the second are few. The lists hold while `room` only shrinks and `down` stays as it is.
+    On a busy cluster the second list is short. Both stay valid while `room` only shrinks and `down` does not change.
     """
 
     def __init__(self, layout: Layout, room: Int64s, down: Int64s) -> None:
@@ -35,7 +35,7 @@ class FreeNodes:
         self.count[1] = scarce
 
     def find_hosts(self, shape: int) -> int:
-        """How many nodes could take their part of the shape. They are left in `hosts`, in the cluster's order."""
+        """Fill `hosts` with the nodes that fit their part of the shape, in the cluster's order. Returns how many."""
         kind = self.layout.share[shape, 0] > 0
         found = 0
         for at in range(self.count[kind]):

@@ -1,4 +1,4 @@
-"""What the two scheduling loops ask of the cluster. `Nodes` and `Pools` answer."""
+"""The cluster's interface to the two scheduling loops. `Nodes` and `Pools` implement it."""
 
 from typing import TYPE_CHECKING
 
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 
 
 class Hardware:
-    """`running` holds the running jobs by planned end. Each backfill cycle makes a new plan, which only ever fills.
+    """`running` holds the running jobs by planned end. `version` counts the changes to backfill's plan.
 
-    So within a cycle, what could not start or be booked once never can. `version` counts the changes to plans.
+    Each cycle makes a new plan, which only fills up. So a job that cannot start or be booked stays so for that cycle.
     """
 
     def __init__(self, jobs: Jobs, layout: Layout, settings: Scheduling, cards: SharedGpus | None) -> None:
@@ -86,7 +86,7 @@ class Hardware:
         return outcome == BOOKED
 
     def take_planned(self, job: int, planned_end: int) -> None:
-        """Give its resources to a job that `may_start`."""
+        """Give a job its resources, after `may_start` has allowed it."""
         self.version += 1
 
     def plan_stands_until(self) -> int:

@@ -33,7 +33,7 @@ class Jobs:
 
 @dataclass(frozen=True)
 class Tree:
-    """Associations, each after its parent; number 0 is the root. A job is billed `billing` a second to its `leaf`."""
+    """The tree of associations, parents first, with root 0. A job bills `billing` a second to its `leaf`."""
 
     parent: Int32s
     shares: Floats
@@ -68,11 +68,11 @@ class Downtime:
 
 @dataclass(frozen=True)
 class Shares:
-    """Node n has `cards[n]` cards of `slots_a_card` slots each. A job with `slots` takes that many of one card.
+    """Shared GPUs. Node n has `cards[n]` of them, with `slots_a_card` slots each. A job takes its `slots` on one GPU.
 
-    On real nodes, the first resource is whole cards and the last is slots. Of pools, the last has the shared cards.
-    Such a job works at `pace`, less what its neighbours cost by the terms of `Interference`: `terms[0]` between users,
-    and `terms[1]` within one. The job `rerun` joins the queue if this one `fails` or is cut off by its limit.
+    On real nodes, the first resource is whole GPUs and the last is slots. With pools, the last pool has the shared
+    GPUs. A sharing job works at `pace`, slowed by its neighbours as in `Interference`: by `terms[0]` between users and
+    `terms[1]` within one. Job `rerun` joins the queue if this one `fails` or is cut off by its limit.
     """
 
     cards: Int32s

@@ -1,4 +1,4 @@
-"""How fast the jobs on each shared card work, and so when they end."""
+"""How fast the jobs on each shared GPU work, and so when they end."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 
 
 class JobSpeeds:
-    """A job's `work` and what is `done` of it are in seconds alone on a card. `card_s` is its part of the card's time.
+    """A job's `work` and `done` are in seconds of running alone on a GPU. `card_s` is its part of the GPU's time.
 
     When an end moves, the new one goes into `end` and `ends`, and the old one stays in the heap.
-    A job is `at_risk` once it has been on a card with one that fails.
+    A job is `at_risk` once it has shared a GPU with one that fails.
     """
 
     def __init__(self, jobs: Jobs, shares: Shares, ends: Heap, end: Int64s) -> None:
@@ -51,7 +51,7 @@ class JobSpeeds:
         self._adjust(card, now)
 
     def leave(self, job: int, card: int, now: int) -> int:
-        """Returns the job that reruns it, or -1."""
+        """Take the job off the GPU. Returns the job that reruns it, or -1."""
         self._settle(card, now)
         at = 0
         while self.members[card, at] != job:

@@ -26,7 +26,7 @@ class MainLoop:
         self.seen = np.zeros(jobs.partition.max() + 1, np.int32)
 
     def run(self, full: bool) -> bool:
-        """True if it stopped at its depth, so that a full pass may start more."""
+        """Run one pass. True if it stopped at default_queue_depth, so that a full pass may start more."""
         for partition in range(self.failed.shape[0]):
             self.failed[partition] = False
             self.seen[partition] = 0
@@ -59,7 +59,7 @@ class MainLoop:
 class BackfillLoop:
     """Goes through the queue, starts each job that delays none before it, and books a slot for each other one.
 
-    A booking matters only to a later job that could start now. So jobs are `passed`, and booked once there is one.
+    Booking is lazy: a job stays in `passed` until a later job could start now, since only then does a booking matter.
     """
 
     def __init__(self, state: ControllerState, jobs: Jobs, settings: Scheduling) -> None:
@@ -79,7 +79,7 @@ class BackfillLoop:
         self.booked_count = 0
 
     def run(self) -> int:
-        """Returns when another cycle could start a job, if no event comes first."""
+        """Run one cycle. Returns when another cycle could start a job, if no event comes first."""
         if not self.state.hardware.begin_cycle(self.state.now):
             return INT64_MAX
         self.cycle += 1
@@ -116,7 +116,7 @@ class BackfillLoop:
         return min(matures, self.state.hardware.plan_stands_until()) if self.booked_count else INT64_MAX
 
     def _within_quota(self, job: int) -> bool:
-        """If so, the job counts against its user's and its partition's share of the tests."""
+        """Whether the job's user and partition have tests left in this cycle. If so, the job uses one up."""
         partition = self.state.partition[job]
         if self.most_per_partition and self.partition_tests[partition] >= self.most_per_partition:
             return False

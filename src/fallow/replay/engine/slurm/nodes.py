@@ -16,7 +16,7 @@ from fallow.slurm.scheduling import Scheduling
 
 
 class Nodes(Hardware):
-    """`members[partition, node]` says who has which nodes. `cpus` is the resource by which a best fit is judged."""
+    """`members[partition, node]` is set for a partition's nodes. Best fit is judged by the resource numbered `cpus`."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class Nodes(Hardware):
         return bool(self.free_nodes.count[0] > 0)
 
     def _longest_now(self, shape: int) -> int:
-        """The heap keeps the longest gaps, as many as the shape has nodes."""
+        """The longest run that could start now: the shortest of the `width` longest gaps before a node's booking."""
         width = self.layout.width[shape]
         self.heap.count = 0
         for at in range(self.free_nodes.find_hosts(shape)):

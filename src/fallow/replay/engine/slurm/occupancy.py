@@ -10,7 +10,7 @@ from fallow.replay.engine.slurm.shared_gpus import SharedGpus
 class Occupancy:
     """A job's nodes are `assigned[offset[job]:offset[job + 1]]`, and each of those entries is a seat.
 
-    Where cards are shared, the `room` of the first and last resource is what `cards` makes of the jobs there.
+    On a node with shared GPUs, `cards` computes the `room` of the first resource (GPUs) and the last (slots).
     """
 
     def __init__(self, jobs: Jobs, layout: Layout, cards: SharedGpus | None) -> None:
@@ -40,7 +40,7 @@ class Occupancy:
                 self.room[node, self.layout.resources - 1] = self.cards.widest(node)
 
     def could_host(self, node: int, shape: int) -> bool:
-        """Once its jobs have ended."""
+        """Whether the node is up, and could host the shape once its jobs have ended."""
         for resource in range(self.layout.resources):
             if self.layout.capacity[node, resource] < self.layout.share[shape, resource]:
                 return False

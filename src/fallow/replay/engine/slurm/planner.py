@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 
 class ReservationPlanner:
-    """With no new event, the same plan results until `stands_until`. `modern` is the search of Slurm 24.11 and later.
+    """With no new event, the plan stays the same until `stands_until`. `modern` selects Slurm 24.11's search.
 
-    While a job is being booked, it has `shape` and `width`, and `row` is its forecast in the availability.
+    `shape`, `width` and `row` (from `Availability.forecast`) describe the job that is being booked.
     """
 
     def __init__(self, availability: Availability, selector: Selector, settings: Scheduling, modern: bool) -> None:
@@ -57,7 +57,7 @@ class ReservationPlanner:
         self.availability.drawn = False
 
     def book(self, shape: int, length: int) -> int:
-        """Try from now, then from each time at which a booking ends."""
+        """Reserve nodes for the shape, trying from now and then from each time at which a booking ends."""
         self.row = self.availability.forecast(shape, self.window_end)
         self.shape = shape
         self.width = self.occupancy.layout.width[shape]
@@ -94,7 +94,7 @@ class ReservationPlanner:
         return bool(moment < self.window_end)
 
     def _note(self, time: int) -> None:
-        """The heap keeps the `width` earliest times, negated."""
+        """Add a time to the heap, which keeps the `width` earliest, negated."""
         if self.heap.count == self.width:
             if time >= -self.heap.items[0]:
                 return
@@ -102,7 +102,7 @@ class ReservationPlanner:
         self.heap.push(-time)
 
     def _widest(self) -> int:
-        """The time by which `width` of the noted times have come."""
+        """The `width`th earliest of the noted times, or INT64_MAX if there are fewer."""
         latest: int = -self.heap.items[0] if self.heap.count == self.width else INT64_MAX
         return latest
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Pools(Hardware):
-    """A pool's plan is a profile: `levels[pool, n]` units are unspoken for from `times[pool, n]` on."""
+    """A pool's plan is a profile: `levels[pool, n]` units are unreserved from `times[pool, n]` on."""
 
     def __init__(self, jobs: Jobs, layout: Layout, settings: Scheduling, cards: SharedGpus | None = None) -> None:
         Hardware.__init__(self, jobs, layout, settings, cards)
@@ -59,7 +59,7 @@ class Pools(Hardware):
             self._subtract(self.layout.group[self.shape[job]], 0, end, self.layout.demand[self.shape[job], 0])
 
     def _has_room(self, pool: int, size: int) -> bool:
-        """Plans count a pool's slots, but a job starts only if one card has them all."""
+        """Plans count a pool's slots in total, but a job starts only if one GPU has all that it needs."""
         if size > self.free[pool]:
             return False
         return self.cards is None or not self.cards.count[pool] or size <= self.cards.widest(pool)

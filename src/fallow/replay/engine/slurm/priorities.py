@@ -36,7 +36,7 @@ class Priorities:
             self.tree.charge(job, now, sign)
 
     def recalculate(self, now: int) -> bool:
-        """True if the queue's order changed."""
+        """Recompute the waiting jobs' priorities. True if the queue's order changed."""
         now -= now % self.period
         self.due = now + self.period
         if self.weight_fair_share:

@@ -33,7 +33,7 @@ class Ranking:
         self.head += 1
 
     def resort(self) -> bool:
-        """After keys have changed. True if the order did."""
+        """Sort again after keys have changed. True if the order changed."""
         for at in range(self.head + 1, self.tail):
             if self._precedes(self.jobs[at], self.jobs[at - 1]):
                 self._sort(self.head, self.tail)

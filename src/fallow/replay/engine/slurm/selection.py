@@ -26,7 +26,7 @@ class Selector:
         self.unit = max(1, self.layout.share[shape, self.cpus])
 
     def offer(self, node: int, free: int) -> None:
-        """Slurm counts the CPUs that whole tasks could use. A log does not give tasks, so a job has one to a node."""
+        """Add a candidate. Slurm counts the CPUs that whole tasks could use; logs lack tasks, so assume one a node."""
         self.nodes[self.count] = node
         self.free[self.count] = free - free % self.unit
         self.count += 1
@@ -49,7 +49,7 @@ class Selector:
             self.free[best] = -1
 
     def _choose_run(self, picked: int, wanted: int) -> int:
-        """Of the runs of neighbouring nodes: the tightest that is long enough, else the roomiest. Returns how many."""
+        """Pick from the tightest run of adjacent nodes that is long enough, else the freest. Returns how many."""
         best = -1
         best_end = 0
         best_free = 0

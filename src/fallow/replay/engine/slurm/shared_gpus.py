@@ -1,4 +1,4 @@
-"""Which job is on which card, on the nodes whose cards can be shared."""
+"""Which job is on which GPU, on the nodes whose GPUs can be shared."""
 
 import numpy as np
 
@@ -6,10 +6,10 @@ from fallow.replay.engine.slurm.inputs import Shares
 
 
 class SharedGpus:
-    """As in Slurm, a job gets the first card with room, whoever is on it, and a card is either whole or shared.
+    """A job gets the first GPU with room, whoever is on it, as in Slurm. A GPU is either held whole or shared.
 
-    `card_of` numbers the cards of all nodes. The row `scratch` is a node that exists only for looking ahead.
-    `with_free` counts a node's cards by their free slots.
+    `card_of` is each job's GPU, numbered across all nodes. The row `scratch` is a spare node for `look_ahead`.
+    `with_free` counts a node's GPUs by their free slots.
     """
 
     def __init__(self, shares: Shares) -> None:
@@ -25,7 +25,7 @@ class SharedGpus:
         self.card_of = np.full(len(shares.slots), -1, np.int32)
 
     def seat(self, job: int, node: int, whole: int) -> None:
-        """The job takes its slots, or `whole` cards. The node has room for that."""
+        """Give the job its slots, or `whole` GPUs. The node must have room."""
         for card in range(self.count[node]):
             if 0 < self.slots[job] <= self.free[node, card]:
                 self._change(node, card, -self.slots[job])
@@ -60,7 +60,7 @@ class SharedGpus:
         return unused
 
     def widest(self, node: int) -> int:
-        """The most free slots on one card."""
+        """The most free slots on one GPU."""
         widest = self.slots_a_card
         while widest and not self.with_free[node, widest]:
             widest -= 1

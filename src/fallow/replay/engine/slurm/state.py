@@ -28,7 +28,7 @@ class ControllerState:
         self.priorities = priorities
         self.queue = self.priorities.queue
         self.caps = caps
-        # A sharer moves its neighbours' ends as it comes and as it goes.
+        # A sharing job moves its neighbours' ends when it starts and when it ends.
         moves = 2 * shares.slots_a_card * int(np.count_nonzero(shares.slots)) if shares else 0
         self.ends = Heap(len(jobs.arrival) + moves)
         self.end = np.full(len(jobs.arrival), -1, np.int64)
@@ -53,7 +53,7 @@ class ControllerState:
         self.waiting_in[self.partition[job]] -= 1
 
     def planned_end(self, job: int) -> int:
-        """Of a job that starts now."""
+        """When the job's time limit would run out if it started now."""
         end: int = self.now + self.limit[job]
         return end
 
@@ -72,7 +72,6 @@ class ControllerState:
         self.priorities.charge(job, self.now, 1)
 
     def finish(self) -> None:
-        """End the job that is next to end."""
         job = self.ends.pop() & ((1 << JOB_BITS) - 1)
         self.hardware.running.remove(job)
         self.hardware.release(job)

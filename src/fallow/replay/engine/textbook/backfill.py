@@ -45,10 +45,10 @@ class Backfill:
 
 
 class Easy(Backfill):
-    """A blocked head gets a reservation, and any other job may start if it does not delay that.
+    """EASY: the blocked head of the queue gets a reservation, and any other job may start if it does not delay that.
 
     While `settled`, no waiting job can start and the reservation stands, so only a new arrival needs a look.
-    `shadow` is when the reservation is due, or -1 until a candidate makes it worth finding.
+    `shadow` is when the reservation is due. It is -1 until a backfill candidate needs it.
     """
 
     def __init__(self, state: EngineState) -> None:

@@ -30,7 +30,7 @@ class Conservative(Backfill):
         return self.planner.add(job, self.state.now, self.state.planned_end[job], 1)
 
     def overran(self, job: int, old_end: int) -> int:
-        # Slots rest on the old end, so all are given up and booked again.
+        # The booked slots assumed the old end, so all are given up and booked again.
         while self.booked.count:
             waiting = self.booked.head
             slot = self.planner.slot[waiting]
@@ -59,7 +59,7 @@ class Conservative(Backfill):
         previous = -1
         job = self.booked.next()
         while job >= 0:
-            # On one node, a job cannot get ahead of a twin that has just searched the same plan.
+            # On one node, a job cannot get ahead of an identical job that has just searched the same plan.
             follows_twin = (
                 previous >= 0
                 and self.planner.layout.nodes == 1
@@ -73,7 +73,7 @@ class Conservative(Backfill):
         return 0
 
     def _start_due(self) -> int:
-        """Returns how many jobs started."""
+        """Start the jobs whose slot has come, and return how many."""
         started = 0
         self.wake_at = INT64_MAX
         self.booked.rewind()

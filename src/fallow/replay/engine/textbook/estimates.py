@@ -6,13 +6,13 @@ from fallow.replay.engine.textbook.jobs import JobArrays
 
 
 class Estimator:
-    """The job's time limit. A subclass overrides what it needs; the engine keeps estimates within [1, limit]."""
+    """Estimates a job at its time limit. Subclasses override this; the engine keeps estimates within [1, limit]."""
 
     def __init__(self, jobs: JobArrays) -> None:
         self.jobs = jobs
 
     def estimate(self, job: int) -> int:
-        """Called once, as the job arrives."""
+        """The job's expected run time. Called once, as it arrives."""
         limit: int = self.jobs.limit[job]
         return limit
 

@@ -14,10 +14,9 @@ if TYPE_CHECKING:
 class JobList:
     """Jobs in order of (key, index), kept in pages so that a change moves few of them.
 
-    Each page knows its jobs' total size, and lower bounds on their sizes and estimates, so a search passes over a
-    page in one step. A job's key must not change while it is listed. `head` is the first job of a list
-    that is not empty. There is one cursor, and `insert` and `remove`
-    invalidate it.
+    Each page knows its jobs' total size, and lower bounds on their sizes and estimates, so a search skips a page in one
+    step. A job's key must not change while it is listed. `head` is the first job, unless the list is empty. There is
+    one cursor, and `insert` and `remove` invalidate it.
     """
 
     def __init__(self, key: Int64s, size: Int64s, estimate: Int64s) -> None:
@@ -102,7 +101,7 @@ class JobList:
                         return job
                     least_size = min(least_size, size)
                     least_estimate = min(least_estimate, estimate)
-                # Removals leave the bounds loose; a search in vain tightens them.
+                # Removals leave the bounds loose; a search that finds nothing tightens them.
                 if begin == 0:
                     self.least_size[page] = least_size
                     self.least_estimate[page] = least_estimate
@@ -116,9 +115,9 @@ class JobList:
         self._delete(self.at_position, self.jobs[self.order[self.at_position] * PAGE + self.at_slot])
 
     def key_reaching(self, wanted: int) -> int:
-        """The first key by which sizes add up to `wanted`, which they must.
+        """The first key at which the running total of sizes reaches `wanted`. The list must hold that much.
 
-        Leaves in `reached` the sum over all jobs up to that key, ties included.
+        Sets `reached` to the total of all jobs up to that key, ties included.
         """
         total = 0
         position = 0

@@ -12,13 +12,13 @@ if TYPE_CHECKING:
 
 
 class QueueOrder:
-    """Order of arrival. A subclass overrides `rank`."""
+    """Ranks jobs by arrival. A subclass overrides `rank`."""
 
     def __init__(self, jobs: JobArrays) -> None:
         self.jobs = jobs
 
     def rank(self, job: int, estimate: int) -> int:
-        """Called once, as the job arrives. Lower ranks go first, and arrival breaks ties."""
+        """The job's rank, asked once as it arrives. Lower ranks go first, and arrival breaks ties."""
         arrival: int = self.jobs.arrival[job]
         return arrival
 

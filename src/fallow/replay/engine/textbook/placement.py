@@ -5,7 +5,7 @@ class Placement:
     """First fit: nodes in the order in which the cluster lists them. A subclass overrides `score`."""
 
     def score(self, node: int, left: int) -> int:
-        """From 0 (best) to 2^31; node order breaks ties. `left` is what would remain of the first resource."""
+        """The node's score, 0 (best) to 2^31; node order breaks ties. `left` is what remains of the first resource."""
         return 0
 
 

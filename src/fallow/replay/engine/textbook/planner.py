@@ -79,7 +79,7 @@ class SlotPlanner:
         return 0
 
     def _list_nodes(self, job: int, freed_after: int) -> int:
-        """Fill `nodes` with those that the job may use and that have had something freed since; return how many."""
+        """Fill `nodes` with those that the job may use and that had room freed after `freed_after`; return how many."""
         group = self.layout.group[self.state.jobs.shape[job]]
         count = 0
         for nth in range(self.layout.nodes):

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class EngineState:
-    """Rules may use `running()` and planned ends. `ends` holds the true ends, which they may not."""
+    """Backfill rules may use `running()` and planned ends, but not `ends`, which holds the true ends."""
 
     def __init__(self, jobs: JobArrays, machine: Machine) -> None:
         if jobs.count >> JOB_BITS:
