@@ -41,7 +41,7 @@ class PartitionWeights:
 
 @dataclass(frozen=True)
 class Neutral:
-    """All proposed charges times `factor` make today's total."""
+    """The revenue-neutral variant: the proposed charges times `factor` add up to today's total."""
 
     factor: float
     is_applied: bool

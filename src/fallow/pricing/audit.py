@@ -22,7 +22,7 @@ c = pl.col
 
 @dataclass(frozen=True)
 class Flaw:
-    """`text` holds no name from the log but those of types of GPU."""
+    """A flaw in a partition's weights. The only names from the log that `text` holds are GPU types."""
 
     rule: Rule
     partition: str
@@ -30,7 +30,7 @@ class Flaw:
 
 
 def audit_offers(offers: Offers, runs: pl.DataFrame | None, cluster: Cluster, limits: Thresholds) -> Iterator[Flaw]:
-    """Of the partitions whose weights are known. `runs` are from `with_amounts`."""
+    """The flaws of the partitions whose weights are known. `runs` come from `with_amounts`."""
     known = [offer for offer in offers if offer.source != "unknown"]
     tariff = {offer.name: offer.weights for offer in known}
     if runs is not None:
@@ -65,7 +65,7 @@ def _weights(offer: Offer, mode: Mode) -> Iterator[Flaw]:
 
 
 def _truncation(runs: pl.DataFrame) -> Iterator[Flaw]:
-    """`exact` is each run's billing before Slurm drops the fraction."""
+    """Flag partitions where rounding down loses much. `exact` is each run's billing before Slurm drops the fraction."""
     sums = (
         runs.filter(c("exact") > 0)
         .group_by("partition")
@@ -83,7 +83,7 @@ def _truncation(runs: pl.DataFrame) -> Iterator[Flaw]:
 def _blocking(
     offer: Offer, mode: Mode, runs: pl.DataFrame | None, cluster: Cluster, limits: Thresholds
 ) -> Iterator[Flaw]:
-    """A job that takes a node's CPUs or memory shuts others out of its GPUs. `runs` have an `exact` billing."""
+    """Flag weights that let a job block a node's GPUs cheaply, by taking its CPUs or memory. `runs` need `exact`."""
     node = max(offer.nodes, key=lambda node: node.gpus, default=None)
     if not (node and node.gpus and node.cpus):
         return

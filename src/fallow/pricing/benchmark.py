@@ -17,7 +17,7 @@ _SHORTEST_S, _NOTABLE_SPREAD = 10, 1.1
 
 @dataclass(frozen=True)
 class Timing:
-    """The times are medians of whole runs. The range pairs each side's fastest run with the other's slowest."""
+    """Times are medians of whole runs. The range pairs the fastest CPU run with the slowest GPU run, and vice versa."""
 
     su_per_gpu_hour: float
     su_per_gpu_hour_range: tuple[float, float]
@@ -31,7 +31,7 @@ class Timing:
 
 
 def time_benchmark(cpu: str, gpu: str, *, cores: int, gpus: int = 1, repeats: int = 3) -> Timing:
-    """Both shell commands must do the same work. They take turns, and their output goes to standard error."""
+    """Time two shell commands that do the same work, in turns. Their output goes to standard error."""
     for value, flag in ((cores, "--cores"), (gpus, "--gpus"), (repeats, "--repeats")):
         check_positive(value, flag)
     gpu_s, cpu_s, used_s = list[float](), list[float](), 0.0
@@ -61,7 +61,7 @@ def time_benchmark(cpu: str, gpu: str, *, cores: int, gpus: int = 1, repeats: in
 
 
 def _timed(command: str, flag: str) -> tuple[float, float]:
-    """Seconds on the clock, and of CPU time."""
+    """Run the command, and return its wall-clock and CPU seconds."""
     if not command.strip():
         raise InputError(f"{flag} needs a command.")
     before_s, began = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]), time.perf_counter()

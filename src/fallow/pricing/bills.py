@@ -16,7 +16,7 @@ from fallow.slurm.billing import DEFAULT, GPU, SHARD, Mode, Weights, combined, v
 from fallow.slurm.site import Site
 
 c = pl.col
-# Weights by partition. This name stands for any other.
+# A `Tariff` has weights by partition. This key stands for any partition that it does not name.
 OTHERS = ""
 Tariff = Mapping[str, Weights]
 _COLUMNS = {"cpu": "cpus", "mem": "mem_mib", "node": "nodes", SHARD: "shards"}
@@ -51,7 +51,7 @@ class Bills:
 
 
 def billed_runs(jobs: pl.DataFrame, scope: Scope, site: Site) -> pl.DataFrame:
-    """The runs of the period. `hours` are those inside it, and `charged_hours` have their QOS's usage factor."""
+    """The period's runs. `hours` are those inside it, and `charged_hours` are times the QOS's usage factor."""
     factors = {name: qos.usage_factor for name, qos in site.qos.items() if qos.usage_factor != 1}
     factor = c("qos").str.to_lowercase().replace_strict(factors, default=1, return_dtype=pl.Float64) if factors else 1
     hours = hours_in_period(scope, "jobs")
@@ -63,7 +63,7 @@ def billed_runs(jobs: pl.DataFrame, scope: Scope, site: Site) -> pl.DataFrame:
 
 
 def amount(tres: str) -> pl.Expr:
-    """As Slurm counts it: MIG slices are GPUs, and a GPU counts under its type too. Jobs have a `side`."""
+    """A job's amount of a TRES. As in Slurm, MIG slices are GPUs, and GPUs count by type too. Needs `side`."""
     devices = pl.sum_horizontal("gpus", "mig_slices")
     if tres in _COLUMNS or tres == GPU:
         return (devices if tres == GPU else c(_COLUMNS[tres])).fill_null(0)
@@ -77,13 +77,13 @@ def amount(tres: str) -> pl.Expr:
 
 
 def with_amounts(runs: pl.DataFrame, tariffs: Iterable[Tariff]) -> pl.DataFrame:
-    """A column for each resource that has a weight, under Slurm's name for it."""
+    """Add a column for each resource that has a weight, under Slurm's name for it."""
     names = {"cpu", *(tres for tariff in tariffs for weights in tariff.values() for tres in values_of(weights))}
     return runs.with_columns(amount(tres).cast(pl.Float64).alias(_column(tres)) for tres in names)
 
 
 def billable(tariff: Tariff, mode: Mode) -> pl.Expr:
-    """Over `with_amounts`. Slurm records its whole part."""
+    """A run's exact billing, from the columns of `with_amounts`. Slurm records it rounded down."""
     values = {partition: values_of(weights) for partition, weights in {OTHERS: DEFAULT, **tariff}.items()}
     nth = c("partition").replace_strict(list(values), range(len(values)), default=0, return_dtype=pl.UInt32)
     every = values_of(tuple(weight for weights in (DEFAULT, *tariff.values()) for weight in weights))
@@ -99,7 +99,7 @@ def total_su(runs: pl.DataFrame, billing: pl.Expr) -> float:
 
 
 def draw_bills(runs: pl.DataFrame, scope: Scope, budgets: Mapping[str, float] | None) -> Bills:
-    """`runs` has each one's billing as `current` and `proposed`."""
+    """Sum up the bills by account and user. `runs` has each run's billing as `current` and `proposed`."""
     runs = runs.select(
         "account",
         "user",
@@ -136,7 +136,7 @@ def _owed(runs: pl.DataFrame, owner: str) -> pl.DataFrame:
 
 
 def _run_outs(runs: pl.DataFrame, scope: Scope, budgets: Mapping[str, float]) -> pl.DataFrame:
-    """Budgets count from the period's start. After its end, an account goes on at its mean pace."""
+    """When each account's budget runs out, counted from the period's start. After its end, the mean pace goes on."""
     rows = []
     for (name,), own in runs.filter(c("account").is_in(list(budgets)), c("hours") > 0).group_by("account"):
         ends = (_run_out(own, c(side), scope, budgets[name]) for side in ("current", "proposed"))
@@ -153,7 +153,7 @@ def _run_out(runs: pl.DataFrame, billing: pl.Expr, scope: Scope, budget_su: floa
         left_s = (budget_su / spent_su - 1) * sum(until - since for since, until in scope.covers)
         return datetime.fromtimestamp(round(end + left_s), UTC) if left_s < _FARTHEST_S else None
     pace = billing * c("charged_hours") / (c("stopped").clip(begin, end) - c("began").clip(begin, end))
-    # Steps rounds its levels, so they are kept large.
+    # Steps rounds its levels, so they are scaled up to hourly amounts.
     steps = Steps.of(runs, c("began").clip(begin, end), c("stopped").clip(begin, end), pace * HOUR)
     spent = np.append(0, np.cumsum(steps.levels[:-1] * np.diff(steps.times))) / HOUR
     return datetime.fromtimestamp(round(np.interp(budget_su - 1e-9, spent, steps.times)), UTC)

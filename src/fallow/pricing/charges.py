@@ -1,4 +1,4 @@
-"""What a set of rates comes to: Slurm's lines, and the history's bills."""
+"""Turning rates into lines for slurm.conf, and into bills for the log's jobs."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -40,7 +40,7 @@ class Charges:
         self._proposed = {offer.name: offers.reweighted(offer, proposed) for offer in offers}
 
     def billed_today(self, runs: pl.DataFrame) -> pl.DataFrame:
-        """What Slurm recorded is the best word on today's bill, unless the caller states the rates."""
+        """Add each run's `current` billing: what Slurm recorded, unless the caller states today's rates."""
         actual = {offer.name: offer.weights for offer in self._offers}
         runs = bills.with_amounts(runs, (self._current, self._proposed, actual))
         if not self._options.rates and (changed := [offer.name for offer in self._offers if offer.were_other]):
@@ -53,7 +53,7 @@ class Charges:
     def with_bills(
         self, result: Pricing, runs: pl.DataFrame, scope: Scope, budgets: Mapping[str, float] | None
     ) -> Pricing:
-        """The neutral variant scales charges and not weights, since Slurm would truncate a core at 0.9 to nothing."""
+        """Add the bills. The neutral variant scales charges, not weights: Slurm would round a core at 0.9 down to 0."""
         tariff, mode = self._proposed, self._offers.mode
         if gone := sorted(set(runs["partition"].unique()) - set(tariff)):
             self._tell("warning", "Some jobs ran in no partition that the cluster has now. Their bills stay.", gone)

@@ -1,4 +1,4 @@
-"""A first rate, which needs no history, and the other ways to one."""
+"""A first rate, which needs no history: by speed-up, specification, cost or other centres' rates."""
 
 from dataclasses import dataclass
 from statistics import fmean, median
@@ -14,7 +14,7 @@ ASSUMED_SOLD = 0.8
 
 @dataclass(frozen=True)
 class Line:
-    """One line of the working, and the rate after it."""
+    """One step of the calculation, and the rate after it."""
 
     label: str
     su_per_gpu_hour: float
@@ -22,7 +22,7 @@ class Line:
 
 @dataclass(frozen=True)
 class FirstRate:
-    """The rate rests on `method`. The last three fields stand beside it, and do not enter it."""
+    """The rate comes from `method`. The last three fields are only for comparison."""
 
     su_per_gpu_hour: float
     method: Literal["speedup", "specification", "cost", "other_centres"]
@@ -36,7 +36,7 @@ class FirstRate:
 def first_rate(
     gpu_type: str, options: PriceOptions, costs: Costs, sold: tuple[float | None, float | None] = (None, None)
 ) -> FirstRate | None:
-    """`sold` is the measured share of the GPUs' and the cores' hours. None if nothing at all is known of the card."""
+    """None if nothing is known of the GPU. `sold` is the measured share of the GPUs' and the cores' hours in use."""
     by_cost, by_specification = _by_cost(gpu_type, options, costs, sold), _by_specification(gpu_type)
     centres = published_for(gpu_type)
     method: Literal["speedup", "specification", "cost", "other_centres"]
@@ -60,7 +60,7 @@ def first_rate(
 
 
 def _by_speedup(gpu_type: str, options: PriceOptions) -> list[Line]:
-    """A mix is weighted by GPU-hours, since each hour replaces its own application's core-hours."""
+    """The rate from speed-ups. Several applications are weighted by their shares of the GPU-hours."""
     mix = [speedup for speedup in options.speedups if speedup.gpu_type == gpu_type]
     total = sum(speedup.share for speedup in mix)
 

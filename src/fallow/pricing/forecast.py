@@ -1,4 +1,4 @@
-"""The price loop, run ahead on a site's own jobs."""
+"""Forecasting the next price steps, by simulation on a site's own jobs."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -38,8 +38,8 @@ def look_ahead(
     speedups: Mapping[str, float],
     budgets: Mapping[str, float],
 ) -> Forecast | None:
-    """Every period brings the log's latest jobs again. None without work on two sides, or if GPUs are free today:
-    nothing then says what they are worth to their users.
+    """Simulate the coming periods, each with the log's latest jobs. None unless two pools have work, or if GPUs are
+    free today: nothing then says what they are worth to their users.
     """
     assert scope.period
     end = scope.period[1]
@@ -74,7 +74,7 @@ def look_ahead(
 
 
 def _work(jobs: pl.DataFrame, side: PoolUse, begin: int, period_s: int) -> Work | None:
-    """Run times are scaled so that the work is the measured share of the hours that were up."""
+    """One pool's work, with run times scaled so that it fills the measured share of the hours that were up."""
     if jobs.is_empty() or not side.offered_pct:
         return None
     arrival_s, size, run_s = jobs.select(ARRIVAL - begin, c("size").ceil(), "run_s").cast(pl.Float64).to_numpy().T

@@ -20,7 +20,7 @@ _Rates = dict[str, Annotated[float, msgspec.Meta(gt=0, le=1e12)]]
 
 
 class PoolRecord(msgspec.Struct, frozen=True):
-    """`gpu_type` is null for the CPU side."""
+    """A pool's use in one period. `gpu_type` is null for the CPU pool."""
 
     gpu_type: str | None
     capacity: int
@@ -64,7 +64,7 @@ class _Ledger(_Version):
 
 
 def read_ledger(path: Path) -> list[Entry]:
-    """Empty if there is no such file yet."""
+    """The ledger's entries, oldest first. Empty if there is no such file yet."""
     check_writable(path)
     try:
         text = as_text(path.read_bytes()) if path.exists() else ""
@@ -78,7 +78,7 @@ def read_ledger(path: Path) -> list[Entry]:
 
 
 def before(entries: Sequence[Entry], since: datetime, path: Path) -> list[Entry]:
-    """The periods that one from `since` follows. It replaces the last if they begin together."""
+    """The entries before a new period from `since`. The last one is dropped if it also begins at `since`."""
     earlier = list(entries[:-1] if entries and entries[-1].since == since else entries)
     if earlier and earlier[-1].until > since:
         raise InputError(

@@ -18,7 +18,7 @@ _MOST_MOBILE_CPU_WORK, _WIDEST_CPU_JOB = 0.5, 1 / 16
 
 @dataclass(frozen=True)
 class Work:
-    """One period's jobs on one side, at today's prices. Accounts are numbered from 0."""
+    """One period's jobs in one pool, at today's prices. Accounts are numbered from 0."""
 
     capacity: int
     arrival_s: Floats
@@ -40,7 +40,7 @@ class Market:
 
 @dataclass(frozen=True)
 class Behaviour:
-    """`lag` is the part of a change that is not yet felt after a period. `noise` moves each side's demand."""
+    """`lag` is the part of a price change that is not yet felt after a period. `noise` varies each pool's demand."""
 
     elasticity: float
     lag: float = 0.3
@@ -53,8 +53,8 @@ def steered(name: str, periods: Sequence[Period]) -> float:
 
 @dataclass(frozen=True)
 class _Choosers:
-    """Each GPU job has a twin that does without today. A job takes a GPU while the price is under its `worth`:
-    its speed-up, less a reluctance that makes today's choices come out as they are.
+    """Jobs that could use a GPU: today's GPU jobs, each with a twin that does without. A job takes a GPU while the
+    price is under its `worth`: its speed-up, less a reluctance that is set to reproduce today's choices.
     """
 
     work: Work
@@ -81,7 +81,7 @@ class Simulation:
     def run(
         self, rule: Rule, rates: Mapping[str, float], periods: int, used_to: Mapping[str, float] | None = None
     ) -> list[Period]:
-        """Unless users are `used_to` other rates, they have long paid the first."""
+        """Simulate `periods` periods from `rates`. Users are used to those rates, unless `used_to` gives others."""
         history, waits = list[Period](), self._usual_waits
         felt = {name: np.log(rate) for name, rate in (used_to or rates).items()}
         for _ in range(periods):
@@ -107,7 +107,7 @@ class Simulation:
     def _play(
         self, rates: Mapping[str, float], noise: float, felt: Mapping[str, float] | None = None
     ) -> tuple[Period, Floats]:
-        """Also returns what each account spent."""
+        """Simulate one period. Returns it, and what each account spent."""
         cpus, parts = self.market.sides.get(CPU_SIDE), list[tuple[str, Floats]]()
         if cpus:
             parts.append((CPU_SIDE, _table(cpus, cpus.size, cpus.run_s * self._fixed_cpu_share)))
@@ -137,7 +137,7 @@ class Simulation:
         return Period(dict(rates), tuple(sides)), np.asarray(spent, np.float64)
 
     def _replayed(self, name: str, jobs: Floats) -> PoolUse:
-        """A job that has not started when the period ends is withdrawn."""
+        """Replay one pool's jobs. A job that has not started when the period ends is withdrawn."""
         capacity, period_s = self.market.sides[name].capacity, self.market.period_s
         arrival, size, run, _ = jobs[np.argsort(jobs[:, 0], kind="stable")].round().astype(np.int64).T
         start = replay_pool(arrival, size.clip(1, capacity), run, capacity)
@@ -149,7 +149,7 @@ class Simulation:
         )
 
     def _wait_terms(self, period: Period) -> dict[str, float]:
-        """Twice the time to a result weighs as much as 7% on the price."""
+        """What waiting adds to each GPU type's log price. Doubling the turnaround is like a 7% rise in price."""
         stretch = {
             side.name: np.log1p((side.mean_wait_s or 0) / self.market.sides[side.name].run_s.mean())
             for side in period.sides

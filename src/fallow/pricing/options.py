@@ -1,4 +1,4 @@
-"""What a caller says about prices."""
+"""The options of `fallow price`."""
 
 import math
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ class Speedup:
 
 @dataclass(frozen=True)
 class PriceOptions:
-    """`rates` are today's, where Slurm's weights do not say. Costs are purchase prices with their part of the node."""
+    """`rates` are today's, where Slurm's weights do not say. Costs are purchase prices, with a share of the node's."""
 
     speedups: tuple[Speedup, ...] = ()
     rates: ByType = field(default_factory=dict)

@@ -45,9 +45,9 @@ def capacities(cluster: Cluster) -> dict[str, int]:
 
 
 def with_sides(jobs: pl.DataFrame, cluster: Cluster) -> pl.DataFrame:
-    """Adds `side` and `size`. A job's side is known by its GPUs' type, or else its first node or its partition.
+    """Add each job's `size` and its pool, as `side`. The pool comes from its GPU type, first node or partition.
 
-    It is null for a job on CPUs of a GPU node, and where it cannot be told.
+    It is null for a job on the CPUs of a GPU node, and where it cannot be told.
     """
     types = [name for name in capacities(cluster) if name != CPU_SIDE]
 
@@ -64,7 +64,7 @@ def with_sides(jobs: pl.DataFrame, cluster: Cluster) -> pl.DataFrame:
         pl.when(c("gpu_type").is_in(types)).then("gpu_type"),
         pl.lit(types[0]) if len(types) == 1 else placed(lambda node: {*_amounts(node)} - {CPU_SIDE}),
     )
-    # Where nothing says otherwise, a job without GPUs is taken to have kept off their nodes.
+    # Unless the log says otherwise, a job without GPUs is assumed to have run on nodes without GPUs.
     cpu_side = placed(lambda node: {"gpu node" if node.gres else CPU_SIDE}).fill_null(CPU_SIDE)
     on_cpus = (c("mig_slices").fill_null(0) == 0) & (cpu_side == CPU_SIDE)
     return jobs.with_columns(
@@ -74,7 +74,7 @@ def with_sides(jobs: pl.DataFrame, cluster: Cluster) -> pl.DataFrame:
 
 
 def measure_sides(jobs: pl.DataFrame, scope: Scope) -> list[PoolUse]:
-    """`jobs` has sides. Everyone's jobs count, whoever the study is about."""
+    """Each pool's use, from the jobs of `with_sides`. Everyone's jobs count, whoever the study is about."""
     assert scope.cluster and scope.period
     end, sides = scope.period[1], []
     left_queue = pl.coalesce(BEGAN, c("end").dt.epoch("s"), end)

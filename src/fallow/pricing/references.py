@@ -49,5 +49,5 @@ def score_of(gpu_type: str) -> float | None:
 
 
 def published_for(gpu_type: str) -> tuple[Published, ...]:
-    """All of them, for a model that none names."""
+    """The published rates for the GPU's model, or all rates if none names it."""
     return tuple(rate for rate in PUBLISHED if rate.model and rate.model == model_of(gpu_type)) or PUBLISHED

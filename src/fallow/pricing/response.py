@@ -18,13 +18,13 @@ _ELASTICITY, _LAG, _DETERRENCE, _NOISE, _CEILING = (
 _PRIOR = -0.5 * np.log(_ELASTICITY / 1.2) ** 2
 # A model fits less well far from balance, and demand drifts from period to period.
 _BEND, _DRIFT = 0.18, 0.01
-# Of the lag that is expected, the part that a step makes up for.
+# The share of the expected lag that a step compensates for.
 _LEAD = 0.6
 _SPREAD = np.array([-1.28, -0.52, 0, 0.52, 1.28])
 
 
 class Observation(NamedTuple):
-    """Logarithms, each of one side's figure over the other's. `delay` is the time to a result over the run time."""
+    """Log ratios of a pool's price, load (`gap`) and `delay` to the others'. Delay is turnaround over run time."""
 
     price: float
     gap: float
@@ -33,9 +33,9 @@ class Observation(NamedTuple):
 
 @dataclass(frozen=True)
 class Response:
-    """Prices and the gap are logarithms. `held_gap` is the next period's if the price stays, and `price` closes it.
+    """Prices and gaps are logarithms. `held_gap` is the next period's gap if the price stays; `price` closes it.
 
-    The ranges hold 80% of the belief.
+    The ranges are 80% credible intervals.
     """
 
     held_gap: float
@@ -45,12 +45,12 @@ class Response:
 
 
 def learn_response(seen: Sequence[Observation]) -> Response:
-    """Each model is weighed by how well it fits."""
+    """Average over the grid of models, each weighted by how well it fits the observations."""
     price, gap, delay = np.array(seen).T
     felt = np.full((len(_LAG), len(gap)), price[0])
     for nth in range(1, len(gap)):
         felt[:, nth] = (_LAG * felt[:, [nth - 1]] + (1 - _LAG) * (price[nth] + _DETERRENCE * delay[nth - 1]))[:, 0]
-    # As in a logit model of choice, in which `share` have chosen the GPU.
+    # A logit choice model, in which `share` is the share that chose the GPU.
     share, usual = np.exp(gap - _CEILING).clip(max=0.99), np.exp(-_CEILING)
     levels = (1 - usual) * (np.log(share / (1 - share)) - np.log(usual / (1 - usual))) + _ELASTICITY * felt
     error = _NOISE**2 + (_BEND * gap) ** 2 + _DRIFT**2 * np.arange(len(gap))[::-1]

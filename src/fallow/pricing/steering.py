@@ -1,4 +1,4 @@
-"""The next step of each rate, or why price is not the lever."""
+"""The next step of each rate, or why a new price would not help."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -31,13 +31,13 @@ class Period:
         return next((side for side in self.sides if side.name == name), None)
 
     def others(self, name: str) -> list[PoolUse]:
-        """The CPU side, or without one, the other types of GPU."""
+        """The pools that `name` is balanced against: the CPU pool, or without one, the other types of GPU."""
         return [cpus] if (cpus := self.side(CPU_SIDE)) else [side for side in self.sides if side.name != name]
 
 
 @dataclass(frozen=True)
 class Step:
-    """It has learnt from `periods`. Until they have had different prices, the response `is_assumed`."""
+    """The advice for one rate, learnt from `periods` periods. The response `is_assumed` until their prices differ."""
 
     verdict: Verdict
     next_rate: float | None = None
@@ -50,7 +50,7 @@ class Step:
 
 
 def next_step(name: str, periods: Sequence[Period], hold: Verdict | None = None) -> Step:
-    """`hold` is a reason from outside not to step. GPUs that are allocated but unused forbid only a rise."""
+    """`hold` is the caller's reason to keep the rate. "allocated_unused" forbids only a rise."""
     last, rate = periods[-1], periods[-1].rates.get(name)
     own, others = last.side(name), last.others(name)
     if not (own and others):
@@ -89,7 +89,7 @@ def _is_full(side: PoolUse) -> bool:
 
 
 def _load_pct(side: PoolUse) -> float:
-    """A full pool's duty cycle says too little: the work that arrived shows how far it is overrun."""
+    """A pool's load: its duty cycle or, if it is overrun, the work that arrived."""
     is_overrun = _is_full(side) or side.offered_pct > 1.1 * side.duty_pct
     return max(
         1, side.duty_pct, side.offered_pct * is_overrun, 100 * (_is_full(side) and side.queue_pct >= _LONG_QUEUE_PCT)
@@ -106,5 +106,5 @@ def _observed(name: str, period: Period) -> Observation | None:
 
 
 def _delay(side: PoolUse) -> float:
-    """By Little's law, the queue is to what runs as the wait is to the run time."""
+    """The log of turnaround over run time. By Little's law, queued over running work equals wait over run time."""
     return math.log1p(side.queue_pct / max(1, side.duty_pct))

@@ -112,7 +112,7 @@ class PriceStudy:
         return rate
 
     def _rate(self, gpu_type: str, today: Mapping[str, float | None]) -> Rate:
-        """A speed-up starts the pricing afresh, unless a ledger shows that steering has begun."""
+        """The proposed rate. A given speed-up overrides the step, unless a ledger shows that steering has begun."""
         now, step = Period({kind: rate for kind, rate in today.items() if rate}, tuple(self._sides)), None
         own, cpus = (side.duty_pct / 100 if (side := now.side(name)) else None for name in (gpu_type, CPU_SIDE))
         first = first_rate(gpu_type, self._options, self._settings.costs, (own, cpus))

@@ -30,7 +30,7 @@ _NOT_PRICED = ("user", "account", "qos", "submit", "eligible", "start", "run_s",
 class Offer:
     """A partition: its nodes, and its weights today.
 
-    If they `were_other` in the log's period, `earlier` has those that its billing shows, where it shows any.
+    `were_other` means that the log was billed by other weights. `earlier` has those, if they can be recovered.
     """
 
     name: str
@@ -67,7 +67,7 @@ class Offers:
         return iter(self._each)
 
     def main(self, side: str) -> Offer | None:
-        """The partition that did most of that side's work, or has most of it. A free one counts only if all are."""
+        """The partition that did most of a pool's work, or has most of its GPUs. A free one counts only if all are."""
         having = [offer for offer in self if offer.gres[side] or offer.hours.get(side)]
         having = [offer for offer in having if not offer.is_free_on_purpose] or having
         return max(having, key=lambda offer: (offer.hours.get(side, 0), offer.gres[side]), default=None)
@@ -78,7 +78,7 @@ class Offers:
         return gpu_weight(offer.weights, gpu_type, self.mode) / self.unit
 
     def reweighted(self, offer: Offer, rates: Mapping[str, float]) -> Weights:
-        """Other resources keep their weights, and a partition that gives a discount on a GPU keeps that."""
+        """The partition's weights at new GPU rates. Other resources' weights, and any discount on a GPU, are kept."""
         whole, unit = {}, self.unit
         for gpu_type in offer.gres:
             own, usual = (self.rate_in(found, gpu_type) for found in (offer, self.main(gpu_type)))
@@ -92,7 +92,7 @@ class Offers:
 
 
 def offers_of(cluster: Cluster, site: Site, runs: pl.DataFrame | None, mode: Mode) -> Offers:
-    """Where the cluster's description has no partitions, those of the log have all of it, or without GPU jobs none."""
+    """Each partition's `Offer`. If the cluster names none, each in the log gets all nodes if it ran GPU jobs."""
     nodes = cluster.nodes or (Node("", gres={UNTYPED: cluster.pool["gpus"]} if cluster.pool.get("gpus") else {}),)
     used = set[str]() if runs is None else set(runs["partition"].unique())
     offers = []
@@ -114,9 +114,9 @@ def offers_of(cluster: Cluster, site: Site, runs: pl.DataFrame | None, mode: Mod
 
 
 def _with_gpu_weights(offer: Offer, new: dict[str, float], mode: Mode) -> Weights:
-    """Written so that a GPU of each type in `new` costs that much."""
+    """The partition's weights, rewritten so that a GPU of each type in `new` costs the given amount."""
     new = new | {kind: gpu_weight(offer.weights, kind, mode) for kind in offer.gres.keys() - new.keys()}
-    # One type needs no weight of its own, nor a place in AccountingStorageTRES. Untyped cards must share theirs.
+    # A sole type needs no weight of its own, nor a place in AccountingStorageTRES. Untyped GPUs set the base weight.
     base = next(iter(new.values())) if len(new) == 1 else new.get(UNTYPED, 0)
     added = [Weight("GRES/gpu", rounded(base, 4))] if base or not any(new.values()) else []
     for kind in sorted(new.keys() - {UNTYPED}) if len(new) > 1 else ():
@@ -131,13 +131,13 @@ def _with_gpu_weights(offer: Offer, new: dict[str, float], mode: Mode) -> Weight
 
 
 def _parent(profile: str, cards: Mapping[str, float], nearby: Mapping[str, float]) -> float:
-    """The weight of the card that a MIG profile names, or else of the dearest."""
+    """The weight of the GPU model that a MIG profile names, or else of the dearest."""
     named = [weight for kind, weight in cards.items() if model_of(kind) and model_of(kind) == model_of(profile)]
     return max(named or (nearby or cards).values())
 
 
 def _is_billed_by(runs: pl.DataFrame, offer: Offer, mode: Mode) -> bool:
-    """Whether the weights give what Slurm recorded, as far as it did."""
+    """Whether the weights reproduce the billing that Slurm recorded, where it recorded any."""
     tariff = {offer.name: offer.weights}
     differs = bills.billable(tariff, mode).floor() != RECORDED_BILLING
     share = bills.with_amounts(runs, [tariff]).select(c("hours").filter(differs).sum() / c("hours").sum()).item()
@@ -145,7 +145,7 @@ def _is_billed_by(runs: pl.DataFrame, offer: Offer, mode: Mode) -> bool:
 
 
 def _recorded_weights(runs: pl.DataFrame, offer: Offer) -> Weights | None:
-    """The plainest summed weights that give every job's recorded billing, if the jobs differ enough to tell them."""
+    """Fit the simplest summed weights that reproduce the recorded billing. None if the jobs cannot tell them."""
     if not has(runs, "alloc_tres"):
         return None
     kinds = [f"GRES/gpu:{kind}" for kind in offer.gres if kind] if len(offer.gres) > 1 else ["GRES/gpu"]

@@ -136,7 +136,7 @@ def compare_changes(
         if sharing and not effort.searches:
             sharing, shared = with_headroom(runner, before, sharing, shared)
         scenarios += shared
-    # What more or less hardware would do is worth a report's space even where there is no advice, if the replay holds.
+    # A report shows other capacities even without advice, as long as the replay matches the log.
     is_poor = fit is not None and fit.grade == "poor"
     if scored or not (effort.searches or reason == "contradicted" or is_poor):
         scenarios = with_worth(runner, affordable(runner, effort, before, notices), before, scenarios)
@@ -187,7 +187,7 @@ def _predictors(runner: TrialRunner, before: Outcome, scenarios: list[ScenarioRe
 
 
 def _references(runner: TrialRunner, effort: Effort) -> list[Policy]:
-    """Beside a textbook baseline, Slurm as it is shows how much of a gain needs no change at all."""
+    """The policies to show for reference. A textbook baseline adds Slurm, to show how much gain needs no change."""
     baseline = runner.baseline.today.policy
     policies = [replace(POLICIES[name], placement=baseline.placement) for name in effort.textbook]
     if runner.today.jobs["job"].count() > LONG_LOG_JOBS:

@@ -14,10 +14,10 @@ from fallow.slurm.missing import Missing
 
 @dataclass(frozen=True)
 class Recommendation:
-    """`configuration` applies the winner, and `table` starts its module. Scores assume a new table each `refresh_s`.
+    """`configuration` applies the winner. `table` is the submit module's first table, renewed every `refresh_s`.
 
     `shards` switches sharing on, and `sharing_module` is then the module with both the winner's rules and its own.
-    A change is not written while anything that is needed to tell that it is safe is `missing`.
+    A change is not written while a setting that is needed to tell that it is safe is `missing`.
     """
 
     comparison: Comparison

@@ -1,1 +1,1 @@
-"""Replaying changes, and judging what they come to."""
+"""Replaying changes, and judging their results."""

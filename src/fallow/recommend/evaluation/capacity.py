@@ -1,4 +1,4 @@
-"""Replaying other capacities and loads, to give each scenario its worth in those."""
+"""Replaying other capacities and loads, to express each change's gain in hardware and in load."""
 
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ _FULLEST_PCT = 90
 
 
 def affordable(runner: TrialRunner, effort: Effort, before: Outcome, notices: list[Notice]) -> Effort:
-    """A queue that never drains makes a replay's time grow with the square of the log's length."""
+    """Drop smaller capacities that a long log would overfill: a queue that never drains takes quadratic time."""
     overfull = [factor for factor in effort.capacities if factor < 1 and (before.used_pct or 0) > _FULLEST_PCT * factor]
     if not overfull or runner.today.jobs.height <= LONG_LOG_JOBS:
         return effort
@@ -68,7 +68,7 @@ def with_worth(
 def with_headroom(
     runner: TrialRunner, before: Outcome, sharing: Sharing, shared: list[ScenarioResult]
 ) -> tuple[Sharing, list[ScenarioResult]]:
-    """A report measures it only for shards, whose whole point is room for more work."""
+    """Add headroom to the result for shards, whose point is room for more work. A report measures no other."""
     began, shards = runner.replays, next(scenario for scenario in shared if scenario.name == sharing.shards)
     if shards.change and shards.beats_noise and (mean := runner.mean(Trial(shards.change).repeated(shards.replays))):
         room = measure_headroom(runner, before, {shards.change: mean}, 1).get(shards.change)

@@ -1,4 +1,4 @@
-"""What must be said beside every gain."""
+"""The warnings that go with every gain."""
 
 from fallow.model.cluster import RESOURCE_NOUNS, Resource
 from fallow.model.jobs.scope import Scope
@@ -40,7 +40,7 @@ def caveats(fit: Fit | None, baseline: Baseline, scope: Scope, span_s: int) -> t
 
 
 def fit_figures(fit: Fit) -> str:
-    """The figure that decided the grade."""
+    """The figure that decided the grade, in words."""
     if fit.worst_figure == "daily_use_error_pct":
         return f"a day's use that is off by {fit.daily_use_error_pct:.0f} points on average"
     replayed, recorded = (format_duration(getattr(side, fit.worst_figure)) for side in (fit.replayed, fit.recorded))

@@ -23,11 +23,11 @@ _STRETCHES = 4
 
 @dataclass(frozen=True)
 class Delivery:
-    """`recorded` and `replayed` cover the jobs that arrived from `since` on. Changes are from the replay to the record.
+    """`recorded` and `replayed` cover the jobs that arrived from `since` on. Changes are from replayed to recorded.
 
-    `fit` is the replay's before `since`. If it waited too long or too briefly then, it will have after too:
-    `corrected_change_pct` allows for that. The range spans the single replays, uncorrected and corrected by the error
-    in each of several stretches before, since that error drifts.
+    `fit` grades the replay before `since`, and `corrected_change_pct` corrects for its error then. That error drifts,
+    so the range spans the single replays, both uncorrected and corrected by the error in each of several earlier
+    stretches.
     """
 
     verdict: Verdict
@@ -43,7 +43,7 @@ class Delivery:
 
 
 def measure_delivery(runner: TrialRunner) -> Delivery:
-    """The change was made at the baseline's split."""
+    """Judge a change that the site made at the baseline's `split`."""
     since = runner.baseline.split
     arrivals = runner.baseline.today.jobs.filter("counted").drop_nulls("recorded_wait_s")["arrival_s"]
     if arrivals.is_empty():
@@ -103,7 +103,7 @@ def measure_delivery(runner: TrialRunner) -> Delivery:
 
 
 def _drift(before: pl.DataFrame) -> list[float]:
-    """Replayed over recorded waits, in stretches of equally many jobs. Those with hardly any waiting tell nothing."""
+    """Replayed over recorded mean wait, in stretches of equally many jobs. A mean under a minute counts as one."""
     jobs = before.drop_nulls("recorded_wait_s").sort("arrival_s")
     means = jobs.group_by(pl.int_range(pl.len()) * _STRETCHES // pl.len()).agg(pl.mean("wait_s", "recorded_wait_s"))
     waits = means.select(pl.col("wait_s", "recorded_wait_s").clip(lower_bound=MINUTE))

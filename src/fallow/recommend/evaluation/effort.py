@@ -9,7 +9,7 @@ LONG_LOG_JOBS = 100_000
 
 @dataclass(frozen=True)
 class Effort:
-    """`capacities` are factors that get a scenario, and `more_capacities` only serve to find equivalents."""
+    """`capacities` are the cluster sizes to show, as factors. `more_capacities` only serve to find equivalents."""
 
     searches: bool
     repeats: int
@@ -18,7 +18,7 @@ class Effort:
     textbook: tuple[str, ...]
 
     def steering_repeats(self, runner: TrialRunner) -> int:
-        """For the many replays that only steer. A long log averages out more by itself."""
+        """Repeats for the many replays that only guide the search. A long log has less noise, and needs fewer."""
         return max(1, min(3, 500_000 // runner.today.jobs.height)) if self.searches else 1
 
 

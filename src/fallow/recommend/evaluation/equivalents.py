@@ -15,7 +15,7 @@ LOADS = (1.02, 1.05, 1.1, 1.15, 1.2, 1.3, 1.5, 2.0)
 
 @dataclass(frozen=True)
 class Equivalent:
-    """Under today's settings, `extra` more of the main resource gives the same mean wait, or `at_least` that does."""
+    """`extra` more of the main resource gives the same mean wait under today's settings. `at_least` marks a bound."""
 
     extra: float
     extra_pct: float
@@ -24,7 +24,7 @@ class Equivalent:
 
 @dataclass(frozen=True)
 class Headroom:
-    """With `load_pct` more load, or `at_least` that, the mean and 95th-percentile waits are no worse than today's."""
+    """With `load_pct` more load, mean and 95th-percentile waits are no worse than today's. `at_least` marks a bound."""
 
     load_pct: float
     used_pct: float | None
@@ -32,7 +32,7 @@ class Headroom:
 
 
 def equivalent_capacity(mean_wait_s: float, waits_by_capacity: Mapping[int, float]) -> Equivalent | None:
-    """`waits_by_capacity` starts at today's capacity. Between its points, the wait is taken to fall exponentially."""
+    """Interpolate the capacity that gives `mean_wait_s`, on a log scale. `waits_by_capacity` starts at today's."""
     points = sorted(waits_by_capacity.items())
     (today, today_s), (most, _) = points[0], points[-1]
     if len(points) < 2 or mean_wait_s >= today_s:
@@ -48,8 +48,8 @@ def equivalent_capacity(mean_wait_s: float, waits_by_capacity: Mapping[int, floa
 def measure_headroom(
     runner: TrialRunner, today: Outcome, outcomes: Mapping[ChangeSet, Outcome], repeats: int
 ) -> dict[ChangeSet, Headroom]:
-    """Load rises in steps until a wait passes today's. Changes for which time ran out are left out."""
-    # Where the replay waits longer than the record, the difference is no room for more load.
+    """Raise each change's load in steps until a wait passes today's. Changes for which time ran out are left out."""
+    # If the replay waits longer than the log records, that excess must not count as headroom.
     mean_s = min(today.stats.mean_wait_s, runner.fit.recorded.mean_wait_s if runner.fit else math.inf)
 
     def strain(outcome: Outcome) -> float:

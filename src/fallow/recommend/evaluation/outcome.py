@@ -1,4 +1,4 @@
-"""What a replay comes to, and whether a change does harm."""
+"""The summary of a replay, and whether a change does harm."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
@@ -22,7 +22,7 @@ _FEWEST_IN_A_CLASS, _HANDFUL = 20, 5
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one replay, or the mean of several. The tables have each group's `jobs` and `mean_wait_s`.
+    """The summary of one replay, or the mean of several. The tables have each group's `jobs` and `mean_wait_s`.
 
     In `by_class`, a group is a `name` of the `kind` "qos" or "partition".
     """
@@ -63,7 +63,7 @@ def outcome_of(jobs: pl.DataFrame, capacity: int | None, engine_s: float, effect
 
 
 def mean_outcome(outcomes: Sequence[Outcome]) -> Outcome:
-    """Of replays of the same jobs."""
+    """The mean of several replays of the same jobs."""
 
     def mean(values: Sequence[Any]) -> Any:
         return None if None in values else fmean(values)
@@ -92,7 +92,7 @@ def change_pct(before: float | None, after: float | None) -> float | None:
 
 
 def harm(before: Outcome, after: Outcome, allowance: float = 1.0) -> Harm | None:
-    """A shorter mean must not come from starving large jobs, or from favouring one user's many jobs.
+    """The first harm that a change does, such as starving large jobs or favouring one user's many jobs, or None.
 
     `allowance` scales how much each figure may rise.
     """
@@ -115,8 +115,8 @@ def harm(before: Outcome, after: Outcome, allowance: float = 1.0) -> Harm | None
 
 
 def _size_groups(before: Outcome, after: Outcome) -> Iterator[tuple[float, float]]:
-    """Mean waits before and after. The largest jobs are the rarest, so classes are joined from the top until they
-    hold enough jobs to judge. Joining them to far commoner jobs would hide them, so a handful is then enough.
+    """Mean waits before and after, by group of size classes. Classes are joined from the largest jobs down until a
+    group has enough to judge. A handful is enough if the next class is common, since joining it would hide them.
     """
     classes = before.by_size.join(after.by_size, on="class").sort("class", descending=True)
     count = old_s = new_s = 0

@@ -12,7 +12,7 @@ from fallow.replay.slurm.submit import SubmitRule
 
 
 def compare_predictors(runner: TrialRunner, change: ChangeSet, before: Outcome, repeats: int) -> pl.DataFrame:
-    """Each one's accuracy, and the gain of `change` with it. `exact` is the true run time: a ceiling, not a choice."""
+    """Each predictor's accuracy, and the gain of `change` with it. `exact`, the true run time, is only a ceiling."""
     names = (*PREDICTORS, "exact")
     trials = {name: Trial(change.plus(HeadStart(change.head_start_s, name))).repeated(repeats) for name in names}
     runner.run((trial for repeated in trials.values() for trial in repeated), "Comparing predictors")

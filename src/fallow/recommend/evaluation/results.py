@@ -79,12 +79,12 @@ class ScenarioResult:
 
     @property
     def claimed_change_pct(self) -> float:
-        """The smaller gain of the two, so that the replay's own error never counts as one."""
+        """The smaller of the gains against the baseline and against the log, so that replay error is never a gain."""
         change_pct = self.mean_wait_change_pct or 0
         return change_pct if self.change_from_record_pct is None else max(change_pct, self.change_from_record_pct)
 
     def after(self, earlier: Candidate) -> "ScenarioResult":
-        """With what the earlier part showed."""
+        """This result, with the change's gain, harm and policy change in the earlier part added."""
         found = replace(self, earlier_mean_wait_change_pct=earlier.mean_wait_change_pct)
         if earlier.policy and not self.policy:
             found = replace(found, kind="policy", policy=earlier.policy)
@@ -94,7 +94,7 @@ class ScenarioResult:
 def scenario_of(
     runner: TrialRunner, name: str, trials: list[Trial], before: Outcome | None = None
 ) -> ScenarioResult | None:
-    """Against `before`, if given. None if time ran out, or if no job fits."""
+    """The trials' mean result, compared with `before` if given. None if time ran out, or if no job fits."""
     if (after := runner.mean(trials)) is None:
         return None
     trial = trials[0]
@@ -128,7 +128,7 @@ def scenario_of(
 
 
 def _against_record(scenario: ScenarioResult, before: Outcome, fit: Fit) -> ScenarioResult:
-    """A change that only brings a slow replay back to the record has mended the model, not the cluster."""
+    """Refuse a change that only brings too long a replayed wait back to the log's: it fixes only the model."""
     change = change_pct(fit.recorded.mean_wait_s, scenario.stats.mean_wait_s)
     if before.stats.mean_wait_s > fit.recorded.mean_wait_s:
         scenario = replace(scenario, change_from_record_pct=change)
@@ -161,7 +161,7 @@ def _chance(runner: TrialRunner, trials: list[Trial], before: Outcome) -> dict[s
     waits = [
         (old.stats.mean_wait_s, new.stats.mean_wait_s) for old, new in pairs if old and new and old.stats.mean_wait_s
     ]
-    # With fewer replays than the baseline, the range would not be that of the figure beside it.
+    # With fewer replays than the baseline has, the range would not match the mean that is shown with it.
     if len(waits) < 2 or runner.outcome(Trial(seed=len(trials))):
         return {}
     changes = [100 * (new / old - 1) for old, new in waits]

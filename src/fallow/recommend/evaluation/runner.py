@@ -20,7 +20,7 @@ from fallow.replay.scenario import Scenario
 from fallow.replay.sharing.needs import Needs
 from fallow.workers.pool import LOCAL, NO_DEADLINE, WorkerPool
 
-# Each replay holds its own copy of the jobs, so a long log gets fewer threads. One that shares holds two.
+# Each replay holds a copy of the jobs (two if GPUs are shared), so a long log gets fewer threads.
 _JOBS_IN_MEMORY = 2_500_000
 
 
@@ -61,7 +61,7 @@ class TrialRunner:
         return policy is not None and not self.allow_policy_change
 
     def first_replay(self, split: int) -> Replay:
-        """The baseline over the whole log. It also serves as the first trial of the part from `split` on."""
+        """Replay the baseline over the whole log. This also serves as the first trial of the part from `split` on."""
         whole, self.replays = replay_with_progress(self.today), self.replays + 1
         self.baseline = replace(self.baseline, split=split)
         later = whole.jobs.with_columns(pl.col("counted") & (pl.col("arrival_s") >= split))
@@ -91,6 +91,6 @@ class TrialRunner:
         return self._outcomes.get(trial)
 
     def mean(self, trials: Sequence[Trial]) -> Outcome | None:
-        """None unless all have run."""
+        """The trials' mean outcome, or None unless all have run."""
         outcomes = [outcome for trial in trials if (outcome := self.outcome(trial))]
         return mean_outcome(outcomes) if len(outcomes) == len(trials) else None

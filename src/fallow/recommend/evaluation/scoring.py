@@ -21,7 +21,7 @@ def score_all(runner: TrialRunner, candidates: list[Candidate], repeats: int) ->
 def score_until_one_wins(
     runner: TrialRunner, candidates: list[Candidate], repeats: int, most_replays: int
 ) -> list[ScenarioResult]:
-    """Each gets a first look, and all its replays only if that is promising. Replays left over go to the others."""
+    """Score candidates in turn: two replays each, and `repeats` if promising. Spare replays go to the rest."""
     _scored(runner, {}, repeats)
     counts: dict[Candidate, int] = {}
     for candidate in candidates:
@@ -41,7 +41,7 @@ def score_until_one_wins(
 
 
 def _scored(runner: TrialRunner, counts: Mapping[Candidate, int], repeats: int) -> list[ScenarioResult]:
-    """Each candidate over its count of replays, against the baseline over `repeats`."""
+    """Score each candidate over its count of replays, against the baseline over `repeats`."""
     today = Trial().repeated(repeats)
     trials = {candidate: Trial(candidate.change).repeated(count) for candidate, count in counts.items()}
     runner.run([*today, *(trial for repeated in trials.values() for trial in repeated)], "Scoring on the later part")
@@ -54,7 +54,7 @@ def _scored(runner: TrialRunner, counts: Mapping[Candidate, int], repeats: int) 
 
 
 def _ranked(runner: TrialRunner, scenarios: list[ScenarioResult]) -> list[ScenarioResult]:
-    """In the earlier part's order, but for the winner first and the refused last."""
+    """The results in the earlier part's order, except that the winner comes first and refused changes last."""
     winner = next(
         (scenario for scenario in scenarios if wins(scenario) and not runner.sets_apart(scenario.policy)), None
     )

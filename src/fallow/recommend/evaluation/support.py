@@ -23,7 +23,7 @@ _NOTABLE_PCT = 1
 
 
 def doubt_before(baseline: Baseline, scope: Scope) -> Doubt | None:
-    """What can be told without a replay."""
+    """Why the log cannot support advice, as far as that shows without a replay, or None."""
     workload, jobs = baseline.today.workload, baseline.today.jobs.filter("counted")
     unfit, replayed = (
         part.select((scope.size * pl.col("run_s")).sum()).item() for part in (workload.unfit, workload.jobs)
@@ -40,10 +40,10 @@ def doubt_before(baseline: Baseline, scope: Scope) -> Doubt | None:
 
 
 def doubt_after(whole: Replay, split: int, fit: Fit | None, *, contradicted: bool) -> Doubt | None:
-    """From the baseline's replay. Each half must have a queue: one to choose on, and one to score on."""
+    """Why the baseline's replay cannot support advice, or None. Both halves need a queue: to choose and to score."""
     if fit and fit.replayed.mean_wait_s > _MAX_OVERSHOOT * max(fit.recorded.mean_wait_s, MINUTE):
         return "contradicted"
-    # More in use than the cluster has does no harm where the replay still waits as the record did.
+    # A log that uses more than the cluster has is accepted if the replayed waits still match it.
     if contradicted and not (fit and 0.5 <= fit.replayed.mean_wait_s / max(fit.recorded.mean_wait_s, 1) <= 2):
         return "contradicted"
     halves = whole.jobs.filter("counted").group_by(pl.col("arrival_s") < split)

@@ -1,4 +1,4 @@
-"""One replay and what it comes to. Nothing here depends on the machine that runs it."""
+"""One replay and its outcome. Nothing here depends on the machine that runs it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -32,7 +32,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Testbed:
-    """All that a trial needs. The earlier part ends at `split`. `waiting` is today's, by node."""
+    """All that a trial needs. The earlier part ends at `split`. `waiting` is today's waiting time, by node."""
 
     today: Scenario
     split: int
@@ -43,7 +43,7 @@ class Testbed:
         return self.today.until(self.split)
 
     def resized(self, factor: float) -> Cluster:
-        """New nodes go where today's jobs wait, as a buyer would put them."""
+        """The cluster scaled by `factor`. New nodes go where today's jobs wait, as a buyer would put them."""
         return self.today.cluster.scaled(factor, self.today.resource, self.waiting if factor > 1 else None)
 
     def scenario_for(self, trial: Trial) -> Scenario:
@@ -60,7 +60,7 @@ class Testbed:
 
 
 def run_trial(bed: Testbed, trial: Trial, check: Check) -> Outcome | None:
-    """None if no job of the part fits the cluster."""
+    """The trial's outcome, or None if none of its jobs fits the cluster."""
     scenario = bed.scenario_for(trial)
     try:
         result = replay(scenario, lambda _: check())

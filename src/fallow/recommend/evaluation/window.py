@@ -16,7 +16,7 @@ MOST_JOBS, FEWEST_DAYS = 1_000_000, 60
 
 
 def latest_part(scope: Scope, where: Filter) -> tuple[Scope, list[Notice]]:
-    """A search makes dozens of replays, each with its own copy of the jobs. A period that was asked for stays whole."""
+    """Cut a very long log to its latest jobs, since each replay copies them. A period given by --since stays whole."""
     arrivals = scope.jobs.select(ARRIVAL).to_series().drop_nulls()
     if where.since or not scope.period or len(arrivals) <= MOST_JOBS:
         return scope, []

@@ -14,7 +14,7 @@ from fallow.replay.changes.overriding import outranked
 
 # A choice must keep well inside the limits on harm, because the later part will differ.
 _ALLOWANCE = 0.7
-# Each further lever is one more thing to run, and must earn its place.
+# Each added change is one more thing to maintain, so it must cut the score to this fraction or less.
 _STEP = 0.98
 _MOST_STEPS = 7
 _MOST_SET_APART = 3
@@ -40,7 +40,7 @@ class Candidate:
 
 
 def rank(runner: TrialRunner, changes: Iterable[ChangeSet], repeats: int, task: str) -> list[Candidate]:
-    """The best first, then those set apart, and the harmful last. Those for which time ran out are left out."""
+    """Replay and rank changes: best first, then those set apart, the harmful last. Unfinished ones are left out."""
     trials = {change: Trial(change, earlier=True).repeated(repeats) for change in changes}
     baseline = Trial(earlier=True).repeated(repeats)
     runner.run([*baseline, *(trial for repeated in trials.values() for trial in repeated)], task)
@@ -54,7 +54,7 @@ def in_order(candidates: Iterable[Candidate]) -> list[Candidate]:
 
 
 def search(runner: TrialRunner, sizing: Sizing, repeats: int, known: list[Candidate]) -> list[Candidate]:
-    """Each lever's best setting alone, then a climb, one lever at a time, from the best of those and of `known`."""
+    """Try each kind of change alone, then hill-climb, one kind at a time, from the best of those and of `known`."""
     levers = [options for kind in all_kinds() if not kind.obstacle(sizing) and (options := kind.options(sizing))]
     alone = rank(runner, (ChangeSet(option) for options in levers for option in options), repeats, "Trying each change")
     found, apart = [], []
@@ -65,7 +65,7 @@ def search(runner: TrialRunner, sizing: Sizing, repeats: int, known: list[Candid
     found += in_order(apart)[:_MOST_SET_APART]
     tried = in_order([*alone, *known])
     path = [candidate for candidate in tried[:1] if candidate.may_win]
-    # The greediest change, if it was refused, shows what the limits on harm cost.
+    # Keep the best-scoring change even if it was refused: it shows what the limits on harm cost.
     found += sorted((candidate for candidate in tried if not candidate.set_apart), key=lambda found: found.score)[:1]
     while 0 < len(path) < _MOST_STEPS:
         moves = (change for options in levers for change in _moves(path[-1].change, options))
@@ -85,7 +85,7 @@ def _moves(current: ChangeSet, options: Sequence[Change]) -> list[ChangeSet]:
 
 
 def _gentler(best: Candidate, tried: list[Candidate]) -> list[Candidate]:
-    """Shorter head starts, each in its best company. If the later part vetoes the best, one of these may pass."""
+    """The best candidate at each of several shorter head starts, in case the later part vetoes `best`."""
     by_head_start = {
         candidate.change.head_start_s or 0: candidate for candidate in reversed(in_order(tried)) if candidate.may_win
     }

@@ -31,7 +31,7 @@ class PolicyChange:
 
 
 def policy_change(change: ChangeSet, earlier: Scenario, before: Outcome, after: Outcome) -> PolicyChange | None:
-    """None if the site's order stands, both by the change's points and in the replays."""
+    """How the change overrides the site's priorities, by its points or in the replays. None if it does not."""
     overtaken = _overtaken(earlier, before, after)
     found, weights = outranked(change, earlier), site_weights(earlier)
     # Points that outweigh no rank of fair share by themselves can still do so together with age.
@@ -43,7 +43,7 @@ def policy_change(change: ChangeSet, earlier: Scenario, before: Outcome, after: 
 
 
 def _overtaken(scenario: Scenario, before: Outcome, after: Outcome) -> pl.DataFrame:
-    """A cap, or fewer reservations, can undo a priority without touching it."""
+    """The favoured QOS and partitions that wait longer. A cap, or fewer reservations, can undo a priority too."""
     site, weights = scenario.site, site_weights(scenario)
 
     def rank(kind: str, name: str) -> tuple[int, ...] | None:

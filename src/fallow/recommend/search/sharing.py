@@ -1,4 +1,4 @@
-"""What sharing cards would gain, alone and with the best change to scheduling. Choices rest on the earlier part."""
+"""What sharing GPUs would gain, alone and with the best change to scheduling. Choices rest on the earlier part."""
 
 import math
 from dataclasses import dataclass, replace
@@ -20,15 +20,15 @@ from fallow.replay.sharing.needs import LIGHT_PCTS
 from fallow.replay.sharing.plan import MIG_SIZES, SharingPlan
 
 _NODES_PCTS = (25, 50, 100)
-# Cards that are set apart are sized at these multiples of what their jobs need on average.
+# The number of GPUs to set apart, as multiples of what the sharing jobs need on average.
 _SPARE = (1.5, 3)
-# Fewer shared nodes are less to watch over, so more must earn their place.
+# Fewer shared nodes are easier to run, so they win if their score is within this factor of the best.
 _NEARLY_AS_GOOD = 1.03
 
 
 @dataclass(frozen=True)
 class Sharing:
-    """`shards` and `combined` name scenarios. `use` says whether jobs' use of their cards was measured or drawn.
+    """`shards` and `combined` name scenarios. `use` says whether jobs' GPU use was measured or drawn at random.
 
     `ceiling` knows each job's use in advance. `profiles` are the shards under each assumed profile, if use was drawn.
     """
@@ -47,7 +47,7 @@ class Sharing:
 def study_sharing(
     runner: TrialRunner, winner: ChangeSet | None, notices: list[Notice], *, repeats: int, others: int, steering: int
 ) -> tuple[Sharing | None, list[ScenarioResult]]:
-    """Shards, which Fallow can configure, get `repeats` replays. The ways that only stand beside them get `others`."""
+    """Score the ways to share GPUs. Shards, which Fallow can configure, get `repeats` replays; the rest, `others`."""
     if not runner.today.cluster.total("gpus") or runner.needs.measured_pct is None:
         return None, []
     began, before = runner.replays, runner.mean(Trial().repeated(repeats))
@@ -80,7 +80,7 @@ def study_sharing(
     for earlier in filter(None, (shards, mig)):
         if scenario := found.get(earlier.change):
             found[earlier.change] = scenario.after(earlier)
-    # Shards would be applied beside the winner.
+    # Shards would be applied together with the winner, so the combination must do no harm.
     go_together = not combined or (combined in found and not found[combined].refused)
     return Sharing(
         recommended=wins(found[shards.change]) and go_together,
@@ -118,7 +118,7 @@ def _obstacle(runner: TrialRunner, plan: SharingPlan) -> str | None:
 
 
 def _needed_pct(runner: TrialRunner, plan: SharingPlan) -> float:
-    """Of all cards: what the earlier part's sharers would fill on average."""
+    """The percentage of all GPUs that the earlier part's sharing jobs would fill on average."""
     needs = runner.needs.table(plan.light_pct).select("job", slots=plan.slots(runner.needs.card_mib))
     jobs = runner.earlier.jobs.join(needs, on="job", how="left")
     held_s, span_s = jobs.select(
@@ -129,7 +129,7 @@ def _needed_pct(runner: TrialRunner, plan: SharingPlan) -> float:
 
 
 def _sizes(runner: TrialRunner, plan: SharingPlan) -> list[SharingPlan]:
-    """The fewest first."""
+    """The plan with each share of nodes to try, the smallest first."""
     if runner.today.pooled or plan.profile:
         needed = _needed_pct(runner, plan)
         return [replace(plan, nodes_pct=min(50, math.ceil(spare * needed))) for spare in _SPARE if needed]

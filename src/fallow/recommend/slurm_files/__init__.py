@@ -1,1 +1,1 @@
-"""What is written for Slurm."""
+"""The files that apply a change in Slurm."""

@@ -77,7 +77,7 @@ def edited(site: Site, values: Mapping[str, str]) -> tuple[tuple[str, ...], tupl
 
 
 def with_items(site: Site, key: str, *items: str) -> str:
-    """The site's list, with those of the items that it lacks at its end."""
+    """The site's list setting `key`, with any of the items that it lacks appended."""
     listed = {item.lower().removeprefix("job_submit/") for item in site.list_setting(key)}
     added = [item for item in items if item not in listed]
     return ",".join([*site.list_setting(key), *added]) if added else site.lines[key.lower()]
@@ -99,7 +99,7 @@ def _priorities(site: Site, new: Scheduling, scale: int) -> dict[str, str]:
     old = _weights(site.scheduling)
     values = {key: value for key, value in _weights(new).items() if value != old[key]}
     if not site.scheduling.multifactor:
-        # Weights that the basic plugin ignores would come to life.
+        # Clear the weights that the basic plugin ignores, or multifactor would bring them into force.
         values["PriorityWeightTRES"] = ""
     elif scale > 1:
         # From the site's own line, since the model knows only some of the resources.
@@ -110,7 +110,7 @@ def _priorities(site: Site, new: Scheduling, scale: int) -> dict[str, str]:
 
 
 def _scheduler_options(site: Site, new: Scheduling, scale: int) -> dict[str, int | None]:
-    """None stands for a flag."""
+    """The SchedulerParameters to set. A value of None stands for a flag."""
     old = site.scheduling
     options: dict[str, int | None] = {
         name: getattr(new, field) // unit
@@ -122,7 +122,7 @@ def _scheduler_options(site: Site, new: Scheduling, scale: int) -> dict[str, int
         # The replay's cycles always finish. Without this flag, a real one ends at its first pause on a busy cluster.
         options["bf_continue"] = None
     if {"bf_interval", "bf_max_job_test"} & options.keys():
-        # A cycle may take bf_interval unless bf_max_time is set. It keeps the time that it has today for each job.
+        # bf_max_time defaults to bf_interval. Set it so that a cycle keeps today's time for each job that it tests.
         given = site.option("SchedulerParameters", "bf_max_time") or ""
         today_s = int(given) if given.isdecimal() and 0 < int(given) <= _LONGEST_CYCLE_S else old.bf_interval_s
         needed_s = -(-today_s * max(new.bf_max_job_test, old.bf_max_job_test) // old.bf_max_job_test)
@@ -136,7 +136,7 @@ def _scaled_option(site: Site, key: str, name: str, scale: int) -> dict[str, int
 
 
 def _with_options(site: Site, key: str, options: Mapping[str, int | None]) -> str:
-    """The site's list, with each option in place of its like, or else at the end."""
+    """The site's list setting `key`, with each option replacing the one of the same name, or else appended."""
     if not options:
         return site.lines.get(key.lower(), "")
     texts = {name: name if value is None else f"{name}={value}" for name, value in options.items()}

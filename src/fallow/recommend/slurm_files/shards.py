@@ -38,7 +38,7 @@ class ShardLines:
 
 
 def shard_lines(plan: SharingPlan, scenario: Scenario, kept: tuple[str, ...]) -> ShardLines:
-    """For a plan of which nothing is missing. The nodes that are `kept` get no shards."""
+    """The lines for a plan that has no missing settings. The nodes in `kept` get no shards."""
     groups: dict[tuple[str, int], list[Node]] = {}
     for node in plan.nodes(scenario.cluster, kept):
         groups.setdefault(next(iter(node.gres.items())), []).append(node)
@@ -72,7 +72,7 @@ def module_settings(plan: SharingPlan, scenario: Scenario, card_mib: int, kept: 
 
 
 def _partition(name: str, nodes: list[Node], site: Site) -> dict[str, object]:
-    """`mib` is False where only a job that states its own memory is sure to get the same with shards."""
+    """A partition's module settings. `mib` is False if a job must state its memory to get as much with shards."""
     own, shared = _job_defaults(site.partitions[name].lines), _job_defaults(site.lines)
     both, nodes = shared | own, [node for node in nodes if name in node.partitions]
     mib = both.get("defmempergpu")

@@ -8,12 +8,12 @@ from fallow.model.cluster import by_kind
 from fallow.replay.scenario import Scenario
 from fallow.slurm.hostlist import fold_hosts
 
-# They wrap the site's own function, so the module sees each job as the site's rules have left it.
+# These lines wrap the site's own slurm_job_submit, so the module sees each job after the site's rules.
 HOOK = (
     'local fallow_loaded, fallow = pcall(dofile, "/etc/slurm/fallow.lua")',
     'if fallow_loaded and type(fallow) == "table" then slurm_job_submit = fallow.after(slurm_job_submit) end',
 )
-# Each has a value and a remark.
+# The module's settings by name, each with its value and a comment.
 Settings = Mapping[str, tuple[object, str]]
 
 

@@ -25,7 +25,7 @@ class Table:
 
 
 def make_table(jobs: pl.DataFrame, *, now: int) -> Table:
-    """A log that ended a while ago gives the table as of its end."""
+    """Make the table as of `now`, or of the log's last job end if that is earlier."""
     last = jobs.filter(RAN, ~UNFINISHED).select(pl.coalesce(pl.col("end").dt.epoch("s"), STOPPED).max()).item()
     as_of = None if last is None else min(now, last)
     rows, checksum = [], 0

@@ -1,4 +1,4 @@
-"""What is written for Slurm: only the changes that are known to be safe on the site."""
+"""Building the files for Slurm, for only those changes that are known to be safe on the site."""
 
 from typing import NamedTuple
 
