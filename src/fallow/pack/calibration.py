@@ -21,14 +21,14 @@ from fallow.sharing.pairs import Method, Pair
 
 _MOST_COMMANDS = 16
 _SHORTEST_S = 2
-# Errors in the times alone count the more, the less of a command's work was done beside the other.
+# The less two commands overlap, the more the errors in their solo times distort their speeds.
 _LEAST_OVERLAP = 0.25
 _FASTEST = 1.25
 
 
 @dataclass(frozen=True)
 class _Span:
-    """From a command's first work on the card to its end."""
+    """The time from a command's first work on the GPU to its end."""
 
     start: float
     end: float
@@ -50,7 +50,7 @@ class _Alone:
 def measure_pairs(
     commands: Sequence[Command], method: Method, environment: Mapping[bytes, bytes], keep: Callable[[Pair], None]
 ) -> tuple[list[Notice], str | None]:
-    """Runs each command alone and each pair together, on one card. Also returns the signal that stopped it, if any."""
+    """Run each command alone and each pair together, on one GPU. Returns notices, and any signal that stopped it."""
     commands = list({command.script: command for command in reversed(commands)}.values())[::-1]
     if not 2 <= len(commands) <= _MOST_COMMANDS:
         raise InputError(f"calibrate runs every pair, so give it from 2 to {_MOST_COMMANDS} different commands.")
@@ -97,7 +97,7 @@ class _Bench:
         return _Alone(command, work_s, began - tenant.arrived, min(100, 100 * tenant.busy_s / work_s), tenant.peak_mib)
 
     def together(self, a: _Alone, b: _Alone) -> Pair | None:
-        """What a command does while the other is not at work, it does at full speed."""
+        """Measure both commands' speeds while they overlap. Outside the overlap, each is taken to run at full speed."""
         if MEMORY_MARGIN * (a.memory_mib + b.memory_mib) > self._card.free_mib:
             self._round += 1
             return self._skip(a, b, "they would not fit the GPU's memory together")
@@ -131,7 +131,7 @@ class _Bench:
         return None
 
     def _run(self, *commands: Command) -> list[RunningCommand]:
-        """The card's busy time trails the last command's work, so that must have passed first."""
+        """Run the commands together, after a pause: the GPU's reported busy time lags behind the previous work."""
         executor, card, runs, self._began_work = self._executor, self._card, [], None
         rested = time.monotonic() + 0.5
         while time.monotonic() < rested and not executor.stopped_by:

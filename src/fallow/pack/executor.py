@@ -1,4 +1,4 @@
-"""Commands at work on cards: what a sweep and a calibration have in common."""
+"""Running commands on GPUs, for both a sweep and a calibration."""
 
 import signal
 import time
@@ -25,7 +25,7 @@ _UNKILLABLE_S = 5
 
 @dataclass(eq=False)
 class RunningCommand:
-    """`outcome` is set early for a command that is being ended. `is_suspect` of an MPS fault if it ended by itself."""
+    """`outcome` is set early for a command that is being ended. `is_suspect` means it may have caused an MPS fault."""
 
     tenant: Tenant
     card: Card
@@ -37,7 +37,7 @@ class RunningCommand:
 
     @property
     def exit_status(self) -> int:
-        """As a shell gives it. A pipe that its reader closed, as `head` does, is no failure."""
+        """The exit status as a shell gives it. A pipe that its reader closed, as `head` does, is no failure."""
         status = self.child.shell.returncode
         if status == 128 + signal.SIGPIPE and b"|" in self.tenant.command.script:
             return 0
@@ -67,7 +67,7 @@ class Executor:
 
     @property
     def is_ready(self) -> bool:
-        """For more commands."""
+        """Whether more commands may start."""
         return not (self.stopped_by or self._faulted)
 
     @contextmanager
@@ -94,7 +94,7 @@ class Executor:
         return self.runs[-1]
 
     def step(self) -> list[RunningCommand]:
-        """Waits for the next look or event, and returns the runs that are over, each with its outcome."""
+        """Wait for the next reading or event, and return the runs that are over, each with its outcome."""
         readings = self._gpus.poll(self._signals.wake)
         self._signals.take()
         self._processes.refresh()
@@ -134,7 +134,7 @@ class Executor:
         return blame_on_neighbours(script, run.exit_status, output, used=used, neighbours=neighbours) or own
 
     def _pass_on_signals(self) -> None:
-        """The first asks the commands to end, and a second Ctrl-C kills them."""
+        """Forward signals to the commands. The first asks them to end, and a second Ctrl-C kills them."""
         received = self._signals.received
         if len(received) > self._passed_on:
             self._passed_on = len(received)
@@ -144,7 +144,7 @@ class Executor:
             self._end(self.runs, signal.SIGKILL if received.count(signal.SIGINT) > 1 else first)
 
     def _check_servers(self, exited: list[RunningCommand], now: float) -> None:
-        """Before any exit status is believed: after a fault, even a command that succeeded may have wrong results."""
+        """Check for MPS faults before exits are judged: after one, even a successful command may have wrong results."""
         is_due = now - self._checked > _MPS_CHECK_S
         self._checked = now if is_due else self._checked
         for card, server in self._servers.items():
@@ -168,7 +168,7 @@ class Executor:
             run.child.end(number)
 
     def _take_finished(self, now: float) -> list[RunningCommand]:
-        """A process that is stuck in the driver outlives even a kill."""
+        """Remove and return the runs that are over, including any that is stuck in the driver and outlives a kill."""
         finished = [
             run
             for run in self.runs
@@ -187,7 +187,7 @@ class Executor:
         return finished
 
     def _clear(self) -> None:
-        """After an error."""
+        """End the commands that an error left running."""
         if self.runs:
             self._signals.received.append(signal.SIGTERM)
         while self.runs:
@@ -199,7 +199,7 @@ class Executor:
 
 @contextmanager
 def finding_cards(environment: Mapping[bytes, bytes], settle_s: float, model: Interference) -> Iterator[Executor]:
-    """Nothing is written or started until the workshop is `opened`."""
+    """Yield an executor for the GPUs found. Nothing is written or started until `Executor.opened`."""
     if not 0.5 <= settle_s <= 3600:
         raise InputError("--settle must be from 500ms to 1h.")
     gpus = Gpus(variables_of(environment))

@@ -1,4 +1,4 @@
-"""What a command is expected to need, from those like it."""
+"""Predicting what a command needs from similar commands that have run."""
 
 import re
 from collections import defaultdict, deque
@@ -8,7 +8,7 @@ from dataclasses import astuple
 from fallow.formats.commands import Command
 from fallow.pack.tenants import HEAVY, LEAST_MEMORY_MIB, Needs, Tenant
 
-# A command without its numbers, and then the one number that is found to matter, if any.
+# A kind of command: its text without numbers, and then the one number that affects its needs, if any.
 Kind = tuple[bytes, ...]
 FEW = 3
 _NUMBER = re.compile(rb"\d+(?:\.\d+)?(?:e-?\d+)?")
@@ -29,7 +29,7 @@ class Experience:
         return (pattern, _numbers(command)[self._telling[pattern]]) if pattern in self._telling else (pattern,)
 
     def learn(self, tenant: Tenant) -> bool:
-        """Its later figures count too. Returns whether a kind has been split."""
+        """Add a measured command, whose later figures will count too. Returns whether its kind was split."""
         if tenant.is_learnt or not tenant.is_known:
             return False
         tenant.is_learnt, kind = True, self.kind_of(tenant.command)
@@ -43,7 +43,7 @@ class Experience:
         return True
 
     def expect(self, command: Command) -> tuple[Needs, bool]:
-        """The most that the latest alike commands needed, and whether they are enough, and alike enough, to go by."""
+        """The most that recent similar commands needed, and whether they are many and alike enough to trust."""
         if not self._all:
             return Needs(HEAVY, LEAST_MEMORY_MIB, 1, 0, _STRANGER_LAG_S), False
         same, family = list(self._kinds.get(self.kind_of(command), ())), self._programs.get(_program(command), ())
@@ -54,14 +54,14 @@ class Experience:
         if most.busy > HEAVY or not family:
             lag_s = most.lag_s if family else _STRANGER_LAG_S
             return Needs(HEAVY, most.memory_mib, most.cores, most.host_mib, lag_s), False
-        # New words may be another model. They are taken to be mere names only once several have made no difference.
+        # A command with new words may train another model. Words count as mere names once several made no difference.
         names = {self.kind_of(tenant.command)[0] for tenant in family}
         words_are_names = len(names) >= FEW and _are_alike(family)
         return most, len(same) >= FEW or words_are_names
 
 
 def _program(command: Command) -> bytes:
-    """And its script: the first two words that are no option or setting."""
+    """The program and its script: the first two words that are not options or settings."""
     words = _NUMBER.sub(b"", command.script).rpartition(b"&&")[2].split()
     words = [word for word in words if b"=" not in word and word not in (b"-m", b"-u")]
     return b" ".join(word for word in words[:2] if not word.startswith(b"-"))
@@ -72,7 +72,7 @@ def _numbers(command: Command) -> list[bytes]:
 
 
 def _telling_number(tenants: Sequence[Tenant]) -> int | None:
-    """Which number explains why they differ, as a batch size does and a seed does not. Two repeats must bear it out."""
+    """The index of the number that explains why needs differ (a batch size, not a seed). It takes two repeats."""
     for nth in () if _are_alike(tenants) else range(len(_numbers(tenants[0].command))):
         groups = defaultdict(list)
         for tenant in tenants:

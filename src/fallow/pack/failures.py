@@ -13,7 +13,7 @@ _NO_MEMORY = re.compile(
 _NO_GPU_MEMORY = re.compile(
     rb"CUDA (?:error: )?out of memory|CUDA_ERROR_OUT_OF_MEMORY|RESOURCE_EXHAUSTED: Out of memory"
 )
-# What a card in exclusive mode says to a second process.
+# The error that a second process gets on a GPU in exclusive mode.
 _TAKEN = re.compile(rb"(?i)busy or unavailable|DEVICE_?S?_?UNAVAILABLE")
 _FATAL = re.compile(
     rb"(?i)illegal[ _](?:memory access|address|instruction)|launch[ _]fail|misaligned[ _]address|device-side assert"
@@ -23,10 +23,10 @@ _HIDES_ERRORS = re.compile(rb"2>>?\s*[^&\s]|&>|>&\s*[^\d\s]|>\s*\S+\s+2>&1")
 
 
 def blame_on_neighbours(script: bytes, status: int, output: bytes, *, used: float, neighbours: float) -> Outcome | None:
-    """The kernel kills for want of host memory. Errors that went to another file may have been about memory too.
+    """Return "crowded" or "card_taken" if the command's neighbours may have harmed it, else None.
 
-    `used` is the share of the card's memory that was in use, and `neighbours` the share that they held.
-    A script can hide a step's failure, and a program that recovers may have chosen a smaller batch than it would alone.
+    `used` is the share of GPU memory in use, and `neighbours` their share. SIGKILL may mean no host memory, and
+    redirected errors may be about memory. Even exit status 0 may hide a failed step, or a retry with a smaller batch.
     """
     if not status:
         return "crowded" if _NO_GPU_MEMORY.search(output) else None
@@ -39,5 +39,5 @@ def blame_on_neighbours(script: bytes, status: int, output: bytes, *, used: floa
 
 
 def may_harm_mps(status: int, output: bytes) -> bool:
-    """A fatal fault reaches every client of the card, and so can the death of one with work in flight."""
+    """Whether this exit may have harmed the GPU's other MPS clients: a fatal fault, or death with work in flight."""
     return 128 < status <= 128 + signal.SIGRTMAX or bool(status and _FATAL.search(output))

@@ -1,4 +1,4 @@
-"""Learning what each command takes of a card, from figures that the driver gives only for the whole card."""
+"""Learning what each command takes of a GPU, from figures that the driver gives only for the whole GPU."""
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ _SMALLEST_CONTEXT_MIB = 200
 
 @dataclass(frozen=True)
 class Reading:
-    """Over one look: the mean share of busy time, None on a MIG slice, and the most memory in use."""
+    """One reading of a GPU: the mean share of busy time (None on a MIG slice), and the most memory in use."""
 
     busy: float | None
     memory_mib: float
@@ -27,7 +27,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class _Look:
-    """`cpu_s` has the commands that were at work."""
+    """One past reading. `cpu_s` has an entry for each command that was working then."""
 
     end: float
     length_s: float
@@ -37,9 +37,9 @@ class _Look:
 
 
 class Card:
-    """A command is measured over `settle_s` in which its memory did not grow. `others` is other people's use.
+    """One GPU and the commands on it. A command is measured over `settle_s` in which its memory did not grow.
 
-    A card that `was_left_full` may have had heavy commands that passed for light ones.
+    `others` is other people's use. If it `was_left_full`, heavy commands may have passed for light ones.
     """
 
     def __init__(self, device: Device, others: Reading, settle_s: float, model: Interference, now: float) -> None:
@@ -68,13 +68,13 @@ class Card:
 
     @property
     def free_mib(self) -> float:
-        """Beyond what its commands have, and may yet take."""
+        """The memory left beyond what the GPU's commands hold, and may yet take."""
         promised = sum(max(0.0, tenant.claimed_mib - tenant.memory_mib) for tenant in self.tenants)
         return self.total_mib - (self.memory_mib if self.tenants else self.others.memory_mib) - promised
 
     @property
     def is_taken(self) -> bool:
-        """By other people's work."""
+        """Whether other people's work occupies the GPU."""
         return not self.tenants and ((self.others.busy or 0) > HEAVY or self.others.memory_mib > self.total_mib / 2)
 
     def answers(self, now: float) -> bool:
@@ -87,7 +87,7 @@ class Card:
             each.most_neighbours = max(each.most_neighbours, len(self.tenants) - 1)
 
     def leave(self, tenant: Tenant, now: float, *, succeeded: bool) -> None:
-        """One that was too short to be measured is known by its whole life, unless it failed."""
+        """Remove a command. One that succeeded too quickly to be measured gets the figures of its whole run."""
         self.tenants.remove(tenant)
         self.was_left_full, self._left = not self.tenants and self.recent_busy >= FULL, now
         if succeeded and not tenant.shares:
@@ -125,7 +125,7 @@ class Card:
             self._measure(steady, now)
 
     def _note_others(self, now: float, reading: Reading) -> None:
-        """Beside our commands, it can only be seen to fall."""
+        """Update other people's use. While our commands run, only a fall in it can be seen."""
         if not self.tenants and now - self._left > self._settle_s / 2 + _MEMORY_LINGERS_S:
             self.others = Reading(None if reading.busy is None else self.recent_busy, reading.memory_mib)
         else:
@@ -146,8 +146,8 @@ class Card:
             self._divide_memory(now)
 
     def _divide_memory(self, now: float) -> None:
-        """In a container the driver's process ids mean nothing. So each gets what it is thought to need, the oldest
-        first, and the rest goes to those that have not been measured.
+        """Divide memory among commands where the driver's process ids mean nothing, as in a container. Each gets what
+        it is thought to need, the oldest first, and the rest goes to those that have not been measured.
         """
         left, parts = self.memory_mib - self.others.memory_mib, {}
         for tenant in self.tenants:
@@ -161,7 +161,7 @@ class Card:
                 tenant.hold(held, now)
 
     def _count_work(self, now: float, length_s: float, uses: Mapping[Tenant, Use]) -> None:
-        """The model takes busy times alone, which are larger than shares measured in company."""
+        """Add up each command's work. The model needs solo busy times, which exceed those measured beside others."""
         is_full, busy = self.recent_busy >= FULL, max(0.0, self._looks[-1].busy - (self.others.busy or 0))
         here = [tenant for tenant in self.tenants if tenant.works_at(now)]
         slowed = zip(here, self._model.speeds([tenant.busy for tenant in here]), strict=True)
@@ -183,7 +183,7 @@ class Card:
             tenant.full_s += lived_s * (tenant in alone and is_full)
 
     def _measure_newcomer(self, newcomer: Tenant, now: float) -> None:
-        """It gets what the others do not explain, once it works: it may hold memory and load its data for a while."""
+        """Credit a new command with the busy time that the others do not explain, once it has loaded its data."""
         assert newcomer.arrived is not None
         looks, lag_s = list(self._looks), max(0.0, now - self._settle_s - newcomer.arrived)
         halves = looks[: max(1, len(looks) // 2)], looks[len(looks) // 2 :]
@@ -195,7 +195,7 @@ class Card:
             self._measured = now
 
     def _measure(self, steady: list[Tenant], now: float) -> None:
-        """Shares are scaled to add up to the card's. What fills a card is put down to those not known to be light."""
+        """Scale the commands' shares to the GPU's busy time. A full GPU is blamed on those not known to be light."""
         self._measured, is_full = now, _mean(self._looks, lambda look: look.busy) >= FULL
         own, explained = self._own_busy(self._looks), _explained(self._looks)
         if is_full and (doubted := [tenant for tenant in steady if not tenant.is_known]):

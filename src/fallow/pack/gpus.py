@@ -20,7 +20,7 @@ SILENT_S = 60
 
 
 class Gpus:
-    """Plain NVML has all that is needed, and leaves the counters to profilers."""
+    """Samples through plain NVML, which has all that is needed and leaves the counters to profilers."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         self._variables = variables
@@ -41,7 +41,7 @@ class Gpus:
         return readings
 
     def poll(self, wake: int) -> dict[str, Reading]:
-        """By UUID, for the cards that answered. It is empty if `wake` ended the wait."""
+        """The readings of the GPUs that answered, by UUID. Empty if `wake` ended the wait."""
         readings: dict[str, Reading] = {}
         for event in self._supervisor.poll(wake):
             if isinstance(event, Found):
@@ -71,7 +71,7 @@ class Gpus:
 
 
 def allowed_devices(found: Found, variables: Mapping[str, str]) -> list[Device]:
-    """Those that CUDA would offer. A Slurm job never takes a GPU that it was not given."""
+    """The GPUs that CUDA would offer. A Slurm job never takes a GPU that it was not given."""
     devices, listing, job = found.devices, variables.get("CUDA_VISIBLE_DEVICES"), variables.get("SLURM_JOB_ID")
     if not devices:
         why = " ".join(found.declined.values())

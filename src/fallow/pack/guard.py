@@ -1,4 +1,4 @@
-"""A process that ends what a sweep has started, should the sweep itself be killed. Its standard input tells it."""
+"""A process that ends a sweep's commands if the sweep itself is killed. It acts when its standard input closes."""
 
 import signal
 import sys

@@ -59,7 +59,7 @@ class Journal:
             raise
 
     def log_of(self, command: Command) -> Path:
-        """All its attempts share one log."""
+        """The path of the command's log, which all its attempts share."""
         earlier = self.attempts.get(command.key)
         return (
             self.folder / "logs" / (Path(earlier[-1].log).name if earlier else f"{command.line:04}-{command.key}.log")

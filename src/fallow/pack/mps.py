@@ -1,4 +1,4 @@
-"""A private MPS server for one card."""
+"""A private MPS server for one GPU."""
 
 import os
 import shutil
@@ -56,7 +56,7 @@ class MpsServer:
             time.sleep(0.05)
 
     def has_faulted(self) -> bool:
-        """It has gone, stopped answering, or says so."""
+        """Whether the server has gone, has stopped answering, or reports a fault."""
         listed = self._ask("get_server_list")
         if listed is None or self._servers - _pids(listed):
             return True
@@ -64,10 +64,10 @@ class MpsServer:
         return any("FAULT" in (self._ask(f"get_server_status {server}") or "") for server in self._servers)
 
     def end_clients(self, among: Collection[int] | None = None) -> None:
-        """Their work on the card stops first. A client that is killed with work in flight can corrupt the others."""
+        """Stop the clients' GPU work before they are killed: one that dies with work in flight can corrupt others."""
         for server in _pids(self._ask("get_server_list")):
             for client in _pids(self._ask(f"get_client_list {server}")):
-                # One that does not answer now would keep each further call waiting as long.
+                # Give up on a server that does not answer, or each further call would time out too.
                 if (among is None or client in among) and self._ask(f"terminate_client {server} {client}") is None:
                     return
 
@@ -88,7 +88,7 @@ class MpsServer:
         self._pipes.cleanup()
 
     def _ask(self, order: str) -> str | None:
-        """In a session of its own, so that a Ctrl-C does not cut it short."""
+        """Send a control command, in its own session so that Ctrl-C does not cut it short. None if it fails."""
         try:
             return subprocess.run(
                 [self._program],

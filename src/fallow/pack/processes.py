@@ -50,7 +50,7 @@ class Child:
             return b""
 
     def end(self, number: int) -> None:
-        """What outlasts the signal by the grace time is killed."""
+        """Signal the command's processes. Any that outlast the grace time are killed."""
         if self.kill_at is None or number == signal.SIGKILL:
             self.kill_at = time.monotonic() + GRACE_S * (number != signal.SIGKILL)
             signal_all({pid for pid in self.members if _asked(os.getpgid, pid) != self.shell.pid}, number)
@@ -59,7 +59,7 @@ class Child:
 
 
 class Processes:
-    """The guard keeps the files in `keep_open` until the last command has gone."""
+    """The commands' processes. The guard process holds the files in `keep_open` until the last command has gone."""
 
     def __init__(self, environment: Mapping[bytes, bytes], keep_open: Sequence[int] = ()) -> None:
         self._token, self._numbers = secrets.token_hex(8), count(1)
@@ -128,7 +128,7 @@ class Processes:
         del self._children[child.shell.pid]
 
     def close(self) -> None:
-        """The guard makes a last search, for processes that were missed."""
+        """Kill all commands, and wait while the guard searches for processes that were missed."""
         for child in self._children.values():
             child.end(signal.SIGKILL)
         self._guard.communicate()

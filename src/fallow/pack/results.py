@@ -1,4 +1,4 @@
-"""What came of a sweep."""
+"""The results of a sweep."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ State = Literal["done", "failed", "unfinished"]
 
 @dataclass(frozen=True)
 class PackedCommand:
-    """The figures are those of its last attempt."""
+    """One command's result. The figures are those of its last attempt."""
 
     line: int
     command: str
@@ -39,7 +39,7 @@ class PackedCommand:
 
 @dataclass(frozen=True)
 class Packed:
-    """docs/output.md describes each. `in_turn_s`, and what follows from it, is an estimate."""
+    """docs/output.md describes each field. `in_turn_s`, and what follows from it, is an estimate."""
 
     out: str
     done: int

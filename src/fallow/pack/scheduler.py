@@ -1,4 +1,4 @@
-"""Which command starts next, and on which card."""
+"""Which command starts next, and on which GPU."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,18 +12,18 @@ from fallow.pack.host import Host
 from fallow.pack.tenants import HEAVY, MEMORY_MARGIN, Needs, Tenant
 
 Limit = Literal["learning", "gpu_time", "gpu_memory", "cpus", "host_memory", "max_per_gpu", "alone"]
-# Half of a newcomer's share must fit under this. It is over 1 because some commands are always starting or ending,
-# and nothing joins a card that is measured to be full.
+# A GPU's load plus half of a new command's share must fit under this. It is over 1 because some commands are always
+# starting or ending, and nothing joins a GPU that is measured to be full.
 _MOST_LOAD = 1.1
-# While half of a card rests on expectations, it is not filled, since a full card could not bear them out.
+# The limit while over half of a GPU is only expected load: on a full GPU, that load could not be measured.
 _MOST_UNPROVEN_LOAD = 0.9
 _KINDS_IN_SIGHT = 50
 
 
 class SweepScheduler:
-    """Commands start in the file's order, but one that fits passes those that do not. An empty card takes any.
+    """Commands start in the file's order, but one that fits passes those that do not. An empty GPU takes any.
 
-    A card that is taken by other work is left alone while there is another.
+    A GPU that is taken by other work is left alone while there is another.
     """
 
     def __init__(self, cards: Sequence[Card], commands: Iterable[Command], host: Host, most_a_card: int) -> None:
@@ -50,7 +50,7 @@ class SweepScheduler:
             self._sort(sorted(waiting, key=lambda command: command.line))
 
     def place(self, now: float) -> Iterator[tuple[Tenant, Card]]:
-        """Each has joined its card."""
+        """Yield each command that can start now, with the GPU that it has just joined."""
         for limit in self._limits:
             self.held_back_s[limit] += now - self._planned
         self._limits, self._planned = [], now
@@ -89,7 +89,7 @@ class SweepScheduler:
 
     def _limit(self, card: Card, needs: Needs, *, alone: bool) -> Limit | None:
         if not card.tenants:
-            # Where cards differ, a command that would not fit this one waits for a larger.
+            # Where GPUs differ, a command that would not fit this one waits for a larger.
             return "gpu_memory" if card.free_mib < needs.memory_mib <= self._most_room_mib else None
         running = [tenant for each in self.cards for tenant in each.tenants]
         host_mib = sum(max(tenant.host_peak_mib, tenant.expected.host_mib) for tenant in running) + needs.host_mib
@@ -106,7 +106,7 @@ class SweepScheduler:
 
 
 def _closed(card: Card, most: int) -> Limit | None:
-    """Why no command at all may join."""
+    """Why no command at all may join the GPU, or None."""
     if not card.tenants:
         return None
     limits: dict[Limit, bool] = {

@@ -10,7 +10,7 @@ _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signa
 
 
 class Signals:
-    """`wake` can be read when one has come, or a child has ended."""
+    """The file descriptor `wake` becomes readable when a signal has come, or a child has ended."""
 
     def __init__(self, wake: int) -> None:
         self.wake = wake
@@ -23,7 +23,7 @@ class Signals:
 
 @contextmanager
 def catching_signals() -> Iterator[Signals]:
-    """Only the main thread can catch any. One that is ignored, as under nohup, stays so."""
+    """Catch the stopping signals, if this is the main thread. One that is ignored, as under nohup, stays so."""
     wake, tell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     is_main = threading.current_thread() is threading.main_thread()
     numbers = [*(n for n in _STOPPING if signal.getsignal(n) != signal.SIG_IGN), signal.SIGCHLD] if is_main else []

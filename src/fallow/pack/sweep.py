@@ -1,4 +1,4 @@
-"""Working off a sweep."""
+"""Running a sweep's commands."""
 
 import heapq
 import signal
@@ -25,7 +25,7 @@ from fallow.sharing.pairs import Pair
 from fallow.system.shell import variables_of
 
 _MOST_FAULTS = 3
-# Slurm signals a job's processes one by one, so a command can end of it before this process hears.
+# Slurm signals a job's processes one by one, so a command can die of the signal before this process gets it.
 _SLURMS_DELAY_S = 1
 
 
@@ -106,7 +106,7 @@ class _Sweep:
                 self._record(ended.popleft())
 
     def effort(self, wall_s: float) -> Effort:
-        """In turn, each GPU would take the file's next command when it is free."""
+        """The sweep's totals. For `in_turn_s`, each GPU runs one command at a time, in the file's order."""
         cards = [card for card in self._executor.cards if card.was_used or not card.is_taken] or self._executor.cards
         free_at = [0.0] * len(cards)
         for _, work_s in sorted(self._works_s):
@@ -128,7 +128,7 @@ class _Sweep:
         )
 
     def _take(self, run: RunningCommand) -> None:
-        """What the plan must know at once."""
+        """Tell the scheduler of a run's end at once, even if the journal's entry is delayed."""
         run.card.takes_one |= run.outcome == "card_taken"
         if run.outcome in ("done", "failed"):
             self.scheduler.learn(run.tenant)
@@ -163,7 +163,7 @@ class _Sweep:
             self._ended[outcome] += 1
             return
         self._reruns[outcome] += 1
-        # A fault does not say whose it was. Those that ended of it are tried alone, as is one that it strikes again.
+        # An MPS fault does not name its cause. Commands that died of it rerun alone, as does one that is hit twice.
         self.scheduler.put_back(
             command, alone=outcome != "mps_fault" or run.is_suspect or self._faults[command.key] > 1
         )

@@ -1,4 +1,4 @@
-"""What is known of a command while it has a place on a card."""
+"""What is known of a command while it runs on a GPU."""
 
 from collections import deque
 from dataclasses import dataclass, field
@@ -8,14 +8,14 @@ from fallow.formats.commands import Command
 
 HEAVY = 0.5
 MEMORY_MARGIN = 1.2
-# A bare CUDA context, which a short command can open and close between two looks.
+# The memory of a bare CUDA context, which a short command can open and close between two readings.
 LEAST_MEMORY_MIB = 512
 _GROWTH = 1.05
 
 
 @dataclass(frozen=True)
 class Needs:
-    """`busy` is a share of the card's time. `lag_s` passes between taking memory and beginning to work."""
+    """`busy` is a share of the GPU's time. `lag_s` passes between taking memory and beginning to work."""
 
     busy: float
     memory_mib: float
@@ -26,9 +26,9 @@ class Needs:
 
 @dataclass(frozen=True)
 class Use:
-    """Of a command's processes. `memory_mib` is None if the driver lists none of them.
+    """What a command's processes use. `memory_mib` is None if the driver lists none of them.
 
-    `cpu_s` and `queued_s`, the wait for a core, count from the last look.
+    `cpu_s` and `queued_s`, the wait for a core, count from the last reading.
     """
 
     memory_mib: float | None = None
@@ -39,10 +39,10 @@ class Use:
 
 @dataclass(eq=False)
 class Tenant:
-    """Others may join one that `is_trusted` before it has been measured. None joins one that `stays_alone`.
+    """A command on a GPU. If it `is_trusted`, others may join before it is measured; if it `stays_alone`, none may.
 
-    `is_known` once its share of the card has been told from its neighbours', which a full card does not allow.
-    `work_s` is how long its work so far would have taken alone. Unless it `is_proven`, the lower figure counts.
+    It `is_known` once its share of the GPU has been told from its neighbours', which a full GPU does not allow.
+    `work_s` is how long its work so far would have taken alone. Unless it `is_proven`, `work_if_heavy_s` counts.
     """
 
     command: Command
@@ -71,12 +71,12 @@ class Tenant:
 
     @property
     def busy(self) -> float:
-        """It rises at once and falls slowly, so that a pause does not make a heavy command light."""
+        """Its share of the GPU. This rises at once and falls slowly, so a pause does not make a heavy command light."""
         return max(self.shares[-1], fmean(self.shares)) if self.shares else self.expected.busy
 
     @property
     def is_proven(self) -> bool:
-        """One that was measured while it still loaded its data may be heavy after all, and then keeps its card full."""
+        """Whether its measured share holds. One measured while loading data may be heavy, and then fills its GPU."""
         return self.is_known and self.full_s < 3 * self.room_s
 
     @property
@@ -91,7 +91,7 @@ class Tenant:
 
     @property
     def claimed_mib(self) -> float:
-        """A measured command may still grow as large as those like it."""
+        """The memory to keep for it. Even a measured command may still grow as large as similar ones."""
         like = self.expected.memory_mib if self.is_trusted or not self.shares else 0
         return MEMORY_MARGIN * max(self.peak_mib, like)
 

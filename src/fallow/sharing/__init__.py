@@ -1,1 +1,1 @@
-"""How jobs that share a card slow each other, and how a card can be divided."""
+"""How jobs that share a GPU slow each other, and how a GPU can be divided."""

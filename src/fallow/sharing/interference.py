@@ -11,8 +11,8 @@ from fallow.sharing.pairs import Method, Pair, read_pairs, shipped_pairs
 
 @dataclass(frozen=True)
 class Interference:
-    """A neighbour that is busy for the share v adds `v * (contention * u + switching)` to the run time of a job that
-    is busy for u. Together, the jobs of a card do no more than `most_busy` of work.
+    """A neighbour that is busy for the share v adds `v * (contention * u + switching)` to the run time of a job that is
+    busy for u. Together, the jobs on a GPU do no more than `most_busy` of work.
     """
 
     contention: float
@@ -27,7 +27,7 @@ class Interference:
 
 
 def site_interference(method: Method, own: Sequence[Pair] = ()) -> Interference:
-    """Beside a site's own pairs, all the shipped ones count as one more, which damps the noise of a few."""
+    """Fit the site's own pairs. All the shipped pairs together count as one more, which damps the noise of a few."""
     shipped = [pair for pair in shipped_pairs() if pair.method == method]
     own = [pair for pair in own if pair.method == method]
     return fit([*own, *shipped], [1.0] * len(own) + [1 / len(shipped)] * len(shipped))
@@ -54,7 +54,7 @@ def fit(pairs: Sequence[Pair], weights: Sequence[float] | None = None) -> Interf
         (option for option in options if min(option) >= 0),
         key=lambda c: sum(weight * (c[0] * x[0] + c[1] * x[1] - y) ** 2 for weight, x, y in rows),
     )
-    # A card that is time-sliced runs one kernel at a time.
+    # A GPU that is time-sliced runs one kernel at a time.
     most = (sum(own * speed for own, _, speed in _sides(pair)) for pair in pairs if pair.method == "mps")
     return Interference(contention, switching, max([1.0, *most]))
 
@@ -64,7 +64,7 @@ def mean_error(model: Interference, pairs: Sequence[Pair]) -> float:
 
 
 def left_out_error(pairs: Sequence[Pair]) -> float:
-    """Each program's pairs are predicted by a fit to the pairs without it."""
+    """The cross-validated error: each program's pairs are predicted by a fit to the pairs without it."""
     names = {name for pair in pairs for name in (pair.a, pair.b)}
     return fmean(
         mean_error(fit([p for p in pairs if name not in (p.a, p.b)]), [p for p in pairs if name in (p.a, p.b)])
@@ -73,6 +73,6 @@ def left_out_error(pairs: Sequence[Pair]) -> float:
 
 
 def _sides(pair: Pair) -> Iterator[tuple[float, float, float]]:
-    """(own busy share, the other's, own speed)"""
+    """For each program of the pair: (its busy share, the other's, its speed)."""
     yield pair.a_busy_pct / 100, pair.b_busy_pct / 100, pair.a_speed
     yield pair.b_busy_pct / 100, pair.a_busy_pct / 100, pair.b_speed

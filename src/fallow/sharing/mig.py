@@ -1,4 +1,4 @@
-"""MIG profiles of the cards that have 7 compute slices and 8 of memory: A100, A800, H100, H800, H200 and B200."""
+"""MIG profiles of the GPUs that have 7 compute slices and 8 of memory: A100, A800, H100, H800, H200 and B200."""
 
 import math
 import re
@@ -18,14 +18,14 @@ class Profile:
 
     @property
     def per_card(self) -> int:
-        """On a card that has no other profile."""
+        """How many instances fit on a GPU that has no other profile."""
         return min(len(self.starts), COMPUTE_SLICES // self.compute)
 
     def name(self, card_mib: int) -> str:
         return f"{self.compute}g.{math.floor(math.ceil(card_mib / 1024) * self.memory / MEMORY_SLICES + 0.5)}gb"
 
 
-# 4g and 7g fit only once, so they share nothing.
+# The 4g and 7g profiles are left out: only one fits on a GPU.
 PROFILES = (
     Profile(1, 1, (0, 1, 2, 3, 4, 5, 6)),
     Profile(1, 2, (0, 2, 4, 6)),
@@ -35,11 +35,11 @@ PROFILES = (
 
 
 def may_have_mig(gpu_type: str) -> bool:
-    """A card whose type is not given may be anything."""
+    """Whether GPUs of this type support MIG. One without a type is assumed to."""
     return not gpu_type or re.search(MIG_CARDS, gpu_type) is not None
 
 
 def slice_of(profile: str) -> float:
-    """The share of a card's compute slices in a type such as `a100_2g.10gb`."""
+    """The share of a GPU's compute slices in a type such as `a100_2g.10gb`."""
     found = re.search(r"(\d+)g\.\d+gb", profile.lower())
     return min(1, int(found[1]) / COMPUTE_SLICES) if found else 1

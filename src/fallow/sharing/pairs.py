@@ -1,4 +1,4 @@
-"""Measured pairs of programs on one card, in the CSV that `fallow pack calibrate` writes."""
+"""Measured pairs of programs on one GPU, in the CSV that `fallow pack calibrate` writes."""
 
 import csv
 import io
@@ -47,7 +47,7 @@ def read_pairs(path: Path) -> tuple[Pair, ...]:
 
 
 def pairs_csv(pairs: Iterable[Pair]) -> str:
-    """An apostrophe goes before a name that a spreadsheet would take for a formula."""
+    """The pairs as CSV. An apostrophe goes before a name that a spreadsheet would take for a formula."""
     writer = csv.writer(text := io.StringIO(), lineterminator="\n")
     writer.writerow(Pair.__struct_fields__)
     for pair in pairs:
