@@ -20,7 +20,7 @@ FLAGS = ("-std=gnu11", "-O2", "-fno-tree-vectorize", "-fPIC", "-fexceptions", "-
 OPEN_MPI, MPICH = "Open MPI", "MPICH"
 _OTHER_NAMES = ("mpicc", "mpicc.openmpi", "mpicc.mpich", "mpiicx", "mpiicc")
 _LAUNCHER = re.compile(r"(?:mpirun|mpiexec|orterun|prterun)(\..*)?")
-# What a program names as its library, or a launcher is really called.
+# How to recognise each MPI: by the library that a program links, or by a launcher's real name.
 _SIGNS = {
     OPEN_MPI: re.compile(rb"libmpi(?:_mpifh|_usempif08|_cxx)?\.so\.[24]0\0|^(?:orterun|prterun)$"),
     MPICH: re.compile(rb"libmpi(?:ch)?(?:fort|cxx)?\.so\.12\0|hydra$"),
@@ -31,7 +31,7 @@ _LIBC = "CS_GNU_LIBC_VERSION"
 
 @dataclass(frozen=True)
 class Compiler:
-    """`command` is what the wrapper says that it would run."""
+    """An MPI compiler wrapper. `command` is what it prints for -show."""
 
     path: str
     family: str
@@ -39,7 +39,7 @@ class Compiler:
 
 
 def choose_compiler(launch: Sequence[str], named: str | None, variables: Mapping[str, str]) -> Compiler:
-    """The one named, else the first whose MPI is the one that the launch shows signs of."""
+    """The named compiler, else the first whose MPI matches the launch's program or launcher."""
     search = variables.get("PATH")
     if name := named or variables.get("MPICC"):
         if compiler := _describe(name, variables):
@@ -94,7 +94,7 @@ def _build(compiler: Compiler, extra: list[str], folder: Path, variables: Mappin
         )
     with ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as pool:
         list(pool.map(run, ([compiler.path, *FLAGS, *extra, "-c", str(source)] for source in SOURCES.glob("*.c"))))
-    # The wrapper would link its MPI in, and so load it into every process of the launch.
+    # Link with the plain compiler: the wrapper would add its MPI, and so load that into every process of the launch.
     run([plain, "-shared", *extra, "-o", "library.so", *sorted(map(str, folder.glob("*.o"))), "-pthread", "-ldl"])
     return folder / "library.so"
 
@@ -116,7 +116,7 @@ def _describe(name: str, variables: Mapping[str, str]) -> Compiler | None:
 
 
 def _files(launch: Sequence[str], search: str | None) -> Iterator[Path]:
-    """A word may be a script for `sh -c`."""
+    """The executables that the launch names. Each word is also split, since it may be a script for `sh -c`."""
     words = [piece for word in launch for piece in dict.fromkeys([word, *re.split(r"[\s;&|]+", word)])]
     return (Path(found) for word in words if (found := shutil.which(word, path=search)))
 
@@ -128,7 +128,7 @@ def _beside_launcher(launch: Sequence[str], search: str | None) -> Iterator[str]
 
 
 def _family_of(launch: Sequence[str], search: str | None) -> str | None:
-    """The program has the last word, and then the launcher."""
+    """The MPI that the launch uses, judged by the program, or else by the launcher."""
     for path in reversed(list(_files(launch, search))):
         try:
             with path.open("rb") as file:

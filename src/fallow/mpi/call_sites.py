@@ -1,4 +1,4 @@
-"""Call sites as files and lines, by binutils where those and the program's symbols are at hand."""
+"""Resolving call sites to files and lines, if binutils and the program's symbols are available."""
 
 import re
 import subprocess
@@ -13,7 +13,7 @@ _FUNCTION = re.compile(r"(?m)^([0-9a-f]+) ([0-9a-f]+) [TtWw] (.+)$")
 
 
 def name_places(sites: pl.DataFrame) -> pl.DataFrame:
-    """A row for each module and offset of the sites."""
+    """The function, file and line for each module and offset of the sites."""
     rows = []
     for module, offsets in sites.group_by("module").agg(pl.col("offset").unique()).iter_rows():
         answers, sized = _lines(module, offsets), None
@@ -29,7 +29,7 @@ def name_places(sites: pl.DataFrame) -> pl.DataFrame:
 
 
 def _lines(module: str, offsets: list[int]) -> list[str]:
-    """Two for each. A site's address is the one after its call."""
+    """addr2line's two lines for each offset: function and place. A site's address is the one after its call."""
     question = "".join(f"{offset - 1:#x}\n" for offset in offsets)
     lines = _ask(["addr2line", "--functions", "--demangle", "--exe"], module, question).splitlines()
     return lines if len(lines) == 2 * len(offsets) else ["??"] * 2 * len(offsets)

@@ -1,4 +1,4 @@
-"""What the reader of a profile must be told."""
+"""The warnings and notes that go with a profile."""
 
 import polars as pl
 

@@ -1,4 +1,4 @@
-"""How keepers share out the tasks: by making a link for each. Standard library only."""
+"""How keepers share out the tasks: each claims one by creating a symlink. Standard library only."""
 
 import json
 import os
@@ -14,8 +14,7 @@ class Claims:
         self._seen_ns: int | None = None
 
     def free(self) -> Iterator[tuple[int, list[str]]]:
-        """The number, key, log and script of tasks that seem free. Its own share comes first, so that ranks seldom
-        reach for the same one."""
+        """Yield (number, [key, log, script]) of unclaimed tasks: this rank's share first, so ranks seldom collide."""
         if (changed_ns := os.stat(self._folder).st_mtime_ns) == self._seen_ns:
             return
         self._seen_ns = changed_ns

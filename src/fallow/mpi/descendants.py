@@ -16,7 +16,7 @@ _libc = ctypes.CDLL(None)
 
 
 def read(path: str) -> bytes:
-    """Nothing if it is gone or forbidden."""
+    """A file's content, or nothing if it is gone or forbidden."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read()
@@ -25,7 +25,7 @@ def read(path: str) -> bytes:
 
 
 class Descendants:
-    """Orphans come back to this process, so no guest gets away by forking."""
+    """This process's descendants. It adopts orphans as a subreaper, so no guest escapes by forking."""
 
     def __init__(self) -> None:
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -33,11 +33,11 @@ class Descendants:
         self._settled: dict[int, tuple[int, int, int]] = {}
 
     def start(self, words: list[bytes], environment: dict[bytes, bytes], log: int, core: int) -> int:
-        """The guest's process id, which is also that of its process group."""
+        """Start a guest. Returns its process id, which is also that of its process group."""
         settled, settling = os.pipe()
         pid = os.fork() or _become_guest(words, environment, log, core, settling)
         os.close(settling)
-        # Until then a signal would meet the keeper's handlers, or miss the group.
+        # Wait until the child is set up. Before that, a signal would meet the keeper's handlers, or miss the group.
         os.read(settled, 1)
         os.close(settled)
         return pid
@@ -57,7 +57,7 @@ class Descendants:
         return found
 
     def confine(self, members: list[Stat], core: int) -> None:
-        """Keeps all on the rank's core and below it, whatever they have asked for since."""
+        """Pin all guests to the rank's core at idle priority, whatever they have asked for since."""
         before, self._settled = (
             self._settled,
             {member.pid: (core, member.session, member.threads) for member in members},
@@ -69,7 +69,7 @@ class Descendants:
                 with suppress(OSError):
                     _give_way(task, core)
             if member.session != os.getsid(0):
-                # A session of its own competes with the rank's as an equal, unless it is made nice as a whole.
+                # A separate session competes with the rank's as an equal, unless its whole autogroup is made nice.
                 _write(f"/proc/{member.pid}/autogroup", "19")
 
     def signal(self, number: int, members: list[Stat]) -> None:
@@ -86,7 +86,7 @@ class Descendants:
         return ended
 
     def end(self, grace_s: float) -> dict[int, int]:
-        """Returns when none is left, or after some seconds if the kernel holds one."""
+        """End all guests, and return their exit statuses. Gives up after some seconds if the kernel holds one."""
         ended, deadline = self.reap(), time.monotonic() + grace_s
         if grace_s:
             self.signal(signal.SIGTERM, members := self.members())

@@ -24,7 +24,7 @@ class GuestControl:
         self._words[_IS_LARGE] = int(memory_mib > _LARGE_MIB)
 
     def hand_over(self, groups: set[int]) -> None:
-        """The rank stops and continues these process groups from now on, and no others."""
+        """Tell the rank to stop and continue these process groups from now on, and no others."""
         before = set(self._words[_FIRST_GROUP:]) - {0}
         listed = sorted(groups - {os.getpgrp()})[:_GROUPS]
         for nth, group in enumerate([*listed, *[0] * (_GROUPS - len(listed))], _FIRST_GROUP):
@@ -33,7 +33,7 @@ class GuestControl:
         _signal((before & groups) - set(listed), signal.SIGCONT)
         if not self._words[_IS_OPEN]:
             _signal(set(listed), signal.SIGSTOP)
-        # The rank may have opened it just before that signal.
+        # The rank may have begun to sleep, and let its guests run, just before that SIGSTOP.
         if self._words[_IS_OPEN]:
             _signal(set(listed), signal.SIGCONT)
 

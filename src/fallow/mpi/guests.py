@@ -1,4 +1,4 @@
-"""Preparing a launch's guests, and collecting what became of them."""
+"""Preparing a launch's guests, and collecting their results."""
 
 import errno
 import json
@@ -54,7 +54,7 @@ class Account(msgspec.Struct, frozen=True):
 
 
 class Guests:
-    """Holds the lock on the tasks' folder until it is closed."""
+    """A launch's guest or tasks. It holds the lock on the tasks' folder until it is closed."""
 
     def __init__(self, options: ReclaimOptions) -> None:
         self._options, self._lock = options, None
@@ -108,7 +108,7 @@ class Guests:
         (folder / "keeper").write_bytes(os.fsencode(script))
 
     def result_of(self, task: Command) -> Result:
-        """A result that cannot be read counts as none, so that the task runs again."""
+        """The task's result. One that cannot be read counts as none, so that the task runs again."""
         path = self.logs / "results" / f"{task.key}.json"
         try:
             result = decode_json(path.read_bytes(), Result)
@@ -124,7 +124,7 @@ class Guests:
 
 
 def end_guests(folder: Path) -> None:
-    """Keepers end with their ranks. This is for ranks that outlive their launcher, and for keepers that were killed."""
+    """End any keepers and guests left over, as when ranks outlive their launcher or a keeper was killed."""
     proc, mark = Proc(), os.fsencode(folder)
 
     def left() -> set[int]:

@@ -24,7 +24,7 @@ _Round = tuple[tuple[int, ...], int]
 
 @dataclass(frozen=True)
 class Stragglers:
-    """The evidence. `fixed_share_pct` is the part of the waiting that the ranks' totals explain.
+    """The evidence for the kind of imbalance. `fixed_share_pct` is the part of the waiting that ranks' totals explain.
 
     `p_value` is the chance of lateness so uneven if every rank were as likely to be last. It is None if there are too
     few rounds for any outcome to be significant, and the totals then decide alone.
@@ -63,7 +63,7 @@ def judge_imbalance(split: Split, timeline: Timeline) -> tuple[Imbalance, Stragg
 
 
 def _collectives(met: pl.DataFrame) -> list[_Round]:
-    """Those that hold nine tenths of the waiting: who is last when nobody waits says nothing."""
+    """The collectives that hold 90% of the waiting, as rounds. Who is last says nothing where nobody waits."""
     rounds = met.group_by("id").agg(
         members=c("rank").sort(), last=c("rank").filter("is_last").first(), wait=(c("wait_s") * c("weight")).sum()
     )
@@ -82,7 +82,7 @@ def _periods(timeline: Timeline, ranks: list[int], long_waits: pl.DataFrame) -> 
 
 
 def _periods_without(stalls: int, timeline: Timeline, ranks: list[int], long_waits: pl.DataFrame) -> list[_Round]:
-    """The last is the one that waits least. A period outlasts the usual wait, so that no wait votes many times."""
+    """A round for each period: the rank that waits least is last. Periods outlast the usual wait, to count it once."""
     longer = (c("waits").cum_sum() - c("waits")).over("rank")
     waits = long_waits.sort("each_s", descending=True).with_columns(rare=(stalls - longer).clip(0, c("waits")))
     rest_s = c("each_s") * (c("waits") - c("rare"))
@@ -98,7 +98,7 @@ def _periods_without(stalls: int, timeline: Timeline, ranks: list[int], long_wai
 
 
 def _holding(periods: Timeline, stalled_s: list[float]) -> NDArray[np.bool_]:
-    """The periods that hold each rank's stalls. A record has no times of single waits, so they are its fullest."""
+    """Mark the periods with each rank's stalls. Single waits have no times, so its fullest periods are taken."""
     holds = np.zeros(periods.wait_s.shape[1], bool)
     for wait_s, needed_s in zip(periods.wait_s, stalled_s, strict=True):
         for period in np.argsort(-wait_s):
@@ -109,7 +109,7 @@ def _holding(periods: Timeline, stalled_s: list[float]) -> NDArray[np.bool_]:
 
 
 def _chance(rounds: list[_Round]) -> float | None:
-    """Pearson's chi-squared within each group of ranks, against seeded draws, which hold for few rounds too."""
+    """The p-value of Pearson's chi-squared in each group of ranks, by seeded draws, which suit few rounds too."""
     groups: dict[tuple[int, ...], Counter[int]] = {}
     for members, last in rounds:
         groups.setdefault(members, Counter())[last] += 1
@@ -125,7 +125,7 @@ def _chance(rounds: list[_Round]) -> float | None:
 
 
 def _late_nodes(ranks: pl.DataFrame, late: pl.DataFrame) -> tuple[str, ...]:
-    """Nodes are to blame if the late ranks are most of the ranks of some nodes, and those have several."""
+    """The nodes to blame, if the late ranks are most of the ranks of some nodes, and those nodes have several."""
     theirs = ranks.filter(c("node").is_in(late["node"].implode()))
     nodes = theirs["node"].unique().sort()
     whole = late.height >= max(0.75 * theirs.height, 2 * len(nodes))

@@ -25,10 +25,10 @@ RESULT_VERSION = 1
 GRACE_S = 2.0
 MOST_THREADS = 512
 _LOOK_EVERY_S, _ACCOUNT_EVERY_S = 0.25, 30
-# A rank that sleeps for less than this share of its time takes no task, and gives back one that has hardly begun.
+# A rank that sleeps under this share of its time is given no task, and gives back one that hardly runs in 5 s.
 _LEAST_SLEEP, _STARVED_AFTER_S, _HARDLY_BEGUN_S = 0.02, 5, 0.1
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
-# With these, a guest that uses MPI would take itself for one of the host's ranks.
+# Launchers' variables, with which a guest that uses MPI would take itself for one of the host program's ranks.
 _LAUNCHERS = (
     b"OMPI_",
     b"PMIX_",
@@ -86,7 +86,7 @@ class Keeper:
                     _write_json(f"{self._plan['logs']}/results/{key}.json", result)
                     if result["outcome"] == "interrupted":
                         claims.give_back(nth)
-            # Another rank may give one back.
+            # Keep looking, since another rank may give a task back.
             self._pause(idle_s)
             idle_s = min(1.2 * idle_s, 60)
 
@@ -100,7 +100,7 @@ class Keeper:
         )
 
     def _until_next_look(self) -> float:
-        """All keepers look at the same moments, so the program is held up once and not once for each rank."""
+        """Seconds to the next check. All keepers check together, so the program is held up once and not once a rank."""
         return _LOOK_EVERY_S - time.time() % _LOOK_EVERY_S
 
     def _run(self, script: str, log: str) -> dict[str, Any]:
@@ -128,7 +128,7 @@ class Keeper:
         return result | times | {"outcome": outcome, "exit_status": status, "memory_limit_mib": self._limit_mib}
 
     def _supervise(self, pid: int, cpu_before: float) -> tuple[str | None, dict[int, int]]:
-        """Why it must be ended, if it did not end by itself. What a lone guest leaves running may go on."""
+        """Watch the guest, and return why it must be ended, if it must. A --guest's children may outlive it."""
         ended: dict[int, int] = {}
         while True:
             due_s = self._until_next_look()
@@ -143,7 +143,7 @@ class Keeper:
                 return offence, ended
 
     def _fell_with_job(self, status: int) -> bool:
-        """Slurm signals a job's processes one by one, so a guest may hear of the end before its keeper."""
+        """Whether the guest died of the job's end. Slurm signals processes one by one, and may reach it first."""
         if (-status if status < 0 else status - 128) not in (*_ENDING, signal.SIGKILL):
             return False
         deadline = time.monotonic() + 0.3
@@ -175,8 +175,7 @@ class Keeper:
         return "crowded_out" if self._memory.free_mib() < self._reserve_mib else None
 
     def _throttle(self, members: list[Stat]) -> None:
-        """The guest is stopped while it owes for time in which the rank was ready to run and did not. That catches
-        processes in more groups than the rank can stop."""
+        """Pause guests that are over budget for time taken from a ready rank, even in groups that it cannot stop."""
         now, cpu_s, delay_s = time.monotonic(), self._descendants.cpu_s(members), self._rank_delay_s()
         taken_s = max(0, min(delay_s - self._delay_s, cpu_s - self._account["cpu_s"]))
         passed_s, self._looked, self._delay_s = now - self._looked, now, delay_s
@@ -198,7 +197,7 @@ class Keeper:
         self._hand_over({member.group for member in members})
 
     def _hand_over(self, groups: set[int]) -> None:
-        """Under the sleep strategy, guests are left to the kernel."""
+        """Let the rank control these process groups. Under the sleep strategy, guests are left to the kernel."""
         if self._plan["budget_pct"] is not None:
             self._control.hand_over(groups)
 
@@ -215,12 +214,12 @@ class Keeper:
         with suppress(OSError):
             _write_json(self._account_path, self._account)
         if self._is_ending:
-            # The rank waits for this.
+            # Close the socket, which the rank waits for.
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
 
 def _own_mib(members: list[Stat]) -> float:
-    """Pages that forked processes share count once."""
+    """The processes' proportional set size, in which pages that forked processes share count once."""
     sums = (read(f"/proc/{member.pid}/smaps_rollup").partition(b"\nPss:")[2].split()[:1] for member in members)
     return sum(int(kib[0]) for kib in sums if kib) / 1024
 
@@ -232,7 +231,7 @@ def _write_json(path: str, value: object) -> None:
 
 
 def main() -> None:
-    # The launcher waits for whoever holds the rank's pipes.
+    # Close inherited files, because the launcher waits for any process that holds the rank's pipes.
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > 2:
             os.closerange(descriptor, descriptor + 1)

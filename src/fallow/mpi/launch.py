@@ -66,7 +66,7 @@ class Launch:
         (self.folder / f".{FACTS}").replace(self.folder / FACTS)
 
     def environment(self) -> dict[bytes, bytes]:
-        """The user's own preloads come first: a sanitizer insists on it, and another MPI tool then still sees all."""
+        """The ranks' environment. The user's preloads go first, as sanitizers and other MPI tools need."""
         old = self._variables
         added = {
             "LD_PRELOAD": ":".join(filter(None, [old.get("LD_PRELOAD"), str(self._library)])),
@@ -85,8 +85,7 @@ class Launch:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _forwarding(self, names: list[str]) -> dict[str, str]:
-        """Open MPI sends other nodes only the variables that it is told to. A tuning file, unlike its own list of
-        variables, may be mixed with the user's -x."""
+        """Make Open MPI forward `names`. A tuning file, unlike its list of variables, mixes with the user's -x."""
         listed, files = "OMPI_MCA_mca_base_env_list", "OMPI_MCA_mca_base_envar_file_prefix"
         if self._variables.get(listed):
             return {listed: ";".join([self._variables[listed], *names])}
@@ -95,7 +94,7 @@ class Launch:
 
 
 def homes(variables: Mapping[str, str]) -> Iterator[Path]:
-    """Where libraries and runs may live, best first. All nodes must see it."""
+    """The folders that may hold libraries and runs, best first. All nodes must see the chosen one."""
     if named := variables.get("FALLOW_MPI_CACHE"):
         yield Path(named).absolute()
     if cache := variables.get("XDG_CACHE_HOME"):
@@ -137,7 +136,7 @@ def _facts(
 
 
 def _is_usable(home: Path) -> bool:
-    """LD_PRELOAD has no way to quote a space or a colon."""
+    """Whether a library can be written to and preloaded from there. LD_PRELOAD cannot quote a space or colon."""
     with suppress(OSError):
         if not re.search(r"[\s:,]", str(home)):
             home.mkdir(parents=True, exist_ok=True)

@@ -29,7 +29,7 @@ def why_no_records(folder: Path, facts: Facts) -> str:
 
 
 def _is_static(word: str) -> bool:
-    """A 64-bit program that names no loader."""
+    """Whether the word names a static binary: a 64-bit program without a loader."""
     try:
         with Path(shutil.which(word) or "").open("rb") as file:
             head = file.read(65536)

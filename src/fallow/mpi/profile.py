@@ -18,8 +18,8 @@ from fallow.mpi.records import Ending, Nature, RankRecord
 from fallow.mpi.split import split_time
 from fallow.mpi.timeline import HeatMap, heat_map, waiting_over_time
 
-# These follow native/rest.c and the benchmarks: the shortest wait that is slept through, what a guest loses at each
-# sleep, and the share of the rest that it gets.
+# From native/rest.c and the benchmarks: the shortest wait that is slept through, what a guest loses at each sleep, and
+# the share of the remaining time that it gets.
 SHORTEST_RECLAIMED_S, _LOST_PER_SLEEP_S, _YIELD = 240e-6, 20e-6, 0.93
 _NAP_SHARE, _NAPS_S = 0.04, (30e-6, 1e-3)
 c = pl.col
@@ -121,11 +121,11 @@ def summary_of(profile: MpiProfile) -> MpiSummary:
 
 
 def _reclaimable(lengths: pl.DataFrame, nodes: int) -> tuple[float, float]:
-    """The waits that are long enough and in calls that can sleep, and the guest work expected of them."""
+    """The seconds in waits that are long enough and in calls that can sleep, and the guest work expected in them."""
     can_sleep = c("nature").is_in([Nature.WAIT, Nature.GATED_COLLECTIVE])
     sleep_s = c("each_s")
     if nodes > 1:
-        # These have no gate between nodes, and every sleep may be a short timed one.
+        # Ranks cannot sleep in these calls across nodes, and every sleep may be a short timed one.
         can_sleep &= ~c("call").is_in(["MPI_Bcast", "MPI_Scatter", "MPI_Finalize"])
         sleep_s = (c("each_s") * _NAP_SHARE).clip(*_NAPS_S)
     long = lengths.filter(can_sleep, c("each_s") >= SHORTEST_RECLAIMED_S)

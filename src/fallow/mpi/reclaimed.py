@@ -15,9 +15,9 @@ from fallow.mpi.guests import FAILURES, Account, Guests, Result
 from fallow.mpi.launch import Facts
 from fallow.mpi.records import RankRecord
 
-# Fewer trials than this say too little of their own scatter.
+# Fewer trials than this are too few to estimate their variance.
 _FEWEST_TRIALS = 20
-# A wider interval comes from a program whose pace varies more than the trials can show.
+# A wider interval means that the program's pace varies too much for the trials to measure a slowdown.
 _WIDEST_MARGIN = 0.1
 _RESULTS = {
     "line": pl.Int64,
@@ -66,7 +66,7 @@ def reclaimed_of(
     all_time_s = sum(record["end"] - record["start"] for launch in launches for record in launch) / NS
     open_share = total("open_time") / max(1, total("open_time") + total("closed_time")) or 1
     late_wake_pct = 100 * total("delay") / NS / time_s
-    # Among nodes the trials time only the program's own code.
+    # Across nodes, the trials time only the program's own code, so late wake-ups are added.
     unseen_pct = late_wake_pct * (len({record["clock"] for record in records}) > 1)
     sums = total("trial_sum") / 1e6, total("trial_squares") / 1e6
     slowdown = _slowdown(total("trials"), *sums, open_share, unseen_pct)
@@ -95,7 +95,7 @@ def reclaimed_of(
 def _slowdown(
     trials: int, total: float, squares: float, open_share: float, unseen_pct: float
 ) -> tuple[float, tuple[float, float]] | None:
-    """With its 95% interval. Two trials share each closed block, so they count as one."""
+    """The slowdown in percent, with its 95% interval. Two trials share each closed block, so they count as one."""
     if trials < _FEWEST_TRIALS:
         return None
     mean, freedom = total / trials, trials / 2 - 1

@@ -13,7 +13,7 @@ from fallow.model.errors import InputError
 
 VERSION, LENGTH_CLASSES, TIME_BINS, _PATH_BYTES = 1, 16, 256, 1024
 _MAGIC = b"FALLOWMP"
-# More ranks than this share its number of meetings between them.
+# With more ranks than this, sampled collectives are thinned to the total that this many ranks would have.
 _FULL_DETAIL_RANKS = 512
 
 
@@ -69,7 +69,7 @@ class RankRecord:
 
 
 def read_launches(folder: Path) -> list[list[RankRecord]]:
-    """The ranks of each launch that left any, the longest in rank time first. A damaged file is left out."""
+    """Each launch's rank records, the launch with the most rank time first. Damaged files are left out."""
     launches = [
         sorted(filter(None, map(_read, launch.glob("*.rank"))), key=lambda record: record["rank"])
         for launch in folder.glob("launch-*")
@@ -109,7 +109,7 @@ def _is_possible(header: np.void, sites: NDArray[Any], meetings: NDArray[Any]) -
 
 
 def _thinned(meetings: NDArray[Any], ranks: int) -> NDArray[Any]:
-    """By the high bits of the id, which the ranks' own thinning has not used. A rare site keeps all."""
+    """Subsample meetings by the id's high bits, which the ranks' own sampling did not use. Rare sites keep all."""
     counts = np.bincount(meetings["site"])[meetings["site"]]
     share = np.maximum(_FULL_DETAIL_RANKS / ranks, 32 / np.maximum(counts, 1))
     return np.asarray(meetings[(meetings["id"] >> np.uint64(40)) < share * 2**24])

@@ -86,10 +86,10 @@ def _sites(records: list[RankRecord]) -> pl.DataFrame:
 
 
 def _meetings(records: list[RankRecord]) -> pl.DataFrame:
-    """A rank waited until the last of those who came before it left.
+    """Each rank's wait in each sampled collective: until the last arrival among those that came before it left.
 
-    Within a node the clock is one. Nodes are laid side by side anew at each meeting, by the moment when their last
-    rank left it, so neither an offset nor a drift between their clocks matters.
+    Ranks on a node share a clock. Nodes are aligned anew at each collective, by the moment when their last rank left
+    it, so neither an offset nor a drift between their clocks matters.
     """
     rows = np.concatenate([record.meetings for record in records])
     counts = [len(record.meetings) for record in records]
@@ -123,7 +123,7 @@ def _meetings(records: list[RankRecord]) -> pl.DataFrame:
 
 
 def _lengths(records: list[RankRecord], sites: pl.DataFrame) -> pl.DataFrame:
-    """A collective's classes hold whole calls. Each is moved down by the site's mean transfer."""
+    """Waits by class of length. A collective's classes hold whole calls, so its mean transfer is subtracted."""
     counts = np.concatenate([record.sites["counts"] for record in records])
     times = np.concatenate([record.sites["lengths"] for record in records]) / NS
     waits = np.maximum(times - counts * sites["each_transfer_s"].to_numpy()[:, None], 0)
@@ -135,7 +135,7 @@ def _lengths(records: list[RankRecord], sites: pl.DataFrame) -> pl.DataFrame:
 
 
 def _ranks(records: list[RankRecord], sites: pl.DataFrame) -> pl.DataFrame:
-    """Threads that are in MPI at once each hold a core, and add to the rank's time. `threads` is the mean number."""
+    """Each rank's totals. Threads in MPI at once each hold a core and add to its time. `threads` is their mean."""
     ranks = pl.DataFrame(
         [(r["rank"], r.text("node"), r["overlap"] / NS, (r["end"] - r["start"]) / NS) for r in records],
         schema={"rank": pl.Int64, "node": pl.String, "overlap_s": pl.Float64, "run_s": pl.Float64},

@@ -10,7 +10,7 @@ c = pl.col
 
 
 def by_rank(split: Split) -> pl.DataFrame:
-    """Who is last at collectives would mislead where the waiting is elsewhere."""
+    """A row for each rank. `last_pct` is null if under a tenth of the waiting is in collectives."""
     met = split.meetings.filter("all_met")
     met = met.filter((c("wait_s") * c("weight")).sum() >= 0.1 * split.ranks["wait_s"].to_numpy().sum())
     lasts = met.group_by("rank").agg(last_pct=100 * (c("is_last") * c("weight")).sum() / c("weight").sum())
@@ -31,7 +31,7 @@ def by_call(sites: pl.DataFrame, time_s: float) -> pl.DataFrame:
 
 
 def by_site(sites: pl.DataFrame, meetings: pl.DataFrame, time_s: float) -> pl.DataFrame:
-    """The compiler may make several sites of one line."""
+    """A row for each call and source line. The compiler may make several sites of one line, and these are merged."""
     address = c("offset").map_elements(lambda offset: f"+{offset:#x}", pl.String)
     short = c("module").str.split("/").list.last()
     sites = sites.with_columns(
@@ -47,7 +47,7 @@ def by_site(sites: pl.DataFrame, meetings: pl.DataFrame, time_s: float) -> pl.Da
     in_python = c("site") == "mpi4py"
     sites = sites.with_columns(pl.when(~in_python).then(c("function")))
     keys = ["call", "site", "function", "file", "line"]
-    # Counted by the waiting that each last arriver caused at the site.
+    # The rank to blame at a site is the last arriver that caused the most waiting there.
     lasts = meetings.filter("all_met").with_columns(last_rank=c("rank").filter("is_last").first().over("id"))
     lasts = lasts.join(
         sites.select("rank", "number", place="site"), left_on=["rank", "site"], right_on=["rank", "number"]
@@ -75,7 +75,7 @@ def wait_lengths(lengths: pl.DataFrame, time_s: float) -> pl.DataFrame:
 
 
 def synchronisations(meetings: pl.DataFrame) -> pl.DataFrame:
-    """The sampled ones with the most waiting, in the order of time."""
+    """The sampled collectives with the most waiting, in order of time."""
     last = c("call", "at_s", "rank").filter("is_last").first()
     each = meetings.filter("all_met").group_by("id").agg(last, ranks=pl.len(), wait_s=c("wait_s").sum())
     each = each.top_k(_LISTED_SYNCS, by="wait_s").sort("at_s", "rank")

@@ -76,7 +76,7 @@ def _between(edges: Floats, moments: Floats, sums: Floats) -> Floats:
 
 
 def _waiting_share(meetings: pl.DataFrame | None, edges: Floats, overall: float) -> Floats:
-    """Of each bin's time in collectives: as in the bin's sampled meetings, or else as in the whole run."""
+    """The share of each bin's collective time that is waiting, from its sampled calls or else the whole run."""
     if meetings is None:
         return np.full(len(edges) - 1, overall)
     starts, weights = meetings["at_s"].to_numpy(), meetings["weight"].to_numpy()
