@@ -1,1 +1,1 @@
-"""Sampling a node: the loop, its supervisor, whose GPU is whose, and the spool. Nothing here loads Polars or NumPy."""
+"""Sampling a node's GPUs, attributing them to jobs, and spooling the records. Nothing here loads Polars or NumPy."""

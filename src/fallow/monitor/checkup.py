@@ -1,4 +1,4 @@
-"""Trying the probes, and the ways of telling whose a GPU is, on this machine."""
+"""`fallow doctor`'s checks: which probes, and which ways of attributing GPUs to jobs, work on this machine."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""What an operator says about the monitor."""
+"""The options of `fallow monitor`."""
 
 import os
 import re
@@ -43,14 +43,14 @@ class MonitorOptions:
             self.address()
 
     def address(self) -> tuple[str, int]:
-        """A port alone is on loopback."""
+        """The host and port to listen on. A port alone means loopback."""
         found = re.fullmatch(r"(?:(\[[0-9A-Fa-f:.]+\]|[\w.-]+):)?(\d{1,5})", self.listen or "", re.ASCII)
         if not found or int(found[2]) > 65535:
             raise InputError(f"--listen takes PORT, HOST:PORT such as 0.0.0.0:9477, or off, not {self.listen!r}.")
         return (found[1] or "127.0.0.1").strip("[]"), int(found[2])
 
     def spool_folder(self) -> Path:
-        """The default is never under a home folder, which is usually on the shared file system."""
+        """The spool's folder. The default is never under a home folder, which is usually on shared storage."""
         if self.spool:
             return self.spool
         if os.geteuid() == 0:

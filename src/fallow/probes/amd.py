@@ -1,4 +1,4 @@
-"""AMD's cards, through the amdsmi package that comes with ROCm. It offers busy time, but nothing like SM activity."""
+"""AMD's GPUs, through the amdsmi package that comes with ROCm. It offers busy time, but nothing like SM activity."""
 
 import importlib
 import sys
@@ -11,7 +11,7 @@ from fallow.probes.base import NAN, Library, LinkRates, ProbeOptions, Reader, Un
 from fallow.probes.sources import Polled
 
 _BINDINGS = "/opt/rocm/share/amd_smi"
-# For each call, the metrics that it gives and the keys that may hold them. Only newer cards have the current power.
+# For each call, the metrics that it gives and the keys that may hold them. Only newer GPUs have the current power.
 _CALLS: dict[str, dict[str, tuple[str, ...]]] = {
     "amdsmi_get_gpu_activity": {"busy_pct": ("gfx_activity",), "memory_bandwidth_pct": ("umc_activity",)},
     "amdsmi_get_gpu_vram_usage": {"memory_used_mib": ("vram_used",)},
@@ -45,7 +45,7 @@ class AmdSmi(Library):
         self._ask("amdsmi_shut_down")
 
     def _ask(self, name: str, *arguments: object) -> Any:
-        """The gate for every call. None if the card or this version cannot answer."""
+        """Call an amdsmi function. None if the GPU or this version cannot answer."""
         try:
             return getattr(self._smi, name)(*arguments) if hasattr(self._smi, name) else None
         except self._smi.AmdSmiException:
@@ -105,7 +105,7 @@ class _AmdReader(Reader):
 
     def processes(self) -> dict[int, int | None]:
         found = self._ask("amdsmi_get_gpu_process_list") or ()
-        # A process that has the driver open is listed for every card, with no memory on those that it does not use.
+        # A process that has the driver open is listed for every GPU, with no memory on those that it does not use.
         held = {process["pid"]: _number(process.get("memory_usage"), "vram_mem") for process in found}
         return {pid: size and size // MIB for pid, size in held.items() if size != 0}
 
@@ -119,6 +119,6 @@ class _AmdReader(Reader):
 
 
 def _number(answer: Any, key: str) -> int | None:
-    """The library writes "N/A" for what a card lacks."""
+    """The number under `key`, or None. The library writes "N/A" for what a GPU lacks."""
     value = answer.get(key) if answer else None
     return round(value) if isinstance(value, int | float) else None

@@ -26,7 +26,7 @@ class Unavailable(Exception):
 class ProbeOptions(msgspec.Struct, frozen=True):
     """`probe` rules out the others. With `all_metrics`, costly metrics too are read at every tick.
 
-    Cards in `skipped` are not touched. `dcgm_address` is a host engine's HOST[:PORT] or socket file.
+    GPUs in `skipped` are not touched. `dcgm_address` is a host engine's HOST[:PORT] or socket file.
     """
 
     probe: ProbeName | None = None
@@ -37,7 +37,7 @@ class ProbeOptions(msgspec.Struct, frozen=True):
 
 
 class Reader:
-    """Reads one device. A failed call gives NaN or None, never an exception. This one stands for a card that is out.
+    """Reads one device. A failed call gives NaN or None, and never raises. The base class stands for a dead GPU.
 
     At each tick, `sources` fill a row of METRICS. Rates and activities cover the time since the last tick.
     """
@@ -58,7 +58,7 @@ class Reader:
 
 
 class Library(ABC):
-    """A maker's library, opened. `declined` says why a probe that it could have offered is not in use."""
+    """A vendor's GPU library, opened. `declined` says why a probe that it could have offered is not in use."""
 
     def __init__(self) -> None:
         self.readers: list[Reader] = []
@@ -78,14 +78,14 @@ class Library(ABC):
 
     @abstractmethod
     def outdated(self) -> bool:
-        """Whether opening it again would find something else."""
+        """Whether opening the library again would find other GPUs or probes."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 def unanswering(index: int) -> Device:
-    """Keeps the place of a card that did not even give its name, because Slurm counts cards by position."""
+    """A placeholder for a GPU that did not even give its name, because Slurm counts GPUs by position."""
     return Device(f"unknown-{index}", index)
 
 

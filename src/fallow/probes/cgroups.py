@@ -19,7 +19,7 @@ _JOB = re.compile(
 
 @dataclass(frozen=True)
 class JobCgroup:
-    """From Slurm 26.05 it is named by a SLUID, not the job's id. `paths` are by controller, or "" for version 2."""
+    """From Slurm 26.05, a job's cgroup is named by SLUID, not job id. `paths` are by controller, or "" for v2."""
 
     job_id_raw: str | None
     sluid: str | None
@@ -30,7 +30,7 @@ class JobCgroup:
 
 
 def parse_job_cgroup(listing: str) -> JobCgroup | None:
-    """From the text of /proc/PID/cgroup."""
+    """The job's cgroup in the text of /proc/PID/cgroup, or None."""
     found = list(_JOB.finditer(listing)) if "slurm" in listing else []
     if not found:
         return None

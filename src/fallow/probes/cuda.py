@@ -10,10 +10,10 @@ _NAME = re.compile(r"\s*(\d+\s*$|GPU-|MIG-)")
 
 
 def heeded(listing: str) -> str:
-    """CUDA stops at the first entry that names no device, such as -1."""
+    """The part of the list that CUDA uses. It stops at the first entry that names no device, such as -1."""
     return ",".join(takewhile(_NAME.match, listing.split(",")))
 
 
 def numbers_as_driver(devices: Sequence[Device], variables: Mapping[str, str], *, in_job: bool) -> bool:
-    """Whether CUDA's numbers can be taken for the driver's. Left to itself, it puts the fastest model first."""
+    """Whether CUDA numbers the GPUs as the driver does. By default, CUDA puts the fastest model first."""
     return in_job or variables.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({d.model for d in devices}) == 1

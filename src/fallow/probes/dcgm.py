@@ -1,4 +1,4 @@
-"""Profiling counters from a running DCGM host engine, for NVIDIA cards before Hopper."""
+"""Profiling counters from a running DCGM host engine, for NVIDIA GPUs before Hopper."""
 
 import importlib
 import os
@@ -16,13 +16,13 @@ _BINDINGS = ("/usr/share/datacenter-gpu-manager-4/bindings/python3", "/usr/local
 # Ids, because DCGM 4 renamed the constants. Ratios run from 0 to 1, and links are in bytes a second.
 _FIELDS = dict(zip(COUNTER_METRICS, (1002, 1003, 1004, 1005, 1009, 1010, 1011, 1012), strict=True))
 _UUID_FIELD, _GPU, _GPU_INSTANCE = 54, 1, 4
-# Missing values are sentinels from here up, as while the engine starts or is paused for a profiler.
+# Values from here up mean "missing", as while the engine starts or is paused for a profiler.
 _BLANK = 140737488355328
 _INTERVAL_US, _OLDEST_US = 100_000, 1_000_000
 
 
 class Engine:
-    """A connection. Fallow never starts an engine of its own, which would fight the site's over the counters."""
+    """A connection to a host engine. Fallow never starts its own, which would fight the site's over the counters."""
 
     def __init__(self, address: str) -> None:
         sys.path += [folder for folder in _BINDINGS if folder not in sys.path and Path(folder).is_dir()]
@@ -51,7 +51,7 @@ class Engine:
     def watch(
         self, card_uuid: str, instance: int | None, names: list[str]
     ) -> tuple[tuple[str, ...], Callable[[], Values]]:
-        """The metrics that the engine grants for a card or MIG instance, and a function that reads them."""
+        """The metrics that the engine grants for a GPU or MIG instance, and a function that reads them."""
         if (entity := self._entities.get((card_uuid, instance))) is None:
             raise Unavailable(f"The DCGM host engine does not list {card_uuid}. See: dcgmi discovery -l")
         granted, refusal = [], None
@@ -78,7 +78,7 @@ class Engine:
         self._paused = True
 
     def close(self) -> None:
-        """The engine drops a connection's groups and watches with it."""
+        """Resume profiling if paused, and disconnect. The engine drops the connection's groups and watches."""
         with suppress(self._structs.DCGMError):
             if self._paused:
                 self._agent.dcgmProfResume(self._handle)
@@ -94,7 +94,7 @@ class Engine:
         return tuple(_scaled(name, by_id.get(field)) for name, field in _FIELDS.items())
 
     def _find_entities(self) -> dict[tuple[str, int | None], Any]:
-        """By the card's UUID and the MIG instance. DCGM's own numbers need not be NVML's."""
+        """DCGM's entities, by the card's UUID and the MIG instance. DCGM's own numbers need not be NVML's."""
         cards = [self._entity(_GPU, number) for number in self._agent.dcgmGetAllSupportedDevices(self._handle)]
         live = self._structs.DCGM_FV_FLAG_LIVE_DATA
         uuids = self._agent.dcgmEntitiesGetLatestValues(self._handle, cards, [_UUID_FIELD], live) if cards else []
@@ -120,7 +120,7 @@ class Engine:
         return group
 
     def _field_group(self, name: str) -> Any:
-        """One for each metric, so that a refusal costs only that metric. Cards share them: the engine allows 64."""
+        """One field group for each metric, so a refusal costs only that one. GPUs share them: the engine allows 64."""
         if name not in self._field_groups:
             self._field_groups[name] = self._agent.dcgmFieldGroupCreate(self._handle, [_FIELDS[name]], self._new_name())
         return self._field_groups[name]

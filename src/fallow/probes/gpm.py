@@ -1,4 +1,4 @@
-"""NVML's performance counters (GPM), on Hopper and later cards."""
+"""NVML's performance counters (GPM), on Hopper and later GPUs."""
 
 import ctypes
 import time
@@ -29,7 +29,7 @@ TakeSample = Callable[[Any], Call | None]
 
 
 def sample_taker(card: Any, instance: int | None) -> TakeSample | None:
-    """For the card or one MIG instance of it. None if the card has no GPM."""
+    """How to take a GPM sample of the card, or of one MIG instance of it. None if the card has no GPM."""
     support = ask(pynvml.nvmlGpmQueryDeviceSupport, card)
     if not (support and support.isSupportedDevice):
         return None
@@ -39,7 +39,7 @@ def sample_taker(card: Any, instance: int | None) -> TakeSample | None:
 
 
 def supported(take: TakeSample, names: Collection[str]) -> tuple[str, ...]:
-    """Each is asked for alone, because one unknown metric can fail the whole call."""
+    """The metrics among `names` that work. Each is asked for alone: an unknown one can fail the whole call."""
     samples = [ask(pynvml.nvmlGpmSampleAlloc) for _ in range(2)]
     if None in samples:
         return ()
@@ -59,7 +59,7 @@ def supported(take: TakeSample, names: Collection[str]) -> tuple[str, ...]:
 
 
 def window(take: TakeSample, names: tuple[str, ...]) -> Window:
-    """For metrics that are `supported`."""
+    """The source that reads `names` at each tick. They must all be `supported`."""
     samples = pynvml.nvmlGpmSampleAlloc(), pynvml.nvmlGpmSampleAlloc()
     turns = []
     for old, new in (samples, samples[::-1]):
@@ -70,7 +70,7 @@ def window(take: TakeSample, names: tuple[str, ...]) -> Window:
         statuses = view(request, "metrics", "I")[metric.nvmlReturn.offset // 4 :]
         results = view(request, "metrics", "d")[metric.value.offset // 8 :]
         turns.append(Turn(sample, compute, statuses, results, ctypes.sizeof(metric)))
-    # Even an idle card has some PCIe traffic, which tells a stale reading where there is no NaN to do so.
+    # Even an idle GPU has some PCIe traffic, so all zeros mark a stale reading where no NaN bandwidth can.
     zeros_are_stale = "pcie_tx_mib_s" in names and "memory_bandwidth_pct" not in names
     return Window(turns[0], turns[1], bytes(map(METRICS.index, names)), zeros_are_stale)
 

@@ -1,4 +1,4 @@
-"""Opening whichever maker's library finds GPUs."""
+"""Opening whichever vendor's library finds GPUs."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from fallow.probes.nvml import Nvml
 
 
 def open_library(options: ProbeOptions, touching: Callable[[int], None]) -> tuple[Library | None, dict[str, str]]:
-    """The library, and why each probe that was tried is not in use. `touching` is told the card before calls to it."""
+    """The library, and why each probe that was tried is not in use. `touching` gets a GPU's index before calls."""
     declined: dict[str, str] = {}
     for name, kind in (("nvml", Nvml), ("amd-smi", AmdSmi)):
         if options.probe is None or (options.probe == "amd-smi") == (name == "amd-smi"):

@@ -12,7 +12,7 @@ _ETHERNET = b"1"
 
 
 class Network:
-    """Only real ports count, because bonds, VLANs and IP over InfiniBand repeat their bytes.
+    """Reads the physical ports only, because bonds, VLANs and IP over InfiniBand repeat their bytes.
 
     RDMA over Ethernet bypasses the Ethernet counters, and counts as InfiniBand.
     """
@@ -39,7 +39,7 @@ class Network:
         self.kinds = tuple(dict.fromkeys(name.partition("_")[0] for name in self._before))
 
     def read(self, now_ns: int) -> Traffic | None:
-        """Since the last call. A counter that was reset gives nothing."""
+        """The traffic since the last call. A counter that was reset gives nothing."""
         then, before = self._then, self._before
         self._then, self._before = now_ns, self._count()
         moved = {name: n - before[name] for name, n in self._before.items() if n >= before.get(name, n + 1)}

@@ -1,4 +1,4 @@
-"""Finding NVIDIA's cards and MIG instances, and the best source of counters for each."""
+"""Finding NVIDIA's GPUs and MIG instances, and the best source of counters for each."""
 
 from collections.abc import Callable
 from typing import Any

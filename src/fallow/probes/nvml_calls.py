@@ -1,4 +1,4 @@
-"""The gate for NVML calls."""
+"""Helpers through which NVML calls go."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from fallow.probes.sources import Call
 
 
 def ask(function: Callable[..., Any], *arguments: object) -> Any:
-    """The result of one of nvidia-ml-py's functions, or None if the card or the driver cannot give it."""
+    """The result of one of nvidia-ml-py's functions, or None if the GPU or the driver cannot give it."""
     try:
         return function(*arguments)
     except pynvml.NVMLError:

@@ -1,4 +1,4 @@
-"""Reading one NVIDIA card or MIG instance."""
+"""Reading one NVIDIA GPU or MIG instance."""
 
 import ctypes
 from array import array
@@ -77,7 +77,7 @@ class _Number(ctypes.Structure):
 def _gauge(
     metric: str, name: str, arguments: tuple[Any, ...], result: Any, scale: float, status: Any = None
 ) -> Gauge | None:
-    """None unless the call works now."""
+    """A gauge for the NVML function `name`, or None unless the call works now."""
     call, status = direct(name, *arguments), status or array("I", [0])
     return (
         Gauge(METRICS.index(metric), call, result, scale, status)
@@ -92,7 +92,7 @@ def _busy(card: Any) -> Gauge | None:
 
 
 def _memory(handle: Any) -> Gauge | None:
-    """Version 1 counts what the driver reserves as used, so it comes second."""
+    """The gauge of used memory. Version 1 of the call is the fallback: it counts the driver's reserve as used."""
     new, old = pynvml.c_nvmlMemory_v2_t(), pynvml.c_nvmlMemory_t()
     new.version = pynvml.nvmlMemory_v2
     calls = (("nvmlDeviceGetMemoryInfo_v2", new), ("nvmlDeviceGetMemoryInfo", old))
@@ -101,7 +101,7 @@ def _memory(handle: Any) -> Gauge | None:
 
 
 def _power(card: Any) -> Gauge | None:
-    """The plain call averages over a second on newer cards, so it comes second."""
+    """The gauge of instant power. The plain call is the fallback: it averages over a second on newer GPUs."""
     field, number = pynvml.c_nvmlFieldValue_t(), _Number()
     field.fieldId = pynvml.NVML_FI_DEV_POWER_INSTANT
     value, status = view(field, "value", "I"), view(field, "nvmlReturn", "I")

@@ -52,7 +52,7 @@ class Proc:
         return {int(name) for name in os.listdir(self._root) if name.isdecimal()}  # noqa: PTH208
 
     def last_pid(self) -> int | None:
-        """The id that the kernel gave out last, if it tells."""
+        """The process id that the kernel gave out last, if it tells."""
         found = (read_small(f"{self._root}/sys/kernel/ns_last_pid") or b"").strip()
         return int(found) if found.isdigit() else None
 
@@ -60,7 +60,7 @@ class Proc:
         return read_stat(pid, self._root, self._suspended_ns)
 
     def uid(self, pid: int) -> int | None:
-        """The real one, which running a set-user-id program does not change."""
+        """The process's real uid, which running a set-user-id program does not change."""
         fields = (read_small(f"{self._root}/{pid}/status") or b"").partition(b"\nUid:")[2].split(None, 1)
         return int(fields[0]) if fields else None
 
@@ -71,7 +71,7 @@ class Proc:
         return text(read_small(f"{self._root}/{pid}/cgroup") or b"")
 
     def environment(self, pid: int) -> dict[bytes, bytes] | None:
-        """As the process was started. Another user's needs privilege."""
+        """The environment that the process started with, or None. Reading another user's needs privilege."""
         content = read_small(f"{self._root}/{pid}/environ")
         if content is None:
             return None
@@ -80,6 +80,6 @@ class Proc:
         }
 
     def marked(self, variable: bytes, is_ours: Callable[[bytes], bool]) -> set[int]:
-        """This user's processes that were started with such a value of the variable."""
+        """This user's processes whose starting value of `variable` satisfies `is_ours`."""
         own = (pid for pid in self.pids() if self.uid(pid) == os.getuid())
         return {pid for pid in own if is_ours((self.environment(pid) or {}).get(variable, b""))}

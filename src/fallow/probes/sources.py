@@ -12,7 +12,7 @@ import cython
 
 
 def _address(argument: Any) -> int:
-    """A number as it is, a handle's or function's target, or where a struct lies."""
+    """An argument as a C word: a number as it is, the target of a handle or function, or a struct's address."""
     if isinstance(argument, int):
         return argument
     if isinstance(argument, ctypes.Structure):
@@ -40,7 +40,7 @@ class Source:
 
 
 class Polled(Source):
-    """The first columns, from a Python function."""
+    """A source that fills the first columns from a Python function."""
 
     def __init__(self, read: Callable[[], Sequence[float]]) -> None:
         self.read = read
@@ -52,7 +52,7 @@ class Polled(Source):
 
 
 class Gauge(Source):
-    """A whole number that a call leaves in `result`. `status` is a second status that it may leave."""
+    """A source for one integer, which `call` leaves in `result`. It may also leave an error code in `status`."""
 
     def __init__(self, column: int, call: Call, result: Any, scale: float, status: Any) -> None:
         self.column, self.call, self.scale, self.status = column, call, scale, status
@@ -92,7 +92,7 @@ class Window(Source):
                 values[at + self.columns[nth]] = turn.results[nth * turn.stride // 8]
 
     def is_stale(self, turn: Turn) -> bool:
-        """When the driver's counters have not moved on, it reports success, zeros and a NaN memory bandwidth."""
+        """Whether the driver's counters stood still. It then reports success, zeros and a NaN memory bandwidth."""
         marked = self.zeros_are_stale
         for nth in range(self.count):
             value = turn.results[nth * turn.stride // 8]

@@ -1,4 +1,4 @@
-"""The monitor's look at the node: who has which GPU, and what each job uses of the host."""
+"""The monitor's survey of the node: who has which GPU, and what each job uses of the host."""
 
 import time
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ from fallow.monitor.attribution.runs import JobRun, gpu_listing
 from fallow.probes.network import Network
 from fallow.slurm.gres import Numbering, named_devices
 
-# They have a card open on behalf of others, and the kernel cuts their names at 15 letters.
+# Daemons that have a GPU open on behalf of others. The kernel cuts process names at 15 letters.
 SERVICES = ("nvidia-cuda-mps", "nv-hostengine", "dcgm-exporter")
-# What a job uses after the last reading is lost, which matters most to short ones.
+# Young jobs are read at every survey, because what a job uses after its last reading is lost.
 _HOST_USE_EVERY_NS, _YOUNG_NS = 8 * NS, 30 * NS
 _MOST_REMEMBERED = 1000
 
@@ -84,7 +84,7 @@ class NodeCensus:
             survey.claims.setdefault((gpu, run.key), Claim(run.start_ns, "process"))
 
     def _claim_used(self, client: Client, survey: Survey) -> Client | None:
-        """A process on a GPU outranks any list. Returns it with its holder and name, unless it has ended."""
+        """Claim the GPU for the process's owner. Returns the client with its holder and name, or None if it ended."""
         process = self._table.processes.get(client.pid)
         if not process:
             return None
@@ -98,7 +98,7 @@ class NodeCensus:
                 run.touched.add(client.gpu_uuid)
                 since_ns = run.start_ns
         else:
-            # That includes what a job has left behind.
+            # A process outside any job, which includes what a job has left behind.
             if client.pid not in self._outsiders:
                 uid = self._table.proc.uid(client.pid)
                 user = None if uid is None else user_name(uid)

@@ -1,4 +1,4 @@
-"""From what each look at the node finds, to when each holder had each GPU."""
+"""Turning surveys of the node into holdings: when each holder had each GPU."""
 
 import time
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Claim(NamedTuple):
 
 @dataclass
 class Survey:
-    """One look. `claims` are by GPU and holder, and `ends` give the exact end of holders that have just gone."""
+    """One survey of the node. `claims` are by GPU and holder. `ends` has the exact end of holders that just left."""
 
     time_ns: int
     holders: dict[str, Holder] = field(default_factory=dict)
@@ -33,14 +33,14 @@ class Survey:
 
     @classmethod
     def of_unknown_holders(cls, devices: Sequence[Device]) -> "Survey":
-        """For a look that failed. The GPUs must neither stay with jobs that may have ended, nor count as free."""
+        """The stand-in for a failed survey. GPUs must neither stay with jobs that may have ended, nor count as free."""
         now_ns = time.monotonic_ns()
         claims = {(device.uuid, UNKNOWN.key): Claim(now_ns, "process") for device in devices}
         return cls(now_ns, {UNKNOWN.key: UNKNOWN}, claims)
 
 
 class Holdings:
-    """A holding with no exact end lasts until the look that misses it, or until its successor's start."""
+    """A holding with no exact end lasts until the first survey that lacks it, or until its successor starts."""
 
     def __init__(self) -> None:
         self.holders: dict[str, Holder] = {}
@@ -49,7 +49,7 @@ class Holdings:
         self._looked_ns = 0
 
     def standing(self) -> list[Record]:
-        """What a new segment must repeat to stand alone."""
+        """The records that a new segment must repeat to stand alone."""
         return [*self.holders.values(), *self.open.values()]
 
     def apply(self, survey: Survey) -> list[Record]:

@@ -29,14 +29,14 @@ class Note:
 
 
 class Hooks:
-    """A job's files stay while it runs, so that a restarted monitor finds them."""
+    """The folder of the hooks' notes. A job's files stay while it runs, so that a restarted monitor finds them."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._seen: set[str] = set()
 
     def new_notes(self) -> list[Note]:
-        """In the order in which they were written."""
+        """The notes not seen before, in the order in which they were written."""
         try:
             names = {name for name in os.listdir(self._folder) if name.endswith(_SUFFIX)}  # noqa: PTH208
         except OSError:

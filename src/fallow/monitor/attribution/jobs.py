@@ -10,7 +10,7 @@ from fallow.monitor.sampling.recorder import clock_offset_ns
 
 # An epilog follows the job's last process within moments. A job that has ended is remembered for longer than that.
 _REMEMBERED_NS = 600 * NS
-# From a prolog to the job's first task. Until then nothing says whether the job shares its GPU.
+# The time allowed from a prolog to the job's first task. Until then nothing says whether the job shares its GPU.
 _LAUNCH_NS = 120 * NS
 
 
@@ -29,7 +29,7 @@ class JobTable:
         return self._run_of.get(pid)
 
     def refresh(self) -> list[JobRun]:
-        """The runs that go on, and once more those whose epilog has given them an `end_ns`."""
+        """The current runs, and for one last time those whose epilog has just given them an `end_ns`."""
         notes = self._new_notes()
         read, gone = self._table.refresh()
         # A job may have started since the notes were read.
@@ -40,7 +40,7 @@ class JobTable:
                 del run.members[process.pid]
         finished = [run for note in notes if (run := self._take_note(note))]
         now_ns = time.monotonic_ns()
-        # First, so that a requeued job that is already back starts a run of its own.
+        # Forget ended runs first, so that a requeued job that is already back starts a run of its own.
         for run in [run for run in self._runs.values() if not run.has_work() and self._is_over(run)]:
             self._forget(run)
         variables = {process.pid: self._read_variables(process) for process in read if process.step}
@@ -67,7 +67,7 @@ class JobTable:
         return notes
 
     def _read_variables(self, process: Process) -> dict[str, str]:
-        """A task's environment is as Slurm made it. Other processes are read only until one of the step has served."""
+        """The process's Slurm variables. Tasks are always read; other processes, only until their step is known."""
         assert process.step
         is_task = process.stat.parent == process.step.stepd
         if process.stat.name == "slurmstepd" or (process.step in self._is_here and not is_task):
@@ -81,7 +81,7 @@ class JobTable:
         assert process.step
         job, start_ns = process.step.job, process.stat.start_ns
         if job not in self._runs:
-            # What is left of a run that has ended starts no new one.
+            # A leftover process of a run that has ended starts no new run.
             if start_ns < self._ended_ns.get(job, 0) or (process.is_stepd and process.looks > 1):
                 return
             self._runs[job] = JobRun(job, start_ns, ProcessMeter(self._table.proc))
@@ -92,7 +92,7 @@ class JobTable:
         run.add(process, self._table.proc, variables)
 
     def _take_note(self, note: Note) -> JobRun | None:
-        """Returns the run that the note ends."""
+        """Apply a prolog's or epilog's note. Returns the run that it ends, if any."""
         job, node = note.fields.get("SLURM_JOB_ID", ""), note.fields.get("SLURMD_NODENAME")
         if self._only_node and node not in (None, self._only_node):
             return None
@@ -117,7 +117,7 @@ class JobTable:
             self._hooks.discard(run.note)
 
     def _is_over(self, run: JobRun) -> bool:
-        """For a run with no process here. Between steps, only the prolog's note shows that it still has the node.
+        """Whether a run with no process here has ended. Between steps, only the prolog's note shows that it has not.
 
         If its epilog was missed, a later job's prolog for one of its GPUs ends it, unless both may share that GPU.
         SLURM_JOB_END_TIME is no evidence: TimeMin makes it too early, and so does a limit that is raised later.

@@ -38,7 +38,7 @@ class Process:
 
 
 def user_name(uid: int) -> str:
-    """It is asked once for each run, and not cached: the directory may only be down for a while."""
+    """The user's name, or the uid as text. Not cached, since the directory may be down only for a while."""
     try:
         return pwd.getpwuid(uid).pw_name
     except KeyError:
@@ -46,10 +46,10 @@ def user_name(uid: int) -> str:
 
 
 class ProcessTable:
-    """Each process is read only while it is new.
+    """The node's processes. Each is read only while it is new.
 
-    Listing /proc takes milliseconds on a large node. So most looks try only the ids that were given out since the last,
-    and notice only the end of processes that are `followed`: those of jobs, and any that the caller adds.
+    Listing /proc takes milliseconds on a large node. So most refreshes try only the ids given out since the last, and
+    notice only the end of processes that are `followed`: those of jobs, and any that the caller adds.
     """
 
     def __init__(self, proc: Proc) -> None:
@@ -107,14 +107,14 @@ class ProcessTable:
         return (pids - self._known) | given, (self._known - pids) | self._replaced(given)
 
     def _zombies(self, ended: set[int]) -> set[int]:
-        """Of the jobs that have just lost a task. What a job leaves to init can lie unreaped for seconds."""
+        """The zombies of jobs that have just lost a task. What a job leaves to init can lie unreaped for seconds."""
         known = (self.processes[pid] for pid in ended & self.followed)
         jobs = {p.step.job for p in known if p.step and p.step.stepd in (p.pid, p.stat.parent)}
         others = (pid for pid in self.followed if jobs and (step := self.processes[pid].step) and step.job in jobs)
         return {pid for pid in others if (stat := self.proc.stat(pid)) and stat.is_zombie}
 
     def _replaced(self, given: set[int]) -> set[int]:
-        """The kernel skips ids that are in use, so the start time decides."""
+        """The known ids that now belong to another process or none. The kernel skips live ids, so compare starts."""
         known = (self.processes[pid] for pid in given & self.processes.keys())
         return {p.pid for p in known if not (stat := self.proc.stat(p.pid)) or stat.start_ns != p.stat.start_ns}
 

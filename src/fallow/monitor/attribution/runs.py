@@ -37,13 +37,13 @@ def restart_count(variables: Mapping[str, str]) -> int | None:
 
 
 def gpu_listing(variables: Mapping[str, str], name: str) -> str:
-    """Slurm's numbers, unless it gives UUIDs, as it does for MIG. CUDA's own numbers are no use: they restart at 0."""
+    """The job's GPUs as Slurm's numbers, or as UUIDs for MIG. CUDA's own numbers are no use: they restart at 0."""
     visible = variables.get("CUDA_VISIBLE_DEVICES", "")
     return visible if name in variables and visible.startswith(("MIG-", "GPU-")) else variables.get(name, "")
 
 
 def slurm_variables(process: Process, proc: Proc) -> dict[str, str]:
-    """Empty unless the process has the environment of its own job."""
+    """The process's Slurm and CUDA variables. Empty unless they are those of its own job."""
     found = proc.environment(process.pid) or {}
     variables = {text(name): text(value) for name, value in found.items() if name.startswith(_VARIABLES)}
     return variables if process.step and process.step.job == variables.get("SLURM_JOB_ID") else {}
@@ -57,7 +57,7 @@ class ProcessMeter:
         self._cpu_s: dict[Step | None, float] = {}
 
     def read(self, processes: Iterable[Process]) -> tuple[float, float]:
-        """CPU seconds so far, and MiB now. A step's time never falls, though it leaves with an orphan that ends."""
+        """CPU seconds so far, and MiB now. A step's time never falls, even when an orphan ends and takes its own."""
         steps: dict[Step | None, list[int]] = {}
         for process in processes:
             steps.setdefault(process.step, []).append(process.pid)
@@ -96,7 +96,7 @@ class JobRun:
 
     @property
     def has_whole_gpus(self) -> bool:
-        """Only a task's environment tells."""
+        """Whether the job is known not to share its GPUs. Only a task's environment tells."""
         return bool(self.listings) and not self.shares_gpus
 
     def holder(self) -> Holder:
@@ -129,7 +129,7 @@ class JobRun:
             self._describe(process.step.name, variables)
 
     def has_work(self) -> bool:
-        """A slurmstepd can outlast its tasks, and the job. But from Slurm 25.05 the extern step has no task."""
+        """Whether work is left. A slurmstepd counts only before any task, or as extern, which has none from 25.05."""
         return any(
             not (self.had_task and process.is_stepd) or (process.step and process.step.name == "extern")
             for process in self.members.values()

@@ -20,7 +20,7 @@ _COLUMNS = [METRICS.index(name) for name in ("busy_pct", "sm_active_pct", "memor
 
 @dataclass
 class _Gpu:
-    """Times are of the monotonic clock. `holes` are the ends and lengths of the last minute's missing stretches."""
+    """Times are on the monotonic clock. `holes` has the end and length of each gap in the last minute's readings."""
 
     read_ns: int | None = None
     active_ns: int | None = None
@@ -29,7 +29,7 @@ class _Gpu:
     holes: deque[tuple[int, int]] = field(default_factory=deque)
 
     def take(self, readings: Iterable[tuple[int, float, float]], interval_ns: int) -> bool:
-        """Each has a time, busy time and SM activity, with NaN for unknown. Says whether a long idle spell ended."""
+        """Take readings of (time, busy time, SM activity), with NaN for unknown. True if a long idle spell ended."""
         woke = False
         for time_ns, busy, sm in readings:
             if busy >= IDLE_BUSY_PCT or sm >= IDLE_SM_PCT:
@@ -52,7 +52,7 @@ class _Gpu:
 
 
 class Activity:
-    """It takes the same records as the spool. `woke` says that a long idle spell has ended since the last state."""
+    """Follows the records that go to the spool. `woke` says that a long idle spell has ended since the last state."""
 
     def __init__(self) -> None:
         self._header: Header | None = None
@@ -115,6 +115,6 @@ class Activity:
         )
 
     def _moment(self, time_ns: int) -> datetime:
-        """Rounded as the store's samples are."""
+        """A monotonic time as a date, rounded as the store's samples are."""
         assert self._header
         return datetime.fromtimestamp((time_ns + self._header.clock_ns + 500_000) // 1_000_000 / 1000, UTC)

@@ -74,7 +74,7 @@ class MonitorStatus:
 
 
 class Endpoint(ThreadingWSGIServer):
-    """The library's own server would wake twice a second to ask whether it should stop."""
+    """The HTTP server. prometheus_client's own would wake twice a second to ask whether it should stop."""
 
     def __init__(self, host: str, port: int, state: Callable[[], MonitorStatus]) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -94,7 +94,7 @@ class Endpoint(ThreadingWSGIServer):
         self.server_close()
 
     def handle_error(self, *_: object) -> None:
-        """A client that hangs up is not worth a line in the log."""
+        """Ignore errors: a client that hangs up is not worth a line in the log."""
 
     def _serve(self) -> None:
         while not self._closing:
@@ -126,7 +126,7 @@ class _Collector(Collector):
 
 
 def _means(state: MonitorStatus, labels: dict[str, list[str]]) -> Iterator[Metric]:
-    """What a card does not give is absent, not zero."""
+    """Each metric's mean for each GPU. What a GPU does not give is absent, not zero."""
     for metric in METRICS:
         name, scale, meaning = _SERIES[metric]
         family = GaugeMetricFamily(f"fallow_gpu_{name}", f"{meaning}: the mean of {WINDOW_S} s.", labels=_LABELS)
@@ -157,7 +157,7 @@ def _facts(state: MonitorStatus, labels: dict[str, list[str]]) -> Iterator[Metri
 
 
 def _holders(state: MonitorStatus, labels: dict[str, list[str]]) -> Metric:
-    """Users are not named, because anyone on the node can read the endpoint."""
+    """Each job's share of each GPU. Users are not named, because anyone on the node can read the endpoint."""
     meaning = "A job's share of a GPU. The shares of one GPU add up to 1."
     family = GaugeMetricFamily("fallow_gpu_job_share", meaning, labels=[*_LABELS, "job_id"])
     holdings = [holding for holding in state.holdings if holding.gpu_uuid in labels]

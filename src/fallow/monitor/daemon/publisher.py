@@ -13,7 +13,7 @@ _log = logging.getLogger("fallow.monitor")
 
 
 class Publisher:
-    """Keeps that process running, and never waits for it. While it is stuck, states are dropped."""
+    """Keeps the state writer running, and never waits for it. While it is stuck, states are dropped."""
 
     def __init__(self, command: list[str]) -> None:
         self._command = command
@@ -30,7 +30,7 @@ class Publisher:
             _log.warning("The node's state cannot be published: %s.", error.strerror)
 
     def close(self) -> None:
-        """A process that is stuck in the file system can outlive even a kill."""
+        """End the writer, waiting only briefly: a process stuck in the file system can outlive even a kill."""
         if self._writer:
             (process, channel), self._writer = self._writer, None
             channel.close()

@@ -35,7 +35,7 @@ from fallow.slurm.gres import find_numbering
 
 CLAIM_PREFIX = "fallow-monitor-"
 _LAST_WRITE_S = 30
-# Waking Python is most of the cost, so a frame is as long as it can be while a kill loses under 2 s.
+# Waking Python is most of the cost, so frames are as long as they can be while a kill still loses under 2 s.
 _FRAME_MS, _FRAMES_A_LIST = 1500, 2
 _log = logging.getLogger("fallow.monitor")
 
@@ -53,7 +53,7 @@ class Daemon:
         self._flush_ns = options.flush_s * random.uniform(0.5, 1) * NS
 
     def run(self) -> None:
-        """Until SIGTERM, SIGINT or SIGHUP."""
+        """Run until SIGTERM, SIGINT or SIGHUP."""
         options = self._options
         with ExitStack() as cleanup:
             numbering = find_numbering(self._node, options.gres_conf)
@@ -97,12 +97,12 @@ class Daemon:
         # The first writer waits for the sampler, and so shows within seconds whether the store can be reached.
         if self._spool.closed_count or self._recorder.ready.is_set():
             self._courier.tend(self._spool.closed_count)
-        # Before the first look at the node, every GPU would seem free.
+        # Before the first survey of the node, every GPU would seem free.
         if self._recorder.ready.is_set():
             self._publish()
 
     def _publish(self) -> None:
-        """When it is due, and at once when a GPU wakes, since its job may be about to be cancelled."""
+        """Publish the state when due, and at once when a GPU wakes, since its job may be about to be cancelled."""
         now_ns = time.monotonic_ns()
         if now_ns >= self._publish_at_ns or self._activity.woke:
             # This is asked only once a frame, so the frame that is nearest to the time counts as due.
@@ -133,8 +133,9 @@ class Daemon:
             return exporter.MonitorStatus(self._recent, self._recorder.holdings.standing(), figures)
 
     def _claim_node(self) -> socket.socket:
-        """Two monitors with different spools would put every sample in the store twice. A socket's name dies with its
-        process. Any user could take it first, so only root's and this user's count."""
+        """Lock this node and store, or two monitors would store every sample twice. The lock is an abstract socket,
+        which dies with its process. Any user could bind it first, so only root's and this user's count.
+        """
         name = f"\0{CLAIM_PREFIX}{zlib.crc32(os.fsencode(f'{self._node} {self._store}')):08x}"
         claim = socket.socket(socket.AF_UNIX)
         try:

@@ -27,19 +27,19 @@ def closed_segments(folder: Path) -> list[Path]:
 
 
 class Spool:
-    """Holds the folder's lock. Past `most_bytes` the oldest segments go, and a full disk only delays the writing."""
+    """The spool's folder, locked. Past `most_bytes` the oldest segments go. A full disk only delays the writing."""
 
     def __init__(self, folder: Path, most_bytes: int) -> None:
         self.folder, self._most_bytes = folder, most_bytes
         self._lock = _locked(folder)
         self._last_alive_ns = self._recover()
-        # A name opens that file, and None closes it.
+        # What waits to be written: bytes, a name to open that file, or None to close the file.
         self._waiting: deque[bytearray | str | None] = deque()
         self._file: IO[bytes] | None = None
         self._header: Header | None = None
         self._until_ns = self._waiting_bytes = self._segment_bytes = 0
         self._lost_since_ns: int | None = None
-        # In Unix time: dropped segments that no file tells of yet, and those that each waiting file tells of.
+        # Spans of dropped segments in Unix time: those not yet written as gaps, and by file, those that have been.
         self._untold: list[tuple[int, int]] = []
         self._told: dict[str, list[tuple[int, int]]] = {}
         self._name = ""
@@ -144,7 +144,7 @@ class Spool:
             self._make_room()
 
     def _make_room(self) -> None:
-        """Leaves a quarter of the size for the open segment."""
+        """Drop the oldest segments until a quarter of the spool's size is left for the open one."""
         files = []
         for path in (*sorted(self.folder.glob(f"*{DAMAGED}")), *closed_segments(self.folder)):
             with suppress(FileNotFoundError):

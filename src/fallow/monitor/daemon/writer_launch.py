@@ -42,7 +42,7 @@ class Courier:
                 _log.warning("Cannot start the writer: %s.", error.strerror)
 
     def finish(self, closed_count: int, wait_s: float) -> None:
-        """One last delivery. What it does not manage stays in the spool for the next start."""
+        """Deliver one last time. What is not delivered stays in the spool for the next start."""
         deadline = time.monotonic() + wait_s
         for _ in range(2):
             self.tend(closed_count)

@@ -8,7 +8,7 @@ from fallow.model.samples.records import Checkup, Clients, Ticks
 from fallow.probes.base import ProbeOptions
 
 SLOW_INTERVAL_MS = 5000
-# The sampler keeps the index of the card that it is calling in one shared byte, so that a hang can be blamed on it.
+# The sampler keeps the index of the GPU that it is calling in one shared byte, so that a hang can be blamed on it.
 NO_CARD = 255
 
 
@@ -26,7 +26,7 @@ class SamplerOptions(msgspec.Struct, frozen=True):
 
 
 class Found(msgspec.Struct, frozen=True, tag=True):
-    """The sampler then waits for a line of JSON that lists the UUIDs to sample. Another may follow at any time."""
+    """The devices that the sampler found. It then waits for a JSON line of UUIDs to sample, and more may follow."""
 
     devices: tuple[Device, ...]
     declined: dict[str, str]

@@ -1,4 +1,4 @@
-"""Turning the sampler's messages, and looks at the node, into segments of records."""
+"""Turning the sampler's messages, and surveys of the node, into segments of records."""
 
 import logging
 import queue
@@ -27,7 +27,7 @@ class Census(Protocol):
 
 
 def clock_offset_ns() -> int:
-    """The Unix time of monotonic zero. Being put aside between the two calls can only make it smaller."""
+    """The Unix time of monotonic zero. The larger of two tries, since a delay between the calls makes it too small."""
     return max(time.time_ns() - time.monotonic_ns(), time.time_ns() - time.monotonic_ns())
 
 
@@ -46,7 +46,7 @@ class Recorder:
         self.supervisor = Supervisor(options)
         self.holdings = Holdings()
         self.lock = threading.RLock()
-        # Set after the first look at the node.
+        # Set after the first survey of the node.
         self.ready = threading.Event()
         self._source, self._node, self._options = source, node, options
         self._census, self._write, self._is_due = census, write, is_due
@@ -59,7 +59,7 @@ class Recorder:
         self._begin((), clock_offset_ns())
 
     def run(self, between: Callable[[], None] = lambda: None) -> None:
-        """Until `stop`. `between` is called after each frame."""
+        """Record until `stop` is called. `between` is called after each frame."""
         # Reading /proc can block on a process that is stuck in the shared file system.
         looker = threading.Thread(target=self._look, daemon=True)
         looker.start()
@@ -79,7 +79,7 @@ class Recorder:
             self._wake.close()
 
     def stop(self) -> None:
-        """Safe in a signal handler, and from any thread."""
+        """Make `run` return. Safe in a signal handler, and from any thread."""
         if not self._stopping:
             self._stopping = True
             with suppress(OSError):
@@ -149,7 +149,7 @@ class Recorder:
         self._write([self._header, *self.holdings.standing(), *self.supervisor.aside(), *outage])
 
     def _look(self) -> None:
-        """After each list of the GPUs' processes, or without one while the sampler is down."""
+        """Survey the node after each list of the GPUs' processes, or on a timer while the sampler is down."""
         clients: Sequence[Client] = ()
         going, failed = True, False
         while going:

@@ -41,7 +41,7 @@ class _Loop:
                 break
 
     def sample(self) -> bool:
-        """Until there are new orders (True), or until the devices have changed and a new sampler must find them."""
+        """Sample until new orders come (True), or the devices change and a new sampler must find them (False)."""
         interval_ms = self.options.interval_ms if self.readers else self.options.frame_ms
         ticks_a_frame, width = self.options.frame_ms // interval_ms, len(self.readers) * len(METRICS)
         ticker = Ticker(self.readers, interval_ms * 1_000_000, ticks_a_frame, self.board, _ORDERS)

@@ -22,7 +22,7 @@ from fallow.probes.base import unanswering
 from fallow.system.checksummed_records import Unframer
 from fallow.system.files import file_in_memory
 
-# Silence is counted in waits and not by the clock, so that a suspended job's sampler is not taken for hung.
+# Silence is counted in polls and not by the clock, so that a suspended job's sampler is not taken for hung.
 _HUNG_S, _HUNG_AT_START_S = 5, 30
 _STRIKES, _SET_ASIDE_S = 2, 1800
 _STABLE_S, _LONGEST_PAUSE_S = 300, 60
@@ -32,7 +32,7 @@ Event = Message | Trouble
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """-P keeps the user's working folder off the module path."""
+    """The command that runs a module in this Python. -P keeps the user's working folder off the module path."""
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
@@ -71,12 +71,12 @@ class _Child:
         self.orders = self.process.stdin
 
     def read(self) -> list[Message] | None:
-        """None at the end."""
+        """The next messages, or None once the sampler has closed its pipe."""
         data = os.read(self.pipe, 1 << 16)
         return self.unframer.feed(data) if data else None
 
     def end(self, grace_s: float) -> None:
-        """A process that is stuck in the driver outlives even a kill."""
+        """End the sampler, waiting only briefly: a process that is stuck in the driver outlives even a kill."""
         self.orders.close()
         os.close(self.pipe)
         for wait_s in (grace_s, 0.2):
@@ -86,7 +86,7 @@ class _Child:
 
 
 class Supervisor:
-    """A card that stops the sampler twice is set aside for half an hour, so that the others are still measured."""
+    """A GPU that stops the sampler twice is set aside for half an hour, so that the others are still measured."""
 
     def __init__(self, options: SamplerOptions) -> None:
         self._options = options
@@ -100,7 +100,7 @@ class Supervisor:
         self.restarts = 0
 
     def poll(self, wake: int) -> list[Event]:
-        """What has happened, after little more than a frame, or as soon as `wake` can be read."""
+        """The new events. Waits for little more than a frame, or until `wake` can be read."""
         if self._aside_until and min(self._aside_until.values()) < time.monotonic():
             self._aside_until.clear()
             return self.stop()

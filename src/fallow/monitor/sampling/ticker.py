@@ -28,7 +28,7 @@ def _now_ns() -> int:
 
 
 def _interrupted(orders: int, until_ns: int) -> bool:
-    """Sleeps until then, or until the file `orders` can be read."""
+    """Sleep until `until_ns` (False), or until the file `orders` can be read (True)."""
     wait = cython.declare(timespec)
     files = cython.declare(fd_set)
     while True:
@@ -44,7 +44,7 @@ def _interrupted(orders: int, until_ns: int) -> bool:
 
 
 class Ticker:
-    """Fills `times` and `values`, a frame at a time. `board[0]` names the card that is being called."""
+    """Fills `times` and `values`, a frame at a time. `board[0]` names the GPU that is being called."""
 
     def __init__(self, readers: Sequence[Any], interval_ns: int, ticks_a_frame: int, board: Any, orders: int) -> None:
         self.interval_ns, self.ticks_a_frame, self.board, self.orders = interval_ns, ticks_a_frame, board, orders
@@ -52,7 +52,7 @@ class Ticker:
         self.width = len(readers) * len(METRICS)
         placed = [(nth, reader, source) for nth, reader in enumerate(readers) for source in reader.sources]
         self.sources = [source for _, _, source in placed]
-        # Views of nothing are refused, so each array has one item to spare.
+        # Empty memoryviews are refused, so each array has one item to spare.
         self.cards = bytes([*[reader.device.index for _, reader, _ in placed], 0])
         self.offsets = array("q", [*[nth * len(METRICS) for nth, _, _ in placed], 0])
         blank = array("f", [math.nan]) * (ticks_a_frame * self.width + 1)
@@ -64,7 +64,7 @@ class Ticker:
         self.read(0)
 
     def run(self) -> int:
-        """The number of ticks, which is short of a frame if orders came."""
+        """Sample one frame. Returns the number of ticks, which is short of a frame if orders came."""
         self.value_view[:] = self.blank
         # Whatever was done since the last frame may have taken longer than a tick.
         if _now_ns() > self.due_ns + self.interval_ns // 4:

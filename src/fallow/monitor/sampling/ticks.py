@@ -12,6 +12,6 @@ def known_values(values: bytes, devices: Sequence[Device], metric: str) -> dict[
     numbers, found = array("f", values), dict[str, Sequence[float]]()
     for nth, device in enumerate(devices):
         series = numbers[nth * len(METRICS) + METRICS.index(metric) :: len(METRICS) * len(devices)]
-        # Most series are whole, and a sum is the quickest way to tell.
+        # Most series have no NaN, and a sum is the quickest way to tell.
         found[device.uuid] = [value for value in series if not math.isnan(value)] if math.isnan(sum(series)) else series
     return found

@@ -1,4 +1,4 @@
-"""`watch`'s look at the node: the command's own processes and GPUs, and whoever else is on those."""
+"""`watch`'s survey of the node: the command's own processes and GPUs, and whoever else is on those."""
 
 import os
 import time
@@ -46,7 +46,7 @@ class CommandCensus:
         self._command = pid, start_ns
 
     def choose(self, devices: Sequence[Device]) -> Sequence[Device]:
-        """In a job, only its own. Elsewhere all, because the command may pick any."""
+        """The GPUs to sample: in a job only its own, and elsewhere all, because the command may pick any."""
         offered = (self._job and self._named(devices)) or devices
         return [device for device in offered if self.claims.take(device.uuid)]
 
@@ -80,12 +80,12 @@ class CommandCensus:
         return survey
 
     def _named(self, devices: Sequence[Device]) -> list[Device]:
-        """Numbers that are unclear are left to the evidence."""
+        """The GPUs that the environment names. Ambiguous numbers are ignored, and the command's use decides."""
         in_order = numbers_as_driver(devices, self._variables, in_job=bool(self._job))
         return named_devices(self._listing, devices if in_order else (), devices)
 
     def _was_launched(self, process: Process, start_ns: int) -> bool:
-        """srun's tasks are children of slurmstepd, not of the command that asked for them."""
+        """Whether this slurmstepd serves the command's srun, whose tasks are its children and not the command's."""
         if not (process.is_stepd and process.step and process.step.job == self._job and not self._task):
             return False
         names = (self._table.processes[member].stat.name for member in self._members if member in self._table.processes)

@@ -20,7 +20,7 @@ _BROADCAST_S = 0.05
 
 
 class NotRun(FallowError):
-    """The status is the one that a shell would give."""
+    """The command could not be started. `exit_status` is the one that a shell would give."""
 
     def __init__(self, program: str, error: OSError) -> None:
         missing = error.errno == errno.ENOENT
@@ -29,13 +29,13 @@ class NotRun(FallowError):
 
 
 def starting_environment() -> Mapping[bytes, bytes]:
-    """As this process got it, without what Python and Fallow have set since."""
+    """The environment as this process got it, without what Python and Fallow have set since."""
     items = (read_small("/proc/self/environ") or b"").split(b"\0")
     return {name: value for item in items for name, _, value in [item.partition(b"=")] if name} or os.environb
 
 
 class Command:
-    """It stays in this process group, so the terminal is its own."""
+    """The wrapped command. It stays in this process group, so that it keeps the terminal."""
 
     def __init__(self, words: Sequence[str], environment: Mapping[bytes, bytes]) -> None:
         self._words, self._environment = list(words), environment
@@ -45,7 +45,7 @@ class Command:
 
     @contextmanager
     def passing_signals(self) -> Iterator[None]:
-        """Enter it before any thread starts: threads and helpers inherit the blocking, which keeps them out of it."""
+        """Block signals, for `wait` to pass on. Enter it before any thread starts, so that all inherit the mask."""
         signal.pthread_sigmask(signal.SIG_BLOCK, {*_PASSED_ON, signal.SIGCHLD})
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._witness = _Witness()
@@ -71,7 +71,7 @@ class Command:
             os.kill(self.pid, number)
 
     def wait(self) -> tuple[int, resource.struct_rusage]:
-        """The exit status, negative for a signal, and the kernel's account."""
+        """The exit status, negative for a signal, and the resource usage."""
         while True:
             pid, status, usage = os.wait4(self.pid, os.WNOHANG if self._witness else 0)
             if pid:
@@ -88,7 +88,7 @@ class Command:
         self.pid = os.posix_spawnp(words[0], words, self._environment, setsigmask=self._mask, setsigdef=restored)
 
     def _pass_on(self, first: int) -> None:
-        """Ctrl-C and scancel reach the command directly. A second copy could cut short its last checkpoint."""
+        """Forward signals, except those the command got directly (Ctrl-C, scancel): a second could cut a checkpoint."""
         assert self._witness
         time.sleep(_BROADCAST_S)
         numbers = [first, *_take_pending()]
@@ -100,7 +100,7 @@ class Command:
 
 
 class _Witness:
-    """A sibling of the command that blocks its signals. One that it has pending was sent to everybody."""
+    """A sibling of the command with its signals blocked. Any that it has pending was sent to the whole group or job."""
 
     def __init__(self) -> None:
         self._process = self._start()
@@ -139,7 +139,7 @@ def _take_pending() -> list[int]:
 
 
 def exit_like(status: int) -> int:
-    """Dies of the command's signal, so that a shell or Slurm sees what it would have seen. Else returns the status."""
+    """Die of the command's signal, if any, so that a shell or Slurm sees the same. Else return its status."""
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         with suppress(OSError):

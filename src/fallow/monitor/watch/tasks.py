@@ -28,7 +28,7 @@ class Task:
 
 
 def task_of(variables: Mapping[str, str]) -> Task | None:
-    """None unless srun started several."""
+    """This process's srun task, or None unless srun started several."""
     job, step, rank, count = (
         variables.get(f"SLURM_{name}", "") for name in ("JOB_ID", "STEP_ID", "PROCID", "STEP_NUM_TASKS")
     )
@@ -40,7 +40,7 @@ def task_of(variables: Mapping[str, str]) -> Task | None:
 
 
 class Claims:
-    """Lets only one task sample a GPU that several can see. When it ends, another takes over."""
+    """Lets only one task sample a GPU that several can see. When that task ends, another takes over."""
 
     def __init__(self, task: Task | None) -> None:
         self._task = task
@@ -71,7 +71,7 @@ class Meeting:
         self.folder = parent.absolute() / f"fallow-watch-{task.step}"
 
     def leave(self, recording: IO[bytes]) -> list[Path] | None:
-        """The recordings of all tasks, if this was the last."""
+        """Add this task's recording. Returns the recordings of all tasks if it was the last, else None."""
         self.folder.mkdir(exist_ok=True)
         partial = self.folder / f".{self._task.rank}"
         recording.seek(0)
@@ -81,7 +81,7 @@ class Meeting:
         parts = sorted(self.folder.glob("task-*.fallow"))
         if len(parts) < self._task.count:
             return None
-        # Two may finish at once, and only one can take the first part away.
+        # Two tasks may finish at once, and only one of them can rename the first part.
         try:
             return [parts[0].rename(self.folder / "first.fallow"), *parts[1:]]
         except FileNotFoundError:

@@ -55,7 +55,7 @@ def record_command(
 
 
 class _Recording:
-    """Every failure in here becomes `problem`."""
+    """The recorder's thread and file. A failure here never raises: it is kept in `problem`."""
 
     def __init__(self, file: IO[bytes], options: SamplerOptions, variables: dict[str, str], task: Task | None) -> None:
         self.problem: str | None = None
@@ -110,5 +110,5 @@ class _Recording:
 
 
 def _peak_mib(usage: resource.struct_rusage) -> float | None:
-    """The largest process. The kernel starts a child's count at its parent's, so anything less says nothing."""
+    """The largest process's peak memory. None unless it passes ours, at which the kernel starts a child's count."""
     return usage.ru_maxrss / 1024 if usage.ru_maxrss > resource.getrusage(resource.RUSAGE_SELF).ru_maxrss else None
