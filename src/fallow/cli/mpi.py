@@ -125,7 +125,7 @@ def show(
 
 
 def _short_time(text: str, flag: str) -> float:
-    """Elsewhere a bare number is minutes, as in Slurm, which nobody means here."""
+    """Parse a duration that must have a unit. A bare number would be minutes, as in Slurm, which nobody means here."""
     if text.strip().isdigit() and int(text):
         raise InputError(f"{flag}: give a unit, as in {text.strip()}us.")
     return seconds(text, flag)

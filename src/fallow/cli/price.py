@@ -138,7 +138,7 @@ def measure(
 
 
 def _items(values: list[str] | None) -> list[str]:
-    """A comma parts items only before a type, so that 1,500 is not taken for two numbers."""
+    """Split values at commas, but only before a TYPE=, so that 1,500 is not taken for two numbers."""
     return [item.strip() for value in values or [] for item in re.split(r",(?=[^,=]*[a-zA-Z][^,=]*=)", value)]
 
 

@@ -23,7 +23,7 @@ from fallow.model.progress import report_progress
 from fallow.workers.pool import NO_DEADLINE, Check, Item, OutOfTimeError, Result, Shared
 
 _CONNECT_S, _LOOK_S = 10, 1.0
-# Both sides must read each other's pickles, and compute alike.
+# These must match on both sides, so that each reads the other's pickles and computes alike.
 _VERSIONS = {"fallow": __version__, "polars": pl.__version__}
 _SAME = f"The scheduler and every worker need Fallow {__version__} and Polars {pl.__version__}."
 
@@ -78,7 +78,7 @@ class DaskPool:
                     future.release()
 
     def _result(self, future: Future, deadline: float) -> Any:
-        """One that died with its worker is made again, which needs a worker. A large one is given ever longer."""
+        """Fetch a result. One lost with its worker is recomputed. Each try waits longer, for large results."""
         for looks in count(1):
             try:
                 return future.result(timeout=looks * _LOOK_S)
@@ -91,7 +91,7 @@ class DaskPool:
         raise OutOfTimeError
 
     def _send(self, shared: object) -> Future:
-        """As a task's result and not as scattered data, which would be lost with the workers that held it."""
+        """Send the shared inputs once, as a task's result. Scattered data would be lost with its workers."""
         if self._sent is None or self._sent[0] is not shared:
             self._sent = shared, self._client.submit(_same, _Packed(shared), key=f"inputs-{secrets.token_hex(8)}")
         return self._sent[1]
@@ -118,7 +118,7 @@ class DaskPool:
 
 
 class _Packed:
-    """Stays in bytes until a task needs it, so that Dask neither searches it for keys nor holds it unpacked."""
+    """A value that stays pickled until a task needs it, so that Dask neither scans it nor holds it unpacked."""
 
     def __init__(self, value: object) -> None:
         self._bytes = zstandard.compress(pickle.dumps(value, pickle.HIGHEST_PROTOCOL), 1)
@@ -138,7 +138,7 @@ def _same(packed: _Packed) -> _Packed:
 def _run(
     versions: dict[str, str], function: Callable[..., Result], shared: _Packed, item: _Packed, until: float
 ) -> Result:
-    """`until` is in Unix time, and only spares the worker: the client keeps the deadline by its own clock."""
+    """Run one item on a worker. `until`, in Unix time, only saves work: the client enforces the deadline."""
 
     def check() -> None:
         if time.time() > until:
@@ -161,7 +161,7 @@ def _named(versions: Any) -> str:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Dask logs each lost worker with a traceback. What matters reaches the user as an error."""
+    """Silence Dask, which logs each lost worker with a traceback. What matters reaches the user as an error."""
     loggers = [logging.getLogger(name) for name in ("distributed", "dask_jobqueue", "tornado", "asyncio")]
     levels = [logger.level for logger in loggers]
     try:

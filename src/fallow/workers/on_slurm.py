@@ -27,7 +27,7 @@ def submitted(count: int) -> Iterator[DaskPool]:
         raise InputError("--slurm-workers needs sbatch, which is not on this machine. Use --scheduler ADDRESS.")
     with quietly(), ExitStack() as stack:
         try:
-            # It holds the workers' keys and logs, and so must lie where their nodes see it.
+            # The folder holds the workers' keys and logs, and so must lie where their nodes see it.
             parent = Path(_setting("shared-temp-directory") or ".").expanduser().resolve()
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory("", ".fallow-workers-", parent, True)))
             cluster = SLURMCluster(**_options(folder))
@@ -49,7 +49,7 @@ def _setting(name: str) -> Any:
 
 
 def _options(folder: Path) -> dict[str, Any]:
-    """Dask's own settings name the partition, account, time limit and network."""
+    """SLURMCluster's arguments. Dask's own settings name the partition, account, time limit and network."""
     if shlex.quote(str(folder)) != str(folder):
         raise ValueError(f"dask-jobqueue cannot put the name {folder.parent} in a job script")
     sizes = {name: _setting(name) or default for name, default in _DEFAULTS.items()}
@@ -62,7 +62,7 @@ def _options(folder: Path) -> dict[str, Any]:
         "shared_temp_directory": str(folder),
         "log_directory": str(folder),
         "job_script_prologue": ["export POLARS_MAX_THREADS=1 OPENBLAS_NUM_THREADS=1", *_setting("job-script-prologue")],
-        # Near its limit Dask pauses a worker, which for memory that it does not manage is for ever.
+        # Dask pauses a worker near its memory limit, and never resumes it if Dask does not manage that memory.
         "worker_extra_args": ["--memory-limit", "0", "--no-dashboard", *_setting("worker-extra-args")],
         "silence_logs": "critical",
     }
@@ -93,7 +93,7 @@ class _Jobs(SchedulerPlugin):  # type: ignore[misc]
         await self._cluster
 
     def replace_if_ended(self) -> None:
-        """Jobs that reached their time limit, or were preempted, come again. Those that never worked would not help."""
+        """Resubmit once all jobs have ended, as by time limit or preemption. Raise if no worker ever connected."""
         if time.monotonic() < self._asked + _ASK_SLURM_S:
             return
         self._asked = time.monotonic()
@@ -110,6 +110,6 @@ class _Jobs(SchedulerPlugin):  # type: ignore[misc]
 
 
 def _close(cluster: SLURMCluster) -> None:
-    """A job that Slurm refused fails once more here."""
+    """Close the cluster, ignoring the error that a job which Slurm refused raises again here."""
     with suppress(RuntimeError, AssertionError):
         cluster.close()

@@ -1,4 +1,4 @@
-"""From a command's options to its pool."""
+"""Opening the worker pool that a command's options ask for."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

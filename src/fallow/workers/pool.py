@@ -1,4 +1,4 @@
-"""What every pool does, and the one that uses this machine."""
+"""The interface of worker pools, and the pool that uses this machine's threads."""
 
 import os
 import time
@@ -30,9 +30,9 @@ class WorkerPool(Protocol):
         deadline: float = NO_DEADLINE,
         most_threads: int = 1,
     ) -> Iterator[tuple[int, Result]]:
-        """Each item's position and result, as they come. An item may run twice, and must then give the same result.
+        """Yield each item's index and result, as they come. An item may run twice, and must give the same result.
 
-        Those that have not ended by `deadline`, a reading of time.monotonic, are left out. `most_threads` is how many
+        Items that have not ended by `deadline`, a reading of time.monotonic, are left out. `most_threads` is how many
         items this process has the memory for.
         """
 
@@ -81,7 +81,7 @@ def in_order(
     items: Sequence[Item],
     task: str,
 ) -> list[Result]:
-    """All results, with progress under the name `task`."""
+    """All results in the items' order, with progress under the name `task`."""
     results: dict[int, Result] = {}
     for nth, result in pool.map(function, shared, items):
         results[nth] = result

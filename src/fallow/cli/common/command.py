@@ -45,7 +45,7 @@ class GroupWithDefault(TyperGroup):
 
 
 def as_command(function: Callable[..., None]) -> Callable[..., None]:
-    """A parameter whose type is in _GROUPS becomes that group's options, and receives what the group builds."""
+    """Wrap a function as a command. A parameter whose type is in _GROUPS expands to that group's options."""
     own = inspect.signature(function).parameters
     groups = {name: _GROUPS[p.annotation] for name, p in own.items() if _is_group(p)}
     options = {name: parameter for name, parameter in own.items() if name not in groups}

@@ -54,7 +54,7 @@ _Names = Annotated[list[str] | None, Option(metavar="NAME", help="One or more, w
 
 
 def listed(values: list[str] | None) -> tuple[str, ...]:
-    """An option may be repeated, and each value may be a list."""
+    """The items of an option that may be repeated, and whose values may be lists with commas."""
     return tuple(item.strip() for value in values or [] for item in value.split(",") if item.strip())
 
 

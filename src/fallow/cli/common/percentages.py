@@ -4,7 +4,7 @@ from fallow.model.errors import InputError
 
 
 def percentage(text: str, flag: str) -> float:
-    """`2` and `2%` are the same."""
+    """Parse a percentage. `2` and `2%` are the same."""
     try:
         return float(text.strip().removesuffix("%"))
     except ValueError as error:

@@ -32,7 +32,7 @@ def print_frame(
 
 
 def print_record(record: dict[str, Any], form: Format, text: str, rows: pl.DataFrame | None = None) -> None:
-    """`text` is the view for people, and `rows` are the CSV's if they are not just the record."""
+    """Print a result. `text` is the view for people. CSV shows `rows` if given, else the record."""
     clear_progress()
     if form is Format.CSV:
         text = frame_csv(flattened([record]) if rows is None else rows)

@@ -17,7 +17,7 @@ RetryFailed = Annotated[bool, Option("--retry-failed", help="Also run those agai
 
 @contextmanager
 def only_warning() -> Iterator[None]:
-    """Even a closed terminal or a Ctrl-C in the summary must leave the command's exit status as it is."""
+    """Turn any error, even a closed terminal or Ctrl-C, into a warning, to keep the command's exit status."""
     try:
         yield
     except BaseException as error:
