@@ -175,7 +175,7 @@ def test_the_readings_are_checked_last_of_all(event, site, monkeypatch):
             now[0] = NOW + 60
 
     monkeypatch.setattr(mail_log.MailLog, "add", slow_add)
-    monkeypatch.setattr("fallow.api.notify.current", lambda _: moment(now[0]))
+    monkeypatch.setattr("fallow.ingest.inputs.Inputs.now", lambda _: moment(now[0]))
     result = site.notify(states=states)
     assert (result.mails, site.calls) == ((), [])
     assert ("has worked again" if event == "wakes" else "61 s old") in str(result.notices[-1])

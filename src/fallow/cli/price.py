@@ -58,7 +58,7 @@ def price(
         Path | None, Option(metavar="FILE.csv", help="With the columns account and budget_su.", rich_help_panel=_BILLS)
     ] = None,
     revenue_neutral: Annotated[
-        bool, Option("--revenue-neutral", help="Scale all weights to bill today's total.", rich_help_panel=_BILLS)
+        bool, Option("--revenue-neutral", help="Scale all charges to bill today's total.", rich_help_panel=_BILLS)
     ] = False,
     bills: Annotated[
         Path | None, Option(metavar="FILE.csv", help="Write every account's and user's bill.", rich_help_panel=_BILLS)

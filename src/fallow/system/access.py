@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 # Modes for new files and folders. The umask, or the folder's default ACL, can only remove permissions from them.
-PRIVATE, PRIVATE_FOLDER = 0o660, 0o770
+PRIVATE = 0o660
 # The mode for files that hold no user names, and that other users' programs must read.
 PUBLIC = 0o666
 _ACL = "system.posix_acl_access"

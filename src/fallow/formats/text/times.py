@@ -193,7 +193,7 @@ def _midnight(date: str, day_first: bool) -> int | None:
     try:
         # dateutil fills missing parts from the default, so an incomplete date gives two different results.
         one, other = (parse(date, default=day, dayfirst=day_first and bool(numeric)) for day in _DEFAULT_DAYS)
-    except (ValueError, OverflowError):
+    except (ValueError, ArithmeticError):
         return None
     # dateutil swaps the day and the month if they do not fit the order that it was given.
     is_swapped = numeric and int(numeric[1]) != (one.day if day_first else one.month)
