@@ -111,7 +111,7 @@ def test_a_head_start_overrides_the_factors_whose_smallest_step_it_outweighs(tex
 def test_a_change_that_sets_no_priority_can_still_overtake_a_favoured_qos(tmp_path):
     rows = [row | {"QOS": "high" if row["JobID"] % 3 else "normal"} for row in submissions(1, 400)]
     runner = runner_on(scheduled(rows, tmp_path / "log"), tmp_path, AGE + "PriorityWeightQOS=5000\n", LEVELS)
-    runner.run([Trial(earlier=True)], "")
+    runner.run("", [Trial(earlier=True)])
     before = runner.outcome(Trial(earlier=True))
 
     def slower(name):
@@ -126,7 +126,7 @@ def test_a_change_that_sets_no_priority_can_still_overtake_a_favoured_qos(tmp_pa
 
 def test_under_fair_share_a_new_order_that_slows_a_user_is_a_change_of_policy(log, tmp_path):
     runner = runner_on(log, tmp_path, AGE + "PriorityWeightFairshare=10000\n", association_listing())
-    runner.run([Trial(earlier=True)], "")
+    runner.run("", [Trial(earlier=True)])
     before, tie_breaker = runner.outcome(Trial(earlier=True)), changes(head_start_s=4 * HOUR)
     waits = pl.col("mean_wait_s") + 9 * HOUR * (pl.col("name") == "user-3")
     after = replace(before, by_user=before.by_user.with_columns(waits))

@@ -318,7 +318,7 @@ def test_shards_are_not_written_beside_a_change_with_which_they_do_harm(tmp_path
 
     runner = runner_of(tmp_path, mixed(1, 600))
     runner.first_replay(runner.baseline.split)
-    runner.run(Trial().repeated(6), "")
+    runner.run("", Trial().repeated(6))
     monkeypatch.setattr("fallow.recommend.search.sharing.scenario_of", harming_together)
     for winner in (None, changes(packing=True)):
         assert study_sharing(runner, winner, [], repeats=6, others=1, steering=1)[0].recommended == (not winner)

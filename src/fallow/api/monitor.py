@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from fallow.config import load_settings
-from fallow.model.errors import InputError
+from fallow.model.errors import InputError, attempting
 from fallow.monitor.daemon.installation import HOOK, installation_files
 from fallow.monitor.daemon.service import Daemon
 from fallow.monitor.options import MonitorOptions, this_node
@@ -31,10 +31,8 @@ def write_monitor_setup(
 ) -> list[Path]:
     """Write a systemd unit that runs the monitor with these options, Slurm's hook, and a Grafana dashboard."""
     files = installation_files(load_settings().store_folder(store).absolute(), options or MonitorOptions())
-    try:
+    with attempting(f"make the folder {folder}"):
         Path(folder).mkdir(exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {folder}: {error.strerror}.") from error
     for name, text in files.items():
         with replacing(Path(folder, name), PUBLIC) as stream:
             stream.write(text.encode(errors="surrogateescape"))

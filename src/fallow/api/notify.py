@@ -15,7 +15,7 @@ from fallow.config.notifying import Notifying
 from fallow.ingest.clusters import stated_cluster
 from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.live import ask_for_jobs
-from fallow.model.errors import FallowError, InputError
+from fallow.model.errors import FallowError, InputError, attempting
 from fallow.model.jobs.history import History
 from fallow.model.jobs.table import UNFINISHED, owned_by
 from fallow.model.notices import Notice
@@ -120,10 +120,8 @@ def notify_users(
 
 def write_mail_templates(folder: Path | str) -> list[Path]:
     """Write the mails' templates for editing. Those that are there stay as they are."""
-    try:
+    with attempting(f"make the folder {folder}"):
         Path(folder).mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot make the folder {folder}: {error.strerror}.") from error
     paths = [path for name in TEMPLATES if not (path := Path(folder, name)).exists()]
     for path in paths:
         write_text(path, default_template(path.name), PUBLIC)

@@ -16,8 +16,8 @@ from fallow.pack.sweep import PackOptions, run_sweep
 from fallow.sharing.interference import mean_error, site_interference, site_pairs
 from fallow.sharing.pairs import Method, Pair, pairs_csv, read_pairs
 from fallow.system.access import PUBLIC
-from fallow.system.csv_text import printable_csv
 from fallow.system.files import check_writable, write_text
+from fallow.system.text import printable_csv
 
 
 @dataclass(frozen=True)

@@ -47,10 +47,8 @@ def price_gpus(
     A speed-up or a cost needs no history, and none is read unless a source, a period, a ledger or budgets ask for it.
     With `anonymize`, the result has aliases for the site's names, and no lines for Slurm. Inputs keep their real names.
     """
-    options, inputs = (
-        options or PriceOptions(),
-        Inputs.of(sources, cluster=cluster, slurm=slurm, where=where, reading=reading, now=now),
-    )
+    options = options or PriceOptions()
+    inputs = Inputs.of(sources, cluster=cluster, slurm=slurm, where=where, reading=reading, now=now)
     where, settings = inputs.where, inputs.settings
     if not (sources or options.ledger or options.budgets or where != Filter()) and (
         options.speedups or options.gpu_costs

@@ -11,7 +11,7 @@ from fallow.api.inputs import read_history, scope_of
 from fallow.api.measurements import jobs_with_needs
 from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.site import stated_site
-from fallow.model.errors import FallowError, InputError
+from fallow.model.errors import FallowError, InputError, attempting
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 from fallow.model.units import DAY, MINUTE
@@ -56,10 +56,8 @@ def recommend_changes(
     if not MINUTE <= refresh_s <= 3 * DAY:
         raise InputError("--refresh must be from 1 minute to 3 days.")
     deadline = time.monotonic() + budget_s
-    policy, inputs = (
-        as_policy(baseline),
-        Inputs.of(sources, cluster=cluster, slurm=slurm, where=where, reading=reading, now=now),
-    )
+    policy = as_policy(baseline)
+    inputs = Inputs.of(sources, cluster=cluster, slurm=slurm, where=where, reading=reading, now=now)
     history = read_history(inputs)
     scope = scope_of(inputs, history)
     site = stated_site(inputs, history, scope.cluster)
@@ -106,7 +104,7 @@ def write_recommendation(result: Recommendation, out: Path | str) -> None:
     out = Path(out)
     check_folder(out)
     texts = folder_files(result)
-    try:
+    with attempting(f"write to {out}", kind=FallowError):
         out.mkdir(exist_ok=True)
         _keep_undo(out, texts.get(UNDO))
         for name in FILE_NAMES:
@@ -114,8 +112,6 @@ def write_recommendation(result: Recommendation, out: Path | str) -> None:
                 write_text(out / name, texts[name], PUBLIC if name in READ_BY_SLURM else PRIVATE)
             else:
                 (out / name).unlink(missing_ok=True)
-    except OSError as error:
-        raise FallowError(f"cannot write to {out}: {error.strerror}.") from error
 
 
 def _keep_undo(out: Path, new: str | None) -> None:

@@ -85,10 +85,8 @@ def study_cluster(
     The default baseline is the model of the site's Slurm. With `compare`, the time of a past change, the study says
     instead whether that change delivered.
     """
-    policy, inputs = (
-        as_policy(baseline),
-        Inputs.of(sources, cluster=cluster, slurm=slurm, where=where, reading=reading, now=now),
-    )
+    policy = as_policy(baseline)
+    inputs = Inputs.of(sources, cluster=cluster, slurm=slurm, where=where, reading=reading, now=now)
     if compare is not None and not (isinstance(compare, datetime) and compare.tzinfo):
         raise InputError("compare is a datetime with a zone, as in datetime(2026, 1, 1, tzinfo=UTC).")
     history = read_history(inputs)

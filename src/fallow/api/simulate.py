@@ -70,10 +70,8 @@ def simulate_policy(
     now: datetime | None = None,
 ) -> Simulation:
     """Replay the log under `policy`. Only the Slurm model can `share` GPUs."""
-    policy, inputs = (
-        as_policy(policy),
-        Inputs.of(sources, cluster=cluster, slurm=slurm, where=where, reading=reading, now=now),
-    )
+    policy = as_policy(policy)
+    inputs = Inputs.of(sources, cluster=cluster, slurm=slurm, where=where, reading=reading, now=now)
     if not policy.is_slurm and (inputs.slurm.files or inputs.slurm.version):
         raise InputError(f"Slurm's configuration has no effect on {policy.name}. Add --policy slurm.")
     if share and not policy.is_slurm:

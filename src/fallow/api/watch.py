@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from fallow.config import Thresholds, load_settings
-from fallow.model.errors import FallowError, InputError
+from fallow.model.errors import FallowError, InputError, attempting
 from fallow.model.notices import Notice
 from fallow.monitor.sampling.messages import SamplerOptions
 from fallow.monitor.watch.tasks import Meeting, task_of
@@ -91,11 +91,9 @@ class Watch:
     def _open(self) -> IO[bytes]:
         record = self._options.record
         if record and not self.task:
-            try:
+            with attempting(f"write {record}"):
                 self._keep_earlier()
                 return open(record, "w+b", buffering=0, opener=privately)
-            except OSError as error:
-                raise InputError(f"cannot write {record}: {error.strerror}.") from error
         try:
             return tempfile.TemporaryFile(buffering=0)
         except OSError:

@@ -1,6 +1,7 @@
 """fallow doctor"""
 
 from fallow.cli.common.options import Format, FormatOption, Store
+from fallow.cli.common.printing import print_notices, print_record
 from fallow.cli.common.sampling import GresConf, HooksFolder, Node
 from fallow.monitor.options import DEFAULT_HOOKS, MonitorOptions
 from fallow.monitor.sampling.messages import SamplerOptions
@@ -17,11 +18,8 @@ def doctor(
 ) -> None:
     """Say which probes, metrics and ways of attribution work on this machine, and how to mend the rest."""
     from fallow.api.doctor import check_machine
-    from fallow.cli.common.printing import print_notices, print_record
-    from fallow.report.render.output import as_record, flattened
     from fallow.report.render.terminal import check_lines
 
     diagnosis = check_machine(store, MonitorOptions(node=node, hooks=hooks, gres_conf=gres_conf, sampler=sampler))
-    record = as_record(diagnosis)
-    print_record(record, form, check_lines(diagnosis.checks), flattened(record["checks"]))
-    print_notices(diagnosis.notices)
+    print_record(diagnosis, form, check_lines(diagnosis.checks), "checks")
+    print_notices(*diagnosis.notices)

@@ -1,34 +1,28 @@
 """fallow import"""
 
+from functools import partial
 from typing import Annotated
 
 from typer import Argument, Option
 
 from fallow.cli.common.options import Format, FormatOption, Store
+from fallow.cli.common.printing import print_result
 from fallow.model.errors import InputError
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SampleOptions, WorkerOptions
 from fallow.model.units import counted
 
 _SOURCES = "Job logs, other stores, nvidia-smi logs, recordings of `watch`, or a Prometheus URL. Default: live sacct."
-_SAMPLES = "Samples"
+_in_samples = partial(Option, rich_help_panel="Samples")
 
 
 def import_(
-    sources: Annotated[
-        list[str] | None,
-        Argument(metavar="SOURCE", help=_SOURCES, show_default=False),
-    ] = None,
+    sources: Annotated[list[str] | None, Argument(metavar="SOURCE", help=_SOURCES, show_default=False)] = None,
     *,
     store: Store = None,
     node: Annotated[
-        str | None,
-        Option(
-            metavar="NAME", help="The node of an nvidia-smi log, or those to take: g[1-4].", rich_help_panel=_SAMPLES
-        ),
+        str | None, _in_samples(metavar="NAME", help="The node of an nvidia-smi log, or those to take: g[1-4].")
     ] = None,
-    job: Annotated[
-        str | None, Option(metavar="ID", help="The job whose GPUs an nvidia-smi log shows.", rich_help_panel=_SAMPLES)
-    ] = None,
+    job: Annotated[str | None, _in_samples(metavar="ID", help="The job whose GPUs an nvidia-smi log shows.")] = None,
     form: FormatOption = Format.TABLE,
     described: ClusterOptions,
     where: Filter,
@@ -37,8 +31,6 @@ def import_(
 ) -> None:
     """Add history or samples to a store. Repeating it changes nothing."""
     from fallow.api.store import import_history
-    from fallow.cli.common.printing import print_notices, print_record
-    from fallow.report.render.output import as_record
     from fallow.slurm.hostlist import expand_hosts
 
     try:
@@ -48,9 +40,8 @@ def import_(
     result = import_history(
         sources or None, store=store, cluster=described, where=where, reading=reading, workers=workers, samples=samples
     )
-    print_notices(result.notices)
     text = f"Read {counted(result.read, 'run')}: {result.new:,} new, {result.updated:,} updated."
     text = f"{text} {result.store} holds {result.total:,}.\n" if result.read or not result.samples_read else ""
     if result.samples_read:
         text += f"Read {counted(result.samples_read, 'GPU sample')}: {result.samples_new:,} new in {result.store}.\n"
-    print_record(as_record(result), form, text)
+    print_result(result, form, text)

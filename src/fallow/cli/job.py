@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fallow.cli.common.options import Format, FormatOption, Sources, Store, with_store
+from fallow.cli.common.printing import print_notices, print_record
 from fallow.model.options import ClusterOptions, ReadOptions
 from fallow.system.files import check_writable
 
@@ -25,7 +26,6 @@ def job(
 ) -> None:
     """Say how well one job used its GPUs, why, and what to ask for next time."""
     from fallow.api.job import study_job, write_job_page
-    from fallow.cli.common.printing import print_notices, print_record
     from fallow.report.job.profile import profile_record
     from fallow.report.job.study import finding_table, job_summary
 
@@ -36,6 +36,6 @@ def job(
     )
     if out:
         write_job_page(study, out)
-    print_notices(study.notices)
+    print_notices(*study.notices)
     text = job_summary(study) + (f"\nThe page is in {out}\n" if out else "")
     print_record(profile_record(study), form, text, finding_table(study))

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from fallow.cli.common.options import Format, FormatOption, Sources, Store, listed, with_store
+from fallow.cli.common.printing import print_frame, print_notices
 from fallow.model.options import Filter, ReadOptions
 
 
@@ -24,7 +25,6 @@ def jobs(
 ) -> None:
     """List jobs, one row for each run. JSON and CSV have every column."""
     from fallow.api.jobs import read_jobs
-    from fallow.cli.common.printing import print_frame, print_notices
     from fallow.report.render.terminal import job_lines
 
     table = read_jobs(
@@ -33,6 +33,6 @@ def jobs(
         reading=reading,
         states=listed(state),
         sort=listed(sort),
-        on_notice=lambda notice: print_notices([notice]),
+        on_notice=print_notices,
     )
     print_frame(table if limit is None else table.head(limit), form, job_lines)

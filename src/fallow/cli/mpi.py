@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from fallow.cli.common.options import Format, FormatOption, mebibytes, seconds
-from fallow.cli.common.percentages import percentage
+from fallow.cli.common.options import Format, FormatOption, mebibytes, percentage, seconds
+from fallow.cli.common.printing import print_notices, print_result
 from fallow.cli.common.wrapping import Quiet, RetryFailed, Summary, only_warning
 from fallow.model.errors import InputError
 from fallow.mpi.options import MpiOptions, ReclaimOptions, Strategy
@@ -113,15 +113,12 @@ def show(
 ) -> None:
     """Show the profile of a launch that was recorded, is still running, or was killed."""
     from fallow.api.mpi import read_mpi_record, write_mpi_page
-    from fallow.cli.common.printing import print_notices, print_record
     from fallow.report.mpi.summary import mpi_summary
-    from fallow.report.render.output import as_record
 
     found = read_mpi_record(folder)
     if out:
         write_mpi_page(found, out)
-    print_notices(found.notices)
-    print_record(as_record(found), form, mpi_summary(found), found.by_site)
+    print_result(found, form, mpi_summary(found), found.by_site)
 
 
 def _short_time(text: str, flag: str) -> float:
@@ -156,7 +153,6 @@ def _wrap(
 
 def _report(found: "MpiProfile", out: Path | None, summary: Path | None, quiet: bool) -> None:
     from fallow.api.mpi import write_mpi_page
-    from fallow.cli.common.printing import print_notices
     from fallow.report.mpi.summary import mpi_summary
     from fallow.report.render.output import as_record, record_json
 
@@ -168,4 +164,4 @@ def _report(found: "MpiProfile", out: Path | None, summary: Path | None, quiet: 
     finally:
         if not quiet:
             sys.stderr.write(mpi_summary(found))
-        print_notices(notice for notice in found.notices if notice.level == "warning" or not quiet)
+        print_notices(*found.notices, quiet=quiet)

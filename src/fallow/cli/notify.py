@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from fallow.cli.common.options import Format, FormatOption, Sources, Store, with_store
+from fallow.cli.common.printing import print_result
 from fallow.model.options import ClusterOptions, Filter, ReadOptions
 
 
@@ -28,8 +29,7 @@ def notify(
 ) -> None:
     """Mail users about their wasteful jobs, and warn of idle ones. Without --send, only show what would be done."""
     from fallow.api.notify import notify_users, write_mail_templates
-    from fallow.cli.common.printing import print_notices, print_record
-    from fallow.report.render.output import as_record, flattened
+    from fallow.report.render.output import as_record
     from fallow.report.render.terminal import mail_lines
 
     if write_templates:
@@ -39,8 +39,6 @@ def notify(
     result = notify_users(
         with_store(sources, store), send=send, state=state, cluster=described, where=where, reading=reading
     )
-    print_notices(result.notices)
-    record = as_record(result)
-    print_record(record, form, mail_lines(record), flattened(record["mails"]))
+    print_result(result, form, mail_lines(as_record(result)), "mails")
     if result.failed:
         raise Exit(1)

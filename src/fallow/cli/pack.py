@@ -10,6 +10,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from fallow.cli.common.options import Format, FormatOption, seconds
+from fallow.cli.common.printing import print_result
 from fallow.cli.common.wrapping import RetryFailed, Summary
 from fallow.model.units import counted
 from fallow.system.files import check_writable, write_text
@@ -44,17 +45,14 @@ def pack(
     options = PackOptions(out, mps, retry_failed, max_per_gpu, seconds(settle, "--settle"))
     packed = pack_commands(file, options, environment=starting_environment())
 
-    from fallow.cli.common.printing import print_notices, print_record
     from fallow.report.pack import packed_summary
-    from fallow.report.render.output import as_record, flattened, record_json
+    from fallow.report.render.output import as_record, record_json
 
-    record = as_record(packed)
     if summary:
-        write_text(summary, record_json(record))
+        write_text(summary, record_json(as_record(packed)))
     # A closed terminal must not change the exit status.
     with suppress(OSError):
-        print_notices(packed.notices)
-        print_record(record, form, packed_summary(packed), flattened(record["commands"]))
+        print_result(packed, form, packed_summary(packed), "commands")
         sys.stdout.flush()
     _exit(packed.signal if packed.unfinished else None, failed=bool(packed.failed))
 
@@ -72,11 +70,9 @@ def calibrate(
 
     result = calibrate_sharing(file, out=out, mps=mps, environment=starting_environment())
 
-    from fallow.cli.common.printing import print_notices, print_record
     from fallow.report.pack import pair_table
-    from fallow.report.render.output import as_record, flattened
 
-    record, text = as_record(result), "No pair was measured.\n"
+    text = "No pair was measured.\n"
     if result.pairs:
         text = (
             f"{pair_table(result.pairs)}\nMeasured {counted(len(result.pairs), 'pair')}, and added them to {out}. The "
@@ -84,8 +80,7 @@ def calibrate(
             f"fitted to these same pairs.\n"
             f"To use them, add this to the settings: pairs = {json.dumps(str(out.resolve()))}\n"
         )
-    print_notices(result.notices)
-    print_record(record, form, text, flattened(record["pairs"]))
+    print_result(result, form, text, "pairs")
     sys.stdout.flush()
     _exit(result.signal, failed=not result.pairs)
 

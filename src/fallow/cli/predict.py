@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from fallow.cli.common.options import Format, FormatOption, Sources, Store, with_store
+from fallow.cli.common.printing import print_result
 from fallow.model.options import Filter, ReadOptions
 from fallow.model.units import counted
 
@@ -21,10 +22,7 @@ def predict(
 ) -> None:
     """Refresh the run-time table that the submit module reads."""
     from fallow.api.predict import predict_run_times
-    from fallow.cli.common.printing import print_notices, print_record
-    from fallow.report.render.output import as_record
 
     result = predict_run_times(with_store(sources, store), out=out, where=where, reading=reading)
-    print_notices(notice for notice in result.notices if notice.level == "warning")
     text = f"Wrote {counted(result.rows, 'row')} to {out}, from jobs up to {result.as_of:%Y-%m-%d %H:%M} UTC.\n"
-    print_record(as_record(result), form, text)
+    print_result(result, form, text, quiet=True)

@@ -1,92 +1,79 @@
 """fallow price, and fallow price measure"""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from fallow.cli.common.options import Format, FormatOption, Sources, Store, with_store
-from fallow.cli.common.percentages import percentage
+from fallow.cli.common.options import (
+    Anonymize,
+    Format,
+    FormatOption,
+    InputArguments,
+    input_files,
+    percentage,
+)
+from fallow.cli.common.printing import print_notices, print_record, print_result
 from fallow.model.errors import InputError
-from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
 from fallow.system.files import check_writable, write_text
 
 if TYPE_CHECKING:
     from fallow.pricing.options import Speedup
 
-_FIRST, _STEP, _BILLS = "A first rate", "The next step", "Who pays"
+_in_first_rate = partial(Option, rich_help_panel="A first rate")
+_in_step = partial(Option, rich_help_panel="The next step")
+_in_bills = partial(Option, rich_help_panel="Who pays")
 
 
-def _typed(text: str, unit: str, panel: str = _FIRST) -> object:
-    return Option(metavar=f"[TYPE=]{unit}", help=f"{text} May be repeated.", rich_help_panel=panel)
+def _typed(text: str, unit: str, option: Callable[..., object] = _in_first_rate) -> object:
+    return option(metavar=f"[TYPE=]{unit}", help=f"{text} May be repeated.")
 
 
 def price(
-    sources: Sources = None,
     *,
-    store: Store = None,
     speedup: Annotated[
         list[str] | None, _typed("One GPU over one core. With @, an application's share of the GPU-hours.", "N[@SHARE]")
     ] = None,
-    against: Annotated[
-        Literal["core", "node"], Option(help="What speed-ups are measured against.", rich_help_panel=_FIRST)
-    ] = "core",
-    cores: Annotated[
-        int | None, Option(metavar="N", help="The cores that they are measured against.", rich_help_panel=_FIRST)
-    ] = None,
-    scarcity_pct: Annotated[
-        str, Option(metavar="PERCENT", help="A surcharge for scarcity.", rich_help_panel=_FIRST)
-    ] = "0",
-    adoption_pct: Annotated[
-        str, Option(metavar="PERCENT", help="A discount for slow adoption.", rich_help_panel=_FIRST)
-    ] = "0",
+    against: Annotated[Literal["core", "node"], _in_first_rate(help="What speed-ups are measured against.")] = "core",
+    cores: Annotated[int | None, _in_first_rate(metavar="N", help="The cores that they are measured against.")] = None,
+    scarcity_pct: Annotated[str, _in_first_rate(metavar="PERCENT", help="A surcharge for scarcity.")] = "0",
+    adoption_pct: Annotated[str, _in_first_rate(metavar="PERCENT", help="A discount for slow adoption.")] = "0",
     gpu_cost: Annotated[list[str] | None, _typed("A GPU's purchase price, with its part of the node.", "PRICE")] = None,
-    core_cost: Annotated[
-        float | None, Option(metavar="PRICE", help="The same for a core.", rich_help_panel=_FIRST)
-    ] = None,
+    core_cost: Annotated[float | None, _in_first_rate(metavar="PRICE", help="The same for a core.")] = None,
     gpu_watts: Annotated[list[str] | None, _typed("A GPU's power, with its part of the node.", "W")] = None,
-    core_watts: Annotated[
-        float | None, Option(metavar="W", help="The same for a core.", rich_help_panel=_FIRST)
+    core_watts: Annotated[float | None, _in_first_rate(metavar="W", help="The same for a core.")] = None,
+    rate: Annotated[
+        list[str] | None, _typed("The rate in force. Default: from Slurm's weights.", "SU", _in_step)
     ] = None,
-    rate: Annotated[list[str] | None, _typed("The rate in force. Default: from Slurm's weights.", "SU", _STEP)] = None,
     ledger: Annotated[
-        Path | None,
-        Option(metavar="FILE.json", help="Learn from its periods, and add this one.", rich_help_panel=_STEP),
+        Path | None, _in_step(metavar="FILE.json", help="Learn from its periods, and add this one.")
     ] = None,
     budgets: Annotated[
-        Path | None, Option(metavar="FILE.csv", help="With the columns account and budget_su.", rich_help_panel=_BILLS)
+        Path | None, _in_bills(metavar="FILE.csv", help="With the columns account and budget_su.")
     ] = None,
     revenue_neutral: Annotated[
-        bool, Option("--revenue-neutral", help="Scale all charges to bill today's total.", rich_help_panel=_BILLS)
+        bool, _in_bills("--revenue-neutral", help="Scale all charges to bill today's total.")
     ] = False,
-    bills: Annotated[
-        Path | None, Option(metavar="FILE.csv", help="Write every account's and user's bill.", rich_help_panel=_BILLS)
-    ] = None,
+    bills: Annotated[Path | None, _in_bills(metavar="FILE.csv", help="Write every account's and user's bill.")] = None,
     out: Annotated[
         Path | None, Option(metavar="FILE.html", help="Also write a page with the reasons, to forward.")
     ] = None,
-    anonymize: Annotated[
-        bool, Option("--anonymize", help="Replace or leave out every name of the site's own.")
-    ] = False,
+    anonymize: Anonymize = False,
     form: FormatOption = Format.TABLE,
-    described: ClusterOptions,
-    slurm: SlurmOptions,
-    where: Filter,
-    reading: ReadOptions,
+    inputs: InputArguments,
 ) -> None:
     """Say what a GPU-hour should cost, how to set that in Slurm, and who would pay more or less."""
     from fallow.api.price import price_gpus, write_rationale
-    from fallow.cli.common.printing import print_notices, print_record
     from fallow.pricing.options import PriceOptions
     from fallow.report.price.rates import bill_rows, price_summary, rate_rows
-    from fallow.report.render.output import as_record, frame_csv
+    from fallow.report.render.output import frame_csv
 
-    sources = with_store(sources, store)
-    inputs = [*(sources or []), described.file, *slurm.files, budgets]
     outputs = [path for path in (ledger, bills, out) if path]
     for nth, path in enumerate(outputs):
-        check_writable(path, [*inputs, *outputs[:nth]])
+        check_writable(path, [*input_files(inputs), budgets, *outputs[:nth]])
     if against == "node" and cores is None:
         raise InputError("--against node needs --cores, the number of cores in the node that was measured.")
     options = PriceOptions(
@@ -102,10 +89,8 @@ def price(
         ledger=ledger,
         revenue_neutral=revenue_neutral,
     )
-    result = price_gpus(
-        sources, options, cluster=described, slurm=slurm, where=where, reading=reading, anonymize=anonymize
-    )
-    print_notices(result.notices)
+    result = price_gpus(**inputs, options=options, anonymize=anonymize)
+    print_notices(*result.notices)
     rows = bill_rows(result)
     if bills:
         if rows is None:
@@ -114,7 +99,7 @@ def price(
     if out:
         write_rationale(result, out)
     text = price_summary(result) + (f"\nThe rationale is in {out}\n" if out else "")
-    print_record(as_record(result), form, text, rate_rows(result) if rows is None else rows)
+    print_record(result, form, text, rate_rows(result) if rows is None else rows)
 
 
 def measure(
@@ -127,14 +112,11 @@ def measure(
     form: FormatOption = Format.TABLE,
 ) -> None:
     """Time your own benchmark on CPUs and on GPUs, for a first rate."""
-    from fallow.cli.common.printing import print_notices, print_record
     from fallow.pricing.benchmark import time_benchmark
     from fallow.report.price.rates import timing_summary
-    from fallow.report.render.output import as_record
 
     timing = time_benchmark(cpu, gpu, cores=cores, gpus=gpus, repeats=repeats)
-    print_notices(timing.notices)
-    print_record(as_record(timing), form, timing_summary(timing))
+    print_result(timing, form, timing_summary(timing))
 
 
 def _items(values: list[str] | None) -> list[str]:

@@ -5,17 +5,16 @@ from typing import Annotated
 
 from typer import Option
 
-from fallow.cli.common.options import Baseline, Format, FormatOption, Sources, Store, seconds, with_store
-from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
+from fallow.cli.common.options import Baseline, Format, FormatOption, InputArguments, seconds
+from fallow.cli.common.printing import print_notices, print_record
+from fallow.model.options import WorkerOptions
+
+_Folder = Annotated[Path, Option(metavar="DIR", help="The folder for the note and Slurm's files.")]
 
 
 def recommend(
-    sources: Sources = None,
     *,
-    out: Annotated[Path, Option(metavar="DIR", help="The folder for the note and Slurm's files.")] = Path(
-        "fallow-advice"
-    ),
-    store: Store = None,
+    out: _Folder = Path("fallow-advice"),
     baseline: Baseline = None,
     budget: Annotated[str, Option(metavar="DURATION", help="How long the search may take.")] = "10m",
     refresh: Annotated[str, Option(metavar="DURATION", help="How often `fallow predict` will run.")] = "1h",
@@ -24,34 +23,26 @@ def recommend(
         Option("--allow-policy-change", help="Let a change win that overrides fair share, QOS or partition priority."),
     ] = False,
     form: FormatOption = Format.TABLE,
-    described: ClusterOptions,
-    slurm: SlurmOptions,
-    where: Filter,
-    reading: ReadOptions,
+    inputs: InputArguments,
     workers: WorkerOptions,
 ) -> None:
     """Search the changes that Slurm can apply, rank them, and write the best one's configuration."""
     from fallow.api.recommend import check_folder, recommend_changes, write_recommendation
-    from fallow.cli.common.printing import print_notices, print_record
     from fallow.report.scenarios.folder import NOTE, SHARING, recommendation_record
     from fallow.report.scenarios.ranking import ranking, scenario_table
 
     budget_s, refresh_s = seconds(budget, "--budget"), round(seconds(refresh, "--refresh"))
     check_folder(out)
     result = recommend_changes(
-        with_store(sources, store),
+        **inputs,
         baseline=baseline,
         budget_s=budget_s,
         refresh_s=refresh_s,
         allow_policy_change=allow_policy_change,
-        cluster=described,
-        slurm=slurm,
-        where=where,
-        reading=reading,
         workers=workers,
     )
     write_recommendation(result, out)
-    print_notices(result.notices)
+    print_notices(*result.notices)
     where_to = f"How to apply it, its risks and how to undo it are in {out / NOTE}\n" if result.configuration else ""
     where_to += f"How to share GPUs, and what shards do not isolate, is in {out / SHARING}\n" if result.shards else ""
     print_record(recommendation_record(result), form, ranking(result) + where_to, scenario_table(result.comparison))

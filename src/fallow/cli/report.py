@@ -5,8 +5,18 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from fallow.cli.common.options import Baseline, Format, FormatOption, Page, Sources, Store, moment, with_store
-from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
+from fallow.cli.common.options import (
+    Anonymize,
+    Baseline,
+    Format,
+    FormatOption,
+    InputArguments,
+    Page,
+    input_files,
+    moment,
+)
+from fallow.cli.common.printing import print_result
+from fallow.model.options import WorkerOptions
 from fallow.system.files import check_writable
 
 if TYPE_CHECKING:
@@ -14,10 +24,8 @@ if TYPE_CHECKING:
 
 
 def report(
-    sources: Sources = None,
     *,
     out: Page = Path("fallow-report.html"),
-    store: Store = None,
     baseline: Baseline = None,
     compare: Annotated[
         str | None, Option(metavar="TIME", help="Say whether a change made at this time delivered.")
@@ -25,43 +33,27 @@ def report(
     resource: Annotated[
         Literal["gpus", "cpus", "nodes"] | None, Option(help="What to count use in. Default: GPUs, if jobs use them.")
     ] = None,
-    anonymize: Annotated[
-        bool, Option("--anonymize", help="Replace or leave out every name of the site's own.")
-    ] = False,
+    anonymize: Anonymize = False,
     form: FormatOption = Format.TABLE,
-    described: ClusterOptions,
-    slurm: SlurmOptions,
-    where: Filter,
-    reading: ReadOptions,
+    inputs: InputArguments,
     workers: WorkerOptions,
 ) -> None:
     """Write a page on where the hours and the waiting went, and which scheduling change would help."""
     from fallow.api.report import study_cluster
 
-    check_writable(out, inputs=[*(sources or []), described.file, *slurm.files])
+    check_writable(out, input_files(inputs))
+    changed = moment(compare, inputs["reading"].timezone)
     result = study_cluster(
-        with_store(sources, store),
-        baseline=baseline,
-        compare=moment(compare, reading.timezone),
-        cluster=described,
-        slurm=slurm,
-        where=where,
-        reading=reading,
-        workers=workers,
-        resource=resource,
-        anonymize=anonymize,
+        **inputs, baseline=baseline, compare=changed, workers=workers, resource=resource, anonymize=anonymize
     )
     publish(result, out, form)
 
 
 def publish(result: "Study", out: Path, form: Format) -> None:
     from fallow.api.report import write_report
-    from fallow.cli.common.printing import print_notices, print_record
-    from fallow.report.render.output import as_record
     from fallow.report.render.terminal import study_summary
     from fallow.report.scenarios.ranking import scenario_table
 
     write_report(result, out)
-    print_notices(notice for notice in result.notices if notice.level == "warning")
     text = f"{study_summary(result)}The full report is in {out}\n"
-    print_record(as_record(result), form, text, scenario_table(result.comparison))
+    print_result(result, form, text, scenario_table(result.comparison), quiet=True)

@@ -1,76 +1,54 @@
 """fallow simulate"""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from fallow.cli.common.options import Format, FormatOption, Sources, Store, seconds, with_store
-from fallow.cli.common.percentages import percentage
+from fallow.cli.common.options import Format, FormatOption, InputArguments, input_files, percentage, seconds
+from fallow.cli.common.printing import print_notices, print_record
 from fallow.model.cluster import RESOURCE_NOUNS
 from fallow.model.errors import InputError
-from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
 from fallow.model.units import counted
 from fallow.system.files import check_writable, write_text
 
 if TYPE_CHECKING:
     from fallow.api.simulate import Simulation
 
-_PARTS, _SHARING = "Changing the policy's parts", "Sharing GPUs, with --policy slurm"
+_in_parts = partial(Option, rich_help_panel="Changing the policy's parts")
+_in_sharing = partial(Option, rich_help_panel="Sharing GPUs, with --policy slurm")
 
 
 def simulate(
-    sources: Sources = None,
     *,
-    store: Store = None,
     policy: Annotated[str, Option(metavar="POLICY", help="slurm, fcfs, easy, conservative or easy++.")] = "easy",
     schedule: Annotated[
         Path | None, Option(metavar="FILE.csv", help="Write job_id,submit,start,end in Unix seconds.")
     ] = None,
-    order: Annotated[
-        str | None, Option(metavar="NAME", help="arrival or smallest-first.", rich_help_panel=_PARTS)
-    ] = None,
+    order: Annotated[str | None, _in_parts(metavar="NAME", help="arrival or smallest-first.")] = None,
     ageing: Annotated[
-        str | None,
-        Option(
-            metavar="DURATION",
-            help="The most that smallest-first sets a job back. Default: 1d.",
-            rich_help_panel=_PARTS,
-        ),
+        str | None, _in_parts(metavar="DURATION", help="The most that smallest-first sets a job back. Default: 1d.")
     ] = None,
-    estimate: Annotated[
-        str | None, Option(metavar="NAME", help="limit, last-two or exact.", rich_help_panel=_PARTS)
-    ] = None,
+    estimate: Annotated[str | None, _in_parts(metavar="NAME", help="limit, last-two or exact.")] = None,
     placement: Annotated[
-        str | None,
-        Option(metavar="NAME", help="first-fit, best-fit, spread, or pool to ignore nodes.", rich_help_panel=_PARTS),
+        str | None, _in_parts(metavar="NAME", help="first-fit, best-fit, spread, or pool to ignore nodes.")
     ] = None,
     backfill_depth: Annotated[
-        int | None, Option(metavar="N", help="Jobs that conservative plans for. Default: 500.", rich_help_panel=_PARTS)
+        int | None, _in_parts(metavar="N", help="Jobs that conservative plans for. Default: 500.")
     ] = None,
     share: Annotated[
         str | None,
-        Option(
-            metavar="HOW",
-            help="shards, mps, or mig7, mig4, mig3 or mig2 for that many instances on a card.",
-            rich_help_panel=_SHARING,
-        ),
+        _in_sharing(metavar="HOW", help="shards, mps, or mig7, mig4, mig3 or mig2 for that many instances on a GPU."),
     ] = None,
     share_nodes_pct: Annotated[
-        str | None,
-        Option(
-            metavar="PERCENT", help="The share of each kind of node to share. Default: 100.", rich_help_panel=_SHARING
-        ),
+        str | None, _in_sharing(metavar="PERCENT", help="The share of each kind of node to share. Default: 100.")
     ] = None,
     form: FormatOption = Format.TABLE,
-    described: ClusterOptions,
-    slurm: SlurmOptions,
-    where: Filter,
-    reading: ReadOptions,
+    inputs: InputArguments,
 ) -> None:
     """Replay a log under one scheduling policy."""
     from fallow.api.simulate import simulate_policy
-    from fallow.cli.common.printing import print_notices, print_record
     from fallow.replay.policies import Policy
     from fallow.replay.sharing.plan import SharingPlan
     from fallow.report.render.output import as_record, frame_csv
@@ -85,15 +63,12 @@ def simulate(
     if not nodes_pct.is_integer():
         raise InputError(f"--share-nodes-pct takes a whole number, not {share_nodes_pct!r}.")
     plan = SharingPlan.named(share, int(nodes_pct)) if share else None
-    sources = with_store(sources, store)
     if schedule:
-        check_writable(schedule, inputs=[*(sources or []), described.file, *slurm.files])
-    result = simulate_policy(
-        sources, policy=chosen, share=plan, cluster=described, slurm=slurm, where=where, reading=reading
-    )
+        check_writable(schedule, input_files(inputs))
+    result = simulate_policy(**inputs, policy=chosen, share=plan)
     if schedule:
         write_text(schedule, frame_csv(result.schedule))
-    print_notices(result.notices)
+    print_notices(*result.notices)
     print_record({"name": chosen.name, **as_record(result, without=("schedule",))}, form, _summary(result))
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 from fallow.cli.common.options import Format, FormatOption, Store
+from fallow.cli.common.printing import print_frame, print_notices
 
 
 def sql(
@@ -14,6 +15,5 @@ def sql(
 ) -> None:
     """Query a store's jobs, outages, usage, summaries, timeline, periods, samples, host_samples, processes and gaps."""
     from fallow.api.store import query_store
-    from fallow.cli.common.printing import print_frame, print_notices
 
-    print_frame(query_store(query, store=store, on_notice=lambda notice: print_notices([notice])), form)
+    print_frame(query_store(query, store=store, on_notice=print_notices), form)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 from typer import Argument, Option
 
+from fallow.cli.common.printing import print_notices
 from fallow.cli.common.wrapping import Quiet, Summary, only_warning
 from fallow.monitor.sampling.messages import SamplerOptions
 from fallow.system.files import check_writable, write_text
@@ -56,7 +57,6 @@ def _report(watching: "Watch", out: Path | None, summary: Path | None, quiet: bo
                 f"fallow watch: the last task to end sums up all that are in {watching.meeting.folder}", file=sys.stderr
             )
         return
-    from fallow.cli.common.printing import print_notices
     from fallow.report.job.profile import profile_record
     from fallow.report.job.watched import watched_page, watched_summary
     from fallow.report.render.output import record_json
@@ -69,4 +69,4 @@ def _report(watching: "Watch", out: Path | None, summary: Path | None, quiet: bo
     finally:
         if not quiet:
             sys.stderr.write(watched_summary(watched))
-        print_notices(notice for notice in watched.notices if notice.level == "warning" or not quiet)
+        print_notices(*watched.notices, quiet=quiet)

@@ -15,7 +15,7 @@ from typing import Literal
 import msgspec
 
 from fallow.formats.commands import Command, read_commands
-from fallow.model.errors import FallowError, InputError
+from fallow.model.errors import FallowError, InputError, attempting
 from fallow.model.input_guards import decode_json
 from fallow.mpi.claims import CLAIMS, TASKS
 from fallow.mpi.keeper import GRACE_S, MARK, PLAN, RESULT_VERSION
@@ -62,17 +62,13 @@ class Guests:
         if str(options.tasks) == "-" and not options.logs:
             raise InputError("tasks from standard input need a folder for their results. Name one with --logs.")
         self.logs = Path(options.logs or (f"{options.tasks}.reclaim" if self.tasks else "fallow-guests")).absolute()
-        try:
+        with attempting(f"write to {self.logs}", "Name another folder with --logs."):
             self.logs.mkdir(parents=True, exist_ok=True)
             if not os.access(self.logs, os.W_OK):
                 raise PermissionError(errno.EACCES, "permission denied")
             if self.tasks:
                 (self.logs / "results").mkdir(exist_ok=True)
                 self._lock = (self.logs / "results" / ".lock").open("a")
-        except OSError as error:
-            raise InputError(
-                f"cannot write to {self.logs}: {error.strerror}. Name another folder with --logs."
-            ) from error
         try:
             if self._lock and not take_lock(self._lock, self.logs, wait=False, required=False):
                 raise InputError(f"another `fallow mpi reclaim` is at work in {self.logs}. Wait for it.")

@@ -10,7 +10,7 @@ from typing import Any
 import polars as pl
 
 from fallow.analysis.samples.job_usage import with_runs
-from fallow.model.samples.idle import HOLE_S
+from fallow.model.samples.devices import HOLE_S
 from fallow.model.samples.usage import OWN_ID
 from fallow.notify.mail_log import RunKey
 from fallow.slurm.ids import ONE_JOB

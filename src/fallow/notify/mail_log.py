@@ -9,7 +9,7 @@ from typing import IO, Literal
 
 import msgspec
 
-from fallow.model.errors import FallowError, InputError
+from fallow.model.errors import FallowError, InputError, attempting
 from fallow.model.input_guards import decode_json
 from fallow.system.locks import take_lock
 
@@ -65,12 +65,10 @@ class MailLog:
 
     def add(self, entry: Entry) -> None:
         assert self._file
-        try:
+        with attempting(f"write {self._path}", "Nothing more was sent.", kind=FallowError):
             self._file.write(msgspec.json.encode(entry) + b"\n")
             self._file.flush()
             os.fsync(self._file.fileno())
-        except OSError as error:
-            raise FallowError(f"cannot write {self._path}: {error.strerror}. Nothing more was sent.") from error
         self._entries[entry.id] = entry
 
     def settle(self, entry: Entry, status: Literal["done", "refused"], time: datetime) -> None:
@@ -91,10 +89,8 @@ def open_mail_log(path: Path | None, *, writing: bool) -> Iterator[MailLog]:
     if path is None or not (writing or os.path.lexists(path)):
         yield MailLog(b"", path)
         return
-    try:
+    with attempting(f"open {path}", "Name another file with --state-file."):
         file = open(path, "a+b" if writing else "rb", opener=lambda name, flags: os.open(name, flags, 0o640))  # noqa: SIM115
-    except OSError as error:
-        raise InputError(f"cannot open {path}: {error.strerror}. Name another file with --state-file.") from error
     with file:
         if writing and not take_lock(file, path, wait=False):
             raise FallowError(f"another `fallow notify` is using {path}. This run did nothing.")

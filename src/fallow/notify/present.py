@@ -9,7 +9,7 @@ from pathlib import Path
 from fallow.analysis.samples.matching import same_node, same_user
 from fallow.model.errors import InputError
 from fallow.model.notices import Notice
-from fallow.model.samples.idle import HOLE_S
+from fallow.model.samples.devices import HOLE_S
 from fallow.model.samples.node_state import PUBLISH_EVERY_S, GpuHolder, GpuState, NodeState
 from fallow.notify.idleness import Spell
 from fallow.slurm.hostlist import hosts_if_valid

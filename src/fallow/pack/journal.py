@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from fallow.formats.commands import Command
-from fallow.model.errors import FallowError, InputError
+from fallow.model.errors import FallowError, InputError, attempting
 from fallow.model.input_guards import decode_json
 from fallow.system.locks import take_lock
 
@@ -46,11 +46,9 @@ class Journal:
         self.folder, self._path = folder, folder / "journal.jsonl"
         self.attempts: dict[str, list[Attempt]] = {}
         self.damaged_lines = 0
-        try:
+        with attempting(f"write to {folder}", "Name another folder with --logs."):
             (folder / "logs").mkdir(parents=True, exist_ok=True)
             self.lock = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o666)
-        except OSError as error:
-            raise InputError(f"cannot write to {folder}: {error.strerror}. Name another folder with --logs.") from error
         try:
             self._take_lock()
             self._read()
@@ -101,9 +99,7 @@ class Journal:
 
     def _append(self, line: bytes) -> None:
         data = line + b"\n"
-        try:
+        with attempting(f"write {self._path}", "Mend that, and run it again.", kind=FallowError):
             while data:
                 data = data[os.write(self.lock, data) :]
             os.fsync(self.lock)
-        except OSError as error:
-            raise FallowError(f"cannot write {self._path}: {error.strerror}. Mend that, and run it again.") from error

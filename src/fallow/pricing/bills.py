@@ -21,21 +21,8 @@ OTHERS = ""
 Tariff = Mapping[str, Weights]
 _COLUMNS = {"cpu": "cpus", "mem": "mem_mib", "node": "nodes", SHARD: "shards"}
 _BILLED = (
-    *(
-        "user",
-        "account",
-        "partition",
-        "qos",
-        "submit",
-        "eligible",
-        "start",
-        "run_s",
-        "nodes",
-        "cpus",
-        "mem_mib",
-        "gpus",
-    ),
-    *("mig_slices", "shards", "gpu_type", "node_list", "alloc_tres", "selected", "side", "size"),
+    *("user", "account", "partition", "qos", "submit", "eligible", "start", "run_s", "nodes", "cpus", "mem_mib"),
+    *("gpus", "mig_slices", "shards", "gpu_type", "node_list", "alloc_tres", "selected", "side", "size"),
 )
 _FARTHEST_S = 3650 * DAY
 
@@ -100,17 +87,8 @@ def total_su(runs: pl.DataFrame, billing: pl.Expr) -> float:
 
 def draw_bills(runs: pl.DataFrame, scope: Scope, budgets: Mapping[str, float] | None) -> Bills:
     """Sum up the bills by account and user. `runs` has each run's billing as `current` and `proposed`."""
-    runs = runs.select(
-        "account",
-        "user",
-        "current",
-        "proposed",
-        "hours",
-        "charged_hours",
-        "selected",
-        BEGAN.alias("began"),
-        STOPPED.alias("stopped"),
-    )
+    kept = ("account", "user", "current", "proposed", "hours", "charged_hours", "selected")
+    runs = runs.select(*kept, began=BEGAN, stopped=STOPPED)
     mine = runs.filter("selected", c("hours") > 0)
     by_account, by_user = (_owed(mine, owner) if has(mine, owner) else None for owner in ("account", "user"))
     if by_account is not None and budgets is not None:

@@ -165,7 +165,7 @@ def compare_changes(
 
 
 def _candidates(runner: TrialRunner, effort: Effort, notices: list[Notice]) -> list[Candidate]:
-    runner.run([Trial(earlier=True)], "Replaying the earlier part")
+    runner.run("Replaying the earlier part", [Trial(earlier=True)])
     if (today := runner.outcome(Trial(earlier=True))) is None:
         return []
     sizing = Sizing(runner.earlier, max(today.stats.p99_wait_s, MINUTE), runner.scope)
@@ -197,5 +197,5 @@ def _references(runner: TrialRunner, effort: Effort) -> list[Policy]:
 
 def _textbook(runner: TrialRunner, effort: Effort) -> list[ScenarioResult]:
     policies = _references(runner, effort)
-    runner.run(map(Trial, policies), "Replaying textbook policies")
+    runner.run("Replaying textbook policies", map(Trial, policies))
     return [scenario for policy in policies if (scenario := scenario_of(runner, policy.name, [Trial(policy)]))]

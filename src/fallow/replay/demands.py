@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fallow.model.cluster import UNTYPED, Cluster, Node, Resource, is_mig
 from fallow.model.jobs.table import all_take_whole_nodes, has
-from fallow.replay.engine.common.layout import Int64s
+from fallow.replay.engine.common.layout import Int64s, Layout
 
 _UNLIMITED = 2**30
 _BATCH_ROWS = 500_000
@@ -42,6 +42,16 @@ class Demands:
     def island_of(self, shapes: Int64s, island_of_node: Int64s) -> Int64s:
         island_of_group: Int64s = island_of_node[self.allowed.argmax(axis=1)]
         return island_of_group[self.group[shapes]]
+
+    def layout(self) -> Layout:
+        """The arrays as an engine takes them."""
+        return Layout(
+            capacity=np.ascontiguousarray(self.capacity),
+            demand=np.ascontiguousarray(self.demand),
+            width=self.width.astype(np.int32),
+            group=self.group.astype(np.int32),
+            allowed=np.ascontiguousarray(self.allowed, np.uint8),
+        )
 
     def too_large(self) -> NDArray[np.bool_]:
         """For each job, whether even the empty cluster lacks room for it."""

@@ -11,6 +11,7 @@ import polars as pl
 from numpy.typing import NDArray
 
 from fallow.model.jobs.table import RAN, STOPPED, SUBMITTED, UNFINISHED
+from fallow.model.steps import Floats
 from fallow.model.units import DAY, HOUR, MINUTE
 from fallow.replay.demands import distinct_rows
 
@@ -26,7 +27,6 @@ LEVELS = (("minutes",), ("user",), ("user", "minutes"), ("user", "name", "minute
 _TIMED_OUT_FACTOR = 2
 _RECENT, _FADING, _DOUBT = 12, 0.7, 0.5
 _DECIMALS = 4
-Floats = NDArray[np.float64]
 
 
 def requested(column: str, tres: str) -> pl.Expr:

@@ -1,7 +1,7 @@
 """Running the engine of the textbook policies."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -115,13 +115,8 @@ def islands_of(scenario: Scenario) -> tuple[Island, ...]:
         # The first resource that these jobs use is the one by which the engine prunes its searches.
         used = np.flatnonzero(demands.demand[shapes].any(axis=0))
         capacity, demand = demands.capacity[np.ix_(nodes, used)], demands.demand[np.ix_(shapes, used)]
-        layout = Layout(
-            capacity=np.ascontiguousarray(capacity),
-            demand=np.ascontiguousarray(demand),
-            width=demands.width[shapes].astype(np.int32),
-            group=demands.group[shapes].astype(np.int32),
-            allowed=np.ascontiguousarray(demands.allowed[:, nodes], np.uint8),
-        )
+        of_shapes = {"demand": demand, "width": demands.width[shapes], "group": demands.group[shapes]}
+        layout = replace(demands, capacity=capacity, allowed=demands.allowed[:, nodes], **of_shapes).layout()
         arrays = JobArrays(
             arrival=arrival[rows] - arrival[rows[0]],
             run=run[rows],

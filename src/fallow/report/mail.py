@@ -7,16 +7,14 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from jinja2 import StrictUndefined, TemplateError
+from jinja2 import TemplateError
 from jinja2.sandbox import SandboxedEnvironment
 
 from fallow.config.notifying import Notifying
 from fallow.model.errors import InputError
-from fallow.model.units import counted
 from fallow.notify.letters import Letter
 from fallow.report.render import figures
-from fallow.report.render.output import printable
-from fallow.system.text import as_text
+from fallow.system.text import as_text, printable
 
 TEMPLATES = ("digest.txt", "warning.txt", "cancelled.txt")
 _SUBJECT = "subject:"
@@ -33,11 +31,13 @@ def worded(letter: Letter, folder: str | None) -> tuple[str, str]:
     if folder and not Path(folder).is_dir():
         raise InputError(f"the templates' folder {folder} does not exist. Make it with --write-templates {folder}.")
     path = Path(folder, name) if folder and Path(folder, name).exists() else None
-    environment = SandboxedEnvironment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"number": figures.number, "duration": figures.duration, "counted": counted}
     try:
         source = as_text(path.read_bytes(), "backslashreplace") if path else default_template(name)
-        text = environment.from_string(source).render(_inert({"user": letter.user, **letter.values}))
+        text = (
+            figures.templates(SandboxedEnvironment)
+            .from_string(source)
+            .render(_inert({"user": letter.user, **letter.values}))
+        )
     except (TemplateError, OSError, TypeError, ValueError, ArithmeticError) as error:
         line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
         raise InputError(f"{path or name}{line}: {error}. Nothing was sent.") from error

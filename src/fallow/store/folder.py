@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from fallow.model.errors import FallowError, InputError
+from fallow.model.errors import FallowError, InputError, attempting
 from fallow.model.input_guards import decode_json
-from fallow.store.access import MARKER, make_folder, make_store_folder, open_lock, writing
+from fallow.store.access import MARKER, SITE, make_folder, make_store_folder, open_lock, writing
 from fallow.system.locks import take_lock
 
 FORMAT_VERSION = 1
@@ -43,26 +43,18 @@ def check_store(folder: Path) -> None:
 @contextmanager
 def locked_store(folder: Path) -> Iterator[None]:
     """Hold the write lock of the store, which is made if the folder is new or empty."""
-    try:
+    with attempting(f"use {folder} as a store"):
         make_store_folder(folder)
         if {path.name for path in folder.iterdir() if not path.name.startswith(".")} - {"lost+found"}:
             check_store(folder)
         lock = open_lock(folder)
-    except OSError as error:
-        raise InputError(f"cannot use {folder} as a store: {error.strerror}.") from error
     with lock:
         take_lock(lock, folder, wait=True, lockf=True)
         if not (folder / MARKER).exists():
             write_json(folder / MARKER, _Marker(FORMAT_VERSION))
         # Remove the partial files that a killed import left.
-        for pattern in (
-            ".site.json.*.partial",
-            ".outages.*.partial",
-            f".{MARKER}.*.partial",
-            "jobs/.*.partial",
-            "slurm/*/.*.partial",
-        ):
-            for path in folder.glob(pattern):
+        for name in (f".{SITE}", ".outages", f".{MARKER}", "jobs/", "slurm/*/"):
+            for path in folder.glob(f"{name}.*.partial"):
                 path.unlink(missing_ok=True)
         yield
 
@@ -73,9 +65,7 @@ def write_json(path: Path, value: object) -> None:
 
 def write_if_changed(path: Path, content: bytes) -> None:
     if not (path.exists() and path.read_bytes() == content):
-        try:
+        with attempting(f"write {path}", kind=FallowError):
             make_folder(path.parent)
-        except OSError as error:
-            raise FallowError(f"cannot write {path}: {error.strerror}") from error
         with writing(path) as stream:
             stream.write(content)

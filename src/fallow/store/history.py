@@ -19,7 +19,7 @@ from fallow.model.progress import report_progress
 from fallow.model.units import counted
 from fallow.store.damage import DamagedError, put_aside, skip
 from fallow.store.folder import check_store, locked_store, write_if_changed
-from fallow.store.parquet import checked, decoding, encoded, read_table, read_wanted, reading
+from fallow.store.parquet import checked, decoding, encoded, read_table, read_to_rewrite, read_wanted, reading
 from fallow.store.site import add_site, keep_aliases_apart, read_site, uncover
 
 _UNDATED, _OUTAGES = "undated", "outages.parquet"
@@ -118,7 +118,9 @@ class _Change:
 
     @staticmethod
     def of(folder: Path, months: set[str], jobs: pl.DataFrame) -> "_Change":
-        files = {month: _read_own(_month_file(folder, month), SCHEMA) for month in sorted(months)}
+        files = {
+            month: read_to_rewrite(_month_file(folder, month), SCHEMA, _put_month_aside) for month in sorted(months)
+        }
         stored = pl.concat([History().jobs, *files.values()])
         merged = by_submission(merge_runs(pl.concat([stored, jobs])))
         parts = merged.with_columns(month=_MONTH).partition_by("month", as_dict=True, include_key=False)
@@ -136,7 +138,7 @@ class _Change:
 
 def _add_outages(folder: Path, outages: pl.DataFrame) -> None:
     if outages.height:
-        stored = _read_own(folder / _OUTAGES, OUTAGE_SCHEMA)
+        stored = read_to_rewrite(folder / _OUTAGES, OUTAGE_SCHEMA)
         write_if_changed(
             folder / _OUTAGES, encoded(combine([History(outages=stored), History(outages=outages)]).outages)
         )
@@ -176,11 +178,7 @@ def _read_or_skip(path: Path, schema: pl.Schema) -> pl.DataFrame | None:
         return None
 
 
-def _read_own(path: Path, schema: pl.Schema) -> pl.DataFrame:
-    try:
-        return read_table(path, schema, to_rewrite=True)
-    except DamagedError:
-        if path.parent.name == "jobs" and path.stem != _UNDATED:
-            uncover(path.parents[1], _span(path.stem))
-        put_aside(path)
-        return pl.DataFrame(schema=schema)
+def _put_month_aside(path: Path) -> None:
+    if path.stem != _UNDATED:
+        uncover(path.parents[1], _span(path.stem))
+    put_aside(path)

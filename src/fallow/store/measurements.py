@@ -13,10 +13,9 @@ from fallow.model.samples import usage
 from fallow.model.samples.usage import Digest, merged
 from fallow.model.units import DAY_MS
 from fallow.store.access import make_folder, open_lock
-from fallow.store.damage import DamagedError, put_aside
 from fallow.store.folder import write_if_changed
-from fallow.store.nodes import folder_name
-from fallow.store.parquet import encoded, read_sound, read_table, reading
+from fallow.store.parquet import encoded, read_sound, read_to_rewrite, reading
+from fallow.store.states import folder_name
 from fallow.system.locks import take_lock
 
 RAW = {"samples": usage.SAMPLES, "host_samples": usage.HOST_SAMPLES}
@@ -67,7 +66,7 @@ def add_daily(store: Path, node: str, name: str, source: str, part: str, rows: p
     folder = node_folder(store, node)
     for day, found in _by_day(rows, "start"):
         path = folder / name / f"{day}.{source}.parquet"
-        kept = _read_own(path, DAILY[name]).filter(pl.col("part") != part)
+        kept = read_to_rewrite(path, pl.Schema({**DAILY[name], "part": pl.String()})).filter(pl.col("part") != part)
         both = pl.concat([kept, found.with_columns(part=pl.lit(part))])
         both = both.sort("gpu_uuid", "start", "part", maintain_order=True)
         # The timeline is written last, so a stretch in the timeline proves that all its other data is stored.
@@ -175,12 +174,3 @@ def _by_day(rows: pl.DataFrame, column: str) -> list[tuple[str, pl.DataFrame]]:
 
 def day_of(unix_ms: int) -> str:
     return f"{datetime.fromtimestamp(unix_ms // 1000, UTC):%Y-%m-%d}"
-
-
-def _read_own(path: Path, schema: pl.Schema) -> pl.DataFrame:
-    schema = pl.Schema({**schema, "part": pl.String()})
-    try:
-        return read_table(path, schema, to_rewrite=True)
-    except DamagedError:
-        put_aside(path)
-        return pl.DataFrame(schema=schema)

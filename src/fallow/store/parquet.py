@@ -2,7 +2,7 @@
 
 import io
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import polars as pl
 from fallow.model.errors import InputError
 from fallow.model.jobs.compact import compacted
 from fallow.model.jobs.table import shaped
-from fallow.store.damage import DamagedError, skip
+from fallow.store.damage import DamagedError, put_aside, skip
 
 _KEY, _BLANK = "fallow.crc32", b"00000000"
 # The key and the start of its value, as the footer spells them.
@@ -154,3 +154,11 @@ def read_table(path: Path, schema: pl.Schema, *, to_rewrite: bool = False) -> pl
         if to_rewrite and (unknown := ", ".join(name for name in found.columns if name not in schema)):
             raise InputError(f"{path} has columns from a newer Fallow ({unknown}). Upgrade Fallow to add to it.")
         return shaped(found, schema)
+
+
+def read_to_rewrite(path: Path, schema: pl.Schema, if_damaged: Callable[[Path], None] = put_aside) -> pl.DataFrame:
+    try:
+        return read_table(path, schema, to_rewrite=True)
+    except DamagedError:
+        if_damaged(path)
+        return pl.DataFrame(schema=schema)

@@ -36,11 +36,9 @@ class RawSamples:
     def keep(self, digest: Digest) -> None:
         for table, rows in (("samples", digest.samples), ("host_samples", digest.host_samples)):
             if rows.height:
-                first, last = rows.select(first=pl.min("time").dt.epoch("ms"), last=pl.max("time").dt.epoch("ms")).row(
-                    0
-                )
+                times = rows["time"].dt.epoch("ms").sort()
                 rounded(rows).write_parquet(buffer := io.BytesIO(), compression_level=1, statistics=False)
-                self._kept.append(_File(table, rows["node"][0], first, last, buffer.getvalue()))
+                self._kept.append(_File(table, rows["node"][0], times[0], times[-1], buffer.getvalue()))
 
     def chunks(
         self, table: str, node: str, spans: Sequence[SpanMs], columns: Iterable[str]

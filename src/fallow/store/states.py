@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from urllib.parse import quote
 
 import msgspec
 
@@ -10,7 +11,6 @@ from fallow.model.input_guards import decode_json
 from fallow.model.samples.node_state import FORMAT_VERSION, NodeState
 from fallow.model.samples.retention import FILE_MODES, Readers
 from fallow.store.access import MARKER
-from fallow.store.nodes import folder_name
 from fallow.system.access import enterable
 
 _MOST_BYTES = 1 << 20
@@ -18,6 +18,11 @@ _MOST_BYTES = 1 << 20
 
 class _Versioned(msgspec.Struct):
     format_version: int
+
+
+def folder_name(node: str) -> str:
+    """A folder name for the node that is never hidden and never a path, whatever the node is called."""
+    return quote(node, safe="").replace(".", "%2E", int(node.startswith(".")))
 
 
 def state_path(store: Path, node: str) -> Path:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from fallow.model.errors import FallowError
+from fallow.model.errors import FallowError, attempting
 from fallow.store.access import make_folder
 from fallow.store.measurements import remove_partial_files
 from fallow.system.access import privately
@@ -31,14 +31,11 @@ class Ticket:
         """The count from a step's first attempt. A retry finds its samples already stored, and would count 0."""
         self.check()
         path = self.folder / str(task)
-        try:
-            with open(path, "a+b", opener=privately) as file:
-                file.seek(step * _COUNT.size)
-                if len(earlier := file.read(_COUNT.size)) == _COUNT.size:
-                    return int(_COUNT.unpack(earlier)[0])
-                file.write(_COUNT.pack(count))
-        except OSError as error:
-            raise FallowError(f"cannot write {path}: {error.strerror}") from error
+        with attempting(f"write {path}", kind=FallowError), open(path, "a+b", opener=privately) as file:
+            file.seek(step * _COUNT.size)
+            if len(earlier := file.read(_COUNT.size)) == _COUNT.size:
+                return int(_COUNT.unpack(earlier)[0])
+            file.write(_COUNT.pack(count))
         return count
 
 
@@ -51,10 +48,8 @@ def issued(store: Path) -> Iterator[Ticket]:
     for folder in stale:
         shutil.rmtree(folder, ignore_errors=True)
     ticket = Ticket(store.resolve() / f"{_PREFIX}{secrets.token_hex(8)}")
-    try:
+    with attempting(f"write to {store}", kind=FallowError):
         make_folder(ticket.folder)
-    except OSError as error:
-        raise FallowError(f"cannot write to {store}: {error.strerror}") from error
     try:
         yield ticket
     finally:

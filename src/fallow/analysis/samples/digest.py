@@ -5,8 +5,7 @@ import polars as pl
 from fallow.analysis.samples.stretches import SPAN_MIDDLE, cut, placed, stretches, without
 from fallow.model.jobs.table import shaped
 from fallow.model.samples import usage
-from fallow.model.samples.devices import METRICS, MIB
-from fallow.model.samples.idle import IDLE_BUSY_PCT, IDLE_SM_PCT
+from fallow.model.samples.devices import IDLE_BUSY_PCT, IDLE_SM_PCT, METRICS, MIB
 from fallow.model.samples.recording import NETWORK, Recording
 from fallow.model.samples.usage import OWN_ID, Digest, all_reasons, total, weighted_mean, with_few_sms
 from fallow.model.units import MINUTE_MS

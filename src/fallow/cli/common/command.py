@@ -11,6 +11,7 @@ import typer
 from typer.core import TyperGroup
 
 from fallow.cli.common.options import OPTION_GROUPS
+from fallow.cli.common.printing import print_error
 from fallow.cli.common.progress import showing_progress
 from fallow.cli.common.sampling import sampling
 from fallow.model.errors import FallowError
@@ -46,20 +47,11 @@ class GroupWithDefault(TyperGroup):
 
 def as_command(function: Callable[..., None]) -> Callable[..., None]:
     """Wrap a function as a command. A parameter whose type is in _GROUPS expands to that group's options."""
-    own = inspect.signature(function).parameters
-    groups = {name: _GROUPS[p.annotation] for name, p in own.items() if _is_group(p)}
-    options = {name: parameter for name, parameter in own.items() if name not in groups}
-    for build in groups.values():
-        options |= inspect.signature(build).parameters
 
     def command(debug: bool, **values: Any) -> None:
         try:
-            built = {
-                name: build(**{key: values[key] for key in inspect.signature(build).parameters})
-                for name, build in groups.items()
-            }
             with showing_progress():
-                function(**{name: values[name] for name in own if name not in groups}, **built)
+                _call(function, values)
             sys.stdout.flush()
         except BrokenPipeError:
             # The reader, such as `head`, has had enough.
@@ -71,20 +63,30 @@ def as_command(function: Callable[..., None]) -> Callable[..., None]:
                 raise
             raise typer.Exit(_explain(error)) from error
 
-    parameters = [parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in (*options.values(), _DEBUG)]
+    parameters = [option.replace(kind=option.KEYWORD_ONLY) for option in (*_options(function).values(), _DEBUG)]
     command.__dict__["__signature__"] = inspect.Signature(parameters)
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     command.__doc__ = function.__doc__
     return command
 
 
-def _is_group(parameter: inspect.Parameter) -> bool:
-    return isinstance(parameter.annotation, type) and parameter.annotation in _GROUPS
+def _options(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    options: dict[str, inspect.Parameter] = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        options |= _options(group) if (group := _group_of(parameter)) else {name: parameter}
+    return options
+
+
+def _call(function: Callable[..., object], values: dict[str, Any]) -> object:
+    own = inspect.signature(function).parameters.values()
+    return function(**{p.name: _call(group, values) if (group := _group_of(p)) else values[p.name] for p in own})
+
+
+def _group_of(parameter: inspect.Parameter) -> Callable[..., object] | None:
+    return _GROUPS.get(parameter.annotation) if isinstance(parameter.annotation, type) else None
 
 
 def _explain(error: Exception) -> int:
-    from fallow.cli.common.printing import print_error
-
     if isinstance(error, FallowError):
         print_error(str(error))
         return error.exit_status

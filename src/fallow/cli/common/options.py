@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from datetime import UTC, datetime
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal, TypedDict, TypeVar
 
 from typer import Argument, Option
 
@@ -13,8 +14,12 @@ from fallow.model.errors import InputError
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 from fallow.model.units import parse_duration, parse_mib, parse_moment, time_zone
 
-_CLUSTER, _SLURM, _FILTER, _READING = "The cluster", "The Slurm model", "Which jobs", "Reading files"
-_WORKERS = "More machines"
+# Each of these makes an option in one panel of the help.
+_in_cluster = partial(Option, rich_help_panel="The cluster")
+_in_slurm = partial(Option, rich_help_panel="The Slurm model")
+_in_filter = partial(Option, rich_help_panel="Which jobs")
+_in_reading = partial(Option, rich_help_panel="Reading files")
+_in_workers = partial(Option, rich_help_panel="More machines")
 T = TypeVar("T")
 
 
@@ -38,19 +43,13 @@ Page = Annotated[Path, Option(metavar="FILE.html", help="The page to write.")]
 Baseline = Annotated[
     str | None, Option(metavar="POLICY", help="The policy that stands in for today's scheduler. Default: slurm.")
 ]
-Since = Annotated[
-    str | None, Option(metavar="TIME", help="From 2026-01-31, 2026-01-31T08:00, or 30d ago.", rich_help_panel=_FILTER)
-]
-Until = Annotated[
-    str | None, Option(metavar="TIME", help="Up to this time, which is not included.", rich_help_panel=_FILTER)
-]
+Since = Annotated[str | None, _in_filter(metavar="TIME", help="From 2026-01-31, 2026-01-31T08:00, or 30d ago.")]
+Until = Annotated[str | None, _in_filter(metavar="TIME", help="Up to this time, which is not included.")]
 Timezone = Annotated[
-    str | None,
-    Option(
-        metavar="ZONE", help="The zone of times that carry none. Default: this machine's.", rich_help_panel=_READING
-    ),
+    str | None, _in_reading(metavar="ZONE", help="The zone of times that carry none. Default: this machine's.")
 ]
-_Names = Annotated[list[str] | None, Option(metavar="NAME", help="One or more, with commas.", rich_help_panel=_FILTER)]
+Anonymize = Annotated[bool, Option("--anonymize", help="Replace or leave out every name of the site's own.")]
+_Names = Annotated[list[str] | None, _in_filter(metavar="NAME", help="One or more, with commas.")]
 
 
 def listed(values: list[str] | None) -> tuple[str, ...]:
@@ -68,6 +67,14 @@ def seconds(text: str, flag: str) -> float:
 
 def mebibytes(text: str, flag: str) -> int:
     return _parsed(parse_mib, text, flag)
+
+
+def percentage(text: str, flag: str) -> float:
+    """`2` and `2%` are the same."""
+    try:
+        return float(text.strip().removesuffix("%"))
+    except ValueError as error:
+        raise InputError(f"{flag}: {text!r} is not a percentage such as 2 or 2%.") from error
 
 
 def _parsed(parse: Callable[[str], T], text: str, flag: str) -> T:
@@ -97,53 +104,39 @@ def chosen_jobs(
 def _slurm(
     slurm_config: Annotated[
         list[Path] | None,
-        Option(
+        _in_slurm(
             metavar="FILE",
             help="slurm.conf, `scontrol show config` or `partitions`, or `sacctmgr -P show qos`, `assoc` or "
             "`reservation`. May be repeated.",
-            rich_help_panel=_SLURM,
         ),
     ] = None,
-    slurm_version: Annotated[
-        str | None, Option(metavar="24.11", help="If the configuration does not say.", rich_help_panel=_SLURM)
-    ] = None,
-    calibrate: Annotated[
-        bool, Option(help="Infer capacity and caps that are not given from the record.", rich_help_panel=_SLURM)
-    ] = True,
+    slurm_version: Annotated[str | None, _in_slurm(metavar="24.11", help="If the configuration does not say.")] = None,
+    calibrate: Annotated[bool, _in_slurm(help="Infer capacity and caps that are not given from the record.")] = True,
 ) -> SlurmOptions:
     return SlurmOptions(tuple(slurm_config or ()), slurm_version, calibrate)
 
 
 def _described_cluster(
     cluster: Annotated[
-        Path | None,
-        Option(metavar="FILE", help="TOML, slurm.conf or `scontrol show nodes` output.", rich_help_panel=_CLUSTER),
+        Path | None, _in_cluster(metavar="FILE", help="TOML, slurm.conf or `scontrol show nodes` output.")
     ] = None,
-    nodes: Annotated[
-        int | None, Option(metavar="N", help="The number of identical nodes.", rich_help_panel=_CLUSTER)
-    ] = None,
-    gpus_per_node: Annotated[int | None, Option(metavar="N", help="GPUs in each.", rich_help_panel=_CLUSTER)] = None,
-    cpus_per_node: Annotated[int | None, Option(metavar="N", help="CPUs in each.", rich_help_panel=_CLUSTER)] = None,
+    nodes: Annotated[int | None, _in_cluster(metavar="N", help="The number of identical nodes.")] = None,
+    gpus_per_node: Annotated[int | None, _in_cluster(metavar="N", help="GPUs in each.")] = None,
+    cpus_per_node: Annotated[int | None, _in_cluster(metavar="N", help="CPUs in each.")] = None,
 ) -> ClusterOptions:
     return ClusterOptions(cluster, nodes, gpus_per_node, cpus_per_node)
 
 
 def _reading(
     columns: Annotated[
-        list[str] | None,
-        Option(metavar="A,B,...", help="The columns of a file that has no header.", rich_help_panel=_READING),
+        list[str] | None, _in_reading(metavar="A,B,...", help="The columns of a file that has no header.")
     ] = None,
     mapped: Annotated[
         list[str] | None,
-        Option(
-            "--map",
-            metavar="FIELD=COLUMN",
-            help="The column for a field, as in submit=Queued.",
-            rich_help_panel=_READING,
-        ),
+        _in_reading("--map", metavar="FIELD=COLUMN", help="The column for a field, as in submit=Queued."),
     ] = None,
     date_order: Annotated[
-        Literal["dmy", "mdy"] | None, Option(help="How to read a date such as 01/02/2026.", rich_help_panel=_READING)
+        Literal["dmy", "mdy"] | None, _in_reading(help="How to read a date such as 01/02/2026.")
     ] = None,
     timezone: Timezone = None,
 ) -> ReadOptions:
@@ -160,17 +153,44 @@ def _reading(
 
 
 def _workers(
-    scheduler: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Work on this Dask cluster.", rich_help_panel=_WORKERS)
-    ] = None,
+    scheduler: Annotated[str | None, _in_workers(metavar="ADDRESS", help="Work on this Dask cluster.")] = None,
     slurm_workers: Annotated[
-        int | None, Option(metavar="N", help="Work in this many Slurm jobs, through Dask.", rich_help_panel=_WORKERS)
+        int | None, _in_workers(metavar="N", help="Work in this many Slurm jobs, through Dask.")
     ] = None,
 ) -> WorkerOptions:
     return WorkerOptions(scheduler, slurm_workers)
 
 
+class InputArguments(TypedDict):
+    """The arguments that the functions which study a whole cluster share."""
+
+    sources: list[str] | None
+    cluster: ClusterOptions
+    slurm: SlurmOptions
+    where: Filter
+    reading: ReadOptions
+
+
+def _inputs(
+    sources: Sources = None,
+    store: Store = None,
+    *,
+    described: ClusterOptions,
+    slurm: SlurmOptions,
+    where: Filter,
+    reading: ReadOptions,
+) -> InputArguments:
+    return InputArguments(
+        sources=with_store(sources, store), cluster=described, slurm=slurm, where=where, reading=reading
+    )
+
+
+def input_files(inputs: InputArguments) -> list[Path | str | None]:
+    return [*(inputs["sources"] or ()), inputs["cluster"].file, *inputs["slurm"].files]
+
+
 OPTION_GROUPS: dict[type, Callable[..., object]] = {
+    InputArguments: _inputs,
     Filter: chosen_jobs,
     ClusterOptions: _described_cluster,
     SlurmOptions: _slurm,

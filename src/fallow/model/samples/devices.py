@@ -14,6 +14,10 @@ COUNTER_METRICS = (
     "nvlink_rx_mib_s",
 )
 METRICS = (*COUNTER_METRICS, "busy_pct", "memory_used_mib", "power_w")
+# A GPU is idle when each known figure is below its limit. Back-to-back small kernels read 13% busy and 0.4% SM.
+IDLE_BUSY_PCT, IDLE_SM_PCT = 1, 0.1
+# The longest gap in samples, such as from stale counters, that an idle spell survives. A gap never counts as idle.
+HOLE_S = 3
 MIB = 1 << 20
 
 

@@ -25,16 +25,9 @@ _FACTS = {
     "attributed_by": _TEXT,
 }
 _SUMS = (
-    *("held_s", "gpu_s", "shared_s", "measured_s", "sm_measured_s", "idle_s", "throttled_s", "energy_j"),
-    *(
-        "readings",
-        "idle_energy_j",
-        "few_sms_s",
-        "few_sms_work_s",
-        "host_measured_s",
-        "cpu_s",
-        *(f"{name}_mib" for name in NETWORK),
-    ),
+    *("held_s", "gpu_s", "shared_s", "measured_s", "sm_measured_s", "idle_s", "throttled_s", "energy_j", "readings"),
+    *("idle_energy_j", "few_sms_s", "few_sms_work_s", "host_measured_s", "cpu_s"),
+    *(f"{name}_mib" for name in NETWORK),
 )
 _MEANS = (*METRICS, "sm_clock_mhz")
 _PEAKS = ("memory_peak_mib", "temperature_peak_c", "corrected_errors", "uncorrected_errors", "host_memory_peak_mib")
@@ -193,8 +186,5 @@ def all_reasons(lists: pl.Expr) -> pl.Expr:
 def _weight(name: str) -> pl.Expr:
     """The seconds that weigh a metric's mean. Counters share theirs. The time held is the fallback for all."""
     weight = pl.when(pl.col("measured_s") > 0).then("measured_s").otherwise("held_s")
-    return (
-        pl.when(pl.col("sm_measured_s") > 0).then("sm_measured_s").otherwise(weight)
-        if name in COUNTER_METRICS
-        else weight
-    )
+    of_counters = pl.when(pl.col("sm_measured_s") > 0).then("sm_measured_s").otherwise(weight)
+    return of_counters if name in COUNTER_METRICS else weight

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from fallow.model.samples.devices import METRICS, Device
-from fallow.model.samples.idle import HOLE_S, IDLE_BUSY_PCT, IDLE_SM_PCT
+from fallow.model.samples.devices import HOLE_S, IDLE_BUSY_PCT, IDLE_SM_PCT, METRICS, Device
 from fallow.model.samples.node_state import FORMAT_VERSION, GpuHolder, GpuState, NodeState
 from fallow.model.samples.records import NS, Header, Record, Ticks
 from fallow.monitor.attribution.holdings import Holdings

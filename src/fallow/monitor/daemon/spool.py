@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from fallow.model.errors import FallowError, InputError
+from fallow.model.errors import FallowError, InputError, attempting
 from fallow.model.samples.records import NS, Gap, Header, Holder, Holding, Record, Ticks
 from fallow.system.checksummed_records import framed
 from fallow.system.locks import take_lock
@@ -176,15 +176,13 @@ def _private(path: str, flags: int) -> int:
 
 
 def _locked(folder: Path) -> int:
-    try:
+    with attempting(f"use {folder} as the spool", "Name another with --spool."):
         folder.mkdir(0o700, parents=True, exist_ok=True)
         # The default is under /var/tmp, where anyone could have made the folder or a link first.
         found = folder.lstat()
         if found.st_uid != os.geteuid() or (folder.stat().st_mode & stat.S_IWOTH):
             raise InputError(f"the spool {folder} is not this user's own. Name another folder with --spool.")
         lock = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT, 0o600)
-    except OSError as error:
-        raise InputError(f"cannot use {folder} as the spool: {error.strerror}. Name another with --spool.") from error
     try:
         if not take_lock(lock, folder, wait=False):
             pid = os.pread(lock, 20, 0).decode(errors="replace").strip()

@@ -39,7 +39,7 @@ def with_worth(
         size: Trial(capacity=factor).repeated(shown if factor in effort.capacities else repeats)
         for size, factor in factors.items()
     }
-    runner.run((trial for repeated in trials.values() for trial in repeated), "Trying other capacities")
+    runner.run("Trying other capacities", *trials.values())
     sized = {
         size: scenario
         for size, repeated in trials.items()

@@ -60,7 +60,7 @@ def measure_delivery(runner: TrialRunner) -> Delivery:
     )
     fit = measure_fit(whole, runner.scope, until=since)
     trials = Trial().repeated(_REPEATS)
-    runner.run(trials, "Replaying the old settings")
+    runner.run("Replaying the old settings", trials)
     mean = runner.mean(trials)
     assert mean
     replayed = mean.stats

@@ -1,7 +1,7 @@
 """What a shorter wait is worth: the hardware that would give the same, and the further load that it makes room for."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -61,10 +61,8 @@ def measure_headroom(
     }
     fitting = {change: (1.0, outcome) for change, outcome in outcomes.items() if change not in found}
     for load in LOADS:
-        trials: Mapping[ChangeSet, Sequence[Trial]] = {
-            change: Trial(change, load=load).repeated(repeats) for change in fitting
-        }
-        runner.run((trial for repeated in trials.values() for trial in repeated), f"Adding {load - 1:.0%} more load")
+        trials = {change: Trial(change, load=load).repeated(repeats) for change in fitting}
+        runner.run(f"Adding {load - 1:.0%} more load", *trials.values())
         for change, repeated in trials.items():
             last_load, last = fitting.pop(change)
             if (outcome := runner.mean(repeated)) is None:

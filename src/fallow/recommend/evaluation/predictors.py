@@ -15,7 +15,7 @@ def compare_predictors(runner: TrialRunner, change: ChangeSet, before: Outcome, 
     """Each predictor's accuracy, and the gain of `change` with it. `exact`, the true run time, is only a ceiling."""
     names = (*PREDICTORS, "exact")
     trials = {name: Trial(change.plus(HeadStart(change.head_start_s, name))).repeated(repeats) for name in names}
-    runner.run((trial for repeated in trials.values() for trial in repeated), "Comparing predictors")
+    runner.run("Comparing predictors", *trials.values())
     jobs = runner.today.counting_from(runner.baseline.split).jobs.filter("counted")
     run_s = pl.col("run_s").clip(lower_bound=1)
     rows = []

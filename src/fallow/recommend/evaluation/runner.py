@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import polars as pl
 
@@ -72,8 +73,8 @@ class TrialRunner:
     def resized(self, factor: float) -> Cluster:
         return self._testbed.resized(factor)
 
-    def run(self, trials: Iterable[Trial], task: str) -> None:
-        fresh = [trial for trial in dict.fromkeys(trials) if trial not in self._outcomes]
+    def run(self, task: str, *groups: Iterable[Trial]) -> None:
+        fresh = [trial for trial in dict.fromkeys(chain(*groups)) if trial not in self._outcomes]
         if not fresh:
             return
         report_progress(task, 0)

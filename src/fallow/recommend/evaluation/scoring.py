@@ -44,7 +44,7 @@ def _scored(runner: TrialRunner, counts: Mapping[Candidate, int], repeats: int) 
     """Score each candidate over its count of replays, against the baseline over `repeats`."""
     today = Trial().repeated(repeats)
     trials = {candidate: Trial(candidate.change).repeated(count) for candidate, count in counts.items()}
-    runner.run([*today, *(trial for repeated in trials.values() for trial in repeated)], "Scoring on the later part")
+    runner.run("Scoring on the later part", today, *trials.values())
     before = runner.mean(today)
     return [
         found.after(earlier)

@@ -43,7 +43,7 @@ def rank(runner: TrialRunner, changes: Iterable[ChangeSet], repeats: int, task: 
     """Replay and rank changes: best first, then those set apart, the harmful last. Unfinished ones are left out."""
     trials = {change: Trial(change, earlier=True).repeated(repeats) for change in changes}
     baseline = Trial(earlier=True).repeated(repeats)
-    runner.run([*baseline, *(trial for repeated in trials.values() for trial in repeated)], task)
+    runner.run(task, baseline, *trials.values())
     before = runner.mean(baseline)
     outcomes = ((change, runner.mean(repeated)) for change, repeated in trials.items())
     return in_order(_judged(runner, change, before, after) for change, after in outcomes if before and after)

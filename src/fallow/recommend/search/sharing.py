@@ -71,7 +71,7 @@ def study_sharing(
     shown = [change for change in (combined, shards.change, mps, mig and mig.change) if change]
     counts = dict.fromkeys([*shown, ceiling, *profiles], others) | dict.fromkeys(shown[: 2 if winner else 1], repeats)
     trials = {change: Trial(change).repeated(count) for change, count in counts.items()}
-    runner.run((trial for repeated in trials.values() for trial in repeated), "Sharing GPUs")
+    runner.run("Sharing GPUs", *trials.values())
     found = {
         c: scenario for c, repeated in trials.items() if (scenario := scenario_of(runner, c.name, repeated, before))
     }

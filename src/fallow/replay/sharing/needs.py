@@ -10,8 +10,9 @@ import polars as pl
 from numpy.typing import NDArray
 
 from fallow.model.samples.gpu_needs import ASKS_ONE_GPU, NEEDS, ON_ONE_CARD
+from fallow.model.steps import Floats
 from fallow.replay.demands import distinct_rows
-from fallow.replay.prediction import MEMORY_S, Floats, features, recall
+from fallow.replay.prediction import MEMORY_S, features, recall
 
 SERIES = ("user", "name")
 FEWEST_RUNS, MOST_RUNS = 2, 5

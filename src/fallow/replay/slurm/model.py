@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from fallow.replay.demands import Demands
-from fallow.replay.engine.common.layout import Int64s, Layout
+from fallow.replay.engine.common.layout import Int64s
 from fallow.replay.engine.slurm.caps import Caps
 from fallow.replay.engine.slurm.controller import Controller
 from fallow.replay.engine.slurm.inputs import Downtime, Jobs, Shares
@@ -47,13 +47,7 @@ def run_model(scenario: Scenario, progress: Progress, shares: Shares | None = No
 def build_controller(scenario: Scenario, shares: Shares | None = None) -> Controller:
     settings = scenario.scheduling
     demands, shape = _with_short_pool(scenario)
-    layout = Layout(
-        capacity=np.ascontiguousarray(demands.capacity),
-        demand=np.ascontiguousarray(demands.demand),
-        width=demands.width.astype(np.int32),
-        group=demands.group.astype(np.int32),
-        allowed=np.ascontiguousarray(demands.allowed, np.uint8),
-    )
+    layout = demands.layout()
     jobs = _jobs(scenario, shape, demands.partition[shape])
     factors = {name: qos.usage_factor for name, qos in scenario.site.qos.items()}
     billing = scenario.jobs.select(pl.col("billing") * looked_up(QOS, factors, 1)).to_series().to_numpy()

@@ -1,6 +1,7 @@
 """The page's charts, as Plotly figures. No name from a log goes into one, because Plotly reads tags in its labels."""
 
-from itertools import accumulate
+from collections.abc import Sequence
+from itertools import accumulate, product
 from typing import Any
 
 import polars as pl
@@ -46,22 +47,13 @@ def outlook_figures(pricing: Pricing) -> dict[str, Figure]:
     is_own = pl.col("side") == table["side"][0]
     is_other = pl.col("side") == CPU_SIDE if CPU_SIDE in table["side"] else ~is_own
 
-    def lines(column: str, sides: dict[str, pl.Expr]) -> list[Figure]:
-        return [
-            {
-                "x": rows["period"].to_list(),
-                "y": rows[column].round(2).to_list(),
-                "name": f"{10 * elasticity:g}%",
-                "showlegend": dash == "solid",
-                "mode": "lines",
-                "line": {"color": colour, "dash": dash},
-            }
-            for elasticity, colour in colours.items()
-            for dash, chosen in sides.items()
-            for rows in [
-                table.filter(chosen, elasticity=elasticity).group_by("period").agg(pl.mean(column)).sort("period")
-            ]
-        ]
+    def lines(column: str, pools: dict[str, pl.Expr]) -> list[Figure]:
+        traces = []
+        for (elasticity, colour), (dash, chosen) in product(colours.items(), pools.items()):
+            rows = table.filter(chosen, elasticity=elasticity).group_by("period").agg(pl.mean(column).round(2))
+            x, y = (values.to_list() for values in rows.sort("period"))
+            traces.append(line(f"{10 * elasticity:g}%", x, y, colour, dash=dash) | {"showlegend": dash == "solid"})
+        return traces
 
     across, both = {"type": "linear", "title": {"text": "Period"}}, {"solid": is_own, "dot": is_other}
     return {
@@ -79,11 +71,10 @@ def _use(use: Use) -> Figure:
     traces = [_area(use.timeline, column, name, colour) for column, name, colour in layers]
     if use.capacity:
         times = _times(use.timeline)
-        line = {"color": INK, "width": 1.2, "dash": "dash"}
-        level = {"x": [times[0], times[-1]], "y": [use.capacity] * 2}
-        traces.append(
-            {**level, "name": f"All {use.capacity:,} {noun}s", "mode": "lines", "line": line, "hoverinfo": "skip"}
+        level = line(
+            f"All {use.capacity:,} {noun}s", [times[0], times[-1]], [use.capacity] * 2, INK, width=1.2, dash="dash"
         )
+        traces.append(level | {"hoverinfo": "skip"})
     return figure(traces, f"{noun[0].upper()}{noun[1:]}s")
 
 
@@ -110,17 +101,10 @@ def _limits(limits: Limits) -> Figure:
 def _spread(spread: Distribution) -> Figure:
     """A distribution as a cumulative chart, so that the share below any value can be read off it."""
     edges = [100 * nth / BINS for nth in range(BINS + 1)]
-    traces: list[Figure] = [
-        {
-            "name": name,
-            "x": edges,
-            "y": [round(share, 2) for share in accumulate(shares, initial=0)],
-            "mode": "lines",
-            "line": {"color": colour, "width": 2.2},
-            "hovertemplate": "%{y:.0f}%",
-        }
-        for name, shares, colour in (("Jobs", spread.by_jobs_pct, BLUE), ("GPU-hours", spread.by_hours_pct, GREEN))
-    ]
+    traces = []
+    for name, shares, colour in (("Jobs", spread.by_jobs_pct, BLUE), ("GPU-hours", spread.by_hours_pct, GREEN)):
+        below = [round(share, 2) for share in accumulate(shares, initial=0)]
+        traces.append(line(name, edges, below, colour, width=2.2) | {"hovertemplate": "%{y:.0f}%"})
     if spread.study_jobs_pct:
         marker = {"color": RED, "size": 11, "symbol": "diamond"}
         place = {"x": [spread.below_pct], "y": [spread.study_jobs_pct], "hovertemplate": "%{y}% of jobs"}
@@ -132,20 +116,16 @@ def _spread(spread: Distribution) -> Figure:
 
 
 def _fit(fit: Fit) -> Figure:
+    recorded, replayed = (fit.timeline[f"{name}_waiting_jobs"].round(2).to_list() for name in ("recorded", "replayed"))
     traces = [
-        {
-            "x": _times(fit.timeline),
-            "y": fit.timeline[column].round(2).to_list(),
-            "name": name,
-            "mode": "lines",
-            "line": line,
-        }
-        for column, name, line in (
-            ("recorded_waiting_jobs", "Recorded", {"color": GREY, "width": 2.5}),
-            ("replayed_waiting_jobs", "Baseline (simulated)", {"color": BLUE, "width": 1.5}),
-        )
+        line("Recorded", _times(fit.timeline), recorded, GREY, width=2.5),
+        line("Baseline (simulated)", _times(fit.timeline), replayed, BLUE, width=1.5),
     ]
     return figure(traces, "Jobs waiting")
+
+
+def line(name: str, x: Sequence[object], y: Sequence[object], colour: str, **style: object) -> Figure:
+    return {"name": name, "x": x, "y": y, "mode": "lines", "line": {"color": colour, **style}}
 
 
 def _area(timeline: pl.DataFrame, column: str, name: str, colour: str) -> Figure:

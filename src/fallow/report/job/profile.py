@@ -11,9 +11,10 @@ from fallow.analysis.job.profile import Profile
 from fallow.model.units import counted, format_mib, format_period
 from fallow.report.job.timelines import host_figures, packed_trace
 from fallow.report.render.figures import UNKNOWN, Answer, number, percent, size
-from fallow.report.render.output import as_record, printable
+from fallow.report.render.output import as_record
 from fallow.report.render.page import render
 from fallow.report.render.terminal import wrapped
+from fallow.system.text import printable
 
 _BARS = "▁▂▃▄▅▆▇█"
 _TIMINGS = {"together": " Its GPUs stall together.", "apart": " Its GPUs stall at different moments.", None: ""}

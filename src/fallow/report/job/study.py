@@ -9,8 +9,8 @@ from fallow.report.cluster.work import source_names
 from fallow.report.job.profile import gpu_lines, gpu_time, host_lines, no_findings, profile_page, verdict_lines
 from fallow.report.mpi.stored import launch_sentences
 from fallow.report.render.figures import duration, percent, size
-from fallow.report.render.output import printable
 from fallow.report.render.terminal import wrapped
+from fallow.system.text import printable
 
 
 def job_summary(study: JobStudy) -> str:

@@ -10,7 +10,7 @@ from fallow.analysis.job.profile import Profile
 from fallow.analysis.job.trace import Trace
 from fallow.model.samples.usage import SERIES
 from fallow.model.units import HOUR, MINUTE
-from fallow.report.cluster.charts import AMBER, BLUE, GREEN, GREY, Figure, figure
+from fallow.report.cluster.charts import AMBER, BLUE, GREEN, GREY, Figure, figure, line
 
 _HOST_CHARTS = {
     "cpu": ("Cores", "CPU", pl.col("cpu_cores"), GREEN),
@@ -33,14 +33,8 @@ def host_figures(profile: Profile) -> dict[str, Figure]:
         values = profile.host_curve.select(expression.cast(pl.Float64).round(3)).to_series()
         if values.count() > 1:
             times = (profile.host_curve["after_s"] / _time_unit(profile.trace)[0]).round(5).to_list()
-            line = {
-                "name": name,
-                "x": times,
-                "y": values.to_list(),
-                "mode": "lines",
-                "line": {"color": colour, "width": 1.3},
-            }
-            found[f"host-{key}"] = _chart(profile.trace, [line], unit, max(1, 1.05 * max(values.drop_nulls())))
+            curve = line(name, times, values.to_list(), colour, width=1.3)
+            found[f"host-{key}"] = _chart(profile.trace, [curve], unit, max(1, 1.05 * max(values.drop_nulls())))
     return found
 
 

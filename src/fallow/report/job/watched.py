@@ -6,7 +6,7 @@ from fallow.analysis.job.watched import Watched
 from fallow.model.units import counted
 from fallow.report.job.profile import gpu_lines, host_lines, no_findings, profile_page, sparkline_width, verdict_lines
 from fallow.report.render.figures import duration
-from fallow.report.render.output import printable
+from fallow.system.text import printable
 
 
 def watched_summary(watched: Watched) -> str:

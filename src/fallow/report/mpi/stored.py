@@ -3,7 +3,7 @@
 from fallow.analysis.mpi.waits import MpiWaits
 from fallow.model.units import counted
 from fallow.report.render.figures import Answer, core_time, percent, span
-from fallow.report.render.output import printable
+from fallow.system.text import printable
 
 _SHOWN = 5
 

@@ -12,8 +12,9 @@ from fallow.mpi.imbalance import NONE_BELOW_PCT, SIGNIFICANT, Stragglers
 from fallow.mpi.profile import SHORTEST_RECLAIMED_S, MpiProfile
 from fallow.mpi.reclaimed import Reclaimed
 from fallow.report.render.figures import UNKNOWN, Answer, core_time, percent, span
-from fallow.report.render.output import frame_table, printable
+from fallow.report.render.output import frame_table
 from fallow.report.render.terminal import answer_lines, wrapped
+from fallow.system.text import printable
 
 _SHOWN_SITES, _SHOWN_RANKS, _NAMED = 5, 4, 8
 POP_LABELS = {

@@ -8,9 +8,10 @@ from fallow.report.cluster.charts import outlook_figures
 from fallow.report.cluster.wording import BANNERS
 from fallow.report.price import wording
 from fallow.report.render.figures import change, duration, number, percent
-from fallow.report.render.output import frame_table, printable
+from fallow.report.render.output import frame_table
 from fallow.report.render.page import render
 from fallow.report.render.terminal import answer_lines, banner_lines, wrapped
+from fallow.system.text import printable
 
 _ENDS_SHOWN = 6
 

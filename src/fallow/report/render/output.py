@@ -1,6 +1,5 @@
 """Results as JSON, CSV or a table for the terminal. Users' text stays text in each."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from datetime import UTC, datetime
@@ -12,17 +11,11 @@ from rich.cells import cell_len, set_cell_size
 
 from fallow.model.jobs.waits import WaitStats
 from fallow.model.notices import Notice
-from fallow.system.csv_text import printable_csv
+from fallow.system.text import printable, printable_csv
 
 _ISO = "%Y-%m-%dT%H:%M:%SZ"
 _ISO_MS = "%Y-%m-%dT%H:%M:%S%.3fZ"
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _WIDEST_CELL = 40
-
-
-def printable(text: str) -> str:
-    """Escapes control characters, so that a job's name cannot drive the terminal."""
-    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def as_record(result: object, without: tuple[str, ...] = ()) -> dict[str, Any]:

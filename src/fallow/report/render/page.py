@@ -1,20 +1,18 @@
 """Rendering a template as one self-contained HTML file, and the report's own page."""
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import PackageLoader
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from fallow import __version__
 from fallow.model.cluster import RESOURCE_NOUNS
-from fallow.model.units import counted
 from fallow.recommend.evaluation import results as scenarios
 from fallow.recommend.evaluation.caveats import fit_figures
 from fallow.report.cluster import charts, wording, work
 from fallow.report.cluster.study import Study
 from fallow.report.mpi.stored import mpi_answer
 from fallow.report.price import wording as price_wording
-from fallow.report.render import figures
-from fallow.report.render.figures import Slice
+from fallow.report.render.figures import Slice, templates
 from fallow.report.scenarios import advice, policy, sharing
 
 OUTCOME_LABELS = {
@@ -30,24 +28,8 @@ OUTCOME_LABELS = {
 
 
 def render(template: str, **values: object) -> str:
-    environment = Environment(
-        loader=PackageLoader("fallow.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {
-        "number": figures.number,
-        "percent": figures.percent,
-        "change": figures.change,
-        "duration": figures.duration,
-        "size": figures.size,
-        "span": figures.span,
-        "counted": counted,
-    }
-    values.setdefault("trace", None)
-    return environment.get_template(template).render(plotly=Markup(get_plotlyjs()), version=__version__, **values)
+    page = templates(loader=PackageLoader("fallow.report"), autoescape=True).get_template(template)
+    return page.render({"trace": None} | values, plotly=Markup(get_plotlyjs()), version=__version__)
 
 
 def render_page(study: Study) -> str:

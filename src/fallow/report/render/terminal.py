@@ -16,7 +16,8 @@ from fallow.report.cluster.study import Study
 from fallow.report.cluster.work import how_hard
 from fallow.report.mpi.stored import mpi_answer
 from fallow.report.render.figures import Answer, duration
-from fallow.report.render.output import frame_table, printable
+from fallow.report.render.output import frame_table
+from fallow.system.text import printable
 
 _PERCENTAGES = {
     "cpu%": "cpu_efficiency_pct",

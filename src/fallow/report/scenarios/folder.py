@@ -3,7 +3,7 @@
 import shlex
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import PackageLoader
 
 from fallow.model.units import DAY, HOUR, MINUTE
 from fallow.recommend.recommendation import Recommendation
@@ -13,8 +13,9 @@ from fallow.recommend.slurm_files.submit_module import HOOK
 from fallow.replay.changes.base import span
 from fallow.report.cluster.wording import BANNERS
 from fallow.report.render import figures
-from fallow.report.render.output import as_record, printable, record_json
+from fallow.report.render.output import as_record, record_json
 from fallow.report.scenarios import advice, policy, sharing
+from fallow.system.text import printable
 
 DATA, NOTE = "recommendation.json", "NOTE.md"
 LINES, COMMANDS, UNDO = "slurm-changes.conf", "sacctmgr.sh", "undo.txt"
@@ -81,31 +82,24 @@ def _lines(*lines: str) -> str:
 
 def _note(result: Recommendation, template: str) -> str:
     """Renders a Markdown note. The site's names appear only inside code spans."""
-    environment = Environment(
-        loader=PackageLoader("fallow.report"), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    note = figures.templates(loader=PackageLoader("fallow.report")).get_template(template)
+    text = note.render(
+        result=result,
+        comparison=result.comparison,
+        best=result.comparison.winner,
+        configuration=result.configuration,
+        answer=advice.best_change(result.comparison, result.resource),
+        advice=advice,
+        policy=policy,
+        code=_code,
+        told=sharing.told(result.comparison),
+        banners=[BANNERS[trait] for trait in sorted(result.traits)],
+        warnings=[notice.text for notice in result.notices if notice.level == "warning"],
+        hook=HOOK,
+        refresh=span(result.refresh_s),
+        schedule=_cron_schedule(result.refresh_s),
     )
-    environment.filters |= {"duration": figures.duration, "change": figures.change, "number": figures.number}
-    return (
-        environment.get_template(template)
-        .render(
-            result=result,
-            comparison=result.comparison,
-            best=result.comparison.winner,
-            configuration=result.configuration,
-            answer=advice.best_change(result.comparison, result.resource),
-            advice=advice,
-            policy=policy,
-            code=_code,
-            told=sharing.told(result.comparison),
-            banners=[BANNERS[trait] for trait in sorted(result.traits)],
-            warnings=[notice.text for notice in result.notices if notice.level == "warning"],
-            hook=HOOK,
-            refresh=span(result.refresh_s),
-            schedule=_cron_schedule(result.refresh_s),
-        )
-        .rstrip()
-        + "\n"
-    )
+    return text.rstrip() + "\n"
 
 
 def _cron_schedule(every_s: int) -> str:

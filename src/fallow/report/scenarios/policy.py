@@ -7,7 +7,7 @@ import polars as pl
 from fallow.model.units import counted, listed
 from fallow.recommend.evaluation.results import ScenarioResult
 from fallow.report.render.figures import duration
-from fallow.report.render.output import printable
+from fallow.system.text import printable
 
 HEADING = "Changes of policy"
 INTRODUCTION = (

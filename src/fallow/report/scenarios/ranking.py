@@ -70,10 +70,10 @@ def _scenarios(result: Recommendation) -> str:
                 "mean wait": duration(scenario.stats.mean_wait_s),
                 "change": "" if is_reference else change(scenario.mean_wait_change_pct),
                 "range": advice.interval(scenario) if scenario.mean_wait_change_range_pct else "",
-                "1 in 100": duration(scenario.stats.p99_wait_s),
+                "99% within": duration(scenario.stats.p99_wait_s),
                 "slowdown": number(scenario.stats.mean_bounded_slowdown),
                 "use": percent(scenario.used_pct),
-                f"= {noun}s": f"{'>' * same.at_least}+{advice.extra_amount(same)}" if same else "",
+                f"worth {noun}s": f"{'>' * same.at_least}+{advice.extra_amount(same)}" if same else "",
                 "headroom": f"{'>' * room.at_least}{change(room.load_pct)}" if room else "",
             }
         )

@@ -22,7 +22,7 @@ cdef class Nodes(Hardware):
     cdef const uint8_t[:, ::1] members
     cdef Availability availability
     cdef FreeNodes free_nodes
-    cdef bint roomy_known
+    cdef bint free_nodes_listed
     cdef int64_t pass_number
     cdef bint any_closed
     cdef int64_t[::1] closed_in
@@ -30,5 +30,5 @@ cdef class Nodes(Hardware):
     cdef int64_t[::1] refused_after
 
     cdef void _freed(self) noexcept nogil
-    cdef void _list_roomy(self) noexcept nogil
+    cdef void _list_free_nodes(self) noexcept nogil
     cdef void _seat(self, int job) noexcept nogil

@@ -37,7 +37,7 @@ class Nodes(Hardware):
         self.heap = Heap(layout.nodes)
         self.members = members
         self.free_nodes = FreeNodes(layout, np.asarray(self.occupancy.room), np.asarray(self.occupancy.down))
-        self.roomy_known = False
+        self.free_nodes_listed = False
         self.pass_number = 0
         self.any_closed = False
         self.closed_in = np.zeros(layout.nodes, np.int64)
@@ -61,7 +61,7 @@ class Nodes(Hardware):
         shape = self.shape[job]
         if self.refused_after[shape] == self.freeings:
             return False
-        self._list_roomy()
+        self._list_free_nodes()
         self.selector.begin(shape)
         for at in range(self.free_nodes.find_hosts(shape)):
             node = self.free_nodes.hosts[at]
@@ -75,7 +75,7 @@ class Nodes(Hardware):
 
     def close(self, partition: int) -> None:
         self.any_closed = True
-        self._list_roomy()
+        self._list_free_nodes()
         for at in range(self.free_nodes.count[0]):
             if self.members[partition, self.free_nodes.listed[0, at]]:
                 self.closed_in[self.free_nodes.listed[0, at]] = self.pass_number
@@ -94,11 +94,11 @@ class Nodes(Hardware):
 
     def _freed(self) -> None:
         self.freeings += 1
-        self.roomy_known = False
+        self.free_nodes_listed = False
 
-    def _list_roomy(self) -> None:
-        if not self.roomy_known:
-            self.roomy_known = True
+    def _list_free_nodes(self) -> None:
+        if not self.free_nodes_listed:
+            self.free_nodes_listed = True
             self.free_nodes.relist()
 
     def _seat(self, job: int) -> None:
@@ -110,8 +110,8 @@ class Nodes(Hardware):
         self.availability.drawn = False
 
     def _begin_plan(self) -> bool:
-        self.roomy_known = False
-        self._list_roomy()
+        self.free_nodes_listed = False
+        self._list_free_nodes()
         self.planner.begin(self.now, self.window_end)
         return bool(self.free_nodes.count[0] > 0)
 
