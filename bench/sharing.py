@@ -12,10 +12,11 @@ from advice import Q4
 from run import AAIC, LOGS, verdict
 
 import fallow
-from fallow.sharing.interference import left_out_error, site_interference
+from fallow.sharing.interference import site_interference
 from fallow.sharing.pairs import shipped_pairs
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from helpers.interference import left_out_error
 from helpers.simulated_sweep import Program, best_fixed_s, packed
 
 ERROR, SLOWER, ROUNDS = 0.08, 5, 5

@@ -10,6 +10,7 @@ from itertools import combinations_with_replacement, pairwise
 
 import polars as pl
 import pytest
+from helpers.interference import left_out_error
 from helpers.light_log import NODES, known, mixed, row
 from helpers.sites import LIMITS, association_listing, changes, qos_listing, runner_of, runner_on, shared
 from helpers.support import HOUR, T0, public, refusal, run, run_json, seeds, undocumented, write_sacct
@@ -23,7 +24,7 @@ from fallow.recommend.search.sharing import study_sharing
 from fallow.recommend.slurm_files.writing import write_for_slurm
 from fallow.replay.run import replay
 from fallow.replay.sharing.needs import Needs
-from fallow.sharing.interference import fit, left_out_error, site_interference, site_pairs
+from fallow.sharing.interference import fit, site_interference, site_pairs
 from fallow.sharing.mig import PROFILES, may_have_mig
 from fallow.sharing.pairs import Pair, pairs_csv, read_pairs, shipped_pairs
 

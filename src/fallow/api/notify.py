@@ -144,9 +144,8 @@ def _check(options: Notifying, history: History, state: Path | str | None, *, se
 def _mail(letter: Letter, options: Notifying) -> Mail:
     address, (subject, body) = options.address_of(letter.user), worded(letter, options.templates)
     mail = Mail(letter.kind, letter.user, address, letter.job_ids, letter.gpu_hours, subject, body)
-    return (
-        mail if address else replace(mail, status="no_address", problem="set domain, or name the user under addresses")
-    )
+    advice = "set domain, or name the user under addresses"
+    return mail if address else replace(mail, status="no_address", problem=advice)
 
 
 def _sent(

@@ -177,10 +177,9 @@ def _anonymous_comparison(comparison: Comparison, users: dict[str, str]) -> Comp
 
 def _with_types_renamed(efficiency: Efficiency, types: dict[str, str]) -> Efficiency:
     """Aliases Slurm's GPU types. Any other name is a model as the GPU's driver gave it, and is kept."""
-    rows = efficiency.by_gpu_type
-    return (
-        efficiency if rows is None else replace(efficiency, by_gpu_type=rows.with_columns(rows["name"].replace(types)))
-    )
+    if (rows := efficiency.by_gpu_type) is None:
+        return efficiency
+    return replace(efficiency, by_gpu_type=rows.with_columns(rows["name"].replace(types)))
 
 
 def _replayed(

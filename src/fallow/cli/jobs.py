@@ -27,12 +27,6 @@ def jobs(
     from fallow.api.jobs import read_jobs
     from fallow.report.render.terminal import job_lines
 
-    table = read_jobs(
-        with_store(sources, store),
-        where=where,
-        reading=reading,
-        states=listed(state),
-        sort=listed(sort),
-        on_notice=print_notices,
-    )
+    sources, states = with_store(sources, store), listed(state)
+    table = read_jobs(sources, where=where, reading=reading, states=states, sort=listed(sort), on_notice=print_notices)
     print_frame(table if limit is None else table.head(limit), form, job_lines)

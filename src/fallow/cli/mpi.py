@@ -22,15 +22,9 @@ _Launch = Annotated[
 ]
 _Out = Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page with the heat map.")]
 _Record = Annotated[Path | None, Option(metavar="DIR", help="Keep the ranks' records, for `fallow mpi show`.")]
+_STORE_HELP = "In a Slurm job, add the summary to this store. Default: the configured one."
 # A job needs only to enter the store, not to list it.
-_Store = Annotated[
-    Path | None,
-    Option(
-        metavar="DIR",
-        readable=False,
-        help="In a Slurm job, add the summary to this store. Default: the configured one.",
-    ),
-]
+_Store = Annotated[Path | None, Option(metavar="DIR", readable=False, help=_STORE_HELP)]
 _Mpicc = Annotated[str | None, Option(metavar="PATH", help="The compiler of the program's MPI. Default: found.")]
 
 

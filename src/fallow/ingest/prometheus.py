@@ -57,11 +57,8 @@ def prometheus_history(url: str, where: Filter, *, now: datetime) -> History:
             "It has no dcgm-exporter series, such as DCGM_FI_DEV_GPU_UTIL, in this period. Check --since and --until."
         )
         notices.append(Notice("warning", text, source=server.name))
-    return History(
-        recordings=tuple(_Target(server, name, since, until) for name in targets),
-        sources=(server.name,),
-        notices=tuple(notices),
-    )
+    recordings = tuple(_Target(server, name, since, until) for name in targets)
+    return History(recordings=recordings, sources=(server.name,), notices=tuple(notices))
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,12 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 T = TypeVar("T")
 
 
+class Versioned(msgspec.Struct):
+    """The field that every JSON file of Fallow's has. It is read first, because it says how to read the rest."""
+
+    format_version: int
+
+
 def check_unpacked(size: int, packed: int) -> None:
     """Raises OverflowError if `packed` bytes would unpack to a `size` beyond the limits."""
     if size > MOST_UNPACKED_GIB << 30:

@@ -46,10 +46,8 @@ class Filter:
     def __post_init__(self) -> None:
         for name in ("users", "accounts", "partitions"):
             object.__setattr__(self, name, as_names(getattr(self, name)))
-        if any(
-            moment is not None and not (isinstance(moment, datetime) and moment.tzinfo)
-            for moment in (self.since, self.until)
-        ):
+        given = [moment for moment in (self.since, self.until) if moment is not None]
+        if not all(isinstance(moment, datetime) and moment.tzinfo for moment in given):
             raise InputError("since and until are datetimes with a zone, as in datetime(2026, 1, 1, tzinfo=UTC).")
         if self.since and self.until and self.since >= self.until:
             raise InputError("--since must be earlier than --until.")

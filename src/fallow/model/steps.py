@@ -82,9 +82,8 @@ def _merged(series: list[Floats], first: float, last: float) -> Floats:
 def buckets(begin: int, end: int, *, most: int) -> tuple[int, Floats]:
     """A round length that divides [begin, end) into about `most` parts or fewer, and the parts' edges."""
     length = next((step for step in _ROUND_S if end - begin <= step * most), 365 * DAY)
-    return length, np.unique(np.append(np.arange(-(-begin // length) * length, end, length), [begin, end])).astype(
-        float
-    )
+    inner = np.arange(-(-begin // length) * length, end, length)
+    return length, np.unique(np.append(inner, [begin, end])).astype(float)
 
 
 def timeline(edges: Floats, **means: Floats | None) -> pl.DataFrame:

@@ -10,16 +10,12 @@ import msgspec
 
 from fallow.formats.commands import Command
 from fallow.model.errors import FallowError, InputError, attempting
-from fallow.model.input_guards import decode_json
+from fallow.model.input_guards import Versioned, decode_json
 from fallow.system.locks import take_lock
 
 FORMAT_VERSION = 1
 Outcome = Literal["done", "failed", "interrupted", "crowded", "card_taken", "mps_fault"]
 _WAIT_FOR_LOCK_S = 3
-
-
-class _Header(msgspec.Struct):
-    format_version: int
 
 
 class Attempt(msgspec.Struct, frozen=True, kw_only=True):
@@ -81,10 +77,10 @@ class Journal:
         with os.fdopen(os.dup(self.lock), "rb") as file:
             data = file.read()
         if not data:
-            return self._append(msgspec.json.encode(_Header(FORMAT_VERSION)))
+            return self._append(msgspec.json.encode(Versioned(FORMAT_VERSION)))
         header, *lines = data.splitlines()
         try:
-            version = decode_json(header, _Header).format_version
+            version = decode_json(header, Versioned).format_version
         except ValueError as error:
             raise InputError(f"{self._path} is not the journal of a sweep. Name another folder with --logs.") from error
         if version > FORMAT_VERSION:

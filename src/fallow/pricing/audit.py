@@ -66,11 +66,8 @@ def _weights(offer: Offer, mode: Mode) -> Iterator[Flaw]:
 
 def _truncation(runs: pl.DataFrame) -> Iterator[Flaw]:
     """Flag partitions where rounding down loses much. `exact` is each run's billing before Slurm drops the fraction."""
-    sums = (
-        runs.filter(c("exact") > 0)
-        .group_by("partition")
-        .agg(lost=((c("exact") % 1) * c("hours")).sum() / (c("exact") * c("hours")).sum(), free=(c("exact") < 1).sum())
-    )
+    lost_share = ((c("exact") % 1) * c("hours")).sum() / (c("exact") * c("hours")).sum()
+    sums = runs.filter(c("exact") > 0).group_by("partition").agg(lost=lost_share, free=(c("exact") < 1).sum())
     for name, lost, free in sums.fill_nan(0).sort("partition").rows():
         if lost >= _NOTABLE_LOSS or free:
             text = (

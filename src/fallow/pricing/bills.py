@@ -42,11 +42,8 @@ def billed_runs(jobs: pl.DataFrame, scope: Scope, site: Site) -> pl.DataFrame:
     factors = {name: qos.usage_factor for name, qos in site.qos.items() if qos.usage_factor != 1}
     factor = c("qos").str.to_lowercase().replace_strict(factors, default=1, return_dtype=pl.Float64) if factors else 1
     hours = hours_in_period(scope, "jobs")
-    return (
-        jobs.select(_BILLED)
-        .filter(RAN)
-        .with_columns(c("partition").fill_null(OTHERS), hours=hours, charged_hours=hours * factor)
-    )
+    runs = jobs.select(_BILLED).filter(RAN)
+    return runs.with_columns(c("partition").fill_null(OTHERS), hours=hours, charged_hours=hours * factor)
 
 
 def amount(tres: str) -> pl.Expr:

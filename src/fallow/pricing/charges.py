@@ -86,12 +86,10 @@ class Charges:
                 self._tell(
                     "warning", "A type cannot cost less than its partition's untyped GPUs. Give them one.", [kind]
                 )
+        today = {offer.name: weights_text(offer.weights) for offer in offers if offer.source != "unknown"}
         partitions = tuple(
             PartitionWeights(
-                offer.name,
-                None if offer.source == "unknown" else weights_text(offer.weights),
-                offer.source,
-                weights_text(tariff[offer.name]) or "CPU=1",
+                offer.name, today.get(offer.name), offer.source, weights_text(tariff[offer.name]) or "CPU=1"
             )
             for offer in offers
         )

@@ -59,15 +59,14 @@ def look_ahead(
     for account, nth in jobs.select("account", "nth").unique().rows():
         slack[nth] = budgets.get(account, ASSUMED_BUDGET)
     market = Market(end - begin, found, rates, {name: speedups.get(name, rates[name]) for name in gpus}, slack)
-    rows = [
-        (elasticity, nth, side.name, period.rates.get(side.name), side.duty_pct, side.mean_wait_s)
-        for elasticity in ELASTICITIES
-        for simulation in [Simulation(market, Behaviour(elasticity))]
-        for nth, period in enumerate(
-            simulation.run(steered, {name: proposed[name] for name in gpus}, PERIODS, rates), 1
-        )
-        for side in period.sides
-    ]
+    rows, first = [], {name: proposed[name] for name in gpus}
+    for elasticity in ELASTICITIES:
+        periods = Simulation(market, Behaviour(elasticity)).run(steered, first, PERIODS, rates)
+        rows += [
+            (elasticity, nth, side.name, period.rates.get(side.name), side.duty_pct, side.mean_wait_s)
+            for nth, period in enumerate(periods, 1)
+            for side in period.sides
+        ]
     names = ("elasticity", "period", "side", "su_per_gpu_hour", "duty_pct", "mean_wait_s")
     table = pl.DataFrame(rows, names, orient="row", infer_schema_length=None)
     return Forecast("assumed", ELASTICITIES, Behaviour(1).lag, end - begin, table)

@@ -8,7 +8,7 @@ from typing import Annotated
 import msgspec
 
 from fallow.model.errors import InputError
-from fallow.model.input_guards import decode_json
+from fallow.model.input_guards import Versioned, decode_json
 from fallow.pricing.pools import CPU_SIDE, PoolUse
 from fallow.pricing.steering import Period
 from fallow.system.files import check_writable, replacing
@@ -55,11 +55,7 @@ class Entry(msgspec.Struct, frozen=True):
         return Period(self.rates, tuple(pool.side for pool in self.pools))
 
 
-class _Version(msgspec.Struct):
-    format_version: int
-
-
-class _Ledger(_Version):
+class _Ledger(Versioned):
     periods: list[Entry]
 
 
@@ -70,7 +66,7 @@ def read_ledger(path: Path) -> list[Entry]:
         text = as_text(path.read_bytes()) if path.exists() else ""
         if not text.strip():
             return []
-        if (version := decode_json(text, _Version).format_version) > FORMAT_VERSION:
+        if (version := decode_json(text, Versioned).format_version) > FORMAT_VERSION:
             raise InputError(f"{path} has format {version}, from a newer Fallow. Upgrade Fallow.")
         return sorted(decode_json(text, _Ledger).periods, key=lambda entry: entry.since)
     except (OSError, ValueError) as error:

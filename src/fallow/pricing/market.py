@@ -121,10 +121,8 @@ class Simulation:
                     (CPU_SIDE, _table(work, cores, work.run_s * wanted / cores)[~takes_gpu & choosers.falls_back])
                 )
         names = list(self.market.sides)
-        jobs, side = (
-            np.vstack([part for _, part in parts]),
-            np.repeat([names.index(n) for n, _ in parts], [len(p) for _, p in parts]),
-        )
+        jobs = np.vstack([part for _, part in parts])
+        side = np.repeat([names.index(name) for name, _ in parts], [len(part) for _, part in parts])
         jobs[:, 2] *= self._random.lognormal(0, noise, len(names))[side]
         order = np.lexsort((jobs[:, 0], jobs[:, 3]))
         jobs, side = jobs[order], side[order]

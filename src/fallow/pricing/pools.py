@@ -91,10 +91,8 @@ def measure_sides(jobs: pl.DataFrame, scope: Scope) -> list[PoolUse]:
             count, offered_s, wait_s = (
                 here.filter(arrived).select(pl.len(), (c("size") * c("run_s")).sum(), wait_s=WAIT.mean()).row(0)
             )
-            shares = (
-                100 * hours / up for hours in (time.hours(busy), offered_s / HOUR, time.hours(time.levels(queue)))
-            )
-            duty, offered, waiting = shares
+            hours = time.hours(busy), offered_s / HOUR, time.hours(time.levels(queue))
+            duty, offered, waiting = (100 * part / up for part in hours)
             sides.append(PoolUse(name, capacity, count, duty, offered, waiting, wait_s))
     return sides
 

@@ -127,16 +127,9 @@ class PriceStudy:
         nodes = tuple(node for node in self._cluster.nodes if gpu_type in node.gres) if self._cluster else ()
         shards = Cluster("file", nodes).shards_per_gpu or 8
         shard, part = (rounded(rate / count, 4) if rate else None for count in (shards, COMPUTE_SLICES))
-        return Rate(
-            gpu_type,
-            rate,
-            today[gpu_type],
-            "step" if stepped else "first_rate" if rate else None,
-            shard,
-            part if may_have_mig(gpu_type) else None,
-            first,
-            step,
-        )
+        chosen_by: Literal["first_rate", "step"] | None = "step" if stepped else "first_rate" if rate else None
+        of_slice = part if may_have_mig(gpu_type) else None
+        return Rate(gpu_type, rate, today[gpu_type], chosen_by, shard, of_slice, first, step)
 
     def _hold(self, gpu_type: str, now: Period) -> Verdict | None:
         assert self._scope
@@ -146,13 +139,10 @@ class PriceStudy:
         offer, work = self._offers.main(gpu_type), self._efficiency
         if offer and offer.were_other and offer.earlier is None and not of_type(self._options.rates, gpu_type):
             return "weights_changed"
-        if (
-            work
-            and work.measured_pct >= 50
-            and sum(map(work.share_of_measured_pct, ("idle", "few_sms"))) >= _UNUSED_PCT
-        ):
-            return "allocated_unused"
-        return None
+        if not work or work.measured_pct < 50:
+            return None
+        unused_pct = sum(map(work.share_of_measured_pct, ("idle", "few_sms")))
+        return "allocated_unused" if unused_pct >= _UNUSED_PCT else None
 
     def _with_period(self, result: Pricing, scope: Scope) -> Pricing:
         since, until = (datetime.fromtimestamp(edge, UTC) for edge in scope.period) if scope.period else (None, None)

@@ -83,11 +83,8 @@ class Policy:
         """The nearest standard policy, and the parts that differ from it."""
         alike = (item for item in POLICIES.items() if item[1].backfill == self.backfill)
         standard, base = next(alike, (self.backfill, Policy()))
-        parts = [
-            getattr(self, part)
-            for part in ("order", "estimate", "placement")
-            if getattr(self, part) != getattr(base, part)
-        ]
+        own, usual = ((policy.order, policy.estimate, policy.placement) for policy in (self, base))
+        parts = [part for part, other in zip(own, usual, strict=True) if part != other]
         parts += [f"ageing {self.ageing_s / HOUR:g}h"] if self.ageing_s != base.ageing_s else []
         parts += [f"depth {self.backfill_depth}"] if self.backfill_depth else []
         return ", ".join([standard, *filter(None, parts)])

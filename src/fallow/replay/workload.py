@@ -132,13 +132,8 @@ def _with_times(ran: pl.DataFrame, notices: list[Notice]) -> pl.DataFrame:
     if overlong := int((ran["run_s"] > ran["time_limit_s"]).sum()):
         notices.append(Notice("note", f"{counted(overlong, 'job')} ran past the time limit. Replays stop them at it."))
     limit = pl.col("time_limit_s").fill_null(longest)
-    return ran.with_columns(
-        submit_s=SUBMITTED,
-        arrival_s=ARRIVAL,
-        limit_s=limit,
-        run_s=pl.min_horizontal("run_s", limit),
-        recorded_wait_s=WAIT,
-    )
+    ran = ran.with_columns(submit_s=SUBMITTED, arrival_s=ARRIVAL, limit_s=limit)
+    return ran.with_columns(run_s=pl.min_horizontal("run_s", limit), recorded_wait_s=WAIT)
 
 
 def _about_the_cluster(ran: pl.DataFrame, cluster: Cluster, pooled: bool) -> list[Notice]:

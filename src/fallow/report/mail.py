@@ -33,11 +33,8 @@ def worded(letter: Letter, folder: str | None) -> tuple[str, str]:
     path = Path(folder, name) if folder and Path(folder, name).exists() else None
     try:
         source = as_text(path.read_bytes(), "backslashreplace") if path else default_template(name)
-        text = (
-            figures.templates(SandboxedEnvironment)
-            .from_string(source)
-            .render(_inert({"user": letter.user, **letter.values}))
-        )
+        template = figures.templates(SandboxedEnvironment).from_string(source)
+        text = template.render(_inert({"user": letter.user, **letter.values}))
     except (TemplateError, OSError, TypeError, ValueError, ArithmeticError) as error:
         line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
         raise InputError(f"{path or name}{line}: {error}. Nothing was sent.") from error

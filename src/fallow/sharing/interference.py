@@ -63,15 +63,6 @@ def mean_error(model: Interference, pairs: Sequence[Pair]) -> float:
     return fmean(abs(model.speeds([own, other])[0] - speed) for pair in pairs for own, other, speed in _sides(pair))
 
 
-def left_out_error(pairs: Sequence[Pair]) -> float:
-    """The cross-validated error: each program's pairs are predicted by a fit to the pairs without it."""
-    names = {name for pair in pairs for name in (pair.a, pair.b)}
-    return fmean(
-        mean_error(fit([p for p in pairs if name not in (p.a, p.b)]), [p for p in pairs if name in (p.a, p.b)])
-        for name in sorted(names)
-    )
-
-
 def _sides(pair: Pair) -> Iterator[tuple[float, float, float]]:
     """For each program of the pair: (its busy share, the other's, its speed)."""
     yield pair.a_busy_pct / 100, pair.b_busy_pct / 100, pair.a_speed

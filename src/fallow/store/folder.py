@@ -7,15 +7,11 @@ from pathlib import Path
 import msgspec
 
 from fallow.model.errors import FallowError, InputError, attempting
-from fallow.model.input_guards import decode_json
+from fallow.model.input_guards import Versioned, decode_json
 from fallow.store.access import MARKER, SITE, make_folder, make_store_folder, open_lock, writing
 from fallow.system.locks import take_lock
 
 FORMAT_VERSION = 1
-
-
-class _Marker(msgspec.Struct):
-    format_version: int
 
 
 def closed(path: Path | str) -> InputError:
@@ -28,7 +24,7 @@ def check_store(folder: Path) -> None:
     try:
         if not marker.is_file():
             raise InputError(f"{folder} is not a Fallow store. Make one with: fallow import LOG --store {folder}")
-        version = decode_json(marker.read_bytes(), _Marker).format_version
+        version = decode_json(marker.read_bytes(), Versioned).format_version
     except PermissionError as error:
         raise closed(marker) from error
     except (OSError, msgspec.DecodeError) as error:
@@ -51,7 +47,7 @@ def locked_store(folder: Path) -> Iterator[None]:
     with lock:
         take_lock(lock, folder, wait=True, lockf=True)
         if not (folder / MARKER).exists():
-            write_json(folder / MARKER, _Marker(FORMAT_VERSION))
+            write_json(folder / MARKER, Versioned(FORMAT_VERSION))
         # Remove the partial files that a killed import left.
         for name in (f".{SITE}", ".outages", f".{MARKER}", "jobs/", "slurm/*/"):
             for path in folder.glob(f"{name}.*.partial"):

@@ -128,12 +128,8 @@ class _Change:
         for (month,), part in parts.items():
             if month not in files or not files[month].equals(part):
                 contents[month] = encoded(part, _LEVEL)
-        runs = (
-            merged.join(stored, on=SCHEMA.names(), how="anti", nulls_equal=True).height
-            if stored.height
-            else merged.height
-        )
-        return _Change(stored.select(TWIN_COLUMNS), merged.select(TWIN_COLUMNS), runs, contents)
+        changed = merged.join(stored, on=SCHEMA.names(), how="anti", nulls_equal=True) if stored.height else merged
+        return _Change(stored.select(TWIN_COLUMNS), merged.select(TWIN_COLUMNS), changed.height, contents)
 
 
 def _add_outages(folder: Path, outages: pl.DataFrame) -> None:

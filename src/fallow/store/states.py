@@ -7,17 +7,13 @@ from urllib.parse import quote
 import msgspec
 
 from fallow.model.errors import InputError
-from fallow.model.input_guards import decode_json
+from fallow.model.input_guards import Versioned, decode_json
 from fallow.model.samples.node_state import FORMAT_VERSION, NodeState
 from fallow.model.samples.retention import FILE_MODES, Readers
 from fallow.store.access import MARKER
 from fallow.system.access import enterable
 
 _MOST_BYTES = 1 << 20
-
-
-class _Versioned(msgspec.Struct):
-    format_version: int
 
 
 def folder_name(node: str) -> str:
@@ -53,7 +49,7 @@ def read_state(store: Path, node: str) -> NodeState | None:
     try:
         with path.open("rb") as file:
             content = file.read(_MOST_BYTES)
-        if (version := decode_json(content, _Versioned).format_version) != FORMAT_VERSION:
+        if (version := decode_json(content, Versioned).format_version) != FORMAT_VERSION:
             raise InputError(f"{path} has format version {version}; this Fallow reads {FORMAT_VERSION}.")
         state = decode_json(content, NodeState)
     except FileNotFoundError:

@@ -29,14 +29,8 @@ class Format(StrEnum):
     CSV = "csv"
 
 
-Sources = Annotated[
-    list[str] | None,
-    Argument(
-        metavar="SOURCE",
-        help="Job logs, stores, or - for standard input. Default: the configured store, else live sacct.",
-        show_default=False,
-    ),
-]
+_SOURCES = "Job logs, stores, or - for standard input. Default: the configured store, else live sacct."
+Sources = Annotated[list[str] | None, Argument(metavar="SOURCE", help=_SOURCES, show_default=False)]
 FormatOption = Annotated[Format, Option("--format", case_sensitive=False, help="What to print.")]
 Store = Annotated[Path | None, Option(metavar="DIR", help="The store. Default: the configured one.")]
 Page = Annotated[Path, Option(metavar="FILE.html", help="The page to write.")]

@@ -55,10 +55,8 @@ def combine(parts: Sequence[History]) -> History:
     if len(parts) == 1:
         return parts[0]
     with_jobs = [part for part in parts if part.jobs.height]
-    if (
-        any(part.is_anonymized for part in with_jobs)
-        and len({(part.is_anonymized, *part.snapshots) for part in with_jobs}) > 1
-    ):
+    origins = {(part.is_anonymized, *part.snapshots) for part in with_jobs}
+    if len(origins) > 1 and any(part.is_anonymized for part in with_jobs):
         raise InputError(f"{MIXED_ALIASES} Collect the whole period at once.")
     rows = pl.concat(part.jobs for part in parts)
     jobs = merge_runs(rows)

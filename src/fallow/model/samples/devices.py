@@ -3,16 +3,8 @@
 import msgspec
 
 # Metrics from hardware counters. METRICS adds those that every driver gives. A reading's values are in this order.
-COUNTER_METRICS = (
-    "sm_active_pct",
-    "sm_occupancy_pct",
-    "tensor_pct",
-    "memory_bandwidth_pct",
-    "pcie_tx_mib_s",
-    "pcie_rx_mib_s",
-    "nvlink_tx_mib_s",
-    "nvlink_rx_mib_s",
-)
+_LINK_METRICS = ("pcie_tx_mib_s", "pcie_rx_mib_s", "nvlink_tx_mib_s", "nvlink_rx_mib_s")
+COUNTER_METRICS = ("sm_active_pct", "sm_occupancy_pct", "tensor_pct", "memory_bandwidth_pct", *_LINK_METRICS)
 METRICS = (*COUNTER_METRICS, "busy_pct", "memory_used_mib", "power_w")
 # A GPU is idle when each known figure is below its limit. Back-to-back small kernels read 13% busy and 0.4% SM.
 IDLE_BUSY_PCT, IDLE_SM_PCT = 1, 0.1

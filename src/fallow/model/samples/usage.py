@@ -49,27 +49,11 @@ USAGE = pl.Schema(
         "pause_end": TIME,
     }
 )
-SAMPLES = pl.Schema(
-    {
-        **_ORIGIN,
-        "gpu_uuid": _TEXT,
-        "time": TIME,
-        "interval_ms": _WHOLE,
-        "job_ids_raw": _TEXT,
-        "holders": _WHOLE,
-        **dict.fromkeys(METRICS, _SMALL),
-    }
-)
-HOST_SAMPLES = pl.Schema(
-    {
-        **_ORIGIN,
-        "job_id": _TEXT,
-        "job_id_raw": _TEXT,
-        "time": TIME,
-        "interval_ms": _WHOLE,
-        **dict.fromkeys(("cpu_cores", "host_memory_mib", *(f"{name}_mib_s" for name in NETWORK)), _SMALL),
-    }
-)
+_READING = {"time": TIME, "interval_ms": _WHOLE}
+_HOLDERS = {"job_ids_raw": _TEXT, "holders": _WHOLE}
+SAMPLES = pl.Schema({**_ORIGIN, "gpu_uuid": _TEXT, **_READING, **_HOLDERS, **dict.fromkeys(METRICS, _SMALL)})
+_HOST_USE = dict.fromkeys(("cpu_cores", "host_memory_mib", *(f"{name}_mib_s" for name in NETWORK)), _SMALL)
+HOST_SAMPLES = pl.Schema({**_ORIGIN, "job_id": _TEXT, "job_id_raw": _TEXT, **_READING, **_HOST_USE})
 PROCESSES = pl.Schema(
     {**_ORIGIN, "gpu_uuid": _TEXT, **_HOLDER, "pid": _WHOLE, "command": _TEXT, **_SPAN, "memory_peak_mib": _WHOLE}
 )

@@ -52,16 +52,12 @@ def with_worth(
             s.change: runner.mean(Trial(s.change).repeated(s.replays)) for s in scenarios if s.change and s.beats_noise
         }
         room = measure_headroom(runner, before, {change: mean for change, mean in outcomes.items() if mean}, repeats)
-    valued = [
-        replace(
-            s,
-            equivalent=equivalent_capacity(waits[today] * (1 + s.claimed_change_pct / 100), waits),
-            headroom=room.get(s.change or ChangeSet(), s.headroom),
-        )
-        if s.beats_noise
-        else s
-        for s in scenarios
-    ]
+
+    def with_equivalents(found: ScenarioResult) -> ScenarioResult:
+        same = equivalent_capacity(waits[today] * (1 + found.claimed_change_pct / 100), waits)
+        return replace(found, equivalent=same, headroom=room.get(found.change or ChangeSet(), found.headroom))
+
+    valued = [with_equivalents(scenario) if scenario.beats_noise else scenario for scenario in scenarios]
     return valued + [scenario for size, scenario in sized.items() if factors[size] in effort.capacities]
 
 

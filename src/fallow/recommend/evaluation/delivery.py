@@ -65,11 +65,8 @@ def measure_delivery(runner: TrialRunner) -> Delivery:
     assert mean
     replayed = mean.stats
     bias = None
-    if (
-        fit
-        and fit.recorded.jobs >= MIN_JOBS_AFTER
-        and min(fit.recorded.mean_wait_s, fit.replayed.mean_wait_s) >= MINUTE
-    ):
+    has_jobs = fit and fit.recorded.jobs >= MIN_JOBS_AFTER
+    if fit and has_jobs and min(fit.recorded.mean_wait_s, fit.replayed.mean_wait_s) >= MINUTE:
         bias = fit.replayed.mean_wait_s / fit.recorded.mean_wait_s
     scales = [1, bias, *_drift(whole.jobs.filter("counted", ~is_after))] if bias else [1]
     waits = [

@@ -26,11 +26,10 @@ def compare_predictors(runner: TrialRunner, change: ChangeSet, before: Outcome, 
             typical_error_factor=(expected_s / run_s).log().abs().filter(run_s < pl.col("limit_s")).mean().exp(),
             too_short_pct=100 * (expected_s < run_s).mean(),
         )
+        old, new = before.stats, after and after.stats
         gains = {
-            f"{label}_change_pct": change_pct(getattr(before.stats, figure), getattr(after.stats, figure))
-            if after
-            else None
-            for label, figure in (("mean_wait", "mean_wait_s"), ("slowdown", "mean_bounded_slowdown"))
+            "mean_wait_change_pct": new and change_pct(old.mean_wait_s, new.mean_wait_s),
+            "slowdown_change_pct": new and change_pct(old.mean_bounded_slowdown, new.mean_bounded_slowdown),
         }
         rows.append({"predictor": name, **accuracy.row(0, named=True), **gains})
     return pl.DataFrame(rows)

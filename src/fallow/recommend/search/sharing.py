@@ -63,10 +63,8 @@ def study_sharing(
         runner, [size for cut in slices for size in _sizes(runner, cut)[: 2 if steering > 1 else 1]], steering
     )
     combined = winner and winner.plus(ShareGpus(plan))
-    mps, ceiling = (
-        ChangeSet(ShareGpus(replace(plan, method="mps"))),
-        ChangeSet(ShareGpus(replace(plan, foresight=True))),
-    )
+    mps = ChangeSet(ShareGpus(replace(plan, method="mps")))
+    ceiling = ChangeSet(ShareGpus(replace(plan, foresight=True)))
     profiles = [ChangeSet(ShareGpus(replace(plan, light_pct=pct))) for pct in LIGHT_PCTS if plan.light_pct]
     shown = [change for change in (combined, shards.change, mps, mig and mig.change) if change]
     counts = dict.fromkeys([*shown, ceiling, *profiles], others) | dict.fromkeys(shown[: 2 if winner else 1], repeats)

@@ -60,10 +60,8 @@ def calibrate(scenario: Scenario, scope: Scope, split: int, *, daily: bool) -> t
         if _error(jobs) < bar * _error(replayed):
             scenario, replayed = best, jobs
 
-    if (
-        not (site.is_complete or any(key.startswith("priority") for key in site.lines))
-        and earlier["user"].n_unique() > 1
-    ):
+    knows_priorities = site.is_complete or any(key.startswith("priority") for key in site.lines)
+    if not knows_priorities and earlier["user"].n_unique() > 1:
         consider([_with_fair_share(scenario, worth) for worth in _FAIR_SHARE_WORTH], _FAIR_SHARE_BAR)
     if not (site.qos or site.associations) and (caps := user_ceilings(scenario, (scope.period[0], split))):
         consider([replace(scenario, user_caps=caps)], _CAPS_BAR)

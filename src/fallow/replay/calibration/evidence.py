@@ -72,11 +72,8 @@ def user_ceilings(scenario: Scenario, span: Span) -> dict[str, int]:
         weights = needless * count
         cap = np.quantile(level, _CAP_LEVEL, weights=weights, method="inverted_cdf")
         at_cap = weights[(level <= cap) & (level + need > cap)].sum() / weights.sum()
-        if (
-            cap >= 1
-            and at_cap >= _AT_CAP_SHARE
-            and time.hours((level - cap).clip(0)) <= _OVER_CAP_SHARE * time.hours(level)
-        ):
+        rarely_passed = time.hours((level - cap).clip(0)) <= _OVER_CAP_SHARE * time.hours(level)
+        if cap >= 1 and at_cap >= _AT_CAP_SHARE and rarely_passed:
             ceilings[user] = int(np.ceil(cap))
     return ceilings
 

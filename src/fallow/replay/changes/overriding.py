@@ -39,11 +39,8 @@ def smallest_steps(scenario: Scenario) -> dict[Factor, float]:
         "partition": step((partition.job_factor for partition in site.partitions.values()), "PART"),
         "association": step((found.priority for found in site.associations), "ASSOC"),
     }
-    return {
-        name: weight * share
-        for name, weight in site_weights(scenario).items()
-        if (share := shares.get(name)) is not None
-    }
+    weights = site_weights(scenario).items()
+    return {name: weight * share for name, weight in weights if (share := shares.get(name)) is not None}
 
 
 def unknown_levels(scenario: Scenario) -> list[str]:

@@ -93,10 +93,7 @@ def cap_obstacle(scenario: Scenario) -> str | None:
         return "a QOS serves both jobs and a partition, where its cap would replace stricter ones"
     if len(site.qos) > 1 and scenario.jobs["qos"].has_nulls():
         return "the log does not name each job's QOS"
-    if (
-        site.is_complete
-        and tres == "gres/gpu"
-        and tres not in map(str.lower, site.list_setting("AccountingStorageTRES"))
-    ):
+    is_tracked = tres in map(str.lower, site.list_setting("AccountingStorageTRES"))
+    if site.is_complete and tres == "gres/gpu" and not is_tracked:
         return "AccountingStorageTRES does not include gres/gpu"
     return None

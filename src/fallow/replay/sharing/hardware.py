@@ -32,11 +32,8 @@ def divide(scenario: Scenario, plan: SharingPlan, slots: Int64s, kept: Collectio
     shared_shape = shape.copy()
     shared_shape[slots > 0] = len(old.width) + nth
     rows = np.append(np.arange(len(old.width)), copied)
-    grown = replace(
-        old,
-        shape_of_job=shared_shape,
-        **{name: getattr(old, name)[rows] for name in ("demand", "width", "group", "weightless", "partition")},
-    )
+    of_shapes = {name: getattr(old, name)[rows] for name in ("demand", "width", "group", "weightless", "partition")}
+    grown = replace(old, shape_of_job=shared_shape, **of_shapes)
     slots_of_shape = np.append(np.zeros(len(old.width), np.int64), wanted)
     if scenario.pooled:
         cards = np.array([0, 0, plan.pool_cards(int(old.capacity[0, 0]))])

@@ -88,11 +88,8 @@ def _jobs(scenario: Scenario, shape: Int64s, partition: Int64s) -> Jobs:
         tier=pl.when("resumes").then(_RESUMING_TIER).otherwise(looked_up(PARTITION, tiers, 1)).cast(pl.Int32),
         fixed_priority=priority,
     )
-    return Jobs(
-        **{column.name: column.to_numpy() for column in columns},
-        shape=shape.astype(np.int32),
-        partition=partition.astype(np.int32),
-    )
+    arrays = {column.name: column.to_numpy() for column in columns}
+    return Jobs(**arrays, shape=shape.astype(np.int32), partition=partition.astype(np.int32))
 
 
 def _with_short_pool(scenario: Scenario) -> tuple[Demands, Int64s]:

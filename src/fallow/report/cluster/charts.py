@@ -129,16 +129,8 @@ def line(name: str, x: Sequence[object], y: Sequence[object], colour: str, **sty
 
 
 def _area(timeline: pl.DataFrame, column: str, name: str, colour: str) -> Figure:
-    return {
-        "x": _times(timeline),
-        "y": timeline[column].round(2).to_list(),
-        "name": name,
-        "stackgroup": "all",
-        "mode": "none",
-        "line": {"shape": "hv"},
-        "fillcolor": colour,
-        "hovertemplate": "%{y:,.1f}",
-    }
+    steps = {"stackgroup": "all", "mode": "none", "line": {"shape": "hv"}, "hovertemplate": "%{y:,.1f}"}
+    return {"name": name, "x": _times(timeline), "y": timeline[column].round(2).to_list(), "fillcolor": colour, **steps}
 
 
 def _times(timeline: pl.DataFrame) -> list[str]:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TYPE_CHECKING
 
 import polars as pl
 
@@ -16,11 +15,9 @@ from fallow.model.cluster import Resource
 from fallow.model.jobs.history import Trait
 from fallow.model.notices import Notice
 from fallow.model.options import Filter
+from fallow.pricing.advice import Pricing
 from fallow.recommend.comparison import Comparison
 from fallow.recommend.evaluation.delivery import Delivery
-
-if TYPE_CHECKING:
-    from fallow.pricing.advice import Pricing
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,7 @@ class Study:
     comparison: Comparison | None
     delivery: Delivery | None
     notices: tuple[Notice, ...]
-    pricing: "Pricing | None" = None
+    pricing: Pricing | None = None
     mpi: MpiWaits | None = None
 
     @property

@@ -6,7 +6,6 @@ from typing import Any
 import polars as pl
 
 from fallow.analysis.findings.base import ACTIVITY_NAMES, LINK_NAMES
-from fallow.analysis.findings.rules import Finding
 from fallow.analysis.job.profile import Profile
 from fallow.model.units import counted, format_mib, format_period
 from fallow.report.job.timelines import host_figures, packed_trace
@@ -35,7 +34,7 @@ def profile_page(template: str, profile: Profile, basis: str = "measured", **val
         gpus=gpus,
         shown=[gpu["label"] for gpu in gpus if (gpu["node"], gpu["gpu_uuid"]) in profile.trace.gpus],
         periods=[(period, period_sentence(profile, period)) for period in profile.periods.to_dicts()],
-        at_stake=at_stake,
+        gpu_time=gpu_time,
         figures=host_figures(profile),
         trace=packed_trace(profile),
         **values,
@@ -85,7 +84,7 @@ def verdict_lines(profile: Profile, without_findings: str) -> list[str]:
         lines += ["", "Periods", *(wrapped(text, "  ") for text in sentences or ["None."])]
     lines += ["", "Findings"]
     for finding in profile.findings:
-        lines.append(f"  {finding.title}" + (f": up to {at_stake(finding)}" if finding.gpu_hours else ""))
+        lines.append(f"  {finding.title}" + (f": up to {gpu_time(finding.gpu_hours)}" if finding.gpu_hours else ""))
         lines.append(wrapped(printable(f"{finding.evidence} {finding.remedy}"), "    "))
     return lines + ([wrapped(without_findings, "  ")] if without_findings else [])
 
@@ -142,15 +141,9 @@ def gpu_label(profile: Profile, gpu: dict[str, Any]) -> str:
     return printable(f"{node}GPU {gpu['gpu_index']}" + (f" ({gpu['gpu_uuid'][:12]})" if same > 1 else ""))
 
 
-def at_stake(finding: Finding) -> str:
-    return gpu_time(finding.gpu_hours)
-
-
 def gpu_time(hours: float) -> str:
-    amount, unit = (
-        (hours, "hour") if hours >= 1 else (hours * 60, "minute") if hours >= 1 / 40 else (hours * 3600, "second")
-    )
-    return f"{(text := number(round(amount, 1)))} GPU-{unit}{'s' * (text != '1')}"
+    scale, unit = (1, "hour") if hours >= 1 else (60, "minute") if hours >= 1 / 40 else (3600, "second")
+    return f"{(text := number(round(hours * scale, 1)))} GPU-{unit}{'s' * (text != '1')}"
 
 
 def cores(profile: Profile) -> str:

@@ -1,7 +1,10 @@
 """One job's study, for the terminal and as a page."""
 
+from dataclasses import astuple, fields
+
 import polars as pl
 
+from fallow.analysis.findings.rules import Finding
 from fallow.analysis.job.study import JobStudy
 from fallow.model.units import counted
 from fallow.report.cluster.wording import BANNERS
@@ -36,10 +39,8 @@ def job_page(study: JobStudy) -> str:
 
 
 def finding_table(study: JobStudy) -> pl.DataFrame:
-    names = ("rule", "title", "evidence", "remedy", "gpu_hours")
-    return pl.DataFrame(
-        [(study.job_id, *vars(found).values()) for found in study.findings], ["job_id", *names], orient="row"
-    )
+    rows = [(study.job_id, *astuple(found)) for found in study.findings]
+    return pl.DataFrame(rows, ["job_id", *(field.name for field in fields(Finding))], orient="row")
 
 
 def title(study: JobStudy) -> str:

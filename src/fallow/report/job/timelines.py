@@ -79,11 +79,8 @@ def packed_trace(profile: Profile) -> dict[str, Any] | None:
 
 
 def _packed(trace: Trace, rows: pl.DataFrame, column: str, step: float, first: int, count: int) -> str:
-    rows = (
-        rows.select("gpu", pl.col("at") - first, value=column)
-        .drop_nulls()
-        .filter(pl.col("at").is_between(0, count - 1))
-    )
+    rows = rows.select("gpu", pl.col("at") - first, value=column).drop_nulls()
+    rows = rows.filter(pl.col("at").is_between(0, count - 1))
     cells = np.full((len(trace.gpus), count), _MISSING, np.uint8)
     cells[rows["gpu"].to_numpy(), rows["at"].to_numpy()] = (rows["value"].to_numpy() / step).round().clip(0, _TOP_BYTE)
     return base64.b64encode(cells.tobytes()).decode()

@@ -8,12 +8,8 @@ from fallow.report.render.page import render
 
 
 def mpi_page(profile: MpiProfile) -> str:
-    return render(
-        "mpi.html",
-        profile=profile,
-        mpi=mpi,
-        figures={"heat-map": _heat_map(profile), "lengths-chart": _lengths(profile)},
-    )
+    figures = {"heat-map": _heat_map(profile), "lengths-chart": _lengths(profile)}
+    return render("mpi.html", profile=profile, mpi=mpi, figures=figures)
 
 
 def _heat_map(profile: MpiProfile) -> Figure:

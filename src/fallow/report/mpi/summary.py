@@ -119,11 +119,8 @@ def _outcomes(results: pl.DataFrame, noun: str) -> str:
 def _cost(reclaimed: Reclaimed) -> Answer:
     question = "What did it cost?"
     direct = f"Late waking took up to {percent(reclaimed.late_wake_pct)} of the ranks' time"
-    direct += (
-        "."
-        if reclaimed.taken_pct is None
-        else f", and guests kept them from their cores for {percent(reclaimed.taken_pct)}."
-    )
+    taken = f", and guests kept them from their cores for {percent(reclaimed.taken_pct)}."
+    direct += "." if reclaimed.taken_pct is None else taken
     if reclaimed.strategy == "sleep":
         return Answer(question, UNKNOWN, "The sleep strategy does not measure the slowdown, or limit it.", None, direct)
     direct += f" Trials and the budget held sleeping or guests off for {percent(reclaimed.throttled_pct)} of the run."
@@ -150,37 +147,22 @@ def mpi_summary(profile: MpiProfile) -> str:
     lines = ["", wrapped(f"MPI profile: {circumstances(profile)}"), ""]
     found = answers(profile)
     lines += map(answer_lines, found[:2])
-    sites = [
-        (
-            row["call"],
-            f"{row['calls']:,}",
-            span(row["wait_s"]),
-            percent(row["wait_pct"]),
-            span(row["transfer_s"]),
-            site_name(row),
-        )
-        for row in profile.by_site.head(_SHOWN_SITES).to_dicts()
-    ]
+    worst = profile.by_site.head(_SHOWN_SITES).to_dicts()
+    sites = [(row["call"], f"{row['calls']:,}", *_times(row), site_name(row)) for row in worst]
     lines.append(_table(sites, ("call", "calls", "waiting", "share", "transfer", "site")))
     ranks = profile.by_rank.sort("wait_pct", "rank")
     if is_cut := ranks.height > 2 * _SHOWN_RANKS:
         ranks = pl.concat([ranks.head(_SHOWN_RANKS), ranks.tail(_SHOWN_RANKS)])
-    rows = [
-        (
-            str(row["rank"]),
-            percent(row["last_pct"]),
-            span(row["wait_s"]),
-            percent(row["wait_pct"]),
-            span(row["transfer_s"]),
-            row["node"],
-        )
-        for row in ranks.to_dicts()
-    ]
+    rows = [(str(row["rank"]), percent(row["last_pct"]), *_times(row), row["node"]) for row in ranks.to_dicts()]
     lines += ["The ranks that wait least and most"] * is_cut
     lines.append(_table(rows, ("rank", "came last", "waiting", "share", "transfer", "node")))
     pop = ", ".join(f"{label.lower()} {percent(getattr(profile.pop, name))}" for name, label in POP_LABELS.items())
     lines += [wrapped(f"POP: {pop}.") + "\n", *map(answer_lines, found[2:])]
     return "\n".join(lines)
+
+
+def _times(row: dict[str, float]) -> tuple[str, str, str]:
+    return span(row["wait_s"]), percent(row["wait_pct"]), span(row["transfer_s"])
 
 
 def _table(rows: Sequence[tuple[str, ...]], names: tuple[str, ...]) -> str:

@@ -89,35 +89,32 @@ def _table(rows: list[dict[str, str]]) -> str:
 
 
 def _sides(pricing: Pricing) -> str:
-    return _table(
-        [
-            {
-                "pool": wording.name_of(side.name),
-                "size": number(side.capacity),
-                "duty cycle": percent(side.duty_pct),
-                "work arrived": percent(side.offered_pct),
-                "queue / size": percent(side.queue_pct),
-                "mean wait": duration(side.mean_wait_s),
-            }
-            for side in pricing.sides
-        ]
-    )
+    rows = [
+        {
+            "pool": wording.name_of(side.name),
+            "size": number(side.capacity),
+            "duty cycle": percent(side.duty_pct),
+            "work arrived": percent(side.offered_pct),
+            "queue / size": percent(side.queue_pct),
+            "mean wait": duration(side.mean_wait_s),
+        }
+        for side in pricing.sides
+    ]
+    return _table(rows)
 
 
 def _outlook(pricing: Pricing) -> str:
     assert pricing.outlook
-    last = pricing.outlook.periods.filter(pl.col("period") == pl.max("period"))
-    return _table(
-        [
-            {
-                f"after {row['period']} periods": f"{wording.name_of(row['side'])}, at {10 * row['elasticity']:g}%",
-                "SU": wording.su(row["su_per_gpu_hour"]),
-                "duty cycle": percent(row["duty_pct"]),
-                "mean wait": duration(row["mean_wait_s"]),
-            }
-            for row in last.iter_rows(named=True)
-        ]
-    )
+    rows = [
+        {
+            f"after {row['period']} periods": f"{wording.name_of(row['side'])}, at {10 * row['elasticity']:g}%",
+            "SU": wording.su(row["su_per_gpu_hour"]),
+            "duty cycle": percent(row["duty_pct"]),
+            "mean wait": duration(row["mean_wait_s"]),
+        }
+        for row in pricing.outlook.periods.filter(pl.col("period") == pl.max("period")).to_dicts()
+    ]
+    return _table(rows)
 
 
 def _bills(table: pl.DataFrame, kind: str) -> str:
@@ -128,12 +125,8 @@ def _bills(table: pl.DataFrame, kind: str) -> str:
         shown = table.filter((nth < _ENDS_SHOWN) | (nth >= pl.len() - _ENDS_SHOWN) | soonest)
     rows = []
     for row in shown.iter_rows(named=True):
-        cells = {
-            kind: row["name"] or "(none)",
-            "today": number(row["current_su"]),
-            "proposed": number(row["proposed_su"]),
-        }
-        cells["change"] = change(row["change_pct"])
+        cells = {kind: row["name"] or "(none)", "today": number(row["current_su"])}
+        cells |= {"proposed": number(row["proposed_su"]), "change": change(row["change_pct"])}
         for label, side in (("runs out as is", "current"), ("as proposed", "proposed")) if "budget_su" in row else ():
             cells[label] = f"{moment:%Y-%m-%d}" if (moment := row[f"{side}_runs_out"]) else "–"
         rows.append(cells)

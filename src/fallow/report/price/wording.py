@@ -61,11 +61,8 @@ def balance(rate: Rate, pricing: Pricing, *, with_verdict: bool) -> str:
     text = f"These GPUs were {percent(own.duty_pct)} full" if own else ""
     text += "." if own and step.other_duty_pct is None else f", and {other} {percent(step.other_duty_pct)}." * bool(own)
     verdict = _VERDICTS[step.verdict]
-    if (
-        own
-        and step.verdict in ("raise", "lower")
-        and (own.duty_pct > (step.other_duty_pct or 0)) != (step.verdict == "raise")
-    ):
+    is_fuller = own and own.duty_pct > (step.other_duty_pct or 0)
+    if own and step.verdict == ("lower" if is_fuller else "raise"):
         way = "rises" if step.verdict == "raise" else "falls"
         verdict = f"The rate still {way}, because of the queue, or of an earlier change that is not yet fully felt."
     return f"{text} {verdict}".strip() if with_verdict else text
@@ -92,13 +89,10 @@ def beside(first: FirstRate) -> list[tuple[str, str]]:
             ("By specification", first.by_specification, "is known for V100, A100 and H100"),
         )
     ]
-    return rows + [
-        (
-            f"{rate.centre}, {rate.model or 'its GPU'} ({rate.dated or 'undated'}, {rate.source})",
-            su(rate.su_per_gpu_hour),
-        )
-        for rate in first.other_centres
-    ]
+    for rate in first.other_centres:
+        label = f"{rate.centre}, {rate.model or 'its GPU'} ({rate.dated or 'undated'}, {rate.source})"
+        rows.append((label, su(rate.su_per_gpu_hour)))
+    return rows
 
 
 def parts_of_a_card(rate: Rate) -> str:

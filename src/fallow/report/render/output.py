@@ -61,15 +61,12 @@ def record_json(record: Mapping[str, object]) -> str:
 
 def flattened(records: list[dict[str, Any]]) -> pl.DataFrame:
     """The records as a flat table. Nested objects are left out, and lists are joined into text."""
-    flat = [
-        {
-            key: "; ".join(map(str, value)) if isinstance(value, list) else value
-            for key, value in record.items()
-            if not isinstance(value, dict)
-        }
-        for record in records
-    ]
+    flat = [{key: _joined(value) for key, value in row.items() if not isinstance(value, dict)} for row in records]
     return pl.DataFrame(flat, infer_schema_length=None)
+
+
+def _joined(value: object) -> object:
+    return "; ".join(map(str, value)) if isinstance(value, list) else value
 
 
 def frame_json(frame: pl.DataFrame) -> str:

@@ -66,15 +66,12 @@ def _slices(study: Study) -> list[Slice]:
         return []
     by_outcome = dict(study.by_outcome.select("outcome", "hours").iter_rows())
     parts = [(key, label, by_outcome.get(key)) for key, label in OUTCOME_LABELS.items()]
+    unwanted_hours = (use.idle_hours or 0) - (use.idle_wanted_hours or 0)
     parts += [
         ("others", "Other people's jobs", use.unselected_hours),
         ("down", "Down", use.down_hours),
         ("idle_wanted", "Idle while jobs waited", use.idle_wanted_hours),
-        (
-            "idle",
-            "Idle" if use.idle_wanted_hours is None else "Idle, not asked for",
-            (use.idle_hours or 0) - (use.idle_wanted_hours or 0),
-        ),
+        ("idle", "Idle" if use.idle_wanted_hours is None else "Idle, not asked for", unwanted_hours),
     ]
     total = use.capacity_hours or use.used_hours
     return [

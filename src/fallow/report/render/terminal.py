@@ -110,10 +110,7 @@ def labelled(rows: Iterable[tuple[str, str]]) -> str:
 
 
 def wrapped(text: str, indent: str = "", hanging: str | None = None) -> str:
+    width = min(100, shutil.get_terminal_size().columns)
     return textwrap.fill(
-        text,
-        min(100, shutil.get_terminal_size().columns),
-        initial_indent=indent,
-        subsequent_indent=hanging or indent,
-        break_on_hyphens=False,
+        text, width, initial_indent=indent, subsequent_indent=hanging or indent, break_on_hyphens=False
     )

@@ -129,10 +129,6 @@ def scenario_table(comparison: Comparison | None) -> pl.DataFrame:
     if rows:
         return flattened(rows)
     parts = {"stats": [field.name for field in fields(WaitStats)], "notices": ["warnings", "notes"]}
-    own = [
-        name
-        for field in fields(ScenarioResult)
-        if field.name not in _NESTED
-        for name in parts.get(field.name, [field.name])
-    ]
+    plain = [field.name for field in fields(ScenarioResult) if field.name not in _NESTED]
+    own = [column for name in plain for column in parts.get(name, [name])]
     return pl.DataFrame(schema=[*own, *_FROM_NESTED])
