@@ -16,7 +16,7 @@ _libc = ctypes.CDLL(None)
 
 
 def read(path: str) -> bytes:
-    """A file's content, or nothing if it is gone or forbidden."""
+    """A file's content, or nothing if it is gone or forbidden. Unlike `read_small`, it gets all of a long list."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read()
@@ -43,7 +43,7 @@ class Descendants:
         return pid
 
     def members(self) -> list[Stat]:
-        everyone = [] if self._lists_children else list(filter(None, map(read_stat, _numbers(_entries("/proc")))))
+        everyone = [] if self._lists_children else list(filter(None, map(read_stat, _ids_in("/proc"))))
         found: list[Stat] = []
         parents = [(os.getpid(), 1)]
         for parent, threads in parents:
@@ -141,16 +141,12 @@ def _write(path: str, text: str) -> None:
         file.write(text)
 
 
-def _entries(folder: str) -> list[str]:
+def _ids_in(folder: str) -> list[int]:
     try:
-        return os.listdir(folder)
+        return [int(name) for name in os.listdir(folder) if name.isdecimal()]
     except OSError:
         return []
 
 
-def _numbers(names: list[str]) -> list[int]:
-    return [int(name) for name in names if name.isdecimal()]
-
-
 def _tasks(pid: int, threads: int) -> list[int]:
-    return [pid] if threads <= 1 else _numbers(_entries(f"/proc/{pid}/task"))
+    return [pid] if threads <= 1 else _ids_in(f"/proc/{pid}/task")

@@ -16,7 +16,7 @@ from fallow.mpi.claims import Claims
 from fallow.mpi.descendants import Descendants, ignore_stops, read
 from fallow.mpi.guest_control import GuestControl
 from fallow.mpi.memory import Memory
-from fallow.probes.proc_stat import Stat, read_stat
+from fallow.probes.proc_stat import Stat, read_queued_s, read_stat, read_total
 
 # The keeper and its guests have this variable, with the launch's folder as its value.
 MARK = "FALLOW_MPI_GUEST"
@@ -55,7 +55,7 @@ class Keeper:
         self._is_ending = self._is_paused = False
         self._since = time.monotonic(), self._control.slept_s()
         self._looked = self._accounted = time.monotonic()
-        self._delay_s, self._credit_s = self._rank_delay_s(), 0.0
+        self._delay_s, self._credit_s = read_queued_s(self._rank_pid), 0.0
         self._account: dict[str, Any] = {"cpu_s": 0.0, "taken_s": 0.0, "paused_s": 0.0, "ended": False, "guest": None}
 
     def work(self) -> None:
@@ -176,7 +176,7 @@ class Keeper:
 
     def _throttle(self, members: list[Stat]) -> None:
         """Pause guests that are over budget for time taken from a ready rank, even in groups that it cannot stop."""
-        now, cpu_s, delay_s = time.monotonic(), self._descendants.cpu_s(members), self._rank_delay_s()
+        now, cpu_s, delay_s = time.monotonic(), self._descendants.cpu_s(members), read_queued_s(self._rank_pid)
         taken_s = max(0, min(delay_s - self._delay_s, cpu_s - self._account["cpu_s"]))
         passed_s, self._looked, self._delay_s = now - self._looked, now, delay_s
         self._account["cpu_s"] = cpu_s
@@ -201,9 +201,6 @@ class Keeper:
         if self._plan["budget_pct"] is not None:
             self._control.hand_over(groups)
 
-    def _rank_delay_s(self) -> float:
-        return int([*read(f"/proc/{self._rank_pid}/schedstat").split(), b"0", b"0"][1]) / 1e9
-
     def _environment(self) -> dict[bytes, bytes]:
         kept = {name: value for name, value in os.environb.items() if not name.startswith(_LAUNCHERS)}
         own = {os.fsencode(name): os.fsencode(value) for name, value in self._plan["variables"].items()}
@@ -220,8 +217,7 @@ class Keeper:
 
 def _own_mib(members: list[Stat]) -> float:
     """The processes' proportional set size, in which pages that forked processes share count once."""
-    sums = (read(f"/proc/{member.pid}/smaps_rollup").partition(b"\nPss:")[2].split()[:1] for member in members)
-    return sum(int(kib[0]) for kib in sums if kib) / 1024
+    return sum(read_total(f"/proc/{member.pid}/smaps_rollup", b"Pss:") or 0 for member in members) / 1024
 
 
 def _write_json(path: str, value: object) -> None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from fallow.mpi.descendants import read
+from fallow.probes.proc_stat import read_total
 
 # By cgroup version: the limit, and the entry of memory.stat for what cannot be dropped.
 _LIMITS = {"memory.max": b"anon", "memory.limit_in_bytes": b"total_rss"}
@@ -21,8 +22,9 @@ class Memory:
 
     def free_mib(self) -> float:
         """The least that the node or any control group above this process has left."""
-        left = [limit - _entry(stat, entry) for limit, stat, entry in self._limited]
-        return max(0, min([1024 * _entry(self._meminfo, b"MemAvailable:"), *left])) / 2**20
+        left = [limit - (read_total(stat, entry) or 0) for limit, stat, entry in self._limited]
+        available_kib = read_total(self._meminfo, b"MemAvailable:") or 0
+        return max(0, min([1024 * available_kib, *left])) / 2**20
 
 
 def _ancestors(listing: bytes, root: str) -> Iterator[str]:
@@ -31,8 +33,3 @@ def _ancestors(listing: bytes, root: str) -> Iterator[str]:
         if not controllers or "memory" in controllers.split(","):
             parts = path.strip("/").split("/")
             yield from ("/".join([root, controllers, *parts[:depth]]) for depth in range(len(parts) + 1))
-
-
-def _entry(path: str, name: bytes) -> int:
-    words = read(path).split()
-    return int(words[words.index(name) + 1]) if name in words else 0

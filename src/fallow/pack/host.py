@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fallow.model.samples.devices import MIB
-from fallow.probes.proc_stat import read_small
+from fallow.probes.proc_stat import read_small, read_total
 from fallow.probes.processes import text
 
 
@@ -25,9 +25,8 @@ def this_host(variables: Mapping[str, str], root: Path = Path("/")) -> Host:
     def slurms(name: str) -> int:
         return int(value) if (value := variables.get(f"SLURM_{name}", "")).isdecimal() else 0
 
-    free = words("proc/meminfo")
     cores: list[float] = [len(os.sched_getaffinity(0)), slurms("CPUS_ON_NODE")]
-    memory = [int(free[at + 1]) / 1024 for at, word in enumerate(free) if word == "MemAvailable:"]
+    memory = [(read_total(str(root / "proc/meminfo"), b"MemAvailable:") or 0) / 1024]
     memory += [slurms("MEM_PER_NODE"), slurms("MEM_PER_CPU") * slurms("CPUS_ON_NODE")]
     memory.append(slurms("MEM_PER_GPU") * slurms("GPUS_ON_NODE"))
     own = Path(next((line[4:] for line in words("proc/self/cgroup") if line.startswith("0::/")), ""))

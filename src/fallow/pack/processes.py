@@ -14,12 +14,12 @@ from pathlib import Path
 
 from fallow.formats.commands import Command
 from fallow.model.errors import FallowError
-from fallow.model.samples.records import NS, Client
+from fallow.model.samples.records import Client
 from fallow.monitor.attribution.processes import ProcessTable
 from fallow.monitor.sampling.supervisor import python_command
 from fallow.pack.guard import GRACE_S, MARK
 from fallow.pack.tenants import Use
-from fallow.probes.proc_stat import read_small
+from fallow.probes.proc_stat import read_queued_s
 from fallow.probes.processes import Proc, signal_all
 from fallow.system.shell import find_shell
 
@@ -115,7 +115,7 @@ class Processes:
         stats = [stat for pid in child.members if (stat := self._table.proc.stat(pid))]
         cpu_before_s, queued_before_s = child.cpu_s, child.queued_s
         child.cpu_s = sum(stat.cpu_s for stat in stats)
-        child.queued_s = {pid: _queued_s(pid) for pid in child.members}
+        child.queued_s = {pid: read_queued_s(pid) for pid in child.members}
         held = [client.memory_mib for client in clients if client.pid in child.members and client.memory_mib]
         return Use(
             sum(held) if held else None,
@@ -145,8 +145,3 @@ def _asked(question: Callable[[int], int], pid: int) -> int:
         return question(pid)
     except OSError:
         return 0
-
-
-def _queued_s(pid: int) -> float:
-    fields = (read_small(f"/proc/{pid}/schedstat") or b"").split()
-    return int(fields[1]) / NS if len(fields) > 1 else 0

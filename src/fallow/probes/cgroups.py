@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fallow.model.samples.devices import MIB
-from fallow.probes.proc_stat import read_small
+from fallow.probes.proc_stat import read_small, read_total
 
 # Users can make cgroups of any name under user.slice, so those never count.
 _JOB = re.compile(
@@ -48,17 +48,11 @@ def parse_job_cgroup(listing: str) -> JobCgroup | None:
 def read_cgroup_use(paths: dict[str, str], root: Path) -> tuple[float, float] | None:
     """CPU seconds so far, and MiB of memory without the file cache. None unless the cgroup counts both."""
     if "" in paths:
-        cpu = _sum(f"{root}{paths['']}/cpu.stat", b"usage_usec")
-        memory = _sum(f"{root}{paths['']}/memory.stat", b"anon", b"shmem")
+        cpu = read_total(f"{root}{paths['']}/cpu.stat", b"usage_usec")
+        memory = read_total(f"{root}{paths['']}/memory.stat", b"anon", b"shmem")
         return None if cpu is None or memory is None else (cpu / 1e6, memory / MIB)
     if not {"cpuacct", "memory"} <= paths.keys():
         return None
     nanoseconds = read_small(f"{root}/cpuacct{paths['cpuacct']}/cpuacct.usage")
-    memory = _sum(f"{root}/memory{paths['memory']}/memory.stat", b"total_rss", b"total_shmem")
+    memory = read_total(f"{root}/memory{paths['memory']}/memory.stat", b"total_rss", b"total_shmem")
     return None if not nanoseconds or memory is None else (int(nanoseconds) / 1e9, memory / MIB)
-
-
-def _sum(path: str, *names: bytes) -> int | None:
-    words = (read_small(path) or b"").split()
-    values = [int(words[words.index(name) + 1]) for name in names if name in words]
-    return sum(values) if values else None

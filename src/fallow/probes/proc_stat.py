@@ -1,4 +1,4 @@
-"""/proc/PID/stat. The MPI keeper loads this module, so it imports only the standard library."""
+"""/proc/PID/stat and other kernel files. The MPI keeper loads this module, so it imports only the standard library."""
 
 import os
 from typing import NamedTuple
@@ -40,6 +40,19 @@ def read_small(path: str) -> bytes | None:
         return None
     finally:
         os.close(descriptor)
+
+
+def read_total(path: str, *names: bytes) -> int | None:
+    """The sum of the numbers that follow these names in a file such as /proc/meminfo. None if it has none of them."""
+    words = (read_small(path) or b"").split()
+    values = [int(words[words.index(name) + 1]) for name in names if name in words]
+    return sum(values) if values else None
+
+
+def read_queued_s(pid: int) -> float:
+    """How long the process has waited for a core so far."""
+    fields = (read_small(f"/proc/{pid}/schedstat") or b"").split()
+    return int(fields[1]) / 1e9 if len(fields) > 1 else 0
 
 
 def read_stat(pid: int, root: str = "/proc", suspended_ns: int = 0) -> Stat | None:
