@@ -23,12 +23,11 @@ from fallow.model.options import ClusterOptions, Filter, ReadOptions
 from fallow.model.units import counted
 from fallow.notify.cancelling import Canceller
 from fallow.notify.digests import plan_digests
-from fallow.notify.dispatch import Dispatcher, Status
 from fallow.notify.escalation import cancelled_letter, escalate, plan_warnings
 from fallow.notify.idleness import Spell, Watchlist
 from fallow.notify.letters import Letter, idle_exemptions, is_exempt
 from fallow.notify.mail_log import Kind, MailLog, open_mail_log
-from fallow.notify.post import Post
+from fallow.notify.post import Dispatcher, Post, Status
 from fallow.notify.present import NodeStates
 from fallow.report.mail import TEMPLATES, as_message, default_template, worded
 from fallow.store.damage import on_damage

@@ -14,9 +14,8 @@ from fallow.model.units import counted
 from fallow.monitor.attribution.hooks import Hooks
 from fallow.monitor.attribution.processes import Process, ProcessTable
 from fallow.monitor.daemon.service import CLAIM_PREFIX
-from fallow.monitor.sampling.messages import Found, SamplerOptions
+from fallow.monitor.sampling.messages import Found, SamplerOptions, known_values
 from fallow.monitor.sampling.supervisor import Supervisor
-from fallow.monitor.sampling.ticks import known_values
 from fallow.probes.base import EXPERIMENTAL, PROBES
 from fallow.probes.cgroups import read_cgroup_use
 from fallow.probes.network import Network

@@ -5,13 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 
 from fallow.model.samples.records import NS
+from fallow.model.steps import Floats
 from fallow.mpi.records import TIME_BINS, Nature, RankRecord
 from fallow.mpi.split import Split
 
-Floats = NDArray[np.float64]
 _MAP_BINS, _MAP_ROWS = 128, 256
 c = pl.col
 

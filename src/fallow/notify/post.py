@@ -1,17 +1,23 @@
-"""Handing mail to an SMTP server."""
+"""Handing mail to an SMTP server, with the mail log written first."""
 
 import smtplib
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
 from email.message import EmailMessage
 from email.policy import SMTP
 from pathlib import Path
+from typing import Literal
 
 from fallow.config.notifying import Notifying
 from fallow.model.errors import InputError
+from fallow.notify.letters import Letter
+from fallow.notify.mail_log import MailLog
 from fallow.system.text import as_text
 
+Status = Literal["planned", "sent", "refused", "unconfirmed", "no_address", "not_cancelled"]
 _TIMEOUT_S = 60
 
 
@@ -86,6 +92,31 @@ class Post:
                 self._unreachable = Refused(f"cannot use the mail server {self._place}: {error}")
                 raise self._unreachable from error
         return self._server
+
+
+@dataclass(frozen=True)
+class Dispatcher:
+    mail_log: MailLog
+    post: Post
+    clock: Callable[[], datetime]
+
+    def mail(self, letter: Letter, message: EmailMessage, address: str) -> tuple[Status, str | None]:
+        begun = []
+
+        def begin() -> None:
+            self.mail_log.add(entry := letter.begun(letter.kind, self.clock(), address))
+            begun.append(entry)
+
+        try:
+            self.post.send(message, address, begin)
+        except Refused as error:
+            if begun:
+                self.mail_log.settle(begun[0], "refused", self.clock())
+            return "refused", str(error)
+        except Unconfirmed as error:
+            return "unconfirmed", str(error)
+        self.mail_log.settle(begun[0], "done", self.clock())
+        return "sent", None
 
 
 def _password(settings: Notifying) -> str:

@@ -7,9 +7,8 @@ from statistics import fmean
 from fallow.model.errors import FallowError, InputError
 from fallow.model.samples.devices import Device
 from fallow.model.samples.records import Client, Clients, Ticks, Trouble
-from fallow.monitor.sampling.messages import Found, SamplerOptions, Sampling
+from fallow.monitor.sampling.messages import Found, SamplerOptions, Sampling, known_values
 from fallow.monitor.sampling.supervisor import Supervisor
-from fallow.monitor.sampling.ticks import known_values
 from fallow.pack.gpu_use import Reading
 from fallow.pack.signals import Signals
 from fallow.probes.base import ProbeOptions

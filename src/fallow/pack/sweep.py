@@ -1,25 +1,27 @@
-"""Running a sweep's commands."""
+"""Running a sweep's commands, and summing up how it went."""
 
 import heapq
 import signal
 import time
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from fallow.formats.commands import Command
 from fallow.model.errors import InputError
+from fallow.model.notices import Notice
 from fallow.model.progress import report_progress
 from fallow.model.units import counted, format_mib
 from fallow.monitor.options import this_node
 from fallow.pack.executor import Executor, RunningCommand, finding_cards
+from fallow.pack.gpu_use import Card
 from fallow.pack.host import this_host
 from fallow.pack.journal import Attempt, Journal
 from fallow.pack.mps import MOST_CLIENTS, find_control
-from fallow.pack.results import Effort, Packed, summarise
-from fallow.pack.scheduler import SweepScheduler
+from fallow.pack.results import Packed, packed_command
+from fallow.pack.scheduler import Limit, SweepScheduler
 from fallow.sharing.interference import site_interference
 from fallow.sharing.pairs import Pair
 from fallow.system.shell import variables_of
@@ -61,7 +63,7 @@ def run_sweep(
         if sweep.scheduler.has_waiting:
             with executor.opened(environment, folder / "mps" if options.mps else None, [journal.lock]):
                 sweep.run()
-        return summarise(commands, journal, sweep.effort(time.monotonic() - began))
+        return sweep.summary(time.monotonic() - began)
 
 
 class _Sweep:
@@ -73,8 +75,8 @@ class _Sweep:
         variables: Mapping[str, str],
         options: PackOptions,
     ) -> None:
-        self._journal, self._executor, self._total = journal, executor, len(commands)
-        host = self._host = this_host(variables)
+        self._commands, self._journal, self._executor = commands, journal, executor
+        self._host = this_host(variables)
         self._delay_s = _SLURMS_DELAY_S * ("SLURM_JOB_ID" in variables)
         self._has_shards = "SLURM_SHARDS_ON_NODE" in variables
         for card in executor.cards:
@@ -83,9 +85,8 @@ class _Sweep:
         final = ("done",) if options.retry_failed else ("done", "failed")
         self._ended = Counter(last[c.key] for c in commands if last.get(c.key) in final)
         self._earlier = self._ended.total()
-        self.scheduler = SweepScheduler(
-            executor.cards, [c for c in commands if c.key not in last], host, options.max_per_gpu
-        )
+        new = [command for command in commands if command.key not in last]
+        self.scheduler = SweepScheduler(executor.cards, new, self._host, options.max_per_gpu)
         for command in reversed([c for c in commands if c.key in last and last[c.key] not in final]):
             self.scheduler.put_back(command, alone=last[command.key] == "crowded")
         self._works_s: list[tuple[int, float]] = []
@@ -105,27 +106,63 @@ class _Sweep:
             while ended and (executor.stopped_by or time.monotonic() >= (ended[0].ended or 0) + self._delay_s):
                 self._record(ended.popleft())
 
-    def effort(self, wall_s: float) -> Effort:
+    def summary(self, wall_s: float) -> Packed:
         """The sweep's totals. For `in_turn_s`, each GPU runs one command at a time, in the file's order."""
         cards = [card for card in self._executor.cards if card.was_used or not card.is_taken] or self._executor.cards
         free_at = [0.0] * len(cards)
         for _, work_s in sorted(self._works_s):
             heapq.heapreplace(free_at, free_at[0] + work_s)
-        return Effort(
-            wall_s=wall_s,
-            in_turn_s=max(free_at) if self._works_s else None,
-            earlier=self._earlier,
-            reruns=self._reruns,
-            mps_restarts=self._executor.mps_restarts,
-            most_at_once=self._most_at_once,
-            held_back_s=self.scheduler.held_back_s,
-            cards=cards,
-            spared=[device for device in self._executor.devices if device not in [card.device for card in cards]],
-            has_shards=self._has_shards,
-            left_processes=self._left_processes,
-            host=self._host,
+        in_turn_s = max(free_at) if self._works_s else None
+        rows = tuple(packed_command(command, self._journal) for command in self._commands)
+        states = Counter(row.state for row in rows)
+        limit = max(self.scheduler.held_back_s, key=self.scheduler.held_back_s.__getitem__, default=None)
+        return Packed(
+            out=str(self._journal.folder),
+            done=states["done"],
+            failed=states["failed"],
+            unfinished=states["unfinished"],
+            finished_earlier=self._earlier,
             signal=self._executor.signal_name,
+            gpus=len(cards),
+            most_per_gpu=self._most_at_once,
+            limited_by=limit,
+            reruns=self._reruns.total(),
+            mps_restarts=self._executor.mps_restarts,
+            wall_s=wall_s,
+            in_turn_s=in_turn_s,
+            saved_s=in_turn_s and in_turn_s - wall_s,
+            speedup=in_turn_s and in_turn_s / wall_s,
+            basis="simulated",
+            commands=rows,
+            notices=tuple(self._notices(cards, limit)),
         )
+
+    def _notices(self, cards: Sequence[Card], limit: Limit | None) -> Iterator[Notice]:
+        if self._journal.damaged_lines:
+            lines = counted(self._journal.damaged_lines, "line")
+            yield Notice("warning", f"{lines} of the journal could not be read, so a command may have run twice.")
+        if spared := [device for device in self._executor.devices if device not in [card.device for card in cards]]:
+            text = f"Left alone: {counted(len(spared), 'GPU')} that other work was using, or that did not answer."
+            yield Notice("note", text, tuple(device.uuid for device in spared))
+        if self._has_shards:
+            text = "This job has shards of a GPU that others use too, so it ran one command at a time."
+            yield Notice("warning", f"{text} Ask for a whole GPU.")
+        if count := self._left_processes:
+            yield Notice("warning", f"{counted(count, 'command')} left processes behind, which were ended.")
+        if self._reruns["card_taken"]:
+            yield Notice("warning", "A GPU refused a second process, as in exclusive mode, so it ran one. Try --mps.")
+        if any(card.others.busy is None for card in cards):
+            yield Notice("note", "A MIG slice does not say how busy it is, so it runs one command at a time.")
+        if count := self._reruns["crowded"]:
+            failed = counted(count, "command")
+            yield Notice("note", f"{failed} failed beside others, perhaps for want of memory, and got a GPU alone.")
+        if count := self._reruns["mps_fault"]:
+            yield Notice("warning", f"MPS faulted, and {counted(count, 'run')} on its GPU had to begin again.")
+        if limit == "cpus":
+            yield Notice("note", f"More would have fitted with more CPUs than {self._host.cores:g}.")
+        if limit == "host_memory":
+            memory = format_mib(self._host.memory_mib)
+            yield Notice("note", f"More would have fitted with more host memory than {memory}.")
 
     def _take(self, run: RunningCommand) -> None:
         """Tell the scheduler of a run's end at once, even if the journal's entry is delayed."""
@@ -164,19 +201,18 @@ class _Sweep:
             return
         self._reruns[outcome] += 1
         # An MPS fault does not name its cause. Commands that died of it rerun alone, as does one that is hit twice.
-        self.scheduler.put_back(
-            command, alone=outcome != "mps_fault" or run.is_suspect or self._faults[command.key] > 1
-        )
+        alone = outcome != "mps_fault" or run.is_suspect or self._faults[command.key] > 1
+        self.scheduler.put_back(command, alone=alone)
 
     def _tell(self) -> None:
         executor, done, failed = self._executor, self._ended["done"], self._ended["failed"]
         busy_pct = 100 * sum(card.recent_busy for card in executor.cards) / len(executor.cards)
         held = format_mib(sum(card.memory_mib for card in executor.cards))
-        text = f"{len(executor.runs)} running (GPU {busy_pct:.0f}% busy, {held}), {done} of {self._total} done"
+        text = f"{len(executor.runs)} running (GPU {busy_pct:.0f}% busy, {held}), {done} of {len(self._commands)} done"
         text += f", {failed} failed" if failed else ""
         # A closed terminal must not stop the work.
         with suppress(OSError):
             if executor.stopped_by:
                 report_progress(f"Ending {counted(len(executor.runs), 'command')}")
             else:
-                report_progress(text, (done + failed) / self._total)
+                report_progress(text, (done + failed) / len(self._commands))

@@ -20,7 +20,7 @@ from distributed.client import FutureCancelledError
 from fallow import __version__
 from fallow.model.errors import FallowError, InputError
 from fallow.model.progress import report_progress
-from fallow.workers.pool import NO_DEADLINE, Check, Item, OutOfTimeError, Result, Shared
+from fallow.workers.pool import NO_DEADLINE, Check, Item, OutOfTimeError, Result, Shared, WorkerPool
 
 _CONNECT_S, _LOOK_S = 10, 1.0
 # These must match on both sides, so that each reads the other's pickles and computes alike.
@@ -28,7 +28,7 @@ _VERSIONS = {"fallow": __version__, "polars": pl.__version__}
 _SAME = f"The scheduler and every worker need Fallow {__version__} and Polars {pl.__version__}."
 
 
-class DaskPool:
+class DaskPool(WorkerPool):
     """`without_workers` is called about once a second while the cluster has none, and may raise to give up."""
 
     def __init__(self, client: Client, without_workers: Callable[[], None] = lambda: None) -> None:

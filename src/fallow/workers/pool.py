@@ -1,10 +1,10 @@
-"""The interface of worker pools, and the pool that uses this machine's threads."""
+"""Running one function on many items, with a deadline."""
 
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from fallow.model.progress import report_progress
 
@@ -20,7 +20,9 @@ class OutOfTimeError(Exception):
     pass
 
 
-class WorkerPool(Protocol):
+class WorkerPool:
+    """Runs items on this machine's threads. Its subclass `DaskPool` runs them on a cluster."""
+
     def map(
         self,
         function: Callable[[Shared, Item, Check], Result],
@@ -36,17 +38,6 @@ class WorkerPool(Protocol):
         items this process has the memory for.
         """
 
-
-class Local:
-    def map(
-        self,
-        function: Callable[[Shared, Item, Check], Result],
-        shared: Shared,
-        items: Sequence[Item],
-        *,
-        deadline: float = NO_DEADLINE,
-        most_threads: int = 1,
-    ) -> Iterator[tuple[int, Result]]:
         def check() -> None:
             if time.monotonic() > deadline:
                 raise OutOfTimeError
@@ -71,7 +62,7 @@ class Local:
                 deadline = 0
 
 
-LOCAL: WorkerPool = Local()
+LOCAL = WorkerPool()
 
 
 def in_order(

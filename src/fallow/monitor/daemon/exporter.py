@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 
 from fallow.model.samples.devices import METRICS, MIB, Device, Health
 from fallow.model.samples.records import NS, Checkup, Header, Holder, Holding, Record, Ticks
-from fallow.monitor.sampling.ticks import known_values
+from fallow.monitor.sampling.messages import known_values
 
 WINDOW_S = 30
 # Each metric in Prometheus's base units: its name, its scale and its meaning.

@@ -1,9 +1,13 @@
-"""What the sampler is told, and what it answers besides records."""
+"""What the sampler is told, what it answers besides records, and how to read its ticks without NumPy."""
+
+import math
+from array import array
+from collections.abc import Sequence
 
 import msgspec
 
 from fallow.model.errors import InputError
-from fallow.model.samples.devices import Device
+from fallow.model.samples.devices import METRICS, Device
 from fallow.model.samples.records import Checkup, Clients, Ticks
 from fallow.probes.base import ProbeOptions
 
@@ -43,3 +47,13 @@ class Failed(msgspec.Struct, frozen=True, tag=True):
 
 
 Message = Found | Sampling | Failed | Ticks | Clients | Checkup
+
+
+def known_values(values: bytes, devices: Sequence[Device], metric: str) -> dict[str, Sequence[float]]:
+    """One metric's readings by UUID, without those that are missing. `devices` are the ones that were sampled."""
+    numbers, found = array("f", values), dict[str, Sequence[float]]()
+    for nth, device in enumerate(devices):
+        series = numbers[nth * len(METRICS) + METRICS.index(metric) :: len(METRICS) * len(devices)]
+        # Most series have no NaN, and a sum is the quickest way to tell.
+        found[device.uuid] = [value for value in series if not math.isnan(value)] if math.isnan(sum(series)) else series
+    return found
