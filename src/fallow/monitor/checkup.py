@@ -75,9 +75,8 @@ def try_sampler(options: SamplerOptions) -> Trial:
 def probe_checks(trial: Trial) -> Iterator[Check]:
     devices, declined = trial.found.devices, trial.found.declined
     for reason in trial.troubles:
-        yield Check(
-            "probes", "sampler", "problem", f"While sampling, {reason}. See: nvidia-smi, and dmesg for Xid errors."
-        )
+        detail = f"While sampling, {reason}. See: nvidia-smi, and dmesg for Xid errors."
+        yield Check("probes", "sampler", "problem", detail)
     for probe in PROBES:
         if users := sum(device.probe == probe for device in devices):
             yield Check("probes", probe, "works", f"In use on {counted(users, 'GPU')}.", probe in EXPERIMENTAL)
@@ -101,9 +100,8 @@ def _device_check(device: Device, answered: set[str]) -> Check:
         "Not measured": [metric for metric in METRICS if metric not in device.metrics],
     }
     detail = " ".join(f"{label}: {', '.join(metrics)}." for label, metrics in lists.items() if metrics)
-    return Check(
-        "gpus", name, "works", f"{device.model}, through {device.probe}. {detail}", device.probe in EXPERIMENTAL
-    )
+    is_experimental = device.probe in EXPERIMENTAL
+    return Check("gpus", name, "works", f"{device.model}, through {device.probe}. {detail}", is_experimental)
 
 
 def attribution_checks(devices: Sequence[Device], numbering: Numbering, hooks: Path) -> list[Check]:
@@ -176,9 +174,8 @@ def _numbering(devices: Sequence[Device], numbering: Numbering) -> _Verdict:
 def host_checks() -> Iterator[Check]:
     kinds = Network(time.monotonic_ns()).kinds
     for kind in ("infiniband", "ethernet"):
-        yield Check(
-            "host", kind, *(("works", "Its bytes are counted.") if kind in kinds else ("absent", "No such port."))
-        )
+        verdict: _Verdict = ("works", "Its bytes are counted.") if kind in kinds else ("absent", "No such port.")
+        yield Check("host", kind, *verdict)
     if f"@{CLAIM_PREFIX}".encode() in (read_small("/proc/net/unix") or b""):
         yield Check("host", "monitor", "works", "A monitor runs here.")
     else:

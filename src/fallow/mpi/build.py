@@ -52,15 +52,11 @@ def choose_compiler(launch: Sequence[str], named: str | None, variables: Mapping
             if wanted in (None, compiler.family):
                 return compiler
             first = first or compiler
+    advice = "Load the program's MPI module, or name its compiler with --mpicc."
     if first:
-        raise InputError(
-            f"the launch uses {wanted}, but {first.path} is of {first.family}. "
-            "Load the program's MPI module, or name its compiler with --mpicc."
-        )
-    raise InputError(
-        "no MPI compiler was found: mpicc is not on the PATH. Fallow needs it once, to build its library. "
-        "Load the program's MPI module, or name its compiler with --mpicc."
-    )
+        raise InputError(f"the launch uses {wanted}, but {first.path} is of {first.family}. {advice}")
+    problem = "no MPI compiler was found: mpicc is not on the PATH. Fallow needs it once, to build its library."
+    raise InputError(f"{problem} {advice}")
 
 
 def built_library(compiler: Compiler, cache: Path, variables: Mapping[str, str]) -> Path:
@@ -89,9 +85,8 @@ def _build(compiler: Compiler, extra: list[str], folder: Path, variables: Mappin
 
     plain = shlex.split(compiler.command)[0]
     if not shutil.which(plain, path=variables.get("PATH")):
-        raise InputError(
-            f"there is no C compiler: {compiler.path} needs {plain}. Load its module, or run this once where it is."
-        )
+        advice = "Load its module, or run this once where it is."
+        raise InputError(f"there is no C compiler: {compiler.path} needs {plain}. {advice}")
     with ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as pool:
         list(pool.map(run, ([compiler.path, *FLAGS, *extra, "-c", str(source)] for source in SOURCES.glob("*.c"))))
     # Link with the plain compiler: the wrapper would add its MPI, and so load that into every process of the launch.

@@ -58,10 +58,8 @@ class Descendants:
 
     def confine(self, members: list[Stat], core: int) -> None:
         """Pin all guests to the rank's core at idle priority, whatever they have asked for since."""
-        before, self._settled = (
-            self._settled,
-            {member.pid: (core, member.session, member.threads) for member in members},
-        )
+        before = self._settled
+        self._settled = {member.pid: (core, member.session, member.threads) for member in members}
         for member in members:
             if member.core == core and before.get(member.pid) == self._settled[member.pid]:
                 continue

@@ -95,10 +95,9 @@ class Guests:
         lines = ([task.key, f"{task.line:04}-{task.key}.log", os.fsdecode(task.script)] for task in self.due)
         (folder / TASKS).write_text("".join(json.dumps(line) + "\n" for line in lines))
         (folder / CLAIMS).mkdir()
+        root = str(Path(__file__).parents[2])
+        code = f"import sys; sys.path.append({root!r}); import fallow.mpi.keeper as k; k.main()"
         # Without `site`, Python starts in half the time.
-        code = (
-            f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); import fallow.mpi.keeper as k; k.main()"
-        )
         keeper = shlex.join([sys.executable, "-S", "-P", "-c", code])
         script = f"unset LD_PRELOAD; export {MARK}={shlex.quote(str(folder))}\nexec 3<&0\n{keeper} <&3 2>/dev/null &\n"
         (folder / "keeper").write_bytes(os.fsencode(script))

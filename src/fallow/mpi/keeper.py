@@ -29,16 +29,7 @@ _LOOK_EVERY_S, _ACCOUNT_EVERY_S = 0.25, 30
 _LEAST_SLEEP, _STARVED_AFTER_S, _HARDLY_BEGUN_S = 0.02, 5, 0.1
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # Launchers' variables, with which a guest that uses MPI would take itself for one of the host program's ranks.
-_LAUNCHERS = (
-    b"OMPI_",
-    b"PMIX_",
-    b"PMI_",
-    b"PRTE_",
-    b"HYDRA_",
-    b"MPI_LOCAL",
-    b"MPIR_CVAR_CH3_INTERFACE",
-    b"FALLOW_MPI_RUN",
-)
+_LAUNCHERS = tuple(b"OMPI_ PMIX_ PMI_ PRTE_ HYDRA_ MPI_LOCAL MPIR_CVAR_CH3_INTERFACE FALLOW_MPI_RUN".split())
 
 
 class Keeper:
@@ -95,9 +86,8 @@ class Keeper:
 
     def _is_starved(self, cpu_before: float) -> bool:
         is_new = self._plan["guest"] is None and self._account["cpu_s"] - cpu_before < _HARDLY_BEGUN_S
-        return (
-            is_new and time.monotonic() - self._since[0] > _STARVED_AFTER_S and self._sleep_share() < _LEAST_SLEEP / 2
-        )
+        has_waited = time.monotonic() - self._since[0] > _STARVED_AFTER_S
+        return is_new and has_waited and self._sleep_share() < _LEAST_SLEEP / 2
 
     def _until_next_look(self) -> float:
         """Seconds to the next check. All keepers check together, so the program is held up once and not once a rank."""

@@ -15,7 +15,7 @@ import msgspec
 
 from fallow.model.errors import InputError
 from fallow.model.input_guards import decode_json
-from fallow.mpi.build import OPEN_MPI, Compiler, built_library, choose_compiler
+from fallow.mpi.build import OPEN_MPI, built_library, choose_compiler
 from fallow.mpi.options import MpiOptions, ReclaimOptions, Strategy
 from fallow.system.shell import storable
 
@@ -53,7 +53,16 @@ class Launch:
             home = self._scratch = Path(tempfile.mkdtemp(prefix="fallow-mpi-"))
         self._library = built_library(self._compiler, home, variables)
         self.folder = _empty_folder(Path(options.record)) if options.record else _new_run(home)
-        self.facts = _facts(command, self._compiler, reclaim, variables)
+        self.facts = Facts(
+            format_version=FORMAT_VERSION,
+            command=list(map(storable, command)),
+            start=datetime.now(UTC),
+            compiler=self._compiler.path,
+            family=self._compiler.family,
+            job_id=variables.get("SLURM_JOB_ID") or None,
+            strategy=reclaim.strategy if reclaim else None,
+            budget_pct=reclaim.budget_pct if reclaim and reclaim.strategy == "adaptive" else None,
+        )
         self.note()
         chosen = reclaim or ReclaimOptions()
         numbers = (chosen.budget_pct * 1e4, chosen.spin_s * 1e9, chosen.nap_s * 1e9)
@@ -118,21 +127,6 @@ def read_facts(folder: Path) -> Facts:
     if facts.format_version > FORMAT_VERSION:
         raise InputError(f"{folder} has format {facts.format_version}, from a newer Fallow. Upgrade Fallow.")
     return facts
-
-
-def _facts(
-    command: Sequence[str], compiler: Compiler, reclaim: ReclaimOptions | None, variables: Mapping[str, str]
-) -> Facts:
-    return Facts(
-        format_version=FORMAT_VERSION,
-        command=list(map(storable, command)),
-        start=datetime.now(UTC),
-        compiler=compiler.path,
-        family=compiler.family,
-        job_id=variables.get("SLURM_JOB_ID") or None,
-        strategy=reclaim.strategy if reclaim else None,
-        budget_pct=reclaim.budget_pct if reclaim and reclaim.strategy == "adaptive" else None,
-    )
 
 
 def _is_usable(home: Path) -> bool:

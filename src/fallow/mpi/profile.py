@@ -139,6 +139,5 @@ def _pop(ranks: pl.DataFrame) -> PopEfficiencies:
     run_s, transfer_s = ranks.select(c("run_s").max(), ((c("mpi_s") - c("wait_s")) / c("threads")).mean()).row(0)
     mean, most = float(useful.mean()), float(useful.max())
     ideal = max(most, run_s - transfer_s)
-    return PopEfficiencies(
-        *(100 * part for part in (mean / run_s, mean / most, most / run_s, most / ideal, ideal / run_s))
-    )
+    shares = mean / run_s, mean / most, most / run_s, most / ideal, ideal / run_s
+    return PopEfficiencies(*(100 * share for share in shares))

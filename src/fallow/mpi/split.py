@@ -67,9 +67,8 @@ def _sites(records: list[RankRecord]) -> pl.DataFrame:
     def each(name: str) -> NDArray[np.int64]:
         return np.repeat([record[name] for record in records], counts)
 
-    open_s = (
-        (numbers == each("open_site")) * (sites["nature"] != Nature.TRANSFER) * (each("end") - each("open_since")) / NS
-    )
+    is_waiting = (numbers == each("open_site")) * (sites["nature"] != Nature.TRANSFER)
+    open_s = is_waiting * (each("end") - each("open_since")) / NS
     modules = [record.modules[nth] if nth >= 0 else "" for record in records for nth in record.sites["module"]]
     return pl.DataFrame(
         {

@@ -49,9 +49,8 @@ def by_site(sites: pl.DataFrame, meetings: pl.DataFrame, time_s: float) -> pl.Da
     keys = ["call", "site", "function", "file", "line"]
     # The rank to blame at a site is the last arriver that caused the most waiting there.
     lasts = meetings.filter("all_met").with_columns(last_rank=c("rank").filter("is_last").first().over("id"))
-    lasts = lasts.join(
-        sites.select("rank", "number", place="site"), left_on=["rank", "site"], right_on=["rank", "number"]
-    )
+    places = sites.select("rank", "number", place="site")
+    lasts = lasts.join(places, left_on=["rank", "site"], right_on=["rank", "number"])
     caused = lasts.group_by("call", "place", "last_rank").agg(caused=(c("wait_s") * c("weight")).sum())
     worst = (
         caused.sort("caused", "last_rank")
@@ -65,13 +64,8 @@ def wait_lengths(lengths: pl.DataFrame, time_s: float) -> pl.DataFrame:
     classes = np.searchsorted(EDGES_S, lengths["each_s"].to_numpy(), side="right").clip(min=1) - 1
     waits, wait_s = (np.bincount(classes, lengths[name].to_numpy(), len(EDGES_S)) for name in ("waits", "wait_s"))
     edges = [float(f"{edge:.1g}") for edge in EDGES_S]
-    columns = {
-        "from_s": edges,
-        "to_s": [*edges[1:], None],
-        "waits": waits.astype(np.int64),
-        "wait_s": wait_s.astype(float),
-    }
-    return pl.DataFrame(columns).with_columns(wait_pct=100 * c("wait_s") / time_s)
+    table = pl.DataFrame({"from_s": edges, "to_s": [*edges[1:], None], "waits": waits, "wait_s": wait_s})
+    return table.cast({"waits": pl.Int64, "wait_s": pl.Float64}).with_columns(wait_pct=100 * c("wait_s") / time_s)
 
 
 def synchronisations(meetings: pl.DataFrame) -> pl.DataFrame:

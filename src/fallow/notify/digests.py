@@ -22,9 +22,8 @@ c = pl.col
 def plan_digests(facts: pl.DataFrame, mail_log: MailLog, settings: Notifying, now: datetime) -> Iterator[Letter]:
     """Yields the digests. Findings overlap, so only a job's largest counts. Small totals wait for a later digest."""
     if unknown := sorted(set(settings.exempt_rules) - {rule.name for rule in RULES}):
-        raise InputError(
-            f"exempt_rules: there is no rule {unknown[0]!r}. The rules are {', '.join(r.name for r in RULES)}."
-        )
+        known = ", ".join(rule.name for rule in RULES)
+        raise InputError(f"exempt_rules: there is no rule {unknown[0]!r}. The rules are {known}.")
     sent = mail_log.of_kind("digest")
     pause_s = _EARLY * (settings.seconds("digest_every") or 0)
     resting = [entry.user for entry in sent if (now - entry.time).total_seconds() < pause_s]

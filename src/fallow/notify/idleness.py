@@ -88,9 +88,7 @@ def _idle_spell(job: dict[str, Any], timeline: pl.DataFrame, now: datetime, stal
         until=pl.max("end"),
         last_active=pl.max("last_active"),
     )
-    since, until, last_active = (
-        edges.select(pl.max("since", "last_active"), pl.min("until")).select(edges.columns[2:]).row(0)
-    )
+    since, until, last_active = edges.select(pl.max("since"), pl.min("until"), pl.max("last_active")).row(0)
     if since >= until or until < now - timedelta(seconds=stale_s):
         return None
     rows = rows.with_columns(c("idle_s").fill_null(0) * ((c("start") >= since) & (c("start") < until)))

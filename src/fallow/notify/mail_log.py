@@ -97,9 +97,8 @@ def open_mail_log(path: Path | None, *, writing: bool) -> Iterator[MailLog]:
         file.seek(0)
         content = file.read()
         whole = content.rfind(b"\n") + 1
-        if content[whole:].strip() and not content[whole:].lstrip().startswith(
-            b'{"format_version"'[: len(content) - whole]
-        ):
+        rest = content[whole:]
+        if rest.strip() and not rest.lstrip().startswith(b'{"format_version"'[: len(rest)]):
             raise InputError(f"{path} is not a record of `fallow notify`. Name another file with --state-file.")
         # An editor may have dropped the last line's newline.
         is_complete = content.rstrip().endswith(b"}")

@@ -67,9 +67,8 @@ class Post:
         code, text = reply
         if not 200 <= code < 300:
             self.close()
-            raise Refused(
-                f"{self._place} answered {code} {text.decode(errors='replace') if isinstance(text, bytes) else text}"
-            )
+            said = text.decode(errors="replace") if isinstance(text, bytes) else text
+            raise Refused(f"{self._place} answered {code} {said}")
 
     def _connection(self) -> smtplib.SMTP:
         if self._unreachable:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -66,13 +67,12 @@ class NodeStates:
         while True:
             try:
                 self.confirm_idle(spell)
+                return
             except _NotRenewed:
                 if time.monotonic() > deadline:
                     raise
                 self._look({node for other in later for node in other.gpus})
                 time.sleep(POLL_S)
-            else:
-                return
 
     def confirm_idle(self, spell: Spell) -> float:
         """Raises unless the spell goes on, on every GPU. Returns for how many seconds the readings stay fresh."""
@@ -97,10 +97,8 @@ class NodeStates:
         """The current state of each of the nodes whose state can be read."""
         states = []
         for node in nodes:
-            try:
+            with suppress(NotConfirmedIdle):
                 states.append((node, self._sight(node).state))
-            except NotConfirmedIdle:
-                continue
         return states
 
     def _sight(self, node: str) -> _Sighting:

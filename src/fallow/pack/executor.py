@@ -126,10 +126,8 @@ class Executor:
         if not run.tenant.most_neighbours:
             return own
         card, total_mib = run.card, max(1, run.card.total_mib)
-        used, neighbours = (
-            card.recent_memory_mib / total_mib,
-            (card.recent_memory_mib - run.tenant.memory_mib) / total_mib,
-        )
+        used = card.recent_memory_mib / total_mib
+        neighbours = (card.recent_memory_mib - run.tenant.memory_mib) / total_mib
         script, output = run.tenant.command.script, run.child.tail()
         return blame_on_neighbours(script, run.exit_status, output, used=used, neighbours=neighbours) or own
 

@@ -151,9 +151,8 @@ class Card:
         """
         left, parts = self.memory_mib - self.others.memory_mib, {}
         for tenant in self.tenants:
-            parts[tenant] = min(
-                left, tenant.peak_mib if tenant.shares else tenant.expected.memory_mib * tenant.is_trusted
-            )
+            needed_mib = tenant.peak_mib if tenant.shares else tenant.expected.memory_mib * tenant.is_trusted
+            parts[tenant] = min(left, needed_mib)
             left -= parts[tenant]
         new = [tenant for tenant in self.tenants if not tenant.shares] or self.tenants
         for tenant, part in parts.items():
@@ -163,15 +162,10 @@ class Card:
     def _count_work(self, now: float, length_s: float, uses: Mapping[Tenant, Use]) -> None:
         """Add up each command's work. The model needs solo busy times, which exceed those measured beside others."""
         is_full, busy = self.recent_busy >= FULL, max(0.0, self._looks[-1].busy - (self.others.busy or 0))
-        here = [tenant for tenant in self.tenants if tenant.works_at(now)]
-        slowed = zip(here, self._model.speeds([tenant.busy for tenant in here]), strict=True)
-        alone = {tenant: min(1.0, tenant.busy / speed) if tenant.shares else tenant.busy for tenant, speed in slowed}
-        if_light, if_heavy = (
-            dict(
-                zip(here, self._model.speeds([1 if doubt and not t.is_proven else alone[t] for t in here]), strict=True)
-            )
-            for doubt in (False, is_full)
-        )
+        slowed = self._speeds({tenant: tenant.busy for tenant in self.tenants if tenant.works_at(now)})
+        alone = {t: min(1.0, t.busy / speed) if t.shares else t.busy for t, speed in slowed.items()}
+        if_light = self._speeds(alone)
+        if_heavy = self._speeds({tenant: 1 if is_full and not tenant.is_proven else alone[tenant] for tenant in alone})
         for tenant in self.tenants:
             lived_s, use = min(length_s, now - tenant.started), uses[tenant]
             queued_s = use.queued_s * (len(self.tenants) > 1)
@@ -181,6 +175,9 @@ class Card:
             tenant.cpu_s += use.cpu_s
             tenant.room_s += lived_s * (tenant in alone and not is_full)
             tenant.full_s += lived_s * (tenant in alone and is_full)
+
+    def _speeds(self, busy: Mapping[Tenant, float]) -> dict[Tenant, float]:
+        return dict(zip(busy, self._model.speeds(list(busy.values())), strict=True))
 
     def _measure_newcomer(self, newcomer: Tenant, now: float) -> None:
         """Credit a new command with the busy time that the others do not explain, once it has loaded its data."""

@@ -55,9 +55,8 @@ class Journal:
     def log_of(self, command: Command) -> Path:
         """The path of the command's log, which all its attempts share."""
         earlier = self.attempts.get(command.key)
-        return (
-            self.folder / "logs" / (Path(earlier[-1].log).name if earlier else f"{command.line:04}-{command.key}.log")
-        )
+        name = Path(earlier[-1].log).name if earlier else f"{command.line:04}-{command.key}.log"
+        return self.folder / "logs" / name
 
     def add(self, attempt: Attempt) -> None:
         self._append(msgspec.json.encode(attempt))

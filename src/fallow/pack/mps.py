@@ -63,7 +63,7 @@ class MpsServer:
         self._servers = _pids(listed)
         return any("FAULT" in (self._ask(f"get_server_status {server}") or "") for server in self._servers)
 
-    def end_clients(self, among: Collection[int] | None = None) -> None:
+    def end_clients(self, among: Collection[int] | None) -> None:
         """Stop the clients' GPU work before they are killed: one that dies with work in flight can corrupt others."""
         for server in _pids(self._ask("get_server_list")):
             for client in _pids(self._ask(f"get_client_list {server}")):

@@ -61,7 +61,7 @@ class Child:
 class Processes:
     """The commands' processes. The guard process holds the files in `keep_open` until the last command has gone."""
 
-    def __init__(self, environment: Mapping[bytes, bytes], keep_open: Sequence[int] = ()) -> None:
+    def __init__(self, environment: Mapping[bytes, bytes], keep_open: Sequence[int]) -> None:
         self._token, self._numbers = secrets.token_hex(8), count(1)
         self.environment = {**environment, MARK: f"{self._token}.0".encode()}
         self._shell = find_shell()

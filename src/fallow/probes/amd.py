@@ -36,7 +36,7 @@ class AmdSmi(Library):
             raise Unavailable(f"AMD SMI did not start ({' '.join(str(error).split())}). See: amd-smi list") from error
         if not self._handles:
             raise Unavailable("AMD SMI shows no GPU. Join the groups render and video, or ask Slurm for one.")
-        self.add_cards(len(self._handles), options, touching, self._open_card)
+        self.add_cards(len(self._handles), options, touching)
 
     def outdated(self) -> bool:
         return len(self._ask("amdsmi_get_processor_handles") or ()) != len(self._handles)

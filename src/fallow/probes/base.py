@@ -64,17 +64,14 @@ class Library(ABC):
         self.readers: list[Reader] = []
         self.declined: dict[str, str] = {}
 
-    def add_cards(
-        self,
-        count: int,
-        options: ProbeOptions,
-        touching: Callable[[int], None],
-        open_card: Callable[[int], list[Reader]],
-    ) -> None:
+    def add_cards(self, count: int, options: ProbeOptions, touching: Callable[[int], None]) -> None:
         for index in range(count):
             touching(index)
             skipped = [Reader(device) for device in options.skipped if device.index == index]
-            self.readers += skipped or open_card(index)
+            self.readers += skipped or self._open_card(index)
+
+    @abstractmethod
+    def _open_card(self, index: int) -> list[Reader]: ...
 
     @abstractmethod
     def outdated(self) -> bool:

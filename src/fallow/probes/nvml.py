@@ -36,7 +36,7 @@ class Nvml(Library):
             raise Unavailable("NVIDIA's driver shows no GPU. In a Slurm job, ask for one with --gpus=1.")
         if options.pause_dcgm:
             self._pause_engine()
-        self.add_cards(self._count, options, touching, self._open_card)
+        self.add_cards(self._count, options, touching)
         self._layout = self._read_layout()
 
     def outdated(self) -> bool:
@@ -74,9 +74,8 @@ class Nvml(Library):
                 slices = ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card)
                 share = (size.computeInstanceSliceCount if size else 1) / slices
                 # Counters are kept for each GPU instance, which several compute instances may share.
-                owns_counters = (
-                    instance is not None and size and size.computeInstanceSliceCount == size.gpuInstanceSliceCount
-                )
+                fills_instance = size and size.computeInstanceSliceCount == size.gpuInstanceSliceCount
+                owns_counters = instance is not None and fills_instance
             memory = ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
             device = Device(
                 uuid=ask(pynvml.nvmlDeviceGetUUID, handle) or f"{card_uuid}/{len(readers)}",
@@ -98,9 +97,8 @@ class Nvml(Library):
             if take and "sm_active_pct" in (names := gpm.supported(take, wanted)):
                 slow = () if self._options.all_metrics else tuple(name for name in names if name in gpm.COSTLY)
                 fast = tuple(name for name in names if name not in slow)
-                return Counters(
-                    "nvml-gpm", fast, gpm.window(take, fast), slow, gpm.window(take, slow) if slow else None
-                )
+                window = gpm.window(take, fast)
+                return Counters("nvml-gpm", fast, window, slow, gpm.window(take, slow) if slow else None)
             self.declined["nvml-gpm"] = "A card gives no GPM counters. They need Hopper or later, and driver 520."
         if self._options.probe in (None, "dcgm") and not self._options.pause_dcgm:
             self._wants_engine = True

@@ -79,11 +79,9 @@ def _gauge(
 ) -> Gauge | None:
     """A gauge for the NVML function `name`, or None unless the call works now."""
     call, status = direct(name, *arguments), status or array("I", [0])
-    return (
-        Gauge(METRICS.index(metric), call, result, scale, status)
-        if call and not call.fails() and not status[0]
-        else None
-    )
+    if not call or call.fails() or status[0]:
+        return None
+    return Gauge(METRICS.index(metric), call, result, scale, status)
 
 
 def _busy(card: Any) -> Gauge | None:

@@ -75,9 +75,8 @@ class Proc:
         content = read_small(f"{self._root}/{pid}/environ")
         if content is None:
             return None
-        return {
-            name: value for item in content.split(b"\0") for name, equals, value in [item.partition(b"=")] if equals
-        }
+        entries = (item.partition(b"=") for item in content.split(b"\0"))
+        return {name: value for name, equals, value in entries if equals}
 
     def marked(self, variable: bytes, is_ours: Callable[[bytes], bool]) -> set[int]:
         """This user's processes whose starting value of `variable` satisfies `is_ours`."""

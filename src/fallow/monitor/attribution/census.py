@@ -52,11 +52,8 @@ class NodeCensus:
         is_due = survey.time_ns - self._metered_ns > _HOST_USE_EVERY_NS
         self._metered_ns = survey.time_ns if is_due else self._metered_ns
         for run in runs:
-            if (
-                run.members
-                and run.end_ns is None
-                and (is_due or not run.metered or survey.time_ns - run.start_ns < _YOUNG_NS)
-            ):
+            is_young = survey.time_ns - run.start_ns < _YOUNG_NS
+            if run.members and run.end_ns is None and (is_due or is_young or not run.metered):
                 self._meter(run, survey)
         if traffic := self._network.read(survey.time_ns):
             survey.records.append(traffic)
@@ -68,10 +65,8 @@ class NodeCensus:
 
     def _claim_stated(self, run: JobRun, survey: Survey) -> None:
         if run.note:
-            claim, listings = (
-                Claim(run.start_ns, "prolog", exact=True),
-                {gpu_listing(run.note.fields, "SLURM_JOB_GPUS")},
-            )
+            claim = Claim(run.start_ns, "prolog", exact=True)
+            listings = {gpu_listing(run.note.fields, "SLURM_JOB_GPUS")}
         else:
             claim, listings = Claim(run.start_ns, "environment"), run.listings
         for listing in listings:
@@ -115,9 +110,8 @@ class NodeCensus:
         if run.cgroup_paths:
             self._cgroup_cpu_s[run.job, run.restart] = cpu_s
         # What a job used before the monitor started belongs to no sampled time.
-        first = (
-            (run.start_ns, counted_s if counted_s <= cpu_s else 0) if run.start_ns > self._started_ns else (None, cpu_s)
-        )
+        is_new = run.start_ns > self._started_ns
+        first = (run.start_ns, counted_s if counted_s <= cpu_s else 0) if is_new else (None, cpu_s)
         then_ns, before_s = run.metered or first
         if then_ns is not None and then_ns < survey.time_ns:
             survey.records.append(HostUse(run.key, then_ns, survey.time_ns, max(0.0, cpu_s - before_s), memory_mib))

@@ -99,11 +99,9 @@ class ProcessTable:
             return new, {pid for pid in self.followed if not is_alive(pid)} | self._replaced(given)
         self._list_at = time.monotonic() + _LIST_EVERY_S
         pids = self.proc.pids()
-        given = (
-            {pid for pid in pids if (before < pid <= last if before <= last else not last < pid <= before)}
-            if before and last
-            else set()
-        )
+        given = set()
+        if before and last:
+            given = {pid for pid in pids if (before < pid <= last if before <= last else not last < pid <= before)}
         return (pids - self._known) | given, (self._known - pids) | self._replaced(given)
 
     def _zombies(self, ended: set[int]) -> set[int]:
@@ -126,9 +124,8 @@ class ProcessTable:
         step = (parent and parent.step) or process.step
         if step is None and stat.name == _STEPD and (title := _TITLE.match(self.proc.title(pid))):
             process.is_stepd = self.proc.uid(pid) in self._slurm_uids
-            step = (
-                Step(title[1] or self.job_of_sluid.get(title[2], title[2]), title[3], pid) if process.is_stepd else None
-            )
+            if process.is_stepd:
+                step = Step(title[1] or self.job_of_sluid.get(title[2], title[2]), title[3], pid)
         cgroup = process.cgroup = parse_job_cgroup(self.proc.cgroups(pid))
         if cgroup:
             if cgroup.sluid and process.is_stepd and step:

@@ -119,11 +119,8 @@ class JobRun:
         if cgroup := process.cgroup:
             self.cgroup_paths |= cgroup.paths
             self.sluid = cgroup.sluid or self.sluid
-        if (
-            not self.user
-            and process.stat.name != "slurmstepd"
-            and (uid := (cgroup and cgroup.uid) or proc.uid(process.pid))
-        ):
+        can_name_user = not self.user and process.stat.name != "slurmstepd"
+        if can_name_user and (uid := (cgroup and cgroup.uid) or proc.uid(process.pid)):
             self.user = user_name(uid)
         if variables:
             self._describe(process.step.name, variables)

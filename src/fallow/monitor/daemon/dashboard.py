@@ -48,6 +48,7 @@ def dashboard() -> dict[str, Any]:
         _panel("timeseries", *chart, {"x": 12 * (nth % 2), "y": 4 + 8 * (nth // 2), "w": 12, "h": 8})
         for nth, chart in enumerate(_CHARTS)
     ]
+    source = {"name": "source", "label": "Source", "type": "datasource", "query": "prometheus"}
     nodes = {
         "name": "node",
         "label": "Node",
@@ -66,9 +67,7 @@ def dashboard() -> dict[str, Any]:
         "schemaVersion": 39,
         "time": {"from": "now-3h", "to": "now"},
         "refresh": "1m",
-        "templating": {
-            "list": [{"name": "source", "label": "Source", "type": "datasource", "query": "prometheus"}, nodes]
-        },
+        "templating": {"list": [source, nodes]},
         "panels": [panel | {"id": nth} for nth, panel in enumerate((*figures, *charts), 1)],
     }
 

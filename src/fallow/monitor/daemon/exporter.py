@@ -163,8 +163,7 @@ def _holders(state: MonitorStatus, labels: dict[str, list[str]]) -> Metric:
     holdings = [holding for holding in state.holdings if holding.gpu_uuid in labels]
     sharers = Counter(holding.gpu_uuid for holding in holdings)
     holders = ((holding.gpu_uuid, state.holders[holding.holder]) for holding in holdings)
-    for (gpu, job), count in Counter(
-        (gpu, h.job_id or h.job_id_raw or h.sluid or h.kind) for gpu, h in holders
-    ).items():
+    jobs = Counter((gpu, h.job_id or h.job_id_raw or h.sluid or h.kind) for gpu, h in holders)
+    for (gpu, job), count in jobs.items():
         family.add_metric([*labels[gpu], job], count / sharers[gpu])
     return family

@@ -30,9 +30,8 @@ def installation_files(store: Path, options: MonitorOptions) -> dict[str, str]:
 def _arguments(options: MonitorOptions) -> list[str]:
     """The flags for what differs from the defaults."""
     given, usual = _flags(options), _flags(MonitorOptions())
-    return [
-        f"--{flag}" + ("" if value is True else f"={value}") for flag, value in given.items() if value != usual[flag]
-    ]
+    changed = {flag: value for flag, value in given.items() if value != usual[flag]}
+    return [f"--{flag}" if value is True else f"--{flag}={value}" for flag, value in changed.items()]
 
 
 def _flags(options: MonitorOptions) -> dict[str, object]:

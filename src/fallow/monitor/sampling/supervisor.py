@@ -50,10 +50,9 @@ class _Child:
             # A deep pipe lets the sampler go on for minutes while the disk stalls.
             with suppress(OSError):
                 fcntl.fcntl(out, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            arguments = msgspec.json.encode(options).decode(), str(out), str(board)
             self.process = subprocess.Popen(
-                python_command(
-                    "fallow.monitor.sampling.sampler", msgspec.json.encode(options).decode(), str(out), str(board)
-                ),
+                python_command("fallow.monitor.sampling.sampler", *arguments),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
