@@ -34,7 +34,7 @@ class Compiler:
     """An MPI compiler wrapper. `command` is what it prints for -show."""
 
     path: str
-    family: str
+    implementation: str
     command: str
 
 
@@ -46,15 +46,15 @@ def choose_compiler(launch: Sequence[str], named: str | None, variables: Mapping
             return compiler
         problem = "is not an MPI compiler wrapper" if shutil.which(name, path=search) else "was not found"
         raise InputError(f"{name} {problem}. Name the mpicc of the program's MPI with --mpicc.")
-    wanted, first = _family_of(launch, search), None
+    wanted, first = _implementation_of(launch, search), None
     for name in [*_beside_launcher(launch, search), *_OTHER_NAMES]:
         if compiler := _describe(name, variables):
-            if wanted in (None, compiler.family):
+            if wanted in (None, compiler.implementation):
                 return compiler
             first = first or compiler
     advice = "Load the program's MPI module, or name its compiler with --mpicc."
     if first:
-        raise InputError(f"the launch uses {wanted}, but {first.path} is of {first.family}. {advice}")
+        raise InputError(f"the launch uses {wanted}, but {first.path} is of {first.implementation}. {advice}")
     problem = "no MPI compiler was found: mpicc is not on the PATH. Fallow needs it once, to build its library."
     raise InputError(f"{problem} {advice}")
 
@@ -66,7 +66,7 @@ def built_library(compiler: Compiler, cache: Path, variables: Mapping[str, str])
     digest = hashlib.sha256(repr(facts).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())
-    library = cache / f"libfallow-{compiler.family.lower().replace(' ', '')}-{digest.hexdigest()[:16]}.so"
+    library = cache / f"libfallow-{compiler.implementation.lower().replace(' ', '')}-{digest.hexdigest()[:16]}.so"
     if not library.exists():
         with tempfile.TemporaryDirectory(dir=cache, prefix="build-") as folder:
             _build(compiler, extra, Path(folder), variables).replace(library)
@@ -122,7 +122,7 @@ def _beside_launcher(launch: Sequence[str], search: str | None) -> Iterator[str]
             yield from (str(path.with_name(f"mpicc{ending}")) for ending in (named[1], "") if ending is not None)
 
 
-def _family_of(launch: Sequence[str], search: str | None) -> str | None:
+def _implementation_of(launch: Sequence[str], search: str | None) -> str | None:
     """The MPI that the launch uses, judged by the program, or else by the launcher."""
     for path in reversed(list(_files(launch, search))):
         try:
@@ -130,7 +130,7 @@ def _family_of(launch: Sequence[str], search: str | None) -> str | None:
                 head = file.read(_HEAD_BYTES)
         except OSError:
             continue
-        for family, sign in _SIGNS.items():
+        for implementation, sign in _SIGNS.items():
             if sign.search(os.fsencode(path.resolve().name)) or (head.startswith(b"\x7fELF") and sign.search(head)):
-                return family
+                return implementation
     return None

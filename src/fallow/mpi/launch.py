@@ -58,7 +58,7 @@ class Launch:
             command=list(map(storable, command)),
             start=datetime.now(UTC),
             compiler=self._compiler.path,
-            family=self._compiler.family,
+            family=self._compiler.implementation,
             job_id=variables.get("SLURM_JOB_ID") or None,
             strategy=reclaim.strategy if reclaim else None,
             budget_pct=reclaim.budget_pct if reclaim and reclaim.strategy == "adaptive" else None,
@@ -82,7 +82,7 @@ class Launch:
             "FALLOW_MPI_RUN": str(self.folder),
             "ASAN_OPTIONS": ":".join(filter(None, ["verify_asan_link_order=0", old.get("ASAN_OPTIONS")])),
         }
-        if self._compiler.family == OPEN_MPI:
+        if self._compiler.implementation == OPEN_MPI:
             added |= self._forwarding(list(added))
         if old.get("SLURM_EXPORT_ENV", "ALL").split(",")[0].upper() != "ALL":
             kept = [] if old["SLURM_EXPORT_ENV"].upper() in ("NONE", "NIL") else [old["SLURM_EXPORT_ENV"]]

@@ -46,18 +46,19 @@ class Experience:
         """The most that recent similar commands needed, and whether they are many and alike enough to trust."""
         if not self._all:
             return Needs(HEAVY, LEAST_MEMORY_MIB, 1, 0, _STRANGER_LAG_S), False
-        same, family = list(self._kinds.get(self.kind_of(command), ())), self._programs.get(_program(command), ())
-        known = [tenant.needs for tenant in same[-_RECENT:] or family or self._all]
+        same_kind = list(self._kinds.get(self.kind_of(command), ()))
+        same_program = self._programs.get(_program(command), ())
+        known = [tenant.needs for tenant in same_kind[-_RECENT:] or same_program or self._all]
         most = Needs(*map(max, zip(*map(astuple, known), strict=True)))
-        if same and min(needs.busy for needs in known) > HEAVY:
+        if same_kind and min(needs.busy for needs in known) > HEAVY:
             return most, False
-        if most.busy > HEAVY or not family:
-            lag_s = most.lag_s if family else _STRANGER_LAG_S
+        if most.busy > HEAVY or not same_program:
+            lag_s = most.lag_s if same_program else _STRANGER_LAG_S
             return Needs(HEAVY, most.memory_mib, most.cores, most.host_mib, lag_s), False
         # A command with new words may train another model. Words count as mere names once several made no difference.
-        names = {self.kind_of(tenant.command)[0] for tenant in family}
-        words_are_names = len(names) >= FEW and _are_alike(family)
-        return most, len(same) >= FEW or words_are_names
+        names = {self.kind_of(tenant.command)[0] for tenant in same_program}
+        words_are_names = len(names) >= FEW and _are_alike(same_program)
+        return most, len(same_kind) >= FEW or words_are_names
 
 
 def _program(command: Command) -> bytes:

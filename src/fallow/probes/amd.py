@@ -111,11 +111,11 @@ class _AmdReader(Reader):
 
     def _count_links(self) -> list[int] | None:
         metrics = self._ask("amdsmi_get_gpu_metrics_info") or {}
-        sides = [
+        directions = [
             [count for count in metrics.get(key, ()) if isinstance(count, int)]
             for key in ("xgmi_write_data_acc", "xgmi_read_data_acc")
         ]
-        return [sum(side) for side in sides] if all(sides) else None
+        return [sum(counts) for counts in directions] if all(directions) else None
 
 
 def _number(answer: Any, key: str) -> int | None:

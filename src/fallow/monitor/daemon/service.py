@@ -26,7 +26,7 @@ from fallow.monitor.daemon import exporter
 from fallow.monitor.daemon.activity import Activity
 from fallow.monitor.daemon.publisher import Publisher
 from fallow.monitor.daemon.spool import Spool, closed_segments
-from fallow.monitor.daemon.writer_launch import Courier
+from fallow.monitor.daemon.writer_launch import WriterLauncher
 from fallow.monitor.options import MonitorOptions, this_node
 from fallow.monitor.sampling.messages import Found
 from fallow.monitor.sampling.recorder import Recorder
@@ -44,7 +44,7 @@ class Daemon:
     def __init__(self, store: Path, options: MonitorOptions, writer: list[str], state_writer: list[str]) -> None:
         self._store, self._options = store, options
         self._node = options.node or this_node()
-        self._courier = Courier(writer)
+        self._launcher = WriterLauncher(writer)
         self._publisher, self._activity = Publisher(state_writer), Activity()
         self._publish_at_ns = 0
         self._recent = exporter.Recent()
@@ -59,7 +59,7 @@ class Daemon:
             numbering = find_numbering(self._node, options.gres_conf)
             cleanup.enter_context(self._claim_node())
             self._spool = Spool(options.spool_folder(), options.spool_mib << 20)
-            cleanup.callback(lambda: self._courier.finish(self._spool.closed_count, _LAST_WRITE_S))
+            cleanup.callback(lambda: self._launcher.finish(self._spool.closed_count, _LAST_WRITE_S))
             cleanup.callback(self._spool.close)
             cleanup.callback(self._publisher.close)
             with suppress(OSError):
@@ -96,7 +96,7 @@ class Daemon:
             self._announced = found
         # The first writer waits for the sampler, and so shows within seconds whether the store can be reached.
         if self._spool.closed_count or self._recorder.ready.is_set():
-            self._courier.tend(self._spool.closed_count)
+            self._launcher.tend(self._spool.closed_count)
         # Before the first survey of the node, every GPU would seem free.
         if self._recorder.ready.is_set():
             self._publish()
@@ -127,8 +127,8 @@ class Daemon:
             "spool_segments": (float(len(closed_segments(self._spool.folder))), "Segments that wait for the store."),
             "spool_dropped_segments_total": (self._spool.dropped_count, "Segments lost because the spool was full."),
         }
-        if self._courier.last_success:
-            figures["store_written_timestamp_seconds"] = self._courier.last_success, "The last write to the store."
+        if self._launcher.last_success:
+            figures["store_written_timestamp_seconds"] = self._launcher.last_success, "The last write to the store."
         with self._recorder.lock:
             return exporter.MonitorStatus(self._recent, self._recorder.holdings.standing(), figures)
 

@@ -10,7 +10,7 @@ _LONGEST_RUN_S = 1800
 _log = logging.getLogger("fallow.monitor")
 
 
-class Courier:
+class WriterLauncher:
     """Runs one writer at a time, and never waits for it."""
 
     def __init__(self, command: list[str]) -> None:

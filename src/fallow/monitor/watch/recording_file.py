@@ -8,7 +8,7 @@ from fallow.model.samples.records import Record
 from fallow.system.checksummed_records import framed
 
 
-class Tape:
+class RecordingFile:
     """`file` must be unbuffered. After a failed write, `error` says why and the rest is left out."""
 
     def __init__(self, file: IO[bytes]) -> None:

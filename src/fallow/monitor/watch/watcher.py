@@ -14,7 +14,7 @@ from fallow.monitor.sampling.messages import SamplerOptions
 from fallow.monitor.sampling.recorder import Recorder
 from fallow.monitor.watch.census import CommandCensus
 from fallow.monitor.watch.command import Command
-from fallow.monitor.watch.recording_file import Tape
+from fallow.monitor.watch.recording_file import RecordingFile
 from fallow.monitor.watch.tasks import Task
 from fallow.system.shell import storable, variables_of
 
@@ -60,11 +60,11 @@ class _Recording:
     def __init__(self, file: IO[bytes], options: SamplerOptions, variables: dict[str, str], task: Task | None) -> None:
         self.problem: str | None = None
         self.declined: Mapping[str, str] = {}
-        self._tape = Tape(file)
+        self._file = RecordingFile(file)
         self._recorder: Recorder | None = None
         try:
             self._census = CommandCensus(variables, task)
-            recorder = Recorder("watch", this_node(), options, self._census, self._tape.write, _SEGMENT_NS.__le__)
+            recorder = Recorder("watch", this_node(), options, self._census, self._file.write, _SEGMENT_NS.__le__)
             self._thread = threading.Thread(target=self._run, args=(recorder,), daemon=True)
             self._thread.start()
             self._recorder = recorder
@@ -81,7 +81,7 @@ class _Recording:
         # The lock may be held by a write that hangs, and the command's signals must not wait for that.
         if self._recorder and self._recorder.lock.acquire(timeout=2):
             try:
-                self._tape.write([record])
+                self._file.write([record])
             finally:
                 self._recorder.lock.release()
 
@@ -98,9 +98,9 @@ class _Recording:
         if self._thread.is_alive():
             self.problem = "the recording did not end in time"
             return
-        self._tape.finish()
-        if self._tape.error:
-            self.problem = f"the recording could not be written to its end ({self._tape.error})"
+        self._file.finish()
+        if self._file.error:
+            self.problem = f"the recording could not be written to its end ({self._file.error})"
 
     def _run(self, recorder: Recorder) -> None:
         try:
