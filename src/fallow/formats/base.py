@@ -35,9 +35,8 @@ class File:
         if not head.strip() and not text[:].strip():
             raise InputError(f"{self.name} is empty. Save a job log with: {SAVE_COMMAND}")
         if head.count(b"\0") * 10 > len(head):
-            raise InputError(
-                f"{self.name} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text or CSV."
-            )
+            advice = "Save it as UTF-8 text or CSV."
+            raise InputError(f"{self.name} is binary, or UTF-16 without a byte-order mark. {advice}")
         return text
 
     @cached_property

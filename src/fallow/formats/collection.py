@@ -58,9 +58,8 @@ def read_collection(archive: zipfile.ZipFile, source: str) -> History:
 
 def collected_history(manifest: Manifest, files: Mapping[str, bytes], source: str) -> History:
     tables = [name for name in (JOBS, EVENTS) if files.get(name, b"").strip()]
-    history = combine(
-        [History(), *(read_text_table(files[name], source, ReadOptions(timezone="UTC")) for name in tables)]
-    )
+    parts = (read_text_table(files[name], source, ReadOptions(timezone="UTC")) for name in tables)
+    history = combine([History(), *parts])
     taken = manifest.collected.astimezone(UTC).strftime(SNAPSHOT_TIME)
     snapshots = {taken: {name: decode(content) for name, content in files.items() if name not in (JOBS, EVENTS)}}
     return replace(

@@ -6,9 +6,7 @@ import zipfile
 from fallow.formats.base import File, Format
 from fallow.formats.collection import MANIFEST, read_collection
 from fallow.formats.detect import format_of
-from fallow.formats.text.files import (
-    DAMAGE,
-)
+from fallow.formats.text.files import DAMAGE
 from fallow.model.errors import InputError
 from fallow.model.input_guards import check_unpacked
 from fallow.model.jobs.history import History

@@ -7,14 +7,8 @@ from functools import partial
 import msgspec
 
 from fallow.formats import collection
+from fallow.formats.anonymous import settings
 from fallow.formats.anonymous.jobs import anonymous_jobs
-from fallow.formats.anonymous.settings import (
-    anonymous_config,
-    anonymous_listing,
-    anonymous_nodes,
-    anonymous_partitions,
-    anonymous_reservations,
-)
 from fallow.formats.collection import JOBS, NODES, Manifest
 from fallow.formats.text.files import decode
 from fallow.model.jobs.history import ANONYMIZED
@@ -22,14 +16,14 @@ from fallow.model.notices import Notice
 from fallow.slurm.aliases import Aliases
 
 _REWRITERS: dict[str, Callable[[str, Aliases], str]] = {
-    collection.CONFIG: anonymous_config,
-    NODES: anonymous_nodes,
-    collection.PARTITIONS: anonymous_partitions,
-    "scontrol-reservations.txt": anonymous_reservations,
-    collection.QOS: partial(anonymous_listing, of_qos=True),
-    collection.ASSOCIATIONS: anonymous_listing,
-    collection.RESERVATIONS: anonymous_listing,
-    collection.EVENTS: anonymous_listing,
+    collection.CONFIG: settings.anonymous_config,
+    NODES: settings.anonymous_nodes,
+    collection.PARTITIONS: settings.anonymous_partitions,
+    "scontrol-reservations.txt": settings.anonymous_reservations,
+    collection.QOS: partial(settings.anonymous_listing, of_qos=True),
+    collection.ASSOCIATIONS: settings.anonymous_listing,
+    collection.RESERVATIONS: settings.anonymous_listing,
+    collection.EVENTS: settings.anonymous_listing,
 }
 _EXPLANATION = b"The names in this collection are aliases, so nothing in it can be put into the site's Slurm.\n"
 

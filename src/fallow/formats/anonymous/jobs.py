@@ -10,11 +10,11 @@ from functools import partial
 import msgspec
 import polars as pl
 
+from fallow.formats.jobs.accounted_use import JOBSTATS_CODE, JobstatsNode, decode_jobstats
 from fallow.formats.jobs.fields import Dialect
 from fallow.formats.jobs.rejected_rows import RejectedRows
 from fallow.formats.text.delimited import split_delimited
 from fallow.formats.text.header import find_shape
-from fallow.model.input_guards import decode_json
 from fallow.model.notices import Notice
 from fallow.model.options import ReadOptions
 from fallow.slurm.aliases import UNREADABLE, Aliases, Kind
@@ -33,20 +33,14 @@ _FORMS = {
     **dict.fromkeys(_FIGURES, f"{NUMBER}|Unknown|None|UNLIMITED|Partition_Limit|INVALID"),
 }
 _SORTED: dict[str, Kind] = {"User": "user", "Account": "account", "Partition": "partition", "QOS": "qos"}
-_LONGEST_SUMMARY = 1 << 24
 _DAMAGED_SUMMARY = "JS1:" + "A" * 20
 
 
-class _Node(msgspec.Struct, omit_defaults=True):
-    """Jobstats' figures. GPUs are keyed by minor number."""
+class _Node(JobstatsNode, omit_defaults=True):
+    """Adds the figures that Fallow does not read, but that an anonymised summary keeps."""
 
     cpus: float | None = None
-    total_time: float | None = None
     total_memory: float | None = None
-    used_memory: float | None = None
-    gpu_total_memory: dict[str, float | None] = {}
-    gpu_used_memory: dict[str, float | None] = {}
-    gpu_utilization: dict[str, float | None] = {}
 
 
 class _Summary(msgspec.Struct, omit_defaults=True):
@@ -67,9 +61,8 @@ def anonymous_jobs(data: bytes, aliases: Aliases) -> tuple[bytes, tuple[Notice, 
     for column, kind in _SORTED.items():
         if column in positions:
             aliases.number_first(kind, table[column].drop_nulls().unique().str.split(",").explode().sort())
-    table = table.select(
-        _checked(name) if name in _FORMS else _rewritten(table[name], rules[name]) for name in positions
-    )
+    columns = (_checked(name) if name in _FORMS else _rewritten(table[name], rules[name]) for name in positions)
+    table = table.select(columns)
     text = table.write_csv(separator=DELIMITER, line_terminator=f"{DELIMITER}\n", quote_style="never")
     return text.encode(), rejected_rows.close(table.height)
 
@@ -93,12 +86,8 @@ def _rules(aliases: Aliases) -> dict[str, Callable[[str], str]]:
 
 
 def _checked(name: str) -> pl.Expr:
-    return (
-        pl.when(~pl.col(name).str.contains(f"^(?:{_FORMS[name]})$"))
-        .then(pl.lit(UNREADABLE))
-        .otherwise(name)
-        .alias(name)
-    )
+    fits = pl.col(name).str.contains(f"^(?:{_FORMS[name]})$")
+    return pl.when(~fits).then(pl.lit(UNREADABLE)).otherwise(name).alias(name)
 
 
 def _rewritten(column: pl.Series, rule: Callable[[str], str]) -> pl.Series:
@@ -108,10 +97,10 @@ def _rewritten(column: pl.Series, rule: Callable[[str], str]) -> pl.Series:
 
 def _jobstats(aliases: Aliases, comment: str) -> str:
     """Keeps only a comment's Jobstats summary, and aliases the node names inside its compressed text."""
-    if not (code := re.search(r"JS1:([A-Za-z0-9+/=]{20,})", comment)):
+    if not (code := re.search(JOBSTATS_CODE, comment)):
         return ""
     try:
-        summary = decode_json(zlib.decompressobj(31).decompress(base64.b64decode(code[1]), _LONGEST_SUMMARY), _Summary)
+        summary = decode_jobstats(code[1], _Summary)
     except (ValueError, zlib.error):
         return _DAMAGED_SUMMARY
     for node in summary.nodes.values():

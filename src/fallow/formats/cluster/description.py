@@ -49,8 +49,7 @@ def read_cluster(path: Path | str) -> Cluster:
         raise InputError(f"{path} lists no nodes. Save them with: scontrol show nodes > nodes.txt")
     else:
         nodes = _parse_toml(text, str(path))
-    repeated = [name for name, count in Counter(node.name for node in nodes).items() if count > 1]
-    if repeated:
+    if repeated := [name for name, count in Counter(node.name for node in nodes).items() if count > 1]:
         raise InputError(f"{path}: the node {repeated[0]} is described twice.")
     return Cluster("file", nodes)
 

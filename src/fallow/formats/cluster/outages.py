@@ -19,24 +19,17 @@ def is_event_list(names: tuple[str, ...]) -> bool:
 
 
 def event_dialect(names: tuple[str, ...]) -> Dialect:
-    return Dialect(
-        {_FIELDS[plain(name)]: at for at, name in enumerate(names) if plain(name) in _FIELDS}, from_slurm=True
-    )
+    positions = {_FIELDS[plain(name)]: at for at, name in enumerate(names) if plain(name) in _FIELDS}
+    return Dialect(positions, from_slurm=True)
 
 
 def read_outages(table: pl.DataFrame, rejected_rows: RejectedRows, options: ReadOptions) -> History:
     # Rows without a node record changes to the cluster's size. A node powered down to save energy is still available.
     cells = Cells(table.filter(pl.col("node").str.strip_chars() != ""), rejected_rows)
     times = read_times(cells, cells.nothing(pl.Int64()), options)
-    events = pl.DataFrame(
-        {
-            "node": cells.text("node").str.strip_chars(),
-            "start": (times["start"] * 1000).cast(TIME),
-            "end": (times["end"] * 1000).cast(TIME),
-            "state": cells.text("state").str.strip_chars().str.to_uppercase(),
-        },
-        OUTAGE_SCHEMA,
-    )
+    node, state = (cells.text(name).str.strip_chars() for name in ("node", "state"))
+    start, end = ((times[name] * 1000).cast(TIME) for name in ("start", "end"))
+    events = pl.DataFrame({"node": node, "start": start, "end": end, "state": state.str.to_uppercase()}, OUTAGE_SCHEMA)
     events = cells.without_faults(events)
     outages = events.drop_nulls("start").filter(~pl.col("state").str.contains("^IDLE|^POWER").fill_null(False))
     return History(outages=outages, sources=(rejected_rows.source,), notices=rejected_rows.close(events.height))

@@ -1,6 +1,5 @@
 """Nodes and partitions from slurm.conf or `scontrol show nodes`."""
 
-import math
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -60,7 +59,7 @@ def _node(entry: Entry) -> Node:
         return int(entry[key]) if key else default
 
     sockets = number("sockets") or number("boards", default=1) * number("socketsperboard", default=1)
-    threads = math.prod((sockets, number("corespersocket", default=1), number("threadspercore", default=1)))
+    threads = sockets * number("corespersocket", default=1) * number("threadspercore", default=1)
     set_aside = number("corespeccount") * number("threadspercore", default=1)
     # Slurm's default of 1 MiB means that the site does not schedule memory.
     memory = parse_mib(entry.get("realmemory", "1")) - number("memspeclimit")

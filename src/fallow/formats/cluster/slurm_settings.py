@@ -2,23 +2,15 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fallow.formats.cluster.slurm_conf import Entry, conf_entries
 from fallow.model.errors import InputError
 from fallow.model.units import parse_duration
+from fallow.slurm import scheduling
 from fallow.slurm.billing import Weights, parse_weights
-from fallow.slurm.scheduling import (
-    FLAG_PARAMETERS,
-    MULTIFACTOR_BY_DEFAULT_SINCE,
-    NUMBER_PARAMETERS,
-    PERIODS,
-    WEIGHTS,
-    Scheduling,
-    Version,
-)
+from fallow.slurm.scheduling import FLAG_PARAMETERS, NUMBER_PARAMETERS, Scheduling, Version
 from fallow.slurm.site import WHOLE_FILE_KEYS, Partition, Site
 
 _UNSET = ("", "(null)", "n/a", "none")
@@ -93,21 +85,19 @@ def read_settings(files: Mapping[Path, str], version: Version | None = None) -> 
             fields |= _fields(key, value, unmodelled) if value else {}
         except ValueError as error:
             raise InputError(f"{origins[key]}: {error}.") from error
-    scheduling = Scheduling(**fields)
     if "multifactor" not in fields:
         # If the version is unknown, weights imply multifactor: nobody sets them for a plugin that ignores them.
         weighted = any(key.startswith("priorityweight") for key in lines)
-        by_default = version >= MULTIFACTOR_BY_DEFAULT_SINCE if version else weighted
-        scheduling = replace(scheduling, multifactor=by_default)
+        fields["multifactor"] = version >= scheduling.MULTIFACTOR_BY_DEFAULT_SINCE if version else weighted
     unmodelled += _active(lines, _INERT)
-    return Site(scheduling, version, lines, partitions, unmodelled=tuple(dict.fromkeys(unmodelled)))
+    return Site(Scheduling(**fields), version, lines, partitions, unmodelled=tuple(dict.fromkeys(unmodelled)))
 
 
 def _fields(key: str, value: str, unmodelled: list[str]) -> dict[str, Any]:
-    for name, field in WEIGHTS.items():
+    for name, field in scheduling.WEIGHTS.items():
         if key == name.lower():
             return {field: _whole(name, value)}
-    for name, field in PERIODS.items():
+    for name, field in scheduling.PERIODS.items():
         if key == name.lower():
             seconds = round(min(parse_duration(value), 2**31))
             return {field: seconds if field == "half_life_s" else max(60, seconds)}
@@ -152,11 +142,10 @@ def _parameters(items: list[str], unmodelled: list[str]) -> Iterator[tuple[str, 
 
 
 def _partition(entry: Entry, where: str) -> Partition:
+    names = ("PriorityTier", "PriorityJobFactor")
+    default = entry.get("priority", "1")
     try:
-        tier, factor = (
-            min(65533, _whole(name, entry.get(name.lower(), entry.get("priority", "1"))))
-            for name in ("PriorityTier", "PriorityJobFactor")
-        )
+        tier, factor = (min(65533, _whole(name, entry.get(name.lower(), default))) for name in names)
     except ValueError as error:
         raise InputError(f"{where}: {error}.") from error
     qos = entry.get("qos", "").lower()

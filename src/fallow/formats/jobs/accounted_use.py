@@ -8,19 +8,19 @@ import polars as pl
 
 from fallow.formats.jobs.rejected_rows import RejectedRows
 from fallow.formats.text.values import LARGEST, Cells
-from fallow.model.input_guards import decode_json
+from fallow.model.input_guards import T, decode_json
 from fallow.model.jobs.table import ACCOUNTED_USE
 from fallow.model.notices import MAX_EXAMPLES
 from fallow.model.samples.devices import MIB
 
-_SUMMARY = r"JS1:([A-Za-z0-9+/=]{20,})"
+JOBSTATS_CODE = r"JS1:([A-Za-z0-9+/=]{20,})"
 _LONGEST_SUMMARY = 1 << 24
 _FROM_STEPS = ("gpu_busy_peak_pct", "gpu_memory_sum_mib")
 _JOBSTATS = {name: dtype for name, dtype in ACCOUNTED_USE.items() if name not in _FROM_STEPS} | {"cpu_s": pl.Int64()}
 _MIB_IN = {"": 1 / MIB, "K": 1 / 1024, "M": 1, "G": 1024, "T": MIB}
 
 
-class _Node(msgspec.Struct):
+class JobstatsNode(msgspec.Struct):
     """One node in a Jobstats summary. Any key may be missing. GPUs are keyed by minor number, and sizes are bytes."""
 
     total_time: float | None = None
@@ -31,7 +31,11 @@ class _Node(msgspec.Struct):
 
 
 class _Summary(msgspec.Struct):
-    nodes: dict[str, _Node] = {}
+    nodes: dict[str, JobstatsNode] = {}
+
+
+def decode_jobstats(code: str, kind: type[T]) -> T:
+    return decode_json(zlib.decompressobj(31).decompress(base64.b64decode(code), _LONGEST_SUMMARY), kind)
 
 
 def with_step_use(table: pl.DataFrame) -> pl.DataFrame:
@@ -44,11 +48,9 @@ def with_step_use(table: pl.DataFrame) -> pl.DataFrame:
         return table
     usage = pl.col("tres_usage")
     memory = usage.str.extract_groups(r"gres/gpumem=([0-9]+(?:\.[0-9]+)?)([KMGT]?)").struct
-    peaks = {
-        "step_busy": usage.str.extract(r"gres/gpuutil=([0-9]+)").cast(pl.Float64),
-        "step_memory": memory[0].cast(pl.Float64)
-        * memory[1].replace_strict(_MIB_IN, default=None, return_dtype=pl.Float64),
-    }
+    unit = memory[1].replace_strict(_MIB_IN, default=None, return_dtype=pl.Float64)
+    busy = usage.str.extract(r"gres/gpuutil=([0-9]+)").cast(pl.Float64)
+    peaks = {"step_busy": busy, "step_memory": memory[0].cast(pl.Float64) * unit}
     is_job = ~pl.col(key).str.contains(".", literal=True).fill_null(False)
     table = table.with_columns(step_of=pl.col(key).str.extract(r"([^.\s]+)"), step_is_job=is_job, **peaks)
     table = table.with_columns(step_run=pl.col("step_is_job").cum_sum().over("step_of"))
@@ -58,7 +60,7 @@ def with_step_use(table: pl.DataFrame) -> pl.DataFrame:
 def with_accounted_use(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
     if "step_busy" in cells:
         jobs = _with_slurm_peaks(jobs, cells)
-    if "admin_comment" in cells and (codes := cells.text("admin_comment").str.extract(_SUMMARY)).count():
+    if "admin_comment" in cells and (codes := cells.text("admin_comment").str.extract(JOBSTATS_CODE)).count():
         summaries = _read_summaries(codes, cells.table["line"], cells.rejected_rows)
         cpu_s = pl.coalesce("cpu_time_s", summaries["cpu_s"])
         jobs = jobs.hstack(summaries.drop("cpu_s")).with_columns(cpu_time_s=cpu_s)
@@ -69,9 +71,8 @@ def _with_slurm_peaks(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
     """Adds Slurm's GPU peaks, unless all are 0: without NVML, and on MIG, Slurm writes 0 for unmeasured values."""
     busy, memory = cells.table["step_busy"], cells.table["step_memory"]
     if not ((busy > 0) | (memory > 0)).any():
-        cells.rejected_rows.note(
-            "Every gres/gpuutil and gres/gpumem is 0, so Slurm seems not to measure them. They were left out."
-        )
+        text = "Every gres/gpuutil and gres/gpumem is 0, so Slurm seems not to measure them. They were left out."
+        cells.rejected_rows.note(text)
         return jobs
     cards = pl.when(pl.col("gpus") > 0).then("gpus").when(pl.col("shards") > 0).then(1)
     has_gpu = pl.sum_horizontal("gpus", "shards", "mig_slices") > 0
@@ -97,8 +98,7 @@ def _read_summaries(codes: pl.Series, lines: pl.Series, rejected_rows: RejectedR
 
 
 def _figures(code: str) -> dict[str, float | None]:
-    text = zlib.decompressobj(31).decompress(base64.b64decode(code), _LONGEST_SUMMARY)
-    nodes = decode_json(text, _Summary).nodes.values()
+    nodes = decode_jobstats(code, _Summary).nodes.values()
 
     def known(values: list[float | None], below: float) -> list[float]:
         return [value for value in values if value is not None and 0 <= value <= below]

@@ -126,12 +126,10 @@ def choose_dialect(header: Sequence[str], mapping: Mapping[str, str], source: st
         position = header.index(column) if column in header else names.index(plain(column))
         positions = {other: at for other, at in positions.items() if at != position or other in mapping}
         positions[name] = position
-    taken = set(positions.values())
+    free = [(at, name) for at, name in enumerate(names) if at not in positions.values()]
     stated = {_quantity(name) for name in positions}
     for name, spellings in _SPELLINGS.items():
-        found = [
-            at for spelling in spellings for at, known in enumerate(names) if known == spelling and at not in taken
-        ]
+        found = [at for spelling in spellings for at, known in free if known == spelling]
         if found and _quantity(name) not in stated:
             positions[name] = found[0]
     if "walltime" in names and positions.get("run_s") != names.index("walltime") and "time_limit" not in stated:

@@ -1,7 +1,6 @@
 """From a table of text, with a column for each field, to the job table."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import reduce
 from operator import or_
 
@@ -13,7 +12,7 @@ from fallow.formats.jobs.rejected_rows import RejectedRows
 from fallow.formats.jobs.resources import read_resources
 from fallow.formats.jobs.timing import NOT_PLACED, with_timing
 from fallow.formats.text.values import Cells, parse_number
-from fallow.model.jobs.history import History
+from fallow.model.jobs.history import History, Trait
 from fallow.model.jobs.runs import merge_runs, number_siblings
 from fallow.model.jobs.table import ACCOUNTED_USE, conform, has
 from fallow.model.options import ReadOptions
@@ -28,7 +27,7 @@ _TEXT_FIELDS = (
 
 
 def normalise(table: pl.DataFrame, dialect: Dialect, rejected_rows: RejectedRows, options: ReadOptions) -> History:
-    return replace(as_history(job_rows(table, dialect, rejected_rows, options), rejected_rows), traits=dialect.traits)
+    return as_history(job_rows(table, dialect, rejected_rows, options), dialect.traits, rejected_rows)
 
 
 def job_rows(table: pl.DataFrame, dialect: Dialect, rejected_rows: RejectedRows, options: ReadOptions) -> pl.DataFrame:
@@ -36,9 +35,8 @@ def job_rows(table: pl.DataFrame, dialect: Dialect, rejected_rows: RejectedRows,
     if "nodes" in table.columns and table["nodes"].head(1000).str.contains(r"^[A-Za-z].*[0-9]").any():
         # In some exports, the column "nodes" holds node names and not a count.
         table = table.drop("nodes") if "node_list" in table.columns else table.rename({"nodes": "node_list"})
-    cells = Cells(
-        _without_steps(with_step_use(_without_decimal_points(table, dialect)), dialect, rejected_rows), rejected_rows
-    )
+    table = _without_steps(with_step_use(_without_decimal_points(table, dialect)), dialect, rejected_rows)
+    cells = Cells(table, rejected_rows)
     if dialect.from_slurm and "job_id" in cells and not dialect.from_fallow:
         is_id = cells.text("job_id").str.contains(f"^{JOB_ID}$").fill_null(False)
         # Other schedulers' exports may use sacct's column names with ids of their own.
@@ -71,11 +69,11 @@ def job_rows(table: pl.DataFrame, dialect: Dialect, rejected_rows: RejectedRows,
     return jobs
 
 
-def as_history(rows: pl.DataFrame, rejected_rows: RejectedRows) -> History:
+def as_history(rows: pl.DataFrame, traits: frozenset[Trait], rejected_rows: RejectedRows) -> History:
     jobs = merge_runs(rows)
     if jobs.height < rows.height:
         rejected_rows.note(f"{counted(rows.height - jobs.height, 'row')} repeated a run; each run counts once.")
-    return History(jobs, sources=(rejected_rows.source,), notices=rejected_rows.close(jobs.height))
+    return History(jobs, traits=traits, sources=(rejected_rows.source,), notices=rejected_rows.close(jobs.height))
 
 
 def _without_decimal_points(table: pl.DataFrame, dialect: Dialect) -> pl.DataFrame:
@@ -89,38 +87,33 @@ def _without_decimal_points(table: pl.DataFrame, dialect: Dialect) -> pl.DataFra
 
 def _without_steps(table: pl.DataFrame, dialect: Dialect, rejected_rows: RejectedRows) -> pl.DataFrame:
     """Drops the rows of job steps, and trims text."""
-    ids = [name for name in ("job_id", "job_id_raw") if name in table.columns]
-    if ids:
+    if ids := [name for name in ("job_id", "job_id_raw") if name in table.columns]:
         dotted = [name for name in ids if table[name].str.contains(".", literal=True).any()]
         # Outside Slurm, `7.0` may be a job's id. Steps named batch or extern show that the source is Slurm.
         of_slurm = dialect.from_slurm or any(table[name].str.contains(r"\.(batch|extern)").any() for name in dotted)
         marks = (table[name].str.contains(rf"^\s*{STEP_ID}\s*$").fill_null(False) for name in dotted)
         is_step = reduce(or_, marks) if dotted and of_slurm else pl.Series([False])
         if is_step.any() and is_step.all():
-            raise rejected_rows.error(
-                f"every row is a job step, such as 4.batch, and none is a job. Save jobs with: {SAVE_COMMAND}"
-            )
+            problem = "every row is a job step, such as 4.batch, and none is a job."
+            raise rejected_rows.error(f"{problem} Save jobs with: {SAVE_COMMAND}")
         if is_step.any():
             text = "{} described job steps, which are parts of jobs and not jobs."
             rejected_rows.tally("note", text, len(is_step.arg_true()), "row")
             table = table.filter(~is_step)
     elif dialect.from_slurm and "user" in table.columns and table["user"].has_nulls():
-        rejected_rows.note(
-            f"{counted(table['user'].null_count(), 'row')} had no user, which is how sacct prints job steps."
-        )
+        rows = counted(table["user"].null_count(), "row")
+        rejected_rows.note(f"{rows} had no user, which is how sacct prints job steps.")
         table = table.drop_nulls("user")
     elif dialect.from_slurm and "user" not in table.columns:
-        rejected_rows.warn(
-            "With neither JobID nor User, job steps cannot be told from jobs. Save the log with sacct -X."
-        )
+        advice = "Save the log with sacct -X."
+        rejected_rows.warn(f"With neither JobID nor User, job steps cannot be told from jobs. {advice}")
     names = [name for name in _TEXT_FIELDS if name in table.columns]
     if names and not dialect.from_fallow:
         # Trimming copies a column, so it is done only to those that need it. Blanks sort before "!".
         cell = pl.col(names)
         untidy = (cell < "!") | cell.str.ends_with(" ") | cell.str.ends_with("\xa0")
-        names = [
-            name for name, needed in table.lazy().select(untidy.any()).collect().row(0, named=True).items() if needed
-        ]
+        needs_trimming = table.lazy().select(untidy.any()).collect().row(0, named=True)
+        names = [name for name in names if needs_trimming[name]]
     trimmed = pl.col(names).str.strip_chars()
     if dialect.from_fallow:
         trimmed = trimmed.str.replace(r"^'([=+\-@])", "$1")
@@ -149,7 +142,7 @@ def _with_slurm_ids(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
         try:
             tasks[array] = count_array_tasks(array)
         except ValueError as error:
-            cells.fault((jobs["job_id"] == array).fill_null(False), "job_id", str(error))
+            cells.fault(jobs["job_id"] == array, "job_id", str(error))
     counts = job_id.replace_strict(tasks, default=None, return_dtype=pl.Int64)
     return jobs.with_columns(pending_tasks=counts) if tasks else jobs
 
@@ -174,7 +167,6 @@ def _noting_absent_gpus(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
     if not (asked or jobs["partition"].str.contains("(?i)gpu").any()):
         cells.rejected_rows.note(f"No job shows a GPU. {advice}")
         return jobs
-    cells.rejected_rows.warn(
-        f"No job shows a GPU, though some seem to have asked for one, so GPU use is unknown. {advice}"
-    )
+    text = "No job shows a GPU, though some seem to have asked for one, so GPU use is unknown."
+    cells.rejected_rows.warn(f"{text} {advice}")
     return jobs.with_columns(pl.lit(None, pl.Int64).alias(name) for name in ("gpus", "mig_slices", "shards"))

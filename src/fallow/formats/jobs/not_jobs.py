@@ -4,9 +4,7 @@ from fallow.formats.base import SNIFFED_BYTES, File, Format
 from fallow.formats.cluster.description import describes_nodes
 from fallow.formats.cluster.sacctmgr import is_listing
 from fallow.formats.cluster.slurm_settings import is_settings
-from fallow.formats.text.files import (
-    decode,
-)
+from fallow.formats.text.files import decode
 from fallow.model.errors import InputError
 from fallow.model.jobs.history import History
 

@@ -1,7 +1,6 @@
 """sacct's text output, delimited or of fixed width. CSV and other tables of text are read in the same way."""
 
 import re
-from dataclasses import replace
 
 import polars as pl
 
@@ -38,11 +37,10 @@ def read_text_table(data: Content, source: str, options: ReadOptions) -> History
     parts = []
     for span, own in slices(data, shape, dialect):
         with as_part_of(f"Reading {source}", span[0] / len(data), span[1] / len(data)):
-            table = _without_filler(
-                split_unquoted(data, span, own, dialect, rejected_rows), own, dialect, rejected_rows
-            )
+            table = split_unquoted(data, span, own, dialect, rejected_rows)
+            table = _without_filler(table, own, dialect, rejected_rows)
             parts.append(compacted(job_rows(table, dialect, rejected_rows, options)))
-    return replace(as_history(restacked(parts), rejected_rows), traits=dialect.traits)
+    return as_history(restacked(parts), dialect.traits, rejected_rows)
 
 
 def _split(data: Content, shape: Shape, dialect: Dialect, rejected_rows: RejectedRows) -> pl.DataFrame:

@@ -91,9 +91,8 @@ def _records(text: str, rejected_rows: RejectedRows) -> list[msgspec.Raw]:
         if problems:
             rejected_rows.warn("Slurm reported errors with this reply, so it may be incomplete.", *problems[:3])
         if reply.jobs is None and reply.errors is not None:
-            raise rejected_rows.error(
-                "this reply from Slurm has no list of jobs. Save one with: sacct -a -D --json -S now-30days"
-            )
+            advice = "Save one with: sacct -a -D --json -S now-30days"
+            raise rejected_rows.error(f"this reply from Slurm has no list of jobs. {advice}")
         records += [document] if reply.jobs is None else reply.jobs
     return records
 
@@ -120,9 +119,8 @@ def _read_slurm_jobs(records: list[msgspec.Raw], rejected_rows: RejectedRows, op
         except (msgspec.ValidationError, TypeError, ValueError, KeyError) as error:
             rejected_rows.reject([(number, f"is not a job as Slurm writes one ({error})")])
     if live:
-        rejected_rows.warn(
-            "This is the controller's queue, which forgets jobs minutes after they end. For history use sacct."
-        )
+        text = "This is the controller's queue, which forgets jobs minutes after they end. For history use sacct."
+        rejected_rows.warn(text)
     names = (*_PATHS, "job_id", "exit_code", "cpu_time_s", "tres_usage")
     table = pl.DataFrame(rows, {"line": pl.Int64(), **dict.fromkeys(names, pl.String())})
     return normalise(table, Dialect(from_slurm=True), rejected_rows, options)
@@ -144,9 +142,8 @@ def _fields(job: Record) -> dict[str, str | None]:
     values["exit_code"] = _exit_code(job)
     if not side:
         values["tres_usage"] = _gpu_peaks(job.get("steps") or [])
-        values["cpu_time_s"] = round(
-            (_get(job, "time.total.seconds") or 0) + (_get(job, "time.total.microseconds") or 0) / 1e6
-        )
+        seconds, microseconds = (_get(job, path) or 0 for path in ("time.total.seconds", "time.total.microseconds"))
+        values["cpu_time_s"] = round(seconds + microseconds / 1e6)
     return {name: None if value is None else str(value) for name, value in values.items()}
 
 
@@ -168,9 +165,8 @@ def _main_state(flags: list[str]) -> str | None:
 
 def _tres_text(items: Iterable[Record]) -> str:
     amounts = {"/".join(filter(None, (item["type"], item.get("name")))): item.get("count") for item in items}
-    return ",".join(
-        f"{name}={count}" for name, count in amounts.items() if count is not None and 0 <= count < 2**63 - 2
-    )
+    known = (f"{name}={count}" for name, count in amounts.items() if count is not None and 0 <= count < 2**63 - 2)
+    return ",".join(known)
 
 
 def _gpu_peaks(steps: Iterable[Record]) -> str | None:

@@ -49,9 +49,8 @@ def _read_swf(file: File) -> History:
             rejected_rows.mention(line, "around the table held no job")
         else:
             count = len(text.split())
-            rejected_rows.reject(
-                [(line, f"has {count} fields, not {FIELDS}" if count != FIELDS else "has a field that is no number")]
-            )
+            problem = f"has {count} fields, not {FIELDS}" if count != FIELDS else "has a field that is no number"
+            rejected_rows.reject([(line, problem)])
     rows = _numbers(lines.filter(is_row))
     undated = rows.filter(pl.col("submit").is_null())["line"]
     rejected_rows.reject([(line, "has no submit time") for line in undated.head(MAX_EXAMPLES)], len(undated))
@@ -62,13 +61,11 @@ def _read_swf(file: File) -> History:
         rejected_rows.note("The log's header gives no UnixStartTime, so its dates count from 1 January 1970.")
     if differing := rows.filter(pl.col("allocated") != pl.col("requested")).height:
         rejected_rows.note(f"{counted(differing, 'job')} got other than the processors requested; the request is used.")
-    history = as_history(number_siblings(_jobs(rows, origin or 0), alike_rows_differ=False), rejected_rows)
+    jobs = number_siblings(conform(_jobs(rows, origin or 0)), alike_rows_differ=False)
+    is_simulated = "simulator" in header.get("computer", "").lower()
+    history = as_history(jobs, frozenset(["simulated_waits"] if is_simulated else []), rejected_rows)
     processors = _header_number(header, "maxprocs") or _header_number(header, "maxnodes")
-    return replace(
-        history,
-        cluster=Cluster("header", pool={"cpus": processors}) if processors else None,
-        traits=frozenset(["simulated_waits"] if "simulator" in header.get("computer", "").lower() else []),
-    )
+    return replace(history, cluster=Cluster("header", pool={"cpus": processors}) if processors else None)
 
 
 def _header_number(header: dict[str, str], key: str) -> int | None:
@@ -80,19 +77,16 @@ def _numbers(lines: pl.DataFrame) -> pl.DataFrame:
     """Parses the rows' fields as integers. A negative value means unknown, and becomes null."""
     cells = lines.lazy().select("line", cells=pl.col("text").str.extract_all(r"\S+"))
     numbers = {name: pl.col("cells").list.get(at).cast(pl.Float64) for name, at in _POSITIONS.items()}
-    return cells.select(
-        "line", **{name: pl.when(n >= 0).then(n.round().cast(pl.Int64)) for name, n in numbers.items()}
-    ).collect()
+    known = {name: pl.when(number >= 0).then(number.round().cast(pl.Int64)) for name, number in numbers.items()}
+    return cells.select("line", **known).collect()
 
 
 def _without_partial_runs(rows: pl.DataFrame, rejected_rows: RejectedRows) -> pl.DataFrame:
     """Drops the lines for the parts of a checkpointed job, if the log also has a summary line for that job."""
     partial = pl.col("status").is_in([2, 3, 4]).fill_null(False)
     kept = rows.filter(~(partial & (~partial).any().over("id")))
-    if kept.height < rows.height:
-        rejected_rows.note(
-            f"{counted(rows.height - kept.height, 'line')} described parts of jobs that have a summary line."
-        )
+    if dropped := rows.height - kept.height:
+        rejected_rows.note(f"{counted(dropped, 'line')} described parts of jobs that have a summary line.")
     return kept
 
 
@@ -105,23 +99,21 @@ def _jobs(rows: pl.DataFrame, origin: int) -> pl.DataFrame:
 
     cpus = pl.coalesce(positive("requested"), positive("allocated"))
     left_queue = pl.col("submit") + pl.col("wait")
-    return conform(
-        rows.select(
-            job_id="id",
-            user="user",
-            account="group",
-            partition="queue",
-            name="program",
-            state=pl.col("status").replace_strict(_STATES, default=None, return_dtype=pl.String),
-            submit=moment(pl.col("submit")),
-            start=pl.when(pl.col("run").is_not_null()).then(moment(left_queue)),
-            end=moment(left_queue + pl.col("run").fill_null(0)),
-            run_s="run",
-            time_limit_s=positive("limit"),
-            cpus=cpus,
-            mem_mib=(positive("kib_each") / 1024 * cpus).round(),
-            cpu_time_s=pl.col("cpu_each") * cpus,
-        )
+    return rows.select(
+        job_id="id",
+        user="user",
+        account="group",
+        partition="queue",
+        name="program",
+        state=pl.col("status").replace_strict(_STATES, default=None, return_dtype=pl.String),
+        submit=moment(pl.col("submit")),
+        start=pl.when(pl.col("run").is_not_null()).then(moment(left_queue)),
+        end=moment(left_queue + pl.col("run").fill_null(0)),
+        run_s="run",
+        time_limit_s=positive("limit"),
+        cpus=cpus,
+        mem_mib=(positive("kib_each") / 1024 * cpus).round(),
+        cpu_time_s=pl.col("cpu_each") * cpus,
     )
 
 

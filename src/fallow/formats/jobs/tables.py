@@ -13,17 +13,15 @@ from fallow.slurm.sacct import SAVE_COMMAND
 def read_frame(frame: pl.DataFrame, rejected_rows: RejectedRows, options: ReadOptions) -> History:
     dialect = job_dialect(tuple(frame.columns), rejected_rows, options)
     fields = {name: _as_text(frame.to_series(at), name, rejected_rows) for name, at in dialect.positions.items()}
-    return normalise(
-        pl.DataFrame(fields).with_columns(line=pl.int_range(1, frame.height + 1)), dialect, rejected_rows, options
-    )
+    table = pl.DataFrame(fields).with_columns(line=pl.int_range(1, frame.height + 1))
+    return normalise(table, dialect, rejected_rows, options)
 
 
 def job_dialect(names: tuple[str, ...], rejected_rows: RejectedRows, options: ReadOptions) -> Dialect:
     dialect = choose_dialect(names, options.mapping, rejected_rows.source)
     found = dialect.positions.keys()
-    if not (
-        found & {"run_s", "run_min", "run_h", *TIME_FIELDS} or ("state" in found and found & {"job_id", "job_id_raw"})
-    ):
+    has_times = found & {"run_s", "run_min", "run_h", *TIME_FIELDS}
+    if not (has_times or ("state" in found and found & {"job_id", "job_id_raw"})):
         raise rejected_rows.error(
             f"it has no column of job times; its columns are {', '.join(names[:30])}. "
             "If it is a job log, say which is which, as in --map submit=COLUMN --map start=COLUMN --map end=COLUMN. "
@@ -44,6 +42,5 @@ def _as_text(column: pl.Series, name: str, rejected_rows: RejectedRows) -> pl.Se
     try:
         return column.cast(pl.List(pl.String)).list.join(",") if isinstance(dtype, pl.List) else column.cast(pl.String)
     except pl.exceptions.PolarsError as error:
-        raise rejected_rows.error(
-            f"the column {column.name!r} holds {dtype}, which cannot be read as {name}."
-        ) from error
+        problem = f"the column {column.name!r} holds {dtype}, which cannot be read as {name}."
+        raise rejected_rows.error(problem) from error

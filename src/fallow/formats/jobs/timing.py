@@ -42,15 +42,11 @@ def with_timing(jobs: pl.DataFrame, cells: Cells, dialect: Dialect, options: Rea
         run_s=pl.when(ran).then(pl.coalesce(run_s, (until - start - paused).clip(lower_bound=0))),
         end=pl.when(~live).then(end if "end" in cells else start + run_s + paused),
     )
-    cells.fault((jobs["end"] < jobs["start"]).fill_null(False), "end", "is before the start")
-    cells.fault((jobs["start"] < jobs["submit"]).fill_null(False), "start", "is before the submit time")
-    dated = [name for name in times if name in cells]
-    if dated:
-        cells.fault(
-            jobs.select(pl.all_horizontal(pl.col(dated).is_null())).to_series() & ("submit" in cells),
-            dated[0],
-            "is missing",
-        )
+    cells.fault(jobs["end"] < jobs["start"], "end", "is before the start")
+    cells.fault(jobs["start"] < jobs["submit"], "start", "is before the submit time")
+    if "submit" in cells:
+        undated = pl.all_horizontal(pl.col(name).is_null() for name in times if name in cells)
+        cells.fault(jobs.select(undated).to_series(), "submit", "is missing")
     limit = _time_limits(cells, jobs["run_s"])
     return jobs.with_columns((pl.col(list(times)) * 1000).cast(TIME), time_limit_s=limit.set(limit == 0, None))
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import msgspec
 import polars as pl
+from msgspec.structs import replace
 
 from fallow.formats.samples.series import as_recording
 from fallow.model.samples.devices import METRICS, MIB, Device
@@ -64,33 +65,25 @@ def _recording(node: str, found: list[Series]) -> Recording:
             continue
         points = pl.DataFrame(series.values, {"time": pl.Float64, "value": pl.String}, orient="row")
         value = pl.col("value").cast(pl.Float64, strict=False) * scale
-        parts.append(
-            points.select(
-                (pl.col("time") * 1000).round().cast(pl.Int64),
-                value=pl.when(value.is_between(0, _LARGEST[metric.rpartition("_")[2]])).then(value),
-                gpu_uuid=pl.lit(device.uuid),
-                metric=pl.lit(metric),
-                job=pl.lit(labels.get("hpc_job") or None, pl.String),
-            )
+        points = points.select(
+            (pl.col("time") * 1000).round().cast(pl.Int64),
+            value=pl.when(value.is_between(0, _LARGEST[metric.rpartition("_")[2]])).then(value),
+            gpu_uuid=pl.lit(device.uuid),
+            metric=pl.lit(metric),
+            job=pl.lit(labels.get("hpc_job") or None, pl.String),
         )
+        parts.append(points)
     names = {metric for metric, _ in SERIES.values()}
     empty = {"time": pl.Int64, "value": pl.Float64, "gpu_uuid": pl.String, "metric": pl.String, "job": pl.String}
-    rows = (
-        pl.concat([pl.DataFrame(schema=empty), *parts])
-        .group_by("gpu_uuid", "time")
-        .agg(
-            *(pl.col("value").filter(pl.col("metric") == name).max().alias(name) for name in names),
-            jobs=pl.col("job").drop_nulls().unique(),
-        )
-    )
+    values = (pl.col("value").filter(pl.col("metric") == name).max().alias(name) for name in names)
+    points = pl.concat([pl.DataFrame(schema=empty), *parts])
+    rows = points.group_by("gpu_uuid", "time").agg(*values, jobs=pl.col("job").drop_nulls().unique())
     rows = rows.with_columns(busy_pct=pl.coalesce("busy_pct", "engine_pct"))
     size = (pl.col("memory_used_mib") + pl.col("memory_free_mib")).max().cast(pl.Int64)
     sizes = dict(rows.group_by("gpu_uuid").agg(size).iter_rows())
     metrics = tuple(name for name in METRICS if rows[name].count())
-    described = [
-        msgspec.structs.replace(d, memory_total_mib=sizes.get(d.uuid), metrics=metrics) for d in devices.values()
-    ]
-    return as_recording(node, "prometheus", sorted(described, key=lambda device: device.uuid), rows)
+    described = [replace(devices[uuid], memory_total_mib=sizes.get(uuid), metrics=metrics) for uuid in sorted(devices)]
+    return as_recording(node, "prometheus", described, rows)
 
 
 def _device(node: str, labels: dict[str, str]) -> Device:

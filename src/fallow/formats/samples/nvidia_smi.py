@@ -25,6 +25,7 @@ SAVE_COMMAND = (
     "nvidia-smi --query-gpu=timestamp,uuid,name,utilization.gpu,memory.used,memory.total,power.draw "
     "--format=csv -lms 100"
 )
+_ADVICE = f"Log with: {SAVE_COMMAND}"
 # Each field's column names, best first. utilization.memory is left out: it is time with any access, not bandwidth.
 _COLUMNS = {
     "time": "timestamp",
@@ -71,18 +72,16 @@ def _read_gpu_log(file: File) -> History:
     data, source, options = file.lines, file.name, file.options
     rejected_rows = RejectedRows(source)
     cells = _cells(data, rejected_rows, options)
-    rows = pl.DataFrame(
-        {
-            **{name: cells.convert(name, _text, pl.String(), "text") for name in ("uuid", "bus", "model", "node")},
-            "index": cells.counts("index"),
-            **{name: _numbers(cells, name) for name in (*METRICS[-3:], "memory_total_mib")},
-            "time": read_instants(cells, "time", options),
-        }
+    rows = cells.table.select(
+        **{name: cells.convert(name, _text, pl.String(), "text") for name in ("uuid", "bus", "model", "node")},
+        index=cells.counts("index"),
+        **{name: _numbers(cells, name) for name in (*METRICS[-3:], "memory_total_mib")},
+        time=read_instants(cells, "time", options),
     )
     cells.fault(rows["time"].is_null(), "time", "is not a time")
-    cells.fault((rows["busy_pct"] > 100).fill_null(False), "busy_pct", "is over 100")
+    cells.fault(rows["busy_pct"] > 100, "busy_pct", "is over 100")
     for name in ("memory_used_mib", "memory_total_mib", "power_w"):
-        cells.fault((rows[name] >= LARGEST).fill_null(False), name, "is too large")
+        cells.fault(rows[name] >= LARGEST, name, "is too large")
     rows = _named(cells.without_faults(rows), rejected_rows)
     recordings = [
         as_recording(node and short_name(node), "nvidia-smi", _devices(part), part)
@@ -104,18 +103,12 @@ def _cells(data: Content, rejected_rows: RejectedRows, options: ReadOptions) -> 
         if (found := [names.index(plain(name)) for name in spellings.split() if plain(name) in names])
     }
     if "time" not in positions or not positions.keys() & METRICS:
-        raise rejected_rows.error(
-            f"an nvidia-smi log needs a timestamp and something measured. Log with: {SAVE_COMMAND}"
-        )
+        raise rejected_rows.error(f"an nvidia-smi log needs a timestamp and something measured. {_ADVICE}")
     table = split_delimited(data, shape.body_offset(data), shape, Dialect(positions), rejected_rows)
     table = table.with_columns(pl.col(pl.String).str.strip_chars())
     blank = pl.all_horizontal(pl.col(list(positions)).fill_null("") == "")
-    return Cells(
-        _without_repeated_headers(
-            _without_cut_row(table, data, rejected_rows).filter(~blank), shape, positions, rejected_rows
-        ),
-        rejected_rows,
-    )
+    table = _without_cut_row(table, data, rejected_rows).filter(~blank)
+    return Cells(_without_repeated_headers(table, shape, positions, rejected_rows), rejected_rows)
 
 
 def _without_repeated_headers(
@@ -124,10 +117,8 @@ def _without_repeated_headers(
     """Drops the header lines that a restarted nvidia-smi writes again."""
     is_header = pl.any_horizontal(pl.col(list(positions)).str.to_lowercase() == "timestamp").fill_null(False)
     for row in table.filter(is_header).iter_rows(named=True):
-        if (
-            any(plain(row[field] or "") != plain(shape.names[at]) for field, at in positions.items())
-            and shape.header_line
-        ):
+        differs = any(plain(row[field] or "") != plain(shape.names[at]) for field, at in positions.items())
+        if differs and shape.header_line:
             raise rejected_rows.error("here the header changes. Give each part as a file of its own.", row["line"])
     return table.filter(~is_header)
 
@@ -166,9 +157,7 @@ def _named(rows: pl.DataFrame, rejected_rows: RejectedRows) -> pl.DataFrame:
     if rows["gpu_uuid"].null_count() == rows.height > 1:
         steps = rows["time"].diff().drop_nulls().abs()
         if (steps < _SAME_ROUND_MS).sum() * 3 > len(steps) or rows["model"].n_unique() > 1:
-            raise rejected_rows.error(
-                f"its rows seem to be of several GPUs, but do not say which. Log with: {SAVE_COMMAND}"
-            )
+            raise rejected_rows.error(f"its rows seem to be of several GPUs, but do not say which. {_ADVICE}")
     return rows.with_columns(pl.col("gpu_uuid").fill_null("/0"))
 
 

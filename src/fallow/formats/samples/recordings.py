@@ -4,6 +4,7 @@ import re
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -149,9 +150,8 @@ class Take:
             unframer.damaged_bytes += 0 if sound else len(self._data) - at
             at, unpacked = at + len(chunk), unpacked + len(plain)
             if unpacked > max(FREE_MIB << 20, MOST_RATIO * (at - self._offset)):
-                raise InputError(
-                    f"{self._source}: it unpacks to over {MOST_RATIO} times its size, as no recording does."
-                )
+                problem = f"it unpacks to over {MOST_RATIO} times its size, as no recording does."
+                raise InputError(f"{self._source}: {problem}")
             if inflater and inflater.eof:
                 self.end_offset = at - len(inflater.unused_data)
             if inflater and (inflater.eof or not sound):
@@ -165,13 +165,16 @@ class Take:
         first_ns, last_ns = self.span_ns()
         start = ms(max(header.start_ns, first_ns))
         end = ms(min(last_ns, max((ticks.until_ns for ticks in found[Ticks]), default=header.start_ns)))
-        holdings = self._holdings.values()
+        holders = (
+            (h.key, h.kind, h.start_ns and ms(h.start_ns), h.job_id, h.job_id_raw, h.sluid, h.restart, h.user)
+            for h in self.holders.values()
+        )
+        held = self._holdings.values()
+        holdings = ((h.gpu_uuid, h.holder, h.evidence, ms(h.start_ns), ms(h.end_ns or last_ns)) for h in held)
         devices = header.devices
         if header.source == "watch":
             # `watch` samples every visible GPU, but reports only the GPUs that its command used.
-            own = {
-                h.gpu_uuid for h in holdings if h.holder in self.holders and self.holders[h.holder].kind != "unknown"
-            }
+            own = {h.gpu_uuid for h in held if h.holder in self.holders and self.holders[h.holder].kind != "unknown"}
             devices = tuple(device for device in devices if device.uuid in own)
         slow = {name: table(name, rows) for name, rows in _slow_rows(found, ms).items()}
         return Recording(
@@ -183,17 +186,8 @@ class Take:
             unheld="none" if header.source == "monitor" else "unknown",
             slow_interval_ms=header.slow_interval_ms,
             part=None,
-            holders=table(
-                "holders",
-                (
-                    (h.key, h.kind, h.start_ns and ms(h.start_ns), h.job_id, h.job_id_raw, h.sluid, h.restart, h.user)
-                    for h in self.holders.values()
-                ),
-            ),
-            holdings=table(
-                "holdings",
-                ((h.gpu_uuid, h.holder, h.evidence, ms(h.start_ns), ms(h.end_ns or last_ns)) for h in holdings),
-            ),
+            holders=table("holders", holders),
+            holdings=table("holdings", holdings),
             **slow,
         )
 
@@ -216,11 +210,9 @@ def _inflate(inflater: Any, chunk: bytes) -> tuple[bytes, bool]:
         return inflater.decompress(chunk), True
     except zlib.error:
         pieces = []
-        try:
+        with suppress(zlib.error):
             for at in range(0, len(chunk), 64):
                 pieces.append(spare.decompress(chunk[at : at + 64]))
-        except zlib.error:
-            pass
         return b"".join(pieces), False
 
 
@@ -271,9 +263,9 @@ def _numbers(packed: list[bytes], dtype: pl.DataType) -> pl.Series:
     """Unpacks binary numbers without NumPy, whose import would be a sixth of the writer's cost."""
     data = b"".join(packed)
     count = len(data) // (8 if dtype == pl.Int64 else 4)
-    return (
-        pl.Series([data]).bin.reinterpret(dtype=pl.Array(dtype, count)).explode() if count else pl.Series(dtype=dtype)
-    )
+    if not count:
+        return pl.Series(dtype=dtype)
+    return pl.Series([data]).bin.reinterpret(dtype=pl.Array(dtype, count)).explode()
 
 
 def _read_recording(file: File) -> History:

@@ -21,12 +21,9 @@ def as_recording(node: str | None, source: str, devices: Sequence[Device], rows:
     rows = rows.with_columns(interval_ms=_interval().over("gpu_uuid")).drop_nulls("interval_ms")
     known = pl.any_horizontal(pl.col([name for name in METRICS if name in rows.columns]).is_not_null())
     rows = rows.filter(known).with_columns(start=pl.col("time") - pl.col("interval_ms"))
-    jobs = rows.select(
-        "gpu_uuid", "start", "time", key="jobs" if "jobs" in rows.columns else pl.lit([], pl.List(pl.String))
-    )
-    holdings = _stretches(jobs.explode("key").drop_nulls("key"), "gpu_uuid", "key").with_columns(
-        attributed_by=pl.lit("label")
-    )
+    ids = "jobs" if "jobs" in rows.columns else pl.lit([], pl.List(pl.String))
+    jobs = rows.select("gpu_uuid", "start", "time", key=ids)
+    holdings = _stretches(jobs.explode("key").drop_nulls("key"), "gpu_uuid", "key")
     return Recording(
         node=node,
         source=source,
@@ -34,7 +31,7 @@ def as_recording(node: str | None, source: str, devices: Sequence[Device], rows:
         spans=_stretches(rows, "gpu_uuid"),
         samples=shaped(rows, pl.Schema(SCHEMAS["samples"])),
         holders=job_holders(holdings["key"].unique().sort()),
-        holdings=shaped(holdings, pl.Schema(SCHEMAS["holdings"])),
+        holdings=shaped(holdings.with_columns(attributed_by=pl.lit("label")), pl.Schema(SCHEMAS["holdings"])),
     )
 
 
@@ -71,9 +68,8 @@ def with_holdings(recording: Recording, held: Sequence[tuple[str, str, int, int]
 def job_holders(ids: pl.Series) -> pl.DataFrame:
     """A `holders` table with one row for each job id, raw or as Slurm prints it. The id is also the key."""
     key = pl.col("key")
-    holders = ids.to_frame("key").with_columns(
-        holder=pl.lit("job"), job_id=key, job_id_raw=pl.when(key.str.contains("^[0-9]+$")).then(key)
-    )
+    raw_id = pl.when(key.str.contains("^[0-9]+$")).then(key)
+    holders = ids.to_frame("key").with_columns(holder=pl.lit("job"), job_id=key, job_id_raw=raw_id)
     return shaped(holders, pl.Schema(SCHEMAS["holders"]))
 
 

@@ -35,7 +35,8 @@ def split_delimited(
 
 def _split_quoted(text: str, shape: Shape, dialect: Dialect, rejected_rows: RejectedRows) -> pl.DataFrame:
     csv.field_size_limit(1 << 26)
-    reader = csv.reader(io.StringIO(text), delimiter=shape.delimiter or ",", skipinitialspace=True)
+    delimiter = shape.delimiter or ","
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     positions, width = list(dialect.positions.values()), len(shape.names)
     schema = {"line": pl.Int64(), **dict.fromkeys(dialect.positions, pl.String())}
     parts, rows = [], []
@@ -44,9 +45,7 @@ def _split_quoted(text: str, shape: Shape, dialect: Dialect, rejected_rows: Reje
         for cells in reader:
             lines = shape.first_line + reader.line_num - line
             # A stray quote would swallow the rows after it into one cell.
-            if lines > 1 and any(
-                cell.count(shape.delimiter or ",") >= width - 1 > 1 and "\n" in cell for cell in cells
-            ):
+            if lines > 1 and any(cell.count(delimiter) >= width - 1 > 1 and "\n" in cell for cell in cells):
                 raise rejected_rows.error("a quote opens here and is not closed in its row. Close or remove it.", line)
             if len(cells) >= width and not any(cells[width:]):
                 rows.append((line, *(cells[at] or None for at in positions)))

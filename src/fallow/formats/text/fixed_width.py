@@ -29,16 +29,11 @@ def split_fixed(data: Content, start: int, shape: Shape, dialect: Dialect, rejec
         # An id that is truncated after its dot can still be recognised as a step's.
         is_step = table["job_id"].str.contains(".", literal=True).fill_null(False)
         cut = {name: was_cut & ~is_step for name, was_cut in cut.items()}
-    lost = [name for name, was_cut in cut.items() if was_cut.any() and name not in _USABLE_WHEN_CUT]
-    shortened = [name for name in ("user", "account", "partition") if name in cut and cut[name].any()]
-    if lost:
-        rejected_rows.warn(
-            f"sacct cut values of {', '.join(lost)} to fit, so those are unknown. Save the log with: `{SAVE_COMMAND}`"
-        )
-    if shortened:
-        rejected_rows.note(
-            f"sacct cut values of {', '.join(shortened)} to fit, so names that start alike count as one."
-        )
+    if lost := [name for name, was_cut in cut.items() if was_cut.any() and name not in _USABLE_WHEN_CUT]:
+        advice = f"Save the log with: `{SAVE_COMMAND}`"
+        rejected_rows.warn(f"sacct cut values of {', '.join(lost)} to fit, so those are unknown. {advice}")
+    if shortened := ", ".join(name for name in ("user", "account", "partition") if name in cut and cut[name].any()):
+        rejected_rows.note(f"sacct cut values of {shortened} to fit, so names that start alike count as one.")
     table = table.with_columns(pl.when(~cut[name]).then(name).alias(name) for name in lost)
     return _without_cut_ids(table, cut["job_id"], rejected_rows) if "job_id" in lost else table
 
@@ -47,9 +42,8 @@ def _without_cut_ids(table: pl.DataFrame, cut: pl.Series, rejected_rows: Rejecte
     if "job_id_raw" in table.columns:
         return table.with_columns(job_id=pl.coalesce("job_id", "job_id_raw"))
     lines = table["line"].filter(cut)
-    rejected_rows.reject(
-        [(line, "its id is cut, so it may be a job or a step") for line in lines.head(MAX_EXAMPLES)], len(lines)
-    )
+    reasons = [(line, "its id is cut, so it may be a job or a step") for line in lines.head(MAX_EXAMPLES)]
+    rejected_rows.reject(reasons, len(lines))
     return table.filter(~cut)
 
 

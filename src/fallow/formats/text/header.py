@@ -124,9 +124,7 @@ def _headless(lines: list[str], columns: tuple[str, ...], rejected_rows: Rejecte
 
     def fitting(delimiter: str) -> tuple[int, int, bool, str]:
         wanted = len(names) - 1
-        fit = sum(
-            row.count(delimiter) == wanted or row.removesuffix(delimiter).count(delimiter) == wanted for row in rows
-        )
+        fit = sum(wanted in (row.count(delimiter), row.removesuffix(delimiter).count(delimiter)) for row in rows)
         return fit, len(delimiter), delimiter in _USUAL_DELIMITERS, delimiter
 
     fit, _, _, delimiter = max(map(fitting, candidates), default=(0, 0, False, ""))
@@ -137,10 +135,8 @@ def _headless(lines: list[str], columns: tuple[str, ...], rejected_rows: Rejecte
     if fit * 2 > len(rows):
         return Shape(_fit_trailing(names, rows, delimiter), first + 1, None, delimiter)
     row = rows[0] if rows else ""
-    usual = max(_USUAL_DELIMITERS, key=row.count)
-    raise rejected_rows.error(
-        f"--columns names {len(names)} columns, but this line has {row.count(usual) + 1}.", first + 1
-    )
+    found = max(map(row.count, _USUAL_DELIMITERS)) + 1
+    raise rejected_rows.error(f"--columns names {len(names)} columns, but this line has {found}.", first + 1)
 
 
 def _default_spans(columns: tuple[str, ...]) -> tuple[tuple[int, int], ...]:

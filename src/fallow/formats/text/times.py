@@ -33,9 +33,8 @@ def read_times(cells: Cells, lasted: pl.Series, options: ReadOptions) -> dict[st
         reader.note_assumed_zone()
         times = _settle_repeated_hour(times, later, lasted, cells)
     if reader.lacks_seconds:
-        cells.rejected_rows.warn(
-            "The log's times have no seconds, as a spreadsheet saves them, so waits may be off by a minute."
-        )
+        text = "The log's times have no seconds, as a spreadsheet saves them, so waits may be off by a minute."
+        cells.rejected_rows.warn(text)
     return times
 
 
@@ -48,11 +47,9 @@ def read_instants(cells: Cells, name: str, options: ReadOptions) -> pl.Series:
     reader = _TimeReader(whole, options, (name,))
     earlier, later = reader.read(name)
     if reader.lacks_seconds:
-        raise cells.rejected_rows.error(
-            "its times have no seconds, as a spreadsheet saves them. Give the log as it was written."
-        )
-    if reader.zone:
-        reader.note_assumed_zone()
+        advice = "Give the log as it was written."
+        raise cells.rejected_rows.error(f"its times have no seconds, as a spreadsheet saves them. {advice}")
+    reader.note_assumed_zone()
     repeats = (earlier.fill_null(strategy="forward").diff() < -HOUR // 2).fill_null(False) & (earlier != later)
     frame = pl.DataFrame({"earlier": earlier, "later": later, "repeats": repeats.fill_null(False)})
     second_time = pl.col("repeats").cum_max().over(pl.col("earlier") // (7 * DAY))
@@ -68,17 +65,10 @@ class _TimeReader:
         self.lacks_seconds = False
         # Parse sacct's two time formats in all columns at once, so that the cores share the work.
         text = pl.col(self.names)
-        self.usual = (
-            cells.table.lazy()
-            .select(
-                text.cast(pl.UInt32, strict=False).cast(pl.Int64).name.suffix(" absolute"),
-                text.str.strptime(pl.Datetime("ms"), _SLURM_FORMAT, strict=False, cache=False)
-                .dt.epoch("s")
-                .name.suffix(" local"),
-            )
-            .collect()
-            .rechunk()
-        )
+        absolute = text.cast(pl.UInt32, strict=False).cast(pl.Int64)
+        local = text.str.strptime(pl.Datetime("ms"), _SLURM_FORMAT, strict=False, cache=False).dt.epoch("s")
+        usual = cells.table.lazy().select(absolute.name.suffix(" absolute"), local.name.suffix(" local"))
+        self.usual = usual.collect().rechunk()
 
     def read(self, name: str) -> tuple[pl.Series, pl.Series]:
         """The column's earlier and later reading, which differ only in the hour that autumn repeats."""
@@ -89,17 +79,15 @@ class _TimeReader:
         rest = text.is_not_null() & absolute.is_null() & local.is_null()
         if rest.any():
             other = self._other_spellings(text.filter(rest).unique())
-            self.cells.fault(
-                text.is_in(other.filter("unreadable")["text"].implode()).fill_null(False), name, "is not a time"
-            )
-            if not other.select((pl.col("absolute").is_null() & pl.col("local").is_null()).all()).item():
+            self.cells.fault(text.is_in(other.filter("unreadable")["text"].implode()), name, "is not a time")
+            if not other["unreadable"].all():
                 found = text.to_frame("text").join(other, on="text", how="left", maintain_order="left")
                 absolute, local = absolute.fill_null(found["absolute"]), local.fill_null(found["local"])
         if local.null_count() == len(local):
             earlier = later = absolute
         else:
             earlier, later = (absolute.fill_null(reading) for reading in self._localised(local, name))
-        self.cells.fault(((earlier < -DAY) | (earlier > _YEAR_2106 + DAY)).fill_null(False), name, "is not a time")
+        self.cells.fault((earlier < -DAY) | (earlier > _YEAR_2106 + DAY), name, "is not a time")
         # Slurm writes "never" as 0 or as the largest 32-bit value. In a log of relative times, 0 is a time.
         never = (earlier >= _YEAR_2106 - DAY) | ((earlier <= DAY) & (earlier > 10**8).any())
         return (earlier.set(never, None), later.set(never, None)) if never.any() else (earlier, later)
@@ -135,9 +123,8 @@ class _TimeReader:
                 pl.when(pl.col("offset_s").is_null()).then("clock"),
             ),
         )
-        return frame.select(
-            "text", "absolute", "local", unreadable=pl.col("absolute").is_null() & pl.col("local").is_null()
-        )
+        unreadable = pl.col("absolute").is_null() & pl.col("local").is_null()
+        return frame.select("text", "absolute", "local", unreadable=unreadable)
 
     def _clock_times(self, text: pl.Series) -> pl.Series:
         """Parses other date formats. dateutil is slow, so it gets each date once, without the time of day."""

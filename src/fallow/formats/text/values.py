@@ -18,6 +18,7 @@ UNKNOWN = frozenset(
 )
 # No real count, size or number of seconds reaches this, and sums of such values stay far inside 64 bits.
 LARGEST = 2**31
+_Parse = Callable[[str], int | None]
 
 
 class Cells:
@@ -38,7 +39,7 @@ class Cells:
         return self.table[name] if name in self else self.nothing(pl.String())
 
     def fault(self, rows: pl.Series, name: str, problem: str) -> None:
-        """Mark rows for rejection, quoting the field's value."""
+        """Mark rows for rejection, quoting the field's value. A null in `rows` marks nothing."""
         if rows.any():
             reason = pl.format("{} '{}' {}", pl.lit(name), pl.col("value").fill_null("").str.head(40), pl.lit(problem))
             marked = pl.DataFrame({"line": self.table["line"], "value": self.text(name)}).filter(rows)
@@ -72,7 +73,7 @@ class Cells:
                 parsed.append(None)
                 failed.append(value)
         if failed:
-            self.fault(text.is_in(failed).fill_null(False), name, f"is not {what}")
+            self.fault(text.is_in(failed), name, f"is not {what}")
         result = pl.Series(parsed, dtype=dtype).gather(text.cast(pl.Enum(distinct)).to_physical())
         return result if bulk is None else bulk.fill_null(result)
 
@@ -83,39 +84,28 @@ class Cells:
         """Parses counts that no result depends on: an unreadable value becomes null, and its row is kept."""
         text = self.text(name)
         numbers = text.cast(pl.Int64, strict=False)
-        return (
-            numbers
-            if numbers.count() == text.count()
-            else text.str.replace_all(r"[\s,]", "").cast(pl.Int64, strict=False)
-        )
+        if numbers.count() == text.count():
+            return numbers
+        return text.str.replace_all(r"[\s,]", "").cast(pl.Int64, strict=False)
 
     def mebibytes(self, name: str, scale: int = 1) -> pl.Series:
         return self._numbers(name, scale, _scaled(scale, parse_mib), "a size", LARGEST * 1024)
 
     def seconds(self, name: str, scale: int = 1) -> pl.Series:
         """A bare number counts units of `scale` seconds. Anything else is a duration."""
-        return self._numbers(name, scale, _scaled(scale, parse_duration), "a duration", LARGEST, _clock_seconds)
+        return self._numbers(name, scale, _scaled(scale, parse_duration), "a duration", LARGEST, has_clocks=True)
 
     def _numbers(
-        self,
-        name: str,
-        scale: int,
-        parse: Callable[[str], int | None],
-        what: str,
-        largest: int,
-        also_in_bulk: Callable[[pl.Series], pl.Series] | None = None,
+        self, name: str, scale: int, parse: _Parse, what: str, largest: int, *, has_clocks: bool = False
     ) -> pl.Series:
         if name not in self:
             return self.nothing(pl.Int64())
         text = self.table[name]
         whole = text.cast(pl.UInt32, strict=False).cast(pl.Int64)
         bulk = whole * scale
-        if (
-            also_in_bulk
-            and bulk.null_count() > text.null_count()
-            and text.sample(min(500, len(text)), seed=0).n_unique() > 50
-        ):
-            bulk = bulk.fill_null(also_in_bulk(text))
+        has_others = bulk.null_count() > text.null_count()
+        if has_clocks and has_others and text.sample(min(500, len(text)), seed=0).n_unique() > 50:
+            bulk = bulk.fill_null(_clock_seconds(text))
         if bulk.null_count() > text.null_count() and not (whole >= 1000).any():
             self._refuse_grouping_points(name, text.filter(bulk.is_null()))
         numbers = self.convert(name, lambda value: _bounded(parse(value)), pl.Int64(), what, bulk)
@@ -128,10 +118,8 @@ class Cells:
         pointed = text.filter(text.str.contains(r"^\s*[0-9.]*\.[0-9]+\s*$"))
         if len(pointed) and pointed.str.contains(r"^\s*[1-9][0-9]{0,2}(\.[0-9]{3})+\s*$").all():
             line = self.table.filter(pl.col(name) == pointed[0])["line"][0]
-            advice = "Save the file without thousands separators."
-            raise self.rejected_rows.error(
-                f"in {name} {pointed[0]!r}, the point may mark decimals or thousands. {advice}", line
-            )
+            problem = f"in {name} {pointed[0]!r}, the point may mark decimals or thousands."
+            raise self.rejected_rows.error(f"{problem} Save the file without thousands separators.", line)
 
 
 def parse_number(text: str) -> float | None:
@@ -158,7 +146,7 @@ def _count(text: str) -> int | None:
     return None if number is None else int(number)
 
 
-def _scaled(scale: int, parse_with_unit: Callable[[str], float]) -> Callable[[str], int | None]:
+def _scaled(scale: int, parse_with_unit: Callable[[str], float]) -> _Parse:
     def parse(text: str) -> int | None:
         try:
             number = parse_number(text)
@@ -182,8 +170,7 @@ def _clock_seconds(text: pl.Series) -> pl.Series:
         return digits.cast(pl.Int64, strict=False).fill_null(0)
 
     hours = pl.when(clock.str.len_bytes() > 5).then(part(clock.str.slice(-8, 2))).otherwise(0)
-    total = (
-        part(clock.str.head(-9)) * DAY + hours * HOUR + part(clock.str.slice(-5, 2)) * MINUTE + part(clock.str.tail(2))
-    )
+    days, minutes, seconds = part(clock.str.head(-9)), part(clock.str.slice(-5, 2)), part(clock.str.tail(2))
+    total = days * DAY + hours * HOUR + minutes * MINUTE + seconds
     is_clock = value.str.contains(r"^(([0-9]{1,6}-)?[0-9]{2}:)?[0-9]{2}:[0-9]{2}(\.[0-9]{3})?$")
     return text.to_frame().lazy().select(pl.when(is_clock).then(total)).collect().to_series()
