@@ -70,7 +70,6 @@ def _submissions(random: np.random.Generator) -> pl.DataFrame:
     caution = np.exp(random.normal(0.9, 0.6, USERS)[user] + random.normal(0, 0.7, JOBS))
     fate = random.choice(["COMPLETED", "FAILED", "CANCELLED"], JOBS, p=[0.78, 0.14, 0.08])
     reached = np.select([fate == "FAILED", fate == "CANCELLED"], [random.random(JOBS) ** 4, random.random(JOBS)], 1.0)
-    limit = run = np.zeros(JOBS, np.int64)
     for _ in range(8):
         limit = _LIMITS_S[np.minimum(np.searchsorted(_LIMITS_S, wanted * caution), len(_LIMITS_S) - 1)]
         run = np.clip(wanted * reached, 2, limit).astype(np.int64)

@@ -27,13 +27,11 @@ def generate_measurements(history: History, seed: int) -> tuple[pl.DataFrame, pl
     # Each user has two programs for one GPU and one for several.
     which = pl.when(c("gpus") > 1).then(2).otherwise(pl.Series(random.integers(2, size=jobs.height)))
     jobs = jobs.with_columns(program=(c("user").rank("dense") - 1) * 3 + which)
-    programs = [
-        draw_program(SEVERAL_GPUS if nth % 3 == 2 else ONE_GPU, random) for nth in range(3 * jobs["user"].n_unique())
-    ]
+    kinds = (ONE_GPU, ONE_GPU, SEVERAL_GPUS) * jobs["user"].n_unique()
+    programs = [draw_program(choices, random) for choices in kinds]
     habits = pl.DataFrame([_habits(program, random) for program in programs]).with_row_index("program")
-    jobs = jobs.join(habits, on="program", maintain_order="left").with_columns(
-        source=pl.lit("generated"), holder=pl.lit("job"), job_start="start"
-    )
+    jobs = jobs.join(habits, on="program", maintain_order="left")
+    jobs = jobs.with_columns(source=pl.lit("generated"), holder=pl.lit("job"), job_start="start")
     gpus = _each_gpu(jobs)
     means = pl.DataFrame([row for nth, program in enumerate(programs) for row in _means(nth, program)])
     phases = pl.DataFrame([row for nth, program in enumerate(programs) for row in _phases(nth, program)])

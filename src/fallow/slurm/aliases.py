@@ -21,6 +21,7 @@ _SLURMS_OWN = {("account", "root"), ("qos", "normal")}
 _ANY_CASE = ("qos", "cluster", "license", "gres", "type")
 _NUMBER = re.compile(NUMBER)
 _WORD = re.compile(r"[^\s,=/()+*~#!%$@^]+")
+_COUNT_OR_FEATURE = re.compile(r"(\*[0-9]+\b)|[^&|,\[\]()]+?(?=[&|,\[\]()]|\*[0-9]+\b|\Z)")
 
 
 class Aliases:
@@ -69,7 +70,7 @@ class Aliases:
         """Anonymises a list of features, or a constraint such as `[ib*2&(a|b)]`."""
         if text in _UNSET:
             return text
-        return re.sub(r"(\*[0-9]+\b)|[^&|,\[\]()]+?(?=[&|,\[\]()]|\*[0-9]+\b|\Z)", self._feature, text)
+        return _COUNT_OR_FEATURE.sub(lambda found: found[1] or self.name("feature", found[0]), text)
 
     def gpu_type(self, name: str) -> str:
         """`a100_80gb` stays, and `smith_a100` becomes `type001_a100`."""
@@ -111,9 +112,6 @@ class Aliases:
     def _number(self, kind: Kind, name: str) -> int:
         numbers = self._numbers[kind]
         return numbers.setdefault(name.lower() if kind in _ANY_CASE else name, len(numbers) + 1)
-
-    def _feature(self, found: re.Match[str]) -> str:
-        return found[1] or self.name("feature", found[0])
 
     def _tres_name(self, name: str) -> str:
         kind, slash, rest = name.partition("/")

@@ -26,11 +26,8 @@ def installed(program: str) -> bool:
 
 def run(command: list[str], timeout_s: float = TIMEOUT_S) -> bytes:
     """The command's output, with times in Unix seconds. A failure reports the command, its status and its errors."""
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not (name in _CLEARED or name.startswith(_CLEARED_PREFIXES))
-    } | _SET
+    kept = (name for name in os.environ if not (name in _CLEARED or name.startswith(_CLEARED_PREFIXES)))
+    environment = {name: os.environ[name] for name in kept} | _SET
     shown = shlex.join(command).replace("\x1f", "\\x1f")
     try:
         done = subprocess.run(

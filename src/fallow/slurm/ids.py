@@ -59,6 +59,5 @@ def array_tasks_from_mask(mask: str) -> str:
     present = set(tasks)
     firsts = [task for task in tasks if task - 1 not in present]
     lasts = [task for task in tasks if task + 1 not in present]
-    return ",".join(
-        f"{first}-{last}" if last > first else str(first) for first, last in zip(firsts, lasts, strict=True)
-    )
+    spans = zip(firsts, lasts, strict=True)
+    return ",".join(f"{first}-{last}" if last > first else str(first) for first, last in spans)

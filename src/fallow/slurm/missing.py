@@ -40,9 +40,8 @@ def in_order(site: Site, needed: set[Missing]) -> tuple[Missing, ...]:
         needed = needed | {CONFIG, *unlisted(site, qos=("name",), associations=("account",), partitions=True)}
     # scontrol's output has the version.
     needed = needed - {VERSION} if CONFIG in needed else needed
-    return tuple(
-        found for found in (CONFIG, SLURM_CONF, VERSION, NODES, PARTITIONS, QOS, ASSOCIATIONS) if found in needed
-    )
+    order = (CONFIG, SLURM_CONF, VERSION, NODES, PARTITIONS, QOS, ASSOCIATIONS)
+    return tuple(found for found in order if found in needed)
 
 
 def unlisted(

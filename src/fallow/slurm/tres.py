@@ -33,10 +33,7 @@ def parse_count(text: str) -> int:
 
 def parse_tres(text: str) -> Resources:
     """Parses a TRES string such as `cpu=4,gres/gpu:a100=2,gres/gpu=2,mem=16G,node=1`."""
-    amounts: dict[str, int] = {}
-    for item in text.lower().split(","):
-        if (parsed := _parse_tres_item(item)) is not None:
-            amounts[parsed[0]] = parsed[1]
+    amounts = dict(filter(None, map(_parse_tres_item, text.lower().split(","))))
     typed = {name[9:]: count for name, count in amounts.items() if name.startswith("gres/gpu:") and count}
     mig_slices = sum(count for name, count in typed.items() if is_mig(name))
     # The untyped count already includes the typed ones.
