@@ -17,16 +17,14 @@ _RESOURCE = r"(?i)(?<![\w=/])(?:gres|license|bb|fs|ic)/\S+"
 
 def anonymized(scope: Scope) -> Scope:
     """Replaces users, accounts and partitions (often named for owners) with numbers, in order of appearance."""
-    jobs = scope.jobs
     partitions = aliases(scope, "partition")
-    jobs = jobs.with_columns(
+    jobs = scope.jobs.with_columns(
         user=pl.col("user").replace(aliases(scope, "user")),
         account=pl.col("account").replace(aliases(scope, "account")),
         partition=pl.col("partition").str.split(",").list.eval(pl.element().replace(partitions)).list.join(","),
         name=pl.lit(None, pl.String),
     )
-    cluster = scope.cluster
-    if cluster:
+    if cluster := scope.cluster:
         nodes = (replace(node, partitions=tuple(partitions[p] for p in node.partitions)) for node in cluster.nodes)
         cluster = replace(cluster, nodes=tuple(nodes))
     return replace(scope, jobs=jobs, cluster=cluster)
@@ -47,11 +45,8 @@ def all_aliases(scope: Scope | None, cluster: Cluster | None, more_types: list[s
         types += scope.jobs["gpu_type"].drop_nulls().unique(maintain_order=True).to_list()
         names = {column: aliases(scope, column) for column in ("user", "account", "partition")}
     else:
-        names = {
-            "user": {},
-            "account": {},
-            "partition": _numbered("partition", sorted(cluster.partitions if cluster else ())),
-        }
+        partitions = sorted(cluster.partitions if cluster else ())
+        names = {"user": {}, "account": {}, "partition": _numbered("partition", partitions)}
     new = Aliases().gpu_type
     return names | {"gpu_type": {kinds: ",".join(map(new, kinds.split(","))) for kinds in (*types, *more_types)}}
 

@@ -49,9 +49,8 @@ def check_capacity(scope: Scope) -> CapacityCheck:
         inferred = scope.cluster is not None and scope.cluster.origin == "inferred"
         ruinous = over_s > _RUINOUS_SHARE * span_s
         if ruinous or (over_s >= MINUTE and not inferred):
-            extent = (
-                f"{over_s / HOUR:,.0f} of {span_s / HOUR:,.0f} hours" if over_s >= 2 * HOUR else format_duration(over_s)
-            )
+            in_hours = f"{over_s / HOUR:,.0f} of {span_s / HOUR:,.0f} hours"
+            extent = in_hours if over_s >= 2 * HOUR else format_duration(over_s)
             effect = "Replays on this size may be no guide: check it" if ruinous else "Check that size"
             if over_s < _BRIEF_SHARE * span_s:
                 effect = "So brief an excess may be a fault in the log"
@@ -60,10 +59,9 @@ def check_capacity(scope: Scope) -> CapacityCheck:
         overall, worst = time.mean(time.levels(demand)), _worst_stretch(demand, *scope.period)
         if round(max(overall, worst) / capacity, 2) > 1:
             when, level = ("the whole period", overall) if overall > capacity else ("the busiest 14 days", worst)
-            text = f"Demand is above capacity: over {when}, jobs asked for {level / capacity:.0%} of the"
-            warnings.append(
-                Notice("warning", f"{text} {capacity:,} {noun}s. No scheduler can then keep the queue short.")
-            )
+            asked = f"{level / capacity:.0%} of the {capacity:,} {noun}s"
+            text = f"Demand is above capacity: over {when}, jobs asked for {asked}."
+            warnings.append(Notice("warning", f"{text} No scheduler can then keep the queue short."))
         contradicted |= ruinous
     return CapacityCheck(tuple(warnings), contradicted)
 

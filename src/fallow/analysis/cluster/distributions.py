@@ -50,20 +50,14 @@ def distributions(runs: pl.DataFrame) -> tuple[Distribution, ...]:
     for name, (figure, mark, study) in _FIGURES.items():
         known = runs.select("hours", value=figure.cast(pl.Float64)).drop_nulls()
         # Busy time says less than SM activity, and is shown only if it covers more jobs.
-        if known.height > (name == "gpu_busy_pct") * sum(
-            spread.jobs for spread in found if spread.of == "sm_active_pct"
-        ):
-            hours = float(known["hours"].sum())
-            bins = known.group_by(bin=(c("value") * BINS / 100).floor().clip(0, BINS - 1)).agg(
-                pl.len(), pl.sum("hours")
-            )
+        jobs_with_sms = sum(spread.jobs for spread in found if spread.of == "sm_active_pct")
+        if known.height > (jobs_with_sms if name == "gpu_busy_pct" else 0):
+            jobs, hours = known.height, float(known["hours"].sum())
+            place = (c("value") * BINS / 100).floor().clip(0, BINS - 1)
+            bins = known.group_by(bin=place).agg(pl.len(), pl.sum("hours"))
             counts = {round(nth): (count, weight) for nth, count, weight in bins.rows()}
-            by_jobs, by_hours = (
-                tuple(100 * counts.get(nth, (0, 0))[part] / whole for nth in range(BINS))
-                for part, whole in enumerate((known.height, hours))
-            )
-            below = (sum(shares[: mark * BINS // 100]) for shares in (by_jobs, by_hours))
-            found.append(
-                Distribution(name, known.height, hours, by_jobs, by_hours, mark, next(below), next(below), study)
-            )
+            by_jobs = tuple(100 * counts.get(nth, (0, 0))[0] / jobs for nth in range(BINS))
+            by_hours = tuple(100 * counts.get(nth, (0, 0))[1] / hours for nth in range(BINS))
+            jobs_below, hours_below = (sum(shares[: mark * BINS // 100]) for shares in (by_jobs, by_hours))
+            found.append(Distribution(name, jobs, hours, by_jobs, by_hours, mark, jobs_below, hours_below, study))
     return tuple(found)

@@ -100,20 +100,16 @@ def measure_efficiency(
     if runs.is_empty():
         return None
     held, unmeasured = runs.select(pl.sum("hours", "unmeasured_gpu_hours")).row(0)
-    sources = (
-        runs.drop_nulls("measured_by")
-        .group_by(source="measured_by")
-        .agg(jobs=pl.len(), gpu_hours=pl.sum("measured_gpu_hours"))
-    )
+    sources = runs.drop_nulls("measured_by")
+    sources = sources.group_by(source="measured_by").agg(jobs=pl.len(), gpu_hours=pl.sum("measured_gpu_hours"))
+    sources = sources.sort("gpu_hours", "source", descending=True).with_columns(hours_pct=100 * c("gpu_hours") / held)
     size = pl.lit(2.0).pow(c("gpus").log(2).ceil()).cast(pl.Int64, strict=False)
     by_size = _by(runs.with_columns(largest=pl.when(c("gpus") > 0).then(size).otherwise(0)), "largest")
     return Efficiency(
         gpu_hours=held,
         measured_gpu_hours=max(0.0, held - unmeasured),
         measured_pct=max(0.0, 100 * (1 - unmeasured / held)),
-        sources=sources.sort("gpu_hours", "source", descending=True).with_columns(
-            hours_pct=100 * c("gpu_hours") / held
-        ),
+        sources=sources,
         few_sms_pct=FEW_SMS_PCT,
         parts=_parts(runs, use),
         distributions=distributions(runs),
@@ -156,12 +152,11 @@ def _cut_to_period(facts: pl.DataFrame, hours_inside: pl.DataFrame) -> pl.DataFr
     names = [f"{part}_gpu_hours" for part in ("measured", *MEASURED_PARTS)]
     # Slurm's counters give only peaks, so they cannot split a run's hours into idle and busy.
     divides = c("idle_gpu_hours").is_not_null()
-    inside = (
-        pl.when(divides).then(pl.coalesce(f"{n} inside", c(n) * c("in_period"))).fill_null(0).alias(n) for n in names
-    )
+    inside = {name: pl.coalesce(f"{name} inside", c(name) * c("in_period")) for name in names}
+    facts = facts.with_columns(pl.when(divides).then(hours).fill_null(0).alias(name) for name, hours in inside.items())
     # A node sees a job for a moment longer than Slurm counts it.
     scale = (c("hours") / c("measured_gpu_hours")).fill_nan(0).clip(upper_bound=1)
-    facts = facts.with_columns(inside).with_columns(c(names) * scale)
+    facts = facts.with_columns(c(names) * scale)
     # A stretch of idleness may lie wholly outside the period.
     stretches = (column(rule) for rule in RULES if rule.name in ("idle_head", "idle_middle", "idle_tail"))
     facts = facts.with_columns(
@@ -183,15 +178,14 @@ def _by(runs: pl.DataFrame, name: str) -> pl.DataFrame | None:
     """Totals for each value of the column `name`, with the most wasted hours first."""
     if not runs[name].count():
         return None
+    wasted = pl.sum("idle_gpu_hours") + pl.sum("few_sms_gpu_hours")
     groups = runs.group_by(name=name).agg(
         *(pl.sum(f"{part}_gpu_hours") for part in HELD_PARTS),
         jobs=pl.len(),
         gpu_hours=pl.sum("hours"),
         sm_active_pct=weighted_mean(c("sm_active_pct"), c("measured_gpu_hours")),
         gpu_memory_peak_pct=weighted_mean(c("gpu_memory_peak_pct"), c("hours")),
-        wasted_gpu_hours=pl.when(pl.sum("measured_gpu_hours") > 0).then(
-            pl.sum("idle_gpu_hours") + pl.sum("few_sms_gpu_hours")
-        ),
+        wasted_gpu_hours=pl.when(pl.sum("measured_gpu_hours") > 0).then(wasted),
     )
     return groups.sort("wasted_gpu_hours", "gpu_hours", "name", descending=[True, True, False], nulls_last=True)
 
@@ -206,9 +200,8 @@ def _idle_cost(runs: pl.DataFrame, measured: Measured, costs: Costs) -> IdleCost
     if not runs["measured_gpu_hours"].sum():
         return None
     hours = float(runs["idle_gpu_hours"].sum())
-    rows = measured.usage.join(runs.select("run"), on="run", how="semi").filter(
-        c("card_share") == 1, c("idle_energy_j") > 0
-    )
+    rows = measured.usage.join(runs.select("run"), on="run", how="semi")
+    rows = rows.filter(c("card_share") == 1, c("idle_energy_j") > 0)
     joules, seconds = rows.select(pl.sum("idle_energy_j"), (c("idle_s") * c("gpu_s") / c("held_s")).sum()).row(0)
     power_w = joules / seconds if seconds else costs.idle_power_w
     kwh = None if power_w is None else hours * power_w / 1000
@@ -254,9 +247,8 @@ def _findings(stakes: pl.DataFrame) -> pl.DataFrame:
 
 def _worst(facts: pl.DataFrame) -> pl.DataFrame:
     facts = with_stakes(facts).filter(_STAKE > 0)
-    return facts[
-        facts.select(pl.arg_sort_by(_STAKE, "record", descending=[True, False]).head(_WORST_SHOWN)).to_series()
-    ]
+    order = pl.arg_sort_by(_STAKE, "record", descending=[True, False])
+    return facts[facts.select(order.head(_WORST_SHOWN)).to_series()]
 
 
 def _worst_jobs(worst: pl.DataFrame, *, anonymous: bool) -> pl.DataFrame:

@@ -54,11 +54,8 @@ def measure_lost(scope: Scope) -> Lost | None:
     total = jobs.select(pl.sum("hours")).item()
     if not total or (jobs["outcome"] == "other").all():
         return None
-    count, hours = (
-        jobs.filter(pl.col("outcome").is_in(_LOST), pl.col("run_s").is_not_null())
-        .select(pl.len(), pl.sum("hours"))
-        .row(0)
-    )
+    lost = jobs.filter(pl.col("outcome").is_in(_LOST), pl.col("run_s").is_not_null())
+    count, hours = lost.select(pl.len(), pl.sum("hours")).row(0)
     return Lost(count, hours, 100 * hours / total)
 
 

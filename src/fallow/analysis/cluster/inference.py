@@ -75,10 +75,8 @@ def with_node_size(cluster: Cluster, jobs: pl.DataFrame, notices: list[Notice]) 
     if not (gpus or cpus):
         return cluster
     sizes = " and ".join(counted(amount, noun) for amount, noun in ((gpus, "GPU"), (cpus, "CPU")) if amount)
-    text = (
-        f"A node's size is inferred as {sizes}, the most seen in use on one. Give --gpus-per-node and --cpus-per-node."
-    )
-    notices.append(Notice("warning", text))
+    text = f"A node's size is inferred as {sizes}, the most seen in use on one."
+    notices.append(Notice("warning", f"{text} Give --gpus-per-node and --cpus-per-node."))
     gres = {UNTYPED: gpus} if gpus else {}
     return Cluster("inferred", tuple(replace(node, cpus=cpus or None, gres=gres) for node in cluster.nodes))
 
@@ -105,10 +103,8 @@ def _nodes_seen(ran: pl.DataFrame) -> tuple[Node, ...]:
     except ValueError:
         return ()
     placed = ran.select("node_list", "partition", "gpu_type", "cpus", "gpus", "mig_slices", begin=BEGAN, end=STOPPED)
-    placed = placed.join(pl.DataFrame({"node_list": lists, "host": expanded}), on="node_list").with_columns(
-        width=pl.col("host").list.len()
-    )
-    placed = placed.drop("node_list").explode("host").drop_nulls("host")
+    hosts = pl.DataFrame({"node_list": lists, "host": expanded, "width": expanded.list.len()})
+    placed = placed.join(hosts, on="node_list").drop("node_list").explode("host").drop_nulls("host")
     cpus, gpus = (_peaks(placed, pl.col(name)) for name in ("cpus", "gpus"))
     gres: dict[str, dict[str, int]] = defaultdict(dict)
     typed = placed.filter(~pl.col("gpu_type").str.contains(",", literal=True))
@@ -116,9 +112,8 @@ def _nodes_seen(ran: pl.DataFrame) -> tuple[Node, ...]:
         for host, peak in _peaks(of_type, pl.col("mig_slices" if is_mig(gpu_type) else "gpus")).items():
             gres[host][gpu_type] = peak
     nodes = []
-    for host, partitions in (
-        placed.group_by("host").agg(pl.col("partition").drop_nulls().unique().sort()).sort("host").iter_rows()
-    ):
+    by_host = placed.group_by("host").agg(pl.col("partition").drop_nulls().unique().sort())
+    for host, partitions in by_host.sort("host").iter_rows():
         whole = [gpu_type for gpu_type in gres[host] if not is_mig(gpu_type)]
         if gpus.get(host) and len(whole) <= 1:
             gres[host][whole[0] if whole else UNTYPED] = gpus[host]

@@ -20,11 +20,8 @@ def missing_columns(jobs: pl.DataFrame) -> list[Notice]:
         "End or Elapsed": not has(jobs, "run_s") and not nothing_started,
         "AllocTRES": not (has(jobs, "gpus") or has(jobs, "cpus") or has(jobs, "nodes")),
     }
-    useful = {
-        "User": not has(jobs, "user"),
-        "State": not has(jobs, "state"),
-        "Timelimit": not has(jobs, "time_limit_s"),
-    }
+    columns = {"User": "user", "State": "state", "Timelimit": "time_limit_s"}
+    useful = {name: not has(jobs, column) for name, column in columns.items()}
     if has(jobs, "job_id_raw"):
         useful |= {"Eligible": not has(jobs, "eligible") and not nothing_started, "AllocTRES": not has(jobs, "gpus")}
     absent = dict.fromkeys(name for name, is_absent in (*essential.items(), *useful.items()) if is_absent)
@@ -39,17 +36,16 @@ def left_out_of_record(scope: Scope) -> list[Notice]:
     jobs = scope.jobs.filter("selected")
     noun = RESOURCE_NOUNS[scope.resource]
     shards_count = scope.cluster is not None and scope.cluster.shards_per_gpu is not None
+    uncounted_shards = (pl.col("shards") > 0) & (not shards_count)
+    never_started = ~RAN & pl.col("start").is_null()
     kinds = {
-        "still waited when the log was taken, and no wait is counted for them": UNFINISHED
-        & ~RAN
-        & pl.col("start").is_null(),
-        "ended without starting, and no wait is counted for them": ~UNFINISHED & ~RAN & pl.col("start").is_null(),
+        "still waited when the log was taken, and no wait is counted for them": UNFINISHED & never_started,
+        "ended without starting, and no wait is counted for them": ~UNFINISHED & never_started,
         "still ran when the log was taken, and count with the time they had run": UNFINISHED & RAN,
         f"ran with no known size, and add no {noun}-hours": RAN & scope.size.is_null(),
         "were suspended for a time that the log does not place, and show as running from their start": SUSPENDED,
         "used MIG slices, which are not counted as GPUs": pl.col("mig_slices") > 0,
-        "used GPU shards, which count only if the cluster's description has them": (pl.col("shards") > 0)
-        & (not shards_count),
+        "used GPU shards, which count only if the cluster's description has them": uncounted_shards,
         "ran in a reservation, which replays ignore": pl.col("reservation").is_not_null(),
     }
     texts = [
@@ -62,9 +58,8 @@ def left_out_of_record(scope: Scope) -> list[Notice]:
     if has(jobs, "start") and has(jobs, "submit") and not has(jobs, "eligible"):
         texts.append("With no eligible times, waits count from submission and include holds and dependencies.")
     if has(jobs, "time_limit_s") and has(jobs, "run_s") and not records_time_outs(scope.jobs):
-        texts.append(
-            "The log marks no time-outs. Jobs that reached their limit, or failed just short of it, count as such."
-        )
+        rule = "Jobs that reached their limit, or failed just short of it, count as such."
+        texts.append(f"The log marks no time-outs. {rule}")
     if scope.outages.is_empty():
         texts.append("No down time is on record, so broken nodes count as idle. `fallow collect` saves down time.")
     elif not (scope.cluster and {node.name for node in scope.cluster.nodes} & set(scope.outages["node"])):

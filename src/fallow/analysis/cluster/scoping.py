@@ -5,13 +5,7 @@ from itertools import pairwise
 
 import polars as pl
 
-from fallow.analysis.cluster.inference import (
-    infer_nodes,
-    infer_pool,
-    inference_notice,
-    with_mig_slices_apart,
-    with_node_size,
-)
+from fallow.analysis.cluster import inference
 from fallow.model.cluster import RESOURCE_NOUNS, Cluster, Resource
 from fallow.model.errors import InputError
 from fallow.model.jobs.coverage import Span, clipped, settle_coverage
@@ -32,34 +26,30 @@ def make_scope(history: History, cluster: Cluster | None, where: Filter, resourc
     covers = _covered(history, where, notices)
     described = cluster is not None
     # Node lists show which partitions share nodes, so they are read before any job is dropped.
-    cluster = with_node_size(cluster, jobs, notices) if cluster else infer_nodes(jobs)
+    cluster = inference.with_node_size(cluster, jobs, notices) if cluster else inference.infer_nodes(jobs)
     if where.partitions:
         jobs, cluster = _within_partitions(jobs, cluster, where.partitions, notices)
     if cluster is None and covers:
-        cluster = infer_pool(jobs, covers)
+        cluster = inference.infer_pool(jobs, covers)
     if cluster and not described:
-        notices.append(inference_notice(cluster))
-    jobs = with_mig_slices_apart(jobs, cluster, notices)
+        notices.append(inference.inference_notice(cluster))
+    jobs = inference.with_mig_slices_apart(jobs, cluster, notices)
     arrived = pl.lit(True)
     if where.since:
         arrived &= pl.coalesce(ARRIVAL, BEGAN) >= where.since.timestamp()
     if where.until:
         arrived &= pl.coalesce(ARRIVAL, BEGAN) < where.until.timestamp()
-    jobs = jobs.with_columns(selected=owned_by(where)).with_columns(
-        counted=pl.col("selected") & arrived.fill_null(True)
-    )
+    jobs = jobs.with_columns(selected=owned_by(where))
+    jobs = jobs.with_columns(counted=pl.col("selected") & arrived.fill_null(True))
     if where.users or where.accounts:
-        notices.append(
-            Notice("note", "Figures are for the chosen users and accounts. Other jobs still compete in replays.")
-        )
+        text = "Figures are for the chosen users and accounts. Other jobs still compete in replays."
+        notices.append(Notice("note", text))
     if jobs["cluster"].drop_nulls().n_unique() > 1:
         names = tuple(jobs["cluster"].drop_nulls().unique().sort().head(MAX_EXAMPLES))
         notices.append(Notice("warning", "The jobs come from several clusters, which are treated as one here.", names))
     for kind, names in where.names.items():
-        if absent := [name for name in names if not jobs[kind].str.split(",").list.contains(name).any()]:
-            notices.append(
-                Notice("warning", f"No job in the period belongs to some of the chosen {kind}s.", tuple(absent))
-            )
+        if absent := tuple(name for name in names if not jobs[kind].str.split(",").list.contains(name).any()):
+            notices.append(Notice("warning", f"No job in the period belongs to some of the chosen {kind}s.", absent))
     if resource not in (None, "gpus", "cpus", "nodes"):
         raise InputError(f"the resource is gpus, cpus or nodes, not {resource!r}.")
     if resource and not has(jobs, resource):
@@ -80,34 +70,26 @@ def make_scope(history: History, cluster: Cluster | None, where: Filter, resourc
 
 def _check_selection(everything: pl.DataFrame, jobs: pl.DataFrame, where: Filter) -> None:
     if jobs.is_empty():
-        first, last = everything.select(
-            first=pl.coalesce("submit", "start").min(), last=pl.coalesce("end", "submit").max()
-        ).row(0)
+        first = everything.select(pl.coalesce("submit", "start").min()).item()
+        last = everything.select(pl.coalesce("end", "submit").max()).item()
         covers = f"covers {first:%Y-%m-%d} to {last:%Y-%m-%d}" if first and last else "has no dates"
         raise InputError(f"no job falls between --since and --until; the log {covers}.")
     if not jobs.select(owned_by(where).any()).item():
-        seen = [
-            f"{name}s include {', '.join(jobs[name].drop_nulls().unique().sort().head(8)) or 'none'}"
-            for name in where.names
-        ]
-        raise InputError(
-            f"no job matches {' and '.join(f'--{name}' for name in where.names)}. The log's {'; '.join(seen)}."
-        )
+        examples = {name: jobs[name].drop_nulls().unique().sort().head(8) for name in where.names}
+        seen = "; ".join(f"{name}s include {', '.join(values) or 'none'}" for name, values in examples.items())
+        flags = " and ".join(f"--{name}" for name in where.names)
+        raise InputError(f"no job matches {flags}. The log's {seen}.")
 
 
 def _capping_runaways(jobs: pl.DataFrame, notices: list[Notice]) -> pl.DataFrame:
-    if count := jobs.filter(RUNAWAY).height:
-        text = f"{counted(count, 'job')} still ran more than a day past the time limit, and counted only up to it."
-        notices.append(Notice("warning", f"{text} `sacctmgr show runawayjobs` mends such records."))
-    return (
-        jobs
-        if not count
-        else jobs.with_columns(
-            run_s=pl.when(RUNAWAY).then("time_limit_s").otherwise("run_s"),
-            end=pl.when(RUNAWAY)
-            .then(pl.col("start") + pl.duration(seconds="time_limit_s", time_unit="ms"))
-            .otherwise("end"),
-        )
+    if not (count := jobs.filter(RUNAWAY).height):
+        return jobs
+    text = f"{counted(count, 'job')} still ran more than a day past the time limit, and counted only up to it."
+    notices.append(Notice("warning", f"{text} `sacctmgr show runawayjobs` mends such records."))
+    at_limit = pl.col("start") + pl.duration(seconds="time_limit_s", time_unit="ms")
+    return jobs.with_columns(
+        run_s=pl.when(RUNAWAY).then("time_limit_s").otherwise("run_s"),
+        end=pl.when(RUNAWAY).then(at_limit).otherwise("end"),
     )
 
 

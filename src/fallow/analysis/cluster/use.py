@@ -100,6 +100,5 @@ def _left_queue(period_end: int) -> pl.Expr:
 def down_time(scope: Scope, amount_of: Callable[[Node], int], period_end: int) -> Steps:
     amounts = {node.name: amount_of(node) for node in scope.cluster.nodes} if scope.cluster else {}
     amount = pl.col("node").replace_strict(amounts, default=None, return_dtype=pl.Int64)
-    return Steps.of(
-        scope.outages, pl.col("start").dt.epoch("s"), pl.col("end").dt.epoch("s").fill_null(period_end), amount
-    )
+    start, end = pl.col("start").dt.epoch("s"), pl.col("end").dt.epoch("s")
+    return Steps.of(scope.outages, start, end.fill_null(period_end), amount)

@@ -27,9 +27,8 @@ class Waits:
 
 
 def measure_waits(scope: Scope) -> Waits | None:
-    jobs = scope.jobs.select(
-        "user", "partition", "run_s", "counted", wait_s=WAIT, size=scope.size.ceil().cast(pl.Int64)
-    )
+    size = scope.size.ceil().cast(pl.Int64)
+    jobs = scope.jobs.select("user", "partition", "run_s", "counted", wait_s=WAIT, size=size)
     jobs = jobs.filter("counted", pl.col("wait_s").is_not_null())
     if jobs.is_empty():
         return None

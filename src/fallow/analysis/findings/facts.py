@@ -45,25 +45,22 @@ def fact_batches(
     `measured` must be matched with the same `jobs`. Samples take precedence over the record's figures of use. A run's
     facts take over a kilobyte, so a long log's come in batches.
     """
-    jobs = jobs.with_row_index("record").with_columns(
-        timed_out=timed_out(jobs), is_accounted=IS_ACCOUNTED if jobs.select(HAS_ACCOUNTED_USE.any()).item() else False
-    )
+    is_accounted = IS_ACCOUNTED if jobs.select(HAS_ACCOUNTED_USE.any()).item() else False
+    jobs = jobs.with_row_index("record").with_columns(timed_out=timed_out(jobs), is_accounted=is_accounted)
     jobs = jobs.with_columns(is_wanted=True if wanted is None else wanted)
     sampled, cards = sampled_facts(measured, limits), _cards(measured, jobs)
     sizes = _sizes_of_types(jobs, sampled)
     for first in range(0, max(1, jobs.height), BATCH_JOBS):
         records = jobs.slice(first, BATCH_JOBS).filter("is_wanted")
-        own = sampled.filter(
-            c("record").is_in(records["record"].implode()).fill_null(first + BATCH_JOBS >= jobs.height)
-        )
+        is_last = first + BATCH_JOBS >= jobs.height
+        own = sampled.filter(c("record").is_in(records["record"].implode()).fill_null(is_last))
         accounted = accounted_facts(records.filter("is_accounted"), limits)
         accounted = accounted.join(own.filter(c("measured_gpu_hours") > 0), on="record", how="anti")
         use = pl.concat([own.join(accounted, on="record", how="anti"), accounted], how="diagonal_relaxed")
         hours = size_in("gpus", cluster) * c("run_s") / HOUR
         records = records.select("record", *_RECORDED, "timed_out", is_running=UNFINISHED, recorded_hours=hours)
-        facts = with_stranding(records, jobs, cluster, limits).join(
-            use, on="record", how="full", coalesce=True, suffix=" seen", maintain_order="left_right"
-        )
+        facts = with_stranding(records, jobs, cluster, limits)
+        facts = facts.join(use, on="record", how="full", coalesce=True, suffix=" seen", maintain_order="left_right")
         yield with_verdicts(_with_smaller_card(_reconciled(facts, sizes), cards), limits)
 
 
@@ -72,9 +69,8 @@ def needed_to_judge(wanted: pl.Expr) -> pl.Expr:
     start = c("start").dt.epoch("s")
     end = pl.max_horizontal(c("end").dt.epoch("s").fill_null(_NEVER_S), start + c("run_s"))
     # Jobs that ran beside them may have held stranded GPUs, or may own samples from the same days.
-    is_near = (start <= end.filter(wanted & start.is_not_null()).max() + _NEAR_S) & (
-        end >= start.filter(wanted).min() - _NEAR_S
-    )
+    first, last = start.filter(wanted).min(), end.filter(wanted & start.is_not_null()).max()
+    is_near = (start <= last + _NEAR_S) & (end >= first - _NEAR_S)
     return pl.any_horizontal(
         wanted,
         is_near,
@@ -104,38 +100,31 @@ def _reconciled(facts: pl.DataFrame, sizes: dict[str, int]) -> pl.DataFrame:
     seen_s = (c("end seen") - pl.coalesce("start", "start seen")).dt.total_milliseconds() / 1000
     is_stale = c("is_running") | c("record").is_null()
     run_s = pl.when(is_stale).then(pl.max_horizontal("run_s", seen_s)).otherwise("run_s")
-    sampled_cores = pl.when(c("host_nodes") >= c("nodes").fill_null(1)).then(
-        c("cpu_time_s seen") / c("host_measured_s")
-    )
+    has_all_hosts = c("host_nodes") >= c("nodes").fill_null(1)
+    sampled_cores = pl.when(has_all_hosts).then(c("cpu_time_s seen") / c("host_measured_s"))
     recorded_cores = pl.when(c("run_s") > 0, ~c("is_running")).then(c("cpu_time_s") / c("run_s"))
+    hours = pl.when(c("gpus") > 0).then("recorded_hours").otherwise(pl.coalesce("gpu_hours", "recorded_hours"))
+    size_of_type = c("gpu_type").replace_strict(sizes, default=None, return_dtype=pl.Int64) if sizes else None
     facts = facts.with_columns(
         *(pl.coalesce(name, f"{name} seen") for name in ("job_id", "user", "start", "nodes")),
         end=pl.when(c("record").is_null()).then("end seen").otherwise("end"),
         run_s=run_s,
         cpu_time_s=pl.coalesce("cpu_time_s", "cpu_time_s seen"),
         gpus=pl.coalesce("gpus", "seen_gpus"),
-        gpu_hours=pl.when(is_stale)
-        .then(pl.max_horizontal("recorded_hours", "gpu_hours"))
-        .when(c("gpus") > 0)
-        .then("recorded_hours")
-        .otherwise(pl.coalesce("gpu_hours", "recorded_hours")),
+        gpu_hours=pl.when(is_stale).then(pl.max_horizontal("recorded_hours", "gpu_hours")).otherwise(hours),
         cpu_cores=pl.coalesce(recorded_cores, sampled_cores).fill_nan(None),
         host_memory_peak_mib=pl.max_horizontal("host_memory_peak_mib", "host_memory_peak_mib seen"),
         is_whole=(c("is_whole") & (c("seen_gpus") >= c("gpus").fill_null(0))).fill_null(False),
         gpu_model=pl.coalesce("gpu_model", "gpu_type"),
-        gpu_memory_total_mib=pl.coalesce(
-            "gpu_memory_total_mib",
-            c("gpu_type").replace_strict(sizes, default=None, return_dtype=pl.Int64) if sizes else None,
-        ),
+        gpu_memory_total_mib=pl.coalesce("gpu_memory_total_mib", size_of_type),
         measured_by=pl.when(c("measured_gpu_hours") > 0).then("measured_by"),
     )
     memory_pct = (100 * c("gpu_memory_peak_mib") / c("gpu_memory_total_mib")).fill_nan(None)
+    host_memory_pct = 100 * c("host_memory_peak_mib") * c("nodes") / c("mem_mib")
     return facts.drop(pl.selectors.ends_with(" seen")).with_columns(
         gpu_memory_peak_pct=memory_pct.clip(upper_bound=100),
         cpu_efficiency_pct=pl.when(c("cpus") > 0).then(100 * c("cpu_cores") / c("cpus")),
-        host_memory_peak_pct=pl.when(c("mem_mib") > 0).then(
-            100 * c("host_memory_peak_mib") * c("nodes") / c("mem_mib")
-        ),
+        host_memory_peak_pct=pl.when(c("mem_mib") > 0).then(host_memory_pct),
         wasted_gpu_hours=c("idle_gpu_hours") + c("few_sms_gpu_hours").fill_null(0),
     )
 
@@ -151,26 +140,17 @@ def _sizes_of_types(jobs: pl.DataFrame, sampled: pl.DataFrame) -> dict[str, int]
 
 def _cards(measured: Measured, jobs: pl.DataFrame) -> list[tuple[str, int]]:
     """The model and memory size of every whole GPU that any source has seen, smallest first."""
-    accounted = jobs.select(
-        gpu_model="gpu_type", gpu_memory_total_mib=pl.when(c("gpus") > 0).then("gpu_memory_total_mib")
-    )
-    seen = (
-        pl.concat([measured.cards, accounted.drop_nulls()])
-        .drop_nulls()
-        .filter(~c("gpu_model").str.contains(","))
-        .unique()
-    )
-    return seen.sort("gpu_memory_total_mib", "gpu_model").rows()
+    size = pl.when(c("gpus") > 0).then("gpu_memory_total_mib")
+    accounted = jobs.select(gpu_model="gpu_type", gpu_memory_total_mib=size).drop_nulls()
+    seen = pl.concat([measured.cards, accounted]).drop_nulls().filter(~c("gpu_model").str.contains(","))
+    return seen.unique().sort("gpu_memory_total_mib", "gpu_model").rows()
 
 
 def _with_smaller_card(facts: pl.DataFrame, cards: list[tuple[str, int]]) -> pl.DataFrame:
+    least, most = FIT * c("gpu_memory_peak_mib"), _CLEARLY_SMALLER * c("gpu_memory_total_mib")
+
     def smallest(part: int, dtype: type[pl.DataType]) -> pl.Expr:
-        fitting = (
-            pl.when(
-                FIT * c("gpu_memory_peak_mib") <= card[1], _CLEARLY_SMALLER * c("gpu_memory_total_mib") >= card[1]
-            ).then(pl.lit(card[part], dtype))
-            for card in cards
-        )
+        fitting = (pl.when(least <= card[1], most >= card[1]).then(pl.lit(card[part], dtype)) for card in cards)
         return pl.coalesce(*fitting, pl.lit(None, dtype))
 
     return facts.with_columns(smaller_card=smallest(0, pl.String), smaller_card_mib=smallest(1, pl.Int64))

@@ -24,10 +24,8 @@ _COARSEST_S = 2
 
 
 def sampled_facts(measured: Measured, limits: Thresholds) -> pl.DataFrame:
-    gpus = merged(
-        measured.usage.drop_nulls("gpu_uuid"), ["run", "node", "gpu_uuid"], keep=["run", "run_start", "run_end"]
-    )
-    gpus = _with_work(gpus)
+    of_run = ["run", "run_start", "run_end"]
+    gpus = _with_work(merged(measured.usage.drop_nulls("gpu_uuid"), ["run", "node", "gpu_uuid"], keep=of_run))
     facts = run_usage(measured.usage).select(
         *("run", "record", "job_id", "user", "start", "end", "nodes", "gpu_model", "gpu_hours", "measured_pct"),
         *("sm_active_pct", "gpu_memory_total_mib", "energy_kwh", "cpu_time_s", "host_memory_peak_mib"),
@@ -36,13 +34,11 @@ def sampled_facts(measured: Measured, limits: Thresholds) -> pl.DataFrame:
         gpu_memory_peak_mib="memory_peak_mib",
     )
     host = measured.usage.filter(c("gpu_uuid").is_null()).group_by("run", "node").agg(total(c("host_measured_s")))
+    nodes = gpus.group_by("run", "node").agg(used=_USED.sum())
     for more in (
         gpus.group_by("run").agg(**_of_gpus(limits)),
         host.group_by("run").agg(pl.mean("host_measured_s"), host_nodes=pl.len()),
-        gpus.group_by("run", "node")
-        .agg(used=_USED.sum())
-        .group_by("run")
-        .agg(used_nodes=(c("used") > 0).sum(), most_used_gpus=pl.max("used")),
+        nodes.group_by("run").agg(used_nodes=(c("used") > 0).sum(), most_used_gpus=pl.max("used")),
         hours_by_part(measured.usage),
     ):
         facts = facts.join(more, on="run", how="left")
@@ -62,10 +58,8 @@ def _with_work(gpus: pl.DataFrame) -> pl.DataFrame:
     opens, closes = (before_s <= most_s) & (after_s > most_s), (after_s <= most_s) & (before_s > most_s)
     # A GPU that was attributed only by a process on it may not have been the job's for the whole run.
     was_held = (c("attributed_by") != "process").fill_null(True)
-    unseen = {
-        "unseen_head_s": c("start") - pl.min_horizontal("job_start", "run_start"),
-        "unseen_tail_s": c("run_end") - c("end"),
-    }
+    unseen_head = c("start") - pl.min_horizontal("job_start", "run_start")
+    unseen = {"unseen_head_s": unseen_head, "unseen_tail_s": c("run_end") - c("end")}
     return gpus.with_columns(
         pl.when(~(opens | closes)).then(c("pause_start", "pause_end")),
         work_start=pl.when(opens).then("pause_end").otherwise("first_active"),
@@ -90,6 +84,7 @@ def _of_gpus(limits: Thresholds) -> dict[str, pl.Expr]:
     at_work_s = _seconds(c("work_end") - c("work_start")) - _seconds(c("pause_end") - c("pause_start")).fill_null(0)
     unmeasured_s = (span_s - measured).max()
     between_s = (c("idle_s") - (span_s - at_work_s)).clip(lower_bound=0).filter(judged & used)
+    common_pause_s = _seconds(c("pause_end").filter(used).min() - c("pause_start").filter(used).max())
 
     def edge(span: pl.Expr, unseen: str) -> pl.Expr:
         return pl.when(pl.max(unseen) <= 6 * _EDGE_S).then(_seconds(span) - unmeasured_s)
@@ -115,9 +110,7 @@ def _of_gpus(limits: Thresholds) -> dict[str, pl.Expr]:
         "thin_hours": ((few_s - work_s) * c("card_share") / HOUR).filter(thin).sum(),
         "head_s": edge(c("work_start").filter(used).min() - pl.min("start"), "unseen_head_s"),
         "tail_s": edge(pl.max("end") - c("work_end").filter(used).max(), "unseen_tail_s"),
-        "middle_s": pl.when(c("pause_end").filter(used).count() == used.sum()).then(
-            _seconds(c("pause_end").filter(used).min() - c("pause_start").filter(used).max()) - unmeasured_s
-        ),
+        "middle_s": pl.when(c("pause_end").filter(used).count() == used.sum()).then(common_pause_s - unmeasured_s),
         "between_bursts_s": between_s.mean(),
         "between_bursts_pct": (100 * between_s.sum() / at_work_s.filter(judged & used).sum()).fill_nan(None),
         "between_bursts_hours": (between_s * c("card_share").filter(judged & used)).sum() / HOUR,

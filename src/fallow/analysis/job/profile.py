@@ -1,25 +1,33 @@
 """What one run did with its GPUs and its host, whether it was watched, logged or monitored."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 import polars as pl
 
+from fallow.analysis.findings.facts import facts_of_one, run_facts
 from fallow.analysis.findings.rules import Finding, findings_of
 from fallow.analysis.job.trace import Trace, trace_of
+from fallow.analysis.periods.phases import search_pieces
+from fallow.analysis.periods.pieces import pending_pieces
+from fallow.analysis.samples.digest import digest
 from fallow.analysis.samples.measured import Measured
 from fallow.config import Thresholds
+from fallow.model.jobs.history import History
 from fallow.model.notices import Notice
 from fallow.model.samples.devices import METRICS
-from fallow.model.samples.usage import merged, total
+from fallow.model.samples.recording import Recording
+from fallow.model.samples.usage import GAPS, PERIODS, USAGE, merged, total
 from fallow.model.units import counted
 from fallow.store.raw import RawSamples, SpanMs
 
 MOST_GPUS_SHOWN = 16
 _GPU = ("node", "gpu_uuid")
 _HOST_POINTS = 1200
+_MOST_ROWS = 1200
 
 
 @dataclass(frozen=True)
@@ -80,6 +88,31 @@ def profile_of(
     )
 
 
+def profile_recordings(
+    tasks: Sequence[Iterable[Recording]], span: SpanMs, limits: Thresholds
+) -> tuple[Profile, pl.DataFrame]:
+    """The profile and GPU gaps of a run whose samples are in a file, and not in a store.
+
+    All use by jobs or by users outside Slurm counts as this run's.
+    """
+    grain_ms = 1000 * max(1, math.ceil((span[1] - span[0]) / 1000 / _MOST_ROWS))
+    timelines, gaps = [pl.DataFrame(schema={**USAGE, "task": pl.Int32})], [pl.DataFrame(schema=GAPS)]
+    raw = RawSamples()
+    for task, recordings in enumerate(tasks):
+        for recording in recordings:
+            if recording.spans.height or recording.host_use.height:
+                found = digest(recording, grain_ms)
+                raw.keep(found)
+                timelines.append(found.timeline.with_columns(task=pl.lit(task, pl.Int32)))
+                gaps.append(found.gaps.drop_nulls("gpu_uuid"))
+    own = pl.concat(timelines).filter(pl.col("holder").is_in(("job", "outside")))
+    rows = own.drop("task").with_columns(job_start=pl.lit(None, USAGE["job_start"]))
+    periods = search_pieces(pending_pieces(rows, pl.DataFrame(schema=PERIODS)), raw)
+    measured = Measured.of_one_run(rows, periods)
+    facts = facts_of_one(run_facts(History().jobs, measured, None, limits)) | {"run_s": (span[1] - span[0]) / 1000}
+    return profile_of(facts, measured, own, raw, span, limits), pl.concat(gaps).drop("source").sort("start")
+
+
 def _described(gpus: pl.DataFrame) -> pl.DataFrame:
     def share(part: str, whole: str) -> pl.Expr:
         return pl.when(pl.col(whole) > 0).then(100 * pl.col(part) / pl.col(whole)).round(1)
@@ -97,11 +130,8 @@ def _described(gpus: pl.DataFrame) -> pl.DataFrame:
 def _shown(gpus: pl.DataFrame, lagging: pl.Series) -> list[tuple[str, str]]:
     """The GPUs to plot: the least and the most active, and any that lags."""
     rank = pl.coalesce("sm_active_pct", "busy_pct", 0).rank("ordinal")
-    nearness = (
-        pl.when(pl.col("gpu_uuid").is_in(lagging.implode()))
-        .then(0)
-        .otherwise(pl.min_horizontal(rank, pl.len() + 1 - rank))
-    )
+    lags = pl.col("gpu_uuid").is_in(lagging.implode())
+    nearness = pl.when(lags).then(0).otherwise(pl.min_horizontal(rank, pl.len() + 1 - rank))
     return gpus.filter(nearness.rank("ordinal") <= MOST_GPUS_SHOWN).select(_GPU).rows()
 
 
@@ -118,9 +148,8 @@ def _host_curve(host: pl.DataFrame, span: SpanMs) -> pl.DataFrame:
 
 def _notices(gpus: pl.DataFrame) -> Iterable[Notice]:
     if shared := gpus.filter(pl.col("shared_s") > 0.001 * pl.col("held_s")).height:
-        yield Notice(
-            "warning", f"Others also used {counted(shared, 'GPU')}. There, all but peak memory is the whole card's."
-        )
+        text = f"Others also used {counted(shared, 'GPU')}. There, all but peak memory is the whole card's."
+        yield Notice("warning", text)
     if throttled := gpus.filter(pl.col("throttled_s") > 0.1 * pl.col("held_s")).height:
         reasons = sorted({name for names in gpus["throttled_by"].drop_nulls() for name in names.split(",")})
         yield Notice("note", f"The clocks of {counted(throttled, 'GPU')} were held down.", tuple(reasons))

@@ -50,9 +50,8 @@ def header_text(header: tuple[Directive, ...]) -> str:
     lines = [f"#SBATCH --{d.option}={d.value}" if d.value else f"# No --{d.option}" for d in header]
     width = max(map(len, lines), default=0)
     notes = ("; ".join(filter(None, (d.was and f"was {d.was}", d.reason))) for d in header)
-    return "".join(
-        f"{line:<{width}}  # {note}\n" if note else f"{line}\n" for line, note in zip(lines, notes, strict=True)
-    )
+    pairs = zip(lines, notes, strict=True)
+    return "".join(f"{line:<{width}}  # {note}\n" if note else f"{line}\n" for line, note in pairs)
 
 
 def _is_plain(name: str | None) -> bool:
@@ -124,9 +123,8 @@ def _time(run: Facts, *, may_shrink: bool, may_grow: bool) -> Iterator[Directive
     elif had and run["timed_out"]:
         yield Directive("time", slurm_duration(2 * had), slurm_duration(had), "it timed out, so this is a guess")
     elif needed and (not had or needed <= (1 - _WORTH_SAVING) * had):
-        yield Directive(
-            "time", slurm_duration(needed), had and slurm_duration(had), f"it ran for {format_duration(run_s)}"
-        )
+        reason = f"it ran for {format_duration(run_s)}"
+        yield Directive("time", slurm_duration(needed), had and slurm_duration(had), reason)
     elif had:
         yield Directive("time", slurm_duration(had))
 

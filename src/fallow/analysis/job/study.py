@@ -6,9 +6,8 @@ from typing import Any
 import polars as pl
 
 from fallow.analysis.findings.facts import facts_of_one, run_facts
-from fallow.analysis.job.file_profile import profile_recordings
 from fallow.analysis.job.listing import with_efficiency
-from fallow.analysis.job.profile import Profile, profile_of
+from fallow.analysis.job.profile import Profile, profile_of, profile_recordings
 from fallow.analysis.job.sbatch_advice import Directive, corrected_header, header_text
 from fallow.analysis.job.watched import Watched
 from fallow.analysis.mpi.waits import MpiWaits

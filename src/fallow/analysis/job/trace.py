@@ -15,7 +15,7 @@ from fallow.store.raw import RawSamples, SpanMs
 _MOST_BUCKETS, _MOST_SAMPLES = 110_000, 640_000
 _WINDOW_MS, _MOST_MARKS, _LEAST_DROP_PCT = 120_000, 60, 10
 _COLUMNS = ("gpu_uuid", "interval_ms", *(name for made in SERIES.values() for name in made.meta.root_names()))
-_THREE = ("least", "mean", "most")
+_FIGURES = {"least": pl.min, "mean": pl.mean, "most": pl.max}
 c = pl.col
 
 
@@ -63,9 +63,8 @@ def trace_of(gpus: Sequence[tuple[str, str]], timeline: pl.DataFrame, raw: RawSa
     marks = _drops(sampled, _MOST_MARKS if fits else max(1, _MOST_SAMPLES // count * sample_ms // window_ms))
     marks_ms = [at * bucket_ms for at in marks["at"]]
     windows = [(0, length_ms)] if fits else _around(marks_ms, window_ms, bucket_ms, length_ms)
-    samples = [
-        rows.select("gpu", *SERIES, at=c("middle") // sample_ms) for rows in reader.read(windows if partial else [])
-    ]
+    in_windows = reader.read(windows if partial else [])
+    samples = [rows.select("gpu", *SERIES, at=c("middle") // sample_ms) for rows in in_windows]
     return Trace(
         gpus=tuple(gpus),
         start_ms=start_ms,
@@ -120,28 +119,18 @@ def _thinned(rows: pl.DataFrame, bucket_ms: int) -> pl.DataFrame:
 
 def _joined(partial: pl.DataFrame) -> pl.DataFrame:
     """Merges the partial buckets from `_thinned`, since one bucket can span two files."""
-    return partial.group_by("gpu", "at").agg(
-        figure
-        for name in SERIES
-        for figure in (
-            pl.min(f"{name} least"),
-            (pl.sum(f"{name} sum") / pl.sum(f"{name} count")).fill_nan(None).alias(f"{name} mean"),
-            pl.max(f"{name} most"),
-        )
-    )
+    figures = []
+    for name in SERIES:
+        mean = (pl.sum(f"{name} sum") / pl.sum(f"{name} count")).fill_nan(None)
+        figures += [pl.min(f"{name} least"), mean.alias(f"{name} mean"), pl.max(f"{name} most")]
+    return partial.group_by("gpu", "at").agg(figures)
 
 
 def _from_timeline(timeline: pl.DataFrame, bucket_ms: int) -> pl.DataFrame:
     rows = timeline.filter(c("end") > c("start"), c("start") >= 0, c("measured_s") > 0)
     rows = cut(rows.select("gpu", "start", "end", peak=c("memory_peak_mib"), **SERIES), bucket_ms)
-    buckets = rows.group_by("gpu", at=c("start") // bucket_ms).agg(
-        pl.max("peak"),
-        *(
-            figure.alias(f"{name} {which}")
-            for name in SERIES
-            for which, figure in zip(_THREE, (pl.min(name), pl.mean(name), pl.max(name)), strict=True)
-        ),
-    )
+    figures = (figure(name).alias(f"{name} {which}") for name in SERIES for which, figure in _FIGURES.items())
+    buckets = rows.group_by("gpu", at=c("start") // bucket_ms).agg(pl.max("peak"), *figures)
     return buckets.with_columns(pl.max_horizontal("memory most", "peak")).drop("peak")
 
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from fallow.analysis.job.file_profile import profile_recordings
-from fallow.analysis.job.profile import Profile
+from fallow.analysis.job.profile import Profile, profile_recordings
 from fallow.config import Thresholds
 from fallow.formats.samples.recordings import Take
 from fallow.model.notices import Notice

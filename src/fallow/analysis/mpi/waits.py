@@ -42,9 +42,8 @@ class MpiWaits:
     def anonymous(self, users: dict[str, str]) -> "MpiWaits":
         """A copy with users aliased, and without job ids and call sites, which could identify a program's owner."""
         hidden = dict.fromkeys(("job_id", "worst_site"), pl.lit(None, pl.String))
-        return replace(
-            self, launches=self.launches.with_columns(c("user").replace_strict(users, default=None), **hidden)
-        )
+        launches = self.launches.with_columns(c("user").replace_strict(users, default=None), **hidden)
+        return replace(self, launches=launches)
 
 
 def measure_mpi_waits(stores: tuple[Path, ...], runs: pl.DataFrame) -> tuple[MpiWaits | None, list[Notice]]:
@@ -71,9 +70,8 @@ def _runs_by_id(runs: pl.DataFrame, raw_ids: set[str]) -> dict[str, list[JobBoun
     if "cpus" not in runs.columns:
         # A monitor may have seen only some of the job's nodes and time, so its rows set no limit on size or end.
         runs = runs.with_columns(pl.lit(None, pl.Int64).alias(name) for name in ("cpus", "nodes", "end"))
-    runs = runs.select(
-        "job_id", "user", c("start", "end").cast(TIME).dt.epoch("s"), "cpus", "nodes", raw=_RAW_ID
-    ).drop_nulls("start")
+    seconds = c("start", "end").cast(TIME).dt.epoch("s")
+    runs = runs.select("job_id", "user", seconds, "cpus", "nodes", raw=_RAW_ID).drop_nulls("start")
     # A launch may span all parts of a heterogeneous job, so one part alone says nothing of its size.
     is_part = c("job_id").str.contains("+", literal=True)
     whole = c("job_id").str.extract(r"^([0-9]+)\+"), "user", "start"

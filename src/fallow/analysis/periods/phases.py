@@ -28,10 +28,7 @@ Row = dict[str, Any]
 
 def search_pieces(pieces: Sequence[Piece], raw: RawSamples) -> pl.DataFrame:
     """Searches each piece for periods, and returns rows of PERIODS."""
-    return period_rows([row for piece, grid in grids(pieces, raw) for row in _rows(piece, grid)])
-
-
-def period_rows(rows: list[Row]) -> pl.DataFrame:
+    rows = [row for piece, grid in grids(pieces, raw) for row in _rows(piece, grid)]
     schema = {name: pl.Int64() if name in ("start", "end") else dtype for name, dtype in PERIODS.items()}
     return shaped(pl.DataFrame(rows, schema), PERIODS)
 
@@ -40,14 +37,10 @@ def _rows(piece: Piece, grid: Grid) -> Iterator[Row]:
     """The piece's rows of PERIODS. A GPU without a period still gets a row, which records that it was searched."""
     found = list(find_phases(grid))
     place = {"node": piece.node, "source": piece.source, **piece.names, "start": piece.start_ms, "end": piece.end_ms}
+    search = {"search_version": _VERSION, "interval_ms": grid.step_ms}
     for gpu in sorted(piece.gpus):
         known = np.count_nonzero(~np.isnan(grid.gpus[gpu]["activity"])) if gpu in grid.gpus else 0
-        own = place | {
-            "search_version": _VERSION,
-            "gpu_uuid": gpu,
-            "interval_ms": grid.step_ms,
-            "searched_s": known * grid.step_ms / 1000,
-        }
+        own = place | search | {"gpu_uuid": gpu, "searched_s": known * grid.step_ms / 1000}
         yield from [own | row for row in found if row["gpu_uuid"] == gpu] or [own]
 
 

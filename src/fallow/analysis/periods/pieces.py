@@ -38,11 +38,9 @@ class Piece:
 def pending_pieces(usage: pl.DataFrame, searched: pl.DataFrame, *, open_after_ms: int | None = None) -> list[Piece]:
     """The pieces of `usage` (rows of USAGE) that `searched` (rows of PERIODS) does not cover yet. A job that lasts
     past `open_after_ms` may still be running, so its last hours are left for later."""
-    held = (
-        usage.drop_nulls("gpu_uuid")
-        .with_columns(_JOB, _IN_MS)
-        .group_by("node", "source", "job", run_start=_RUN_START, maintain_order=True)
-        .agg(pl.min("start"), pl.max("end"), pl.col("gpu_uuid").unique(), pl.col(JOB_NAMES).drop_nulls().last())
+    rows = usage.drop_nulls("gpu_uuid").with_columns(_JOB, _IN_MS)
+    held = rows.group_by("node", "source", "job", run_start=_RUN_START, maintain_order=True).agg(
+        pl.min("start"), pl.max("end"), pl.col("gpu_uuid").unique(), pl.col(JOB_NAMES).drop_nulls().last()
     )
     done: dict[tuple[object, ...], list[tuple[int, int]]] = defaultdict(list)
     for *key, start, end in searched.select("node", "source", _JOB, "gpu_uuid", _IN_MS).unique().sort("start").rows():
@@ -54,7 +52,7 @@ def pending_pieces(usage: pl.DataFrame, searched: pl.DataFrame, *, open_after_ms
         for gpu in job["gpu_uuid"]:
             alike[tuple(done[job["node"], job["source"], job["job"], gpu])].append(gpu)
         for spans, gpus in alike.items():
-            pieces += _pieces(job | {"gpu_uuid": gpus, "done": spans}, by_node[job["node"],], open_after_ms)
+            pieces += _pieces(job | {"gpu_uuid": tuple(gpus), "done": spans}, by_node[job["node"],], open_after_ms)
     return pieces
 
 
@@ -72,7 +70,5 @@ def _pieces(job: dict[str, Any], on_node: pl.DataFrame, open_after_ms: int | Non
             # Consecutive jobs on a node seem to overlap for a moment, which does not count as sharing the node.
             beside = ((on_node["start"] < until - _SHORTEST_MS) & (on_node["end"] > start + _SHORTEST_MS)).sum()
             names = {name: job[name] for name in JOB_NAMES}
-            yield Piece(
-                job["node"], job["source"], job["job"], tuple(job["gpu_uuid"]), start, until, beside <= 1, names
-            )
+            yield Piece(job["node"], job["source"], job["job"], job["gpu_uuid"], start, until, beside <= 1, names)
             start = until

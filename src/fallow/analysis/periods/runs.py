@@ -32,6 +32,7 @@ def periods_of_runs(rows: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
     gpus = gpus.with_columns(lags=(pl.int_range(pl.len()).over("group") == 0) & _one_lags(limits).over("group"))
     lags, stalls = pl.col("lags"), ~pl.col("lags") & (pl.col("stall_pct") > 0).fill_null(True)
     waited = (pl.col("loss") - pl.first("loss")) * pl.col("periodic_s") * pl.col("card_share")
+    timing = pl.when(pl.col("in_step").all()).then(pl.lit("together")).otherwise(pl.lit("apart"))
     periods = gpus.group_by("run", "group").agg(
         *_means(stalls),
         pl.col("series", "transfer").filter(stalls).sort_by(pl.col("periodic_s").filter(stalls)).last(),
@@ -40,19 +41,13 @@ def periods_of_runs(rows: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
         period_s=pl.sum("periodic_s") / pl.sum("cycles"),
         cycles=pl.max("cycles").round().cast(pl.Int64),
         stall_gpu_hours=total(pl.col("lost_s") * pl.col("card_share")) / HOUR,
-        timing=pl.when(lags.any())
-        .then(pl.lit("one_lags"))
-        .when(pl.col("in_step").count() > 1)
-        .then(pl.when(pl.col("in_step").all()).then(pl.lit("together")).otherwise(pl.lit("apart"))),
+        timing=pl.when(lags.any()).then(pl.lit("one_lags")).when(pl.col("in_step").count() > 1).then(timing),
         lagging_node=pl.col("node").filter(lags).first(),
         lagging_gpu_uuid=pl.col("gpu_uuid").filter(lags).first(),
         lag_gpu_hours=pl.when(lags.any()).then(waited.sum() / HOUR),
     )
-    periods = (
-        periods.drop_nulls("series")
-        .join(searched, on="run")
-        .sort("run", "stall_gpu_hours", "confidence_pct", descending=[False, True, True], nulls_last=True)
-    )
+    periods = periods.drop_nulls("series").join(searched, on="run")
+    periods = periods.sort("run", "stall_gpu_hours", "confidence_pct", descending=[False, True, True], nulls_last=True)
     return periods.select(
         "run",
         pl.col("period_s").round_sig_figs(4),

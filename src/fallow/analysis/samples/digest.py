@@ -22,10 +22,8 @@ def digest(recording: Recording, grain_ms: int = MINUTE_MS) -> Digest:
     held = stretches(recording)
     pieces = cut(_labelled(recording, held), grain_ms).sort("gpu_uuid", "start").with_row_index("piece")
     samples = _attributed(recording, pieces)
-    timeline = pl.concat(
-        [_gpu_timeline(recording, pieces, samples, grain_ms), *_host_timeline(recording, grain_ms)],
-        how="diagonal_relaxed",
-    )
+    parts = [_gpu_timeline(recording, pieces, samples, grain_ms), *_host_timeline(recording, grain_ms)]
+    timeline = pl.concat(parts, how="diagonal_relaxed")
 
     def finished(frame: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
         if frame.is_empty():
@@ -67,21 +65,14 @@ def _attributed(recording: Recording, pieces: pl.DataFrame) -> pl.DataFrame:
 
 def _gpu_timeline(recording: Recording, pieces: pl.DataFrame, samples: pl.DataFrame, grain_ms: int) -> pl.DataFrame:
     index = pieces.select("piece", "gpu_uuid", "start", "end")
-    figures = pieces.join(_activity(samples, index, grain_ms), on="piece", how="left").join(
-        _health(recording, index), on="piece", how="left"
-    )
+    figures = pieces.join(_activity(samples, index, grain_ms), on="piece", how="left")
+    figures = figures.join(_health(recording, index), on="piece", how="left")
     sharers = pl.col("key").list.len().clip(lower_bound=1)
     rows = figures.with_columns(sharers=sharers, held_s=_LENGTH_S).explode("key", "attributed_by", empty_as_null=True)
-    clients = (
-        placed(recording.clients, pl.col("time"), index)
-        .group_by("piece", "key", "time")
-        .agg(total(pl.col("memory_mib")))
-    )
-    rows = (
-        rows.join(clients.group_by("piece", "key").agg(own_mib=pl.max("memory_mib")), on=["piece", "key"], how="left")
-        .join(recording.holders, on="key", how="left")
-        .join(_devices(recording), on="gpu_uuid", how="left")
-    )
+    clients = placed(recording.clients, pl.col("time"), index)
+    memory = clients.group_by("piece", "key", "time").agg(total(pl.col("memory_mib")))
+    rows = rows.join(memory.group_by("piece", "key").agg(own_mib=pl.max("memory_mib")), on=["piece", "key"], how="left")
+    rows = rows.join(recording.holders, on="key", how="left").join(_devices(recording), on="gpu_uuid", how="left")
     shared = pl.col("sharers") > 1
     return with_few_sms(rows).with_columns(
         pl.col("holder").fill_null(recording.unheld),
@@ -134,16 +125,13 @@ def _activity(samples: pl.DataFrame, index: pl.DataFrame, grain_ms: int) -> pl.D
 
 
 def _health(recording: Recording, index: pl.DataFrame) -> pl.DataFrame:
-    return (
-        placed(recording.health, pl.col("time") - 1, index)
-        .group_by("piece")
-        .agg(
-            pl.mean("sm_clock_mhz").round(),
-            pl.max("corrected_errors", "uncorrected_errors"),
-            temperature_peak_c=pl.max("temperature_c"),
-            throttled=(pl.col("throttled_by") != "").mean(),
-            throttled_by=all_reasons(pl.col("throttled_by")),
-        )
+    readings = placed(recording.health, pl.col("time") - 1, index)
+    return readings.group_by("piece").agg(
+        pl.mean("sm_clock_mhz").round(),
+        pl.max("corrected_errors", "uncorrected_errors"),
+        temperature_peak_c=pl.max("temperature_c"),
+        throttled=(pl.col("throttled_by") != "").mean(),
+        throttled_by=all_reasons(pl.col("throttled_by")),
     )
 
 
@@ -167,9 +155,8 @@ def _host_timeline(recording: Recording, grain_ms: int) -> tuple[pl.DataFrame, p
 
 
 def _host_samples(recording: Recording) -> pl.DataFrame:
-    jobs = recording.host_use.join(recording.holders, on="key").with_columns(
-        cpu_cores=pl.col("cpu_s") / _LENGTH_S, host_memory_mib="memory_mib"
-    )
+    jobs = recording.host_use.join(recording.holders, on="key")
+    jobs = jobs.with_columns(cpu_cores=pl.col("cpu_s") / _LENGTH_S, host_memory_mib="memory_mib")
     traffic = recording.traffic.with_columns((pl.col(NETWORK) / MIB / _LENGTH_S).name.suffix("_mib_s"))
     rows = pl.concat([jobs, traffic], how="diagonal").filter(pl.col("end") > pl.col("start"))
     return rows.with_columns(time="end", interval_ms=pl.col("end") - pl.col("start")).sort("key", "time")
@@ -188,22 +175,13 @@ def _gaps(recording: Recording, samples: pl.DataFrame) -> pl.DataFrame:
     may_break = (pl.col("time").diff() - pl.col("interval_ms") >= _SHORTEST_GAP_MS) | (pl.col("piece").diff() != 0)
     firsts = samples.select(may_break.fill_null(True).arg_true()).to_series()
     lasts = firsts.shift(-1, fill_value=samples.height) - 1
-    times = samples["time"]
-    sampled = pl.DataFrame(
-        {"gpu_uuid": samples["gpu_uuid"][firsts], "start": times[firsts] - samples["interval_ms"][firsts]}
-    ).with_columns(end=times[lasts])
+    starts = samples["time"][firsts] - samples["interval_ms"][firsts]
+    sampled = pl.DataFrame({"gpu_uuid": samples["gpu_uuid"][firsts], "start": starts, "end": samples["time"][lasts]})
     cards = {device.uuid: device.index for device in recording.devices}
-    troubles = recording.troubles.rows()
+    troubles = recording.troubles.rows()[::-1]
     holes = without(recording.spans, sampled).filter(pl.col("end") - pl.col("start") >= _SHORTEST_GAP_MS)
-    reasons = [
-        next(
-            (
-                reason
-                for time, reason, card in reversed(troubles)
-                if card in (None, cards[gpu]) and first - 1000 <= time <= last
-            ),
-            "the GPU gave no reading",
-        )
-        for gpu, first, last in holes.iter_rows()
-    ]
+    reasons = []
+    for gpu, first, last in holes.iter_rows():
+        noted = (why for time, why, card in troubles if card in (None, cards[gpu]) and first - 1000 <= time <= last)
+        reasons.append(next(noted, "the GPU gave no reading"))
     return pl.concat([holes.with_columns(reason=pl.Series(reasons, dtype=pl.String)), recording.gaps], how="diagonal")

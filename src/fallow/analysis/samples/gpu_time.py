@@ -27,9 +27,8 @@ def hours_by_part(usage: pl.DataFrame, covers: Sequence[Span] | None = None) -> 
     # If busy time was not measured, all the time that was not idle counts as busy.
     busy = pl.coalesce(c("busy_pct").cast(pl.Float64), 100 * (1 - c("idle_s") / c("measured_s")))
     busy = pl.max_horizontal(busy, active).clip(0, 100)
-    few = pl.when(active.is_not_null()).then(
-        pl.min_horizontal(c("few_sms_s").fill_null(0) / c("measured_s"), busy / 100)
-    )
+    few_share = c("few_sms_s").fill_null(0) / c("measured_s")
+    few = pl.when(active.is_not_null()).then(pl.min_horizontal(few_share, busy / 100))
     shares = {
         "measured": pl.lit(1),
         "idle": 1 - busy / 100,

@@ -20,19 +20,16 @@ def run_usage(rows: pl.DataFrame) -> pl.DataFrame:
     # A GPU that was attributed only by a process on it may not have been the job's for the whole run.
     had_s = pl.when((pl.col("attributed_by") == "process").all()).then(pl.sum("held_s")).otherwise(span_s)
     each_gpu = rows.drop_nulls("gpu_uuid").group_by("run", "node", "gpu_uuid").agg(had_s=had_s)
-    counts = (
-        rows.sort("start")
-        .group_by("run", maintain_order=True)
-        .agg(
-            nodes=pl.col("node").n_unique(),
-            gpus=pl.col("gpu_uuid").drop_nulls().n_unique(),
-            cpu_time_s=total(pl.col("cpu_s")).round(1),
-            sources=pl.col("source").sort_by("rank").unique(maintain_order=True).str.join(","),
-            allocated_s=pl.max("allocated_s"),
-            record=pl.max("record"),
-        )
-        .join(each_gpu.group_by("run").agg(pl.sum("had_s")), on="run", how="left", maintain_order="left")
-    )
+    figures = {
+        "nodes": pl.col("node").n_unique(),
+        "gpus": pl.col("gpu_uuid").drop_nulls().n_unique(),
+        "cpu_time_s": total(pl.col("cpu_s")).round(1),
+        "sources": pl.col("source").sort_by("rank").unique(maintain_order=True).str.join(","),
+        "allocated_s": pl.max("allocated_s"),
+        "record": pl.max("record"),
+    }
+    counts = rows.sort("start").group_by("run", maintain_order=True).agg(**figures)
+    counts = counts.join(each_gpu.group_by("run").agg(pl.sum("had_s")), on="run", how="left", maintain_order="left")
     whole_s = pl.max_horizontal("held_s", "had_s", "allocated_s")
     return pl.concat([merged(rows, ["run"]), counts], how="horizontal").select(
         *("run", "record"),
@@ -76,18 +73,14 @@ def _runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
     for within in (["own_id", "node"], ["own_id"]):
         rows = rows.with_columns(_filled("owner").over(within))
     job = ("own_id", "owner")
-    rows = rows.with_columns(
-        _filled("restart").over(job),
-        apart=(pl.col("start") - pl.col("end").cum_max().shift()).over(job) > pl.duration(seconds=DAY),
-    )
+    apart = (pl.col("start") - pl.col("end").cum_max().shift()).over(job) > pl.duration(seconds=DAY)
+    rows = rows.with_columns(_filled("restart").over(job), apart=apart)
     episode = pl.col("apart").fill_null(False).cum_sum().over(job)
+    label = pl.format("{} {} {} {}", "own_id", pl.col("owner").fill_null(""), pl.col("restart").fill_null(0), episode)
     return rows.select(
         *("row", "restart", "record"),
         pl.col("is_disputed").fill_null(False),
-        run=pl.coalesce(
-            pl.col("record").cast(pl.String),
-            pl.format("{} {} {} {}", "own_id", pl.col("owner").fill_null(""), pl.col("restart").fill_null(0), episode),
-        ),
+        run=pl.coalesce(pl.col("record").cast(pl.String), label),
         job_id=pl.coalesce("slurm_job_id", "job_id", "job_id_raw"),
         job_id_raw=pl.coalesce("slurm_job_id_raw", "job_id_raw"),
         user=pl.coalesce("slurm_user", "user"),

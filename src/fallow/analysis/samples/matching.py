@@ -51,9 +51,8 @@ def match_records(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
 
     `record` is null where node or user disagree, or where the runs of two clusters or users fit equally well.
     """
-    rows = rows.select(
-        "job_id", "job_id_raw", "node", "user", middle=c("start") + (c("end") - c("start")) / 2
-    ).with_row_index("row")
+    middle = c("start") + (c("end") - c("start")) / 2
+    rows = rows.select("job_id", "job_id_raw", "node", "user", middle=middle).with_row_index("row")
     runs = jobs.select("job_id", "job_id_raw", "cluster", "node_list", "start", "end", owner="user")
     runs = runs.with_row_index("record").drop_nulls("start")
     inside = (c("middle") >= c("start") - _SLACK) & (c("middle") <= c("end") + _SLACK).fill_null(True)
@@ -73,9 +72,8 @@ def match_records(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
     evidence = 3 * c("by_raw_id") + pl.sum_horizontal(verdicts)
     best = fitting.with_columns(evidence=evidence).filter(c("evidence") == pl.max("evidence").over("row"))
     chosen = best.sort(c("middle") >= c("start"), "start", descending=True).unique("row", keep="first")
-    rivals = best.join(chosen.select("row", "cluster", "owner"), on="row", suffix=" chosen").filter(
-        (c("cluster") != c("cluster chosen")) | (c("owner") != c("owner chosen"))
-    )
+    rivals = best.join(chosen.select("row", "cluster", "owner"), on="row", suffix=" chosen")
+    rivals = rivals.filter((c("cluster") != c("cluster chosen")) | (c("owner") != c("owner chosen")))
     chosen = chosen.select("row", "record").join(rivals, on="row", how="anti")
     return pairs.select(c("row").unique()).join(chosen, on="row", how="left")
 

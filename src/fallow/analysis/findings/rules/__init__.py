@@ -45,17 +45,11 @@ def column(rule: type[Rule]) -> str:
 
 def findings_of(facts: Facts) -> tuple[Finding, ...]:
     """The findings in one row of `with_verdicts`, those with most hours first."""
-    found = (
-        Finding(
-            rule.name,
-            rule.title,
-            rule(*(facts[name] for name in rule.__struct_fields__)).evidence(),
-            rule.remedy,
-            hours,
-        )
-        for rule in RULES
-        if (hours := facts[column(rule)]) is not None
-    )
+    found = []
+    for rule in RULES:
+        if (hours := facts[column(rule)]) is not None:
+            evidence = rule(*(facts[name] for name in rule.__struct_fields__)).evidence()
+            found.append(Finding(rule.name, rule.title, evidence, rule.remedy, hours))
     return tuple(sorted(found, key=lambda finding: -finding.gpu_hours))
 
 

@@ -29,6 +29,5 @@ class Starved(Rule):
         if self.starving is None:
             return f"While at work, it did nothing between bursts for {self.between_bursts_pct:.0f}% of the time."
         every, pause = format_period(self.starving["period_s"]), format_period(self.starving["stall_s"])
-        return (
-            f"It works in a burst every {every}, and waits for {pause} of that, or {self.starving['stall_pct']:.0f}%."
-        )
+        share_pct = self.starving["stall_pct"]
+        return f"It works in a burst every {every}, and waits for {pause} of that, or {share_pct:.0f}%."
