@@ -18,7 +18,7 @@ from sacct_log import write_sacct_log
 from fallow.api.inputs import read_history, scope_of
 from fallow.ingest.inputs import Inputs
 from fallow.pricing import bills
-from fallow.pricing.pools import with_sides
+from fallow.pricing.pools import with_pools
 from fallow.slurm.billing import parse_weights
 from fallow.slurm.site import Site
 
@@ -59,7 +59,7 @@ def bench_loop(count):
 def bill(scope):
     """Under two sets of weights, by account and by user."""
     texts = {"current": "CPU=1,Mem=0.25G,GRES/gpu=30", "proposed": "CPU=1,Mem=0.25G,GRES/gpu:a100=40,GRES/gpu:v100=15"}
-    runs = bills.billed_runs(with_sides(scope.jobs, scope.cluster), scope, Site())
+    runs = bills.billed_runs(with_pools(scope.jobs, scope.cluster), scope, Site())
     names = runs["partition"].unique()
     tariffs = {side: dict.fromkeys(names, parse_weights(text)) for side, text in texts.items()}
     runs = bills.with_amounts(runs, tariffs.values())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fallow.pricing.market import Behaviour, Market, Simulation, Work, steered
-from fallow.pricing.pools import CPU_SIDE
+from fallow.pricing.pools import CPU_POOL
 from fallow.pricing.steering import next_step
 
 PERIOD_S, RATE, ACCOUNTS = 30 * 86400, 40.0, 20
@@ -51,7 +51,7 @@ class Case:
 
 
 def gap_pct(period):
-    return period.side("gpu").duty_pct - period.side(CPU_SIDE).duty_pct
+    return period.pool("gpu").duty_pct - period.pool(CPU_POOL).duty_pct
 
 
 def settled_at(periods):
@@ -69,7 +69,7 @@ def draw_case(seed, noise=0.015, kind=Simulation):
     gpu_load, cpu_load = random.uniform(1.1, 1.3, 2) if seed % 10 == 9 else random.uniform(0.45, 0.9, 2)
     sides = {
         "gpu": _work(random, 128, (1, 2, 4, 8), gpu_load),
-        CPU_SIDE: _work(random, int(random.choice((8000, 16_000, 32_000))), (1, 8, 32, 128), cpu_load),
+        CPU_POOL: _work(random, int(random.choice((8000, 16_000, 32_000))), (1, 8, 32, 128), cpu_load),
     }
     budgets = np.full(ACCOUNTS, 1.5 if seed % 3 == 2 else np.inf)
     market = Market(PERIOD_S, sides, {"gpu": RATE}, {"gpu": RATE}, budgets)
@@ -90,4 +90,4 @@ def _balancing(quiet):
         middle = (low + high) / 2
         period = quiet.run(fixed, {"gpu": math.exp(middle)}, 2)[-1]
         low, high = (middle, high) if gap_pct(period) > 0 else (low, middle)
-    return math.exp(middle) if abs(gap_pct(period)) < 2 and period.side("gpu").duty_pct < FULL_PCT else None
+    return math.exp(middle) if abs(gap_pct(period)) < 2 and period.pool("gpu").duty_pct < FULL_PCT else None

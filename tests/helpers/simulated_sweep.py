@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from fallow.formats.commands import Command
 from fallow.model.samples.devices import Device
-from fallow.pack.gpu_use import Card, Reading
+from fallow.pack.gpu_use import Gpu, Reading
 from fallow.pack.host import Host
 from fallow.pack.scheduler import SweepScheduler
 from fallow.pack.tenants import Use
@@ -52,7 +52,7 @@ def packed(programs, cards=1, cores=16, host_mib=128_000, most=32, lists_process
     devices = [Device(f"GPU-{n}", memory_total_mib=TOTAL_MIB) for n in range(cards)]
     commands = [Command(n, str(n), program.text.encode()) for n, program in enumerate(programs)]
     scheduler = SweepScheduler(
-        [Card(d, Reading(0, 0), 3, MODEL, now) for d in devices], commands, Host(cores, host_mib), most
+        [Gpu(d, Reading(0, 0), 3, MODEL, now) for d in devices], commands, Host(cores, host_mib), most
     )
     while scheduler.has_waiting or done_s:
         done_s |= {tenant: 0 for tenant, _ in scheduler.place(now)}

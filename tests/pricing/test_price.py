@@ -32,7 +32,7 @@ from fallow.formats.cluster.budgets import read_budgets
 from fallow.ingest.inputs import Inputs
 from fallow.model.jobs.table import OUTAGE_SCHEMA, RECORDED_BILLING
 from fallow.pricing.ledger import read_ledger
-from fallow.pricing.pools import CPU_SIDE, PoolUse, measure_sides, with_sides
+from fallow.pricing.pools import CPU_POOL, PoolUse, measure_pools, with_pools
 from fallow.pricing.steering import Period, next_step
 from fallow.slurm.billing import billable, parse_weights
 
@@ -149,7 +149,7 @@ def test_each_type_steps_towards_the_cpu_side(price):
     assert [(side["name"], side["duty_pct"]) for side in result["sides"]] == [
         ("a100", pytest.approx(80)),
         ("v100", pytest.approx(30)),
-        (CPU_SIDE, pytest.approx(60)),
+        (CPU_POOL, pytest.approx(60)),
     ]
     assert verdicts(result) == ["raise", "lower"] and by_type(result, "current_su_per_gpu_hour") == {
         "a100": 30,
@@ -192,7 +192,7 @@ def test_down_time_is_left_out_of_the_duty_cycle(tmp_path):
     history = read_history(inputs)
     down = pl.DataFrame([("a2", history.jobs["start"].min(), None, "DOWN")], OUTAGE_SCHEMA, orient="row")
     scope = scope_of(inputs, replace(history, outages=down))
-    assert measure_sides(with_sides(scope.jobs, scope.cluster), scope)[0].duty_pct == pytest.approx(80, abs=1)
+    assert measure_pools(with_pools(scope.jobs, scope.cluster), scope)[0].duty_pct == pytest.approx(80, abs=1)
 
 
 def test_a_cluster_of_only_gpus_balances_its_types_or_says_that_it_cannot(price):
@@ -261,11 +261,11 @@ def test_the_ledger_keeps_each_period_once_and_narrows_the_range(price, tmp_path
 
 def test_a_ledger_of_the_first_format_opens():
     (entry,) = read_ledger(CAPTURES / "format-1/rates.json")
-    assert entry.rates == {"a100": 30, "v100": 10} and entry.period.side(CPU_SIDE).duty_pct == pytest.approx(60)
+    assert entry.rates == {"a100": 30, "v100": 10} and entry.period.pool(CPU_POOL).duty_pct == pytest.approx(60)
 
 
 def test_demand_that_ignores_the_price_stops_the_steps():
-    sides = (PoolUse("gpu", 8, 99, 80, 80, 0, 0), PoolUse(CPU_SIDE, 64, 99, 55, 55, 0, 0))
+    sides = (PoolUse("gpu", 8, 99, 80, 80, 0, 0), PoolUse(CPU_POOL, 64, 99, 55, 55, 0, 0))
     periods = [Period({"gpu": 10.0}, sides)]
     while (step := next_step("gpu", periods)).verdict == "raise" and len(periods) < 12:
         assert step.next_rate <= 1.505 * periods[-1].rates["gpu"]

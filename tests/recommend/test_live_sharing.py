@@ -41,7 +41,7 @@ def shown(slurm, job_id):
     return slurm("scontrol", "-d", "show", "job", job_id).decode()
 
 
-def card_of(slurm, job_id):
+def gpu_of(slurm, job_id):
     """Numbered as the replay does, or -1 for a whole GPU. Slurm shows each card's count."""
     found = re.search(r"Nodes=a(\d).*GRES=shard\S*\((\S+)\)", shown(slurm, job_id))
     if not found:
@@ -117,5 +117,5 @@ def test_slurm_runs_as_many_jobs_at_once_as_the_replay_and_on_the_same_cards(see
     until(lambda: len(running()) >= expected.height)
     time.sleep(3)
     assert running() == {ids[n] for n in expected["index"]}
-    assert [card_of(slurm, ids[n]) for n in expected["index"]] == expected["card"].to_list()
+    assert [gpu_of(slurm, ids[n]) for n in expected["index"]] == expected["card"].to_list()
     assert b"drain" not in slurm("sinfo")

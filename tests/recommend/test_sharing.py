@@ -81,7 +81,7 @@ def test_a_sites_own_pairs_outweigh_the_shipped_ones(tmp_path, monkeypatch):
 
 
 def test_mig_has_the_makers_profiles():
-    assert {p.name(40_960): p.per_card for p in PROFILES} == {"1g.5gb": 7, "1g.10gb": 4, "2g.10gb": 3, "3g.20gb": 2}
+    assert {p.name(40_960): p.per_gpu for p in PROFILES} == {"1g.5gb": 7, "1g.10gb": 4, "2g.10gb": 3, "3g.20gb": 2}
     assert [p.name(81_559) for p in PROFILES] == ["1g.10gb", "1g.20gb", "2g.20gb", "3g.40gb"]
     assert [may_have_mig(name) for name in ("a100_80gb", "nvidia_h200", "v100", "rtxa1000")] == [
         True,
@@ -106,7 +106,7 @@ def test_shares_never_exceed_a_card_and_work_is_conserved(name, seed, tmp_path):
     jobs, work_s = shared(runner, plan).jobs, defaultdict(float)
     assert (jobs["slots"] > 0).sum() > 20 and jobs["start_s"].ge(jobs["arrival_s"]).all()
     for length_s, rows in stretches(jobs):
-        assert sum(job["slots"] for job in rows) <= plan.slots_a_card
+        assert sum(job["slots"] for job in rows) <= plan.slots_per_gpu
         one_user = len({job["user"] for job in rows}) == 1
         speeds = (runner.today.interference["mps" if plan.method == "mps" else "time-slicing"]).speeds
         for job, speed in zip(rows, speeds([job["need_busy"] for job in rows]), strict=True):

@@ -15,7 +15,7 @@ from fallow.model.jobs.history import History
 from fallow.model.jobs.table import shaped
 from fallow.model.samples.usage import PERIODS, USAGE, with_few_sms
 
-_CARDS_MIB = {"a100": 40_960, "h100": 81_559}
+_GPUS_MIB = {"a100": 40_960, "h100": 81_559}
 _MONITORED, _MISUSES_GPUS, _PREPARES, _LINGERS = 0.96, 0.12, 0.1, 0.05
 c = pl.col
 
@@ -97,7 +97,7 @@ def _gpu_usage(gpus: pl.DataFrame) -> pl.DataFrame:
         **{name: c("run_s") for name in ("held_s", "gpu_s", "measured_s", "sm_measured_s")},
         **dict.fromkeys(("memory_used_mib", "memory_peak_mib"), c("memory_mib").round() * c("is_used")),
         gpu_model=c("gpu_type").str.to_uppercase(),
-        gpu_memory_total_mib=c("gpu_type").replace_strict(_CARDS_MIB),
+        gpu_memory_total_mib=c("gpu_type").replace_strict(_GPUS_MIB),
         card_share=1,
         shared_s=0,
         sm_active_pct=c("sm") * share,

@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -19,7 +20,6 @@ from fallow.monitor.sampling.supervisor import Supervisor
 from fallow.probes.base import EXPERIMENTAL, PROBES
 from fallow.probes.cgroups import read_cgroup_use
 from fallow.probes.network import Network
-from fallow.probes.proc_stat import read_small
 from fallow.probes.processes import Proc, in_container
 from fallow.slurm.gres import Numbering
 
@@ -91,7 +91,7 @@ def probe_checks(trial: Trial) -> Iterator[Check]:
 def _device_check(device: Device, answered: set[str]) -> Check:
     name = f"GPU {device.index}" + (f" {device.uuid[:12]}" if device.card_share < 1 else "")
     if not answered:
-        return Check("gpus", name, "problem", f"{device.model or 'This card'} gives no reading. See: nvidia-smi")
+        return Check("gpus", name, "problem", f"{device.model or 'This GPU'} gives no reading. See: nvidia-smi")
     fast = [metric for metric in device.metrics if metric not in device.slow_metrics]
     lists = {
         "At every tick": [metric for metric in fast if metric in answered],
@@ -176,7 +176,14 @@ def host_checks() -> Iterator[Check]:
     for kind in ("infiniband", "ethernet"):
         verdict: _Verdict = ("works", "Its bytes are counted.") if kind in kinds else ("absent", "No such port.")
         yield Check("host", kind, *verdict)
-    if f"@{CLAIM_PREFIX}".encode() in (read_small("/proc/net/unix") or b""):
+    if f"@{CLAIM_PREFIX}".encode() in _unix_sockets():
         yield Check("host", "monitor", "works", "A monitor runs here.")
     else:
         yield Check("host", "monitor", "absent", "None runs here. Start one with: fallow monitor --store DIR")
+
+
+def _unix_sockets() -> bytes:
+    """The kernel gives this list a page at a time, so `read_small` would stop after the first."""
+    with suppress(OSError):
+        return Path("/proc/net/unix").read_bytes()
+    return b""

@@ -12,8 +12,8 @@ from fallow.formats.commands import Command
 from fallow.model.errors import FallowError, InputError
 from fallow.model.notices import Notice
 from fallow.model.progress import report_progress
-from fallow.pack.executor import Executor, RunningCommand, finding_cards
-from fallow.pack.gpu_use import Card
+from fallow.pack.executor import Executor, RunningCommand, finding_gpus
+from fallow.pack.gpu_use import Gpu
 from fallow.pack.mps import find_control
 from fallow.pack.tenants import MEMORY_MARGIN, Needs, Tenant
 from fallow.sharing.interference import site_interference
@@ -57,11 +57,11 @@ def measure_pairs(
     if method == "mps":
         find_control()
     with (
-        finding_cards(environment, 1, site_interference(method, ())) as executor,
+        finding_gpus(environment, 1, site_interference(method, ())) as executor,
         tempfile.TemporaryDirectory() as logs,
     ):
-        executor.cards = [min(executor.cards, key=lambda card: (card.others.busy or 0, card.others.memory_mib))]
-        others = executor.cards[0].others
+        executor.gpus = [min(executor.gpus, key=lambda gpu: (gpu.others.busy or 0, gpu.others.memory_mib))]
+        others = executor.gpus[0].others
         if others.busy is None or others.busy > 0.02:
             raise InputError("calibrate needs a whole GPU on which nothing else runs.")
         with executor.opened(environment, Path(logs) if method == "mps" else None):
@@ -80,7 +80,7 @@ class _Stopped(Exception):
 class _Bench:
     def __init__(self, executor: Executor, method: Method, logs: Path, rounds: int) -> None:
         self._executor, self._method, self._logs, self._rounds = executor, method, logs, rounds
-        self._card: Card = executor.cards[0]
+        self._gpu: Gpu = executor.gpus[0]
         self._round = 0
         self._began_work: float | None = None
         self.notices: list[Notice] = []
@@ -98,7 +98,7 @@ class _Bench:
 
     def together(self, a: _Alone, b: _Alone) -> Pair | None:
         """Measure both commands' speeds while they overlap. Outside the overlap, each is taken to run at full speed."""
-        if MEMORY_MARGIN * (a.memory_mib + b.memory_mib) > self._card.free_mib:
+        if MEMORY_MARGIN * (a.memory_mib + b.memory_mib) > self._gpu.free_mib:
             self._round += 1
             return self._skip(a, b, "they would not fit the GPU's memory together")
         runs = self._run(a.command, b.command)
@@ -117,7 +117,7 @@ class _Bench:
             return self._skip(a, b, "their run times vary too much. Each must do the same work every time")
         return Pair(
             method=self._method,
-            gpu_model=self._card.device.model or "",
+            gpu_model=self._gpu.device.model or "",
             a=a.command.text,
             b=b.command.text,
             a_busy_pct=round(a.busy_pct, 1),
@@ -132,19 +132,19 @@ class _Bench:
 
     def _run(self, *commands: Command) -> list[RunningCommand]:
         """Run the commands together, after a pause: the GPU's reported busy time lags behind the previous work."""
-        executor, card, runs, self._began_work = self._executor, self._card, [], None
+        executor, gpu, runs, self._began_work = self._executor, self._gpu, [], None
         rested = time.monotonic() + 0.5
         while time.monotonic() < rested and not executor.stopped_by:
             executor.step()
         for command in () if executor.stopped_by else commands:
-            card.join(tenant := Tenant(command, Needs(0, 0, 0, 0), time.monotonic()))
-            runs.append(executor.start(tenant, card, self._logs / f"{self._round}-{command.line}.log"))
+            gpu.join(tenant := Tenant(command, Needs(0, 0, 0, 0), time.monotonic()))
+            runs.append(executor.start(tenant, gpu, self._logs / f"{self._round}-{command.line}.log"))
         lines = " and ".join(f"line {command.line}" for command in commands)
         while executor.runs:
             with suppress(OSError):
                 report_progress(f"Measuring {lines}", self._round / self._rounds)
             executor.step()
-            if self._began_work is None and runs[0].tenant.arrived is not None and card.recent_busy > 0:
+            if self._began_work is None and runs[0].tenant.arrived is not None and gpu.recent_busy > 0:
                 self._began_work = time.monotonic()
         if executor.stopped_by:
             raise _Stopped

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from fallow.model.errors import FallowError, InputError
 from fallow.pack.failures import blame_on_neighbours, may_harm_mps
-from fallow.pack.gpu_use import Card, Reading
-from fallow.pack.gpus import SILENT_S, Gpus
+from fallow.pack.gpu_use import Gpu, Reading
+from fallow.pack.gpus import SILENT_S, GpuSampler
 from fallow.pack.journal import Outcome
 from fallow.pack.mps import MpsServer
 from fallow.pack.processes import Child, Processes
@@ -28,7 +28,7 @@ class RunningCommand:
     """`outcome` is set early for a command that is being ended. `is_suspect` means it may have caused an MPS fault."""
 
     tenant: Tenant
-    card: Card
+    gpu: Gpu
     child: Child
     outcome: Outcome | None = None
     is_suspect: bool = False
@@ -45,15 +45,15 @@ class RunningCommand:
 
 
 class Executor:
-    def __init__(self, gpus: Gpus, signals: Signals, settle_s: float, model: Interference) -> None:
-        self._gpus, self._signals = gpus, signals
-        readings, now = gpus.first_readings(signals), time.monotonic()
-        self.devices = gpus.devices
-        self.cards = [Card(d, readings[d.uuid], settle_s, model, now) for d in gpus.devices if d.uuid in readings]
+    def __init__(self, sampler: GpuSampler, signals: Signals, settle_s: float, model: Interference) -> None:
+        self._sampler, self._signals = sampler, signals
+        readings, now = sampler.first_readings(signals), time.monotonic()
+        self.devices = sampler.devices
+        self.gpus = [Gpu(d, readings[d.uuid], settle_s, model, now) for d in sampler.devices if d.uuid in readings]
         self.runs: list[RunningCommand] = []
         self.mps_restarts = 0
-        self._servers: dict[Card, MpsServer] = {}
-        self._faulted: set[Card] = set()
+        self._servers: dict[Gpu, MpsServer] = {}
+        self._faulted: set[Gpu] = set()
         self._answered = self._checked = now
         self._passed_on = 0
 
@@ -77,25 +77,25 @@ class Executor:
         with ExitStack() as stack:
             self._processes = Processes(environment, keep_open)
             stack.callback(self._processes.close)
-            for card in self.cards if mps_logs else ():
+            for gpu in self.gpus if mps_logs else ():
                 assert mps_logs
-                server = MpsServer(card.device.uuid, mps_logs / card.device.uuid, self._processes.environment)
+                server = MpsServer(gpu.device.uuid, mps_logs / gpu.device.uuid, self._processes.environment)
                 stack.callback(server.close)
                 server.start()
-                self._servers[card] = server
+                self._servers[gpu] = server
             stack.callback(self._clear)
             self.step()
             yield
 
-    def start(self, tenant: Tenant, card: Card, log: Path) -> RunningCommand:
-        variables = {b"CUDA_VISIBLE_DEVICES": card.device.uuid.encode()}
-        variables |= self._servers[card].variables if self._servers else {}
-        self.runs.append(RunningCommand(tenant, card, self._processes.start(tenant.command, variables, log)))
+    def start(self, tenant: Tenant, gpu: Gpu, log: Path) -> RunningCommand:
+        variables = {b"CUDA_VISIBLE_DEVICES": gpu.device.uuid.encode()}
+        variables |= self._servers[gpu].variables if self._servers else {}
+        self.runs.append(RunningCommand(tenant, gpu, self._processes.start(tenant.command, variables, log)))
         return self.runs[-1]
 
     def step(self) -> list[RunningCommand]:
         """Wait for the next reading or event, and return the runs that are over, each with its outcome."""
-        readings = self._gpus.poll(self._signals.wake)
+        readings = self._sampler.poll(self._signals.wake)
         self._signals.take()
         self._processes.refresh()
         now = time.monotonic()
@@ -111,23 +111,23 @@ class Executor:
         return self._take_finished(now)
 
     def _observe(self, readings: Mapping[str, Reading], now: float) -> None:
-        for card in self.cards:
-            if reading := readings.get(card.device.uuid):
+        for gpu in self.gpus:
+            if reading := readings.get(gpu.device.uuid):
                 self._answered = now
-                clients = [client for client in self._gpus.clients if client.gpu_uuid == card.device.uuid]
-                card.observe(now, reading, {r.tenant: self._processes.use(r.child, clients) for r in self._on(card)})
+                clients = [client for client in self._sampler.clients if client.gpu_uuid == gpu.device.uuid]
+                gpu.observe(now, reading, {r.tenant: self._processes.use(r.child, clients) for r in self._on(gpu)})
         if self.runs:
             self._answered = now
         elif now - self._answered > SILENT_S:
-            raise FallowError(f"the GPUs have stopped answering: {self._gpus.trouble}. See: fallow doctor")
+            raise FallowError(f"the GPUs have stopped answering: {self._sampler.trouble}. See: fallow doctor")
 
     def _judge(self, run: RunningCommand) -> Outcome:
         own: Outcome = "failed" if run.exit_status else "done"
         if not run.tenant.most_neighbours:
             return own
-        card, total_mib = run.card, max(1, run.card.total_mib)
-        used = card.recent_memory_mib / total_mib
-        neighbours = (card.recent_memory_mib - run.tenant.memory_mib) / total_mib
+        gpu, total_mib = run.gpu, max(1, run.gpu.total_mib)
+        used = gpu.recent_memory_mib / total_mib
+        neighbours = (gpu.recent_memory_mib - run.tenant.memory_mib) / total_mib
         script, output = run.tenant.command.script, run.child.tail()
         return blame_on_neighbours(script, run.exit_status, output, used=used, neighbours=neighbours) or own
 
@@ -145,22 +145,22 @@ class Executor:
         """Check for MPS faults before exits are judged: after one, even a successful command may have wrong results."""
         is_due = now - self._checked > _MPS_CHECK_S
         self._checked = now if is_due else self._checked
-        for card, server in self._servers.items():
-            here = [run for run in exited if run.card is card and not run.outcome]
-            if self.stopped_by or card in self._faulted or not (here or is_due):
+        for gpu, server in self._servers.items():
+            here = [run for run in exited if run.gpu is gpu and not run.outcome]
+            if self.stopped_by or gpu in self._faulted or not (here or is_due):
                 continue
             clients = (run for run in here if run.tenant.arrived is not None)
             if any(may_harm_mps(run.exit_status, run.child.tail()) for run in clients) or server.has_faulted():
-                self._faulted.add(card)
-                for run in (run for run in self._on(card) if not run.outcome):
+                self._faulted.add(gpu)
+                for run in (run for run in self._on(gpu) if not run.outcome):
                     run.is_suspect = run in here and bool(run.exit_status)
                     run.outcome = "failed" if run.is_suspect and not run.tenant.most_neighbours else "mps_fault"
-                self._end(self._on(card), signal.SIGKILL)
+                self._end(self._on(gpu), signal.SIGKILL)
 
     def _end(self, runs: Sequence[RunningCommand], number: int) -> None:
-        for card, server in self._servers.items():
-            if here := [run for run in runs if run.card is card]:
-                is_all = len(here) == len(self._on(card))
+        for gpu, server in self._servers.items():
+            if here := [run for run in runs if run.gpu is gpu]:
+                is_all = len(here) == len(self._on(gpu))
                 server.end_clients(None if is_all else {pid for run in here for pid in run.child.members})
         for run in runs:
             run.child.end(number)
@@ -176,11 +176,11 @@ class Executor:
             run.ended = run.ended or now
             self.runs.remove(run)
             self._processes.forget(run.child)
-            run.card.leave(run.tenant, run.ended, succeeded=run.outcome == "done")
-        for card in [card for card in self._faulted if not (card.tenants or self.stopped_by)]:
-            self._faulted.remove(card)
-            self._servers[card].stop()
-            self._servers[card].start()
+            run.gpu.leave(run.tenant, run.ended, succeeded=run.outcome == "done")
+        for gpu in [gpu for gpu in self._faulted if not (gpu.tenants or self.stopped_by)]:
+            self._faulted.remove(gpu)
+            self._servers[gpu].stop()
+            self._servers[gpu].start()
             self.mps_restarts += 1
         return finished
 
@@ -191,18 +191,18 @@ class Executor:
         while self.runs:
             self.step()
 
-    def _on(self, card: Card) -> list[RunningCommand]:
-        return [run for run in self.runs if run.card is card]
+    def _on(self, gpu: Gpu) -> list[RunningCommand]:
+        return [run for run in self.runs if run.gpu is gpu]
 
 
 @contextmanager
-def finding_cards(environment: Mapping[bytes, bytes], settle_s: float, model: Interference) -> Iterator[Executor]:
+def finding_gpus(environment: Mapping[bytes, bytes], settle_s: float, model: Interference) -> Iterator[Executor]:
     """Yield an executor for the GPUs found. Nothing is written or started until `Executor.opened`."""
     if not 0.5 <= settle_s <= 3600:
         raise InputError("--settle must be from 500ms to 1h.")
-    gpus = Gpus(variables_of(environment))
+    sampler = GpuSampler(variables_of(environment))
     with catching_signals() as signals:
         try:
-            yield Executor(gpus, signals, settle_s, model)
+            yield Executor(sampler, signals, settle_s, model)
         finally:
-            gpus.close()
+            sampler.close()

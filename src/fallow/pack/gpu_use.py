@@ -36,7 +36,7 @@ class _Look:
     cpu_s: Mapping[Tenant, float]
 
 
-class Card:
+class Gpu:
     """One GPU and the commands on it. A command is measured over `settle_s` in which its memory did not grow.
 
     `others` is other people's use. If it `was_left_full`, heavy commands may have passed for light ones.

@@ -18,7 +18,7 @@ from fallow.slurm.gres import named_devices
 SILENT_S = 60
 
 
-class Gpus:
+class GpuSampler:
     """Samples through plain NVML, which has all that is needed and leaves the counters to profilers."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from fallow.formats.commands import Command
 from fallow.pack.expected_use import Experience, Kind
-from fallow.pack.gpu_use import FULL, Card
+from fallow.pack.gpu_use import FULL, Gpu
 from fallow.pack.host import Host
 from fallow.pack.tenants import HEAVY, MEMORY_MARGIN, Needs, Tenant
 
@@ -26,8 +26,8 @@ class SweepScheduler:
     A GPU that is taken by other work is left alone while there is another.
     """
 
-    def __init__(self, cards: Sequence[Card], commands: Iterable[Command], host: Host, most_a_card: int) -> None:
-        self.cards, self._host, self._most_a_card = cards, host, most_a_card
+    def __init__(self, gpus: Sequence[Gpu], commands: Iterable[Command], host: Host, most_per_gpu: int) -> None:
+        self.gpus, self._host, self._most_per_gpu = gpus, host, most_per_gpu
         self.held_back_s = defaultdict[Limit, float](float)
         self._experience = Experience()
         self._kinds: dict[Kind | None, deque[Command]] = {}
@@ -49,70 +49,70 @@ class SweepScheduler:
             waiting = [command for kind in list(self._kinds) if kind for command in self._kinds.pop(kind)]
             self._sort(sorted(waiting, key=lambda command: command.line))
 
-    def place(self, now: float) -> Iterator[tuple[Tenant, Card]]:
+    def place(self, now: float) -> Iterator[tuple[Tenant, Gpu]]:
         """Yield each command that can start now, with the GPU that it has just joined."""
         for limit in self._limits:
             self.held_back_s[limit] += now - self._planned
         self._limits, self._planned = [], now
-        for card in self.cards:
-            for tenant in card.tenants:
+        for gpu in self.gpus:
+            for tenant in gpu.tenants:
                 self.learn(tenant)
-        answering = [card for card in self.cards if card.answers(now)]
-        open_cards = [card for card in answering if not card.is_taken] or answering
-        self._most_room_mib = max((card.total_mib - card.others.memory_mib for card in open_cards), default=0)
-        while open_cards and self._kinds:
-            card = min(open_cards, key=lambda card: (bool(card.tenants), card.load, -card.free_mib))
-            found = _closed(card, self._most_a_card) or self._next_for(card, now)
+        answering = [gpu for gpu in self.gpus if gpu.answers(now)]
+        open_gpus = [gpu for gpu in answering if not gpu.is_taken] or answering
+        self._most_room_mib = max((gpu.total_mib - gpu.others.memory_mib for gpu in open_gpus), default=0)
+        while open_gpus and self._kinds:
+            gpu = min(open_gpus, key=lambda gpu: (bool(gpu.tenants), gpu.load, -gpu.free_mib))
+            found = _closed(gpu, self._most_per_gpu) or self._next_for(gpu, now)
             if isinstance(found, Tenant):
-                card.join(found)
-                yield found, card
+                gpu.join(found)
+                yield found, gpu
             else:
                 self._limits.append(found)
-                open_cards.remove(card)
+                open_gpus.remove(gpu)
 
     def _sort(self, commands: Iterable[Command]) -> None:
         for command in commands:
             self._kinds.setdefault(self._experience.kind_of(command), deque()).append(command)
 
-    def _next_for(self, card: Card, now: float) -> Tenant | Limit:
+    def _next_for(self, gpu: Gpu, now: float) -> Tenant | Limit:
         limits: list[Limit] = []
         for kind, waiting in sorted(islice(self._kinds.items(), _KINDS_IN_SIGHT), key=lambda item: item[1][0].line):
             needs, is_trusted = self._experience.expect(waiting[0])
-            if limit := self._limit(card, needs, alone=kind is None):
+            if limit := self._limit(gpu, needs, alone=kind is None):
                 limits.append(limit)
                 continue
             command = waiting.popleft()
             if not waiting:
                 del self._kinds[kind]
-            return Tenant(command, needs, now, is_trusted and not card.was_left_full, stays_alone=kind is None)
+            return Tenant(command, needs, now, is_trusted and not gpu.was_left_full, stays_alone=kind is None)
         return limits[0]
 
-    def _limit(self, card: Card, needs: Needs, *, alone: bool) -> Limit | None:
-        if not card.tenants:
+    def _limit(self, gpu: Gpu, needs: Needs, *, alone: bool) -> Limit | None:
+        if not gpu.tenants:
             # Where GPUs differ, a command that would not fit this one waits for a larger.
-            return "gpu_memory" if card.free_mib < needs.memory_mib <= self._most_room_mib else None
-        running = [tenant for each in self.cards for tenant in each.tenants]
+            return "gpu_memory" if gpu.free_mib < needs.memory_mib <= self._most_room_mib else None
+        running = [tenant for each in self.gpus for tenant in each.tenants]
         host_mib = sum(max(tenant.host_peak_mib, tenant.expected.host_mib) for tenant in running) + needs.host_mib
-        unproven = sum(tenant.busy for tenant in card.tenants if not tenant.is_known)
+        unproven = sum(tenant.busy for tenant in gpu.tenants if not tenant.is_known)
         most_load = _MOST_UNPROVEN_LOAD if unproven > 0.5 else _MOST_LOAD
         limits: dict[Limit, bool] = {
             "alone": alone,
-            "gpu_time": needs.busy > HEAVY or card.load + needs.busy / 2 > most_load,
-            "gpu_memory": MEMORY_MARGIN * needs.memory_mib > card.free_mib,
+            "gpu_time": needs.busy > HEAVY or gpu.load + needs.busy / 2 > most_load,
+            "gpu_memory": MEMORY_MARGIN * needs.memory_mib > gpu.free_mib,
             "cpus": sum(tenant.needs.cores for tenant in running) + needs.cores / 2 > self._host.cores - 0.1,
             "host_memory": MEMORY_MARGIN * host_mib > self._host.memory_mib,
         }
         return next((limit for limit, applies in limits.items() if applies), None)
 
 
-def _closed(card: Card, most: int) -> Limit | None:
+def _closed(gpu: Gpu, most: int) -> Limit | None:
     """Why no command at all may join the GPU, or None."""
-    if not card.tenants:
+    if not gpu.tenants:
         return None
     limits: dict[Limit, bool] = {
-        "alone": card.takes_one or any(tenant.stays_alone for tenant in card.tenants),
-        "max_per_gpu": len(card.tenants) >= most,
-        "gpu_time": card.recent_busy >= FULL or any(tenant.busy > HEAVY for tenant in card.tenants),
-        "learning": not all(tenant.is_trusted or tenant.shares for tenant in card.tenants),
+        "alone": gpu.takes_one or any(tenant.stays_alone for tenant in gpu.tenants),
+        "max_per_gpu": len(gpu.tenants) >= most,
+        "gpu_time": gpu.recent_busy >= FULL or any(tenant.busy > HEAVY for tenant in gpu.tenants),
+        "learning": not all(tenant.is_trusted or tenant.shares for tenant in gpu.tenants),
     }
     return next((limit for limit, applies in limits.items() if applies), None)

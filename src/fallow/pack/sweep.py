@@ -15,8 +15,8 @@ from fallow.model.notices import Notice
 from fallow.model.progress import report_progress
 from fallow.model.units import counted, format_mib
 from fallow.monitor.options import this_node
-from fallow.pack.executor import Executor, RunningCommand, finding_cards
-from fallow.pack.gpu_use import Card
+from fallow.pack.executor import Executor, RunningCommand, finding_gpus
+from fallow.pack.gpu_use import Gpu
 from fallow.pack.host import this_host
 from fallow.pack.journal import Attempt, Journal
 from fallow.pack.mps import MOST_CLIENTS, find_control
@@ -58,7 +58,7 @@ def run_sweep(
     if options.mps:
         find_control()
     model = site_interference("mps" if options.mps else "time-slicing", pairs)
-    with finding_cards(environment, options.settle_s, model) as executor, closing(Journal(folder)) as journal:
+    with finding_gpus(environment, options.settle_s, model) as executor, closing(Journal(folder)) as journal:
         sweep = _Sweep(commands, journal, executor, variables_of(environment), options)
         if sweep.scheduler.has_waiting:
             with executor.opened(environment, folder / "mps" if options.mps else None, [journal.lock]):
@@ -79,14 +79,14 @@ class _Sweep:
         self._host = this_host(variables)
         self._delay_s = _SLURMS_DELAY_S * ("SLURM_JOB_ID" in variables)
         self._has_shards = "SLURM_SHARDS_ON_NODE" in variables
-        for card in executor.cards:
-            card.takes_one |= self._has_shards
+        for gpu in executor.gpus:
+            gpu.takes_one |= self._has_shards
         last = {key: attempts[-1].outcome for key, attempts in journal.attempts.items()}
         final = ("done",) if options.retry_failed else ("done", "failed")
         self._ended = Counter(last[c.key] for c in commands if last.get(c.key) in final)
         self._earlier = self._ended.total()
         new = [command for command in commands if command.key not in last]
-        self.scheduler = SweepScheduler(executor.cards, new, self._host, options.max_per_gpu)
+        self.scheduler = SweepScheduler(executor.gpus, new, self._host, options.max_per_gpu)
         for command in reversed([c for c in commands if c.key in last and last[c.key] not in final]):
             self.scheduler.put_back(command, alone=last[command.key] == "crowded")
         self._works_s: list[tuple[int, float]] = []
@@ -96,9 +96,9 @@ class _Sweep:
     def run(self) -> None:
         executor, ended = self._executor, deque[RunningCommand]()
         while executor.runs or ended or (self.scheduler.has_waiting and not executor.stopped_by):
-            for tenant, card in self.scheduler.place(time.monotonic()) if executor.is_ready else ():
-                executor.start(tenant, card, self._journal.log_of(tenant.command))
-                self._most_at_once = max(self._most_at_once, len(card.tenants))
+            for tenant, gpu in self.scheduler.place(time.monotonic()) if executor.is_ready else ():
+                executor.start(tenant, gpu, self._journal.log_of(tenant.command))
+                self._most_at_once = max(self._most_at_once, len(gpu.tenants))
             self._tell()
             for run in executor.step():
                 self._take(run)
@@ -108,8 +108,8 @@ class _Sweep:
 
     def summary(self, wall_s: float) -> Packed:
         """The sweep's totals. For `in_turn_s`, each GPU runs one command at a time, in the file's order."""
-        cards = [card for card in self._executor.cards if card.was_used or not card.is_taken] or self._executor.cards
-        free_at = [0.0] * len(cards)
+        gpus = [gpu for gpu in self._executor.gpus if gpu.was_used or not gpu.is_taken] or self._executor.gpus
+        free_at = [0.0] * len(gpus)
         for _, work_s in sorted(self._works_s):
             heapq.heapreplace(free_at, free_at[0] + work_s)
         in_turn_s = max(free_at) if self._works_s else None
@@ -123,7 +123,7 @@ class _Sweep:
             unfinished=states["unfinished"],
             finished_earlier=self._earlier,
             signal=self._executor.signal_name,
-            gpus=len(cards),
+            gpus=len(gpus),
             most_per_gpu=self._most_at_once,
             limited_by=limit,
             reruns=self._reruns.total(),
@@ -134,14 +134,14 @@ class _Sweep:
             speedup=in_turn_s and in_turn_s / wall_s,
             basis="simulated",
             commands=rows,
-            notices=tuple(self._notices(cards, limit)),
+            notices=tuple(self._notices(gpus, limit)),
         )
 
-    def _notices(self, cards: Sequence[Card], limit: Limit | None) -> Iterator[Notice]:
+    def _notices(self, gpus: Sequence[Gpu], limit: Limit | None) -> Iterator[Notice]:
         if self._journal.damaged_lines:
             lines = counted(self._journal.damaged_lines, "line")
             yield Notice("warning", f"{lines} of the journal could not be read, so a command may have run twice.")
-        if spared := [device for device in self._executor.devices if device not in [card.device for card in cards]]:
+        if spared := [device for device in self._executor.devices if device not in [gpu.device for gpu in gpus]]:
             text = f"Left alone: {counted(len(spared), 'GPU')} that other work was using, or that did not answer."
             yield Notice("note", text, tuple(device.uuid for device in spared))
         if self._has_shards:
@@ -151,7 +151,7 @@ class _Sweep:
             yield Notice("warning", f"{counted(count, 'command')} left processes behind, which were ended.")
         if self._reruns["card_taken"]:
             yield Notice("warning", "A GPU refused a second process, as in exclusive mode, so it ran one. Try --mps.")
-        if any(card.others.busy is None for card in cards):
+        if any(gpu.others.busy is None for gpu in gpus):
             yield Notice("note", "A MIG slice does not say how busy it is, so it runs one command at a time.")
         if count := self._reruns["crowded"]:
             failed = counted(count, "command")
@@ -166,7 +166,7 @@ class _Sweep:
 
     def _take(self, run: RunningCommand) -> None:
         """Tell the scheduler of a run's end at once, even if the journal's entry is delayed."""
-        run.card.takes_one |= run.outcome == "card_taken"
+        run.gpu.takes_one |= run.outcome == "card_taken"
         if run.outcome in ("done", "failed"):
             self.scheduler.learn(run.tenant)
 
@@ -188,7 +188,7 @@ class _Sweep:
                 start=run.child.start,
                 run_s=round(run.ended - tenant.started, 3),
                 node=this_node(),
-                gpu_uuid=run.card.device.uuid,
+                gpu_uuid=run.gpu.device.uuid,
                 most_neighbours=tenant.most_neighbours,
                 memory_peak_mib=round(tenant.peak_mib) or None,
                 busy_pct=round(100 * tenant.needs.busy, 1) if tenant.is_known and tenant.arrived else None,
@@ -206,8 +206,8 @@ class _Sweep:
 
     def _tell(self) -> None:
         executor, done, failed = self._executor, self._ended["done"], self._ended["failed"]
-        busy_pct = 100 * sum(card.recent_busy for card in executor.cards) / len(executor.cards)
-        held = format_mib(sum(card.memory_mib for card in executor.cards))
+        busy_pct = 100 * sum(gpu.recent_busy for gpu in executor.gpus) / len(executor.gpus)
+        held = format_mib(sum(gpu.memory_mib for gpu in executor.gpus))
         text = f"{len(executor.runs)} running (GPU {busy_pct:.0f}% busy, {held}), {done} of {len(self._commands)} done"
         text += f", {failed} failed" if failed else ""
         # A closed terminal must not stop the work.

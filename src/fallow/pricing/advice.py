@@ -68,5 +68,5 @@ class Pricing:
     outlook: Forecast | None = None
     notices: tuple[Notice, ...] = ()
 
-    def side(self, name: str) -> PoolUse | None:
-        return next((side for side in self.sides if side.name == name), None)
+    def pool(self, name: str) -> PoolUse | None:
+        return next((pool for pool in self.sides if pool.name == name), None)

@@ -34,7 +34,7 @@ def renamed(pricing: Pricing, names: Mapping[str, Mapping[str, str]]) -> Pricing
     return replace(
         pricing,
         rates=tuple(replace(rate, gpu_type=types.get(rate.gpu_type, "")) for rate in pricing.rates),
-        sides=tuple(replace(side, name=types.get(side.name, side.name)) for side in pricing.sides),
+        sides=tuple(replace(pool, name=types.get(pool.name, pool.name)) for pool in pricing.sides),
         partitions=(),
         audit=tuple(map(flaw, pricing.audit)),
         bills=bills

@@ -98,7 +98,7 @@ def _column(tres: str) -> str:
 
 
 def _owed(runs: pl.DataFrame, owner: str) -> pl.DataFrame:
-    sums = {f"{side}_su": (c(side) * c("charged_hours")).sum().round(3) for side in ("current", "proposed")}
+    sums = {f"{when}_su": (c(when) * c("charged_hours")).sum().round(3) for when in ("current", "proposed")}
     change = c("proposed_su") - c("current_su")
     return (
         runs.group_by(name=owner)
@@ -114,7 +114,7 @@ def _run_outs(runs: pl.DataFrame, scope: Scope, budgets: Mapping[str, float]) ->
     """When each account's budget runs out, counted from the period's start. After its end, the mean pace goes on."""
     rows = []
     for (name,), own in runs.filter(c("account").is_in(list(budgets)), c("hours") > 0).group_by("account"):
-        ends = (_run_out(own, c(side), scope, budgets[name]) for side in ("current", "proposed"))
+        ends = (_run_out(own, c(when), scope, budgets[name]) for when in ("current", "proposed"))
         rows.append((name, budgets[name], *ends))
     schema = {"name": pl.String(), "budget_su": pl.Float64(), "current_runs_out": TIME, "proposed_runs_out": TIME}
     return pl.DataFrame(rows, schema, orient="row")

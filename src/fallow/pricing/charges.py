@@ -61,7 +61,7 @@ class Charges:
         runs = runs.with_columns(
             proposed=pl.when(is_offered).then(bills.billable(tariff, mode).floor()).otherwise("current")
         )
-        current_su, proposed_su = (bills.total_su(runs, c(side)) for side in ("current", "proposed"))
+        current_su, proposed_su = (bills.total_su(runs, c(when)) for when in ("current", "proposed"))
         if self._is_changed and current_su == proposed_su and mode == "max_tres":
             self._tell("warning", "The new rates change no bill: under MAX_TRES, jobs' CPUs or memory weigh more.", ())
         neutral = None

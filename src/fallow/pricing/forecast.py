@@ -10,7 +10,7 @@ from fallow.model.jobs.scope import Scope
 from fallow.model.jobs.table import ARRIVAL
 from fallow.model.units import DAY
 from fallow.pricing.market import Behaviour, Market, Simulation, Work, steered
-from fallow.pricing.pools import CPU_SIDE, PoolUse
+from fallow.pricing.pools import CPU_POOL, PoolUse
 
 ELASTICITIES, PERIODS = (0.3, 1.0, 3.0), 10
 ASSUMED_BUDGET = 1.5
@@ -29,10 +29,10 @@ class Forecast:
     periods: pl.DataFrame
 
 
-def look_ahead(
+def forecast_steps(
     runs: pl.DataFrame,
     scope: Scope,
-    sides: Sequence[PoolUse],
+    pools: Sequence[PoolUse],
     today: Mapping[str, float],
     proposed: Mapping[str, float],
     speedups: Mapping[str, float],
@@ -49,9 +49,9 @@ def look_ahead(
     arrivals = jobs.select(ARRIVAL.sort().tail(_MOST_JOBS)).to_series()
     begin = max(scope.covers[-1][0], end - _LONGEST_S, arrivals[0] if len(arrivals) == _MOST_JOBS else 0)
     jobs = jobs.filter(begin <= ARRIVAL).with_columns(nth=c("account").fill_null("").rank("dense").cast(pl.Int64) - 1)
-    works = {side.name: _work(jobs.filter(side=side.name), side, begin, end - begin) for side in sides}
-    found = {name: work for name, work in works.items() if work and (name == CPU_SIDE or name in proposed)}
-    gpus = [name for name in found if name != CPU_SIDE]
+    works = {pool.name: _work(jobs.filter(side=pool.name), pool, begin, end - begin) for pool in pools}
+    found = {name: work for name, work in works.items() if work and (name == CPU_POOL or name in proposed)}
+    gpus = [name for name in found if name != CPU_POOL]
     if len(found) < 2 or end - begin < _SHORTEST_S or not all(today.get(name) for name in gpus):
         return None
     rates = {name: today[name] for name in gpus}
@@ -63,19 +63,19 @@ def look_ahead(
     for elasticity in ELASTICITIES:
         periods = Simulation(market, Behaviour(elasticity)).run(steered, first, PERIODS, rates)
         rows += [
-            (elasticity, nth, side.name, period.rates.get(side.name), side.duty_pct, side.mean_wait_s)
+            (elasticity, nth, pool.name, period.rates.get(pool.name), pool.duty_pct, pool.mean_wait_s)
             for nth, period in enumerate(periods, 1)
-            for side in period.sides
+            for pool in period.pools
         ]
     names = ("elasticity", "period", "side", "su_per_gpu_hour", "duty_pct", "mean_wait_s")
     table = pl.DataFrame(rows, names, orient="row", infer_schema_length=None)
     return Forecast("assumed", ELASTICITIES, Behaviour(1).lag, end - begin, table)
 
 
-def _work(jobs: pl.DataFrame, side: PoolUse, begin: int, period_s: int) -> Work | None:
+def _work(jobs: pl.DataFrame, pool: PoolUse, begin: int, period_s: int) -> Work | None:
     """One pool's work, with run times scaled so that it fills the measured share of the hours that were up."""
-    if jobs.is_empty() or not side.offered_pct:
+    if jobs.is_empty() or not pool.offered_pct:
         return None
     arrival_s, size, run_s = jobs.select(ARRIVAL - begin, c("size").ceil(), "run_s").cast(pl.Float64).to_numpy().T
-    scale = side.offered_pct / 100 * side.capacity * period_s / (size @ run_s)
-    return Work(side.capacity, arrival_s, size, run_s * scale, jobs["nth"].to_numpy())
+    scale = pool.offered_pct / 100 * pool.capacity * period_s / (size @ run_s)
+    return Work(pool.capacity, arrival_s, size, run_s * scale, jobs["nth"].to_numpy())

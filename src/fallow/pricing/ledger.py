@@ -9,7 +9,7 @@ import msgspec
 
 from fallow.model.errors import InputError
 from fallow.model.input_guards import Versioned, decode_json
-from fallow.pricing.pools import CPU_SIDE, PoolUse
+from fallow.pricing.pools import CPU_POOL, PoolUse
 from fallow.pricing.steering import Period
 from fallow.system.files import check_writable, replacing
 from fallow.system.text import as_text
@@ -31,14 +31,14 @@ class PoolRecord(msgspec.Struct, frozen=True):
     mean_wait_s: float | None
 
     @staticmethod
-    def of(side: PoolUse) -> "PoolRecord":
-        figures = side.capacity, side.jobs, side.duty_pct, side.offered_pct, side.queue_pct, side.mean_wait_s
-        return PoolRecord(None if side.name == CPU_SIDE else side.name, *figures)
+    def of(pool: PoolUse) -> "PoolRecord":
+        figures = pool.capacity, pool.jobs, pool.duty_pct, pool.offered_pct, pool.queue_pct, pool.mean_wait_s
+        return PoolRecord(None if pool.name == CPU_POOL else pool.name, *figures)
 
     @property
-    def side(self) -> PoolUse:
+    def pool(self) -> PoolUse:
         figures = self.capacity, self.jobs, self.duty_pct, self.offered_pct, self.queue_pct, self.mean_wait_s
-        return PoolUse(CPU_SIDE if self.gpu_type is None else self.gpu_type, *figures)
+        return PoolUse(CPU_POOL if self.gpu_type is None else self.gpu_type, *figures)
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -52,7 +52,7 @@ class Entry(msgspec.Struct, frozen=True):
 
     @property
     def period(self) -> Period:
-        return Period(self.rates, tuple(pool.side for pool in self.pools))
+        return Period(self.rates, tuple(pool.pool for pool in self.pools))
 
 
 class _Ledger(Versioned):

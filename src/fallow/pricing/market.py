@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fallow.model.steps import Floats
-from fallow.pricing.pools import CPU_SIDE, PoolUse
+from fallow.pricing.pools import CPU_POOL, PoolUse
 from fallow.pricing.steering import Period, next_step
 from fallow.replay.textbook import replay_pool
 
@@ -32,7 +32,7 @@ class Market:
     """`budgets` are for each account, as multiples of what it spends today."""
 
     period_s: int
-    sides: Mapping[str, Work]
+    pools: Mapping[str, Work]
     rates: Mapping[str, float]
     speedups: Mapping[str, float]
     budgets: Floats
@@ -54,21 +54,21 @@ def steered(name: str, periods: Sequence[Period]) -> float:
 @dataclass(frozen=True)
 class _Choosers:
     """Jobs that could use a GPU: today's GPU jobs, each with a twin that does without. A job takes a GPU while the
-    price is under its `worth`: its speed-up, less a reluctance that is set to reproduce today's choices.
+    price is under its `reservation_price`: its speed-up, less a reluctance that is set to reproduce today's choices.
     """
 
     work: Work
     speedup: Floats
-    worth: Floats
+    reservation_price: Floats
     falls_back: NDArray[np.bool_]
 
 
 class Simulation:
     def __init__(self, market: Market, behaviour: Behaviour, seed: int = 0) -> None:
         self.market, self.behaviour, self._random = market, behaviour, np.random.default_rng(seed)
-        cpus = market.sides.get(CPU_SIDE)
+        cpus = market.pools.get(CPU_POOL)
         cpu_s = float(cpus.size @ cpus.run_s) if cpus else 0
-        gpus = {name: work for name, work in market.sides.items() if name != CPU_SIDE}
+        gpus = {name: work for name, work in market.pools.items() if name != CPU_POOL}
         as_cpu_s = sum(float(work.size @ work.run_s) * market.speedups[name] for name, work in gpus.items())
         mobile = min(1, _MOST_MOBILE_CPU_WORK * cpu_s / as_cpu_s)
         self._choosers = {name: self._draw(name, work, mobile) for name, work in gpus.items()}
@@ -101,42 +101,42 @@ class Simulation:
         # Half of them take a GPU today, so the logistic's slope there is twice the elasticity.
         margin = np.abs(random.logistic(0, 1 / (2 * self.behaviour.elasticity), count))
         speedup = middle * random.lognormal(-(_SPEEDUP_SPREAD**2) / 2, _SPEEDUP_SPREAD, 2 * count)
-        worth = np.log(self.market.rates[name]) + np.append(margin, -margin)
-        return _Choosers(both, speedup, worth, random.random(2 * count) < mobile)
+        reservation_price = np.log(self.market.rates[name]) + np.append(margin, -margin)
+        return _Choosers(both, speedup, reservation_price, random.random(2 * count) < mobile)
 
     def _play(
         self, rates: Mapping[str, float], noise: float, felt: Mapping[str, float] | None = None
     ) -> tuple[Period, Floats]:
         """Simulate one period. Returns it, and what each account spent."""
-        cpus, parts = self.market.sides.get(CPU_SIDE), list[tuple[str, Floats]]()
+        cpus, parts = self.market.pools.get(CPU_POOL), list[tuple[str, Floats]]()
         if cpus:
-            parts.append((CPU_SIDE, _table(cpus, cpus.size, cpus.run_s * self._fixed_cpu_share)))
+            parts.append((CPU_POOL, _table(cpus, cpus.size, cpus.run_s * self._fixed_cpu_share)))
         for name, choosers in self._choosers.items():
-            work, takes_gpu = choosers.work, choosers.worth >= (felt[name] if felt else np.log(rates[name]))
+            work, takes_gpu = choosers.work, choosers.reservation_price >= (felt[name] if felt else np.log(rates[name]))
             parts.append((name, _table(work, work.size, work.run_s)[takes_gpu]))
             if cpus:
                 wanted = work.size * choosers.speedup
                 cores = wanted.round().clip(1, max(1, int(cpus.capacity * _WIDEST_CPU_JOB)))
                 parts.append(
-                    (CPU_SIDE, _table(work, cores, work.run_s * wanted / cores)[~takes_gpu & choosers.falls_back])
+                    (CPU_POOL, _table(work, cores, work.run_s * wanted / cores)[~takes_gpu & choosers.falls_back])
                 )
-        names = list(self.market.sides)
+        names = list(self.market.pools)
         jobs = np.vstack([part for _, part in parts])
-        side = np.repeat([names.index(name) for name, _ in parts], [len(part) for _, part in parts])
-        jobs[:, 2] *= self._random.lognormal(0, noise, len(names))[side]
+        pool = np.repeat([names.index(name) for name, _ in parts], [len(part) for _, part in parts])
+        jobs[:, 2] *= self._random.lognormal(0, noise, len(names))[pool]
         order = np.lexsort((jobs[:, 0], jobs[:, 3]))
-        jobs, side = jobs[order], side[order]
+        jobs, pool = jobs[order], pool[order]
         account = jobs[:, 3].astype(np.int64)
-        cost = jobs[:, 1] * jobs[:, 2] * np.array([rates.get(name, 1) for name in names])[side]
+        cost = jobs[:, 1] * jobs[:, 2] * np.array([rates.get(name, 1) for name in names])[pool]
         spent = np.bincount(account, cost, len(self.market.budgets))
         before = np.cumsum(cost) - cost - (np.cumsum(spent) - spent)[account]
         can_pay = before < self._budgets_su[account]
-        sides = (self._replayed(name, jobs[(side == nth) & can_pay]) for nth, name in enumerate(names))
-        return Period(dict(rates), tuple(sides)), np.asarray(spent, np.float64)
+        pools = (self._replayed(name, jobs[(pool == nth) & can_pay]) for nth, name in enumerate(names))
+        return Period(dict(rates), tuple(pools)), np.asarray(spent, np.float64)
 
     def _replayed(self, name: str, jobs: Floats) -> PoolUse:
         """Replay one pool's jobs. A job that has not started when the period ends is withdrawn."""
-        capacity, period_s = self.market.sides[name].capacity, self.market.period_s
+        capacity, period_s = self.market.pools[name].capacity, self.market.period_s
         arrival, size, run, _ = jobs[np.argsort(jobs[:, 0], kind="stable")].round().astype(np.int64).T
         start = replay_pool(arrival, size.clip(1, capacity), run, capacity)
         wait_s, percent = start.clip(max=period_s) - arrival, 100 / (capacity * period_s)
@@ -149,10 +149,10 @@ class Simulation:
     def _wait_terms(self, period: Period) -> dict[str, float]:
         """What waiting adds to each GPU type's log price. Doubling the turnaround is like a 7% rise in price."""
         stretch = {
-            side.name: np.log1p((side.mean_wait_s or 0) / self.market.sides[side.name].run_s.mean())
-            for side in period.sides
+            pool.name: np.log1p((pool.mean_wait_s or 0) / self.market.pools[pool.name].run_s.mean())
+            for pool in period.pools
         }
-        return {name: _WAIT_WEIGHT * (stretch[name] - stretch.get(CPU_SIDE, 0)) for name in self._choosers}
+        return {name: _WAIT_WEIGHT * (stretch[name] - stretch.get(CPU_POOL, 0)) for name in self._choosers}
 
 
 def _table(work: Work, size: Floats, run_s: Floats) -> Floats:

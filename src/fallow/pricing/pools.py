@@ -15,7 +15,7 @@ from fallow.model.steps import Steps, Stretches
 from fallow.model.units import HOUR
 
 # No type of GPU has a space in its name.
-CPU_SIDE = "CPU side"
+CPU_POOL = "CPU side"
 c = pl.col
 
 
@@ -40,43 +40,43 @@ def capacities(cluster: Cluster) -> dict[str, int]:
     found = Counter[str]({UNTYPED: cluster.pool.get("gpus", 0)})
     for node in cluster.nodes:
         found.update(_amounts(node))
-    cpus = found.pop(CPU_SIDE, 0)
-    return {name: count for name, count in [*found.most_common(), (CPU_SIDE, cpus)] if count}
+    cpus = found.pop(CPU_POOL, 0)
+    return {name: count for name, count in [*found.most_common(), (CPU_POOL, cpus)] if count}
 
 
-def with_sides(jobs: pl.DataFrame, cluster: Cluster) -> pl.DataFrame:
+def with_pools(jobs: pl.DataFrame, cluster: Cluster) -> pl.DataFrame:
     """Add each job's `size` and its pool, as `side`. The pool comes from its GPU type, first node or partition.
 
     It is null for a job on the CPUs of a GPU node, and where it cannot be told.
     """
-    types = [name for name in capacities(cluster) if name != CPU_SIDE]
+    types = [name for name in capacities(cluster) if name != CPU_POOL]
 
-    def placed(sides_of: Callable[[Node], set[str]]) -> pl.Expr:
+    def placed(pools_of: Callable[[Node], set[str]]) -> pl.Expr:
         by_host, by_partition, anywhere = {}, defaultdict[str, set[str]](set), set[str]()
         for node in cluster.nodes:
-            by_host[node.name] = sides = sides_of(node)
+            by_host[node.name] = pools = pools_of(node)
             for seen in (anywhere, *(by_partition[name] for name in node.partitions)):
-                seen.update(sides)
+                seen.update(pools)
         return pl.coalesce(_looked_up(FIRST_HOST, by_host), _looked_up(c("partition"), by_partition), _sole(anywhere))
 
     gpus = size_in("gpus", cluster).fill_null(0)
-    gpu_side = pl.coalesce(
+    gpu_pool = pl.coalesce(
         pl.when(c("gpu_type").is_in(types)).then("gpu_type"),
-        pl.lit(types[0]) if len(types) == 1 else placed(lambda node: {*_amounts(node)} - {CPU_SIDE}),
+        pl.lit(types[0]) if len(types) == 1 else placed(lambda node: {*_amounts(node)} - {CPU_POOL}),
     )
     # Unless the log says otherwise, a job without GPUs is assumed to have run on nodes without GPUs.
-    cpu_side = placed(lambda node: {"gpu node" if node.gres else CPU_SIDE}).fill_null(CPU_SIDE)
-    on_cpus = (c("mig_slices").fill_null(0) == 0) & (cpu_side == CPU_SIDE)
+    cpu_pool = placed(lambda node: {"gpu node" if node.gres else CPU_POOL}).fill_null(CPU_POOL)
+    on_cpus = (c("mig_slices").fill_null(0) == 0) & (cpu_pool == CPU_POOL)
     return jobs.with_columns(
-        side=pl.when(gpus > 0).then(gpu_side).when(on_cpus).then(pl.lit(CPU_SIDE)),
+        side=pl.when(gpus > 0).then(gpu_pool).when(on_cpus).then(pl.lit(CPU_POOL)),
         size=pl.when(gpus > 0).then(gpus).otherwise("cpus"),
     )
 
 
-def measure_sides(jobs: pl.DataFrame, scope: Scope) -> list[PoolUse]:
-    """Each pool's use, from the jobs of `with_sides`. Everyone's jobs count, whoever the study is about."""
+def measure_pools(jobs: pl.DataFrame, scope: Scope) -> list[PoolUse]:
+    """Each pool's use, from the jobs of `with_pools`. Everyone's jobs count, whoever the study is about."""
     assert scope.cluster and scope.period
-    end, sides = scope.period[1], []
+    end, pools = scope.period[1], []
     left_queue = pl.coalesce(BEGAN, c("end").dt.epoch("s"), end)
     arrived = pl.any_horizontal(ARRIVAL.is_between(*span) for span in scope.covers)
     for name, capacity in capacities(scope.cluster).items():
@@ -93,23 +93,23 @@ def measure_sides(jobs: pl.DataFrame, scope: Scope) -> list[PoolUse]:
             )
             hours = time.hours(busy), offered_s / HOUR, time.hours(time.levels(queue))
             duty, offered, waiting = (100 * part / up for part in hours)
-            sides.append(PoolUse(name, capacity, count, duty, offered, waiting, wait_s))
-    return sides
+            pools.append(PoolUse(name, capacity, count, duty, offered, waiting, wait_s))
+    return pools
 
 
 def _amounts(node: Node) -> dict[str, int]:
     whole = {name: count for name, count in node.gres.items() if not is_mig(name)}
-    return whole if node.gres else {CPU_SIDE: node.cpus or 0}
+    return whole if node.gres else {CPU_POOL: node.cpus or 0}
 
 
-def _amount(side: str, node: Node) -> int:
-    return _amounts(node).get(side, 0)
+def _amount(pool: str, node: Node) -> int:
+    return _amounts(node).get(pool, 0)
 
 
-def _sole(sides: set[str]) -> pl.Expr:
-    return pl.lit(next(iter(sides)) if len(sides) == 1 else None, pl.String)
+def _sole(pools: set[str]) -> pl.Expr:
+    return pl.lit(next(iter(pools)) if len(pools) == 1 else None, pl.String)
 
 
-def _looked_up(key: pl.Expr, sides: dict[str, set[str]]) -> pl.Expr:
-    sole = {name: next(iter(found)) for name, found in sides.items() if len(found) == 1}
+def _looked_up(key: pl.Expr, pools: dict[str, set[str]]) -> pl.Expr:
+    sole = {name: next(iter(found)) for name, found in pools.items() if len(found) == 1}
     return key.replace_strict(sole, default=None, return_dtype=pl.String) if sole else pl.lit(None, pl.String)

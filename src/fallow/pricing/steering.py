@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Literal
 
 from fallow.pricing.options import rounded
-from fallow.pricing.pools import CPU_SIDE, PoolUse
+from fallow.pricing.pools import CPU_POOL, PoolUse
 from fallow.pricing.response import Observation, learn_response
 
 Verdict = Literal[
@@ -25,14 +25,14 @@ class Period:
     """The rates that were in force, by GPU type, and what came of them."""
 
     rates: Mapping[str, float]
-    sides: tuple[PoolUse, ...]
+    pools: tuple[PoolUse, ...]
 
-    def side(self, name: str) -> PoolUse | None:
-        return next((side for side in self.sides if side.name == name), None)
+    def pool(self, name: str) -> PoolUse | None:
+        return next((pool for pool in self.pools if pool.name == name), None)
 
     def others(self, name: str) -> list[PoolUse]:
         """The pools that `name` is balanced against: the CPU pool, or without one, the other types of GPU."""
-        return [cpus] if (cpus := self.side(CPU_SIDE)) else [side for side in self.sides if side.name != name]
+        return [cpus] if (cpus := self.pool(CPU_POOL)) else [pool for pool in self.pools if pool.name != name]
 
 
 @dataclass(frozen=True)
@@ -52,10 +52,10 @@ class Step:
 def next_step(name: str, periods: Sequence[Period], hold: Verdict | None = None) -> Step:
     """`hold` is the caller's reason to keep the rate. "allocated_unused" forbids only a rise."""
     last, rate = periods[-1], periods[-1].rates.get(name)
-    own, others = last.side(name), last.others(name)
+    own, others = last.pool(name), last.others(name)
     if not (own and others):
         return Step("nothing_to_balance", rate)
-    other_pct = fmean(side.duty_pct for side in others)
+    other_pct = fmean(pool.duty_pct for pool in others)
     if hold in ("too_short", "weights_changed"):
         return Step(hold, rate, other_pct)
     if _is_full(own) and all(map(_is_full, others)):
@@ -69,7 +69,7 @@ def next_step(name: str, periods: Sequence[Period], hold: Verdict | None = None)
     seen = [found for period in periods if (found := _observed(name, period))]
     response, now = learn_response(seen), seen[-1]
     # Types that are balanced against each other all move, so each goes only part of the way.
-    part = 1 if last.side(CPU_SIDE) else len(others) / (len(others) + 1)
+    part = 1 if last.pool(CPU_POOL) else len(others) / (len(others) + 1)
     wanted = part * _DAMPING * (response.price - now.price)
     proposed = rounded(rate * math.exp(max(-math.log(MOST_STEP), min(math.log(MOST_STEP), wanted))))
     verdict: Verdict = "raise" if proposed > rate else "lower"
@@ -84,27 +84,27 @@ def next_step(name: str, periods: Sequence[Period], hold: Verdict | None = None)
     return Step(verdict, proposed, other_pct, len(seen), is_assumed, middle, (least, most), balancing)
 
 
-def _is_full(side: PoolUse) -> bool:
-    return side.duty_pct >= _FULL_PCT or (side.duty_pct >= _QUEUED_FULL_PCT and side.queue_pct >= _LONG_QUEUE_PCT)
+def _is_full(pool: PoolUse) -> bool:
+    return pool.duty_pct >= _FULL_PCT or (pool.duty_pct >= _QUEUED_FULL_PCT and pool.queue_pct >= _LONG_QUEUE_PCT)
 
 
-def _load_pct(side: PoolUse) -> float:
+def _load_pct(pool: PoolUse) -> float:
     """A pool's load: its duty cycle or, if it is overrun, the work that arrived."""
-    is_overrun = _is_full(side) or side.offered_pct > 1.1 * side.duty_pct
+    is_overrun = _is_full(pool) or pool.offered_pct > 1.1 * pool.duty_pct
     return max(
-        1, side.duty_pct, side.offered_pct * is_overrun, 100 * (_is_full(side) and side.queue_pct >= _LONG_QUEUE_PCT)
+        1, pool.duty_pct, pool.offered_pct * is_overrun, 100 * (_is_full(pool) and pool.queue_pct >= _LONG_QUEUE_PCT)
     )
 
 
 def _observed(name: str, period: Period) -> Observation | None:
-    own, others = period.side(name), period.others(name)
+    own, others = period.pool(name), period.others(name)
     if not (own and others and period.rates.get(name)):
         return None
-    theirs = fmean(math.log(period.rates.get(side.name) or 1) for side in others)
+    theirs = fmean(math.log(period.rates.get(pool.name) or 1) for pool in others)
     gap = math.log(_load_pct(own) / fmean(map(_load_pct, others)))
     return Observation(math.log(period.rates[name]) - theirs, gap, _delay(own) - fmean(map(_delay, others)))
 
 
-def _delay(side: PoolUse) -> float:
+def _delay(pool: PoolUse) -> float:
     """The log of turnaround over run time. By Little's law, queued over running work equals wait over run time."""
-    return math.log1p(side.queue_pct / max(1, side.duty_pct))
+    return math.log1p(pool.queue_pct / max(1, pool.duty_pct))

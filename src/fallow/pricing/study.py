@@ -20,10 +20,10 @@ from fallow.pricing.audit import audit_offers
 from fallow.pricing.bills import billed_runs
 from fallow.pricing.charges import Charges
 from fallow.pricing.first import first_rate
-from fallow.pricing.forecast import Forecast, look_ahead
+from fallow.pricing.forecast import Forecast, forecast_steps
 from fallow.pricing.ledger import Entry
 from fallow.pricing.options import ANY, PriceOptions, of_type, rounded
-from fallow.pricing.pools import CPU_SIDE, PoolUse, capacities, measure_sides, with_sides
+from fallow.pricing.pools import CPU_POOL, PoolUse, capacities, measure_pools, with_pools
 from fallow.pricing.steering import Period, Verdict, next_step
 from fallow.pricing.tariffs import Offers, offers_of
 from fallow.sharing.mig import COMPUTE_SLICES, may_have_mig
@@ -52,10 +52,10 @@ class PriceStudy:
         self._scope, self._efficiency, self._earlier = scope, efficiency, earlier
         self._notices = list[Notice]()
         self._types = _gpu_types(cluster, options)
-        self._runs, self._sides = None, list[PoolUse]()
+        self._runs, self._pools = None, list[PoolUse]()
         if scope and cluster:
-            jobs = with_sides(scope.jobs, cluster)
-            self._sides = self._measured_sides(jobs, scope)
+            jobs = with_pools(scope.jobs, cluster)
+            self._pools = self._measured_pools(jobs, scope)
             self._runs = billed_runs(jobs, scope, site)
         mode = mode_of(site.scheduling.priority_flags)
         self._offers = offers_of(cluster, site, self._runs, mode) if cluster else Offers((), mode)
@@ -66,13 +66,13 @@ class PriceStudy:
         proposed = {rate.gpu_type: rate.su_per_gpu_hour for rate in rates if rate.su_per_gpu_hour}
         given = {kind: rate for kind, rate in today.items() if rate}
         charges = Charges(self._offers, given, proposed, self._options, self._tell)
-        result = Pricing(rates[0].su_per_gpu_hour, rates, self._offers.mode, sides=tuple(self._sides))
+        result = Pricing(rates[0].su_per_gpu_hour, rates, self._offers.mode, sides=tuple(self._pools))
         runs = None if self._runs is None else charges.billed_today(self._runs)
         if runs is not None and self._scope:
             result = self._with_period(result, self._scope)
             if proposed:
                 result = charges.with_bills(result, runs, self._scope, budgets)
-                result = replace(result, outlook=self._outlook(result, runs, proposed, budgets))
+                result = replace(result, outlook=self._forecast(result, runs, proposed, budgets))
         result = charges.with_lines(result, self._site) if proposed else result
         flaws = audit_offers(self._offers, runs, self._cluster, self._settings.findings) if self._cluster else ()
         return replace(result, audit=tuple(flaws), notices=tuple(dict.fromkeys(self._notices)))
@@ -80,7 +80,7 @@ class PriceStudy:
     def _tell(self, level: Literal["warning", "note"], text: str, names: Iterable[str] = ()) -> None:
         self._notices.append(Notice(level, text, tuple(filter(None, names))[:MAX_EXAMPLES]))
 
-    def _measured_sides(self, jobs: pl.DataFrame, scope: Scope) -> list[PoolUse]:
+    def _measured_pools(self, jobs: pl.DataFrame, scope: Scope) -> list[PoolUse]:
         gpu_hours = (c("gpus") * c("run_s")).fill_null(0)
         unplaced, total = jobs.select(gpu_hours.filter(c("side").is_null()).sum(), total=gpu_hours.sum()).row(0)
         if not (scope.period and has(jobs, "start")):
@@ -95,7 +95,7 @@ class PriceStudy:
                 self._tell("warning", text)
             if scope.only_partitions:
                 self._tell("warning", "With --partition, GPUs are balanced only against what those partitions have.")
-            return measure_sides(jobs, scope)
+            return measure_pools(jobs, scope)
         self._tell("note", text)
         return []
 
@@ -113,10 +113,10 @@ class PriceStudy:
 
     def _rate(self, gpu_type: str, today: Mapping[str, float | None]) -> Rate:
         """The proposed rate. A given speed-up overrides the step, unless a ledger shows that steering has begun."""
-        now, step = Period({kind: rate for kind, rate in today.items() if rate}, tuple(self._sides)), None
-        own, cpus = (side.duty_pct / 100 if (side := now.side(name)) else None for name in (gpu_type, CPU_SIDE))
+        now, step = Period({kind: rate for kind, rate in today.items() if rate}, tuple(self._pools)), None
+        own, cpus = (pool.duty_pct / 100 if (pool := now.pool(name)) else None for name in (gpu_type, CPU_POOL))
         first = first_rate(gpu_type, self._options, self._settings.costs, (own, cpus))
-        if self._sides:
+        if self._pools:
             step = next_step(gpu_type, [*(entry.period for entry in self._earlier), now], self._hold(gpu_type, now))
         starts_afresh = first and self._options.speedups and first.method in ("speedup", "specification")
         stepped = None if starts_afresh and not self._earlier else step.next_rate if step else today[gpu_type]
@@ -133,7 +133,7 @@ class PriceStudy:
 
     def _hold(self, gpu_type: str, now: Period) -> Verdict | None:
         assert self._scope
-        jobs = [side.jobs for side in (now.side(gpu_type), *now.others(gpu_type)) if side]
+        jobs = [pool.jobs for pool in (now.pool(gpu_type), *now.others(gpu_type)) if pool]
         if sum(end - begin for begin, end in self._scope.covers) < SHORTEST_S or sum(jobs) < FEWEST_JOBS * len(jobs):
             return "too_short"
         offer, work = self._offers.main(gpu_type), self._efficiency
@@ -150,7 +150,7 @@ class PriceStudy:
         basis = "generated" if "generated" in scope.traits else "assumed" if inferred else "measured"
         return replace(result, since=since, until=until, traits=scope.traits, basis=basis)
 
-    def _outlook(
+    def _forecast(
         self, result: Pricing, runs: pl.DataFrame, proposed: Mapping[str, float], budgets: Mapping[str, float] | None
     ) -> Forecast | None:
         verdicts = {rate.step.verdict for rate in result.rates if rate.step}
@@ -160,14 +160,14 @@ class PriceStudy:
         speedups = {r.gpu_type: r.first_rate.unadjusted.su_per_gpu_hour for r in result.rates if r.first_rate}
         spent = dict(runs.group_by("account").agg((c("current") * c("charged_hours")).sum()).rows())
         slack = {name: budget / spent[name] for name, budget in (budgets or {}).items() if spent.get(name)}
-        return look_ahead(runs, self._scope, self._sides, today, proposed, speedups, slack)
+        return forecast_steps(runs, self._scope, self._pools, today, proposed, speedups, slack)
 
 
 def _gpu_types(cluster: Cluster | None, options: PriceOptions) -> list[str]:
     if cluster is None:
         untyped = any(speedup.gpu_type == ANY for speedup in options.speedups) or not options.named_types
         return [UNTYPED] * untyped + options.named_types
-    types = [name for name in capacities(cluster) if name != CPU_SIDE]
+    types = [name for name in capacities(cluster) if name != CPU_POOL]
     if not types and not any(is_mig(kind) for node in cluster.nodes for kind in node.gres):
         raise InputError("the cluster has no GPUs to price. If it has some, describe them with --cluster.")
     if unknown := [name for name in options.named_types if name not in types]:

@@ -14,7 +14,7 @@ from fallow.model.jobs.table import RECORDED_BILLING, has
 from fallow.pricing import bills
 from fallow.pricing.bills import OTHERS
 from fallow.pricing.options import rounded
-from fallow.pricing.pools import CPU_SIDE
+from fallow.pricing.pools import CPU_POOL
 from fallow.pricing.references import model_of
 from fallow.sharing.mig import slice_of
 from fallow.slurm.billing import DEFAULT, GPU, SHARD, Mode, Weight, Weights, gpu_weight, values_of
@@ -60,17 +60,17 @@ class Offers:
 
     def __init__(self, each: Sequence[Offer], mode: Mode) -> None:
         self._each, self.mode = each, mode
-        ordered = [*filter(None, [self.main(CPU_SIDE)]), *(offer for offer in each if not offer.gres), *each]
+        ordered = [*filter(None, [self.main(CPU_POOL)]), *(offer for offer in each if not offer.gres), *each]
         self.unit = next((weight for offer in ordered if (weight := values_of(offer.weights).get("cpu"))), 1)
 
     def __iter__(self) -> Iterator[Offer]:
         return iter(self._each)
 
-    def main(self, side: str) -> Offer | None:
+    def main(self, pool: str) -> Offer | None:
         """The partition that did most of a pool's work, or has most of its GPUs. A free one counts only if all are."""
-        having = [offer for offer in self if offer.gres[side] or offer.hours.get(side)]
+        having = [offer for offer in self if offer.gres[pool] or offer.hours.get(pool)]
         having = [offer for offer in having if not offer.is_free_on_purpose] or having
-        return max(having, key=lambda offer: (offer.hours.get(side, 0), offer.gres[side]), default=None)
+        return max(having, key=lambda offer: (offer.hours.get(pool, 0), offer.gres[pool]), default=None)
 
     def rate_in(self, offer: Offer | None, gpu_type: str) -> float | None:
         if not offer or offer.source == "unknown":
@@ -86,8 +86,8 @@ class Offers:
                 whole[gpu_type] = rates[gpu_type] * unit * own / usual
             elif gpu_type in rates:
                 whole[gpu_type] = rates[gpu_type] * unit
-        cards = {kind: rate * unit for kind, rate in rates.items()} | whole
-        sliced = {kind: _parent(kind, cards, whole) * slice_of(kind) for kind in offer.gres if is_mig(kind) and cards}
+        gpus = {kind: rate * unit for kind, rate in rates.items()} | whole
+        sliced = {kind: _parent(kind, gpus, whole) * slice_of(kind) for kind in offer.gres if is_mig(kind) and gpus}
         return _with_gpu_weights(offer, whole | sliced, self.mode) if whole or sliced else offer.weights
 
 
@@ -130,10 +130,10 @@ def _with_gpu_weights(offer: Offer, new: dict[str, float], mode: Mode) -> Weight
     return (*kept, *added)
 
 
-def _parent(profile: str, cards: Mapping[str, float], nearby: Mapping[str, float]) -> float:
+def _parent(profile: str, gpus: Mapping[str, float], nearby: Mapping[str, float]) -> float:
     """The weight of the GPU model that a MIG profile names, or else of the dearest."""
-    named = [weight for kind, weight in cards.items() if model_of(kind) and model_of(kind) == model_of(profile)]
-    return max(named or (nearby or cards).values())
+    named = [weight for kind, weight in gpus.items() if model_of(kind) and model_of(kind) == model_of(profile)]
+    return max(named or (nearby or gpus).values())
 
 
 def _is_billed_by(runs: pl.DataFrame, offer: Offer, mode: Mode) -> bool:

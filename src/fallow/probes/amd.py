@@ -36,7 +36,7 @@ class AmdSmi(Library):
             raise Unavailable(f"AMD SMI did not start ({' '.join(str(error).split())}). See: amd-smi list") from error
         if not self._handles:
             raise Unavailable("AMD SMI shows no GPU. Join the groups render and video, or ask Slurm for one.")
-        self.add_cards(len(self._handles), options, touching)
+        self.add_gpus(len(self._handles), options, touching)
 
     def outdated(self) -> bool:
         return len(self._ask("amdsmi_get_processor_handles") or ()) != len(self._handles)
@@ -51,7 +51,7 @@ class AmdSmi(Library):
         except self._smi.AmdSmiException:
             return None
 
-    def _open_card(self, index: int) -> list[Reader]:
+    def _open_gpu(self, index: int) -> list[Reader]:
         def ask(name: str) -> Any:
             return self._ask(name, self._handles[index])
 

@@ -64,14 +64,14 @@ class Library(ABC):
         self.readers: list[Reader] = []
         self.declined: dict[str, str] = {}
 
-    def add_cards(self, count: int, options: ProbeOptions, touching: Callable[[int], None]) -> None:
+    def add_gpus(self, count: int, options: ProbeOptions, touching: Callable[[int], None]) -> None:
         for index in range(count):
             touching(index)
             skipped = [Reader(device) for device in options.skipped if device.index == index]
-            self.readers += skipped or self._open_card(index)
+            self.readers += skipped or self._open_gpu(index)
 
     @abstractmethod
-    def _open_card(self, index: int) -> list[Reader]: ...
+    def _open_gpu(self, index: int) -> list[Reader]: ...
 
     @abstractmethod
     def outdated(self) -> bool:

@@ -49,11 +49,11 @@ class Engine:
             raise Unavailable(f"No DCGM host engine answers at {address} ({error}). {advice}") from error
 
     def watch(
-        self, card_uuid: str, instance: int | None, names: list[str]
+        self, gpu_uuid: str, instance: int | None, names: list[str]
     ) -> tuple[tuple[str, ...], Callable[[], Values]]:
         """The metrics that the engine grants for a GPU or MIG instance, and a function that reads them."""
-        if (entity := self._entities.get((card_uuid, instance))) is None:
-            raise Unavailable(f"The DCGM host engine does not list {card_uuid}. See: dcgmi discovery -l")
+        if (entity := self._entities.get((gpu_uuid, instance))) is None:
+            raise Unavailable(f"The DCGM host engine does not list {gpu_uuid}. See: dcgmi discovery -l")
         granted, refusal = [], None
         try:
             group = self._group_of(entity)
@@ -66,7 +66,7 @@ class Engine:
         except self._structs.DCGMError as error:
             refusal = error
         if not granted:
-            raise Unavailable(f"DCGM gives no profiling metrics for {card_uuid} ({refusal}). See: dcgmi profile -l")
+            raise Unavailable(f"DCGM gives no profiling metrics for {gpu_uuid} ({refusal}). See: dcgmi profile -l")
         return tuple(granted), lambda: self._read(entity, granted)
 
     def pause(self) -> None:
@@ -94,10 +94,10 @@ class Engine:
         return tuple(_scaled(name, by_id.get(field)) for name, field in _FIELDS.items())
 
     def _find_entities(self) -> dict[tuple[str, int | None], Any]:
-        """DCGM's entities, by the card's UUID and the MIG instance. DCGM's own numbers need not be NVML's."""
-        cards = [self._entity(_GPU, number) for number in self._agent.dcgmGetAllSupportedDevices(self._handle)]
+        """DCGM's entities, by the GPU's UUID and the MIG instance. DCGM's own numbers need not be NVML's."""
+        gpus = [self._entity(_GPU, number) for number in self._agent.dcgmGetAllSupportedDevices(self._handle)]
         live = self._structs.DCGM_FV_FLAG_LIVE_DATA
-        uuids = self._agent.dcgmEntitiesGetLatestValues(self._handle, cards, [_UUID_FIELD], live) if cards else []
+        uuids = self._agent.dcgmEntitiesGetLatestValues(self._handle, gpus, [_UUID_FIELD], live) if gpus else []
         entities: dict[tuple[str, int | None], Any] = {
             (found.value.str, None): self._entity(_GPU, found.entityId) for found in uuids
         }

@@ -28,14 +28,14 @@ COSTLY = ("sm_occupancy_pct", "tensor_pct")
 TakeSample = Callable[[Any], Call | None]
 
 
-def sample_taker(card: Any, instance: int | None) -> TakeSample | None:
-    """How to take a GPM sample of the card, or of one MIG instance of it. None if the card has no GPM."""
-    support = ask(pynvml.nvmlGpmQueryDeviceSupport, card)
+def sample_taker(gpu: Any, instance: int | None) -> TakeSample | None:
+    """How to take a GPM sample of the GPU, or of one MIG instance of it. None if the GPU has no GPM."""
+    support = ask(pynvml.nvmlGpmQueryDeviceSupport, gpu)
     if not (support and support.isSupportedDevice):
         return None
     if instance is None:
-        return partial(direct, "nvmlGpmSampleGet", card)
-    return partial(direct, "nvmlGpmMigSampleGet", card, instance)
+        return partial(direct, "nvmlGpmSampleGet", gpu)
+    return partial(direct, "nvmlGpmMigSampleGet", gpu, instance)
 
 
 def supported(take: TakeSample, names: Collection[str]) -> tuple[str, ...]:

@@ -18,7 +18,7 @@ class Network:
     """
 
     def __init__(self, now_ns: int, classes: Path = Path("/sys/class")) -> None:
-        cards = [
+        adapters = [
             port
             for port in classes.glob("net/*")
             if (port / "device").exists() and (read_small(f"{port}/type") or b"").strip() == _ETHERNET
@@ -28,8 +28,8 @@ class Network:
         files = {
             "infiniband_tx": (4, [f"{port}/port_xmit_data" for port in ports]),
             "infiniband_rx": (4, [f"{port}/port_rcv_data" for port in ports]),
-            "ethernet_tx": (1, [f"{card}/statistics/tx_bytes" for card in cards]),
-            "ethernet_rx": (1, [f"{card}/statistics/rx_bytes" for card in cards]),
+            "ethernet_tx": (1, [f"{adapter}/statistics/tx_bytes" for adapter in adapters]),
+            "ethernet_rx": (1, [f"{adapter}/statistics/rx_bytes" for adapter in adapters]),
         }
         self._files: dict[str, tuple[int, list[FileIO]]] = {}
         for name, (scale, paths) in files.items():

@@ -36,7 +36,7 @@ class Nvml(Library):
             raise Unavailable("NVIDIA's driver shows no GPU. In a Slurm job, ask for one with --gpus=1.")
         if options.pause_dcgm:
             self._pause_engine()
-        self.add_cards(self._count, options, touching)
+        self.add_gpus(self._count, options, touching)
         self._layout = self._read_layout()
 
     def outdated(self) -> bool:
@@ -57,54 +57,54 @@ class Nvml(Library):
         layout = []
         for index in sorted(set(range(self._count)) - {device.index for device in self._options.skipped}):
             self._touching(index)
-            card = ask(pynvml.nvmlDeviceGetHandleByIndex, index)
-            layout.append([ask(pynvml.nvmlDeviceGetUUID, handle) for handle in _parts(card)] if card else [])
+            gpu = ask(pynvml.nvmlDeviceGetHandleByIndex, index)
+            layout.append([ask(pynvml.nvmlDeviceGetUUID, handle) for handle in _parts(gpu)] if gpu else [])
         return layout
 
-    def _open_card(self, index: int) -> list[Reader]:
-        card = ask(pynvml.nvmlDeviceGetHandleByIndex, index)
-        if not (card and (card_uuid := ask(pynvml.nvmlDeviceGetUUID, card))):
+    def _open_gpu(self, index: int) -> list[Reader]:
+        gpu = ask(pynvml.nvmlDeviceGetHandleByIndex, index)
+        if not (gpu and (gpu_uuid := ask(pynvml.nvmlDeviceGetUUID, gpu))):
             return [Reader(unanswering(index))]
         readers: list[Reader] = []
-        for handle in _parts(card):
+        for handle in _parts(gpu):
             share, instance, owns_counters = 1.0, None, True
-            if handle is not card:
+            if handle is not gpu:
                 instance = ask(pynvml.nvmlDeviceGetGpuInstanceId, handle)
                 size = ask(pynvml.nvmlDeviceGetAttributes, handle)
-                slices = ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card)
+                slices = ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu)
                 share = (size.computeInstanceSliceCount if size else 1) / slices
                 # Counters are kept for each GPU instance, which several compute instances may share.
                 fills_instance = size and size.computeInstanceSliceCount == size.gpuInstanceSliceCount
                 owns_counters = instance is not None and fills_instance
             memory = ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
             device = Device(
-                uuid=ask(pynvml.nvmlDeviceGetUUID, handle) or f"{card_uuid}/{len(readers)}",
+                uuid=ask(pynvml.nvmlDeviceGetUUID, handle) or f"{gpu_uuid}/{len(readers)}",
                 index=index,
                 model=ask(pynvml.nvmlDeviceGetName, handle),
                 memory_total_mib=memory.total // MIB if memory else None,
-                minor=ask(pynvml.nvmlDeviceGetMinorNumber, card),
+                minor=ask(pynvml.nvmlDeviceGetMinorNumber, gpu),
                 card_share=share,
             )
-            counters = self._counters(card, card_uuid, instance) if owns_counters else Counters()
-            readers.append(NvmlReader(device, handle, card, counters))
+            counters = self._counters(gpu, gpu_uuid, instance) if owns_counters else Counters()
+            readers.append(NvmlReader(device, handle, gpu, counters))
         return readers
 
-    def _counters(self, card: Any, card_uuid: str, instance: int | None) -> Counters:
+    def _counters(self, gpu: Any, gpu_uuid: str, instance: int | None) -> Counters:
         # A MIG instance's link rates are nonsense.
         wanted = [name for name in COUNTER_METRICS if instance is None or not name.endswith("_mib_s")]
         if self._options.probe in (None, "nvml-gpm"):
-            take = gpm.sample_taker(card, instance)
+            take = gpm.sample_taker(gpu, instance)
             if take and "sm_active_pct" in (names := gpm.supported(take, wanted)):
                 slow = () if self._options.all_metrics else tuple(name for name in names if name in gpm.COSTLY)
                 fast = tuple(name for name in names if name not in slow)
                 window = gpm.window(take, fast)
                 return Counters("nvml-gpm", fast, window, slow, gpm.window(take, slow) if slow else None)
-            self.declined["nvml-gpm"] = "A card gives no GPM counters. They need Hopper or later, and driver 520."
+            self.declined["nvml-gpm"] = "A GPU gives no GPM counters. They need Hopper or later, and driver 520."
         if self._options.probe in (None, "dcgm") and not self._options.pause_dcgm:
             self._wants_engine = True
             try:
                 if engine := self._attached():
-                    names, read = engine.watch(card_uuid, instance, wanted)
+                    names, read = engine.watch(gpu_uuid, instance, wanted)
                     return Counters("dcgm", names, Polled(read))
             except Unavailable as error:
                 self.declined["dcgm"] = str(error)
@@ -126,10 +126,10 @@ class Nvml(Library):
             self.declined["dcgm"] = str(error)
 
 
-def _parts(card: Any) -> list[Any]:
-    """The card's MIG instances, or else the card."""
-    mode = ask(pynvml.nvmlDeviceGetMigMode, card)
+def _parts(gpu: Any) -> list[Any]:
+    """The GPU's MIG instances, or else the GPU."""
+    mode = ask(pynvml.nvmlDeviceGetMigMode, gpu)
     if not (mode and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE):
-        return [card]
-    places = range(ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0)
-    return [handle for place in places if (handle := ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, place))]
+        return [gpu]
+    places = range(ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, gpu) or 0)
+    return [handle for place in places if (handle := ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, place))]

@@ -33,14 +33,14 @@ class Counters:
 class NvmlReader(Reader):
     """Each call is tried once, and one that fails is not made again. A MIG instance has no busy time or power."""
 
-    def __init__(self, device: Device, handle: Any, card: Any, counters: Counters) -> None:
+    def __init__(self, device: Device, handle: Any, gpu: Any, counters: Counters) -> None:
         self._handle, self._counters = handle, counters
-        whole = handle is card
+        whole = handle is gpu
         gauges = {"memory_used_mib": _memory(handle)}
-        gauges |= {"busy_pct": _busy(card), "power_w": _power(card)} if whole else {}
+        gauges |= {"busy_pct": _busy(gpu), "power_w": _power(gpu)} if whole else {}
         self._links = LinkRates(self._count_links if whole and counters.probe == "nvml" else lambda: None)
-        self._health_calls = {name: call for name, call in _HEALTH_CALLS.items() if ask(call, card) is not None}
-        self._card = card
+        self._health_calls = {name: call for name, call in _HEALTH_CALLS.items() if ask(call, gpu) is not None}
+        self._gpu = gpu
         lists = (pynvml.nvmlDeviceGetComputeRunningProcesses, pynvml.nvmlDeviceGetMPSComputeRunningProcesses)
         self._process_calls = [call for call in lists if ask(call, handle) is not None]
         slow = (*counters.slow_names, *self._links.names)
@@ -58,7 +58,7 @@ class NvmlReader(Reader):
         return {name: row[METRICS.index(name)] for name in self._counters.slow_names} | self._links.read()
 
     def health(self) -> Health:
-        return Health(**{name: ask(call, self._card) for name, call in self._health_calls.items()})
+        return Health(**{name: ask(call, self._gpu) for name, call in self._health_calls.items()})
 
     def processes(self) -> dict[int, int | None]:
         found = (process for call in self._process_calls for process in ask(call, self._handle) or ())
@@ -84,9 +84,9 @@ def _gauge(
     return Gauge(METRICS.index(metric), call, result, scale, status)
 
 
-def _busy(card: Any) -> Gauge | None:
+def _busy(gpu: Any) -> Gauge | None:
     rates = pynvml.c_nvmlUtilization_t()
-    return _gauge("busy_pct", "nvmlDeviceGetUtilizationRates", (card, rates), view(rates, "gpu", "I"), 1)
+    return _gauge("busy_pct", "nvmlDeviceGetUtilizationRates", (gpu, rates), view(rates, "gpu", "I"), 1)
 
 
 def _memory(handle: Any) -> Gauge | None:
@@ -98,29 +98,29 @@ def _memory(handle: Any) -> Gauge | None:
     return next(filter(None, gauges), None)
 
 
-def _power(card: Any) -> Gauge | None:
+def _power(gpu: Any) -> Gauge | None:
     """The gauge of instant power. The plain call is the fallback: it averages over a second on newer GPUs."""
     field, number = pynvml.c_nvmlFieldValue_t(), _Number()
     field.fieldId = pynvml.NVML_FI_DEV_POWER_INSTANT
     value, status = view(field, "value", "I"), view(field, "nvmlReturn", "I")
-    instant = _gauge("power_w", "nvmlDeviceGetFieldValues", (card, 1, field), value, 0.001, status)
-    return instant or _gauge("power_w", "nvmlDeviceGetPowerUsage", (card, number), view(number, "value", "I"), 0.001)
+    instant = _gauge("power_w", "nvmlDeviceGetFieldValues", (gpu, 1, field), value, 0.001, status)
+    return instant or _gauge("power_w", "nvmlDeviceGetPowerUsage", (gpu, number), view(number, "value", "I"), 0.001)
 
 
-def _throttled_by(card: Any) -> tuple[str, ...]:
+def _throttled_by(gpu: Any) -> tuple[str, ...]:
     # Drivers before 535 have only the older name.
-    mask = ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, card)
-    mask = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(card) if mask is None else mask
+    mask = ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons, gpu)
+    mask = pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu) if mask is None else mask
     return tuple(name for bits, name in _THROTTLING.items() if mask & bits)
 
 
 def _errors(kind: int) -> Callable[[Any], Any]:
-    return lambda card: pynvml.nvmlDeviceGetTotalEccErrors(card, kind, pynvml.NVML_VOLATILE_ECC)
+    return lambda gpu: pynvml.nvmlDeviceGetTotalEccErrors(gpu, kind, pynvml.NVML_VOLATILE_ECC)
 
 
 _HEALTH_CALLS: dict[str, Callable[[Any], Any]] = {
-    "sm_clock_mhz": lambda card: pynvml.nvmlDeviceGetClockInfo(card, pynvml.NVML_CLOCK_SM),
-    "temperature_c": lambda card: pynvml.nvmlDeviceGetTemperature(card, pynvml.NVML_TEMPERATURE_GPU),
+    "sm_clock_mhz": lambda gpu: pynvml.nvmlDeviceGetClockInfo(gpu, pynvml.NVML_CLOCK_SM),
+    "temperature_c": lambda gpu: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU),
     "throttled_by": _throttled_by,
     "corrected_errors": _errors(pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED),
     "uncorrected_errors": _errors(pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED),

@@ -10,7 +10,7 @@ import polars as pl
 
 from fallow.model.notices import Notice
 from fallow.model.units import MINUTE, listed
-from fallow.recommend.evaluation.capacity import affordable, with_headroom, with_worth
+from fallow.recommend.evaluation.capacity import affordable, with_equivalents, with_headroom
 from fallow.recommend.evaluation.caveats import caveats
 from fallow.recommend.evaluation.effort import LONG_LOG_JOBS, Effort
 from fallow.recommend.evaluation.outcome import Outcome
@@ -139,7 +139,7 @@ def compare_changes(
     # A report shows other capacities even without advice, as long as the replay matches the log.
     is_poor = fit is not None and fit.grade == "poor"
     if scored or not (effort.searches or reason == "contradicted" or is_poor):
-        scenarios = with_worth(runner, affordable(runner, effort, before, notices), before, scenarios)
+        scenarios = with_equivalents(runner, affordable(runner, effort, before, notices), before, scenarios)
         predictors = _predictors(runner, before, scenarios) if effort.searches else None
     if runner.ran_out:
         text = "The time budget ran out, so some changes were not tried or some figures are missing. Raise --budget."

@@ -196,5 +196,5 @@ def _equipped(gpu_type: str, shards: bool, cluster: Cluster) -> NDArray[np.bool_
     """A mask of the nodes with the GPU type and shards. Each is required only if the cluster's description has any."""
     any_type = not gpu_type or not any(name for node in cluster.nodes for name in node.gres)
     any_node = not shards or not cluster.shards_per_gpu
-    has_type = np.array([any_type or gpu_type in node.gres or UNTYPED in node.gres for node in cluster.nodes])
-    return np.logical_and(has_type, [any_node or node.shards > 0 for node in cluster.nodes])
+    has_type = np.array([any_type or gpu_type in node.gres or UNTYPED in node.gres for node in cluster.nodes], bool)
+    return np.array([any_node or node.shards > 0 for node in cluster.nodes], np.bool_) & has_type

@@ -43,7 +43,7 @@ def fit(pairs: Sequence[Pair], weights: Sequence[float] | None = None) -> Interf
     rows = [
         (weight * speed**2, (own * other, other), 1 / speed - 1)
         for pair, weight in zip(pairs, weights or [1.0] * len(pairs), strict=True)
-        for own, other, speed in _sides(pair)
+        for own, other, speed in _both_ways(pair)
     ]
     aa, ab, bb = (sum(weight * x[i] * x[j] for weight, x, _ in rows) for i, j in ((0, 0), (0, 1), (1, 1)))
     ay, by = (sum(weight * x[i] * y for weight, x, y in rows) for i in (0, 1))
@@ -55,15 +55,15 @@ def fit(pairs: Sequence[Pair], weights: Sequence[float] | None = None) -> Interf
         key=lambda c: sum(weight * (c[0] * x[0] + c[1] * x[1] - y) ** 2 for weight, x, y in rows),
     )
     # A GPU that is time-sliced runs one kernel at a time.
-    most = (sum(own * speed for own, _, speed in _sides(pair)) for pair in pairs if pair.method == "mps")
+    most = (sum(own * speed for own, _, speed in _both_ways(pair)) for pair in pairs if pair.method == "mps")
     return Interference(contention, switching, max([1.0, *most]))
 
 
 def mean_error(model: Interference, pairs: Sequence[Pair]) -> float:
-    return fmean(abs(model.speeds([own, other])[0] - speed) for pair in pairs for own, other, speed in _sides(pair))
+    return fmean(abs(model.speeds([own, other])[0] - speed) for pair in pairs for own, other, speed in _both_ways(pair))
 
 
-def _sides(pair: Pair) -> Iterator[tuple[float, float, float]]:
+def _both_ways(pair: Pair) -> Iterator[tuple[float, float, float]]:
     """For each program of the pair: (its busy share, the other's, its speed)."""
     yield pair.a_busy_pct / 100, pair.b_busy_pct / 100, pair.a_speed
     yield pair.b_busy_pct / 100, pair.a_busy_pct / 100, pair.b_speed

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 
 COMPUTE_SLICES, MEMORY_SLICES = 7, 8
-MIG_CARDS = r"(?i)(^|[^a-z])([ah][18]00|g?h200|g?b200)($|[^0-9])"
+MIG_GPUS = r"(?i)(^|[^a-z])([ah][18]00|g?h200|g?b200)($|[^0-9])"
 
 
 @dataclass(frozen=True)
@@ -17,12 +17,12 @@ class Profile:
     starts: tuple[int, ...]
 
     @property
-    def per_card(self) -> int:
+    def per_gpu(self) -> int:
         """How many instances fit on a GPU that has no other profile."""
         return min(len(self.starts), COMPUTE_SLICES // self.compute)
 
-    def name(self, card_mib: int) -> str:
-        return f"{self.compute}g.{math.floor(math.ceil(card_mib / 1024) * self.memory / MEMORY_SLICES + 0.5)}gb"
+    def name(self, gpu_mib: int) -> str:
+        return f"{self.compute}g.{math.floor(math.ceil(gpu_mib / 1024) * self.memory / MEMORY_SLICES + 0.5)}gb"
 
 
 # The 4g and 7g profiles are left out: only one fits on a GPU.
@@ -36,7 +36,7 @@ PROFILES = (
 
 def may_have_mig(gpu_type: str) -> bool:
     """Whether GPUs of this type support MIG. One without a type is assumed to."""
-    return not gpu_type or re.search(MIG_CARDS, gpu_type) is not None
+    return not gpu_type or re.search(MIG_GPUS, gpu_type) is not None
 
 
 def slice_of(profile: str) -> float:

@@ -36,7 +36,7 @@ class Recordings:
 
     def write(self, path, node, job, start_s):
         """`start_s` is in Unix time."""
-        devices = tuple(Device(f"GPU-{node}-{n}", n, "Card", 80_000, probe="nvml-gpm") for n in range(self.gpus))
+        devices = tuple(Device(f"GPU-{node}-{n}", n, "Gpu", 80_000, probe="nvml-gpm") for n in range(self.gpus))
         holder = Holder("job", "job", 0, str(job), str(job), user="u1")
         opening = Began(("train",), 0), holder, *(Holding(device.uuid, "job", "environment", 0) for device in devices)
         pieces = []

@@ -18,7 +18,7 @@ def ns(seconds):
 
 
 def header(gpus=1, start=0, node="g1", slow=()):
-    devices = tuple(Device(f"GPU-{n}", n, "Card", 80_000, probe="nvml-gpm", slow_metrics=slow) for n in range(gpus))
+    devices = tuple(Device(f"GPU-{n}", n, "Gpu", 80_000, probe="nvml-gpm", slow_metrics=slow) for n in range(gpus))
     return Header(FORMAT_VERSION, "monitor", node, ns(start), (T0 - BOOT_S) * NS, 100, 5000, METRICS, devices)
 
 

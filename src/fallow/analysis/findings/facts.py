@@ -48,7 +48,7 @@ def fact_batches(
     is_accounted = IS_ACCOUNTED if jobs.select(HAS_ACCOUNTED_USE.any()).item() else False
     jobs = jobs.with_row_index("record").with_columns(timed_out=timed_out(jobs), is_accounted=is_accounted)
     jobs = jobs.with_columns(is_wanted=True if wanted is None else wanted)
-    sampled, cards = sampled_facts(measured, limits), _cards(measured, jobs)
+    sampled, models = sampled_facts(measured, limits), _gpu_models(measured, jobs)
     sizes = _sizes_of_types(jobs, sampled)
     for first in range(0, max(1, jobs.height), BATCH_JOBS):
         records = jobs.slice(first, BATCH_JOBS).filter("is_wanted")
@@ -61,7 +61,7 @@ def fact_batches(
         records = records.select("record", *_RECORDED, "timed_out", is_running=UNFINISHED, recorded_hours=hours)
         facts = with_stranding(records, jobs, cluster, limits)
         facts = facts.join(use, on="record", how="full", coalesce=True, suffix=" seen", maintain_order="left_right")
-        yield with_verdicts(_with_smaller_card(_reconciled(facts, sizes), cards), limits)
+        yield with_verdicts(_with_smaller_gpu(_reconciled(facts, sizes), models), limits)
 
 
 def needed_to_judge(wanted: pl.Expr) -> pl.Expr:
@@ -74,7 +74,7 @@ def needed_to_judge(wanted: pl.Expr) -> pl.Expr:
     return pl.any_horizontal(
         wanted,
         is_near,
-        # One job for each test of the whole log that `timed_out`, IS_ACCOUNTED and `_cards` make.
+        # One job for each test of the whole log that `timed_out`, IS_ACCOUNTED and `_gpu_models` make.
         _first_where(c("state") == "TIMEOUT"),
         _first_where(c("state").is_not_null()),
         _first_where(c("job_id_raw").is_not_null()),
@@ -138,19 +138,19 @@ def _sizes_of_types(jobs: pl.DataFrame, sampled: pl.DataFrame) -> dict[str, int]
     return dict(sizes.drop_nulls().collect().iter_rows())
 
 
-def _cards(measured: Measured, jobs: pl.DataFrame) -> list[tuple[str, int]]:
+def _gpu_models(measured: Measured, jobs: pl.DataFrame) -> list[tuple[str, int]]:
     """The model and memory size of every whole GPU that any source has seen, smallest first."""
     size = pl.when(c("gpus") > 0).then("gpu_memory_total_mib")
     accounted = jobs.select(gpu_model="gpu_type", gpu_memory_total_mib=size).drop_nulls()
-    seen = pl.concat([measured.cards, accounted]).drop_nulls().filter(~c("gpu_model").str.contains(","))
+    seen = pl.concat([measured.models, accounted]).drop_nulls().filter(~c("gpu_model").str.contains(","))
     return seen.unique().sort("gpu_memory_total_mib", "gpu_model").rows()
 
 
-def _with_smaller_card(facts: pl.DataFrame, cards: list[tuple[str, int]]) -> pl.DataFrame:
+def _with_smaller_gpu(facts: pl.DataFrame, models: list[tuple[str, int]]) -> pl.DataFrame:
     least, most = FIT * c("gpu_memory_peak_mib"), _CLEARLY_SMALLER * c("gpu_memory_total_mib")
 
     def smallest(part: int, dtype: type[pl.DataType]) -> pl.Expr:
-        fitting = (pl.when(least <= card[1], most >= card[1]).then(pl.lit(card[part], dtype)) for card in cards)
+        fitting = (pl.when(least <= model[1], most >= model[1]).then(pl.lit(model[part], dtype)) for model in models)
         return pl.coalesce(*fitting, pl.lit(None, dtype))
 
-    return facts.with_columns(smaller_card=smallest(0, pl.String), smaller_card_mib=smallest(1, pl.Int64))
+    return facts.with_columns(smaller_gpu=smallest(0, pl.String), smaller_gpu_mib=smallest(1, pl.Int64))

@@ -28,9 +28,9 @@ def with_stranding(
     cpus, memory = (c(own) / c("nodes") / c(f"node_{own}") for own in ("cpus", "mem_mib"))
     share, own_gpus = pl.max_horizontal(cpus, memory).clip(upper_bound=1), c("gpus") / c("nodes")
     served = ((1 - share) * c("node_gpus") * 100 / max(limits.gpu_needs_pct, 1) + 1e-6).floor()
-    uses_cards_in_part = pl.sum_horizontal("shards", "mig_slices") > 0
+    uses_gpus_in_part = pl.sum_horizontal("shards", "mig_slices") > 0
     jobs = jobs.drop("place").with_columns(
-        cramped_gpus=pl.when(~uses_cards_in_part).then((c("node_gpus") - own_gpus - served).floor() * c("nodes")),
+        cramped_gpus=pl.when(~uses_gpus_in_part).then((c("node_gpus") - own_gpus - served).floor() * c("nodes")),
         stranded_by=pl.when(memory > cpus.fill_null(0)).then(pl.lit("memory")).otherwise(pl.lit("CPUs")),
         node_share_pct=100 * share,
         gpus_a_node=own_gpus,

@@ -6,7 +6,7 @@ from fallow.analysis.findings.accounted import HAS_ACCOUNTED_USE
 from fallow.analysis.findings.facts import fact_batches
 from fallow.analysis.samples.measured import Measured
 from fallow.config import Thresholds
-from fallow.model.samples.gpu_needs import NEEDS, ON_ONE_CARD
+from fallow.model.samples.gpu_needs import NEEDS, ON_ONE_GPU
 
 c = pl.col
 _FULL_PCT = 90
@@ -28,14 +28,14 @@ def with_needs(jobs: pl.DataFrame, measured: Measured, limits: Thresholds) -> pl
             need_busy=busy / 100,
             need_sms=pl.min_horizontal(busy, pl.coalesce("working_activity_pct", busy)) / 100,
             need_mib="gpu_memory_peak_mib",
-            card_mib="gpu_memory_total_mib",
+            gpu_mib="gpu_memory_total_mib",
         )
-        for facts in fact_batches(jobs, measured, None, limits, ON_ONE_CARD)
+        for facts in fact_batches(jobs, measured, None, limits, ON_ONE_GPU)
     ).unique("record", keep="first")
     joined = jobs.select("shards", "gpu_busy_pct").with_row_index("record")
     joined = joined.join(needs, on="record", how="left", maintain_order="left")
-    sampled = measured.usage.drop_nulls("record").group_by(c("record").cast(pl.UInt32)).agg(card_pct=pl.max("busy_pct"))
-    filled_card = (c("shards") > 0) & (pl.coalesce("card_pct", "gpu_busy_pct") >= _FULL_PCT)
+    sampled = measured.usage.drop_nulls("record").group_by(c("record").cast(pl.UInt32)).agg(gpu_pct=pl.max("busy_pct"))
+    filled_gpu = (c("shards") > 0) & (pl.coalesce("gpu_pct", "gpu_busy_pct") >= _FULL_PCT)
     joined = joined.join(sampled, on="record", how="left", maintain_order="left")
-    joined = joined.with_columns(need_busy=pl.coalesce("need_busy", pl.when(filled_card).then(1)))
+    joined = joined.with_columns(need_busy=pl.coalesce("need_busy", pl.when(filled_gpu).then(1)))
     return jobs.hstack(joined.select(NEEDS.names()).cast(NEEDS))

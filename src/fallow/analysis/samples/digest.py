@@ -177,11 +177,11 @@ def _gaps(recording: Recording, samples: pl.DataFrame) -> pl.DataFrame:
     lasts = firsts.shift(-1, fill_value=samples.height) - 1
     starts = samples["time"][firsts] - samples["interval_ms"][firsts]
     sampled = pl.DataFrame({"gpu_uuid": samples["gpu_uuid"][firsts], "start": starts, "end": samples["time"][lasts]})
-    cards = {device.uuid: device.index for device in recording.devices}
+    indexes = {device.uuid: device.index for device in recording.devices}
     troubles = recording.troubles.rows()[::-1]
     holes = without(recording.spans, sampled).filter(pl.col("end") - pl.col("start") >= _SHORTEST_GAP_MS)
     reasons = []
     for gpu, first, last in holes.iter_rows():
-        noted = (why for time, why, card in troubles if card in (None, cards[gpu]) and first - 1000 <= time <= last)
+        noted = (why for time, why, index in troubles if index in (None, indexes[gpu]) and first - 1000 <= time <= last)
         reasons.append(next(noted, "the GPU gave no reading"))
     return pl.concat([holes.with_columns(reason=pl.Series(reasons, dtype=pl.String)), recording.gaps], how="diagonal")

@@ -24,31 +24,31 @@ RUN_COLUMNS = tuple(_ONE)
 class Measured:
     """`usage` has rows of USAGE and `periods` of PERIODS, each with `run`, and what the job table has of the run.
 
-    `cards` has the model and memory size of every whole GPU seen, whoever held it. `disputed` has the `job_id` and
+    `models` has the model and memory size of every whole GPU seen, whoever held it. `disputed` has the `job_id` and
     `node` of measurements that were not joined to a record, although one has their id and time.
     """
 
     usage: pl.DataFrame
     periods: pl.DataFrame
-    cards: pl.DataFrame
+    models: pl.DataFrame
     disputed: pl.DataFrame
 
     @staticmethod
     def matched(summaries: pl.DataFrame, periods: pl.DataFrame, jobs: pl.DataFrame) -> "Measured":
-        cards = summaries.select("gpu_model", "gpu_memory_total_mib", "card_share").unique().filter(card_share=1)
+        models = summaries.select("gpu_model", "gpu_memory_total_mib", "card_share").unique().filter(card_share=1)
         rows = pl.concat([summaries.filter(holder="job"), periods], how="diagonal")
         rows = with_runs(rows, jobs if rows.height else jobs.clear())
         disputed = rows.filter("is_disputed").select("job_id", "node").unique().sort("job_id", "node")
         is_period = pl.col("searched_s").is_not_null()
         periods = rows.filter(is_period).select(*PERIODS, *RUN_COLUMNS)
         rows = rows.filter(~is_period).select(*USAGE, *RUN_COLUMNS)
-        return Measured(each_second_once(rows), periods, cards.drop("card_share"), disputed)
+        return Measured(each_second_once(rows), periods, models.drop("card_share"), disputed)
 
     @staticmethod
     def of_one_run(usage: pl.DataFrame, periods: pl.DataFrame) -> "Measured":
-        cards = usage.clear().select("gpu_model", "gpu_memory_total_mib")
+        models = usage.clear().select("gpu_model", "gpu_memory_total_mib")
         disputed = usage.clear().select("job_id", "node")
-        return Measured(each_second_once(usage.with_columns(**_ONE)), periods.with_columns(**_ONE), cards, disputed)
+        return Measured(each_second_once(usage.with_columns(**_ONE)), periods.with_columns(**_ONE), models, disputed)
 
     def only(self, wanted: pl.Expr) -> "Measured":
         return replace(self, usage=self.usage.filter(wanted), periods=self.periods.filter(wanted))

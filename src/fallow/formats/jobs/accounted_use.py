@@ -74,10 +74,10 @@ def _with_slurm_peaks(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
         text = "Every gres/gpuutil and gres/gpumem is 0, so Slurm seems not to measure them. They were left out."
         cells.rejected_rows.note(text)
         return jobs
-    cards = pl.when(pl.col("gpus") > 0).then("gpus").when(pl.col("shards") > 0).then(1)
+    gpus = pl.when(pl.col("gpus") > 0).then("gpus").when(pl.col("shards") > 0).then(1)
     has_gpu = pl.sum_horizontal("gpus", "shards", "mig_slices") > 0
     return jobs.with_columns(
-        gpu_busy_peak_pct=(pl.lit(busy) / cards).clip(0, 100).round(1),
+        gpu_busy_peak_pct=(pl.lit(busy) / gpus).clip(0, 100).round(1),
         gpu_memory_sum_mib=pl.when(has_gpu & (memory < LARGEST)).then(memory).round().cast(pl.Int64, strict=False),
     )
 

@@ -31,7 +31,7 @@ SERIES = {
 }
 # The largest valid value for each unit. DCGM writes a missing value as a huge number.
 _LARGEST = {"pct": 100.5, "mib": 2**24, "w": 10_000, "s": 2**24}
-# For a MIG instance, these metrics describe the whole physical card, or are meaningless.
+# For a MIG instance, these metrics describe the whole physical GPU, or are meaningless.
 _NOT_FOR_INSTANCES = re.compile("power|pcie|nvlink|busy")
 
 
@@ -91,7 +91,7 @@ def _device(node: str, labels: dict[str, str]) -> Device:
     uuid = labels.get("UUID") or labels.get("uuid") or f"{node}/{index}"
     share = 1.0
     if instance := labels.get("GPU_I_ID"):
-        # The exporter gives an instance its card's UUID. An A30 has four slices, and the others seven.
+        # The exporter gives an instance its GPU's UUID. An A30 has four slices, and the others seven.
         profile = labels.get("GPU_I_PROFILE", "")
         slices = re.match(r"[1-7](?=g\.)", profile)
         share = min(1.0, int(slices[0] if slices else 1) / (4 if "A30" in (model or "") else 7))

@@ -14,9 +14,9 @@ MIB = 1 << 20
 
 
 class Device(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A GPU, or a MIG instance that has `card_share` of the physical card's compute slices.
+    """A GPU, or a MIG instance that has `card_share` of the physical GPU's compute slices.
 
-    `index` is the driver's number for the card, and `minor` is its device file's minor number. `slow_metrics` are the
+    `index` is the driver's number for the GPU, and `minor` is its device file's minor number. `slow_metrics` are the
     `metrics` that cost too much to read at every tick.
     """
 

@@ -42,7 +42,7 @@ SCHEMAS: dict[str, dict[str, pl.DataType]] = {
     },
     "host_use": {"key": _TEXT, **_SPAN, "cpu_s": _REAL, "memory_mib": _REAL},
     "traffic": {**_SPAN, **dict.fromkeys(NETWORK, _WHOLE)},
-    "troubles": {"time": _WHOLE, "reason": _TEXT, "card": _WHOLE},
+    "troubles": {"time": _WHOLE, "reason": _TEXT, "gpu": _WHOLE},
     "gaps": {**_SPAN, "reason": _TEXT},
 }
 

@@ -27,7 +27,7 @@ _FIGURES = (
 _CHARTS = (
     ("SM activity", "percentunit", _gpu("sm_active_ratio"), _EACH),
     ("Busy time (not a measure of work)", "percentunit", _gpu("busy_ratio"), _EACH),
-    ("SM activity by job (card-wide where shared)", "percentunit", _by_job("sm_active_ratio"), "{{job_id}}"),
+    ("SM activity by job (GPU-wide where shared)", "percentunit", _by_job("sm_active_ratio"), "{{job_id}}"),
     ("Memory used", "percentunit", f"{_gpu('memory_used_bytes')} / {_gpu('memory_total_bytes')}", _EACH),
     ("Power", "watt", _gpu("power_watts"), _EACH),
     ("Temperature", "celsius", _gpu("temperature_celsius"), _EACH),

@@ -13,7 +13,7 @@ from fallow.probes.base import ProbeOptions
 
 SLOW_INTERVAL_MS = 5000
 # The sampler keeps the index of the GPU that it is calling in one shared byte, so that a hang can be blamed on it.
-NO_CARD = 255
+NO_GPU = 255
 
 
 class SamplerOptions(msgspec.Struct, frozen=True):

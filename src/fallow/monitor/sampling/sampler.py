@@ -12,7 +12,7 @@ import msgspec
 
 from fallow.model.samples.devices import METRICS
 from fallow.model.samples.records import Checkup, Client, Clients, Ticks
-from fallow.monitor.sampling.messages import NO_CARD, SLOW_INTERVAL_MS, Failed, Found, SamplerOptions, Sampling
+from fallow.monitor.sampling.messages import NO_GPU, SLOW_INTERVAL_MS, Failed, Found, SamplerOptions, Sampling
 from fallow.monitor.sampling.ticker import Ticker
 from fallow.probes.base import Library, Reader
 from fallow.probes.gpus import open_library
@@ -31,7 +31,7 @@ class _Loop:
     def run(self) -> None:
         self.library, declined = open_library(self.options.probes, self.touch)
         readers = self.library.readers if self.library else []
-        self.touch(NO_CARD)
+        self.touch(NO_GPU)
         self.send(Found(tuple(reader.device for reader in readers), declined))
         while orders := _read_orders():
             wanted = msgspec.json.decode(orders[-1], type=set[str])
@@ -68,7 +68,7 @@ class _Loop:
             for name, value in reader.read_slow().items():
                 values[start + nth * len(METRICS) + METRICS.index(name)] = value
             health[reader.device.uuid] = reader.health()
-        self.touch(NO_CARD)
+        self.touch(NO_GPU)
         return Checkup(time_ns, health)
 
     def list_clients(self) -> Clients:
@@ -76,16 +76,16 @@ class _Loop:
         for reader in self.readers:
             self.touch(reader.device.index or 0)
             clients += [Client(reader.device.uuid, pid, mib) for pid, mib in reader.processes().items()]
-        self.touch(NO_CARD)
+        self.touch(NO_GPU)
         return Clients(time.monotonic_ns(), tuple(clients))
 
     def outdated(self) -> bool:
         found = self.library.outdated() if self.library else open_library(self.options.probes, self.touch)[0]
-        self.touch(NO_CARD)
+        self.touch(NO_GPU)
         return bool(found)
 
-    def touch(self, card: int) -> None:
-        self.board[0] = card
+    def touch(self, gpu: int) -> None:
+        self.board[0] = gpu
 
     def send(self, *messages: msgspec.Struct) -> None:
         data = b"".join(map(framed, messages))

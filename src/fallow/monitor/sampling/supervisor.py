@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from fallow.model.samples.devices import Device
 from fallow.model.samples.records import Ticks, Trouble
-from fallow.monitor.sampling.messages import NO_CARD, Failed, Found, Message, SamplerOptions, Sampling
+from fallow.monitor.sampling.messages import NO_GPU, Failed, Found, Message, SamplerOptions, Sampling
 from fallow.probes.base import unanswering
 from fallow.system.checksummed_records import Unframer
 from fallow.system.files import file_in_memory
@@ -45,7 +45,7 @@ class _Child:
         board = file_in_memory("fallow-board")
         self.pipe, out = os.pipe()
         try:
-            os.write(board, bytes([NO_CARD]))
+            os.write(board, bytes([NO_GPU]))
             self.board = mmap.mmap(board, 1)
             # A deep pipe lets the sampler go on for minutes while the disk stalls.
             with suppress(OSError):
@@ -149,8 +149,8 @@ class Supervisor:
             return self._pause("the driver hangs, and earlier samplers cannot be ended")
         skipped = tuple(
             device
-            for card in self._aside_until
-            for device in [known for known in self.found.devices if known.index == card] or [unanswering(card)]
+            for gpu in self._aside_until
+            for device in [known for known in self.found.devices if known.index == gpu] or [unanswering(gpu)]
         )
         try:
             self._child = _Child(replace(self._options, probes=replace(self._options.probes, skipped=skipped)))
@@ -160,7 +160,7 @@ class Supervisor:
 
     def _lose(self, child: _Child, *, hung: bool) -> list[Event]:
         self._child = None
-        card = child.board[0]
+        gpu = child.board[0]
         child.end(0 if hung else 2)
         status = child.process.poll()
         if status == 0 and not hung:
@@ -170,19 +170,19 @@ class Supervisor:
         self.restarts += 1
         if time.monotonic() - child.started > _STABLE_S:
             self._pause_s = 0
-            self._strikes = Counter({card: n for card, n in self._strikes.items() if n >= _STRIKES})
+            self._strikes = Counter({gpu: n for gpu, n in self._strikes.items() if n >= _STRIKES})
         if hung:
             reason = "a GPU call hung"
         elif status and status < 0:
             reason = f"the sampler died ({signal.strsignal(-status)})"
         else:
             reason = f"the sampler failed ({child.error or f'status {status}'})"
-        if card == NO_CARD:
+        if gpu == NO_GPU:
             return self._pause(reason)
-        self._strikes[card] += 1
-        if self._strikes[card] >= _STRIKES:
-            self._aside_until[card] = time.monotonic() + _SET_ASIDE_S
-        return [*self._pause(f"{reason} on GPU {card}"), *self.aside()]
+        self._strikes[gpu] += 1
+        if self._strikes[gpu] >= _STRIKES:
+            self._aside_until[gpu] = time.monotonic() + _SET_ASIDE_S
+        return [*self._pause(f"{reason} on GPU {gpu}"), *self.aside()]
 
     def _pause(self, reason: str) -> list[Event]:
         self._start_at = time.monotonic() + self._pause_s

@@ -19,9 +19,9 @@ cdef class Ticker:
     cdef int64_t interval_ns, due_ns
     cdef Py_ssize_t ticks_a_frame, width
     cdef int orders
-    cdef unsigned char no_card
+    cdef unsigned char no_gpu
     cdef unsigned char[::1] board
-    cdef const unsigned char[::1] cards
+    cdef const unsigned char[::1] gpus
     cdef int64_t[::1] offsets, time_view
     cdef float[::1] value_view, blank
 

@@ -10,7 +10,7 @@ from cython.cimports.posix.select import FD_SET, FD_ZERO, fd_set, pselect
 from cython.cimports.posix.time import CLOCK_MONOTONIC, clock_gettime, timespec
 
 from fallow.model.samples.devices import METRICS
-from fallow.monitor.sampling.messages import NO_CARD
+from fallow.monitor.sampling.messages import NO_GPU
 
 
 def next_due(due_ns: int, began_ns: int, now_ns: int, interval_ns: int) -> int:
@@ -48,12 +48,12 @@ class Ticker:
 
     def __init__(self, readers: Sequence[Any], interval_ns: int, ticks_a_frame: int, board: Any, orders: int) -> None:
         self.interval_ns, self.ticks_a_frame, self.board, self.orders = interval_ns, ticks_a_frame, board, orders
-        self.no_card = NO_CARD
+        self.no_gpu = NO_GPU
         self.width = len(readers) * len(METRICS)
         placed = [(nth, reader, source) for nth, reader in enumerate(readers) for source in reader.sources]
         self.sources = [source for _, _, source in placed]
         # Empty memoryviews are refused, so each array has one item to spare.
-        self.cards = bytes([*[reader.device.index for _, reader, _ in placed], 0])
+        self.gpus = bytes([*[reader.device.index for _, reader, _ in placed], 0])
         self.offsets = array("q", [*[nth * len(METRICS) for nth, _, _ in placed], 0])
         blank = array("f", [math.nan]) * (ticks_a_frame * self.width + 1)
         self.blank = blank
@@ -80,6 +80,6 @@ class Ticker:
     def read(self, start: int) -> None:
         for nth in range(len(self.sources)):
             source = self.sources[nth]
-            self.board[0] = self.cards[nth]
+            self.board[0] = self.gpus[nth]
             source.fill(self.value_view, start + self.offsets[nth])
-        self.board[0] = self.no_card
+        self.board[0] = self.no_gpu

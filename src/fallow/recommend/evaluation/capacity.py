@@ -24,7 +24,7 @@ def affordable(runner: TrialRunner, effort: Effort, before: Outcome, notices: li
     return replace(effort, capacities=tuple(factor for factor in effort.capacities if factor not in overfull))
 
 
-def with_worth(
+def with_equivalents(
     runner: TrialRunner, effort: Effort, before: Outcome, scenarios: list[ScenarioResult]
 ) -> list[ScenarioResult]:
     """Adds the scenarios with other capacities, and what each change is worth in capacity and in load."""
@@ -53,11 +53,11 @@ def with_worth(
         }
         room = measure_headroom(runner, before, {change: mean for change, mean in outcomes.items() if mean}, repeats)
 
-    def with_equivalents(found: ScenarioResult) -> ScenarioResult:
+    def expressed(found: ScenarioResult) -> ScenarioResult:
         same = equivalent_capacity(waits[today] * (1 + found.claimed_change_pct / 100), waits)
         return replace(found, equivalent=same, headroom=room.get(found.change or ChangeSet(), found.headroom))
 
-    valued = [with_equivalents(scenario) if scenario.beats_noise else scenario for scenario in scenarios]
+    valued = [expressed(scenario) if scenario.beats_noise else scenario for scenario in scenarios]
     return valued + [scenario for size, scenario in sized.items() if factors[size] in effort.capacities]
 
 

@@ -84,7 +84,7 @@ def study_sharing(
         recommended=wins(found[shards.change]) and go_together,
         use="assumed" if profiles else "measured",
         measured_pct=runner.needs.measured_pct,
-        card_mib=runner.needs.card_mib,
+        card_mib=runner.needs.gpu_mib,
         shards=shards.change.name,
         combined=combined.name if combined and combined in found else None,
         ceiling=_brief(found[ceiling]) if ceiling in found else None,
@@ -117,13 +117,13 @@ def _obstacle(runner: TrialRunner, plan: SharingPlan) -> str | None:
 
 def _needed_pct(runner: TrialRunner, plan: SharingPlan) -> float:
     """The percentage of all GPUs that the earlier part's sharing jobs would fill on average."""
-    needs = runner.needs.table(plan.light_pct).select("job", slots=plan.slots(runner.needs.card_mib))
+    needs = runner.needs.table(plan.light_pct).select("job", slots=plan.slots(runner.needs.gpu_mib))
     jobs = runner.earlier.jobs.join(needs, on="job", how="left")
     held_s, span_s = jobs.select(
         (pl.col("slots") * pl.col("run_s") * may_share(runner.today, plan)).sum(),
         pl.max("enters_s") - pl.min("enters_s"),
     ).row(0)
-    return float(100 * held_s / plan.slots_a_card / max(1, span_s) / (runner.today.cluster.total("gpus") or 1))
+    return float(100 * held_s / plan.slots_per_gpu / max(1, span_s) / (runner.today.cluster.total("gpus") or 1))
 
 
 def _sizes(runner: TrialRunner, plan: SharingPlan) -> list[SharingPlan]:

@@ -8,7 +8,7 @@ from fallow.recommend.slurm_files.configuration import edited, with_items
 from fallow.recommend.slurm_files.submit_module import Settings
 from fallow.replay.scenario import Scenario
 from fallow.replay.sharing.eligible import implied_qos, partitions_without_shards, qos_needing_gpus
-from fallow.replay.sharing.plan import MEMORY_MARGIN, MOST_SHARDS, SHARDS_A_CARD, SharingPlan
+from fallow.replay.sharing.plan import MEMORY_MARGIN, MOST_SHARDS, SHARDS_PER_GPU, SharingPlan
 from fallow.slurm.hostlist import fold_hosts
 from fallow.slurm.site import Site
 
@@ -45,22 +45,22 @@ def shard_lines(plan: SharingPlan, scenario: Scenario, kept: tuple[str, ...]) ->
     gres_lines, node_gres = [], []
     for (gpu_type, gpus), nodes in groups.items():
         names = fold_hosts(node.name for node in nodes)
-        typed, count = f"{gpu_type}:" if gpu_type else "", gpus * SHARDS_A_CARD
+        typed, count = f"{gpu_type}:" if gpu_type else "", gpus * SHARDS_PER_GPU
         gres_lines.append(f"NodeName={names} Name=shard Count={count}")
         node_gres.append(NodeGres(names, f"shard:{typed}{count}"))
     values = {key: with_items(scenario.site, key, *items) for key, items in _WANTED.items()}
     return ShardLines(tuple(gres_lines), tuple(node_gres), *edited(scenario.site, values))
 
 
-def module_settings(plan: SharingPlan, scenario: Scenario, card_mib: int, kept: tuple[str, ...]) -> Settings:
+def module_settings(plan: SharingPlan, scenario: Scenario, gpu_mib: int, kept: tuple[str, ...]) -> Settings:
     site, nodes = scenario.site, plan.nodes(scenario.cluster, kept)
     names = {name for node in nodes for name in node.partitions if name in site.partitions}
     partitions = [_partition(name, nodes, site) for name in sorted(names - partitions_without_shards(scenario))]
     values: dict[str, tuple[object, str]] = {
         "share": ("log", 'or "asked", or "all": see SHARING.md'),
-        "shards": (SHARDS_A_CARD, "on each card"),
-        "most_shards": (MOST_SHARDS, "a job that needs more gets a whole card"),
-        "card_mib": (card_mib, "the memory of the smallest card"),
+        "shards": (SHARDS_PER_GPU, "on each GPU"),
+        "most_shards": (MOST_SHARDS, "a job that needs more gets a whole GPU"),
+        "card_mib": (gpu_mib, "the memory of the smallest GPU"),
         "memory_margin": (MEMORY_MARGIN, "times the most that earlier runs used"),
         "shard_partitions": (partitions, "`cpus` and `mib` repeat DefCpuPerGPU and DefMemPerGPU: keep them in step"),
     }

@@ -40,5 +40,5 @@ def write_for_slurm(
     if for_shards or not plan:
         return SlurmFiles(configuration, None, None, missing)
     kept = changed.submit.short_nodes
-    module = module_text(changed, partitions, module_settings(plan, changed, runner.needs.card_mib, kept))
+    module = module_text(changed, partitions, module_settings(plan, changed, runner.needs.gpu_mib, kept))
     return SlurmFiles(configuration, shard_lines(plan, changed, kept), module, missing)

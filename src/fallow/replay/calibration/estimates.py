@@ -15,7 +15,7 @@ from fallow.replay.scenario import Scenario
 
 _FEWEST_JOBS, _SHORTEST_S = 100, 2 * DAY
 # The fair-share weights to try, as multiples of the priority that a week's age gives.
-_FAIR_SHARE_WORTH, _WEEKS_AGE = (1, 4), 10_080
+_FAIR_SHARE_MULTIPLES, _WEEKS_AGE = (1, 4), 10_080
 # An estimate is kept if the error with it is below this multiple of the error without it. Fair share is a guess, so it
 # must explain much. Missing capacity shows in the log itself, so it only has to do little harm.
 _FAIR_SHARE_BAR, _CAPS_BAR, _CAPACITY_BAR = 0.75, 1.0, 1.2
@@ -62,7 +62,7 @@ def calibrate(scenario: Scenario, scope: Scope, split: int, *, daily: bool) -> t
 
     knows_priorities = site.is_complete or any(key.startswith("priority") for key in site.lines)
     if not knows_priorities and earlier["user"].n_unique() > 1:
-        consider([_with_fair_share(scenario, worth) for worth in _FAIR_SHARE_WORTH], _FAIR_SHARE_BAR)
+        consider([_with_fair_share(scenario, multiple) for multiple in _FAIR_SHARE_MULTIPLES], _FAIR_SHARE_BAR)
     if not (site.qos or site.associations) and (caps := user_ceilings(scenario, (scope.period[0], split))):
         consider([replace(scenario, user_caps=caps)], _CAPS_BAR)
     if daily and not scope.knows_outages:
@@ -74,9 +74,9 @@ def calibrate(scenario: Scenario, scope: Scope, split: int, *, daily: bool) -> t
     return scenario, None if scenario is given else _describe(given, scenario, scope), replays
 
 
-def _with_fair_share(scenario: Scenario, worth: int) -> Scenario:
+def _with_fair_share(scenario: Scenario, multiple: int) -> Scenario:
     settings = replace(
-        scenario.scheduling, multifactor=True, weight_age=_WEEKS_AGE, weight_fair_share=worth * _WEEKS_AGE
+        scenario.scheduling, multifactor=True, weight_age=_WEEKS_AGE, weight_fair_share=multiple * _WEEKS_AGE
     )
     return replace(scenario, scheduling=settings)
 
@@ -97,10 +97,10 @@ def _describe(given: Scenario, scenario: Scenario, scope: Scope) -> Inferred:
     if scenario.outages is not given.outages and scope.period and scope.capacity:
         if scenario.pooled:
             main = scenario.jobs.group_by("island").agg(pl.sum("size")).sort("size")["island"][-1]
-            worth = {main: scope.capacity / float(scenario.demands.capacity[main, 0])}
+            amounts = {main: scope.capacity / float(scenario.demands.capacity[main, 0])}
         else:
-            worth = {number: float(node.amount(scope.resource)) for number, node in enumerate(scenario.cluster.nodes)}
-        missing = pl.col("amount") * pl.col("node").replace_strict(worth, default=0)
+            amounts = {number: float(node.amount(scope.resource)) for number, node in enumerate(scenario.cluster.nodes)}
+        missing = pl.col("amount") * pl.col("node").replace_strict(amounts, default=0)
         edges = np.arange(scope.period[0] // DAY * DAY, scope.period[1] + DAY, DAY, dtype=np.float64)
         capacity = scope.capacity - Steps.of(scenario.outages, pl.col("start"), pl.col("end"), missing).means(edges)
         daily, mean_pct = timeline(edges, capacity=capacity.round(3)), 100 * float(capacity.mean()) / scope.capacity

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from fallow.model.samples.gpu_needs import ASKS_ONE_GPU, NEEDS, ON_ONE_CARD
+from fallow.model.samples.gpu_needs import ASKS_ONE_GPU, NEEDS, ON_ONE_GPU
 from fallow.model.steps import Floats
 from fallow.replay.demands import distinct_rows
 from fallow.replay.prediction import MEMORY_S, features, recall
@@ -23,7 +23,7 @@ LIGHT_PCTS, _SURPRISES = (20, 35, 50), 0.05
 _LIGHT = {"need_busy": (0.08, 0.28), "need_mib": (0.02, 0.2)}
 _HEAVY = {"need_busy": (0.6, 1.0), "need_mib": (0.1, 0.9)}
 _LIGHT_SMS_OF_BUSY = 0.3
-_ASSUMED_CARD_MIB = 40_960
+_ASSUMED_GPU_MIB = 40_960
 _FIGURES = ("need_busy", "need_sms", "need_mib")
 
 
@@ -33,25 +33,25 @@ class Needs:
 
     runs: pl.DataFrame
     measured_pct: float | None
-    smallest_card_mib: int | None
+    smallest_gpu_mib: int | None
 
     @staticmethod
     def of(jobs: pl.DataFrame, refresh_s: int) -> "Needs":
         """`jobs` has the columns of NEEDS. An earlier run counts only after the next refresh of the table."""
         is_measured = pl.col("need_busy").is_not_null() & pl.col("need_mib").is_not_null()
-        figures = pl.sum("run_s"), pl.col("run_s").filter(is_measured).sum().alias("known"), pl.min("card_mib")
+        figures = pl.sum("run_s"), pl.col("run_s").filter(is_measured).sum().alias("known"), pl.min("gpu_mib")
         total_s, known_s, smallest = jobs.lazy().filter(ASKS_ONE_GPU).select(figures).collect().row(0)
         runs = _runs(jobs, "job").with_columns(moment=pl.col("submitted").fill_null(0) // refresh_s * refresh_s)
         return Needs(runs, 100 * known_s / total_s if total_s else None, int(smallest) if smallest else None)
 
     @property
     def is_measured(self) -> bool:
-        return (self.measured_pct or 0) >= LEAST_MEASURED_PCT and self.smallest_card_mib is not None
+        return (self.measured_pct or 0) >= LEAST_MEASURED_PCT and self.smallest_gpu_mib is not None
 
     @property
-    def card_mib(self) -> int:
+    def gpu_mib(self) -> int:
         """The memory of the smallest GPU seen, since a shard may land on any."""
-        return self.smallest_card_mib or _ASSUMED_CARD_MIB
+        return self.smallest_gpu_mib or _ASSUMED_GPU_MIB
 
     def table(self, light_pct: int | None = None, seed: int = 0) -> pl.DataFrame:
         """For each `job`: the three needs, and as `known_busy` and so on, the highest of its series' last runs.
@@ -85,7 +85,7 @@ class Needs:
             for name, level in levels.items()
         )
         sms = busy * np.where(is_light, _LIGHT_SMS_OF_BUSY, 1)
-        return {"need_busy": busy, "need_sms": sms, "need_mib": memory * self.card_mib}
+        return {"need_busy": busy, "need_sms": sms, "need_mib": memory * self.gpu_mib}
 
 
 def known_at(jobs: pl.DataFrame, moment: int) -> Iterator[tuple[tuple[str, ...], float, float]]:
@@ -102,7 +102,7 @@ def known_at(jobs: pl.DataFrame, moment: int) -> Iterator[tuple[tuple[str, ...],
 
 
 def _runs(jobs: pl.DataFrame, *more: str) -> pl.DataFrame:
-    candidates = jobs.filter(ON_ONE_CARD)
+    candidates = jobs.filter(ON_ONE_GPU)
     broke_off = pl.col("state").is_in(("FAILED", "OUT_OF_MEMORY", "TIMEOUT")).fill_null(False)
     return features(candidates).hstack(candidates.select(*more, *NEEDS, is_sound=~broke_off))
 

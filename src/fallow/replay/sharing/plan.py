@@ -12,12 +12,12 @@ from fallow.model.errors import InputError
 from fallow.sharing.mig import COMPUTE_SLICES, MEMORY_SLICES, PROFILES, Profile, may_have_mig
 
 Way = Literal["shards", "mps", "mig"]
-SHARDS_A_CARD = 8
+SHARDS_PER_GPU = 8
 MEMORY_MARGIN = 1.2
 # A job that needs more than half a GPU gets all of it. So two heavy jobs are never planned on one GPU.
-MOST_SHARDS = SHARDS_A_CARD // 2
+MOST_SHARDS = SHARDS_PER_GPU // 2
 _SLOWEST_ON_A_SLICE = 0.8
-MIG_SIZES = tuple(profile.per_card for profile in PROFILES)
+MIG_SIZES = tuple(profile.per_gpu for profile in PROFILES)
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class SharingPlan:
 
     def __post_init__(self) -> None:
         if self.method not in get_args(Way):
-            raise InputError(f"cards are shared by {', '.join(get_args(Way))}, not by {self.method!r}.")
+            raise InputError(f"GPUs are shared by {', '.join(get_args(Way))}, not by {self.method!r}.")
         if not 0 < self.nodes_pct <= 100:
             raise InputError(f"the share of nodes is from 1 to 100 percent, not {self.nodes_pct}.")
         if self.mig_instances not in (MIG_SIZES if self.method == "mig" else (None,)):
-            raise InputError(f"only MIG has instances, and a card holds {', '.join(map(str, MIG_SIZES))} alike.")
+            raise InputError(f"only MIG has instances, and a GPU holds {', '.join(map(str, MIG_SIZES))} alike.")
 
     @staticmethod
     def named(name: str, nodes_pct: int) -> "SharingPlan":
@@ -51,7 +51,7 @@ class SharingPlan:
 
     @property
     def profile(self) -> Profile | None:
-        return next((profile for profile in PROFILES if profile.per_card == self.mig_instances), None)
+        return next((profile for profile in PROFILES if profile.per_gpu == self.mig_instances), None)
 
     @property
     def is_assumed(self) -> bool:
@@ -59,27 +59,27 @@ class SharingPlan:
         return self.light_pct is not None or self.method != "shards"
 
     @property
-    def slots_a_card(self) -> int:
-        return self.mig_instances or SHARDS_A_CARD
+    def slots_per_gpu(self) -> int:
+        return self.mig_instances or SHARDS_PER_GPU
 
     @property
     def name(self) -> str:
         how = {"shards": "shards", "mps": "shards with MPS", "mig": f"MIG, {self.mig_instances} to a card,"}
         return f"{how[self.method]} on {self.nodes_pct}% of nodes" + ", with perfect knowledge" * self.foresight
 
-    def slots(self, card_mib: int) -> pl.Expr:
+    def slots(self, gpu_mib: int) -> pl.Expr:
         """Each job's slots, from a table of `Needs`. Null means a whole GPU, as for any job whose use is unknown."""
         busy, sms, mib = (pl.col(f"{'need' if self.foresight else 'known'}_{name}") for name in ("busy", "sms", "mib"))
-        memory = MEMORY_MARGIN * mib / card_mib
+        memory = MEMORY_MARGIN * mib / gpu_mib
         is_known = pl.all_horizontal(part.is_not_null() for part in (busy, mib, pl.col("need_busy", "need_mib")))
         if self.profile:
             fits = (memory <= self._memory_a_slot) & (self._pace(busy, sms) >= _SLOWEST_ON_A_SLICE)
             return pl.when(is_known, fits).then(1)
-        shards = (SHARDS_A_CARD * pl.max_horizontal(memory, busy)).ceil().clip(lower_bound=1)
+        shards = (SHARDS_PER_GPU * pl.max_horizontal(memory, busy)).ceil().clip(lower_bound=1)
         return pl.when(is_known, shards <= MOST_SHARDS).then(shards.cast(pl.Int32))
 
-    def outgrows(self, slots: pl.Expr, card_mib: int) -> pl.Expr:
-        return pl.col("need_mib") > slots * self._memory_a_slot * card_mib
+    def outgrows(self, slots: pl.Expr, gpu_mib: int) -> pl.Expr:
+        return pl.col("need_mib") > slots * self._memory_a_slot * gpu_mib
 
     def pace(self) -> pl.Expr:
         """A job's speed with no neighbours, relative to a whole GPU. Only a MIG slice slows it."""
@@ -96,13 +96,13 @@ class SharingPlan:
             chosen += nodes[len(nodes) - count :]
         return chosen
 
-    def pool_cards(self, gpus: int) -> int:
+    def pool_gpus(self, gpus: int) -> int:
         """How many of a pool's GPUs to share. Without nodes, they are set apart, as under MIG."""
         return min(math.ceil(gpus * self.nodes_pct / 100), gpus // 2)
 
     @property
     def _memory_a_slot(self) -> float:
-        return self.profile.memory / MEMORY_SLICES if self.profile else 1 / SHARDS_A_CARD
+        return self.profile.memory / MEMORY_SLICES if self.profile else 1 / SHARDS_PER_GPU
 
     def _pace(self, busy: pl.Expr, sms: pl.Expr) -> pl.Expr:
         """The assumed speed on a MIG slice: busy time grows only if the slice has too few SMs for the work."""

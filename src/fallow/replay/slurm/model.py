@@ -57,11 +57,11 @@ def build_controller(scenario: Scenario, shares: Shares | None = None) -> Contro
     caps += [user_caps(scenario.jobs, scenario.user_cap)] if scenario.user_cap else []
     members = np.ascontiguousarray(demands.members, np.uint8)
     modern = scenario.site.has_modern_backfill
-    cards = SharedGpus(shares) if shares else None
+    gpus = SharedGpus(shares) if shares else None
     hardware = (
-        Pools(jobs, layout, settings, cards)
+        Pools(jobs, layout, settings, gpus)
         if scenario.pooled
-        else Nodes(jobs, layout, settings, members, demands.cpu_resource, modern, cards)
+        else Nodes(jobs, layout, settings, members, demands.cpu_resource, modern, gpus)
     )
     counters = as_counters(scenario.jobs, pl.concat(caps))
     state = ControllerState(jobs, hardware, Priorities(jobs, tree, settings), Caps(counters), shares)

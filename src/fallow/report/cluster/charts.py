@@ -1,7 +1,7 @@
 """The page's charts, as Plotly figures. No name from a log goes into one, because Plotly reads tags in its labels."""
 
 from collections.abc import Sequence
-from itertools import accumulate, product
+from itertools import accumulate
 from typing import Any
 
 import polars as pl
@@ -10,9 +10,6 @@ from fallow.analysis.cluster.distributions import BINS, Distribution
 from fallow.analysis.cluster.time_limits import Limits
 from fallow.analysis.cluster.use import Use
 from fallow.model.cluster import RESOURCE_NOUNS
-from fallow.model.units import HOUR
-from fallow.pricing.advice import Pricing
-from fallow.pricing.pools import CPU_SIDE
 from fallow.replay.calibration.fit import Fit
 from fallow.report.cluster.study import Study
 
@@ -35,32 +32,7 @@ def figures(study: Study) -> dict[str, Figure]:
         found["limits-chart"] = _limits(study.limits)
     if (replayed := study.comparison or study.delivery) and replayed.fit:
         found["fit-chart"] = _fit(replayed.fit)
-    return found | (outlook_figures(study.pricing) if study.pricing else {})
-
-
-def outlook_figures(pricing: Pricing) -> dict[str, Figure]:
-    """The price forecast's charts, for the most common GPU type and the pool that it is balanced against."""
-    if not pricing.outlook:
-        return {}
-    table = pricing.outlook.periods.with_columns(wait_h=pl.col("mean_wait_s") / HOUR)
-    colours = dict(zip(pricing.outlook.elasticities, (AMBER, GREEN, BLUE), strict=True))
-    is_own = pl.col("side") == table["side"][0]
-    is_other = pl.col("side") == CPU_SIDE if CPU_SIDE in table["side"] else ~is_own
-
-    def lines(column: str, pools: dict[str, pl.Expr]) -> list[Figure]:
-        traces = []
-        for (elasticity, colour), (dash, chosen) in product(colours.items(), pools.items()):
-            rows = table.filter(chosen, elasticity=elasticity).group_by("period").agg(pl.mean(column).round(2))
-            x, y = (values.to_list() for values in rows.sort("period"))
-            traces.append(line(f"{10 * elasticity:g}%", x, y, colour, dash=dash) | {"showlegend": dash == "solid"})
-        return traces
-
-    across, both = {"type": "linear", "title": {"text": "Period"}}, {"solid": is_own, "dot": is_other}
-    return {
-        "rate-chart": figure(lines("su_per_gpu_hour", {"solid": is_own}), "SU per GPU-hour", across),
-        "duty-chart": figure(lines("duty_pct", both), "Duty cycle, %", across),
-        "wait-chart": figure(lines("wait_h", both), "Mean wait, hours", across),
-    }
+    return found
 
 
 def _use(use: Use) -> Figure:

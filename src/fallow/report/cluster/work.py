@@ -35,7 +35,7 @@ _SOURCES = {
 }
 # Each figure's heading, the phrase for a job below its threshold, and the phrase for the published study's share.
 SPREADS = {
-    "gpu_memory_peak_pct": ("Peak GPU memory", "held under {}% of a card's memory", "over {}%"),
+    "gpu_memory_peak_pct": ("Peak GPU memory", "held under {}% of a GPU's memory", "over {}%"),
     "sm_active_pct": ("Mean SM activity", "averaged under {}%", "{}%"),
     "limit_used_pct": (
         "Actual over requested duration",

@@ -136,7 +136,7 @@ def gpu_label(profile: Profile, gpu: dict[str, Any]) -> str:
         return printable(
             node + (gpu["gpu_uuid"][:12] if gpu["gpu_uuid"][0] != "/" else f"GPU {gpu['gpu_uuid'].rpartition('/')[2]}")
         )
-    # Tasks that each see only their own GPU all call it 0, and a card's MIG instances share its number.
+    # Tasks that each see only their own GPU all call it 0, and a GPU's MIG instances share its number.
     same = profile.gpus.filter(pl.col("node") == gpu["node"], pl.col("gpu_index") == gpu["gpu_index"]).height
     return printable(f"{node}GPU {gpu['gpu_index']}" + (f" ({gpu['gpu_uuid'][:12]})" if same > 1 else ""))
 

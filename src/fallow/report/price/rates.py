@@ -4,9 +4,9 @@ import polars as pl
 
 from fallow.pricing.advice import Pricing, Rate
 from fallow.pricing.benchmark import Timing
-from fallow.report.cluster.charts import outlook_figures
 from fallow.report.cluster.wording import BANNERS
 from fallow.report.price import wording
+from fallow.report.price.charts import forecast_charts
 from fallow.report.render.figures import change, duration, number, percent
 from fallow.report.render.output import frame_table
 from fallow.report.render.page import render
@@ -17,7 +17,7 @@ _ENDS_SHOWN = 6
 
 
 def rationale_page(pricing: Pricing) -> str:
-    return render("price.html", pricing=pricing, prices=wording, banners=BANNERS, figures=outlook_figures(pricing))
+    return render("price.html", pricing=pricing, prices=wording, banners=BANNERS, figures=forecast_charts(pricing))
 
 
 def price_summary(pricing: Pricing) -> str:
@@ -27,10 +27,10 @@ def price_summary(pricing: Pricing) -> str:
     for rate in pricing.rates:
         parts += ["\n".join(map(printable, answer_lines(wording.answer(rate, pricing)).split("\n"))), *_working(rate)]
     if pricing.sides:
-        parts.append(f"The pools, net of down time  [{pricing.basis}]\n{_sides(pricing)}")
+        parts.append(f"The pools, net of down time  [{pricing.basis}]\n{_pools(pricing)}")
     if pricing.outlook:
         parts.append(
-            f"What would happen  [assumed]\n{wrapped(wording.assumptions(pricing), '  ')}\n{_outlook(pricing)}"
+            f"What would happen  [assumed]\n{wrapped(wording.assumptions(pricing), '  ')}\n{_forecast(pricing)}"
         )
     if bills := pricing.bills:
         tables = (
@@ -77,7 +77,7 @@ def _working(rate: Rate) -> list[str]:
         else:
             unadjusted = first.unadjusted.label, wording.su(first.unadjusted.su_per_gpu_hour)
             parts.append(_figures("Beside it", [unadjusted, *wording.beside(first)[:2]]))
-    return parts + [wrapped(wording.parts_of_a_card(rate), "  ") + "\n"] * bool(rate.su_per_gpu_hour)
+    return parts + [wrapped(wording.parts_of_a_gpu(rate), "  ") + "\n"] * bool(rate.su_per_gpu_hour)
 
 
 def _figures(heading: str, rows: list[tuple[str, str]]) -> str:
@@ -88,22 +88,22 @@ def _table(rows: list[dict[str, str]]) -> str:
     return "".join(f"  {line}" for line in frame_table(pl.DataFrame(rows), right=tuple(rows[0])[1:]))
 
 
-def _sides(pricing: Pricing) -> str:
+def _pools(pricing: Pricing) -> str:
     rows = [
         {
-            "pool": wording.name_of(side.name),
-            "size": number(side.capacity),
-            "duty cycle": percent(side.duty_pct),
-            "work arrived": percent(side.offered_pct),
-            "queue / size": percent(side.queue_pct),
-            "mean wait": duration(side.mean_wait_s),
+            "pool": wording.name_of(pool.name),
+            "size": number(pool.capacity),
+            "duty cycle": percent(pool.duty_pct),
+            "work arrived": percent(pool.offered_pct),
+            "queue / size": percent(pool.queue_pct),
+            "mean wait": duration(pool.mean_wait_s),
         }
-        for side in pricing.sides
+        for pool in pricing.sides
     ]
     return _table(rows)
 
 
-def _outlook(pricing: Pricing) -> str:
+def _forecast(pricing: Pricing) -> str:
     assert pricing.outlook
     rows = [
         {
@@ -127,8 +127,8 @@ def _bills(table: pl.DataFrame, kind: str) -> str:
     for row in shown.iter_rows(named=True):
         cells = {kind: row["name"] or "(none)", "today": number(row["current_su"])}
         cells |= {"proposed": number(row["proposed_su"]), "change": change(row["change_pct"])}
-        for label, side in (("runs out as is", "current"), ("as proposed", "proposed")) if "budget_su" in row else ():
-            cells[label] = f"{moment:%Y-%m-%d}" if (moment := row[f"{side}_runs_out"]) else "–"
+        for label, when in (("runs out as is", "current"), ("as proposed", "proposed")) if "budget_su" in row else ():
+            cells[label] = f"{moment:%Y-%m-%d}" if (moment := row[f"{when}_runs_out"]) else "–"
         rows.append(cells)
     more = f"  ... and {table.height - shown.height:,} more: see --bills\n" * (shown.height < table.height)
     return _table(rows) + more

@@ -3,7 +3,7 @@
 from fallow.model.units import counted
 from fallow.pricing.advice import Pricing, Rate
 from fallow.pricing.first import FirstRate
-from fallow.pricing.pools import CPU_SIDE
+from fallow.pricing.pools import CPU_POOL
 from fallow.pricing.steering import DEAD_BAND_PCT, MOST_STEP
 from fallow.report.render.figures import Answer, change, duration, number, percent
 
@@ -35,8 +35,8 @@ def su(value: float | None) -> str:
     return number(value) if value is None or value >= 1000 else f"{value:.4g}"
 
 
-def name_of(side: str) -> str:
-    return "CPU nodes" if side == CPU_SIDE else side or "GPU"
+def name_of(pool: str) -> str:
+    return "CPU nodes" if pool == CPU_POOL else pool or "GPU"
 
 
 def answer(rate: Rate, pricing: Pricing) -> Answer:
@@ -57,7 +57,7 @@ def answer(rate: Rate, pricing: Pricing) -> Answer:
 def balance(rate: Rate, pricing: Pricing, *, with_verdict: bool) -> str:
     if not (step := rate.step):
         return ""
-    own, other = pricing.side(rate.gpu_type), "the CPU nodes" if pricing.side(CPU_SIDE) else "the other GPUs"
+    own, other = pricing.pool(rate.gpu_type), "the CPU nodes" if pricing.pool(CPU_POOL) else "the other GPUs"
     text = f"These GPUs were {percent(own.duty_pct)} full" if own else ""
     text += "." if own and step.other_duty_pct is None else f", and {other} {percent(step.other_duty_pct)}." * bool(own)
     verdict = _VERDICTS[step.verdict]
@@ -95,7 +95,7 @@ def beside(first: FirstRate) -> list[tuple[str, str]]:
     return rows
 
 
-def parts_of_a_card(rate: Rate) -> str:
+def parts_of_a_gpu(rate: Rate) -> str:
     shards = round((rate.su_per_gpu_hour or 0) / (rate.su_per_shard_hour or 1))
     text = f"In proportion, one of {shards} shards costs {su(rate.su_per_shard_hour)} SU an hour"
     return text + (

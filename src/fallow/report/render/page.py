@@ -12,6 +12,7 @@ from fallow.report.cluster import charts, wording, work
 from fallow.report.cluster.study import Study
 from fallow.report.mpi.stored import mpi_answer
 from fallow.report.price import wording as price_wording
+from fallow.report.price.charts import forecast_charts
 from fallow.report.render.figures import Slice, templates
 from fallow.report.scenarios import advice, policy, sharing
 
@@ -55,7 +56,7 @@ def render_page(study: Study) -> str:
         pricing=study.pricing,
         prices=price_wording,
         mpi_answer=study.mpi and mpi_answer(study.mpi),
-        figures=charts.figures(study),
+        figures=charts.figures(study) | (forecast_charts(study.pricing) if study.pricing else {}),
     )
 
 

@@ -222,7 +222,7 @@ def sizes(row: dict[str, float], resource: Resource) -> str:
     return largest if row["smallest"] == row["largest"] else f"{row['smallest']:,}–{largest}"
 
 
-def worth(best: ScenarioResult, baseline: ScenarioResult, resource: Resource) -> str:
+def equivalents(best: ScenarioResult, baseline: ScenarioResult, resource: Resource) -> str:
     noun, texts = RESOURCE_NOUNS[resource], []
     if same := best.equivalent:
         extra = f"{'over' if same.at_least else 'about'} {extra_amount(same)} more {noun}{'s' * (same.extra != 1)}"

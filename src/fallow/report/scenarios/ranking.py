@@ -24,7 +24,7 @@ def ranking(result: Recommendation) -> str:
     parts = banner_lines(result.traits)
     parts.append(answer_lines(advice.best_change(comparison, resource)))
     if best := comparison.winner:
-        parts.append(wrapped(advice.worth(best, comparison.baseline, resource), "  ") + "\n")
+        parts.append(wrapped(advice.equivalents(best, comparison.baseline, resource), "  ") + "\n")
         losers = policy.overtaken(best) if best.policy else policy.losers(best)
         parts.append(wrapped(f"{advice.who_loses(best, resource)} {losers}", "  ") + "\n")
     if remedies := advice.further_remedies(comparison):

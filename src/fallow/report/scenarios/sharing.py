@@ -12,9 +12,9 @@ from fallow.report.render.figures import Answer, change, duration, number, perce
 from fallow.report.scenarios import advice
 
 NOT_ISOLATED = (
-    "Shards only count jobs. They limit neither memory nor compute, and jobs of different users land on one card. "
-    "A job that outgrows its share can make its neighbours run out of memory, and a fault that resets the card ends "
-    "them all. Jobs on a card can see each other's processes and memory use."
+    "Shards only count jobs. They limit neither memory nor compute, and jobs of different users land on one GPU. "
+    "A job that outgrows its share can make its neighbours run out of memory, and a fault that resets the GPU ends "
+    "them all. Jobs on a GPU can see each other's processes and memory use."
 )
 
 
@@ -41,7 +41,7 @@ def told(comparison: Comparison) -> Told | None:
         text += f" Refused: {advice.harm(shards)}." if shards.refused else ""
     caveat = _assumption(sharing) if sharing.profiles else None
     answer = Answer("What would sharing GPUs gain?", figure, text, shards.basis, caveat)
-    details = (_worth(shards, effects, sharing), _costs(effects), _beside(comparison, sharing))
+    details = (_hours_freed(shards, effects, sharing), _costs(effects), _beside(comparison, sharing))
     rows = (*(scenario for scenario in comparison.scenarios if scenario.sharing), *filter(None, [sharing.ceiling]))
     return Told(answer, tuple(filter(None, details)), rows)
 
@@ -75,12 +75,12 @@ def _assumption(sharing: Sharing) -> str:
     )
 
 
-def _worth(shards: ScenarioResult, effects: Effects, sharing: Sharing) -> str:
+def _hours_freed(shards: ScenarioResult, effects: Effects, sharing: Sharing) -> str:
     freed = sorted(s.sharing.freed_gpu_hours for s in sharing.profiles or [shards] if s.sharing)
     hours = _spanned([f"{hours:,.0f}" for hours in freed])
     text = (
         f"{counted(effects.sharing_jobs, 'job')} ({percent(effects.sharing_jobs_pct)}) would share, chosen by their "
-        f"user's earlier runs of the same name on cards of {size(sharing.card_mib)}. That frees {hours} GPU-hours."
+        f"user's earlier runs of the same name on GPUs of {size(sharing.card_mib)}. That frees {hours} GPU-hours."
     )
     if (room := shards.headroom) and room.load_pct >= 0.5:
         more = f"{'Over' if room.at_least else 'About'} {room.load_pct:.0f}% more load"

@@ -14,17 +14,17 @@ class SmallerGpu(Rule):
 
     gpu_memory_peak_mib: int
     gpu_memory_total_mib: int
-    smaller_card: str
-    smaller_card_mib: int
+    smaller_gpu: str
+    smaller_gpu_mib: int
 
     @staticmethod
     def gpu_hours(limits: Thresholds) -> pl.Expr:
         """A job that works its GPU hard would be slower on a smaller one."""
         is_light = c("working_activity_pct") <= limits.light_busy_pct
         applies = SHOWS_NEEDS & HAS_WHOLE_GPUS & (c("unused_gpus") < c("seen_gpus")) & is_light
-        return pl.when(applies).then(USED_HOURS * (1 - c("smaller_card_mib") / c("gpu_memory_total_mib")))
+        return pl.when(applies).then(USED_HOURS * (1 - c("smaller_gpu_mib") / c("gpu_memory_total_mib")))
 
     def evidence(self) -> str:
         peak, size = format_mib(self.gpu_memory_peak_mib), format_mib(self.gpu_memory_total_mib)
-        other = f"{self.smaller_card}, with {format_mib(self.smaller_card_mib)}"
+        other = f"{self.smaller_gpu}, with {format_mib(self.smaller_gpu_mib)}"
         return f"It worked lightly, and held at most {peak} of {size}. The cluster also has the {other}."

@@ -5,7 +5,7 @@ import polars as pl
 from fallow.analysis.findings.base import FIT, USED_HOURS, USES_ONE_GPU, Rule, c, describe_memory
 from fallow.analysis.findings.rules.would_share import WouldShare
 from fallow.config import Thresholds
-from fallow.sharing.mig import COMPUTE_SLICES, MEMORY_SLICES, MIG_CARDS, PROFILES
+from fallow.sharing.mig import COMPUTE_SLICES, MEMORY_SLICES, MIG_GPUS, PROFILES
 
 # For each number of compute slices, the share of the GPU's memory that the smallest such instance has.
 _MEMORY_SHARES = {found.compute: found.memory / MEMORY_SLICES for found in reversed(PROFILES)}
@@ -33,7 +33,7 @@ class WouldFitMig(Rule):
 
     @staticmethod
     def gpu_hours(limits: Thresholds) -> pl.Expr:
-        applies = USES_ONE_GPU & c("gpu_model").str.contains(MIG_CARDS) & WouldShare.gpu_hours(limits).is_null()
+        applies = USES_ONE_GPU & c("gpu_model").str.contains(MIG_GPUS) & WouldShare.gpu_hours(limits).is_null()
         return pl.when(applies).then(USED_HOURS * (1 - c("mig_slices_needed") / COMPUTE_SLICES))
 
     def evidence(self) -> str:

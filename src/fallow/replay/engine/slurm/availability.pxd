@@ -36,6 +36,6 @@ cdef class Availability:
     cdef void _draw(self, int64_t window_end) noexcept nogil
     cdef inline void _add_step(self, int step, int job, int nth) noexcept nogil
     @cython.locals(step=int)
-    cdef void _count_cards(self, int node) noexcept nogil
+    cdef void _count_gpus(self, int node) noexcept nogil
     @cython.locals(step=int, fits=bint)
     cdef inline int64_t _ready(self, int node, int shape) noexcept nogil

@@ -41,7 +41,7 @@ class Availability:
         """The most (job, node) pairs that can run at once. With shared GPUs, ignore the first and last resource."""
         least = (np.asarray(self.layout.demand) // np.asarray(self.layout.width)[:, None]).min(axis=0)
         limiting = least > 0
-        if self.occupancy.cards is not None:
+        if self.occupancy.gpus is not None:
             limiting[[0, len(limiting) - 1]] = False
         fitting = (np.asarray(self.layout.capacity)[:, limiting] // least[limiting]).sum(axis=0, dtype=np.float64)
         return int(fitting.min(initial=len(self.occupancy.assigned)))
@@ -86,7 +86,7 @@ class Availability:
                 step += 1
         for node in range(self.layout.nodes):
             if self.last[node] != node:
-                self._count_cards(node)
+                self._count_gpus(node)
             for resource in range(self.layout.resources):
                 self.late_room[node, resource] = self.room[self.last[node], resource]
         self.free_nodes.relist()
@@ -102,17 +102,17 @@ class Availability:
             freed = self.layout.held(self.occupancy.shape[job], resource, nth)
             self.room[step, resource] = self.room[before, resource] + freed
 
-    def _count_cards(self, node: int) -> None:
+    def _count_gpus(self, node: int) -> None:
         """Recompute the node's steps GPU by GPU, because free slots on different GPUs do not add up."""
-        if self.occupancy.cards is None or not self.occupancy.cards.count[node]:
+        if self.occupancy.gpus is None or not self.occupancy.gpus.count[node]:
             return
-        copy = self.occupancy.cards.look_ahead(node)
+        copy = self.occupancy.gpus.forecast_steps(node)
         step = node
         while step != self.last[node]:
             step = self.following[step]
-            self.occupancy.cards.unseat(self.leaver[step], copy)
-            self.room[step, 0] = self.occupancy.cards.unused(copy)
-            self.room[step, self.layout.resources - 1] = self.occupancy.cards.widest(copy)
+            self.occupancy.gpus.unseat(self.leaver[step], copy)
+            self.room[step, 0] = self.occupancy.gpus.unused(copy)
+            self.room[step, self.layout.resources - 1] = self.occupancy.gpus.widest(copy)
 
     def _ready(self, node: int, shape: int) -> int:
         """When the node first has room for the shape. Its last step must have room."""

@@ -68,15 +68,15 @@ class Downtime:
 
 @dataclass(frozen=True)
 class Shares:
-    """Shared GPUs. Node n has `cards[n]` of them, with `slots_a_card` slots each. A job takes its `slots` on one GPU.
+    """Shared GPUs. Node n has `gpus[n]` of them, with `slots_per_gpu` slots each. A job takes its `slots` on one GPU.
 
     On real nodes, the first resource is whole GPUs and the last is slots. With pools, the last pool has the shared
     GPUs. A sharing job works at `pace`, slowed by its neighbours as in `Interference`: by `terms[0]` between users and
     `terms[1]` within one. Job `rerun` joins the queue if this one `fails` or is cut off by its limit.
     """
 
-    cards: Int32s
-    slots_a_card: int
+    gpus: Int32s
+    slots_per_gpu: int
     slots: Int32s
     busy: Floats
     pace: Floats

@@ -23,12 +23,12 @@ cdef class JobSpeeds:
     cdef int64_t[::1] cut_at
     cdef double[::1] speed
     cdef readonly double[::1] done
-    cdef readonly double[::1] card_s
+    cdef readonly double[::1] gpu_s
     cdef readonly uint8_t[::1] at_risk
 
-    cdef void join(self, int job, int card, int64_t now, int64_t limit) noexcept nogil
+    cdef void join(self, int job, int gpu, int64_t now, int64_t limit) noexcept nogil
     @cython.locals(at=int)
-    cdef int leave(self, int job, int card, int64_t now) noexcept nogil
-    cdef void _settle(self, int card, int64_t now) noexcept nogil
+    cdef int leave(self, int job, int gpu, int64_t now) noexcept nogil
+    cdef void _settle(self, int gpu, int64_t now) noexcept nogil
     @cython.locals(load=double, added=double, mixed=bint, within=int, end=int64_t, needs=int64_t)
-    cdef void _adjust(self, int card, int64_t now) noexcept nogil
+    cdef void _adjust(self, int gpu, int64_t now) noexcept nogil

@@ -26,10 +26,10 @@ class Nodes(Hardware):
         members: Flags,
         cpus: int,
         modern: bool,
-        cards: SharedGpus | None = None,
+        gpus: SharedGpus | None = None,
     ) -> None:
-        Hardware.__init__(self, jobs, layout, settings, cards)
-        self.occupancy = Occupancy(jobs, layout, cards)
+        Hardware.__init__(self, jobs, layout, settings, gpus)
+        self.occupancy = Occupancy(jobs, layout, gpus)
         self.availability = Availability(self.occupancy, self.running)
         self.selector = Selector(layout, cpus, settings.least_loaded)
         self.planner = ReservationPlanner(self.availability, self.selector, settings, modern)

@@ -4,7 +4,7 @@ from libc.stdint cimport int32_t
 
 @cython.final
 cdef class SharedGpus:
-    cdef int slots_a_card
+    cdef int slots_per_gpu
     cdef int most
     cdef int scratch
     cdef int32_t[::1] count
@@ -12,7 +12,7 @@ cdef class SharedGpus:
     cdef int32_t[:, ::1] free
     cdef int32_t[:, ::1] holder
     cdef int32_t[:, ::1] with_free
-    cdef readonly int32_t[::1] card_of
+    cdef readonly int32_t[::1] gpu_of
 
     cdef void seat(self, int job, int node, int whole) noexcept nogil
     cdef void unseat(self, int job, int node) noexcept nogil
@@ -21,4 +21,4 @@ cdef class SharedGpus:
     cdef int unused(self, int node) noexcept nogil
     @cython.locals(widest=int)
     cdef int widest(self, int node) noexcept nogil
-    cdef void _change(self, int node, int card, int slots) noexcept nogil
+    cdef void _change(self, int node, int gpu, int slots) noexcept nogil

@@ -19,7 +19,7 @@ cdef class ControllerState:
     cdef Caps caps
     cdef Heap ends
     cdef readonly JobSpeeds job_speeds
-    cdef const int32_t[::1] card_of
+    cdef const int32_t[::1] gpu_of
     cdef int64_t[::1] accrued
     cdef const int64_t[::1] run
     cdef const int64_t[::1] limit

@@ -29,13 +29,13 @@ class ControllerState:
         self.queue = self.priorities.queue
         self.caps = caps
         # A sharing job moves its neighbours' ends when it starts and when it ends.
-        moves = 2 * shares.slots_a_card * int(np.count_nonzero(shares.slots)) if shares else 0
+        moves = 2 * shares.slots_per_gpu * int(np.count_nonzero(shares.slots)) if shares else 0
         self.ends = Heap(len(jobs.arrival) + moves)
         self.end = np.full(len(jobs.arrival), -1, np.int64)
         self.has_ended = np.zeros(len(jobs.arrival), np.uint8)
         self.job_speeds = JobSpeeds(jobs, shares, self.ends, np.asarray(self.end)) if shares else None
-        if hardware.cards is not None:
-            self.card_of = hardware.cards.card_of
+        if hardware.gpus is not None:
+            self.gpu_of = hardware.gpus.gpu_of
         self.accrued = self.priorities.accrued
         self.run = jobs.run
         self.limit = jobs.limit
@@ -62,8 +62,8 @@ class ControllerState:
         self.dequeue(job)
         self.start[job] = self.now
         self.hardware.running.insert(job, self.planned_end(job))
-        if self.job_speeds is not None and self.card_of[job] >= 0:
-            self.job_speeds.join(job, self.card_of[job], self.now, self.limit[job])
+        if self.job_speeds is not None and self.gpu_of[job] >= 0:
+            self.job_speeds.join(job, self.gpu_of[job], self.now, self.limit[job])
             self._drop_moved_ends()
         else:
             self.end[job] = self.now + self.run[job]
@@ -80,7 +80,7 @@ class ControllerState:
         if self.job_speeds is None:
             return
         self.has_ended[job] = True
-        rerun = self.job_speeds.leave(job, self.card_of[job], self.now) if self.card_of[job] >= 0 else -1
+        rerun = self.job_speeds.leave(job, self.gpu_of[job], self.now) if self.gpu_of[job] >= 0 else -1
         self._drop_moved_ends()
         if rerun >= 0:
             self.accrued[rerun] = self.now
