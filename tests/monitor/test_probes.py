@@ -4,6 +4,7 @@ import math
 import os
 import socket
 from array import array
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 
 from fallow.model.samples.devices import COUNTER_METRICS, METRICS
 from fallow.model.samples.records import Checkup, Clients, Ticks
+from fallow.monitor import checkup
 from fallow.monitor.sampling.messages import Found, SamplerOptions
 from fallow.monitor.sampling.supervisor import Supervisor
 from fallow.monitor.sampling.ticker import next_due
@@ -189,7 +191,17 @@ def test_doctor_says_what_works_and_marks_it_experimental(node, tmp_path):
     assert "[experimental]" in run(*arguments).stdout
 
 
-def test_doctor_survives_a_card_that_crashes_the_driver(node, tmp_path):
+def test_doctor_finds_a_monitor_among_more_sockets_than_one_page_lists(monkeypatch):
+    with ExitStack() as stack:
+        names = [f"fallow-test-{os.getpid()}-{nth}-" for nth in range(200)]
+        for name in names:
+            stack.enter_context(socket.socket(socket.AF_UNIX)).bind(f"\0{name}")
+        for name in names[::10]:
+            monkeypatch.setattr(checkup, "CLAIM_PREFIX", name)
+            assert {check.name: check.status for check in checkup.host_checks()}["monitor"] == "works"
+
+
+def test_doctor_survives_a_gpu_that_crashes_the_driver(node, tmp_path):
     node.add("stencil"), node.add("empty").fail(standin.CRASH)
     checks = run_json("doctor", "--hooks", tmp_path)["checks"]
     assert any("Segmentation fault) on GPU 1" in check["detail"] for check in checks)
