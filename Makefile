@@ -42,7 +42,7 @@ test-full: setup slurm
 	FALLOW_TEST_FULL=1 $(BIN)/pytest $(LANES)
 	FALLOW_CHECK_BOUNDS=1 $(BIN)/python setup.py --quiet build --build-base build/checked --build-lib build/checked/lib
 	FALLOW_TEST_FULL=1 PYTHONPATH=build/checked/lib $(BIN)/pytest tests/replay --ignore-glob "*/test_live_*" \
-		tests/monitor/test_probes.py
+		tests/probes
 
 lint: setup
 	$(BIN)/ruff check .

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fallow.pricing.market import Behaviour, Market, Simulation, Work, steered
+from fallow.pricing.market import Behaviour, Market, MarketSimulation, Work, steered
 from fallow.pricing.pools import CPU_POOL
 from fallow.pricing.steering import next_step
 
@@ -22,7 +22,7 @@ def fixed(name, periods):
     return periods[-1].rates[name]
 
 
-class Linear(Simulation):
+class Linear(MarketSimulation):
     """Demand that falls in a straight line to nothing, which is not the shape that the controller's models have."""
 
     def _draw(self, name, work, mobile):
@@ -34,7 +34,7 @@ class Linear(Simulation):
 class Case:
     """`balancing` is the rate that evens the duty cycles without noise, if one does so short of filling both."""
 
-    simulation: Simulation
+    simulation: MarketSimulation
     balancing: float | None
     start: float
 
@@ -63,7 +63,7 @@ def last_verdict(case):
     return next_step("gpu", case.run(steered)).verdict
 
 
-def draw_case(seed, noise=0.015, kind=Simulation):
+def draw_case(seed, noise=0.015, kind=MarketSimulation):
     """Every tenth site has more work than both sides can do. A third of the others have budgets."""
     random = np.random.default_rng([seed, 7])
     gpu_load, cpu_load = random.uniform(1.1, 1.3, 2) if seed % 10 == 9 else random.uniform(0.45, 0.9, 2)

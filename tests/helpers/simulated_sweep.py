@@ -1,4 +1,4 @@
-"""The scheduler on simulated cards, in simulated time."""
+"""The scheduler on simulated gpus, in simulated time."""
 
 import random
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ class Outcome:
     wall_s: float = 0
     estimated_s: float = 0
     overflows: int = 0
-    # At each step, the programs that were on each card.
+    # At each step, the programs that were on each gpu.
     company: list = field(default_factory=list)
     held_back_s: dict = field(default_factory=dict)
 
@@ -47,9 +47,9 @@ class Outcome:
         return max(map(len, self.company))
 
 
-def packed(programs, cards=1, cores=16, host_mib=128_000, most=32, lists_processes=True, seed=0):
+def packed(programs, gpus=1, cores=16, host_mib=128_000, most=32, lists_processes=True, seed=0):
     chance, outcome, now, done_s = random.Random(seed), Outcome(), 0.0, {}
-    devices = [Device(f"GPU-{n}", memory_total_mib=TOTAL_MIB) for n in range(cards)]
+    devices = [Device(f"GPU-{n}", memory_total_mib=TOTAL_MIB) for n in range(gpus)]
     commands = [Command(n, str(n), program.text.encode()) for n, program in enumerate(programs)]
     scheduler = SweepScheduler(
         [Gpu(d, Reading(0, 0), 3, MODEL, now) for d in devices], commands, Host(cores, host_mib), most
@@ -57,8 +57,8 @@ def packed(programs, cards=1, cores=16, host_mib=128_000, most=32, lists_process
     while scheduler.has_waiting or done_s:
         done_s |= {tenant: 0 for tenant, _ in scheduler.place(now)}
         now += STEP_S
-        for card in scheduler.cards:
-            here = {tenant: programs[tenant.command.line] for tenant in card.tenants}
+        for gpu in scheduler.gpus:
+            here = {tenant: programs[tenant.command.line] for tenant in gpu.tenants}
             outcome.company.append(list(here.values()))
             mib = {
                 t: p.mib * min(1, now - t.started - p.start_s) for t, p in here.items() if now > t.started + p.start_s
@@ -69,17 +69,17 @@ def packed(programs, cards=1, cores=16, host_mib=128_000, most=32, lists_process
             uses = {
                 t: Use(mib.get(t) if lists_processes else None, p.host_mib, p.cores * STEP_S) for t, p in here.items()
             }
-            card.observe(now, Reading(min(1, busy), sum(mib.values())), uses)
+            gpu.observe(now, Reading(min(1, busy), sum(mib.values())), uses)
             if sum(mib.values()) > TOTAL_MIB:
                 outcome.overflows += 1
-                card.leave(last := max(mib, key=lambda tenant: tenant.started), now, succeeded=False)
+                gpu.leave(last := max(mib, key=lambda tenant: tenant.started), now, succeeded=False)
                 scheduler.put_back(last.command, alone=True)
                 del done_s[last]
                 speeds.pop(last, None)
             for tenant, speed in speeds.items():
                 done_s[tenant] += speed * STEP_S
                 if done_s[tenant] >= here[tenant].work_s - 1e-6:
-                    card.leave(tenant, now, succeeded=True)
+                    gpu.leave(tenant, now, succeeded=True)
                     scheduler.learn(tenant)
                     outcome.estimated_s += tenant.work_s
                     del done_s[tenant]
@@ -93,7 +93,7 @@ def best_fixed_s(programs, most=16):
 
 
 def _busy(working, speeds):
-    """Switching between processes takes time of the card too."""
+    """Switching between processes takes time of the gpu too."""
     return 1 if max(working.values()) > 0.9 else 1.1 * sum(busy * speeds[tenant] for tenant, busy in working.items())
 
 

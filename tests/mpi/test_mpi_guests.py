@@ -12,8 +12,8 @@ from helpers.support import FULL, run_json, undocumented
 
 import fallow
 from fallow.formats.commands import read_commands
-from fallow.mpi.descendants import read
 from fallow.mpi.memory import Memory
+from fallow.probes.proc_stat import read
 from fallow.probes.processes import signal_all
 
 # It ignores polite requests, and leaves children in other groups and sessions.

@@ -21,7 +21,7 @@ from fallow.formats.commands import read_commands
 from fallow.model.samples.devices import Device
 from fallow.monitor.sampling.messages import Found
 from fallow.pack.failures import blame_on_neighbours
-from fallow.pack.gpus import allowed_devices
+from fallow.pack.gpu_sampler import allowed_devices
 from fallow.pack.journal import Journal
 from fallow.sharing.pairs import read_pairs
 

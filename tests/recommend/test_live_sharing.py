@@ -117,5 +117,5 @@ def test_slurm_runs_as_many_jobs_at_once_as_the_replay_and_on_the_same_cards(see
     until(lambda: len(running()) >= expected.height)
     time.sleep(3)
     assert running() == {ids[n] for n in expected["index"]}
-    assert [gpu_of(slurm, ids[n]) for n in expected["index"]] == expected["card"].to_list()
+    assert [gpu_of(slurm, ids[n]) for n in expected["index"]] == expected["gpu"].to_list()
     assert b"drain" not in slurm("sinfo")

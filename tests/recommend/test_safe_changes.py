@@ -115,6 +115,10 @@ CHANGES = st.lists(st.sampled_from(LEVERS), min_size=1).map(
 )
 
 
+def test_the_levers_cover_every_setting_of_every_change():
+    assert {name for names in LEVERS for name in names} == EVERY_LEVER.as_dict().keys() - {"sharing"}
+
+
 @given(conf=CONFS, change=CHANGES, shares=st.booleans(), cap=st.sampled_from([-1, 3, 20]), threshold=st.integers(-1, 9))
 def test_applying_and_undoing_any_change_leaves_any_configuration_as_it_was(
     log, tmp_path_factory, conf, change, shares, cap, threshold

@@ -93,7 +93,7 @@ def test_mig_has_the_makers_profiles():
 
 def stretches(jobs):
     """For each card and each stretch between events: its length, and the rows that were on the card."""
-    for (_,), here in jobs.filter(c("slots") > 0).group_by("card"):
+    for (_,), here in jobs.filter(c("slots") > 0).group_by("gpu"):
         rows = here.with_columns(left=c("tried_at_s") + c("tried_s")).to_dicts()
         for begin, end in pairwise(sorted({job[edge] for job in rows for edge in ("tried_at_s", "left")})):
             yield end - begin, [job for job in rows if job["tried_at_s"] <= begin < job["left"]]
@@ -126,7 +126,7 @@ def test_shares_never_exceed_a_card_and_work_is_conserved(name, seed, tmp_path):
         for *span, gpus in whole["start_s", "end_s", "gpus"].rows()
         for at, sign in zip(span, (1, -1), strict=True)
     ]
-    for (_,), here in sharers.group_by("card"):
+    for (_,), here in sharers.group_by("gpu"):
         until = 0
         for begin, length in sorted(here["tried_at_s", "tried_s"].rows()):
             if begin + length > until:
@@ -181,7 +181,7 @@ def test_only_sound_runs_prove_a_series_light(states, slots, tmp_path):
 def test_a_slowed_job_can_reach_its_limit(tmp_path):
     burst = [row(n, "small", LATER, HOUR - 60, TimelimitRaw=limit) for n, limit in enumerate((60, 90, 90, 90))]
     jobs = shared(runner_of(tmp_path, known() + burst)).jobs.tail(4)
-    assert jobs["is_rerun"].to_list() == [True, False, False, False] and jobs["card"].n_unique() == 1
+    assert jobs["is_rerun"].to_list() == [True, False, False, False] and jobs["gpu"].n_unique() == 1
 
 
 @pytest.mark.parametrize(("asked", "at_once"), [({}, 100), ({"cpus": 4}, 32), ({"mem": 50_000}, 20)])

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fallow.cli.common.options import Anonymize, Format, FormatOption, Since, Timezone, Until, chosen_jobs
+from fallow.cli.common.options import Anonymize, FormatOption, OutputFormat, Since, Timezone, Until, chosen_jobs
 from fallow.cli.common.printing import print_result
 from fallow.model.units import counted
 
@@ -16,7 +16,7 @@ def collect(
     until: Until = None,
     timezone: Timezone = None,
     anonymize: Anonymize = False,
-    form: FormatOption = Format.TABLE,
+    form: FormatOption = OutputFormat.TABLE,
 ) -> None:
     """Save this cluster's last 30 days and its configuration as one SOURCE, to study anywhere."""
     from fallow.api.collect import collect_history

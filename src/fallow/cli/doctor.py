@@ -1,6 +1,6 @@
 """fallow doctor"""
 
-from fallow.cli.common.options import Format, FormatOption, Store
+from fallow.cli.common.options import FormatOption, OutputFormat, Store
 from fallow.cli.common.printing import print_notices, print_record
 from fallow.cli.common.sampling import GresConf, HooksFolder, Node
 from fallow.monitor.options import DEFAULT_HOOKS, MonitorOptions
@@ -10,7 +10,7 @@ from fallow.monitor.sampling.messages import SamplerOptions
 def doctor(
     *,
     store: Store = None,
-    form: FormatOption = Format.TABLE,
+    form: FormatOption = OutputFormat.TABLE,
     node: Node = None,
     hooks: HooksFolder = DEFAULT_HOOKS,
     gres_conf: GresConf = None,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fallow.cli.common.options import Format, FormatOption, Store
+from fallow.cli.common.options import FormatOption, OutputFormat, Store
 from fallow.cli.common.printing import print_result
 from fallow.model.errors import InputError
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SampleOptions, WorkerOptions
@@ -23,7 +23,7 @@ def import_(
         str | None, _in_samples(metavar="NAME", help="The node of an nvidia-smi log, or those to take: g[1-4].")
     ] = None,
     job: Annotated[str | None, _in_samples(metavar="ID", help="The job whose GPUs an nvidia-smi log shows.")] = None,
-    form: FormatOption = Format.TABLE,
+    form: FormatOption = OutputFormat.TABLE,
     described: ClusterOptions,
     where: Filter,
     reading: ReadOptions,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fallow.cli.common.options import Format, FormatOption, Sources, Store, with_store
+from fallow.cli.common.options import FormatOption, OutputFormat, Sources, Store, with_store
 from fallow.cli.common.printing import print_notices, print_record
 from fallow.model.options import ClusterOptions, ReadOptions
 from fallow.system.files import check_writable
@@ -20,7 +20,7 @@ def job(
     store: Store = None,
     out: Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page with a timeline.")] = None,
     run: Annotated[int | None, Option(metavar="N", help="Which run of a requeued job. Default: the last.")] = None,
-    form: FormatOption = Format.TABLE,
+    form: FormatOption = OutputFormat.TABLE,
     described: ClusterOptions,
     reading: ReadOptions,
 ) -> None:

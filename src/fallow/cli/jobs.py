@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fallow.cli.common.options import Format, FormatOption, Sources, Store, listed, with_store
+from fallow.cli.common.options import FormatOption, OutputFormat, Sources, Store, listed, with_store
 from fallow.cli.common.printing import print_frame, print_notices
 from fallow.model.options import Filter, ReadOptions
 
@@ -19,7 +19,7 @@ def jobs(
         Option(metavar="COLUMN", help="Sort by these columns; -wait_s is descending. Default: most wasted first."),
     ] = None,
     limit: Annotated[int | None, Option(min=0, metavar="N", help="Print only the first N.")] = None,
-    form: FormatOption = Format.TABLE,
+    form: FormatOption = OutputFormat.TABLE,
     where: Filter,
     reading: ReadOptions,
 ) -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from fallow.cli.common.options import Format, FormatOption, mebibytes, percentage, seconds
+from fallow.cli.common.options import FormatOption, OutputFormat, mebibytes, percentage, seconds
 from fallow.cli.common.printing import print_notices, print_result
 from fallow.cli.common.wrapping import Quiet, RetryFailed, Summary, only_warning
 from fallow.model.errors import InputError
@@ -103,7 +103,7 @@ def show(
     ] = None,
     *,
     out: _Out = None,
-    form: FormatOption = Format.TABLE,
+    form: FormatOption = OutputFormat.TABLE,
 ) -> None:
     """Show the profile of a launch that was recorded, is still running, or was killed."""
     from fallow.api.mpi import read_mpi_record, write_mpi_page

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from fallow.cli.common.options import Format, FormatOption, Sources, Store, with_store
+from fallow.cli.common.options import FormatOption, OutputFormat, Sources, Store, with_store
 from fallow.cli.common.printing import print_result
 from fallow.model.options import ClusterOptions, Filter, ReadOptions
 
@@ -22,7 +22,7 @@ def notify(
     write_templates: Annotated[
         Path | None, Option(metavar="DIR", help="Only write the mails' templates there, for editing.")
     ] = None,
-    form: FormatOption = Format.TABLE,
+    form: FormatOption = OutputFormat.TABLE,
     described: ClusterOptions,
     where: Filter,
     reading: ReadOptions,

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fallow.cli.common.options import Format, FormatOption, seconds
+from fallow.cli.common.options import FormatOption, OutputFormat, seconds
 from fallow.cli.common.printing import print_result
 from fallow.cli.common.wrapping import RetryFailed, Summary
 from fallow.model.units import counted
@@ -33,7 +33,7 @@ def pack(
         str, Option(metavar="DURATION", help="Measure a command once its memory is steady so long.")
     ] = "3s",
     summary: Summary = None,
-    form: FormatOption = Format.TABLE,
+    form: FormatOption = OutputFormat.TABLE,
 ) -> None:
     """Run a sweep's commands, as many on each GPU as fit. Run it again to go on after an interruption."""
     from fallow.api.pack import pack_commands
@@ -62,7 +62,7 @@ def calibrate(
     *,
     out: Annotated[Path, Option(metavar="FILE.csv", help="The pairs are added to this file.")] = Path("pairs.csv"),
     mps: _Mps = False,
-    form: FormatOption = Format.TABLE,
+    form: FormatOption = OutputFormat.TABLE,
 ) -> None:
     """Measure how your own programs slow each other on one GPU, for the interference model."""
     from fallow.api.pack import calibrate_sharing

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fallow.cli.common.options import Format, FormatOption, Sources, Store, with_store
+from fallow.cli.common.options import FormatOption, OutputFormat, Sources, Store, with_store
 from fallow.cli.common.printing import print_result
 from fallow.model.options import Filter, ReadOptions
 from fallow.model.units import counted
@@ -16,7 +16,7 @@ def predict(
     *,
     store: Store = None,
     out: Annotated[Path, Option(metavar="FILE", help="The table to write.")] = Path("fallow-table.tsv"),
-    form: FormatOption = Format.TABLE,
+    form: FormatOption = OutputFormat.TABLE,
     where: Filter,
     reading: ReadOptions,
 ) -> None:

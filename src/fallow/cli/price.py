@@ -10,9 +10,9 @@ from typer import Option
 
 from fallow.cli.common.options import (
     Anonymize,
-    Format,
     FormatOption,
     InputArguments,
+    OutputFormat,
     input_files,
     percentage,
 )
@@ -62,7 +62,7 @@ def price(
         Path | None, Option(metavar="FILE.html", help="Also write a page with the reasons, to forward.")
     ] = None,
     anonymize: Anonymize = False,
-    form: FormatOption = Format.TABLE,
+    form: FormatOption = OutputFormat.TABLE,
     inputs: InputArguments,
 ) -> None:
     """Say what a GPU-hour should cost, how to set that in Slurm, and who would pay more or less."""
@@ -109,7 +109,7 @@ def measure(
     gpu: Annotated[str, Option(metavar="COMMAND", help="The same work on GPUs.")],
     gpus: Annotated[int, Option(metavar="N", help="The GPUs that it uses.")] = 1,
     repeats: Annotated[int, Option(metavar="N", help="Runs of each.")] = 3,
-    form: FormatOption = Format.TABLE,
+    form: FormatOption = OutputFormat.TABLE,
 ) -> None:
     """Time your own benchmark on CPUs and on GPUs, for a first rate."""
     from fallow.pricing.benchmark import time_benchmark

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fallow.cli.common.options import Baseline, Format, FormatOption, InputArguments, seconds
+from fallow.cli.common.options import Baseline, FormatOption, InputArguments, OutputFormat, seconds
 from fallow.cli.common.printing import print_notices, print_record
 from fallow.model.options import WorkerOptions
 
@@ -22,7 +22,7 @@ def recommend(
         bool,
         Option("--allow-policy-change", help="Let a change win that overrides fair share, QOS or partition priority."),
     ] = False,
-    form: FormatOption = Format.TABLE,
+    form: FormatOption = OutputFormat.TABLE,
     inputs: InputArguments,
     workers: WorkerOptions,
 ) -> None:

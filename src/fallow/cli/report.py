@@ -8,9 +8,9 @@ from typer import Option
 from fallow.cli.common.options import (
     Anonymize,
     Baseline,
-    Format,
     FormatOption,
     InputArguments,
+    OutputFormat,
     Page,
     input_files,
     moment,
@@ -34,7 +34,7 @@ def report(
         Literal["gpus", "cpus", "nodes"] | None, Option(help="What to count use in. Default: GPUs, if jobs use them.")
     ] = None,
     anonymize: Anonymize = False,
-    form: FormatOption = Format.TABLE,
+    form: FormatOption = OutputFormat.TABLE,
     inputs: InputArguments,
     workers: WorkerOptions,
 ) -> None:
@@ -49,7 +49,7 @@ def report(
     publish(result, out, form)
 
 
-def publish(result: "Study", out: Path, form: Format) -> None:
+def publish(result: "Study", out: Path, form: OutputFormat) -> None:
     from fallow.api.report import write_report
     from fallow.report.render.terminal import study_summary
     from fallow.report.scenarios.ranking import scenario_table

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from fallow.cli.common.options import Format, FormatOption, InputArguments, input_files, percentage, seconds
+from fallow.cli.common.options import FormatOption, InputArguments, OutputFormat, input_files, percentage, seconds
 from fallow.cli.common.printing import print_notices, print_record
 from fallow.model.cluster import RESOURCE_NOUNS
 from fallow.model.errors import InputError
@@ -44,7 +44,7 @@ def simulate(
     share_nodes_pct: Annotated[
         str | None, _in_sharing(metavar="PERCENT", help="The share of each kind of node to share. Default: 100.")
     ] = None,
-    form: FormatOption = Format.TABLE,
+    form: FormatOption = OutputFormat.TABLE,
     inputs: InputArguments,
 ) -> None:
     """Replay a log under one scheduling policy."""

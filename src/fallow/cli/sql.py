@@ -4,14 +4,14 @@ from typing import Annotated
 
 from typer import Argument
 
-from fallow.cli.common.options import Format, FormatOption, Store
+from fallow.cli.common.options import FormatOption, OutputFormat, Store
 from fallow.cli.common.printing import print_frame, print_notices
 
 
 def sql(
     query: Annotated[str, Argument(metavar="QUERY", help="For example: SELECT user, count(*) FROM jobs GROUP BY user")],
     store: Store = None,
-    form: FormatOption = Format.TABLE,
+    form: FormatOption = OutputFormat.TABLE,
 ) -> None:
     """Query a store's jobs, outages, usage, summaries, timeline, periods, samples, host_samples, processes and gaps."""
     from fallow.api.store import query_store

@@ -4,7 +4,6 @@ import os
 import socket
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -20,6 +19,7 @@ from fallow.monitor.sampling.supervisor import Supervisor
 from fallow.probes.base import EXPERIMENTAL, PROBES
 from fallow.probes.cgroups import read_cgroup_use
 from fallow.probes.network import Network
+from fallow.probes.proc_stat import read_all
 from fallow.probes.processes import Proc, in_container
 from fallow.slurm.gres import Numbering
 
@@ -41,7 +41,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Trial:
+class ProbeTrial:
     """`answered` has, for each device's UUID, the metrics that gave a value."""
 
     found: Found
@@ -49,7 +49,7 @@ class Trial:
     troubles: tuple[str, ...]
 
 
-def try_sampler(options: SamplerOptions) -> Trial:
+def try_sampler(options: SamplerOptions) -> ProbeTrial:
     """Samples for a second, in a process that may hang or crash."""
     supervisor, values = Supervisor(options), b""
     troubles: list[str] = []
@@ -69,10 +69,10 @@ def try_sampler(options: SamplerOptions) -> Trial:
     devices = supervisor.found.devices
     known = {name: known_values(values, devices, name) for name in METRICS}
     answered = {device.uuid: {name for name in METRICS if known[name][device.uuid]} for device in devices}
-    return Trial(supervisor.found, answered, tuple(dict.fromkeys(troubles)))
+    return ProbeTrial(supervisor.found, answered, tuple(dict.fromkeys(troubles)))
 
 
-def probe_checks(trial: Trial) -> Iterator[Check]:
+def probe_checks(trial: ProbeTrial) -> Iterator[Check]:
     devices, declined = trial.found.devices, trial.found.declined
     for reason in trial.troubles:
         detail = f"While sampling, {reason}. See: nvidia-smi, and dmesg for Xid errors."
@@ -176,14 +176,7 @@ def host_checks() -> Iterator[Check]:
     for kind in ("infiniband", "ethernet"):
         verdict: _Verdict = ("works", "Its bytes are counted.") if kind in kinds else ("absent", "No such port.")
         yield Check("host", kind, *verdict)
-    if f"@{CLAIM_PREFIX}".encode() in _unix_sockets():
+    if f"@{CLAIM_PREFIX}".encode() in read_all("/proc/net/unix"):
         yield Check("host", "monitor", "works", "A monitor runs here.")
     else:
         yield Check("host", "monitor", "absent", "None runs here. Start one with: fallow monitor --store DIR")
-
-
-def _unix_sockets() -> bytes:
-    """The kernel gives this list a page at a time, so `read_small` would stop after the first."""
-    with suppress(OSError):
-        return Path("/proc/net/unix").read_bytes()
-    return b""

@@ -8,20 +8,11 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from fallow.probes.proc_stat import Stat, read_stat
+from fallow.probes.proc_stat import Stat, read_all, read_stat
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SA_FLAGS_AT, _SA_NOCLDSTOP = 34, 1
 _libc = ctypes.CDLL(None)
-
-
-def read(path: str) -> bytes:
-    """A file's content, or nothing if it is gone or forbidden. Unlike `read_small`, it gets all of a long list."""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read()
-    except OSError:
-        return b""
 
 
 class Descendants:
@@ -48,7 +39,7 @@ class Descendants:
         parents = [(os.getpid(), 1)]
         for parent, threads in parents:
             if self._lists_children:
-                lists = (read(f"/proc/{parent}/task/{task}/children") for task in _tasks(parent, threads))
+                lists = (read_all(f"/proc/{parent}/task/{task}/children") for task in _tasks(parent, threads))
                 children = list(filter(None, map(read_stat, map(int, b" ".join(lists).split()))))
             else:
                 children = [child for child in everyone if child.parent == parent]

@@ -13,10 +13,10 @@ from contextlib import suppress
 from typing import Any
 
 from fallow.mpi.claims import Claims
-from fallow.mpi.descendants import Descendants, ignore_stops, read
+from fallow.mpi.descendants import Descendants, ignore_stops
 from fallow.mpi.guest_control import GuestControl
 from fallow.mpi.memory import Memory
-from fallow.probes.proc_stat import Stat, read_queued_s, read_stat, read_total
+from fallow.probes.proc_stat import Stat, read_all, read_queued_s, read_stat, read_total
 
 # The keeper and its guests have this variable, with the launch's folder as its value.
 MARK = "FALLOW_MPI_GUEST"
@@ -25,7 +25,7 @@ RESULT_VERSION = 1
 GRACE_S = 2.0
 MOST_THREADS = 512
 _LOOK_EVERY_S, _ACCOUNT_EVERY_S = 0.25, 30
-# A rank that sleeps under this share of its time is given no task, and gives back one that hardly runs in 5 s.
+# A rank that rarely sleeps is given no task. If its task gets hardly any CPU time for 5 s, another rank takes it over.
 _LEAST_SLEEP, _STARVED_AFTER_S, _HARDLY_BEGUN_S = 0.02, 5, 0.1
 _ENDING = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 # Launchers' variables, with which a guest that uses MPI would take itself for one of the host program's ranks.
@@ -228,7 +228,7 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     ignore_stops()
     runs = os.environ[MARK]
-    plan = json.loads(read(f"{runs}/{PLAN}"))
+    plan = json.loads(read_all(f"{runs}/{PLAN}"))
     with suppress(OSError):
         os.chdir(plan["folder"])
     if briefing := os.read(0, 8192):

@@ -3,8 +3,7 @@
 import os
 from collections.abc import Iterator
 
-from fallow.mpi.descendants import read
-from fallow.probes.proc_stat import read_total
+from fallow.probes.proc_stat import read_all, read_total
 
 # By cgroup version: the limit, and the entry of memory.stat for what cannot be dropped.
 _LIMITS = {"memory.max": b"anon", "memory.limit_in_bytes": b"total_rss"}
@@ -15,9 +14,9 @@ class Memory:
         self._meminfo = f"{proc}/meminfo"
         self._limited = [
             (int(limit), f"{folder}/memory.stat", entry)
-            for folder in _ancestors(read(f"{proc}/self/cgroup"), cgroups)
+            for folder in _ancestors(read_all(f"{proc}/self/cgroup"), cgroups)
             for name, entry in _LIMITS.items()
-            if (limit := read(f"{folder}/{name}").strip()).isdigit() and int(limit) < 2**60
+            if (limit := read_all(f"{folder}/{name}").strip()).isdigit() and int(limit) < 2**60
         ]
 
     def free_mib(self) -> float:

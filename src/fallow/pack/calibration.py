@@ -15,7 +15,7 @@ from fallow.model.progress import report_progress
 from fallow.pack.executor import Executor, RunningCommand, finding_gpus
 from fallow.pack.gpu_use import Gpu
 from fallow.pack.mps import find_control
-from fallow.pack.tenants import MEMORY_MARGIN, Needs, Tenant
+from fallow.pack.tenants import MEMORY_MARGIN, CommandNeeds, Tenant
 from fallow.sharing.interference import site_interference
 from fallow.sharing.pairs import Method, Pair
 
@@ -137,7 +137,7 @@ class _Bench:
         while time.monotonic() < rested and not executor.stopped_by:
             executor.step()
         for command in () if executor.stopped_by else commands:
-            gpu.join(tenant := Tenant(command, Needs(0, 0, 0, 0), time.monotonic()))
+            gpu.join(tenant := Tenant(command, CommandNeeds(0, 0, 0, 0), time.monotonic()))
             runs.append(executor.start(tenant, gpu, self._logs / f"{self._round}-{command.line}.log"))
         lines = " and ".join(f"line {command.line}" for command in commands)
         while executor.runs:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from fallow.model.errors import FallowError, InputError
 from fallow.pack.failures import blame_on_neighbours, may_harm_mps
+from fallow.pack.gpu_sampler import SILENT_S, GpuSampler
 from fallow.pack.gpu_use import Gpu, Reading
-from fallow.pack.gpus import SILENT_S, GpuSampler
 from fallow.pack.journal import Outcome
 from fallow.pack.mps import MpsServer
 from fallow.pack.processes import Child, Processes

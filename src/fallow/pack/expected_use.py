@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import astuple
 
 from fallow.formats.commands import Command
-from fallow.pack.tenants import HEAVY, LEAST_MEMORY_MIB, Needs, Tenant
+from fallow.pack.tenants import HEAVY, LEAST_MEMORY_MIB, CommandNeeds, Tenant
 
 # A kind of command: its text without numbers, and then the one number that affects its needs, if any.
 Kind = tuple[bytes, ...]
@@ -42,19 +42,19 @@ class Experience:
             self._kinds[self.kind_of(earlier.command)].append(earlier)
         return True
 
-    def expect(self, command: Command) -> tuple[Needs, bool]:
+    def expect(self, command: Command) -> tuple[CommandNeeds, bool]:
         """The most that recent similar commands needed, and whether they are many and alike enough to trust."""
         if not self._all:
-            return Needs(HEAVY, LEAST_MEMORY_MIB, 1, 0, _STRANGER_LAG_S), False
+            return CommandNeeds(HEAVY, LEAST_MEMORY_MIB, 1, 0, _STRANGER_LAG_S), False
         same_kind = list(self._kinds.get(self.kind_of(command), ()))
         same_program = self._programs.get(_program(command), ())
         known = [tenant.needs for tenant in same_kind[-_RECENT:] or same_program or self._all]
-        most = Needs(*map(max, zip(*map(astuple, known), strict=True)))
+        most = CommandNeeds(*map(max, zip(*map(astuple, known), strict=True)))
         if same_kind and min(needs.busy for needs in known) > HEAVY:
             return most, False
         if most.busy > HEAVY or not same_program:
             lag_s = most.lag_s if same_program else _STRANGER_LAG_S
-            return Needs(HEAVY, most.memory_mib, most.cores, most.host_mib, lag_s), False
+            return CommandNeeds(HEAVY, most.memory_mib, most.cores, most.host_mib, lag_s), False
         # A command with new words may train another model. Words count as mere names once several made no difference.
         names = {self.kind_of(tenant.command)[0] for tenant in same_program}
         words_are_names = len(names) >= FEW and _are_alike(same_program)

@@ -9,7 +9,7 @@ from fallow.formats.commands import Command
 from fallow.pack.expected_use import Experience, Kind
 from fallow.pack.gpu_use import FULL, Gpu
 from fallow.pack.host import Host
-from fallow.pack.tenants import HEAVY, MEMORY_MARGIN, Needs, Tenant
+from fallow.pack.tenants import HEAVY, MEMORY_MARGIN, CommandNeeds, Tenant
 
 Limit = Literal["learning", "gpu_time", "gpu_memory", "cpus", "host_memory", "max_per_gpu", "alone"]
 # A GPU's load plus half of a new command's share must fit under this. It is over 1 because some commands are always
@@ -87,7 +87,7 @@ class SweepScheduler:
             return Tenant(command, needs, now, is_trusted and not gpu.was_left_full, stays_alone=kind is None)
         return limits[0]
 
-    def _limit(self, gpu: Gpu, needs: Needs, *, alone: bool) -> Limit | None:
+    def _limit(self, gpu: Gpu, needs: CommandNeeds, *, alone: bool) -> Limit | None:
         if not gpu.tenants:
             # Where GPUs differ, a command that would not fit this one waits for a larger.
             return "gpu_memory" if gpu.free_mib < needs.memory_mib <= self._most_room_mib else None

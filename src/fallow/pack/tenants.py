@@ -14,7 +14,7 @@ _GROWTH = 1.05
 
 
 @dataclass(frozen=True)
-class Needs:
+class CommandNeeds:
     """`busy` is a share of the GPU's time. `lag_s` passes between taking memory and beginning to work."""
 
     busy: float
@@ -46,7 +46,7 @@ class Tenant:
     """
 
     command: Command
-    expected: Needs
+    expected: CommandNeeds
     started: float
     is_trusted: bool = False
     stays_alone: bool = False
@@ -80,8 +80,8 @@ class Tenant:
         return self.is_known and self.full_s < 3 * self.room_s
 
     @property
-    def needs(self) -> Needs:
-        return Needs(
+    def needs(self) -> CommandNeeds:
+        return CommandNeeds(
             fmean(self.shares) if self.shares else self.expected.busy,
             max(self.peak_mib, LEAST_MEMORY_MIB),
             self.expected.cores if self.cores is None else self.cores,

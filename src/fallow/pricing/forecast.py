@@ -9,7 +9,7 @@ import polars as pl
 from fallow.model.jobs.scope import Scope
 from fallow.model.jobs.table import ARRIVAL
 from fallow.model.units import DAY
-from fallow.pricing.market import Behaviour, Market, Simulation, Work, steered
+from fallow.pricing.market import Behaviour, Market, MarketSimulation, Work, steered
 from fallow.pricing.pools import CPU_POOL, PoolUse
 
 ELASTICITIES, PERIODS = (0.3, 1.0, 3.0), 10
@@ -61,7 +61,7 @@ def forecast_steps(
     market = Market(end - begin, found, rates, {name: speedups.get(name, rates[name]) for name in gpus}, slack)
     rows, first = [], {name: proposed[name] for name in gpus}
     for elasticity in ELASTICITIES:
-        periods = Simulation(market, Behaviour(elasticity)).run(steered, first, PERIODS, rates)
+        periods = MarketSimulation(market, Behaviour(elasticity)).run(steered, first, PERIODS, rates)
         rows += [
             (elasticity, nth, pool.name, period.rates.get(pool.name), pool.duty_pct, pool.mean_wait_s)
             for nth, period in enumerate(periods, 1)

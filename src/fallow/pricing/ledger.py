@@ -36,7 +36,7 @@ class PoolRecord(msgspec.Struct, frozen=True):
         return PoolRecord(None if pool.name == CPU_POOL else pool.name, *figures)
 
     @property
-    def pool(self) -> PoolUse:
+    def use(self) -> PoolUse:
         figures = self.capacity, self.jobs, self.duty_pct, self.offered_pct, self.queue_pct, self.mean_wait_s
         return PoolUse(CPU_POOL if self.gpu_type is None else self.gpu_type, *figures)
 
@@ -52,7 +52,7 @@ class Entry(msgspec.Struct, frozen=True):
 
     @property
     def period(self) -> Period:
-        return Period(self.rates, tuple(pool.pool for pool in self.pools))
+        return Period(self.rates, tuple(pool.use for pool in self.pools))
 
 
 class _Ledger(Versioned):

@@ -63,7 +63,7 @@ class _Choosers:
     falls_back: NDArray[np.bool_]
 
 
-class Simulation:
+class MarketSimulation:
     def __init__(self, market: Market, behaviour: Behaviour, seed: int = 0) -> None:
         self.market, self.behaviour, self._random = market, behaviour, np.random.default_rng(seed)
         cpus = market.pools.get(CPU_POOL)

@@ -25,6 +25,15 @@ class Stat(NamedTuple):
     is_zombie: bool
 
 
+def read_all(path: str) -> bytes:
+    """A file's content, or nothing if it is gone or forbidden. Unlike `read_small`, it gets all of a long list."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
 def read_small(path: str) -> bytes | None:
     """A kernel file's content, or None if it is gone or forbidden. Buffered files cost much more."""
     try:

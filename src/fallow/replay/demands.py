@@ -43,16 +43,6 @@ class Demands:
         island_of_group: Int64s = island_of_node[self.allowed.argmax(axis=1)]
         return island_of_group[self.group[shapes]]
 
-    def layout(self) -> Layout:
-        """The arrays as an engine takes them."""
-        return Layout(
-            capacity=np.ascontiguousarray(self.capacity),
-            demand=np.ascontiguousarray(self.demand),
-            width=self.width.astype(np.int32),
-            group=self.group.astype(np.int32),
-            allowed=np.ascontiguousarray(self.allowed, np.uint8),
-        )
-
     def too_large(self) -> NDArray[np.bool_]:
         """For each job, whether even the empty cluster lacks room for it."""
         share = -(-self.demand // self.width[:, None])
@@ -62,6 +52,17 @@ class Demands:
             of_kind = self.allowed[:, kind_of_node.ravel() == kind].sum(axis=1)
             hosts += (share <= capacity).all(axis=1) * of_kind[self.group]
         return ((hosts < self.width) & ~self.weightless)[self.shape_of_job]
+
+
+def layout_of(capacity: Int64s, demand: Int64s, width: Int64s, group: Int64s, allowed: NDArray[np.bool_]) -> Layout:
+    """The arrays in the types and the memory order that an engine takes."""
+    return Layout(
+        capacity=np.ascontiguousarray(capacity),
+        demand=np.ascontiguousarray(demand),
+        width=width.astype(np.int32),
+        group=group.astype(np.int32),
+        allowed=np.ascontiguousarray(allowed, np.uint8),
+    )
 
 
 def has_only_counts(jobs: pl.DataFrame) -> bool:
@@ -196,5 +197,6 @@ def _equipped(gpu_type: str, shards: bool, cluster: Cluster) -> NDArray[np.bool_
     """A mask of the nodes with the GPU type and shards. Each is required only if the cluster's description has any."""
     any_type = not gpu_type or not any(name for node in cluster.nodes for name in node.gres)
     any_node = not shards or not cluster.shards_per_gpu
-    has_type = np.array([any_type or gpu_type in node.gres or UNTYPED in node.gres for node in cluster.nodes], bool)
-    return np.array([any_node or node.shards > 0 for node in cluster.nodes], np.bool_) & has_type
+    has_type = [any_type or gpu_type in node.gres or UNTYPED in node.gres for node in cluster.nodes]
+    has_shards = [any_node or node.shards > 0 for node in cluster.nodes]
+    return np.asarray(np.logical_and(has_type, has_shards))

@@ -1,13 +1,13 @@
 """Running the engine of the textbook policies."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
 from fallow.model.notices import Notice
-from fallow.replay.demands import island_numbers
+from fallow.replay.demands import island_numbers, layout_of
 from fallow.replay.engine.common.layout import Int64s, Layout
 from fallow.replay.engine.textbook.conservative import Conservative
 from fallow.replay.engine.textbook.jobs import JobArrays
@@ -68,14 +68,8 @@ def replay_pool(arrival_s: Int64s, size: Int64s, run_s: Int64s, capacity: int) -
     if not len(size):
         return arrival_s
     sizes, shape = np.unique(size, return_inverse=True)
-    ones, size = np.ones(len(sizes), np.int32), np.ascontiguousarray(size)
-    layout = Layout(
-        capacity=np.array([[capacity]]),
-        demand=sizes[:, None],
-        width=ones,
-        group=ones - 1,
-        allowed=np.ones((1, 1), np.uint8),
-    )
+    ones, size = np.ones(len(sizes), np.int64), np.ascontiguousarray(size)
+    layout = layout_of(np.array([[capacity]]), sizes[:, None], ones, ones - 1, np.ones((1, 1), bool))
     jobs = JobArrays(
         arrival=arrival_s - arrival_s[0],
         run=np.ascontiguousarray(run_s),
@@ -115,8 +109,7 @@ def islands_of(scenario: Scenario) -> tuple[Island, ...]:
         # The first resource that these jobs use is the one by which the engine prunes its searches.
         used = np.flatnonzero(demands.demand[shapes].any(axis=0))
         capacity, demand = demands.capacity[np.ix_(nodes, used)], demands.demand[np.ix_(shapes, used)]
-        of_shapes = {"demand": demand, "width": demands.width[shapes], "group": demands.group[shapes]}
-        layout = replace(demands, capacity=capacity, allowed=demands.allowed[:, nodes], **of_shapes).layout()
+        layout = layout_of(capacity, demand, demands.width[shapes], demands.group[shapes], demands.allowed[:, nodes])
         arrays = JobArrays(
             arrival=arrival[rows] - arrival[rows[0]],
             run=run[rows],

@@ -36,9 +36,10 @@ class RawSamples:
     def keep(self, digest: Digest) -> None:
         for table, rows in (("samples", digest.samples), ("host_samples", digest.host_samples)):
             if rows.height:
-                times = rows["time"].dt.epoch("ms").sort()
+                times = pl.col("time").dt.epoch("ms")
+                first, last = rows.select(first=times.min(), last=times.max()).row(0)
                 rounded(rows).write_parquet(buffer := io.BytesIO(), compression_level=1, statistics=False)
-                self._kept.append(_File(table, rows["node"][0], times[0], times[-1], buffer.getvalue()))
+                self._kept.append(_File(table, rows["node"][0], first, last, buffer.getvalue()))
 
     def chunks(
         self, table: str, node: str, spans: Sequence[SpanMs], columns: Iterable[str]

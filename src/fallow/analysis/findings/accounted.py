@@ -44,7 +44,7 @@ def accounted_facts(jobs: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
         busy_gpu_hours=hours * busy,
         judged_gpus=judged * c("seen_gpus"),
         is_whole=judged & (c("seen_gpus") == c("gpus")),
-        whole_gpus=c("seen_gpus"),
+        gpu_equivalents=c("seen_gpus"),
         unused_hours=c("run_s") * c("unused_gpus") / HOUR,
         holds_memory=holds,
         holding_gpus=holding * c("seen_gpus"),

@@ -22,7 +22,7 @@ COARSE_SOURCES = {"jobstats": " in Jobstats' readings", "slurm": " in Slurm's re
 # `is_whole` says that every GPU of the run was measured well enough. Otherwise an unseen one may have done the work.
 # A run that failed does not show what its work needs.
 SHOWS_NEEDS = c("is_whole") & ~c("state").is_in(("FAILED", "OUT_OF_MEMORY", "NODE_FAIL")).fill_null(False)
-HAS_WHOLE_GPUS = c("whole_gpus") == c("seen_gpus")
+HAS_WHOLE_GPUS = c("gpu_equivalents") == c("seen_gpus")
 USES_ONE_GPU = SHOWS_NEEDS & HAS_WHOLE_GPUS & (c("seen_gpus") - c("unused_gpus") == 1)
 USED_HOURS = c("measured_gpu_hours") - c("unused_hours")
 
@@ -75,7 +75,7 @@ def if_positive(column: str) -> pl.Expr:
 def idle_stretch_hours(seconds: str, limits: Thresholds) -> pl.Expr:
     """The GPU-hours of the idle stretch whose length is in the column `seconds`, if it is long enough to report."""
     least = pl.max_horizontal(limits.idle_edge_s, limits.idle_edge_pct / 100 * c("held_s"))
-    return pl.when(c("is_whole"), c(seconds) >= least).then(c(seconds) * c("whole_gpus") / HOUR)
+    return pl.when(c("is_whole"), c(seconds) >= least).then(c(seconds) * c("gpu_equivalents") / HOUR)
 
 
 def describe_stall(stall: Stall) -> str:

@@ -95,7 +95,7 @@ def _of_gpus(limits: Thresholds) -> dict[str, pl.Expr]:
     return {
         "seen_gpus": pl.len(),
         "judged_gpus": judged.sum(),
-        "whole_gpus": pl.sum("card_share"),
+        "gpu_equivalents": pl.sum("card_share"),
         "held_s": pl.mean("held_s"),
         "unused_gpus": (judged & ~used).sum(),
         "unused_hours": hours.filter(judged & ~used).sum(),

@@ -23,7 +23,7 @@ _in_workers = partial(Option, rich_help_panel="More machines")
 T = TypeVar("T")
 
 
-class Format(StrEnum):
+class OutputFormat(StrEnum):
     TABLE = "table"
     JSON = "json"
     CSV = "csv"
@@ -31,7 +31,7 @@ class Format(StrEnum):
 
 _SOURCES = "Job logs, stores, or - for standard input. Default: the configured store, else live sacct."
 Sources = Annotated[list[str] | None, Argument(metavar="SOURCE", help=_SOURCES, show_default=False)]
-FormatOption = Annotated[Format, Option("--format", case_sensitive=False, help="What to print.")]
+FormatOption = Annotated[OutputFormat, Option("--format", case_sensitive=False, help="What to print.")]
 Store = Annotated[Path | None, Option(metavar="DIR", help="The store. Default: the configured one.")]
 Page = Annotated[Path, Option(metavar="FILE.html", help="The page to write.")]
 Baseline = Annotated[

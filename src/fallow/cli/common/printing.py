@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
-from fallow.cli.common.options import Format
+from fallow.cli.common.options import OutputFormat
 from fallow.cli.common.progress import clear_progress
 from fallow.model.notices import Notice
 from fallow.system.text import printable
@@ -25,31 +25,33 @@ def print_notices(*notices: Notice, quiet: bool = False) -> None:
             _tell(notice.level, typer.colors.YELLOW if notice.level == "warning" else None, printable(str(notice)))
 
 
-def print_frame(frame: "DataFrame", form: Format, table: Callable[["DataFrame"], Iterable[str]] | None = None) -> None:
+def print_frame(
+    frame: "DataFrame", form: OutputFormat, table: Callable[["DataFrame"], Iterable[str]] | None = None
+) -> None:
     from fallow.report.render.output import frame_csv, frame_json, frame_table
 
     clear_progress()
-    whole = frame_json if form is Format.JSON else frame_csv
-    sys.stdout.writelines((table or frame_table)(frame) if form is Format.TABLE else [whole(frame)])
+    whole = frame_json if form is OutputFormat.JSON else frame_csv
+    sys.stdout.writelines((table or frame_table)(frame) if form is OutputFormat.TABLE else [whole(frame)])
 
 
 def print_result(
-    result: Any, form: Format, text: str, rows: "DataFrame | str | None" = None, *, quiet: bool = False
+    result: Any, form: OutputFormat, text: str, rows: "DataFrame | str | None" = None, *, quiet: bool = False
 ) -> None:
     print_notices(*result.notices, quiet=quiet)
     print_record(result, form, text, rows)
 
 
-def print_record(result: Any, form: Format, text: str, rows: "DataFrame | str | None" = None) -> None:
+def print_record(result: Any, form: OutputFormat, text: str, rows: "DataFrame | str | None" = None) -> None:
     """Prints a result or its record. `text` is for people. CSV shows `rows`, or the field of that name, if given."""
     from fallow.report.render.output import as_record, flattened, frame_csv, record_json
 
     clear_progress()
     record = result if isinstance(result, dict) else as_record(result)
-    if form is Format.CSV:
+    if form is OutputFormat.CSV:
         table = flattened([record]) if rows is None else flattened(record[rows]) if isinstance(rows, str) else rows
         text = frame_csv(table)
-    sys.stdout.write(record_json(record) if form is Format.JSON else text)
+    sys.stdout.write(record_json(record) if form is OutputFormat.JSON else text)
 
 
 def _tell(level: str, colour: str | None, message: str) -> None:

@@ -240,7 +240,7 @@ void let_guests_run(bool open);
 void pace_guests(const Visit *visit);
 void forget_block(void);
 
-/* ledger.c: the profile. */
+/* profile.c */
 extern Header header;
 void open_ledger(void);
 Site *find_site(const Call *call, const void *address);

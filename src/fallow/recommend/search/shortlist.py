@@ -1,6 +1,6 @@
 """The few changes that a report tries, and with which a search begins."""
 
-from fallow.replay.changes.backfill import Reservations, Window
+from fallow.replay.changes.backfill import BackfillWindow, Reservations
 from fallow.replay.changes.base import Sizing
 from fallow.replay.changes.change_set import ChangeSet
 from fallow.replay.changes.fair_share import FairShareWeight, has_shares
@@ -29,5 +29,5 @@ def shortlist(sizing: Sizing) -> list[ChangeSet]:
     if overriding:
         changes += [ChangeSet(HeadStart(seconds, "learned")) for seconds in tie_breaking(earlier)]
     if (overriding or not usual) and has_backfill:
-        changes += map(ChangeSet, (Reservations(4), *Window.options(sizing)[:1]))
+        changes += map(ChangeSet, (Reservations(4), *BackfillWindow.options(sizing)[:1]))
     return list(dict.fromkeys(changes))[:_MOST]

@@ -64,7 +64,7 @@ class Reservations(BackfillChange):
 
 
 @dataclass(frozen=True)
-class Window(BackfillChange):
+class BackfillWindow(BackfillChange):
     bf_window_s: int
     bf_resolution_s: int | None = None
 

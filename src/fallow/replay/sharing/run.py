@@ -92,7 +92,7 @@ def _shares(jobs: pl.DataFrame, plan: SharingPlan, divided: Divided, site: Mappi
 
 
 def _with_results(jobs: pl.DataFrame, state: ControllerState, origin: int) -> pl.DataFrame:
-    assert state.job_speeds and state.hardware.gpus
+    assert state.job_speeds and state.hardware.shared_gpus
     start, end = (pl.Series(np.asarray(times)) for times in (state.start, state.end))
     twin, count = jobs["rerun"], jobs.height
     is_rerun = (start.gather(twin) >= 0).fill_null(False)
@@ -102,7 +102,7 @@ def _with_results(jobs: pl.DataFrame, state: ControllerState, origin: int) -> pl
         end_s=end.gather(twin).zip_with(is_rerun, end[:count]) + origin,
         tried_at_s=start[:count] + origin,
         tried_s=(end - start)[:count],
-        gpu=np.asarray(state.hardware.gpus.gpu_of)[:count],
+        gpu=np.asarray(state.hardware.shared_gpus.gpu_of)[:count],
         done_s=np.asarray(state.job_speeds.done)[:count],
         gpu_s=np.asarray(state.job_speeds.gpu_s)[:count],
         at_risk=np.asarray(state.job_speeds.at_risk)[:count] > 0,

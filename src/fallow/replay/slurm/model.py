@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from fallow.replay.demands import Demands
+from fallow.replay.demands import Demands, layout_of
 from fallow.replay.engine.common.layout import Int64s
 from fallow.replay.engine.slurm.caps import Caps
 from fallow.replay.engine.slurm.controller import Controller
@@ -47,7 +47,7 @@ def run_model(scenario: Scenario, progress: Progress, shares: Shares | None = No
 def build_controller(scenario: Scenario, shares: Shares | None = None) -> Controller:
     settings = scenario.scheduling
     demands, shape = _with_short_pool(scenario)
-    layout = demands.layout()
+    layout = layout_of(demands.capacity, demands.demand, demands.width, demands.group, demands.allowed)
     jobs = _jobs(scenario, shape, demands.partition[shape])
     factors = {name: qos.usage_factor for name, qos in scenario.site.qos.items()}
     billing = scenario.jobs.select(pl.col("billing") * looked_up(QOS, factors, 1)).to_series().to_numpy()

@@ -8,8 +8,8 @@ from fallow.pricing.steering import DEAD_BAND_PCT, MOST_STEP
 from fallow.report.render.figures import Answer, change, duration, number, percent
 
 _VERDICTS = {
-    "raise": f"The GPUs are the scarcer side, so the rate rises, by at most {MOST_STEP:g} times a period.",
-    "lower": f"The GPUs are the emptier side, so the rate falls, by at most {1 - 1 / MOST_STEP:.0%} a period.",
+    "raise": f"The GPUs are the scarcer pool, so the rate rises, by at most {MOST_STEP:g} times a period.",
+    "lower": f"The GPUs are the emptier pool, so the rate falls, by at most {1 - 1 / MOST_STEP:.0%} a period.",
     "balanced": f"That is balanced to about {DEAD_BAND_PCT} points, so the rate stays.",
     "both_full": "Both are full, so price is not the lever: it would only move the queue. More hardware would help.",
     "both_idle": "Both are mostly idle, so price is not the lever: there is too little work.",
@@ -21,7 +21,7 @@ _VERDICTS = {
     "nothing_to_balance": "No other pool is known, so there is nothing to balance against.",
     "no_rate": "No rate is in force yet. Set a first one, and run this again after a period.",
     "weights_changed": "Slurm's weights seem to have changed, so there is no step. Give --since, or --rate.",
-    "too_short": "The period is too short to judge, so there is no step. That takes 7 days and 30 jobs a side.",
+    "too_short": "The period is too short to judge, so there is no step. That takes 7 days and 30 jobs a pool.",
 }
 _METHODS = {
     "speedup": "what a GPU replaces",

@@ -70,10 +70,10 @@ def _scenarios(result: Recommendation) -> str:
                 "mean wait": duration(scenario.stats.mean_wait_s),
                 "change": "" if is_reference else change(scenario.mean_wait_change_pct),
                 "range": advice.interval(scenario) if scenario.mean_wait_change_range_pct else "",
-                "99% within": duration(scenario.stats.p99_wait_s),
+                "99th-pct wait": duration(scenario.stats.p99_wait_s),
                 "slowdown": number(scenario.stats.mean_bounded_slowdown),
                 "use": percent(scenario.used_pct),
-                f"worth {noun}s": f"{'>' * same.at_least}+{advice.extra_amount(same)}" if same else "",
+                f"worth in {noun}s": f"{'>' * same.at_least}+{advice.extra_amount(same)}" if same else "",
                 "headroom": f"{'>' * room.at_least}{change(room.load_pct)}" if room else "",
             }
         )
@@ -84,7 +84,7 @@ def _scenarios(result: Recommendation) -> str:
         names.append(wrapped(f"{mark:>3}  {name}{f'  [{verdict}]' if verdict else ''}", hanging="     "))
     jobs, since = counted(comparison.baseline.stats.jobs, "job"), comparison.since
     heading = (
-        f"Ranked by mean wait and slowdown on the earlier half, so that luck in the later picks no winner. Scored on "
+        "Ranked by mean wait and slowdown on the earlier half of the jobs. The figures are for the later half: "
         f"the {jobs} from {since:%Y-%m-%d} on  [{comparison.baseline.basis}]"
     )
     table = pl.DataFrame(rows)

@@ -13,7 +13,7 @@ class NeverUsed(Rule):
     remedy = "Check that the program was built for the GPU and finds it, or ask for none."
 
     seen_gpus: int
-    whole_gpus: float
+    gpu_equivalents: float
     unused_hours: float
     measured_by: str
 
@@ -22,5 +22,5 @@ class NeverUsed(Rule):
         return pl.when(c("is_whole"), c("unused_gpus") == c("seen_gpus"), ~c("holds_memory")).then("unused_hours")
 
     def evidence(self) -> str:
-        lasted, gpus = format_duration(self.unused_hours * HOUR / self.whole_gpus), counted(self.seen_gpus, "GPU")
+        lasted, gpus = format_duration(self.unused_hours * HOUR / self.gpu_equivalents), counted(self.seen_gpus, "GPU")
         return f"In {lasted}, {gpus} did next to nothing{COARSE_SOURCES.get(self.measured_by, '')}."

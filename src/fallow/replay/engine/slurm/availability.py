@@ -41,7 +41,7 @@ class Availability:
         """The most (job, node) pairs that can run at once. With shared GPUs, ignore the first and last resource."""
         least = (np.asarray(self.layout.demand) // np.asarray(self.layout.width)[:, None]).min(axis=0)
         limiting = least > 0
-        if self.occupancy.gpus is not None:
+        if self.occupancy.shared_gpus is not None:
             limiting[[0, len(limiting) - 1]] = False
         fitting = (np.asarray(self.layout.capacity)[:, limiting] // least[limiting]).sum(axis=0, dtype=np.float64)
         return int(fitting.min(initial=len(self.occupancy.assigned)))
@@ -104,15 +104,15 @@ class Availability:
 
     def _count_gpus(self, node: int) -> None:
         """Recompute the node's steps GPU by GPU, because free slots on different GPUs do not add up."""
-        if self.occupancy.gpus is None or not self.occupancy.gpus.count[node]:
+        if self.occupancy.shared_gpus is None or not self.occupancy.shared_gpus.count[node]:
             return
-        copy = self.occupancy.gpus.forecast_steps(node)
+        copy = self.occupancy.shared_gpus.look_ahead(node)
         step = node
         while step != self.last[node]:
             step = self.following[step]
-            self.occupancy.gpus.unseat(self.leaver[step], copy)
-            self.room[step, 0] = self.occupancy.gpus.unused(copy)
-            self.room[step, self.layout.resources - 1] = self.occupancy.gpus.widest(copy)
+            self.occupancy.shared_gpus.unseat(self.leaver[step], copy)
+            self.room[step, 0] = self.occupancy.shared_gpus.unused(copy)
+            self.room[step, self.layout.resources - 1] = self.occupancy.shared_gpus.widest(copy)
 
     def _ready(self, node: int, shape: int) -> int:
         """When the node first has room for the shape. Its last step must have room."""

@@ -14,7 +14,7 @@ cdef enum:
 cdef class Hardware:
     cdef readonly Layout layout
     cdef Ranking running
-    cdef readonly SharedGpus gpus
+    cdef readonly SharedGpus shared_gpus
     cdef const int32_t[::1] shape
     cdef const int64_t[::1] limit
     cdef int64_t resolution

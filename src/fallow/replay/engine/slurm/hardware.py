@@ -22,9 +22,9 @@ class Hardware:
     Each cycle makes a new plan, which only fills up. So a job that cannot start or be booked stays so for that cycle.
     """
 
-    def __init__(self, jobs: Jobs, layout: Layout, settings: Scheduling, gpus: SharedGpus | None) -> None:
+    def __init__(self, jobs: Jobs, layout: Layout, settings: Scheduling, shared_gpus: SharedGpus | None) -> None:
         self.layout = layout
-        self.gpus = gpus
+        self.shared_gpus = shared_gpus
         self.running = Ranking(len(jobs.arrival))
         self.shape = jobs.shape
         self.limit = jobs.limit

@@ -26,10 +26,10 @@ class Nodes(Hardware):
         members: Flags,
         cpus: int,
         modern: bool,
-        gpus: SharedGpus | None = None,
+        shared_gpus: SharedGpus | None = None,
     ) -> None:
-        Hardware.__init__(self, jobs, layout, settings, gpus)
-        self.occupancy = Occupancy(jobs, layout, gpus)
+        Hardware.__init__(self, jobs, layout, settings, shared_gpus)
+        self.occupancy = Occupancy(jobs, layout, shared_gpus)
         self.availability = Availability(self.occupancy, self.running)
         self.selector = Selector(layout, cpus, settings.least_loaded)
         self.planner = ReservationPlanner(self.availability, self.selector, settings, modern)

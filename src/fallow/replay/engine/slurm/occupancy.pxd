@@ -8,7 +8,7 @@ from fallow.replay.engine.slurm.shared_gpus cimport SharedGpus
 @cython.final
 cdef class Occupancy:
     cdef Layout layout
-    cdef SharedGpus gpus
+    cdef SharedGpus shared_gpus
     cdef const int32_t[::1] shape
     cdef int64_t[:, ::1] room
     cdef int64_t[::1] down

@@ -10,11 +10,11 @@ from fallow.replay.engine.slurm.shared_gpus import SharedGpus
 class Occupancy:
     """A job's nodes are `assigned[offset[job]:offset[job + 1]]`, and each of those entries is a seat.
 
-    On a node with shared GPUs, `gpus` computes the `room` of the first resource (GPUs) and the last (slots).
+    On a node with shared GPUs, `shared_gpus` computes the `room` of the first resource (GPUs) and the last (slots).
     """
 
-    def __init__(self, jobs: Jobs, layout: Layout, gpus: SharedGpus | None) -> None:
-        self.gpus = gpus
+    def __init__(self, jobs: Jobs, layout: Layout, shared_gpus: SharedGpus | None) -> None:
+        self.shared_gpus = shared_gpus
         self.layout = layout
         self.shape = jobs.shape
         self.room = np.array(layout.capacity)
@@ -31,13 +31,13 @@ class Occupancy:
             self.seated[node] -= sign
             for resource in range(self.layout.resources):
                 self.room[node, resource] += sign * self.layout.held(self.shape[job], resource, nth)
-            if self.gpus is not None and self.gpus.count[node]:
+            if self.shared_gpus is not None and self.shared_gpus.count[node]:
                 if sign < 0:
-                    self.gpus.seat(job, node, self.layout.held(self.shape[job], 0, nth))
+                    self.shared_gpus.seat(job, node, self.layout.held(self.shape[job], 0, nth))
                 else:
-                    self.gpus.unseat(job, node)
-                self.room[node, 0] = self.gpus.unused(node)
-                self.room[node, self.layout.resources - 1] = self.gpus.widest(node)
+                    self.shared_gpus.unseat(job, node)
+                self.room[node, 0] = self.shared_gpus.unused(node)
+                self.room[node, self.layout.resources - 1] = self.shared_gpus.widest(node)
 
     def could_host(self, node: int, shape: int) -> bool:
         """Whether the node is up, and could host the shape once its jobs have ended."""

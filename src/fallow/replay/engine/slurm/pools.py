@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 class Pools(Hardware):
     """A pool's plan is a profile: `levels[pool, n]` units are unreserved from `times[pool, n]` on."""
 
-    def __init__(self, jobs: Jobs, layout: Layout, settings: Scheduling, gpus: SharedGpus | None = None) -> None:
-        Hardware.__init__(self, jobs, layout, settings, gpus)
+    def __init__(self, jobs: Jobs, layout: Layout, settings: Scheduling, shared_gpus: SharedGpus | None = None) -> None:
+        Hardware.__init__(self, jobs, layout, settings, shared_gpus)
         self.free = np.array(layout.capacity)[:, 0].copy()
         self.smallest = np.full(layout.nodes, INT64_MAX, np.int64)
         np.minimum.at(np.asarray(self.smallest), np.asarray(layout.group), np.asarray(layout.demand)[:, 0])
@@ -39,16 +39,16 @@ class Pools(Hardware):
     def release(self, job: int) -> None:
         pool = self.layout.group[self.shape[job]]
         self.free[pool] += self.layout.demand[self.shape[job], 0]
-        if self.gpus is not None and self.gpus.count[pool]:
-            self.gpus.unseat(job, pool)
+        if self.shared_gpus is not None and self.shared_gpus.count[pool]:
+            self.shared_gpus.unseat(job, pool)
 
     def take(self, job: int) -> bool:
         pool = self.layout.group[self.shape[job]]
         if not self._has_room(pool, self.layout.demand[self.shape[job], 0]):
             return False
         self.free[pool] -= self.layout.demand[self.shape[job], 0]
-        if self.gpus is not None and self.gpus.count[pool]:
-            self.gpus.seat(job, pool, 0)
+        if self.shared_gpus is not None and self.shared_gpus.count[pool]:
+            self.shared_gpus.seat(job, pool, 0)
         return True
 
     def take_planned(self, job: int, planned_end: int) -> None:
@@ -62,7 +62,7 @@ class Pools(Hardware):
         """Plans count a pool's slots in total, but a job starts only if one GPU has all that it needs."""
         if size > self.free[pool]:
             return False
-        return self.gpus is None or not self.gpus.count[pool] or size <= self.gpus.widest(pool)
+        return self.shared_gpus is None or not self.shared_gpus.count[pool] or size <= self.shared_gpus.widest(pool)
 
     def _begin_plan(self) -> bool:
         self.planned = False

@@ -8,7 +8,7 @@ from fallow.replay.engine.slurm.inputs import Shares
 class SharedGpus:
     """A job gets the first GPU with room, whoever is on it, as in Slurm. A GPU is either held whole or shared.
 
-    `gpu_of` is each job's GPU, numbered across all nodes. The row `scratch` is a spare node for `forecast_steps`.
+    `gpu_of` is each job's GPU, numbered across all nodes. The row `scratch` is a spare node for `look_ahead`.
     `with_free` counts a node's GPUs by their free slots.
     """
 
@@ -45,7 +45,7 @@ class SharedGpus:
                 self._change(node, gpu, self.slots_per_gpu)
                 self.holder[node, gpu] = -1
 
-    def forecast_steps(self, node: int) -> int:
+    def look_ahead(self, node: int) -> int:
         """A copy of the node, from which jobs can be unseated."""
         self.count[self.scratch] = self.count[node]
         for gpu in range(self.count[node]):

@@ -34,8 +34,8 @@ class ControllerState:
         self.end = np.full(len(jobs.arrival), -1, np.int64)
         self.has_ended = np.zeros(len(jobs.arrival), np.uint8)
         self.job_speeds = JobSpeeds(jobs, shares, self.ends, np.asarray(self.end)) if shares else None
-        if hardware.gpus is not None:
-            self.gpu_of = hardware.gpus.gpu_of
+        if hardware.shared_gpus is not None:
+            self.gpu_of = hardware.shared_gpus.gpu_of
         self.accrued = self.priorities.accrued
         self.run = jobs.run
         self.limit = jobs.limit
