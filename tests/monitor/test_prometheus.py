@@ -179,4 +179,4 @@ def test_prometheus_scrapes_the_monitor_and_answers_the_dashboard(tmp_path):
         panels["SM activity"] == pytest.approx([0.97, 0, 0], abs=0.03)
         and len(panels["Busy time (not a measure of work)"]) == 4
     )
-    assert sorted(panels["SM activity by job (card-wide where shared)"]) == pytest.approx([0, 0.97, 0.97], abs=0.03)
+    assert sorted(panels["SM activity by job (GPU-wide where shared)"]) == pytest.approx([0, 0.97, 0.97], abs=0.03)
