@@ -57,6 +57,11 @@ def test_the_learned_predictor_lies_between_the_limit_and_the_truth(advice):
     assert errors["exact"] == 1 < errors["learned"] < errors["last-two"] < errors["limit"]
 
 
+def test_the_ranking_table_fits_80_columns(advice):
+    (header,) = (line for line in advice[2].splitlines() if line.endswith("headroom"))
+    assert len(header) <= 80
+
+
 def test_the_headroom_is_load_that_really_fits(advice, log):
     baseline, best = advice[0]["baseline"], advice[0]["scenarios"][0]
     runner = runner_for(log, OPTIONS)

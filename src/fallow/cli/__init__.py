@@ -49,8 +49,10 @@ def _add(group: typer.Typer, *functions: Callable[..., None], **settings: Any) -
 _add(app, report.report, demo.demo, jobs.jobs, job.job, notify.notify, simulate.simulate, recommend.recommend)
 _add(app, predict.predict, collect.collect, import_.import_, sql.sql, watch.watch, monitor.monitor, doctor.doctor)
 for _default, _other in ((price.price, price.measure), (pack.pack, pack.calibrate)):
-    app.add_typer(_group := typer.Typer(cls=GroupWithDefault), name=_default.__name__, help=_default.__doc__)
-    _add(_group, _default, hidden=True, epilog=f"`fallow {_default.__name__} {_other.__name__}`: {_other.__doc__}")
+    _name = f"`fallow {_default.__name__} {_other.__name__}`"
+    _group = typer.Typer(cls=GroupWithDefault, help=f"{_default.__doc__} See also {_name}.")
+    app.add_typer(_group, name=_default.__name__)
+    _add(_group, _default, hidden=True, epilog=f"{_name}: {_other.__doc__}")
     _add(_group, _other)
 _mpi = typer.Typer(no_args_is_help=True, help="Say where an MPI program's ranks wait, and run other work in the waits.")
 app.add_typer(_mpi, name="mpi")

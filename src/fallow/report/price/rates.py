@@ -23,7 +23,7 @@ def rationale_page(pricing: Pricing) -> str:
 def price_summary(pricing: Pricing) -> str:
     parts = banner_lines(pricing.traits)
     period = f" The period is {pricing.since:%Y-%m-%d} to {pricing.until:%Y-%m-%d} (UTC)." if pricing.since else ""
-    parts.append(f"One service unit (SU) is one core-hour.{period}\n")
+    parts.append(wrapped(f"One service unit (SU) is one core-hour.{period}") + "\n")
     for rate in pricing.rates:
         parts += ["\n".join(map(printable, answer_lines(wording.answer(rate, pricing)).split("\n"))), *_working(rate)]
     if pricing.sides:

@@ -211,7 +211,9 @@ def who_loses(best: ScenarioResult, resource: Resource) -> str:
         elif rows is best.by_size and worse:
             row = max(worse, key=lambda row: (row["mean_wait_s"] - row["baseline_mean_wait_s"]) * row["jobs"])
             before, after = duration(row["baseline_mean_wait_s"]), duration(row["mean_wait_s"])
-            texts.append(f"Jobs of {sizes(row, resource)} lose most: their mean wait goes from {before} to {after}.")
+            texts.append(
+                f"Jobs of {sizes(row, resource)} lose most in total: their mean wait goes from {before} to {after}."
+            )
         elif rows is best.by_size:
             texts.append("No size of job waits clearly longer.")
     return " ".join(texts)

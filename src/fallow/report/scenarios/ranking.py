@@ -70,10 +70,10 @@ def _scenarios(result: Recommendation) -> str:
                 "mean wait": duration(scenario.stats.mean_wait_s),
                 "change": "" if is_reference else change(scenario.mean_wait_change_pct),
                 "range": advice.interval(scenario) if scenario.mean_wait_change_range_pct else "",
-                "99th-pct wait": duration(scenario.stats.p99_wait_s),
+                "p99 wait": duration(scenario.stats.p99_wait_s),
                 "slowdown": number(scenario.stats.mean_bounded_slowdown),
                 "use": percent(scenario.used_pct),
-                f"worth in {noun}s": f"{'>' * same.at_least}+{advice.extra_amount(same)}" if same else "",
+                "worth": f"{'>' * same.at_least}+{advice.extra_amount(same)}" if same else "",
                 "headroom": f"{'>' * room.at_least}{change(room.load_pct)}" if room else "",
             }
         )
@@ -87,10 +87,11 @@ def _scenarios(result: Recommendation) -> str:
         "Ranked by mean wait and slowdown on the earlier half of the jobs. The figures are for the later half: "
         f"the {jobs} from {since:%Y-%m-%d} on  [{comparison.baseline.basis}]"
     )
+    legend = f"p99 is the 99th percentile. A change is worth the extra {noun}s that would gain as much."
     table = pl.DataFrame(rows)
     header, *lines = frame_table(table, right=tuple(table.columns))
     body = "".join(f"{name}\n     {line}" for name, line in zip(names, lines, strict=True))
-    return f"{wrapped(heading)}\n\n     {header}{body}"
+    return f"{wrapped(heading)}\n{wrapped(legend)}\n\n     {header}{body}"
 
 
 def _verdict(scenario: ScenarioResult, *, is_best: bool) -> str:
