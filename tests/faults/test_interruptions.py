@@ -117,7 +117,8 @@ def test_writers_side_by_side_and_a_reader(tmp_path):
     (tmp_path / "spool").mkdir()
     monitor = "path.rename(folder / 'spool' / path.name); WORK['writer'].run(folder)"
     importer = "fallow.import_history(path, store=folder / 'store', samples=fallow.SampleOptions('g1'))"
-    head = "import sys, pathlib, fallow\nfrom workloads import WORK\nfolder, *paths = map(pathlib.Path, sys.argv[1:])\n"
+    head = "import sys, pathlib, fallow\nfrom helpers.workloads import WORK\n"
+    head += "folder, *paths = map(pathlib.Path, sys.argv[1:])\n"
     writers = [
         subprocess.Popen([sys.executable, "-c", f"{head}for path in paths: {step}", tmp_path, *batch], env=PYTHONPATH)
         for step, batch in zip((monitor, importer, importer), batches, strict=True)

@@ -180,11 +180,12 @@ def _midnight(date: str, day_first: bool) -> int | None:
     try:
         # dateutil fills missing parts from the default, so an incomplete date gives two different results.
         one, other = (parse(date, default=day, dayfirst=day_first and bool(numeric)) for day in _DEFAULT_DAYS)
+        seconds, is_complete = int(one.timestamp()), one == other
     except (ValueError, ArithmeticError):
         return None
     # dateutil swaps the day and the month if they do not fit the order that it was given.
     is_swapped = numeric and int(numeric[1]) != (one.day if day_first else one.month)
-    return None if one != other or is_swapped else int(one.timestamp())
+    return seconds if is_complete and not is_swapped else None
 
 
 def _shifts(local: pl.Series, zone: ZoneInfo, side: str) -> pl.Series:
