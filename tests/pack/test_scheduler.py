@@ -76,10 +76,10 @@ def test_memory_and_cpus_limit_how_many_fit(limits, needs, most, reason):
     assert (outcome.most_at_once, max(outcome.held_back_s, key=outcome.held_back_s.get)) == (most, reason)
 
 
-def test_every_card_gets_a_command_before_any_gets_two():
-    assert [len(here) for here in packed(sweep(3, 0.1), cards=4).company[:4]] == [1, 1, 1, 0]
+def test_every_gpu_gets_a_command_before_any_gets_two():
+    assert [len(here) for here in packed(sweep(3, 0.1), gpus=4).company[:4]] == [1, 1, 1, 0]
     programs = sweep(96, 0.2)
-    assert packed(programs, cards=4, cores=64).wall_s < packed(programs).wall_s / 3
+    assert packed(programs, gpus=4, cores=64).wall_s < packed(programs).wall_s / 3
 
 
 @pytest.mark.parametrize("seed", seeds(8, 200))
