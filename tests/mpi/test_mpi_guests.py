@@ -13,7 +13,7 @@ from helpers.support import FULL, run_json, undocumented
 import fallow
 from fallow.formats.commands import read_commands
 from fallow.mpi.memory import Memory
-from fallow.probes.proc_stat import read
+from fallow.probes.proc_stat import read_all
 from fallow.probes.processes import signal_all
 
 # It ignores polite requests, and leaves children in other groups and sessions.
@@ -34,12 +34,12 @@ def shared_memory():
 
 def mapped_by(pids):
     """Other tests' jobs have shared memory too. A System V segment's number stands where a file's inode would."""
-    rows = [line.split() for pid in pids for line in read(f"/proc/{pid}/maps").decode().splitlines()]
+    rows = [line.split() for pid in pids for line in read_all(f"/proc/{pid}/maps").decode().splitlines()]
     return {row[4] if row[5].startswith("/SYSV") else Path(row[5]).name for row in rows if len(row) > 5}
 
 
 def named(folder, start):
-    return [pid for pid in descendants(folder) if read(f"/proc/{pid}/comm").decode().startswith(start)]
+    return [pid for pid in descendants(folder) if read_all(f"/proc/{pid}/comm").decode().startswith(start)]
 
 
 def until_ended(tasks):
@@ -163,7 +163,11 @@ def test_nothing_is_left_however_the_job_ends(mpi, ending, tmp_path):
             os.kill(pid, signal.SIGKILL)
         if ending == "kill fallow":
             # The program goes on without its guests.
-            until(lambda: not any(b"FALLOW_MPI_GUEST" in read(f"/proc/{pid}/environ") for pid in descendants(tmp_path)))
+            until(
+                lambda: (
+                    not any(b"FALLOW_MPI_GUEST" in read_all(f"/proc/{pid}/environ") for pid in descendants(tmp_path))
+                )
+            )
             assert sorted(named(tmp_path, "cases.")) == sorted(ranks)
         if ending not in ("ctrl-c", "kill launcher"):
             (tmp_path / "end").touch()

@@ -108,7 +108,8 @@ def compiled_starts(jobs, sizes, settings, *, modern, down, caps, pooled=False):
     return [None if start < 0 else start for start in state.start]
 
 
-@pytest.mark.parametrize("seed", seeds(12, 400))
+# In 92 and 147, a start puts a job that blocked others over its cap.
+@pytest.mark.parametrize("seed", sorted({*seeds(12, 400), 92, 147}))
 def test_every_start_equals_the_plain_models(seed):
     jobs, sizes, settings, more = drawn(seed)
     starts = compiled_starts(jobs, sizes, settings, **more)

@@ -28,7 +28,9 @@ cdef class Controller:
     @cython.locals(now=int64_t)
     cpdef bint advance(self, int steps) except -1
     cdef inline int64_t _next_event(self) noexcept nogil
+    @cython.locals(waiting=int, changed=bint)
     cdef inline void _step(self) noexcept nogil
+    cdef inline bint _may_have_capped(self, int waiting) noexcept nogil
     @cython.locals(changed=bint)
     cdef inline bint _apply_events(self) noexcept nogil
     cdef inline int64_t _tick(self, int64_t interval, int64_t earliest) noexcept nogil

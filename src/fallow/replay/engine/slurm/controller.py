@@ -64,8 +64,10 @@ class Controller:
         if now >= self.state.priorities.due and self.state.priorities.recalculate(now):
             self.full_due = self._tick(self.full_interval, now)
             self.backfill_due = self._tick(self.backfill_interval, now)
-        if self._apply_events():
-            if self.main.run(False):
+        changed = self._apply_events()
+        waiting = self.state.queue.tail - self.state.queue.head
+        if changed:
+            if self.main.run(False) or self._may_have_capped(waiting):
                 self.full_due = self._tick(self.full_interval, now)
             self.backfill_due = self._tick(self.backfill_interval, now)
         if now == self.full_due:
@@ -74,6 +76,12 @@ class Controller:
             self.backfill_due = self._tick(self.backfill_interval, now)
         if now == self.backfill_due:
             self.backfill_due = self._tick(self.backfill_interval, max(now + 1, self.backfill.run()))
+        if self._may_have_capped(waiting):
+            self.full_due = min(self.full_due, self._tick(self.full_interval, now + 1))
+
+    def _may_have_capped(self, waiting: int) -> bool:
+        """A start can put a waiting job over its cap. That job then blocks nobody, so another pass may start more."""
+        return bool(self.state.caps.any and self.state.queue.tail - self.state.queue.head < waiting)
 
     def _apply_events(self) -> bool:
         now = self.state.now
