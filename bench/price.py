@@ -11,7 +11,17 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import polars as pl
-from price_loop import BY_PERIOD, PERIODS, WITHIN_PCT, Linear, Simulation, draw_case, gap_pct, last_verdict, settled_at
+from price_loop import (
+    BY_PERIOD,
+    PERIODS,
+    WITHIN_PCT,
+    Linear,
+    MarketSimulation,
+    draw_case,
+    gap_pct,
+    last_verdict,
+    settled_at,
+)
 from run import SACCT_ROWS, seconds, spread, verdict
 from sacct_log import write_sacct_log
 
@@ -24,7 +34,11 @@ from fallow.slurm.site import Site
 
 SETTLED_PCT = 90
 # The target is for the first.
-SITES = {"Noise 1.5%": (0.015, Simulation), "Noise 3%": (0.03, Simulation), "Linear demand": (0.015, Linear)}
+SITES = {
+    "Noise 1.5%": (0.015, MarketSimulation),
+    "Noise 3%": (0.03, MarketSimulation),
+    "Linear demand": (0.015, Linear),
+}
 
 
 def fare(seed, site):
