@@ -2,7 +2,7 @@
 
 usage: gpu_load.py duty SECONDS BLOCKS BUSY_S IDLE_S    spin on that many blocks (0 for one on each SM), then rest
        gpu_load.py work LAUNCHES CYCLES [REST_S MIB]    launch kernels one after another, and print the time taken
-       gpu_load.py memory                               print the card's MiB
+       gpu_load.py memory                               print the GPU's MiB
 """
 
 import ctypes

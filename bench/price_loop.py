@@ -27,7 +27,7 @@ class Linear(MarketSimulation):
 
     def _draw(self, name, work, mobile):
         margin = self._random.uniform(0, 1 / self.behaviour.elasticity, len(work.size))
-        return replace(super()._draw(name, work, mobile), worth=math.log(RATE) + np.append(margin, -margin))
+        return replace(super()._draw(name, work, mobile), reservation_price=math.log(RATE) + np.append(margin, -margin))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Sharing GPUs: the interference model's errors, the cost of sharing in a replay, and `pack` on simulated cards.
+"""Sharing GPUs: the interference model's errors, the cost of sharing in a replay, and `pack` on simulated GPUs.
 
 usage: python bench/sharing.py [DATA]     DATA holds logs/ and gpu-h200/ (default: ../shared/data)
 """
@@ -59,7 +59,7 @@ def bench_speed(data):
 
 
 def show_pack():
-    print("pack on one simulated card: speed-up, share of the best fixed number, and its own estimate over the truth.")
+    print("pack on one simulated GPU: speed-up, share of the best fixed number, and its own estimate over the truth.")
     for busy, count in ((0.05, 96), (0.1, 96), (0.1, 48), (0.25, 96), (0.98, 12)):
         programs = [Program(f"train --seed {seed}", busy) for seed in range(count)]
         outcome, in_turn_s = packed(programs), sum(program.alone_s for program in programs)
