@@ -24,7 +24,8 @@ RESULTS = "tasks.txt.reclaim/results"
 
 
 def waiting_for(mpi, name, ending="finish"):
-    return launch(mpi, "cases", "until", name, ending)
+    """Guests run at idle priority. On a loaded machine, a tenth of a second's work can take them half a minute."""
+    return launch(mpi, "cases", "until", name, ending, limit_s=400)
 
 
 def shared_memory():
