@@ -50,7 +50,8 @@ def until_ended(tasks):
 
 def test_a_guest_runs_only_while_its_rank_sleeps(mpi, capfd):
     """The late rank is idle too, but not in MPI."""
-    words = launch(mpi, "cases", "late", "recv", 1, 50, 20000, "until", "up0")
+    # No multiple of the 5 ms sleep: a message that comes just as one ends seems unannounced, and sets off short naps.
+    words = launch(mpi, "cases", "late", "recv", 1, 50, 22500, "until", "up0")
     printed, profile = under("adaptive", words, capfd, guest=": > up$FALLOW_RANK; while :; do :; done")
     waiting_s, late_s = profile.reclaimed.guests["cpu_s"]
     assert late_s < 0.05
