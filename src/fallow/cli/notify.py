@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Exit, Option
 
 from fallow.cli.common.options import FormatOption, OutputFormat, Sources, Store, with_store
-from fallow.cli.common.printing import print_result
+from fallow.cli.common.printing import print_notices, print_record
 from fallow.model.options import ClusterOptions, Filter, ReadOptions
 
 
@@ -39,6 +39,8 @@ def notify(
     result = notify_users(
         with_store(sources, store), send=send, state=state, cluster=described, where=where, reading=reading
     )
-    print_result(result, form, mail_lines(as_record(result)), "mails")
+    print_notices(*result.notices)
+    record = as_record(result)
+    print_record(record, form, mail_lines(record), "mails")
     if result.failed:
         raise Exit(1)

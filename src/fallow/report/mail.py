@@ -13,7 +13,7 @@ from jinja2.sandbox import SandboxedEnvironment
 from fallow.config.notifying import Notifying
 from fallow.model.errors import InputError
 from fallow.notify.letters import Letter
-from fallow.report.render import figures
+from fallow.report.render.templating import templates
 from fallow.system.text import as_text, printable
 
 TEMPLATES = ("digest.txt", "warning.txt", "cancelled.txt")
@@ -33,7 +33,7 @@ def worded(letter: Letter, folder: str | None) -> tuple[str, str]:
     path = Path(folder, name) if folder and Path(folder, name).exists() else None
     try:
         source = as_text(path.read_bytes(), "backslashreplace") if path else default_template(name)
-        template = figures.templates(SandboxedEnvironment).from_string(source)
+        template = templates(SandboxedEnvironment).from_string(source)
         text = template.render(_inert({"user": letter.user, **letter.values}))
     except (TemplateError, OSError, TypeError, ValueError, ArithmeticError) as error:
         line = f", line {error.lineno}" if hasattr(error, "lineno") else ""

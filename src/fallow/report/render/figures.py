@@ -1,11 +1,8 @@
 """Figures as people read them."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from jinja2 import Environment, StrictUndefined
-
-from fallow.model.units import HOUR, counted, format_duration, format_mib
+from fallow.model.units import HOUR, format_duration, format_mib
 
 UNKNOWN = "–"
 
@@ -68,10 +65,3 @@ def span(seconds: float | None) -> str:
 
 def core_time(hours: float) -> str:
     return f"{number(hours)} core-hours" if hours >= 1 else f"{span(hours * HOUR)} of core time" if hours else "no time"
-
-
-def templates(kind: type[Environment] = Environment, **options: Any) -> Environment:
-    """An environment for templates, with the formatters above as filters."""
-    environment = kind(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True, **options)
-    environment.filters |= {f.__name__: f for f in (number, percent, change, duration, size, span, counted)}
-    return environment

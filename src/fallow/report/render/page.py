@@ -13,7 +13,8 @@ from fallow.report.cluster.study import Study
 from fallow.report.mpi.stored import mpi_answer
 from fallow.report.price import wording as price_wording
 from fallow.report.price.charts import forecast_charts
-from fallow.report.render.figures import Slice, templates
+from fallow.report.render.figures import Slice
+from fallow.report.render.templating import templates
 from fallow.report.scenarios import advice, policy, sharing
 
 OUTCOME_LABELS = {

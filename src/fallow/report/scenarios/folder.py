@@ -12,8 +12,8 @@ from fallow.recommend.slurm_files.configuration import Configuration
 from fallow.recommend.slurm_files.submit_module import HOOK
 from fallow.replay.changes.base import span
 from fallow.report.cluster.wording import BANNERS
-from fallow.report.render import figures
 from fallow.report.render.output import as_record, record_json
+from fallow.report.render.templating import templates
 from fallow.report.scenarios import advice, policy, sharing
 from fallow.system.text import printable
 
@@ -82,7 +82,7 @@ def _lines(*lines: str) -> str:
 
 def _note(result: Recommendation, template: str) -> str:
     """Renders a Markdown note. The site's names appear only inside code spans."""
-    note = figures.templates(loader=PackageLoader("fallow.report")).get_template(template)
+    note = templates(loader=PackageLoader("fallow.report")).get_template(template)
     text = note.render(
         result=result,
         comparison=result.comparison,
