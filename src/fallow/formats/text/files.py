@@ -17,7 +17,7 @@ from typing import IO
 import webencodings
 import zstandard
 
-from fallow.model.errors import InputError
+from fallow.model.errors import InputError, attempting
 from fallow.model.input_guards import MOST_LINE_MIB, check_unpacked, overlong_line
 from fallow.system.text import as_text
 
@@ -58,19 +58,14 @@ def chunks_of(data: Content | OnDisk, start: int, size: int) -> Iterator[bytes]:
     if not isinstance(data, OnDisk):
         yield from (data[at : at + size] for at in range(start, len(data), size))
         return
-    try:
-        with data.path.open("rb") as file:
-            file.seek(start)
-            yield from (file.read(min(size, len(data) - at)) for at in range(start, len(data), size))
-    except OSError as error:
-        raise InputError(f"cannot read {data.path}: {error.strerror}.") from error
+    with attempting(f"read {data.path}"), data.path.open("rb") as file:
+        file.seek(start)
+        yield from (file.read(min(size, len(data) - at)) for at in range(start, len(data), size))
 
 
 def read_raw(path: Path | str) -> Content:
-    try:
+    with attempting(f"read {path}"):
         return sys.stdin.buffer.read() if str(path) == STANDARD_INPUT else _mapped(Path(path))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
 
 
 def decompressed(data: Content, path: Path | str) -> Content:
