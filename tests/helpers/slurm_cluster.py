@@ -29,7 +29,7 @@ class Slurm:
 
     def __call__(self, *command, timeout=60):
         done = subprocess.run([TOOL, "run", self.folder, *command], capture_output=True, timeout=timeout)
-        assert done.returncode == 0, done.stderr or done.stdout
+        assert done.returncode == 0, (done.returncode, done.stderr or done.stdout)
         return done.stdout
 
     def submit(self, name, *options, script="true"):
@@ -48,7 +48,7 @@ class Slurm:
         conf.write_text(edit(conf.read_text()))
         with tempfile.TemporaryFile() as log:
             done = subprocess.run([TOOL, "restart", self.folder], stdout=log, stderr=log, timeout=240)
-        assert done.returncode == 0, (self.folder / "log/slurmctld.out").read_text()[-3000:]
+        assert done.returncode == 0, "\n".join(path.read_text()[-1500:] for path in self.folder.glob("log/slurm*.out"))
 
     def apply(self, advice):
         """Follows the notes in a folder from `fallow recommend`, and switches its module on."""

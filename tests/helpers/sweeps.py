@@ -30,7 +30,8 @@ class Sweep:
     def start(self, *options, first=("--settle=500ms",), **variables):
         self.processes.append(
             subprocess.Popen(
-                [*FALLOW, "pack", *first, "sweep.txt", *options],
+                # Under nohup, pack would rightly go on ignoring a hang-up.
+                ["env", "--default-signal=HUP", *FALLOW, "pack", *first, "sweep.txt", *options],
                 cwd=self.folder,
                 env=self.environment | variables,
                 stdout=subprocess.PIPE,
