@@ -25,10 +25,10 @@ from price_loop import (
 from run import SACCT_ROWS, seconds, spread, verdict
 from sacct_log import write_sacct_log
 
+from fallow.analysis.cluster.pools import with_pools
 from fallow.api.inputs import read_history, scope_of
 from fallow.ingest.inputs import Inputs
 from fallow.pricing import bills
-from fallow.pricing.pools import with_pools
 from fallow.slurm.billing import parse_weights
 from fallow.slurm.site import Site
 

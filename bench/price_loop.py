@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fallow.analysis.cluster.pools import CPU_POOL
 from fallow.pricing.market import Behaviour, Market, MarketSimulation, Work, steered
-from fallow.pricing.pools import CPU_POOL
 from fallow.pricing.steering import next_step
 
 PERIOD_S, RATE, ACCOUNTS = 30 * 86400, 40.0, 20

@@ -2,6 +2,7 @@
 # Functions are named verb_noun, so that none is hidden by a package named for its command.
 from .analysis.job.study import JobStudy as JobStudy
 from .analysis.job.watched import Watched as Watched
+from .analysis.usage.result import Usage as Usage
 from .api.collect import Collected as Collected
 from .api.collect import collect_history as collect_history
 from .api.doctor import Diagnosis as Diagnosis
@@ -25,6 +26,7 @@ from .api.predict import Predicted as Predicted
 from .api.predict import predict_run_times as predict_run_times
 from .api.price import price_gpus as price_gpus
 from .api.price import write_rationale as write_rationale
+from .api.query import query_store as query_store
 from .api.recommend import recommend_changes as recommend_changes
 from .api.recommend import write_recommendation as write_recommendation
 from .api.report import study_cluster as study_cluster
@@ -33,8 +35,12 @@ from .api.report import write_report as write_report
 from .api.simulate import Simulation as Simulation
 from .api.simulate import simulate_policy as simulate_policy
 from .api.store import Imported as Imported
+from .api.store import Removed as Removed
 from .api.store import import_history as import_history
-from .api.store import query_store as query_store
+from .api.store import list_imports as list_imports
+from .api.store import remove_import as remove_import
+from .api.usage import summarise_usage as summarise_usage
+from .api.usage import write_statements as write_statements
 from .api.watch import summarise_recording as summarise_recording
 from .api.watch import watch_command as watch_command
 from .model.errors import FallowError as FallowError

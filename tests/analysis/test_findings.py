@@ -153,6 +153,8 @@ def test_what_was_not_measured_is_not_judged(tmp_path):
         ({"AllocTRES": tres(4, cpus=64)}, {}),
         ({"AllocTRES": tres(0, cpus=128, nodes=2), "NodeList": "g[1-2]"}, {"strands_gpus": 8}),
         ({"AllocTRES": tres(0, cpus=64), "NodeList": "c1"}, {}),
+        ({"AllocTRES": tres(4, cpus=64), "ReqTRES": tres(1)}, {"extra_gpus": 3}),
+        ({"AllocTRES": tres(4, nodes=2), "ReqTRES": tres(2), "NodeList": "g[1-2]"}, {}),
     ],
 )
 def test_the_record_alone_shows_limits_and_stranded_gpus(record, expected, tmp_path):

@@ -38,9 +38,9 @@ def test_of_two_clusters_jobs_with_one_id_only_the_owner_has_the_samples_and_is_
     store = store_of(tmp_path, [ALPHA, BETA], idle())
     assert idle_hours(store) == ([1, None], [])
     assert query_store("SELECT user, gpu_hours FROM usage", store=store).rows() == [("ann", 1)]
-    anns, bobs = (run_json("job", 7, store, "--run", nth) for nth in (1, 2))
+    anns, bobs = (run_json("job", 7, store, "--cluster-name", name) for name in ("alpha", "beta"))
     assert [(job["job"]["user"], job["measured_by"]) for job in (anns, bobs)] == [("ann", "monitor"), ("bob", None)]
-    assert "1: ann on alpha; 2: bob on beta" in run("job", 7, store).stderr
+    assert "alpha (of ann) and beta (of bob)" in run("job", 7, store, status=2).stderr
     notify_settings(tmp_path, monkeypatch, free_port(), "least_gpu_hours = 0.5")
     mails = notify_users(store, now=datetime.fromtimestamp(T0 + 2 * HOUR, UTC)).mails
     assert [(mail.user, mail.gpu_hours) for mail in mails] == [("ann", 1)]
@@ -113,7 +113,7 @@ def test_two_clusters_nodes_of_one_name_keep_their_jobs_traces_and_periods_apart
     anns = (recording(7, start_s, 600, [gpu(50)], user="ann", job_start_s=0) for start_s in (0, 1200))
     between_her_steps = recording(8, 600, 600, [gpu(99)], user="cy")
     store = store_of(tmp_path, [ALPHA, BETA | {"NodeList": "g1"}], *anns, bobs, between_her_steps)
-    first, second = (study_job(7, store, run=nth) for nth in (1, 2))
+    first, second = (study_job(7, store, cluster_name=name) for name in ("alpha", "beta"))
     assert (first.sm_active_pct, second.sm_active_pct) == (50, pytest.approx(72))
     assert [study.trace.buckets["sm most"].max() for study in (first, second)] == [50, 90]
     assert first.periods.is_empty() and second.periods["period_s"].to_list() == [pytest.approx(10, rel=0.02)]

@@ -102,27 +102,23 @@ def test_a_search_replays_the_latest_jobs_and_says_so(tmp_path, monkeypatch):
     assert fallow.simulate_policy(log).stats.jobs == 600
 
 
-def test_only_the_latest_of_very_many_summaries_are_read_unless_a_period_is_given(tmp_path, monkeypatch):
-    """Job n ran on day n with n in 10 of its SMs at work."""
-    days = range(1, 5)
-    store = fill(tmp_path / "store", *(recording(n, n * 24 * HOUR, 360, [gpu(10 * n)]) for n in days))
-    log = write_sacct(tmp_path / "log", [sacct_row(n, n * 24 * HOUR, 0, 360, NodeList="g1") for n in days])
+def test_summaries_read_a_day_at_a_time_give_the_same_figures_as_read_whole(tmp_path, monkeypatch):
+    """Job n starts 3 minutes before the end of day n, with n in 10 of its SMs at work. Job 9 has no record."""
+    starts = {n: (n + 1) * 24 * HOUR - 180 for n in (1, 2, 3, 4, 9)}
+    store = fill(tmp_path / "store", *(recording(n, at, 360, [gpu(10 * n)]) for n, at in starts.items()))
+    log = write_sacct(tmp_path / "log", [sacct_row(n, starts[n], 0, 360, NodeList="g1") for n in range(1, 5)])
     run("import", log, "--store", store, "--nodes", 1, "--gpus-per-node", 1)
 
-    def measured(*period):
-        study = run_json("report", store, "--out", tmp_path / "page.html", *period)
-        cut = re.findall(r"only its measurements from (\S+) on", " ".join(study["warnings"]))
-        activity = {job["job_id"]: job["sm_active_pct"] for job in run_json("jobs", store, *period)}
-        return cut, round(study["efficiency"]["measured_pct"]), [activity[str(n)] for n in days]
+    def results():
+        efficiency = run_json("report", store, "--out", tmp_path / "page.html")["efficiency"]
+        runs = run_json("sql", "SELECT * FROM usage ORDER BY job_id", "--store", store)
+        return [efficiency, run_json("jobs", store, "--sort", "job_id"), run_json("usage", store), runs]
 
-    whole = [], 100, [10, 20, 30, 40]
-    monkeypatch.setattr("fallow.api.measurements.MOST_SUMMARIES", 4)
-    assert measured() == whole
-    monkeypatch.setattr("fallow.api.measurements.MOST_SUMMARIES", 2)
-    assert measured() == (["2026-01-04"], 50, [None, None, 30, 40])
-    assert measured("--since", "2026-01-01") == whole
-    monkeypatch.setattr("fallow.api.measurements.MOST_SUMMARIES", 0)
-    assert measured() == (["2026-01-05"], 25, [None, None, None, 40])
+    whole = efficiency, jobs, _, runs = results()
+    assert (round(efficiency["measured_pct"]), [job["sm_active_pct"] for job in jobs]) == (100, [10, 20, 30, 40])
+    assert [found["gpu_hours"] for found in runs] == pytest.approx([0.1] * 5)
+    monkeypatch.setattr("fallow.store.daily_files.BATCH_ROWS", 1)
+    assert alike(results(), whole)
 
 
 def test_less_capacity_is_not_replayed_where_the_queue_would_never_drain(tmp_path, monkeypatch):

@@ -103,7 +103,7 @@ def as_settings(path):
 
 def as_samples(path):
     shutil.rmtree(store := path.with_name("store"), ignore_errors=True)
-    fallow.import_history(path, store=store, samples=fallow.SampleOptions("g1"))
+    fallow.import_history(path, store=store, samples=fallow.SampleOptions("g2"))
     fallow.query_store("SELECT * FROM usage", store=store)
 
 

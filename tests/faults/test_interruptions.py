@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -34,6 +35,8 @@ def keys(folder):
 
 def everything(folder):
     files = sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+    # Imports have random ids, and an interrupted one has a record of its own.
+    files = [name for name in files if not re.fullmatch(r"store/imports/\w{8}\.[\w.]*(json|parquet)", name)]
     periods = fallow.query_store("SELECT * FROM periods ORDER BY gpu_uuid, start", store=folder / "store").rows()
     return files, periods, [rows(folder / "store", table, "*") for table in KEYS]
 

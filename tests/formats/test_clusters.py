@@ -43,7 +43,7 @@ def test_slurm_conf(tmp_path):
         *(Node(name, 32, 900, mixed, 0, ("all", "fast")) for name in ("g08", "g09")),
         Node("c1", 4, 1000, {"": 2}, 0, ("all",)),
     )
-    assert cluster.total("gpus") == 8
+    assert (cluster.whole_gpus, cluster.total("gpus")) == (8, 10)
 
 
 def test_toml(tmp_path):

@@ -26,4 +26,4 @@ def test_damage_never_crashes(seed, tmp_path):
         assert len(str(error)) > 20
     else:
         fallow.write_report(study, tmp_path / "r.html")
-        assert study.jobs == fallow.read_jobs(tmp_path / "log", on_notice=lambda _: None).height
+        assert study.runs == fallow.read_jobs(tmp_path / "log", on_notice=lambda _: None).height

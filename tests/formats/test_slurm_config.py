@@ -1,7 +1,6 @@
 """Slurm's configuration, as sites save it."""
 
 from pathlib import Path
-from zoneinfo import ZoneInfo
 
 import pytest
 from helpers.support import CAPTURES, public, refusal, run_json, sacct_row, write_sacct
@@ -56,7 +55,7 @@ def test_another_sites_output():
     assert (site.scheduling.bf_window_s, site.scheduling.bf_max_job_user) == (3 * 86400, 128)
     assert "PreemptType=preempt/partition_prio" in site.unmodelled
     listing = public("slurm-public/gcm/sample-sacctmgr-qos.txt").read_text()
-    qos = read_listing(Site(), listing, Path("qos"), ZoneInfo("UTC")).qos["normal2"]
+    qos = read_listing(Site(), listing, Path("qos")).qos["normal2"]
     assert (qos.per_user["gres/gpu"], qos.total["mem"], qos.over_partition) == (1024, 1800 * 2**20, True)
 
 

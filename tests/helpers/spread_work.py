@@ -35,8 +35,8 @@ def imported(run, store, *options):
     assert result["samples_new"] == NODES * GPUS * LENGTH_S * 25 + 60
     tables = [fallow.query_store(f"SELECT * FROM {name} ORDER BY {key}", store=store) for name, key in TABLES.items()]
     assert tables[-1]["period_s"].drop_nulls().round().unique().to_list() == [7]
-    files = sorted(path.relative_to(store) for path in store.rglob("*"))
-    return result | {"store": None}, [table.rows() for table in tables], files
+    files = sorted(path.relative_to(store) for path in store.rglob("*") if path.parent.name != "imports")
+    return result | {"store": None, "import_id": bool(result["import_id"])}, [table.rows() for table in tables], files
 
 
 def recommended(run, command, out, *options):

@@ -63,7 +63,7 @@ class Import:
     finish = run
 
     def _add(self, folder, *sources):
-        fallow.import_history(sources, store=folder / "store", samples=fallow.SampleOptions("g1", "1"))
+        fallow.import_history(sources, store=folder / "store", samples=fallow.SampleOptions("g1", "99"))
 
 
 class Writer:

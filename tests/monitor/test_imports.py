@@ -190,7 +190,7 @@ def test_importing_again_can_say_whose_the_samples_were(tmp_path):
 
 def test_options_that_do_not_apply_are_named(tmp_path):
     recording = CAPTURES / "format-1/watch.fallow"
-    assert "(g2)" in imported(recording, tmp_path)["warnings"][0]
+    assert "The source has g2." in refusal("import", recording, "--store", tmp_path, "--node", "g1")
     assert "--job was not used" in run_json("import", recording, "--store", tmp_path, "--job=7")["warnings"][0]
 
 

@@ -27,12 +27,12 @@ from helpers.support import (
 from price_loop import draw_case, last_verdict, settled_at
 
 import fallow
+from fallow.analysis.cluster.pools import CPU_POOL, PoolUse, measure_pools, with_pools
 from fallow.api.inputs import read_history, scope_of
 from fallow.formats.cluster.budgets import read_budgets
 from fallow.ingest.inputs import Inputs
 from fallow.model.jobs.table import OUTAGE_SCHEMA, RECORDED_BILLING
 from fallow.pricing.ledger import read_ledger
-from fallow.pricing.pools import CPU_POOL, PoolUse, measure_pools, with_pools
 from fallow.pricing.steering import Period, next_step
 from fallow.slurm.billing import billable, parse_weights
 
@@ -190,7 +190,7 @@ def test_down_time_is_left_out_of_the_duty_cycle(tmp_path):
     rows = [row for row in site_log((0.8, 0.3, 0.6)) if row["NodeList"] != "a2"]
     inputs = Inputs.of(write_sacct(tmp_path / "log", rows), cluster=fallow.ClusterOptions(tmp_path / "conf"))
     history = read_history(inputs)
-    down = pl.DataFrame([("a2", history.jobs["start"].min(), None, "DOWN")], OUTAGE_SCHEMA, orient="row")
+    down = pl.DataFrame([("a2", history.jobs["start"].min(), None, "DOWN", None, None)], OUTAGE_SCHEMA, orient="row")
     scope = scope_of(inputs, replace(history, outages=down))
     assert measure_pools(with_pools(scope.jobs, scope.cluster), scope)[0].duty_pct == pytest.approx(80, abs=1)
 

@@ -162,7 +162,7 @@ def test_a_gain_that_hurts_is_refused():
     [
         (lambda: submissions(1, 150), "too_few_jobs", "too short"),
         (lambda: [sacct_row(n, submit=n) for n in range(400)], "too_short", "too short"),
-        (lambda: submissions(1, 400, load=0.1), "no_waiting", "too idle"),
+        (lambda: submissions(1, 400, load=0.1), "no_waiting", "no queue to shorten"),
         # Jobs that are all alike wait as long in any order.
         (
             lambda: [sacct_row(n, submit=n // 18 * 4 * HOUR, gpus=4, TimelimitRaw=60) for n in range(600)],

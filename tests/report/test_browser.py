@@ -1,5 +1,6 @@
 """The pages in a real browser."""
 
+import re
 import shutil
 import subprocess
 
@@ -10,7 +11,7 @@ from helpers.monitors import FALLOW, JOB, until
 from helpers.priced_log import CONF, site_log
 from helpers.standin.gpus import Gpus
 from helpers.standin.stores import fill, gpu, recording
-from helpers.support import CAPTURES, FULL, HOUR, run, sacct_row, write_sacct
+from helpers.support import CAPTURES, FULL, HOUR, T0, run, sacct_row, write_sacct
 from playwright.sync_api import sync_playwright
 
 from fallow import ReclaimOptions, reclaim_mpi, write_mpi_page
@@ -41,6 +42,8 @@ def visit(browser):
         page.goto(path.as_uri(), wait_until="networkidle")
         assert page.evaluate("document.documentElement.scrollWidth") <= viewport["width"]
         assert page.locator(".chart").count() == page.locator(".chart:has(.trace path, .hm image)").count()
+        # A template's tag at the end of a line swallows the space between two sentences.
+        assert not re.findall(r"\w*[a-z]\.(?:[A-Z][a-z]|\d+ [a-z])\w*", " ".join(page.locator("p").all_inner_texts()))
         return page
 
     yield open_page
@@ -82,6 +85,30 @@ def test_names_stay_text_and_warnings_come_first(visit, tmp_path):
     assert page.get_by_text(MARKUP, exact=True).count() == 3
     assert "can never fit" in page.locator(".warnings").inner_text()
     assert page.locator(".warnings").bounding_box()["y"] < page.locator("#answers").bounding_box()["y"]
+
+
+@pytest.mark.parametrize("viewport", [LAPTOP, PHONE], ids=["laptop", "phone"])
+def test_the_longest_statement_prints_on_one_page_and_keeps_names_as_text(viewport, visit, tmp_path):
+    rows = [
+        sacct_row(nth, nth * HOUR, User=f"{MARKUP}{nth % 12}", Account=f"lab{nth % 11}", State="FAILED")
+        | {"AllocTRES": "billing=8,cpu=1,gres/gpu=1,node=1"}
+        for nth in range(200)
+    ]
+    rows.append(sacct_row(999, Start="soon"))
+    tree = ["Account|User|ParentName", *(f"lab{nth}||all" for nth in range(11))]
+    (tmp_path / "tree").write_text("\n".join(tree))
+    log = write_sacct(tmp_path / "log", rows)
+    run("usage", log, "--slurm-config", tmp_path / "tree", "--since", T0 + 110 * HOUR, "--out", tmp_path / "out")
+    page = visit(tmp_path / "out/all.html", viewport)
+    assert page.title() != "ran" and page.locator("main img, main th b").count() == 0
+    assert page.get_by_text(MARKUP).count() == 7 + 5
+    assert [page.pdf(format=paper).count(b"/Type /Page\n") for paper in ("A4", "Letter")] == [1, 1]
+
+
+def test_a_cluster_with_reservations_and_preemption_shows_both(visit, tmp_path):
+    run("report", CAPTURES / "busy-site/busy-site.zip", "--out", tmp_path / "r.html")
+    text = visit(tmp_path / "r.html", PHONE).locator("main").inner_text()
+    assert "Reserved" in text and "Preemptible work" in text
 
 
 def test_a_log_without_times_still_opens(visit, tmp_path):

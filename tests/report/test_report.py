@@ -137,7 +137,7 @@ def test_untyped_gpus_on_mig_nodes_are_slices(report, tmp_path):
     (tmp_path / "nodes").write_text("NodeName=g1 CPUs=8 Gres=gpu:a100:4\nNodeName=m1 CPUs=8 Gres=gpu:1g.10gb:7\n")
     rows = [sacct_row(1, gpus=2, NodeList="g1"), sacct_row(2, gpus=7, NodeList="m1")]
     study = report(rows, "--cluster", tmp_path / "nodes")
-    assert (study["use"]["used_pct"], study["comparison"]["baseline"]["jobs"], study["warnings"]) == (50, 2, [])
+    assert (study["use"]["used_pct"], study["comparison"]["baseline"]["jobs"], study["warnings"]) == (60, 2, [])
 
 
 def test_an_inferred_partition_keeps_the_jobs_that_share_its_nodes(report):
@@ -223,7 +223,7 @@ def test_other_users_still_compete_when_one_is_chosen(tmp_path):
 def test_a_partition_is_measured_against_its_own_nodes(report):
     lab = CAPTURES / "slurm-24.11"
     study = report(lab / "sacct-P.txt", "--cluster", lab / "scontrol-nodes.txt", "--partition", "cpu")
-    assert (study["resource"], study["use"]["capacity"], study["jobs"]) == ("cpus", 64, 20)
+    assert (study["resource"], study["use"]["capacity"], study["jobs"], study["runs"]) == ("cpus", 64, 19, 20)
 
 
 def test_jobs_that_can_never_fit_and_overload_are_warned_of(report):
@@ -279,7 +279,7 @@ def test_what_can_be_computed_without_a_column_still_is(dropped, lost, report):
     "capture", sorted(CAPTURES.glob("*/sacct[-.]*")), ids=lambda path: f"{path.parent.name}/{path.name}"
 )
 def test_every_capture_gives_a_page(capture, report):
-    assert report(capture)["jobs"] == len(run_json("jobs", capture))
+    assert report(capture)["runs"] == len(run_json("jobs", capture))
 
 
 def test_anonymize_leaves_no_name(tmp_path):

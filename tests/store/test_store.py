@@ -111,7 +111,7 @@ def test_the_same_runs_in_the_wrong_zone_are_refused(tmp_path):
     run("import", LAB / "sacct-epoch-us.txt", "--store", tmp_path)
     assert "--timezone" in refusal("import", LAB / "sacct-P.txt", "--timezone", "Asia/Kolkata", "--store", tmp_path)
     assert len(run_json("jobs", tmp_path)) == 34
-    assert "count twice" in run("jobs", tmp_path, LAB / "sacct-P.txt", "--timezone", "Europe/Oslo").stderr
+    assert "stand twice" in run("jobs", tmp_path, LAB / "sacct-P.txt", "--timezone", "Europe/Oslo").stderr
 
 
 def collection(path, day, gpus):

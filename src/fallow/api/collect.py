@@ -7,6 +7,8 @@ from pathlib import Path
 from fallow.formats.anonymous.collection import anonymous_collection
 from fallow.formats.collection import collected_history, write_collection
 from fallow.ingest.live import ask_slurm
+from fallow.model.jobs.runs import with_reruns
+from fallow.model.jobs.table import JOB_COUNT
 from fallow.model.notices import Notice
 from fallow.model.options import Filter
 from fallow.system.files import check_writable, replacing
@@ -46,7 +48,7 @@ def collect_history(
         path=str(out),
         since=manifest.since,
         until=manifest.until,
-        jobs=history.jobs.height,
+        jobs=with_reruns(history.jobs).select(JOB_COUNT).item(),
         users=history.jobs["user"].drop_nulls().n_unique(),
         nodes=len(history.cluster.nodes) if history.cluster else None,
         notices=history.notices,

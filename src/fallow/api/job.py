@@ -12,19 +12,21 @@ from fallow.analysis.job.sbatch_advice import for_ranks, header_text
 from fallow.analysis.job.study import JobStudy, study_log, study_run, study_watched
 from fallow.analysis.job.watched import summarise_takes
 from fallow.analysis.mpi.waits import measure_mpi_waits
-from fallow.api.inputs import read_history
+from fallow.api.inputs import read_histories
 from fallow.api.measurements import about_disputed, measured_runs
 from fallow.formats.samples.recordings import Take
+from fallow.ingest.choosing import of_cluster
 from fallow.ingest.clusters import needed_to_find_cluster, stated_cluster
 from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.live import ask_for_jobs
 from fallow.ingest.sources import load_history
 from fallow.model.errors import FallowError, InputError
-from fallow.model.jobs.history import History
+from fallow.model.jobs.history import History, combine
 from fallow.model.jobs.runs import merge_runs
 from fallow.model.jobs.table import UNFINISHED, by_submission
 from fallow.model.notices import MAX_EXAMPLES, Notice
-from fallow.model.options import ClusterOptions, ReadOptions
+from fallow.model.options import ClusterOptions, Filter, ReadOptions
+from fallow.model.units import listed
 from fallow.report.job.study import job_page
 from fallow.report.render.figures import percent
 from fallow.slurm.commands import installed
@@ -45,12 +47,13 @@ def study_job(
     run: int | None = None,
     detail: bool = True,
     cluster: ClusterOptions | None = None,
+    cluster_name: str | None = None,
     reading: ReadOptions | None = None,
     now: datetime | None = None,
 ) -> JobStudy:
     """Study one job of the sources, a recording of `watch`, or an nvidia-smi log. `run` counts a requeued job's runs
     from 1; the default is the last. Without `detail`, a long job's trace has minutes, not samples, and is quicker."""
-    inputs = Inputs.of(sources, cluster=cluster, reading=reading, now=now)
+    inputs = Inputs.of(sources, cluster=cluster, where=Filter(cluster_name=cluster_name), reading=reading, now=now)
     if isinstance(job, Path) or not re.fullmatch(ONE_JOB, job_id := str(job).strip()):
         if inputs.sources:
             raise InputError(f"{job} is not a job id such as 1234 or 1234_5. The id comes first: fallow job ID SOURCE")
@@ -79,13 +82,7 @@ def _study_run(inputs: Inputs, job_id: str, history: History, run: int | None, d
     is_recent = bool(seen) and (inputs.now() - seen).total_seconds() < _HEARD_OF_S
     study = study_run(history, measured, is_it, stated, inputs.settings.findings, detail=detail, goes_on=is_recent)
     notices = [notice for notice in history.notices if notice.level == "warning"]
-    if study.job and records["cluster"].drop_nulls().n_unique() > 1:
-        text = f"Jobs of several clusters have this id. This is run {run or len(runs)} of their {len(runs)}."
-        owners = (
-            f"{nth}: {user} on {name}" for nth, (user, name) in enumerate(records["user", "cluster"].iter_rows(), 1)
-        )
-        notices.append(Notice("warning", f"{text} Choose with --run N.", tuple(owners)))
-    elif len(runs) > 1:
+    if len(runs) > 1:
         notices.append(Notice("note", f"This is run {run or len(runs)} of the job's {len(runs)}. Choose with --run N."))
     notices += about_disputed(measured.disputed.filter(c("job_id").is_in([job_id, study.job_id])))
     notices += _about_the_data(study, seen)
@@ -121,24 +118,38 @@ def _study_file(inputs: Inputs, path: str) -> JobStudy:
 def _history_with(inputs: Inputs, job_id: str) -> History:
     """A history with the job. Slurm is asked if the store has no finished record, but never if a source is named."""
     if inputs.sources:
-        return read_history(inputs, _needed_for(job_id))
+        return _cluster_with(inputs, job_id, _needed_for(job_id))
     if not inputs.settings.store:
         if not installed("sacct"):
             raise InputError("sacct is not on this machine. Name a store or a job log: fallow job ID SOURCE")
         return replace(ask_for_jobs([job_id]), sources=("Slurm's accounting",))
-    history = read_history(inputs, _needed_for(job_id))
+    history = _cluster_with(inputs, job_id, _needed_for(job_id))
     records = _records(history.jobs, job_id)
     if not installed("sacct") or (records.height and records.filter(UNFINISHED).is_empty()):
         return history
     try:
-        news = ask_for_jobs([job_id]).jobs
+        news = ask_for_jobs([job_id]).jobs.filter(of_cluster(history))
         # Slurm may know of runs that the store does not. Other jobs ran beside those, so read the whole history.
         if records.height and not set(news["start"].drop_nulls()) <= set(records["start"]):
-            history = read_history(inputs)
+            history = _cluster_with(inputs, job_id, None)
         return replace(history, jobs=merge_runs(pl.concat([history.jobs, news])))
     except FallowError as error:
         notice = Notice("warning", "Slurm could not be asked about this job.", (str(error),))
         return replace(history, notices=(*history.notices, notice))
+
+
+def _cluster_with(inputs: Inputs, job_id: str, wanted: pl.Expr | None) -> History:
+    """The history of the one cluster that has the job. If none has, all of them, whose monitors may know it."""
+    histories = read_histories(inputs, wanted)
+    if len(histories) == 1:
+        return histories[0]
+    having = [(history, found) for history in histories if (found := _records(history.jobs, job_id)).height]
+    if len(having) > 1:
+        owners = listed(
+            [f"{history.cluster_name} (of {found['user'][-1] or 'an unknown user'})" for history, found in having]
+        )
+        raise InputError(f"several clusters have a job {job_id}: {owners}. Choose with --cluster-name.")
+    return having[0][0] if having else replace(combine(histories), other_jobs=None)
 
 
 def _needed_for(job_id: str) -> pl.Expr:
@@ -156,8 +167,8 @@ def _records(jobs: pl.DataFrame, job_id: str) -> pl.DataFrame:
         maintain_order=True
     )
     if found.is_empty() and len(parts) > 1:
-        listed = ", ".join(parts[:MAX_EXAMPLES]) + ", ..." * (len(parts) > MAX_EXAMPLES)
-        raise InputError(f"job {job_id} has several parts. Name one: {listed}")
+        some = ", ".join(parts[:MAX_EXAMPLES]) + ", ..." * (len(parts) > MAX_EXAMPLES)
+        raise InputError(f"job {job_id} has several parts. Name one: {some}")
     found = found if found.height else jobs.filter((c("job_id_raw") == job_id) | c("job_id").is_in(parts.implode()))
     # A requeued job that waits again has nothing to show yet.
     started = found.drop_nulls("run_s")

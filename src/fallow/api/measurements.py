@@ -1,69 +1,92 @@
 """Reading what a history's stores have measured of some of its runs."""
 
-import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import polars as pl
 
+from fallow.analysis.findings.sampled import SampledRuns
 from fallow.analysis.job.gpu_needs import with_needs
 from fallow.analysis.samples.measured import Measured
 from fallow.ingest.inputs import Inputs
 from fallow.model.errors import InputError
+from fallow.model.jobs.coverage import Span
 from fallow.model.jobs.history import History
 from fallow.model.jobs.table import UNFINISHED
 from fallow.model.notices import MAX_EXAMPLES, Notice
-from fallow.model.options import Filter
+from fallow.model.samples.usage import PERIODS, USAGE
+from fallow.model.units import DAY_MS
+from fallow.store.daily_files import ALL_TIME, DailyFiles
 from fallow.store.damage import on_damage
-from fallow.store.measurements import latest_summaries, read_daily
 from fallow.store.raw import SpanMs
-from fallow.store.splitting import split_summaries
 
-MOST_SUMMARIES = 1_000_000
 _SLACK_MS = 600_000
 _FAR_MS = 2**42
+c = pl.col
 
 
 def measured_runs(
     history: History, jobs: pl.DataFrame, wanted: pl.DataFrame | None, rows: pl.Expr | None = None
 ) -> Measured:
     """Measurements matched with `jobs`, from the days on which `wanted` jobs ran, or all. Reads no raw samples."""
-    stores, span = (history.stores, None) if wanted is None else _places(history, wanted)
-    return Measured.matched(
-        read_daily(stores, "summaries", span, wanted=rows), read_daily(stores, "periods", span, wanted=rows), jobs
+    stores, span = (history.stores, ALL_TIME) if wanted is None else _places(history, wanted)
+    summaries, periods = (
+        DailyFiles(stores, table, span_ms=span).read(wanted=rows) for table in ("summaries", "periods")
     )
+    return Measured.matched(summaries, periods, jobs, history.other_jobs)
+
+
+def measured_batches(
+    stores: Sequence[Path],
+    jobs: pl.DataFrame,
+    others: pl.DataFrame | None,
+    span: SpanMs = ALL_TIME,
+    edges_s: Sequence[int] = (),
+) -> Iterator[Measured]:
+    """All measurements in the span, in batches of whole runs. Summaries are split at `edges_s`, to the minute."""
+    summaries, periods = (DailyFiles(stores, table, span_ms=span) for table in ("summaries", "periods"))
+    pending, begin = Measured.matched(pl.DataFrame(schema=USAGE), pl.DataFrame(schema=PERIODS), jobs), span[0]
+    for rows, end in summaries.batches(span, edges_s):
+        usage = pl.concat([pending.usage, rows], how="diagonal")
+        searched = pl.concat([pending.periods, periods.read((begin, end - 1))], how="diagonal")
+        found = Measured.matched(usage, searched, jobs, others)
+        # Without a record, rows up to a day apart are one run.
+        last = (
+            pl.when(c("record").is_null()).then(c("end").dt.epoch("ms") + DAY_MS).otherwise(c("run_end").dt.epoch("ms"))
+        )
+        unfinished = found.usage.filter(last.fill_null(_FAR_MS) + _SLACK_MS > end)["run"].unique()
+        goes_on = c("run").is_in(unfinished.implode())
+        pending, begin = found.only(goes_on), end
+        yield found.only(~goes_on)
+    yield pending
 
 
 def measured_if_readable(
+    inputs: Inputs,
     history: History,
     jobs: pl.DataFrame,
-    where: Filter,
     on_notice: Callable[[Notice], None],
     wanted: pl.Expr | None = None,
-    edges_s: Sequence[int] = (),
-) -> Measured:
-    """The jobs' measurements, or none and a warning if unreadable. Summaries are split at `edges_s`, to the minute.
-
-    Summaries are held in memory, so only the latest of very many are read. A period that was asked for stays whole.
-    """
+    covers: Sequence[Span] | None = None,
+) -> SampledRuns:
+    """What samples say of each of the jobs, also within `covers`; or nothing and a warning, if they cannot be read."""
     times = jobs.lazy().filter(True if wanted is None else wanted).select("start", "end", "state", "run_s")
-    stores, span = _places(history, times.collect())
+    (stores, span), limits = _places(history, times.collect()), inputs.settings.findings
     try:
         with on_damage(on_notice):
-            summaries, since = latest_summaries(stores, span, sys.maxsize if where.since else MOST_SUMMARIES)
-            if since and span:
-                text = f"The store is large, so only its measurements from {since:%Y-%m-%d} on are used."
-                on_notice(Notice("warning", f"{text} To use those of another period, however long, give --since."))
-                span = round(since.timestamp() * 1000), span[1]
-            summaries = split_summaries(stores, summaries, edges_s)
-            measured = Measured.matched(summaries, read_daily(stores, "periods", span), jobs)
+            batches = measured_batches(stores, jobs, history.other_jobs, span, sorted(chain(*covers or ())))
+            measured = SampledRuns.of(batches, limits, covers)
     except InputError as error:
-        on_notice(Notice("warning", "The store's measurements cannot be read, and are left out.", (str(error),)))
-        return measured_runs(replace(history, stores=()), jobs, jobs)
+        on_notice(unreadable(error))
+        return SampledRuns.of(measured_batches((), jobs, None), limits, covers)
     for notice in about_disputed(measured.disputed):
         on_notice(notice)
     return measured
+
+
+def unreadable(error: InputError) -> Notice:
+    return Notice("warning", "The store's measurements cannot be read, and are left out.", (str(error),))
 
 
 def about_disputed(disputed: pl.DataFrame) -> Iterator[Notice]:
@@ -80,11 +103,11 @@ def jobs_with_needs(
     inputs: Inputs, history: History, jobs: pl.DataFrame, on_notice: Callable[[Notice], None]
 ) -> pl.DataFrame:
     """`jobs` with columns for how much of a GPU each run needed, where that was measured."""
-    return with_needs(jobs, measured_if_readable(history, jobs, inputs.where, on_notice), inputs.settings.findings)
+    return with_needs(jobs, measured_if_readable(inputs, history, jobs, on_notice), inputs.settings.findings)
 
 
-def _places(history: History, jobs: pl.DataFrame) -> tuple[tuple[Path, ...], SpanMs | None]:
+def _places(history: History, jobs: pl.DataFrame) -> tuple[tuple[Path, ...], SpanMs]:
     """The stores and the time in which to look for the measurements of these jobs."""
     until = pl.when(UNFINISHED | pl.col("end").is_null()).then(_FAR_MS).otherwise(pl.col("end").dt.epoch("ms"))
     first, last = jobs.drop_nulls("start").select(pl.min("start").dt.epoch("ms"), until.max().alias("last")).row(0)
-    return (history.stores, (first - _SLACK_MS, last + _SLACK_MS)) if first else ((), None)
+    return (history.stores, (first - _SLACK_MS, last + _SLACK_MS)) if first else ((), ALL_TIME)

@@ -10,6 +10,7 @@ from fallow.monitor.daemon.installation import HOOK, installation_files
 from fallow.monitor.daemon.service import Daemon
 from fallow.monitor.options import MonitorOptions, this_node
 from fallow.monitor.sampling.supervisor import python_command
+from fallow.store.clusters import cluster_folder
 from fallow.system.access import PUBLIC
 from fallow.system.files import replacing
 
@@ -21,9 +22,10 @@ def run_monitor(store: Path | str | None = None, options: MonitorOptions | None 
     spool = options.spool_folder().absolute()
     if spool.is_relative_to(folder):
         raise InputError(f"the spool must be on a local disk, outside the store {folder}.")
-    place = str(folder), options.node or this_node(), msgspec.json.encode(options.keeping).decode()
-    writer = python_command("fallow.ingest.writer", str(spool), *place)
-    Daemon(folder, options, writer, python_command("fallow.store.state_writer", *place)).run()
+    node = options.node or this_node(), msgspec.json.encode(options.keeping).decode()
+    writer = python_command("fallow.ingest.writer", str(spool), str(folder), *node, options.cluster_name or "")
+    publisher = python_command("fallow.store.state_writer", str(cluster_folder(folder, options.cluster_name)), *node)
+    Daemon(folder, options, writer, publisher).run()
 
 
 def write_monitor_setup(

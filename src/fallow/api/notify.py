@@ -9,14 +9,16 @@ from pathlib import Path
 import polars as pl
 
 from fallow.analysis.findings.facts import run_facts
-from fallow.api.inputs import read_history
+from fallow.api.inputs import read_histories
 from fallow.api.measurements import measured_runs
 from fallow.config.notifying import Notifying
+from fallow.ingest.choosing import of_cluster, only_one
 from fallow.ingest.clusters import stated_cluster
 from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.live import ask_for_jobs
+from fallow.ingest.site import full_filter
 from fallow.model.errors import FallowError, InputError, attempting
-from fallow.model.jobs.history import History
+from fallow.model.jobs.history import History, combine
 from fallow.model.jobs.table import UNFINISHED, owned_by
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions
@@ -83,18 +85,28 @@ def notify_users(
     options, where, clock = inputs.settings.notify, inputs.where, inputs.now
     where = replace(where, since=where.since or (where.until or clock()) - _DIGEST_SPAN)
     inputs = replace(inputs, where=where)
-    history = read_history(inputs)
+    histories = read_histories(inputs)
+    # Digests go by each cluster's own history. Only one cluster's Slurm can be asked what is running.
+    history = only_one(histories) if options.warn_idle_after or not histories[1:] else combine(histories)
     path = state or options.state or next((store / STATE_FILE for store in history.stores), None)
     _check(options, history, path, send=send)
     notices = [notice for notice in history.notices if notice.level == "warning"]
     if not send and (unused := idle_exemptions(options, history.jobs)):
         notices.append(Notice("warning", "Some exemptions match no recent job. Check their spelling.", tuple(unused)))
     with open_mail_log(Path(path) if path else None, writing=send) as mail_log, on_damage(notices.append):
-        digests = list(plan_digests(_finished(inputs, history, notices), mail_log, options, clock()))
+        finished = pl.concat((_finished(inputs, own, notices) for own in histories), how="vertical_relaxed")
+        digests = list(plan_digests(finished, mail_log, options, clock()))
         present = NodeStates(history.stores, clock)
-        canceller = Canceller(mail_log, present, lambda ids: ask_for_jobs(ids).jobs, clock, notices.append, acts=send)
+        canceller = Canceller(
+            mail_log,
+            present,
+            lambda ids: ask_for_jobs(ids).jobs.filter(of_cluster(history)),
+            clock,
+            notices.append,
+            acts=send,
+        )
         untold = canceller.untold()
-        new, unheeded = _idle_jobs(history, where, mail_log, options, notices, clock())
+        new, unheeded = _idle_jobs(history, full_filter(inputs, history), mail_log, options, notices, clock())
         letters = [*plan_warnings(present.not_working(new, notices.append), options), *untold, *digests]
         doomed = [cancelled_letter(spell.job["user"], spell.run, spell.idle_s()) for spell in unheeded]
         # Render every mail first, so that a broken template stops the run before it has done anything.
@@ -163,7 +175,7 @@ def _sent(
 
 
 def _finished(inputs: Inputs, history: History, notices: list[Notice]) -> pl.DataFrame:
-    where, now = inputs.where, inputs.now()
+    where, now = full_filter(inputs, history), inputs.now()
     latest = min(where.until or now, now - _SETTLED * bool(history.stores))
     wanted = ~UNFINISHED & c("start").is_not_null() & c("end").is_between(where.since, latest) & owned_by(where)
     jobs = history.jobs.filter(wanted)
@@ -196,7 +208,7 @@ def _running(ids: list[str], history: History, notices: list[Notice]) -> tuple[p
     """The running jobs, and whether Slurm itself has just confirmed them."""
     is_running = UNFINISHED & (c("state") == "RUNNING") & c("start").is_not_null()
     try:
-        return (ask_for_jobs(ids).jobs.filter(is_running) if ids else history.jobs.clear()), True
+        return (ask_for_jobs(ids).jobs.filter(is_running, of_cluster(history)) if ids else history.jobs.clear()), True
     except FallowError as error:
         text = f"Slurm could not be asked about {counted(len(ids), 'quiet job')}. Warnings go by the store's history"
         notices.append(Notice("warning", f"{text}, and nothing is cancelled.", (str(error),)))

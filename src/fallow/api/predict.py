@@ -9,6 +9,7 @@ from fallow.api.inputs import read_history
 from fallow.api.measurements import jobs_with_needs
 from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.live import ask_slurm_user
+from fallow.ingest.site import full_filter
 from fallow.model.errors import InputError
 from fallow.model.jobs.table import has, in_period, owned_by
 from fallow.model.notices import Notice
@@ -42,8 +43,8 @@ def predict_run_times(
     check_writable(Path(out), inputs=inputs.sources)
     if Path(out).is_file() and Path(out).stat().st_size and not _is_table(Path(out)):
         raise InputError(f"{out} exists and is not a run-time table. Name another file, or delete it first.")
-    where, moment = inputs.where, int(inputs.now().timestamp())
     history = read_history(inputs)
+    where, moment = full_filter(inputs, history), int(inputs.now().timestamp())
     if history.is_anonymized:
         raise InputError(f"{', '.join(history.sources)} is anonymised, so a table from it would match no real user.")
     notices = list(history.notices)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import chain
 from pathlib import Path
 
 import polars as pl
@@ -72,9 +71,8 @@ def price_gpus(
         raise InputError("the log does not say what jobs held. Describe the cluster with --cluster.")
     earlier = _earlier(entries, scope, options)
     unreadable: list[Notice] = []
-    edges_s = sorted(chain(*scope.covers))
-    measured = measured_if_readable(history, scope.jobs, asked, unreadable.append, edges_s=edges_s)
-    use = measure_use(scope, "gpus") if measured.usage.height or scope.jobs["gpu_busy_pct"].count() else None
+    measured = measured_if_readable(inputs, history, scope.jobs, unreadable.append, covers=scope.covers)
+    use = measure_use(scope, "gpus") if measured.facts.height or scope.jobs["gpu_busy_pct"].count() else None
     limits, costs = settings.findings, settings.costs
     efficiency = measure_efficiency(scope, use, measured, limits, costs, anonymous=False) if use else None
     site = stated_site(inputs, history, scope.cluster)

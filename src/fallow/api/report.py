@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
-from itertools import chain
 from pathlib import Path
+
+import polars as pl
 
 from fallow.analysis.cluster.anonymize import (
     all_aliases,
@@ -18,9 +19,13 @@ from fallow.analysis.cluster.capacity import check_capacity
 from fallow.analysis.cluster.efficiency import Efficiency, measure_efficiency, unrecorded_runs
 from fallow.analysis.cluster.hours_by_owner import by_outcome, by_owner, measure_lost
 from fallow.analysis.cluster.missing_data import left_out_of_record
+from fallow.analysis.cluster.partitions import FULLNESS, measure_partitions
+from fallow.analysis.cluster.pools import CPU_POOL
+from fallow.analysis.cluster.preemption import measure_preemptible
 from fallow.analysis.cluster.time_limits import measure_limits
 from fallow.analysis.cluster.use import measure_use
 from fallow.analysis.cluster.waits import measure_waits
+from fallow.analysis.findings.sampled import SampledRuns
 from fallow.analysis.job.gpu_needs import with_needs
 from fallow.analysis.mpi.waits import measure_mpi_waits
 from fallow.analysis.samples.measured import Measured
@@ -35,10 +40,11 @@ from fallow.model.cluster import Resource
 from fallow.model.errors import InputError
 from fallow.model.jobs.history import History
 from fallow.model.jobs.scope import Scope
-from fallow.model.jobs.table import has
+from fallow.model.jobs.table import JOB_COUNT, has
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 from fallow.model.progress import report_progress
+from fallow.pricing.advice import Pricing
 from fallow.pricing.anonymize import renamed, without_lines
 from fallow.pricing.options import PriceOptions
 from fallow.pricing.study import PriceStudy
@@ -55,7 +61,7 @@ from fallow.slurm.site import Site
 from fallow.system.files import write_text
 from fallow.workers.opening import open_pool
 
-_Measure = Callable[[Callable[[Notice], None]], Measured]
+_Measure = Callable[[Callable[[Notice], None]], SampledRuns]
 
 
 @dataclass(frozen=True)
@@ -92,7 +98,7 @@ def study_cluster(
     history = read_history(inputs)
     scope = scope_of(inputs, history, resource)
     replays = _Replays(policy, stated_site(inputs, history, scope.cluster, before=compare), compare, workers)
-    measure = partial(measured_if_readable, history, scope.jobs, inputs.where, edges_s=sorted(chain(*scope.covers)))
+    measure = partial(measured_if_readable, inputs, history, scope.jobs, covers=scope.covers)
     return _study(inputs, history, scope, measure, replays, anonymize=anonymize)
 
 
@@ -101,7 +107,8 @@ def study_demo(seed: int = 1) -> Study:
     inputs, history = Inputs.of(slurm=SlurmOptions(calibrate=False)), generate_history(seed)
     replays = _Replays(as_policy(None), SITE, changed=None)
     scope = scope_of(inputs, history)
-    measured = Measured.matched(*generate_measurements(history, seed), scope.jobs)
+    matched = Measured.matched(*generate_measurements(history, seed), scope.jobs)
+    measured = SampledRuns.of([matched], inputs.settings.findings, scope.covers)
     return _study(inputs, history, scope, lambda _: measured, replays, anonymize=False)
 
 
@@ -149,12 +156,17 @@ def _study(
         filter=filter_without_names(where, scope) if anonymize else where,
         traits=scope.traits,
         covers=tuple((datetime.fromtimestamp(a, UTC), datetime.fromtimestamp(b, UTC)) for a, b in scope.covers),
-        jobs=selected.height,
+        cluster_name=None if anonymize else history.cluster_name,
+        jobs=selected.select(JOB_COUNT).item(),
+        runs=selected.height,
         users=selected["user"].drop_nulls().n_unique() or None,
         resource=scope.resource,
         cluster_origin=scope.cluster.origin if scope.cluster else None,
         use=use,
         other_use=other_use,
+        by_gpu_type=_by_gpu_type(pricing),
+        by_partition=measure_partitions(scope, inputs.where),
+        preemptible=measure_preemptible(named, replays.site),
         waits=measure_waits(scope),
         limits=measure_limits(scope),
         by_outcome=by_outcome(scope),
@@ -168,6 +180,12 @@ def _study(
         pricing=pricing,
         mpi=mpi,
     )
+
+
+def _by_gpu_type(pricing: Pricing | None) -> pl.DataFrame | None:
+    """How full each type of GPU was. The study of prices has measured that."""
+    rows = [(pool.name, pool.capacity, pool.duty_pct, pool.mean_wait_s) for pool in (pricing.sides if pricing else ())]
+    return pl.DataFrame(rows, FULLNESS, orient="row").filter(pl.col("name") != CPU_POOL) if rows else None
 
 
 def _anonymous_comparison(comparison: Comparison, users: dict[str, str]) -> Comparison:

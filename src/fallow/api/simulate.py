@@ -45,7 +45,7 @@ class Simulation:
     basis: Literal["simulated", "assumed"]
     pooled: bool
     resource: Resource
-    capacity: int | None
+    capacity: float | None
     stats: WaitStats
     used_pct: float | None
     recorded_mean_wait_s: float | None
@@ -106,7 +106,7 @@ def simulate_policy(
         resource=scope.resource,
         capacity=scope.capacity,
         stats=result.stats(),
-        used_pct=100 * time.mean(time.levels(used)) / scope.capacity if time and scope.capacity else None,
+        used_pct=100 * time.mean(time.levels(used)) / up if time and (up := scenario.mean_capacity) else None,
         recorded_mean_wait_s=jobs.select(pl.mean("recorded_wait_s")).item(),
         unfit_jobs=scenario.workload.unfit.height,
         engine_s=result.engine_s,
@@ -136,7 +136,7 @@ def _read(inputs: Inputs, policy: Policy, *, with_needs: bool) -> tuple[Scope, S
 def _with_profile(plan: SharingPlan, today: Scenario, notices: list[Notice]) -> SharingPlan:
     """Checks the plan. If the log has too few measurements, jobs' GPU use is drawn from an assumed profile."""
     needs = today.workload.needs
-    if not needs or needs.measured_pct is None or not today.cluster.total("gpus"):
+    if not needs or needs.measured_pct is None or not today.cluster.whole_gpus:
         raise InputError("--share needs a cluster with GPUs, and jobs that asked for one.")
     if today.cluster.shards_per_gpu:
         raise InputError("--share cannot be used on a cluster that already has shards.")

@@ -13,6 +13,7 @@ from fallow.cli import (
     demo,
     doctor,
     import_,
+    imports,
     job,
     jobs,
     monitor,
@@ -25,6 +26,7 @@ from fallow.cli import (
     report,
     simulate,
     sql,
+    usage,
     watch,
 )
 from fallow.cli.common.command import GroupWithDefault, as_command
@@ -46,8 +48,9 @@ def _add(group: typer.Typer, *functions: Callable[..., None], **settings: Any) -
         group.command(function.__name__.rstrip("_"), context_settings=context, **settings)(as_command(function))
 
 
-_add(app, report.report, demo.demo, jobs.jobs, job.job, notify.notify, simulate.simulate, recommend.recommend)
-_add(app, predict.predict, collect.collect, import_.import_, sql.sql, watch.watch, monitor.monitor, doctor.doctor)
+_add(app, report.report, demo.demo, usage.usage, jobs.jobs, job.job, notify.notify, simulate.simulate)
+_add(app, recommend.recommend, predict.predict, collect.collect, import_.import_, imports.imports, sql.sql)
+_add(app, watch.watch, monitor.monitor, doctor.doctor)
 for _default, _other in ((price.price, price.measure), (pack.pack, pack.calibrate)):
     _name = f"`fallow {_default.__name__} {_other.__name__}`"
     _group = typer.Typer(cls=GroupWithDefault, help=f"{_default.__doc__} See also {_name}.")

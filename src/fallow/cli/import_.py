@@ -1,5 +1,6 @@
 """fallow import"""
 
+import shlex
 from functools import partial
 from typing import Annotated
 
@@ -44,4 +45,6 @@ def import_(
     text = f"{text} {result.store} holds {result.total:,}.\n" if result.read or not result.samples_read else ""
     if result.samples_read:
         text += f"Read {counted(result.samples_read, 'GPU sample')}: {result.samples_new:,} new in {result.store}.\n"
+    if result.import_id:
+        text += f"To take it back: fallow imports --store {shlex.quote(result.store)} --remove {result.import_id}\n"
     print_result(result, form, text)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from fallow.cli.common.options import FormatOption, OutputFormat, Sources, Store, with_store
+from fallow.cli.common.options import ClusterName, FormatOption, OutputFormat, Sources, Store, with_store
 from fallow.cli.common.printing import print_notices, print_record
 from fallow.model.options import ClusterOptions, ReadOptions
 from fallow.system.files import check_writable
@@ -20,6 +20,7 @@ def job(
     store: Store = None,
     out: Annotated[Path | None, Option(metavar="FILE.html", help="Also write a page with a timeline.")] = None,
     run: Annotated[int | None, Option(metavar="N", help="Which run of a requeued job. Default: the last.")] = None,
+    cluster_name: ClusterName = None,
     form: FormatOption = OutputFormat.TABLE,
     described: ClusterOptions,
     reading: ReadOptions,
@@ -32,7 +33,13 @@ def job(
     if out:
         check_writable(out, inputs=[job_id, *(sources or []), described.file])
     study = study_job(
-        job_id, with_store(sources, store), run=run, detail=out is not None, cluster=described, reading=reading
+        job_id,
+        with_store(sources, store),
+        run=run,
+        detail=out is not None,
+        cluster=described,
+        cluster_name=cluster_name,
+        reading=reading,
     )
     if out:
         write_job_page(study, out)

@@ -34,6 +34,9 @@ def monitor(
         Option(metavar="DIR", help="Do not run. Write a systemd unit with these options, the prolog and a dashboard."),
     ] = None,
     node: Node = None,
+    cluster_name: Annotated[
+        str | None, Option(metavar="NAME", help="This node's cluster, if several share the store.")
+    ] = None,
     hooks: HooksFolder = DEFAULT_HOOKS,
     gres_conf: GresConf = None,
     sampler: SamplerOptions,
@@ -63,6 +66,7 @@ def monitor(
         hooks=hooks,
         gres_conf=gres_conf,
         sampler=sampler,
+        cluster_name=cluster_name,
     )
     if write_setup:
         print(*write_monitor_setup(write_setup, store, options), sep="\n")

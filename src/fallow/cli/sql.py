@@ -13,7 +13,7 @@ def sql(
     store: Store = None,
     form: FormatOption = OutputFormat.TABLE,
 ) -> None:
-    """Query a store's jobs, outages, usage, summaries, timeline, periods, samples, host_samples, processes and gaps."""
-    from fallow.api.store import query_store
+    """Query a store's jobs, outages, usage_by_user and the like, and its tables of measurements."""
+    from fallow.api.query import query_store
 
     print_frame(query_store(query, store=store, on_notice=print_notices), form)

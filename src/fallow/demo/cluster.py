@@ -8,7 +8,7 @@ import polars as pl
 from fallow.model.cluster import Cluster, Node
 from fallow.model.jobs.history import History
 from fallow.model.jobs.scope import Scope
-from fallow.model.jobs.table import OUTAGE_SCHEMA, TIME, conform
+from fallow.model.jobs.table import OUTAGE_SCHEMA, TIME, conform, shaped
 from fallow.model.units import DAY, HOUR, MINUTE
 from fallow.replay.policies import Policy
 from fallow.replay.run import replay
@@ -48,7 +48,7 @@ def generate_history(seed: int) -> History:
     submitted = _submissions(np.random.default_rng(seed)).with_columns(counted=True, selected=True, never_fits=False)
     covers = ((int(START.timestamp()), int(START.timestamp()) + DAYS * DAY),)
     down = [(nodes[nth].name, START + timedelta(day), START + timedelta(day + 1), "DOWN") for nth, day in _OUTAGES]
-    outages = pl.DataFrame(down, OUTAGE_SCHEMA, orient="row")
+    outages = shaped(pl.DataFrame(down, ["node", "start", "end", "state"], orient="row"), OUTAGE_SCHEMA)
     scope = Scope(submitted, outages, True, cluster, "gpus", covers, True, frozenset(), ())
     starts = replay(build_scenario(scope, SITE, Policy.named("slurm"))).jobs.select("job_id", "start_s")
     start = pl.col("start_s")

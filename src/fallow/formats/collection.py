@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO
 
 import msgspec
+import polars as pl
 
 from fallow.formats.cluster.slurm_nodes import parse_slurm_nodes
 from fallow.formats.jobs.sacct import read_text_table
@@ -17,6 +18,7 @@ from fallow.model.cluster import Cluster
 from fallow.model.errors import InputError
 from fallow.model.input_guards import decode_json
 from fallow.model.jobs.history import History, combine
+from fallow.model.jobs.table import TIME
 from fallow.model.notices import Notice
 from fallow.model.options import ReadOptions
 
@@ -26,6 +28,7 @@ MANIFEST = "fallow-collection.json"
 JOBS, NODES, EVENTS, CONFIG = "sacct.txt", "scontrol-nodes.txt", "sacctmgr-events.txt", "scontrol-config.txt"
 PARTITIONS, RESERVATIONS = "scontrol-partitions.txt", "sacctmgr-reservations.txt"
 QOS, ASSOCIATIONS = "sacctmgr-qos.txt", "sacctmgr-associations.txt"
+OPEN_RESERVATIONS, SIZES = "scontrol-reservations.txt", "sacctmgr-sizes.txt"
 
 
 class Manifest(msgspec.Struct, frozen=True):
@@ -60,10 +63,12 @@ def collected_history(manifest: Manifest, files: Mapping[str, bytes], source: st
     tables = [name for name in (JOBS, EVENTS) if files.get(name, b"").strip()]
     parts = (read_text_table(files[name], source, ReadOptions(timezone="UTC")) for name in tables)
     history = combine([History(), *parts])
-    taken = manifest.collected.astimezone(UTC).strftime(SNAPSHOT_TIME)
+    collected = manifest.collected.astimezone(UTC)
+    taken = collected.strftime(SNAPSHOT_TIME)
     snapshots = {taken: {name: decode(content) for name, content in files.items() if name not in (JOBS, EVENTS)}}
     return replace(
         history,
+        outages=history.outages.with_columns(seen=pl.when(pl.col("end").is_null()).then(collected).cast(TIME)),
         cluster=latest_cluster(snapshots, source),
         covers=((int(manifest.since.timestamp()), int(manifest.until.timestamp())),),
         snapshots=snapshots,
@@ -76,3 +81,16 @@ def latest_cluster(snapshots: Mapping[str, Mapping[str, str]], source: str) -> C
     listings = (snapshots[taken].get(NODES, "") for taken in sorted(snapshots, reverse=True))
     listing = next((text for text in listings if "NodeName=" in text), None)
     return Cluster("slurm", parse_slurm_nodes(listing, Path(source))) if listing else None
+
+
+def configured_name(snapshot: Mapping[str, str]) -> str | None:
+    found = re.search(r"(?m)^ClusterName\s*=\s*(\S+)", snapshot.get(CONFIG, ""))
+    return found[1].lower() if found else None
+
+
+def time_of(snapshot: str) -> int:
+    """When a snapshot was taken, in Unix seconds. A folder with another name counts as the oldest."""
+    try:
+        return int(datetime.strptime(snapshot, SNAPSHOT_TIME).replace(tzinfo=UTC).timestamp())
+    except ValueError:
+        return 0

@@ -1,16 +1,20 @@
 """The cluster that the caller describes."""
 
+import math
 from pathlib import Path
 
 import polars as pl
 
 from fallow.formats.cluster.description import read_cluster
 from fallow.formats.cluster.slurm_nodes import parse_slurm_nodes
+from fallow.formats.cluster.snapshots import snapshot_timeline
+from fallow.formats.collection import latest_cluster
 from fallow.formats.text.files import decode
 from fallow.ingest.inputs import Inputs
 from fallow.model.cluster import UNTYPED, Cluster, Node
 from fallow.model.errors import FallowError
 from fallow.model.jobs.history import History
+from fallow.model.timeline import ALWAYS, Timeline
 from fallow.slurm.commands import installed, run
 from fallow.slurm.hostlist import expand_hosts
 
@@ -32,6 +36,20 @@ def stated_cluster(inputs: Inputs, history: History) -> Cluster | None:
     if configured := inputs.settings.cluster:
         return read_cluster(configured)
     return _live_cluster(history.jobs)
+
+
+def stated_timeline(inputs: Inputs, history: History) -> Timeline[Cluster] | None:
+    """The hardware over the period that was asked for. Only a source's own description changes over time."""
+    if (latest := stated_cluster(inputs, history)) is not history.cluster or latest is None:
+        return Timeline(latest) if latest else None
+    since, until = inputs.where.seconds
+    eras, newest = [], latest if latest.origin == "slurm" else latest_cluster(history.snapshots, "a snapshot")
+    for begin, end, described in history.described.eras((int(since or ALWAYS[0]), math.ceil(until or ALWAYS[1]))):
+        if described or not newest or (latest.origin != "slurm" and not history.described.earlier):
+            eras.append((end, described or latest))
+        else:
+            eras += [era[1:] for era in snapshot_timeline(history.snapshots, newest, (begin, end)).eras((begin, end))]
+    return Timeline.of(eras)
 
 
 def needed_to_find_cluster(wanted: pl.Expr) -> pl.Expr:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 
 from fallow.config import Settings, load_settings
+from fallow.formats.text.files import read_text
 from fallow.model.errors import InputError
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions
 from fallow.model.units import time_zone
@@ -48,6 +50,11 @@ class Inputs:
         return Inputs(
             listed, cluster or ClusterOptions(), slurm or SlurmOptions(), where or Filter(), reading, settings, now
         )
+
+    @cached_property
+    def listings(self) -> dict[Path, str]:
+        """The texts of Slurm's configuration files. They are read once, because one may be a pipe."""
+        return {Path(file): read_text(file) for file in self.slurm.files}
 
     def now(self) -> datetime:
         return self.fixed_time or datetime.now(UTC)

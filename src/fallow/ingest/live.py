@@ -5,7 +5,19 @@ import re
 from datetime import datetime, timedelta
 from functools import partial
 
-from fallow.formats.collection import ASSOCIATIONS, CONFIG, EVENTS, JOBS, NODES, PARTITIONS, QOS, RESERVATIONS, Manifest
+from fallow.formats.collection import (
+    ASSOCIATIONS,
+    CONFIG,
+    EVENTS,
+    JOBS,
+    NODES,
+    OPEN_RESERVATIONS,
+    PARTITIONS,
+    QOS,
+    RESERVATIONS,
+    SIZES,
+    Manifest,
+)
 from fallow.formats.jobs.sacct import read_text_table
 from fallow.formats.text.files import decode
 from fallow.model.errors import FallowError, InputError
@@ -48,9 +60,11 @@ def ask_slurm(where: Filter, *, now: datetime) -> tuple[Manifest, dict[str, byte
     files = {
         JOBS: b"".join(replies),
         **ask_configuration(notices),
-        "scontrol-reservations.txt": attempt("scontrol", "show", "reservations"),
-        EVENTS: attempt("sacctmgr", "-P", "show", "event", *period, "format=NodeName,TimeStart,TimeEnd,State,Reason"),
-        RESERVATIONS: attempt("sacctmgr", "-P", "show", "reservation", *period),
+        OPEN_RESERVATIONS: attempt("scontrol", "show", "reservations"),
+        EVENTS: attempt(*listings.EVENTS, *period),
+        # Up to now, so that the list of nodes can be traced back to the period.
+        SIZES: attempt(*listings.SIZES, period[0], f"End={sacct.slurm_time(now + timedelta(seconds=1))}"),
+        RESERVATIONS: attempt(*listings.RESERVATIONS, *period),
     }
     settings = decode(files[CONFIG] + attempt("sacctmgr", "show", "config"))
     notices += privacy_notices(settings, user_id=os.getuid())

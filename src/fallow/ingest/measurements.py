@@ -2,9 +2,9 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import reduce
 from itertools import chain, count, groupby
 from pathlib import Path
 
@@ -14,18 +14,34 @@ import polars as pl
 from fallow.analysis.samples.digest import MIDDLE, digest
 from fallow.analysis.samples.stretches import SPAN_MIDDLE, narrowed, placed, without
 from fallow.formats.samples.series import held_by, with_holdings
+from fallow.ingest.choosing import UNNAMED
+from fallow.ingest.given_job import SLACK_S, check_fit, check_unknown_job, runs_of
+from fallow.ingest.gpu_locations import GpuLocations
 from fallow.ingest.periods import Stored, search_periods, stored_span
+from fallow.ingest.stores import stored_jobs
 from fallow.ingest.whole_nodes import WholeNodeJobs
 from fallow.model.errors import InputError
-from fallow.model.notices import Notice
+from fallow.model.jobs.history import History
+from fallow.model.jobs.runs import merge_runs
+from fallow.model.jobs.table import BEGAN, STOPPED
+from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.options import Filter, SampleOptions
 from fallow.model.progress import report_progress
+from fallow.model.samples.devices import METRICS
 from fallow.model.samples.recording import HASHED_PART_DIGITS, Recording, SampleSource, table
 from fallow.model.units import DAY, counted, format_duration
 from fallow.slurm.hostlist import short_name
 from fallow.store.damage import on_damage, tell
-from fallow.store.folder import locked_store
-from fallow.store.measurements import add_digest, covered, locked_node, monitored_until, remove_partial_files
+from fallow.store.folder import opened_cluster
+from fallow.store.imports import Entry, Part, record_samples
+from fallow.store.measurements import (
+    add_digest,
+    covered,
+    given_jobs,
+    locked_node,
+    monitored_until,
+    remove_partial_files,
+)
 from fallow.store.tickets import Ticket, issued
 from fallow.workers.pool import LOCAL, Check, WorkerPool, in_order
 
@@ -41,7 +57,9 @@ class AddedSamples:
     left_to_monitor: int = 0
     missing_s: float = 0
     other_nodes: set[str] = field(default_factory=set)
+    other_node_names: set[str] = field(default_factory=set)
     job_ignored: bool = False
+    has_values: bool = False
     spans: list[Stored] = field(default_factory=list)
     damage: list[Notice] = field(default_factory=list)
 
@@ -49,15 +67,16 @@ class AddedSamples:
         for name in ("read", "new", "unattributed", "left_to_monitor", "missing_s"):
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.other_nodes |= other.other_nodes
+        self.other_node_names |= other.other_node_names
         self.job_ignored |= other.job_ignored
+        self.has_values |= other.has_values
         self.damage += other.damage
         return self
 
     def notices(self) -> Iterator[Notice]:
-        if self.other_nodes and not self.read:
-            yield Notice(
-                "warning", "No samples are of the nodes that --node names.", tuple(sorted(self.other_nodes)[:5])
-            )
+        if self.other_node_names:
+            text = "The store already has some of these GPUs' time under another node's name, and keeps it only there."
+            yield Notice("note", text, tuple(sorted(self.other_node_names)[:MAX_EXAMPLES]))
         if self.job_ignored:
             yield Notice("warning", "--job was not used where the source itself says who had the GPUs.")
         if self.missing_s >= 1:
@@ -80,23 +99,70 @@ class _Import:
     options: SampleOptions
     where: Filter
     jobs: WholeNodeJobs
+    given_runs: pl.DataFrame
+    locations: GpuLocations
     may_repeat: bool
 
 
+def check_given_job(
+    store: Path, sources: Sequence[SampleSource], options: SampleOptions, where: Filter, jobs: pl.DataFrame
+) -> None:
+    """Refuses samples that miss the job of `--job`. `jobs` are those that are being imported with them."""
+    if not (options.job and sources):
+        return
+    runs = runs_of(
+        merge_runs(pl.concat([stored_jobs(store, where.cluster_name, _is(options.job)), jobs.filter(_is(options.job))]))
+    )
+    spans = defaultdict[str, list[pl.DataFrame]](list)
+    for recording in chain(*sources):
+        if recording.holders.is_empty() and (node := _node_of(recording, options)):
+            spans[node].append(_in_period(recording, where).spans)
+    for node, parts in spans.items():
+        if (own := pl.concat(parts)).height:
+            # Under another name, the same GPUs may be stored already, and are then not stored again.
+            taken = GpuLocations(store).taken_elsewhere((store, node), own)
+            names = {node, *(taken["node"] if without(own, taken.drop("node")).is_empty() else ())}
+            span = own.select(pl.min("start") / 1000, pl.max("end") / 1000).row(0)
+            if runs.is_empty():
+                meanwhile = (span[1] >= BEGAN) & (span[0] <= STOPPED)
+                others = pl.concat([stored_jobs(store, where.cluster_name, meanwhile), jobs.filter(meanwhile)])
+                check_unknown_job(options.job, runs_of(others), node, span)
+            check_fit(options.job, runs, names, span, max(part["gpu_uuid"].n_unique() for part in parts))
+
+
+def _is(job: str | None) -> pl.Expr:
+    return ((pl.col("job_id") == (job or "")) | (pl.col("job_id_raw") == (job or ""))).fill_null(False)
+
+
 def add_recordings(
-    store: Path, sources: Sequence[SampleSource], options: SampleOptions, where: Filter, pool: WorkerPool = LOCAL
+    store: Path,
+    sources: Sequence[SampleSource],
+    options: SampleOptions,
+    where: Filter,
+    entry: Entry,
+    pool: WorkerPool = LOCAL,
 ) -> AddedSamples:
     """Stores the sources' samples. Time that the store already has for a GPU is skipped, so nothing counts twice.
-    Importing the same samples again replaces them, so a second import can attribute them to jobs."""
+
+    Importing the same samples again replaces them, so a second import can attribute them to jobs. The caller has the
+    store's lock.
+    """
     if not sources:
         return AddedSamples()
-    parts: list[AddedSamples] = []
-    with locked_store(store), issued(store) as ticket:
-        plan = _Import(store.resolve(), ticket, options, where, WholeNodeJobs(store.resolve()), pool is not LOCAL)
-        # Each kind of source names nodes in its own way, so the kinds are imported one after another.
-        for _, alike in groupby(sources, type):
-            tasks = list(enumerate(_by_node(alike, options), len(parts)))
-            parts += in_order(pool, _add_sources, plan, tasks, "Summarising samples")
+    store, name = store.resolve(), where.cluster_name
+    folder, parts = opened_cluster(store, None if name == UNNAMED else name), list[AddedSamples]()
+    given = runs_of(stored_jobs(store, name, _is(options.job)) if options.job else History().jobs)
+    with issued(folder) as ticket:
+        plan = _Import(
+            folder, ticket, options, where, WholeNodeJobs(store, name), given, GpuLocations(store), pool is not LOCAL
+        )
+        try:
+            # Each kind of source names nodes in its own way, so the kinds are imported one after another.
+            for _, alike in groupby(sources, type):
+                tasks = list(enumerate(_by_node(alike, options), len(parts)))
+                parts += in_order(pool, _add_sources, plan, tasks, "Summarising samples")
+        finally:
+            record_samples(folder, entry, ticket.parts(), sum(part.new for part in parts))
         spans = sorted(span for part in parts for span in part.spans)
         by_node = [list(found) for _, found in groupby(spans, lambda span: span.node)]
         parts += in_order(pool, _search_node, plan, by_node, "Searching for periods")
@@ -136,7 +202,7 @@ def _add_sources(plan: _Import, task: tuple[int, list[SampleSource]], _: Check) 
                 continue
             plan.ticket.check()
             with locked_node(plan.store, node):
-                _add(plan, node, recording, added, partial(plan.ticket.first_count, number, next(steps)))
+                _add(plan, node, recording, added, number, next(steps))
     return added
 
 
@@ -151,9 +217,7 @@ def _search_node(plan: _Import, spans: list[Stored], _: Check) -> AddedSamples:
     return added
 
 
-def _add(
-    plan: _Import, node: str, recording: Recording, added: AddedSamples, as_at_first: Callable[[int], int]
-) -> None:
+def _add(plan: _Import, node: str, recording: Recording, added: AddedSamples, task: int, step: int) -> None:
     store, job, is_spooled = plan.store, plan.options.job, recording.part is not None
     whole_ms = _length_ms(recording.spans)
     recording = _in_period(recording, plan.where)
@@ -162,6 +226,10 @@ def _add(
     part = str(recording.part) if is_spooled else _part(recording)
     recording = _on_node(recording, node, job)
     spans = recording.spans
+    # A spool's segment without readings still says why it has none.
+    if not (_has_values(recording) or (is_spooled and recording.source == "monitor")):
+        return
+    added.has_values = True
     added.read += (inside := _count_inside(recording, spans))
     reach = spans.group_by("gpu_uuid").agg(pl.min("start"), pl.max("end"))
     added.missing_s += (_length_ms(reach) - _length_ms(spans)) / 1000
@@ -171,19 +239,32 @@ def _add(
             spans, table("spans", ((device.uuid, until, until + _SPOOLED_MS) for device in recording.devices))
         )
         added.left_to_monitor += inside - _count_inside(recording, spans)
-    taken = covered(store, node, spans)
+    elsewhere = plan.locations.taken_elsewhere((store, node), spans)
+    if _length_ms(rest := without(spans, elsewhere.drop("node"))) < _length_ms(spans):
+        added.other_node_names |= set(elsewhere["node"])
+    spans, taken = rest, covered(store, node, rest)
     spans = without(spans, taken.filter(pl.col("part") != part).drop("part"))
     new = without(spans, taken.drop("part"))
     # With a different --job, the same samples get different GPU names, but are still not new.
-    added.new += as_at_first(0 if part in taken["part"] and not is_spooled else _count_inside(recording, new))
+    added.new += plan.ticket.first_count(
+        task, step, 0 if part in taken["part"] and not is_spooled else _count_inside(recording, new)
+    )
     if is_spooled and spans.height and new.is_empty():
         # An earlier or shorter copy of a segment must not replace what its monitor has delivered.
         added.spans += stored_span(node, recording)
     elif spans.height or recording.spans.is_empty():
-        result = digest(_with_jobs(narrowed(recording, spans), job, plan.jobs))
+        result = digest(_with_jobs(narrowed(recording, spans), plan, part))
+        for stored in stored_span(node, recording):
+            plan.ticket.note(task, Part(node, stored.source, part, stored.first_ms, stored.last_ms))
+        plan.locations.add((store, node), spans)
         add_digest(store, node, recording.source, part, result)
         added.spans += stored_span(node, recording)
         added.unattributed += result.samples["holders"].null_count()
+
+
+def _has_values(recording: Recording) -> bool:
+    known = recording.samples.filter(pl.any_horizontal(pl.col(METRICS).is_not_null()))
+    return bool(recording.host_use.height or _count_inside(replace(recording, samples=known), recording.spans))
 
 
 def _length_ms(spans: pl.DataFrame) -> int:
@@ -240,11 +321,22 @@ def _part(recording: Recording) -> str:
     return hashlib.sha256(content.encode()).hexdigest()[:HASHED_PART_DIGITS]
 
 
-def _with_jobs(recording: Recording, job: str | None, jobs: WholeNodeJobs) -> Recording:
-    """If the source names no jobs, attributes its GPUs to `job`, or else to the jobs that had all of them."""
+def _with_jobs(recording: Recording, plan: _Import, part: str) -> Recording:
+    """If the source names no jobs, attributes its GPUs to the given job, or else to the jobs that had all of them."""
     if recording.holders.height or recording.spans.is_empty():
         return recording
-    if job:
-        return held_by(recording, job)
     first, last = recording.spans.select(pl.min("start"), pl.max("end")).row(0)
-    return with_holdings(recording, jobs.holders(str(recording.node), len(recording.devices), first, last))
+    if not (job := plan.options.job):
+        return with_holdings(recording, plan.jobs.holders(str(recording.node), len(recording.devices), first, last))
+    runs = plan.given_runs.select((pl.col("begin", "end") * 1000).clip(first, last)).filter(
+        pl.col("begin") < pl.col("end")
+    )
+    if runs.is_empty():
+        return held_by(recording, job)
+    held = [(job, "given", begin, end) for begin, end in runs.rows()]
+    # One log of a node may be given to each of its jobs in turn. One that ran at the same time is replaced.
+    for other, begin, end in given_jobs(plan.store, str(recording.node), part, recording.spans).rows():
+        left = without(table("spans", [("", begin, end)]), table("spans", (("", *run) for run in runs.rows())))
+        if other != job and (end - begin - _length_ms(left)) / 1000 <= 4 * SLACK_S:
+            held += [(other, "given", since, until) for since, until in left["start", "end"].rows()]
+    return with_holdings(recording, held)

@@ -6,15 +6,28 @@ from datetime import UTC, datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
-from fallow.formats.cluster.sacctmgr import is_listing, read_listing
+from fallow.formats.cluster.reservations import read_reservations
+from fallow.formats.cluster.sacctmgr import is_listing, lists_reservations, read_listing
 from fallow.formats.cluster.slurm_settings import is_settings, parse_version, read_settings
-from fallow.formats.collection import ASSOCIATIONS, CONFIG, NODES, PARTITIONS, QOS, RESERVATIONS, SNAPSHOT_TIME
+from fallow.formats.collection import (
+    ASSOCIATIONS,
+    CONFIG,
+    NODES,
+    OPEN_RESERVATIONS,
+    PARTITIONS,
+    QOS,
+    RESERVATIONS,
+    SNAPSHOT_TIME,
+    time_of,
+)
 from fallow.formats.text.files import decode, read_text
 from fallow.ingest.inputs import Inputs
 from fallow.ingest.live import ask_configuration
 from fallow.model.cluster import Cluster
 from fallow.model.errors import InputError
 from fallow.model.jobs.history import History
+from fallow.model.options import Filter
+from fallow.model.reservation import Reservation
 from fallow.model.units import time_zone
 from fallow.slurm.site import Site
 
@@ -36,7 +49,7 @@ def stated_site(inputs: Inputs, history: History, cluster: Cluster | None, befor
                 "--compare needs the settings from before the change, and the source has only later ones. Give "
                 "--slurm-config with the old slurm.conf."
             )
-    named = {Path(file): read_text(file) for file in options.files}
+    named = inputs.listings
     for path, text in named.items():
         if not (is_listing(text) or is_settings(text)):
             raise InputError(f"--slurm-config: {path} is not {_KINDS}, `assoc` or `reservation`.{_HINT}")
@@ -47,18 +60,57 @@ def stated_site(inputs: Inputs, history: History, cluster: Cluster | None, befor
     texts = {Path(name): recorded[name] for name in (CONFIG, NODES, PARTITIONS) if name in recorded}
     settings = {path: text for path, text in named.items() if is_settings(text) and not is_listing(text)}
     site = read_settings(texts | settings, version)
-    for name in (QOS, ASSOCIATIONS):
-        if is_listing(recorded.get(name, "")):
-            site = read_listing(site, recorded[name], Path(name), ZoneInfo("UTC"))
-    # Each snapshot lists only the reservations of its own period.
-    for files in history.snapshots.values():
-        if is_listing(files.get(RESERVATIONS, "")):
-            site = read_listing(site, files[RESERVATIONS], Path(RESERVATIONS), ZoneInfo("UTC"))
-    for path, text in named.items():
-        if is_listing(text):
-            site = read_listing(site, text, path, time_zone(inputs.reading.timezone))
-    return replace(site, reservations=tuple(sorted(site.reservations, key=lambda held: (held.start, held.tres))))
+    for path, text in (*((Path(name), recorded.get(name, "")) for name in (QOS, ASSOCIATIONS)), *named.items()):
+        site = read_listing(site, text, path)
+    return site
+
+
+def stated_reservations(inputs: Inputs, history: History) -> tuple[Reservation, ...]:
+    """The reservations in every snapshot, each of which lists its own period's, and in the named files."""
+    found, name = list[Reservation](), history.cluster_name
+    for taken, files in sorted(history.snapshots.items()):
+        if lists_reservations(text := files.get(RESERVATIONS, "")):
+            listed = read_reservations(
+                text, Path(RESERVATIONS), ZoneInfo("UTC"), name, files.get(OPEN_RESERVATIONS, "")
+            )
+            # What lay ahead was only a plan.
+            found += [replace(held, end=min(held.end, time_of(taken))) for held in listed]
+    for path, text in inputs.listings.items():
+        if lists_reservations(text):
+            found += read_reservations(text, path, time_zone(inputs.reading.timezone), name)
+    return tuple(held for held in {(held.name, held.start): held for held in found}.values() if held.start < held.end)
+
+
+def account_parents(inputs: Inputs, history: History) -> dict[str, str]:
+    """Each account's parent, by the last listing that has the account. Deleted accounts are only in older ones."""
+    texts = [files.get(ASSOCIATIONS, "") for _, files in sorted(history.snapshots.items())]
+    site = Site(lines={"clustername": history.cluster_name or ""})
+    listings = [*((Path(ASSOCIATIONS), text) for text in _thinned(texts)), *inputs.listings.items()]
+    rows = (row for path, text in listings for row in read_listing(site, text, path).associations)
+    return {row.account: row.parent for row in rows if row.parent and not row.user}
+
+
+def with_child_accounts(where: Filter, parents: Mapping[str, str]) -> Filter:
+    accounts = dict.fromkeys(where.accounts)
+    while more := [child for child, parent in parents.items() if parent in accounts and child not in accounts]:
+        accounts |= dict.fromkeys(more)
+    return replace(where, accounts=tuple(accounts))
+
+
+def full_filter(inputs: Inputs, history: History) -> Filter:
+    """The caller's filter, with the children of its accounts."""
+    return (
+        with_child_accounts(inputs.where, account_parents(inputs, history)) if inputs.where.accounts else inputs.where
+    )
+
+
+def _thinned(texts: list[str]) -> list[str]:
+    """The distinct listings in order. Of hundreds, two dozen that include the latest, since each is slow to read."""
+    distinct = list(dict.fromkeys(reversed(texts)))
+    return distinct[:: 1 + len(distinct) // 24][::-1]
 
 
 def _snapshot(snapshots: Mapping[str, Mapping[str, str]], latest: str) -> dict[str, str]:
-    return {name: text for taken in sorted(snapshots) if taken <= latest for name, text in snapshots[taken].items()}
+    """The newest file of each name up to `latest`."""
+    newest = {name: taken for taken in sorted(snapshots) if taken <= latest for name in snapshots[taken]}
+    return {name: snapshots[taken][name] for name, taken in newest.items()}

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import polars as pl
 
+from fallow.ingest.stores import stored_jobs
 from fallow.model.jobs.table import BEGAN, STOPPED
 from fallow.slurm.hostlist import hosts_if_valid
-from fallow.store.history import read_store
 
 
 class WholeNodeJobs:
-    def __init__(self, store: Path) -> None:
-        self._store = store
+    def __init__(self, store: Path, cluster_name: str | None) -> None:
+        self._store, self._cluster_name = store, cluster_name
 
     def holders(self, node: str, gpus: int, first_ms: int, last_ms: int) -> list[tuple[str, str, int, int]]:
         """Holdings for the runs that had `gpus` GPUs on each of their nodes, with no other GPU job beside them."""
@@ -29,7 +29,7 @@ class WholeNodeJobs:
     @cached_property
     def _runs(self) -> pl.DataFrame:
         """A row for each node of each run with GPUs."""
-        jobs = read_store(self._store).jobs.filter(pl.sum_horizontal("gpus", "shards", "mig_slices") > 0)
+        jobs = stored_jobs(self._store, self._cluster_name, pl.sum_horizontal("gpus", "shards", "mig_slices") > 0)
         key = pl.coalesce("job_id_raw", "job_id")
         runs = jobs.select("node_list", "nodes", "gpus", key=key, start=BEGAN * 1000, end=STOPPED * 1000).drop_nulls()
         pairs = [(hosts, node) for hosts in runs["node_list"].unique() for node in hosts_if_valid(hosts)]

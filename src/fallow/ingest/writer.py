@@ -19,8 +19,9 @@ from fallow.model.samples.recording import HASHED_PART_DIGITS, Recording
 from fallow.model.samples.retention import FILE_MODES, Keeping
 from fallow.monitor.daemon.spool import DAMAGED, closed_segments
 from fallow.store.access import MARKER, readable_by
+from fallow.store.clusters import cluster_folder
 from fallow.store.expiry import expire
-from fallow.store.folder import check_store, locked_store
+from fallow.store.folder import check_store, locked_store, opened_cluster
 from fallow.store.measurements import add_digest, covered, locked_node
 from fallow.system.access import enterable
 from fallow.system.locks import take_lock
@@ -28,11 +29,16 @@ from fallow.system.locks import take_lock
 _log = logging.getLogger("fallow.writer")
 
 
-def deliver(spool: Path, store: Path, node: str, keeping: Keeping, *, now: datetime) -> None:
+def deliver(
+    spool: Path, store: Path, node: str, keeping: Keeping, *, now: datetime, cluster_name: str | None = None
+) -> None:
     """Stores the closed segments. Each leaves the spool only once fully stored, and storing it twice is harmless."""
     with (spool / "writer.lock").open("a") as lock, readable_by(keeping.readers):
         take_lock(lock, spool, wait=True)
         _open_store(spool, store)
+        if not (cluster_folder(store, cluster_name) / MARKER).exists():
+            opened_cluster(store, cluster_name)
+        store = cluster_folder(store, cluster_name)
         # Expire before writing as well as after, because expired samples may be filling the store.
         _expire(store, node, keeping, now)
         segments = closed_segments(spool)
@@ -110,14 +116,14 @@ def _open_store(spool: Path, store: Path) -> None:
         reached.write_bytes(os.fsencode(store))
 
 
-def main(spool: str, store: str, node: str, keeping: str) -> int:
+def main(spool: str, store: str, node: str, keeping: str, cluster_name: str = "") -> int:
     logging.basicConfig(format="%(levelname)s: %(message)s")
     settings = msgspec.json.decode(keeping, type=Keeping)
     os.umask(0o777 & ~enterable(FILE_MODES[settings.readers]))
     # Run at a lower priority than the jobs, whatever the monitor's own priority.
     os.nice(max(0, 10 - os.nice(0)))
     try:
-        deliver(Path(spool), Path(store), node, settings, now=datetime.now(UTC))
+        deliver(Path(spool), Path(store), node, settings, now=datetime.now(UTC), cluster_name=cluster_name)
     except (FallowError, OSError) as error:
         _log.warning("Samples wait in the spool: %s", error)
         return 1

@@ -5,6 +5,7 @@ from bisect import bisect
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import accumulate
 from typing import Literal
 
@@ -13,11 +14,27 @@ Resource = Literal["gpus", "cpus", "nodes", "jobs"]
 RESOURCE_NOUNS: Mapping[Resource, str] = {"gpus": "GPU", "cpus": "CPU", "nodes": "node", "jobs": "job"}
 
 UNTYPED = ""
+# A MIG profile's compute slices, and the profiles of GPUs that have 4 of those: the A30 and the RTX PRO 6000.
+MIG_SLICES, OF_FOUR_SLICES = r"([0-9]+)g\.[0-9]+gb", r"(?:^|[^0-9])(?:1g\.6|2g\.12|4g\.24|2g\.48|4g\.96)gb"
 MIG_PROFILE = r"(?:^|[^0-9a-z])[0-9]+g\.[0-9]+gb"
 
 
 def is_mig(gpu_type: str) -> bool:
     return re.search(MIG_PROFILE, gpu_type.lower()) is not None
+
+
+@cache
+def share_of(gpu_type: str) -> float:
+    """How much of a GPU one device of this type is: 2/7 for `a100_2g.10gb`, and 1 for a whole one."""
+    if not is_mig(gpu_type):
+        return 1
+    slices = int(re.findall(MIG_SLICES, gpu_type.lower())[0])
+    return min(1, slices / (4 if re.search(OF_FOUR_SLICES, gpu_type.lower()) else 7))
+
+
+def tidy(amount: float) -> float:
+    """A sum of shares of GPUs, as an integer if it is whole."""
+    return round(amount) if abs(amount - round(amount)) < 1e-6 else amount
 
 
 @dataclass(frozen=True)
@@ -41,8 +58,11 @@ class Node:
         """A key that is equal for nodes that differ only in name."""
         return self.partitions, tuple(self.gres.items()), self.shards, self.cpus, self.mem_mib
 
-    def amount(self, resource: Resource) -> int:
-        return {"gpus": self.gpus, "cpus": self.cpus or 0, "nodes": 1, "jobs": 0}[resource]
+    def amount(self, resource: Resource) -> float:
+        """MIG slices count as their share of a GPU."""
+        if resource == "gpus":
+            return sum(count * share_of(gpu_type) for gpu_type, count in self.gres.items())
+        return {"cpus": self.cpus or 0, "nodes": 1, "jobs": 0}[resource]
 
 
 @dataclass(frozen=True)
@@ -53,8 +73,16 @@ class Cluster:
     nodes: tuple[Node, ...] = ()
     pool: Mapping[Resource, int] = field(default_factory=dict)
 
-    def total(self, resource: Resource) -> int | None:
-        return (sum(node.amount(resource) for node in self.nodes) or self.pool.get(resource)) or None
+    def total(self, resource: Resource) -> float | None:
+        return (tidy(sum(node.amount(resource) for node in self.nodes)) or self.pool.get(resource)) or None
+
+    @property
+    def whole_gpus(self) -> int:
+        return sum(node.gpus for node in self.nodes) or self.pool.get("gpus", 0)
+
+    @property
+    def has_mig(self) -> bool:
+        return any(is_mig(gpu_type) for node in self.nodes for gpu_type in node.gres)
 
     @property
     def partitions(self) -> set[str]:

@@ -9,10 +9,21 @@ from typing import Literal
 
 from fallow.model.errors import InputError
 
+# What a filter chooses by, and `fallow usage` groups by.
+UsageKey = Literal["user", "account", "partition", "qos", "gpu_type", "month"]
+PLURALS = {"user": "users", "account": "accounts", "partition": "partitions", "qos": "QOS"}
+
 
 def as_names(names: str | Iterable[str]) -> tuple[str, ...]:
     """The names as a tuple. A single string is one name, not a sequence of letters."""
     return (names,) if isinstance(names, str) else tuple(map(str, names))
+
+
+def as_cluster_name(name: str | None) -> str | None:
+    """The name in lower case, as Slurm keeps it."""
+    if name is not None and not 0 < len(name.strip().encode(errors="replace")) <= 64:
+        raise InputError("--cluster-name takes a name of 1 to 64 characters, such as Slurm's ClusterName.")
+    return name and name.strip().lower()
 
 
 @dataclass(frozen=True)
@@ -35,17 +46,23 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Filter:
-    """Keeps jobs that waited or ran between `since` and `until`, and that match each list that is given."""
+    """Keeps jobs that waited or ran between `since` and `until`, and that match each list that is given.
+
+    An account stands for its child accounts too. `cluster_name` chooses among clusters, or names one that has no name.
+    """
 
     since: datetime | None = None
     until: datetime | None = None
     users: tuple[str, ...] = ()
     accounts: tuple[str, ...] = ()
     partitions: tuple[str, ...] = ()
+    qos: tuple[str, ...] = ()
+    cluster_name: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("users", "accounts", "partitions"):
+        for name in ("users", "accounts", "partitions", "qos"):
             object.__setattr__(self, name, as_names(getattr(self, name)))
+        object.__setattr__(self, "cluster_name", as_cluster_name(self.cluster_name))
         given = [moment for moment in (self.since, self.until) if moment is not None]
         if not all(isinstance(moment, datetime) and moment.tzinfo for moment in given):
             raise InputError("since and until are datetimes with a zone, as in datetime(2026, 1, 1, tzinfo=UTC).")
@@ -55,7 +72,7 @@ class Filter:
     @property
     def names(self) -> dict[str, tuple[str, ...]]:
         """The non-empty name lists, keyed by the job table's column."""
-        lists = {"user": self.users, "account": self.accounts, "partition": self.partitions}
+        lists = {"user": self.users, "account": self.accounts, "partition": self.partitions, "qos": self.qos}
         return {column: names for column, names in lists.items() if names}
 
     @property

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fallow.model.errors import InputError
+from fallow.model.options import as_cluster_name
 from fallow.model.samples.retention import Keeping
 from fallow.monitor.sampling.messages import SamplerOptions
 
@@ -31,8 +32,10 @@ class MonitorOptions:
     hooks: Path = DEFAULT_HOOKS
     gres_conf: Path | None = None
     sampler: SamplerOptions = field(default_factory=SamplerOptions)
+    cluster_name: str | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "cluster_name", as_cluster_name(self.cluster_name))
         if self.node is not None and not re.fullmatch(r"\w[\w.-]{0,100}", self.node, re.ASCII):
             raise InputError(f"--node {self.node!r} is not a node's name.")
         if self.spool_mib < 1:

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
+from fallow.analysis.cluster.pools import PoolUse
 from fallow.model.jobs.history import Trait
 from fallow.model.notices import Notice
 from fallow.pricing.audit import Flaw
 from fallow.pricing.bills import Bills
 from fallow.pricing.first import FirstRate
 from fallow.pricing.forecast import Forecast
-from fallow.pricing.pools import PoolUse
 from fallow.pricing.steering import Step
 from fallow.slurm.billing import Mode
 

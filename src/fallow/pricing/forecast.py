@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from fallow.analysis.cluster.pools import CPU_POOL, PoolUse
 from fallow.model.jobs.scope import Scope
 from fallow.model.jobs.table import ARRIVAL
 from fallow.model.units import DAY
 from fallow.pricing.market import Behaviour, Market, MarketSimulation, Work, steered
-from fallow.pricing.pools import CPU_POOL, PoolUse
 
 ELASTICITIES, PERIODS = (0.3, 1.0, 3.0), 10
 ASSUMED_BUDGET = 1.5

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import msgspec
 
+from fallow.analysis.cluster.pools import CPU_POOL, PoolUse
 from fallow.model.errors import InputError
 from fallow.model.input_guards import Versioned, decode_json
-from fallow.pricing.pools import CPU_POOL, PoolUse
 from fallow.pricing.steering import Period
 from fallow.system.files import check_writable, replacing
 from fallow.system.text import as_text

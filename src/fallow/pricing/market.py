@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from fallow.analysis.cluster.pools import CPU_POOL, PoolUse
 from fallow.model.steps import Floats
-from fallow.pricing.pools import CPU_POOL, PoolUse
 from fallow.pricing.steering import Period, next_step
 from fallow.replay.textbook import replay_pool
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
+from fallow.analysis.cluster.pools import CPU_POOL, PoolUse
 from fallow.pricing.options import rounded
-from fallow.pricing.pools import CPU_POOL, PoolUse
 from fallow.pricing.response import Observation, learn_response
 
 Verdict = Literal[

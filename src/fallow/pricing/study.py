@@ -8,6 +8,7 @@ from typing import Literal
 import polars as pl
 
 from fallow.analysis.cluster.efficiency import Efficiency
+from fallow.analysis.cluster.pools import CPU_POOL, MIG_POOL, PoolUse, capacities, measure_pools, with_pools
 from fallow.config import Settings
 from fallow.model.cluster import UNTYPED, Cluster, is_mig
 from fallow.model.errors import InputError
@@ -23,7 +24,6 @@ from fallow.pricing.first import first_rate
 from fallow.pricing.forecast import Forecast, forecast_steps
 from fallow.pricing.ledger import Entry
 from fallow.pricing.options import ANY, PriceOptions, of_type, rounded
-from fallow.pricing.pools import CPU_POOL, PoolUse, capacities, measure_pools, with_pools
 from fallow.pricing.steering import Period, Verdict, next_step
 from fallow.pricing.tariffs import Offers, offers_of
 from fallow.sharing.mig import COMPUTE_SLICES, may_have_mig
@@ -167,7 +167,7 @@ def _gpu_types(cluster: Cluster | None, options: PriceOptions) -> list[str]:
     if cluster is None:
         untyped = any(speedup.gpu_type == ANY for speedup in options.speedups) or not options.named_types
         return [UNTYPED] * untyped + options.named_types
-    types = [name for name in capacities(cluster) if name != CPU_POOL]
+    types = [name for name in capacities(cluster) if name not in (CPU_POOL, MIG_POOL)]
     if not types and not any(is_mig(kind) for node in cluster.nodes for kind in node.gres):
         raise InputError("the cluster has no GPUs to price. If it has some, describe them with --cluster.")
     if unknown := [name for name in options.named_types if name not in types]:

@@ -9,14 +9,13 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from fallow.model.cluster import UNTYPED, Cluster, Node, is_mig
+from fallow.analysis.cluster.pools import CPU_POOL
+from fallow.model.cluster import UNTYPED, Cluster, Node, is_mig, share_of
 from fallow.model.jobs.table import RECORDED_BILLING, has
 from fallow.pricing import bills
 from fallow.pricing.bills import OTHERS
 from fallow.pricing.options import rounded
-from fallow.pricing.pools import CPU_POOL
 from fallow.pricing.references import model_of
-from fallow.sharing.mig import slice_of
 from fallow.slurm.billing import DEFAULT, GPU, SHARD, Mode, Weight, Weights, gpu_weight, values_of
 from fallow.slurm.site import Site
 
@@ -87,7 +86,7 @@ class Offers:
             elif gpu_type in rates:
                 whole[gpu_type] = rates[gpu_type] * unit
         gpus = {kind: rate * unit for kind, rate in rates.items()} | whole
-        sliced = {kind: _parent(kind, gpus, whole) * slice_of(kind) for kind in offer.gres if is_mig(kind) and gpus}
+        sliced = {kind: _parent(kind, gpus, whole) * share_of(kind) for kind in offer.gres if is_mig(kind) and gpus}
         return _with_gpu_weights(offer, whole | sliced, self.mode) if whole or sliced else offer.weights
 
 

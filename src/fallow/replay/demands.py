@@ -77,13 +77,13 @@ def demands_of(jobs: pl.DataFrame, cluster: Cluster, *, pooled: bool) -> Demands
 def pool_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
     """One pool for jobs with GPUs and one for the others, each a node with a single resource."""
     unit = cluster.shards_per_gpu or 1
-    gpus = cluster.total("gpus") or 0
+    gpus = cluster.whole_gpus
     other: Resource = "cpus" if cluster.total("cpus") and has(jobs, "cpus") else "nodes"
     apart = sum(node.amount(other) for node in cluster.nodes if not node.gpus)
     totals = [gpus * unit, apart or cluster.total(other) or 0]
 
     def held(resource: Resource) -> pl.Expr:
-        whole = max((node.amount(resource) for node in cluster.nodes), default=0)
+        whole = max((node.gpus if resource == "gpus" else node.amount(resource) for node in cluster.nodes), default=0)
         rounded_up = pl.when(pl.col("whole_nodes") & (whole > 0) & (pl.col(resource) > 0)).then(pl.col("nodes") * whole)
         return pl.coalesce(pl.max_horizontal(rounded_up, resource), 0)
 
@@ -144,7 +144,7 @@ def node_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
         *(shape_of_job, capacity, demand, width, group, np.array(allowed), island, weightless),
         partition=shapes["partition"].replace_strict(list(members), range(len(members))).to_numpy(),
         members=np.array(list(members.values())),
-        cpu_resource=int(bool(cluster.total("gpus")) and any(node.cpus for node in nodes)),
+        cpu_resource=int(bool(cluster.whole_gpus) and any(node.cpus for node in nodes)),
     )
 
 
@@ -173,7 +173,7 @@ def _resources(shapes: pl.DataFrame, cluster: Cluster) -> list[tuple[list[int], 
     nodes = cluster.nodes
     unit = cluster.shards_per_gpu or 1
     gpus = shapes["gpus"] * unit + (shapes["shards"] if cluster.shards_per_gpu else 0)
-    resources = [([node.gpus * unit for node in nodes], gpus)] if cluster.total("gpus") else []
+    resources = [([node.gpus * unit for node in nodes], gpus)] if cluster.whole_gpus else []
     if any(node.cpus for node in nodes):
         resources.append(([node.cpus or _UNLIMITED for node in nodes], shapes["cpus"]))
     if any(node.mem_mib for node in nodes):

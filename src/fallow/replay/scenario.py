@@ -9,6 +9,7 @@ import polars as pl
 
 from fallow.model.cluster import Cluster, Resource
 from fallow.model.jobs.scope import Scope
+from fallow.model.steps import Steps, Stretches
 from fallow.replay.demands import Demands, demands_of
 from fallow.replay.engine.slurm.inputs import Tree
 from fallow.replay.policies import Policy
@@ -53,6 +54,8 @@ class Scenario:
     user_cap: int | None = None
     sharing: SharingPlan | None = None
 
+    # The share of the cluster's hours in which its nodes were there and up, as far as the log says.
+    up_share: float = 1
     # A seed other than 0 delays each arrival by up to a minute. The spread over seeds shows how much is chance.
     seed: int = 0
 
@@ -67,6 +70,12 @@ class Scenario:
     @property
     def pooled(self) -> bool:
         return self.workload.pooled
+
+    @property
+    def mean_capacity(self) -> float | None:
+        """The mean amount of the resource that the log shows to have been there and up."""
+        total = self.cluster.total(self.resource)
+        return total and total * self.up_share
 
     def with_jobs(self, jobs: pl.DataFrame) -> "Scenario":
         return replace(self, workload=replace(self.workload, jobs=jobs))
@@ -125,17 +134,19 @@ def build_scenario(
     jobs, tree = association_tree(jobs, site)
     jobs, caps = site_caps(jobs, site)
     methods: tuple[Method, ...] = ("time-slicing", "mps") if refresh_s else ()
+    outages = pl.DataFrame(schema=OUTAGES) if workload.pooled else _outages(scope, scope.cluster)
     return Scenario(
         workload=replace(workload, jobs=jobs),
         cluster=scope.cluster,
         demands=demands,
-        outages=pl.DataFrame(schema=OUTAGES) if workload.pooled else _outages(scope, scope.cluster),
+        outages=outages,
         interference={method: site_interference(method, pairs) for method in methods},
         policy=policy,
         site=site,
         tree=tree,
         caps=caps,
         scheduling=site.scheduling,
+        up_share=_up_share(scope, outages),
     )
 
 
@@ -151,14 +162,32 @@ def _node_numbers(cluster: Cluster) -> dict[str, int]:
     return {node.name: number for number, node in enumerate(cluster.nodes)}
 
 
+def _up_share(scope: Scope, outages: pl.DataFrame) -> float:
+    if outages.is_empty() or not (scope.cluster and scope.capacity):
+        return 1
+    amounts = pl.Series([node.amount(scope.resource) for node in scope.cluster.nodes], dtype=pl.Float64)
+    # One node's outages may overlap.
+    since = pl.max_horizontal("start", pl.col("end").cum_max().shift().over("node"))
+    down = Steps.of(outages.sort("start"), since, pl.col("end"), pl.lit(amounts).gather(pl.col("node")))
+    time = Stretches.of(scope.covers, down)
+    return max(0, 1 - time.mean(time.levels(down)) / scope.capacity) or 1
+
+
 def _outages(scope: Scope, cluster: Cluster) -> pl.DataFrame:
     if scope.period is None:
         return pl.DataFrame(schema=OUTAGES)
     begin, end = scope.period
-    outages = scope.outages.select(
+    outages = scope.outages.select("node", pl.col("start").dt.epoch("s"), end=pl.coalesce("end", "seen").dt.epoch("s"))
+    # A node that was added in the period is absent until then.
+    absent = [
+        (name, since, until)
+        for since, until, earlier in scope.eras
+        for name in sorted(_node_numbers(cluster).keys() - _node_numbers(earlier).keys())
+    ]
+    outages = pl.concat([outages, pl.DataFrame(absent, outages.schema, orient="row")]).select(
         pl.col("node").replace_strict(_node_numbers(cluster), default=None, return_dtype=pl.Int64),
-        pl.col("start").dt.epoch("s").clip(begin, end),
-        pl.col("end").dt.epoch("s").fill_null(end).clip(begin, end),
+        pl.col("start").clip(begin, end),
+        pl.col("end").fill_null(end).clip(begin, end),
         amount=pl.lit(1, pl.Int64),
     )
     return outages.drop_nulls().filter(pl.col("start") < pl.col("end"))

@@ -138,7 +138,7 @@ def _with_times(ran: pl.DataFrame, notices: list[Notice]) -> pl.DataFrame:
 
 def _about_the_cluster(ran: pl.DataFrame, cluster: Cluster, pooled: bool) -> list[Notice]:
     notices = []
-    if (ran["gpus"] > 0).any() and not cluster.total("gpus") and cluster.origin != "inferred":
+    if (ran["gpus"] > 0).any() and not cluster.whole_gpus and cluster.origin != "inferred":
         notices.append(
             Notice("warning", "Jobs used GPUs, but the cluster's description has none, so replays ignore GPUs.")
         )
@@ -180,10 +180,8 @@ def _requests(jobs: pl.DataFrame) -> tuple[str, ...]:
 
 def _share(cluster: Cluster, otherwise: pl.Expr) -> pl.Expr:
     """The larger of a job's shares of all GPUs and of all CPUs, as the submit module computes it."""
-    asked: dict[Resource, pl.Expr] = {"gpus": pl.col("gpus").fill_null(0), "cpus": requested("cpus", "cpu")}
-    share = pl.max_horizontal(
-        0.0, *(amount / total for name, amount in asked.items() if (total := cluster.total(name)))
-    )
+    asked = (pl.col("gpus").fill_null(0), cluster.whole_gpus), (requested("cpus", "cpu"), cluster.total("cpus"))
+    share = pl.max_horizontal(0.0, *(amount / total for amount, total in asked if total))
     return pl.when(share > 0).then(share).otherwise(otherwise)
 
 

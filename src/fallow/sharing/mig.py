@@ -37,9 +37,3 @@ PROFILES = (
 def may_have_mig(gpu_type: str) -> bool:
     """Whether GPUs of this type support MIG. One without a type is assumed to."""
     return not gpu_type or re.search(MIG_GPUS, gpu_type) is not None
-
-
-def slice_of(profile: str) -> float:
-    """The share of a GPU's compute slices in a type such as `a100_2g.10gb`."""
-    found = re.search(r"(\d+)g\.\d+gb", profile.lower())
-    return min(1, int(found[1]) / COMPUTE_SLICES) if found else 1

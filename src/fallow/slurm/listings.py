@@ -8,7 +8,7 @@ _QOS_FIELDS = (
 )
 _ASSOCIATION_FIELDS = (
     "Cluster,Account,User,Partition,ParentName,Share,Priority,GrpJobs,GrpTRES,GrpSubmit,GrpWall,GrpTRESMins,MaxJobs,"
-    "MaxTRES,MaxTRESPerNode,MaxSubmit,MaxWall,MaxTRESMins,QOS,DefaultQOS,GrpTRESRunMins,MinPrioThreshold"
+    "MaxTRES,MaxTRESPerNode,MaxSubmit,MaxWall,MaxTRESMins,QOS,DefaultQOS,GrpTRESRunMins,MinPrioThreshold,ID"
 )
 
 CONFIG = ("scontrol", "show", "config")
@@ -16,3 +16,7 @@ NODES = ("scontrol", "-a", "show", "nodes")
 PARTITIONS = ("scontrol", "-a", "show", "partitions")
 QOS = ("sacctmgr", "-P", "show", "qos", f"format={_QOS_FIELDS}")
 ASSOCIATIONS = ("sacctmgr", "-P", "show", "assoc", f"format={_ASSOCIATION_FIELDS}")
+# These three also take a period.
+EVENTS = ("sacctmgr", "-P", "show", "event", "format=NodeName,TimeStart,TimeEnd,State,Reason")
+SIZES = ("sacctmgr", "-P", "show", "event", "Event=Cluster", "format=TimeStart,TimeEnd,ClusterNodes,TRES")
+RESERVATIONS = ("sacctmgr", "-P", "show", "reservation", "format=Cluster,Name,Flags,NodeName,Assoc,TRES,Start,End")

@@ -8,7 +8,7 @@ SLICE = timedelta(days=7)
 
 # The command that messages and the docs give for saving a log by hand.
 SAVE_COMMAND = (
-    "SLURM_TIME_FORMAT=%s sacct -a -D -X -P -S now-30days -o JobID,JobIDRaw,User,Account,Partition,State,"
+    "SLURM_TIME_FORMAT=%s sacct -a -D -X -P -S now-30days -o JobID,JobIDRaw,Cluster,User,Account,Partition,QOS,State,"
     "Submit,Eligible,Start,End,ElapsedRaw,Timelimit,NodeList,ReqTRES,AllocTRES,JobName"
 )
 

@@ -57,15 +57,6 @@ class Association:
 
 
 @dataclass(frozen=True)
-class Reservation:
-    """A reservation of `tres`, in Slurm's notation, from `start` to `end` in Unix seconds."""
-
-    start: int
-    end: int
-    tres: str
-
-
-@dataclass(frozen=True)
 class Site:
     """A site's Slurm configuration, by default Slurm's own. `lines` has the settings as given, by lower-case key.
 
@@ -79,7 +70,6 @@ class Site:
     partitions: Mapping[str, Partition] = field(default_factory=dict)
     qos: Mapping[str, Qos] = field(default_factory=dict)
     associations: tuple[Association, ...] = ()
-    reservations: tuple[Reservation, ...] = ()
     unmodelled: tuple[str, ...] = ()
     clusters: frozenset[str] = frozenset()
 

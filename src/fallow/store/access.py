@@ -13,6 +13,7 @@ from fallow.system.access import PRIVATE, PUBLIC, Access, enterable
 from fallow.system.files import replacing
 
 MARKER, SITE, LOCK = "fallow-store.json", "site.json", ".lock"
+CLUSTERS = "clusters"
 # The writer's umask removes the write permissions from these modes, unless a default ACL grants them.
 _MONITOR_MODES: dict[Readers, int] = {"owner": 0o600, "group": PRIVATE, "all": PUBLIC}
 _chosen: ContextVar[int | None] = ContextVar("chosen_mode", default=None)
@@ -26,6 +27,10 @@ def readable_by(readers: Readers) -> Iterator[None]:
         yield
     finally:
         _chosen.reset(token)
+
+
+def is_cluster_folder(folder: Path) -> bool:
+    return folder.parent.name == CLUSTERS and (folder.parent.parent / MARKER).exists()
 
 
 def writing(path: Path) -> AbstractContextManager[IO[bytes]]:
@@ -52,6 +57,8 @@ def make_folder(folder: Path) -> None:
 
 
 def make_store_folder(folder: Path) -> None:
+    if is_cluster_folder(folder):
+        make_folder(folder)
     folder.mkdir(enterable(_chosen.get() or PRIVATE), parents=True, exist_ok=True)
 
 
@@ -85,6 +92,8 @@ def _is_kept_closed(path: Path) -> bool:
     So a store counts as open only if others can read its marker, and what it already holds about jobs.
     """
     folder = path.parent
+    if is_cluster_folder(folder):
+        return False
     if not (folder / MARKER).exists():
         return path.name == MARKER and not _was_made_open(folder)
     if (folder / SITE).exists():

@@ -9,6 +9,7 @@ import msgspec
 from fallow.model.errors import FallowError, InputError, attempting
 from fallow.model.input_guards import Versioned, decode_json
 from fallow.store.access import MARKER, SITE, make_folder, make_store_folder, open_lock, writing
+from fallow.store.clusters import cluster_folder
 from fallow.system.locks import take_lock
 
 FORMAT_VERSION = 1
@@ -49,10 +50,18 @@ def locked_store(folder: Path) -> Iterator[None]:
         if not (folder / MARKER).exists():
             write_json(folder / MARKER, Versioned(FORMAT_VERSION))
         # Remove the partial files that a killed import left.
-        for name in (f".{SITE}", ".outages", f".{MARKER}", "jobs/", "slurm/*/"):
+        for name in (f".{SITE}", ".outages", f".{MARKER}", "jobs/", "slurm/*/", "imports/"):
             for path in folder.glob(f"{name}.*.partial"):
                 path.unlink(missing_ok=True)
         yield
+
+
+def opened_cluster(store: Path, name: str | None) -> Path:
+    """The folder of one of the store's clusters, which is made if it is new. Without a name, the store's own."""
+    if name:
+        with locked_store(cluster_folder(store, name)):
+            pass
+    return cluster_folder(store, name)
 
 
 def write_json(path: Path, value: object) -> None:

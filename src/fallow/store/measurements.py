@@ -1,15 +1,15 @@
 """Measurements in a store. Each node has a folder, and each source its own files in it."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 
 import polars as pl
 
 from fallow.model.errors import FallowError
 from fallow.model.samples import usage
+from fallow.model.samples.recording import SOURCES
 from fallow.model.samples.usage import Digest, merged
 from fallow.model.units import DAY_MS
 from fallow.store.access import make_folder, open_lock
@@ -66,7 +66,7 @@ def add_daily(store: Path, node: str, name: str, source: str, part: str, rows: p
     folder = node_folder(store, node)
     for day, found in _by_day(rows, "start"):
         path = folder / name / f"{day}.{source}.parquet"
-        kept = read_to_rewrite(path, pl.Schema({**DAILY[name], "part": pl.String()})).filter(pl.col("part") != part)
+        kept = read_to_rewrite(path, _with_part(name)).filter(pl.col("part") != part)
         both = pl.concat([kept, found.with_columns(part=pl.lit(part))])
         both = both.sort("gpu_uuid", "start", "part", maintain_order=True)
         # The timeline is written last, so a stretch in the timeline proves that all its other data is stored.
@@ -75,12 +75,63 @@ def add_daily(store: Path, node: str, name: str, source: str, part: str, rows: p
         write_if_changed(path, encoded(both))
 
 
+def remove_part(store: Path, node: str, source: str, part: str, span_ms: tuple[int, int]) -> None:
+    """Removes a part's samples, and all that was made of them. The timeline goes last, so this can be repeated."""
+    folder, is_own = node_folder(store, node), pl.col("part") == part
+    for path in [path for name in RAW for path in folder.glob(f"{name}/*/*.{source}.{part}.parquet")]:
+        path.unlink(missing_ok=True)
+    gpus = covered(store, node, pl.DataFrame([("", *span_ms)], orient="row")).filter(is_own)["gpu_uuid"]
+    # A period may have been found in a piece that began the day before.
+    for day in sorted({day_of(ms) for ms in (*range(span_ms[0] - DAY_MS, span_ms[1], DAY_MS), span_ms[1])}):
+        paths = {name: folder / name / f"{day}.{source}.parquet" for name in DAILY}
+        rows = {name: read_to_rewrite(paths[name], _with_part(name)) for name in DAILY if name != "summaries"}
+        start, end = pl.col("start").dt.epoch("ms"), pl.col("end").dt.epoch("ms")
+        searched = pl.col("gpu_uuid").is_in(gpus.implode()) & (start < span_ms[1]) & (end > span_ms[0])
+        kept = {name: found.filter(~(searched if name == "periods" else is_own)) for name, found in rows.items()}
+        kept["summaries"] = merged(kept["timeline"], usage.SAME_HOLDING)
+        for name in ("periods", "processes", "gaps", "summaries", "timeline"):
+            if kept[name].height:
+                write_if_changed(paths[name], encoded(kept[name]))
+            else:
+                paths[name].unlink(missing_ok=True)
+
+
+def _with_part(name: str) -> pl.Schema:
+    return pl.Schema({**DAILY[name], "part": pl.String()})
+
+
+def nodes_by_gpu(store: Path, day: str) -> list[tuple[str, str]]:
+    """The UUID and node of each GPU that was measured on a day."""
+    with reading():
+        homes = sorted((store / "nodes").iterdir()) if (store / "nodes").exists() else []
+        paths = [
+            path
+            for home in homes
+            for source in SOURCES
+            if (path := home / f"summaries/{day}.{source}.parquet").exists()
+        ]
+    return read_sound(paths, pl.Schema({"gpu_uuid": pl.String(), "node": pl.String()})).drop_nulls().unique().rows()
+
+
+def days_of(spans: pl.DataFrame) -> list[str]:
+    return sorted({day_of(ms) for _, start, end in spans.iter_rows() for ms in (*range(start, end, DAY_MS), end)})
+
+
 def covered(store: Path, node: str, spans: pl.DataFrame) -> pl.DataFrame:
     """The GPU time that the node's timeline already has on the days of `spans`, with each row's `part`."""
-    days = {day_of(ms) for _, start, end in spans.iter_rows() for ms in (*range(start, end, DAY_MS), end)}
     folder = node_folder(store, node) / "timeline"
-    rows = _timeline([path for day in sorted(days) for path in folder.glob(f"{day}.*.parquet")])
+    rows = _timeline([path for day in days_of(spans) for path in folder.glob(f"{day}.*.parquet")])
     return rows.drop_nulls("gpu_uuid").select("gpu_uuid", pl.col("start", "end").dt.epoch("ms"), "part")
+
+
+def given_jobs(store: Path, node: str, part: str, spans: pl.DataFrame) -> pl.DataFrame:
+    """Each `job_id` that an import gave some of a part to, with the `start` and `end` of that time."""
+    paths = [
+        path for day in days_of(spans) for path in (node_folder(store, node) / "timeline").glob(f"{day}.*.parquet")
+    ]
+    rows = _timeline(paths, "job_id", "job_start", "attributed_by").filter(part=part, attributed_by="given")
+    runs = rows.group_by("job_id", "job_start").agg(pl.min("start"), pl.max("end")).sort("start")
+    return runs.select("job_id", pl.col("start", "end").dt.epoch("ms"))
 
 
 def monitored_until(store: Path, node: str) -> int | None:
@@ -90,8 +141,8 @@ def monitored_until(store: Path, node: str) -> int | None:
     return end
 
 
-def _timeline(paths: list[Path]) -> pl.DataFrame:
-    names = ("gpu_uuid", "start", "end")
+def _timeline(paths: list[Path], *more: str) -> pl.DataFrame:
+    names = ("gpu_uuid", "start", "end", *more)
     return read_sound(paths, pl.Schema({**{name: usage.USAGE[name] for name in names}, "part": pl.String()}))
 
 
@@ -123,23 +174,6 @@ def read_daily(
 ) -> pl.DataFrame:
     """The `wanted` rows of a table, of the days that a span touches."""
     return read_sound(_daily_files(stores, name, span_ms, nodes), DAILY[name], wanted)
-
-
-def latest_summaries(
-    stores: Iterable[Path], span_ms: tuple[int, int] | None, most_rows: int
-) -> tuple[pl.DataFrame, datetime | None]:
-    """The summaries of the span's last days that fit in `most_rows` (at least one day), and the cut-off if any."""
-    by_day = defaultdict[str, list[Path]](list)
-    for path in _daily_files(stores, "summaries", span_ms):
-        by_day[path.name[:10]].append(path)
-    days, since = [pl.DataFrame(schema=usage.USAGE)], None
-    for day in sorted(by_day, reverse=True):
-        rows, held = read_sound(by_day[day], usage.USAGE), sum(map(len, days))
-        if held and held + rows.height > most_rows:
-            since = datetime.fromisoformat(day).replace(tzinfo=UTC) + timedelta(days=1)
-            break
-        days.append(rows)
-    return pl.concat(reversed(days)), since
 
 
 def _daily_files(

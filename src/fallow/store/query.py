@@ -4,15 +4,15 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
+from itertools import pairwise
 from pathlib import Path
 
 import polars as pl
 
 from fallow.model.errors import InputError
-from fallow.model.jobs.history import History
-from fallow.model.jobs.table import with_derived
-from fallow.store.history import read_store
-from fallow.store.measurements import DAILY, RAW, files_of, read_daily
+from fallow.store.clusters import cluster_of, store_folders
+from fallow.store.daily_files import DailyFiles
+from fallow.store.measurements import DAILY, RAW, files_of
 from fallow.store.parquet import UNREADABLE, is_sound, scan
 
 # These tables are too large to check before each query. Their files are checked only if the query fails.
@@ -24,17 +24,19 @@ _NOW = re.compile(r"""('[^']*'|"[^"]*")|\bnow\s*\(\s*\)|\bcurrent_timestamp\b"""
 _BEFORE_A_VALUE = re.compile(r"case|when|then|else|and|or|not|between|[^\w)'\"]")
 
 
-def run_query(store: Path, query: str, derived: Mapping[str, Callable[[History], pl.DataFrame]]) -> pl.DataFrame:
-    """Runs the query. `derived` builds extra tables. Only named tables are opened, since some have many files."""
-    history = read_store(store)
-    words = {word.strip('"').lower() for word in _TOKEN.findall(query)}
-    tables = {"jobs": with_derived(history.jobs.lazy()), "outages": history.outages.lazy()}
-    tables |= {name: read_daily([store], name).lazy() for name in (DAILY.keys() - _STREAMED) & words}
-    tables |= {name: make(history).lazy() for name, make in derived.items() if name in words}
-    files = {name: files_of(store, name) for name in _STREAMED.keys() & words}
+def run_query(store: Path, query: str, derived: Mapping[str, Callable[[], pl.DataFrame]]) -> pl.DataFrame:
+    """Runs the query. `derived` builds the tables that are not measurements. Only named tables are opened."""
+    words, folders = words_of(query), store_folders(store)
+    tables = {name: make().lazy() for name, make in derived.items() if name in words}
+    tables |= {name: DailyFiles(folders, name).read().lazy() for name in (DAILY.keys() - _STREAMED) & words}
+    files = {(name, folder): files_of(folder, name) for name in _STREAMED.keys() & words for folder in folders}
 
     def planned() -> pl.LazyFrame:
-        tables.update({name: scan(paths, _STREAMED[name]) for name, paths in files.items()})
+        for name in _STREAMED.keys() & words:
+            tables[name] = pl.concat(
+                scan(files[name, folder], _STREAMED[name]).with_columns(cluster=pl.lit(cluster_of(folder), pl.String))
+                for folder in folders
+            )
         plan = pl.SQLContext(tables).execute(_quoting_columns(_with_now(query)))
         plan.collect_schema()
         return plan
@@ -49,10 +51,18 @@ def run_query(store: Path, query: str, derived: Mapping[str, Callable[[History],
         return plan.collect()
     except UNREADABLE as error:
         problem = str(error).split("\n")[0]
-        named = {name: table for name, table in tables.items() if name in words} or {"jobs": tables["jobs"]}
+        named = {name: table for name, table in tables.items() if name in words} or {"jobs": derived["jobs"]().lazy()}
         columns = "; ".join(f"{name} ({', '.join(table.collect_schema())})" for name, table in named.items())
-        others = ", ".join(name for name in ("jobs", "outages", *derived, *RAW, *DAILY) if name not in named)
+        others = ", ".join(name for name in (*derived, *RAW, *DAILY) if name not in named)
         raise InputError(f"the query failed: {problem}\nThe tables are: {columns}; {others}.") from error
+
+
+def words_of(query: str) -> set[str]:
+    """The query's words in lower case. `*` is one only where it stands for all columns."""
+    tokens = [token.strip('"').lower() for token in _TOKEN.findall(query)]
+    return {
+        word for before, word in pairwise(["", *tokens]) if word != "*" or before in ("select", "distinct", ".", ",")
+    }
 
 
 def _with_now(query: str) -> str:

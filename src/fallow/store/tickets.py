@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
+import msgspec
+
 from fallow.model.errors import FallowError, attempting
 from fallow.store.access import make_folder
+from fallow.store.imports import Part
 from fallow.store.measurements import remove_partial_files
 from fallow.system.access import privately
 
@@ -37,6 +40,16 @@ class Ticket:
                 return int(_COUNT.unpack(earlier)[0])
             file.write(_COUNT.pack(count))
         return count
+
+    def note(self, task: int, part: Part) -> None:
+        """Notes a part before it is stored, so that it can be taken back even if the import fails."""
+        path = self.folder / f"{task}.parts"
+        with attempting(f"write {path}", kind=FallowError), open(path, "ab", opener=privately) as file:
+            file.write(msgspec.json.encode(part) + b"\n")
+
+    def parts(self) -> list[Part]:
+        notes = (path.read_bytes().rpartition(b"\n")[0] for path in sorted(self.folder.glob("*.parts")))
+        return [part for lines in notes for part in msgspec.json.Decoder(Part).decode_lines(lines)]
 
 
 @contextmanager

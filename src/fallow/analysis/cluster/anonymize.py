@@ -9,25 +9,29 @@ from fallow.formats.anonymous.settings import setting_rules
 from fallow.model.cluster import Cluster
 from fallow.model.jobs.scope import Scope
 from fallow.model.notices import Notice
-from fallow.model.options import Filter
+from fallow.model.options import PLURALS, Filter
 from fallow.slurm.aliases import Aliases
 
 _RESOURCE = r"(?i)(?<![\w=/])(?:gres|license|bb|fs|ic)/\S+"
 
 
 def anonymized(scope: Scope) -> Scope:
-    """Replaces users, accounts and partitions (often named for owners) with numbers, in order of appearance."""
+    """Replaces users, accounts, QOS and partitions (often named for owners) with numbers, in order of appearance."""
     partitions = aliases(scope, "partition")
     jobs = scope.jobs.with_columns(
         user=pl.col("user").replace(aliases(scope, "user")),
         account=pl.col("account").replace(aliases(scope, "account")),
         partition=pl.col("partition").str.split(",").list.eval(pl.element().replace(partitions)).list.join(","),
+        qos=pl.col("qos").replace(aliases(scope, "qos")),
         name=pl.lit(None, pl.String),
     )
-    if cluster := scope.cluster:
+
+    def renamed(cluster: Cluster) -> Cluster:
         nodes = (replace(node, partitions=tuple(partitions[p] for p in node.partitions)) for node in cluster.nodes)
-        cluster = replace(cluster, nodes=tuple(nodes))
-    return replace(scope, jobs=jobs, cluster=cluster)
+        return replace(cluster, nodes=tuple(nodes))
+
+    earlier = tuple((until, renamed(cluster)) for until, cluster in scope.earlier_clusters)
+    return replace(scope, jobs=jobs, cluster=scope.cluster and renamed(scope.cluster), earlier_clusters=earlier)
 
 
 def aliases(scope: Scope, column: str) -> dict[str, str]:
@@ -35,7 +39,8 @@ def aliases(scope: Scope, column: str) -> dict[str, str]:
     if column != "partition":
         return _numbered(column, names.unique(maintain_order=True).to_list())
     used = names.unique(maintain_order=True).str.split(",").explode().to_list()
-    return _numbered(column, [*used, *sorted(scope.cluster.partitions if scope.cluster else ())])
+    clusters = (*filter(None, [scope.cluster]), *(cluster for _, cluster in scope.earlier_clusters))
+    return _numbered(column, [*used, *(name for cluster in clusters for name in sorted(cluster.partitions))])
 
 
 def all_aliases(scope: Scope | None, cluster: Cluster | None, more_types: list[str]) -> dict[str, dict[str, str]]:
@@ -70,11 +75,10 @@ def settings_without_names(texts: tuple[str, ...]) -> tuple[str, ...]:
 def filter_without_names(where: Filter, anonymous: Scope) -> Filter:
     """A filter that chooses the same jobs as `where`, using their aliases."""
     chosen = anonymous.jobs.filter("selected")
-    users, accounts, partitions = (
-        tuple(chosen[column].drop_nulls().unique().sort()) if column in where.names else ()
-        for column in ("user", "account", "partition")
+    users, accounts, partitions, qos = (
+        tuple(chosen[column].drop_nulls().unique().sort()) if column in where.names else () for column in PLURALS
     )
-    return Filter(where.since, where.until, users, accounts, partitions)
+    return Filter(where.since, where.until, users, accounts, partitions, qos)
 
 
 def _numbered(kind: str, names: list[str]) -> dict[str, str]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from fallow.analysis.cluster.availability import node_states
 from fallow.model.cluster import RESOURCE_NOUNS, Resource
 from fallow.model.jobs.scope import Scope, size_in
 from fallow.model.jobs.table import ARRIVAL, BEGAN, STOPPED, SUSPENDED, has
@@ -42,10 +43,12 @@ def check_capacity(scope: Scope) -> CapacityCheck:
         size, noun = pl.when(~SUSPENDED).then(size_in(resource, scope.cluster)), RESOURCE_NOUNS[resource]
         held = Steps.of(jobs, BEGAN, STOPPED, size)
         demand = Steps.of(jobs, ARRIVAL, ARRIVAL + pl.col("run_s"), size)
-        time = Stretches.of(scope.covers, held, demand)
+        sizes = [(begin, cluster.total(resource) or 0) for begin, _, cluster in scope.eras]
+        had = Steps(*np.array(sizes, np.float64).T)
+        time = Stretches.of(scope.covers, held, demand, had)
         # Without start times, the log does not say what was in use.
         used = time.levels(held) * (time.lengths > 0) * has(jobs, "start")
-        over_s, span_s = float(time.lengths[used > capacity].sum()), float(time.lengths.sum())
+        over_s, span_s = float(time.lengths[used > time.levels(had) + 1e-6].sum()), float(time.lengths.sum())
         inferred = scope.cluster is not None and scope.cluster.origin == "inferred"
         ruinous = over_s > _RUINOUS_SHARE * span_s
         if ruinous or (over_s >= MINUTE and not inferred):
@@ -54,12 +57,14 @@ def check_capacity(scope: Scope) -> CapacityCheck:
             effect = "Replays on this size may be no guide: check it" if ruinous else "Check that size"
             if over_s < _BRIEF_SHARE * span_s:
                 effect = "So brief an excess may be a fault in the log"
-            text = f"The log shows more {noun}s in use than the cluster's {capacity:,} for {extent}"
+            limit = "cluster had" if scope.earlier_clusters else f"cluster's {capacity:,.0f}"
+            text = f"The log shows more {noun}s in use than the {limit} for {extent}"
             warnings.append(Notice("warning", f"{text} (peak {used.max():,.0f}). {effect}."))
         overall, worst = time.mean(time.levels(demand)), _worst_stretch(demand, *scope.period)
+        capacity = max(size for _, size in sizes)
         if round(max(overall, worst) / capacity, 2) > 1:
             when, level = ("the whole period", overall) if overall > capacity else ("the busiest 14 days", worst)
-            asked = f"{level / capacity:.0%} of the {capacity:,} {noun}s"
+            asked = f"{level / capacity:.0%} of the {capacity:,.0f} {noun}s"
             text = f"Demand is above capacity: over {when}, jobs asked for {asked}."
             warnings.append(Notice("warning", f"{text} No scheduler can then keep the queue short."))
         contradicted |= ruinous
@@ -74,9 +79,15 @@ def _unused_nodes(scope: Scope) -> list[Notice]:
         seen = {host for listed in scope.jobs["node_list"].drop_nulls().unique() for host in expand_hosts(listed)}
     except ValueError:
         return []
+    names_match = any(node.name in seen for node in scope.cluster.nodes)
+    # That a node was down, or had only just come, explains why it ran nothing.
+    if scope.period:
+        away = node_states(scope).group_by("node").agg((pl.col("end") - pl.col("begin")).sum())
+        seen |= set(away.filter(2 * pl.col("end") > scope.period[1] - scope.period[0])["node"])
+        seen |= {node.name for node in scope.cluster.nodes} - {node.name for node in scope.eras[0][2].nodes}
     unused = [node for node in scope.cluster.nodes if node.name not in seen]
     share = sum(node.amount(scope.resource) for node in unused) / scope.capacity
-    if share < _UNUSED_SHARE or len(unused) == len(scope.cluster.nodes):
+    if share < _UNUSED_SHARE or not names_match:
         return []
     text = (
         f"{share:.0%} of the {RESOURCE_NOUNS[scope.resource]}s are on nodes that ran no job in this log, and count "

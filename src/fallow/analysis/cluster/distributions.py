@@ -32,7 +32,7 @@ class Distribution:
 
 # A job's mean says little if most of the job is missing.
 _MOSTLY_MEASURED = c("measured_pct") >= 50
-_ENDED = RAN & ~c("is_running") & (c("time_limit_s") > 0)
+_ENDED = RAN & ~c("is_running") & ~c("was_interrupted") & (c("time_limit_s") > 0)
 _LIMIT_USED = pl.when("timed_out").then(100).otherwise(100 * c("run_s") / c("time_limit_s"))
 # Each figure, its mark, and the study's share of jobs. Its share for limits "badly misjudged their duration".
 _FIGURES = {

@@ -10,11 +10,12 @@ from fallow.analysis.cluster.hours_by_owner import hours_in_period
 from fallow.analysis.cluster.use import Use
 from fallow.analysis.findings.facts import fact_batches
 from fallow.analysis.findings.rules import RULES, WASTE, column, findings_of, with_stakes
-from fallow.analysis.samples.gpu_time import MEASURED_PARTS, hours_by_part
-from fallow.analysis.samples.measured import Measured
+from fallow.analysis.findings.sampled import SampledRuns
+from fallow.analysis.samples.gpu_time import MEASURED_PARTS
 from fallow.config import Costs, Thresholds
 from fallow.model.jobs.compact import compacted, stacked
 from fallow.model.jobs.scope import Scope
+from fallow.model.jobs.table import INTERRUPTED, JOB_COUNT
 from fallow.model.notices import Notice
 from fallow.model.samples.usage import FEW_SMS_PCT, total, weighted_mean
 from fallow.model.units import HOUR, counted
@@ -25,7 +26,8 @@ c = pl.col
 _STAKE = (c("at_stake_gpu_hours") * c("in_period")).alias("gpu_hours")
 # What the cluster's figures need of each run's facts.
 _KEPT = (
-    *("run", "account", "user", "gpu_type", "gpus", "cpus", "mem_mib", "run_s", "time_limit_s", "timed_out"),
+    *("is_rerun", "was_interrupted", "resting_j", "resting_s"),
+    *("account", "user", "gpu_type", "gpus", "cpus", "mem_mib", "run_s", "time_limit_s", "timed_out"),
     *("is_running", "hours", "node_hours", "in_period", "measured_by", "measured_pct", "measured_gpu_hours"),
     *("sm_active_pct", "gpu_busy_pct", "gpu_busy_peak_pct", "gpu_memory_peak_pct", "cpu_efficiency_pct"),
     *("host_memory_peak_pct", "stall_gpu_hours", *(f"{part}_gpu_hours" for part in HELD_PARTS)),
@@ -87,9 +89,9 @@ class Efficiency:
 
 
 def measure_efficiency(
-    scope: Scope, use: Use, measured: Measured, limits: Thresholds, costs: Costs, *, anonymous: bool = False
+    scope: Scope, use: Use, measured: SampledRuns, limits: Thresholds, costs: Costs, *, anonymous: bool = False
 ) -> Efficiency | None:
-    """None if no chosen job held a GPU. `use` must be GPU use, and `measured` be matched with the scope's jobs."""
+    """None if no chosen job held a GPU. `use` must be GPU use, and `measured` be of the scope's jobs and period."""
     kept, stakes, worst = [], list[pl.DataFrame](), []
     for facts in _in_period(scope, measured, limits):
         held_any = facts.filter(c("hours") > 0).with_columns(pl.coalesce("gpu_type", "gpu_model"))
@@ -117,7 +119,7 @@ def measure_efficiency(
         by_user=_by(runs, "user"),
         by_gpu_type=_by(runs, "gpu_type"),
         by_size=by_size if by_size is None else _with_size_range(by_size),
-        idle=_idle_cost(runs, measured, costs),
+        idle=_idle_cost(runs, costs),
         host=_host_use(runs),
         findings=_findings(pl.concat(stakes)),
         worst_jobs=_worst_jobs(_worst(pl.concat(worst)), anonymous=anonymous),
@@ -126,28 +128,28 @@ def measure_efficiency(
     )
 
 
-def unrecorded_runs(scope: Scope, measured: Measured) -> tuple[Notice, ...]:
+def unrecorded_runs(scope: Scope, measured: SampledRuns) -> tuple[Notice, ...]:
     """Warns of measured runs that the history lacks, unless a partition filter has dropped jobs on purpose."""
     if not scope.period or scope.only_partitions:
         return ()
     inside = (c("start").dt.epoch("s") < scope.period[1]) & (c("end").dt.epoch("s") > scope.period[0])
-    if count := measured.usage.drop_nulls("gpu_uuid").filter(c("record").is_null(), inside)["run"].n_unique():
+    if count := measured.facts.select((c("record").is_null() & (c("seen_gpus") > 0) & inside).sum()).item():
         text = f"{counted(count, 'measured run')} had no match in the job history, and their GPUs count as unallocated."
         return (Notice("warning", f"{text} Import the history of that time, in the right time zone."),)
     return ()
 
 
-def _in_period(scope: Scope, measured: Measured, limits: Thresholds) -> Iterator[pl.DataFrame]:
+def _in_period(scope: Scope, measured: SampledRuns, limits: Thresholds) -> Iterator[pl.DataFrame]:
     """Batches of run facts, with their hours cut to the period. `in_period` is the share of the run inside it."""
     jobs = scope.jobs.with_columns(hours=hours_in_period(scope, "gpus"), node_hours=hours_in_period(scope, "jobs"))
-    inside = hours_by_part(measured.usage, scope.covers)
+    jobs = jobs.with_columns(was_interrupted=INTERRUPTED | c("was_rerun"))
     for facts in fact_batches(jobs, measured, scope.cluster, limits, c("selected") & (c("node_hours") > 0)):
         recorded = facts.drop_nulls("record")
-        yield _cut_to_period(recorded.hstack(jobs.select("hours", "node_hours")[recorded["record"]]), inside)
+        more = jobs.select("hours", "node_hours", "is_rerun", "was_interrupted")
+        yield _cut_to_period(recorded.hstack(more[recorded["record"]]))
 
 
-def _cut_to_period(facts: pl.DataFrame, hours_inside: pl.DataFrame) -> pl.DataFrame:
-    facts = facts.join(hours_inside, on="run", how="left", maintain_order="left", suffix=" inside")
+def _cut_to_period(facts: pl.DataFrame) -> pl.DataFrame:
     facts = facts.with_columns(in_period=(c("node_hours") * HOUR / c("run_s")).clip(upper_bound=1))
     names = [f"{part}_gpu_hours" for part in ("measured", *MEASURED_PARTS)]
     # Slurm's counters give only peaks, so they cannot split a run's hours into idle and busy.
@@ -167,7 +169,8 @@ def _cut_to_period(facts: pl.DataFrame, hours_inside: pl.DataFrame) -> pl.DataFr
 
 
 def _parts(runs: pl.DataFrame, use: Use) -> pl.DataFrame:
-    hours = {"down": use.down_hours, "unallocated": use.idle_hours, "others": use.unselected_hours}
+    hours = {"down": use.down_hours, "maintenance": use.maintenance_hours, "reserved": use.reserved_hours}
+    hours |= {"unallocated": use.idle_hours, "others": use.unselected_hours}
     hours |= {part: float(runs[f"{part}_gpu_hours"].sum()) for part in HELD_PARTS}
     whole = sum(filter(None, hours.values()))
     rows = [(part, value, 100 * value / whole) for part, value in hours.items() if value and value > whole * 1e-12]
@@ -181,7 +184,7 @@ def _by(runs: pl.DataFrame, name: str) -> pl.DataFrame | None:
     wasted = pl.sum("idle_gpu_hours") + pl.sum("few_sms_gpu_hours")
     groups = runs.group_by(name=name).agg(
         *(pl.sum(f"{part}_gpu_hours") for part in HELD_PARTS),
-        jobs=pl.len(),
+        jobs=JOB_COUNT,
         gpu_hours=pl.sum("hours"),
         sm_active_pct=weighted_mean(c("sm_active_pct"), c("measured_gpu_hours")),
         gpu_memory_peak_pct=weighted_mean(c("gpu_memory_peak_pct"), c("hours")),
@@ -195,14 +198,12 @@ def _with_size_range(groups: pl.DataFrame) -> pl.DataFrame:
     return groups.sort("name").select(smallest.alias("smallest"), c("name").alias("largest"), pl.exclude("name"))
 
 
-def _idle_cost(runs: pl.DataFrame, measured: Measured, costs: Costs) -> IdleCost | None:
+def _idle_cost(runs: pl.DataFrame, costs: Costs) -> IdleCost | None:
     """Prices idle hours at the power that these jobs' GPUs drew when fully idle, which is less than between kernels."""
     if not runs["measured_gpu_hours"].sum():
         return None
     hours = float(runs["idle_gpu_hours"].sum())
-    rows = measured.usage.join(runs.select("run"), on="run", how="semi")
-    rows = rows.filter(c("card_share") == 1, c("idle_energy_j") > 0)
-    joules, seconds = rows.select(pl.sum("idle_energy_j"), (c("idle_s") * c("gpu_s") / c("held_s")).sum()).row(0)
+    joules, seconds = runs.select(pl.sum("resting_j", "resting_s")).row(0)
     power_w = joules / seconds if seconds else costs.idle_power_w
     kwh = None if power_w is None else hours * power_w / 1000
     return IdleCost(

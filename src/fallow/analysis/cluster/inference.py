@@ -28,7 +28,7 @@ def infer_nodes(jobs: pl.DataFrame) -> Cluster | None:
     """The cluster's nodes, inferred from where jobs ran. None unless nearly every job has a node list and a size."""
     ran = jobs.filter(RAN, BEGAN.is_not_null())
     nodes = _nodes_seen(ran) if ran["node_list"].null_count() * 20 < ran.height else ()
-    return Cluster("inferred", nodes) if any(node.cpus or node.gpus for node in nodes) else None
+    return Cluster("inferred", nodes) if any(node.cpus or node.gres for node in nodes) else None
 
 
 def infer_pool(jobs: pl.DataFrame, covers: Sequence[Span]) -> Cluster | None:
@@ -50,7 +50,7 @@ def with_mig_slices_apart(jobs: pl.DataFrame, cluster: Cluster | None, notices: 
     untyped = (pl.col("gpus") > 0) & pl.col("gpu_type").is_null()
     if not sliced or jobs.filter(untyped).is_empty():
         return jobs
-    profiles = {node.name: next(iter(node.gres)) if len(node.gres) == 1 else None for node in sliced if not node.gpus}
+    profiles = {node.name: ",".join(sorted(node.gres)) for node in sliced if not node.gpus}
     if len(profiles) < len(sliced) or not has(jobs, "node_list"):
         text = "The cluster has MIG slices, but the log gives no GPU types, so some slices may count as whole GPUs."
         notices.append(Notice("warning", text))
@@ -59,7 +59,8 @@ def with_mig_slices_apart(jobs: pl.DataFrame, cluster: Cluster | None, notices: 
     return jobs.with_columns(
         gpus=pl.when(on_slices).then(0).otherwise("gpus"),
         mig_slices=pl.when(on_slices).then("gpus").otherwise("mig_slices"),
-        required_gpu_type=pl.when(on_slices).then(profile).otherwise("required_gpu_type"),
+        gpu_type=pl.when(on_slices).then(profile).otherwise("gpu_type"),
+        required_gpu_type=pl.when(on_slices, ~profile.str.contains(",")).then(profile).otherwise("required_gpu_type"),
     )
 
 

@@ -4,6 +4,7 @@ import polars as pl
 
 from fallow.analysis.cluster.hours_by_owner import records_time_outs
 from fallow.model.cluster import RESOURCE_NOUNS
+from fallow.model.jobs.coverage import seconds_in
 from fallow.model.jobs.scope import Scope
 from fallow.model.jobs.table import RAN, SUSPENDED, UNFINISHED, has
 from fallow.model.notices import Notice
@@ -44,7 +45,7 @@ def left_out_of_record(scope: Scope) -> list[Notice]:
         "still ran when the log was taken, and count with the time they had run": UNFINISHED & RAN,
         f"ran with no known size, and add no {noun}-hours": RAN & scope.size.is_null(),
         "were suspended for a time that the log does not place, and show as running from their start": SUSPENDED,
-        "used MIG slices, which are not counted as GPUs": pl.col("mig_slices") > 0,
+        "used MIG slices, which count as their share of a GPU's compute slices": pl.col("mig_slices") > 0,
         "used GPU shards, which count only if the cluster's description has them": uncounted_shards,
         "ran in a reservation, which replays ignore": pl.col("reservation").is_not_null(),
     }
@@ -60,8 +61,17 @@ def left_out_of_record(scope: Scope) -> list[Notice]:
     if has(jobs, "time_limit_s") and has(jobs, "run_s") and not records_time_outs(scope.jobs):
         rule = "Jobs that reached their limit, or failed just short of it, count as such."
         texts.append(f"The log marks no time-outs. {rule}")
-    if scope.outages.is_empty():
+    if scope.period and any(
+        held.flags is None and seconds_in(scope.covers, (held.start, held.end)) for held in scope.reservations
+    ):
+        texts.append(
+            "Some reservations are on record without their flags and nodes. They count as reserved, even if they were "
+            "for maintenance, and as the same share of all hardware as of the CPUs. `fallow collect` saves both."
+        )
+    if not scope.knows_outages:
         texts.append("No down time is on record, so broken nodes count as idle. `fallow collect` saves down time.")
-    elif not (scope.cluster and {node.name for node in scope.cluster.nodes} & set(scope.outages["node"])):
+    elif scope.outages.height and not (
+        scope.cluster and {node.name for node in scope.cluster.nodes} & set(scope.outages["node"])
+    ):
         texts.append("Down time is on record, but not for any node that the cluster's description names.")
     return [Notice("note", text) for text in texts]

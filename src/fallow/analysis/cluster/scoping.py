@@ -1,55 +1,59 @@
 """Deciding what a study covers: its jobs, period and cluster, and the resource that use is counted in."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import pairwise
 
 import polars as pl
 
 from fallow.analysis.cluster import inference
+from fallow.analysis.cluster.sound_runs import sound_runs
 from fallow.model.cluster import RESOURCE_NOUNS, Cluster, Resource
 from fallow.model.errors import InputError
 from fallow.model.jobs.coverage import Span, clipped, settle_coverage
 from fallow.model.jobs.history import History
+from fallow.model.jobs.runs import with_reruns
 from fallow.model.jobs.scope import Scope, size_in
-from fallow.model.jobs.table import ARRIVAL, BEGAN, RUNAWAY, all_take_whole_nodes, has, in_period, owned_by
+from fallow.model.jobs.table import RAN, all_take_whole_nodes, arrived_in, has, in_period, owned_by
 from fallow.model.notices import MAX_EXAMPLES, Notice
-from fallow.model.options import Filter
+from fallow.model.options import PLURALS, Filter
+from fallow.model.timeline import Timeline
 from fallow.model.units import counted, format_duration
+from fallow.slurm.hostlist import hosts_if_valid
 
 
-def make_scope(history: History, cluster: Cluster | None, where: Filter, resource: Resource | None) -> Scope:
+def make_scope(
+    history: History, hardware: Timeline[Cluster] | None, asked: Filter, where: Filter, resource: Resource | None
+) -> Scope:
+    """`where` is the filter that was `asked` for, with its accounts' children."""
     if history.jobs.is_empty():
         raise InputError(f"{', '.join(history.sources)}: no jobs to study.")
     notices: list[Notice] = []
-    jobs = _capping_runaways(history.jobs, notices).filter(in_period(where))
-    _check_selection(history.jobs, jobs, where)
+    history = replace(history, jobs=sound_runs(history.jobs, notices.append))
+    jobs = history.jobs.filter(in_period(where))
+    check_selection(history.jobs, jobs, where)
     covers = _covered(history, where, notices)
-    described = cluster is not None
+    described = hardware is not None
     # Node lists show which partitions share nodes, so they are read before any job is dropped.
-    cluster = inference.with_node_size(cluster, jobs, notices) if cluster else inference.infer_nodes(jobs)
+    if hardware:
+        hardware = hardware.within((covers[0][0], covers[-1][1])) if covers else Timeline(hardware.latest)
+        hardware = replace(hardware, latest=inference.with_node_size(hardware.latest, jobs, notices))
+    elif inferred := inference.infer_nodes(jobs):
+        hardware = Timeline(inferred)
     if where.partitions:
-        jobs, cluster = _within_partitions(jobs, cluster, where.partitions, notices)
-    if cluster is None and covers:
-        cluster = inference.infer_pool(jobs, covers)
+        jobs, hardware = _within_partitions(jobs, hardware, where.partitions, notices)
+    if hardware is None and covers and (pool := inference.infer_pool(jobs, covers)):
+        hardware = Timeline(pool)
+    cluster = hardware.latest if hardware else None
     if cluster and not described:
         notices.append(inference.inference_notice(cluster))
-    jobs = inference.with_mig_slices_apart(jobs, cluster, notices)
-    arrived = pl.lit(True)
-    if where.since:
-        arrived &= pl.coalesce(ARRIVAL, BEGAN) >= where.since.timestamp()
-    if where.until:
-        arrived &= pl.coalesce(ARRIVAL, BEGAN) < where.until.timestamp()
+    jobs = with_reruns(inference.with_mig_slices_apart(jobs, cluster, notices))
     jobs = jobs.with_columns(selected=owned_by(where))
-    jobs = jobs.with_columns(counted=pl.col("selected") & arrived.fill_null(True))
-    if where.users or where.accounts:
-        text = "Figures are for the chosen users and accounts. Other jobs still compete in replays."
-        notices.append(Notice("note", text))
-    if jobs["cluster"].drop_nulls().n_unique() > 1:
-        names = tuple(jobs["cluster"].drop_nulls().unique().sort().head(MAX_EXAMPLES))
-        notices.append(Notice("warning", "The jobs come from several clusters, which are treated as one here.", names))
-    for kind, names in where.names.items():
-        if absent := tuple(name for name in names if not jobs[kind].str.split(",").list.contains(name).any()):
-            notices.append(Notice("warning", f"No job in the period belongs to some of the chosen {kind}s.", absent))
+    jobs = jobs.with_columns(counted=pl.col("selected") & arrived_in(where))
+    if where.users or where.accounts or where.qos:
+        notices.append(Notice("note", "Figures are for the chosen jobs. Other jobs still compete in replays."))
+    notices += unmatched_names(jobs, asked, where)
     if resource not in (None, "gpus", "cpus", "nodes"):
         raise InputError(f"the resource is gpus, cpus or nodes, not {resource!r}.")
     if resource and not has(jobs, resource):
@@ -65,10 +69,20 @@ def make_scope(history: History, cluster: Cluster | None, where: Filter, resourc
         history.traits,
         tuple(notices),
         where.partitions,
+        hardware.earlier if hardware else (),
     )
 
 
-def _check_selection(everything: pl.DataFrame, jobs: pl.DataFrame, where: Filter) -> None:
+def unmatched_names(jobs: pl.DataFrame, asked: Filter, where: Filter) -> Iterator[Notice]:
+    """Warns of names that no job has. An account with children need have no job of its own."""
+    for kind, names in asked.names.items():
+        seen = set(jobs[kind].drop_nulls().unique().str.split(",").explode())
+        absent = tuple(name for name in names if name not in seen and not (kind == "qos" and name.lower() in seen))
+        if absent and where.names[kind] == names:
+            yield Notice("warning", f"No job in the period belongs to some of the chosen {PLURALS[kind]}.", absent)
+
+
+def check_selection(everything: pl.DataFrame, jobs: pl.DataFrame, where: Filter) -> None:
     if jobs.is_empty():
         first = everything.select(pl.coalesce("submit", "start").min()).item()
         last = everything.select(pl.coalesce("end", "submit").max()).item()
@@ -76,38 +90,44 @@ def _check_selection(everything: pl.DataFrame, jobs: pl.DataFrame, where: Filter
         raise InputError(f"no job falls between --since and --until; the log {covers}.")
     if not jobs.select(owned_by(where).any()).item():
         examples = {name: jobs[name].drop_nulls().unique().sort().head(8) for name in where.names}
-        seen = "; ".join(f"{name}s include {', '.join(values) or 'none'}" for name, values in examples.items())
+        seen = "; ".join(f"{PLURALS[name]} include {', '.join(values) or 'none'}" for name, values in examples.items())
         flags = " and ".join(f"--{name}" for name in where.names)
-        raise InputError(f"no job matches {flags}. The log's {seen}.")
-
-
-def _capping_runaways(jobs: pl.DataFrame, notices: list[Notice]) -> pl.DataFrame:
-    if not (count := jobs.filter(RUNAWAY).height):
-        return jobs
-    text = f"{counted(count, 'job')} still ran more than a day past the time limit, and counted only up to it."
-    notices.append(Notice("warning", f"{text} `sacctmgr show runawayjobs` mends such records."))
-    at_limit = pl.col("start") + pl.duration(seconds="time_limit_s", time_unit="ms")
-    return jobs.with_columns(
-        run_s=pl.when(RUNAWAY).then("time_limit_s").otherwise("run_s"),
-        end=pl.when(RUNAWAY).then(at_limit).otherwise("end"),
-    )
+        tree = " Child accounts count if the source, or --slurm-config, lists the associations." * bool(where.accounts)
+        raise InputError(f"no job matches {flags}. The log's {seen}.{tree}")
 
 
 def _within_partitions(
-    jobs: pl.DataFrame, cluster: Cluster | None, chosen: tuple[str, ...], notices: list[Notice]
-) -> tuple[pl.DataFrame, Cluster | None]:
-    """The chosen partitions' nodes, and the jobs that could run nowhere else."""
-    if cluster is None or not cluster.partitions & set(chosen):
-        if cluster:
-            text = "The cluster's description does not name the chosen partitions, so all of it is taken to be theirs."
-            notices.append(Notice("warning", text))
-        return jobs.filter(owned_by(Filter(partitions=chosen))), cluster
-    part = cluster.within(chosen)
-    outside = {name for node in cluster.nodes if not set(node.partitions) & set(chosen) for name in node.partitions}
-    if straddling := sorted(part.partitions & outside):
-        text = "Other partitions share some of these nodes. Their jobs are left out, so the nodes look emptier."
-        notices.append(Notice("warning", text, tuple(straddling[:MAX_EXAMPLES])))
-    return jobs.filter(owned_by(Filter(partitions=(*chosen, *(part.partitions - outside))))), part
+    jobs: pl.DataFrame, hardware: Timeline[Cluster] | None, chosen: tuple[str, ...], notices: list[Notice]
+) -> tuple[pl.DataFrame, Timeline[Cluster] | None]:
+    """The chosen partitions' nodes, and the jobs that ran on them or could run nowhere else."""
+    is_own = owned_by(Filter(partitions=chosen))
+    if hardware is None:
+        return jobs.filter(is_own), None
+    cluster = hardware.latest
+    if cluster.partitions & set(chosen):
+        hardware = hardware.map(lambda whole: whole.within(chosen))
+        outside = {
+            name for node in cluster.nodes if set(chosen).isdisjoint(node.partitions) for name in node.partitions
+        }
+        is_own = owned_by(Filter(partitions=(*chosen, *(hardware.latest.partitions - outside))))
+        sharing = sorted(hardware.latest.partitions & outside)
+    else:
+        text = "The cluster's description does not name the chosen partitions, so all of it is taken to be theirs."
+        notices.append(Notice("warning", text))
+        sharing = []
+    nodes = {node.name for *_, part in hardware.eras() for node in part.nodes}
+    hosts = {listed: set(hosts_if_valid(listed)) for listed in jobs.filter(~is_own)["node_list"].drop_nulls().unique()}
+    is_inside = pl.col("node_list").is_in([listed for listed, own in hosts.items() if own and own <= nodes])
+    may_touch = pl.col("node_list").is_in([listed for listed, own in hosts.items() if own & nodes]).fill_null(True)
+    kept = is_own | is_inside.fill_null(False)
+    if sharing and (
+        count := jobs.select((~kept & RAN & may_touch & owned_by(Filter(partitions=tuple(sharing)))).sum()).item()
+    ):
+        text = f"{counted(count, 'job')} of other partitions may have run partly on these nodes."
+        notices.append(
+            Notice("warning", f"{text} Without them, the nodes look emptier.", tuple(sharing[:MAX_EXAMPLES]))
+        )
+    return jobs.filter(kept), hardware
 
 
 def _covered(history: History, where: Filter, notices: list[Notice]) -> tuple[Span, ...]:
@@ -118,12 +138,16 @@ def _covered(history: History, where: Filter, notices: list[Notice]) -> tuple[Sp
     if whole and not history.covers and whole[-1][1] > max((end for _, end in history.estimated_covers), default=0):
         text = "The period is the log's whole span. If other jobs ran at its edges, the cluster was fuller."
         notices.append(Notice("note", text))
+    notices += gap_warning(covers, "That time counts neither as used nor as idle.")
+    return covers
+
+
+def gap_warning(covers: Sequence[Span], effect: str) -> Iterator[Notice]:
     if gaps := [(before[1], after[0]) for before, after in pairwise(covers)]:
         missing = format_duration(sum(end - begin for begin, end in gaps))
         dates = [" to ".join(f"{datetime.fromtimestamp(moment, UTC):%Y-%m-%d}" for moment in gap) for gap in gaps]
-        text = f"The log seems to lack {missing} within its period. That time counts neither as used nor as idle."
-        notices.append(Notice("warning", text, tuple(dates[:MAX_EXAMPLES])))
-    return covers
+        text = f"The log seems to lack {missing} within its period. {effect}"
+        yield Notice("warning", text, tuple(dates[:MAX_EXAMPLES]))
 
 
 def _main_resource(jobs: pl.DataFrame, cluster: Cluster | None) -> Resource:

@@ -6,12 +6,12 @@ import polars as pl
 
 from fallow.analysis.cluster.hours_by_owner import timed_out
 from fallow.model.jobs.scope import Scope
-from fallow.model.jobs.table import RAN, UNFINISHED
+from fallow.model.jobs.table import INTERRUPTED, RAN, UNFINISHED
 
 
 @dataclass(frozen=True)
 class Limits:
-    """How well limits matched run times. Shares are of all `jobs` that ended and had a limit.
+    """How well limits matched run times. Shares are of all `jobs` that ran to their end under a limit.
 
     `misjudged` jobs were off by over a factor of 2. Jobs that timed out have no known length, so they count neither
     there nor in `by_tenth_of_limit_pct`, the share of jobs that used each tenth of their limit.
@@ -25,7 +25,7 @@ class Limits:
 
 
 def measure_limits(scope: Scope) -> Limits | None:
-    ended = pl.col("counted") & RAN & ~UNFINISHED & (pl.col("time_limit_s") > 0)
+    ended = pl.col("counted") & RAN & ~UNFINISHED & ~INTERRUPTED & ~pl.col("was_rerun") & (pl.col("time_limit_s") > 0)
     jobs = scope.jobs.select("run_s", "time_limit_s", ended=ended, timed_out=timed_out(scope.jobs)).filter("ended")
     if jobs.is_empty():
         return None

@@ -1,15 +1,15 @@
 """Where the cluster's hours went. Hours are resource-hours inside the period."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from fallow.model.cluster import Node, Resource
+from fallow.analysis.cluster.availability import measure_levels
+from fallow.model.cluster import Resource
 from fallow.model.jobs.scope import Scope, size_in
 from fallow.model.jobs.table import ARRIVAL, BEGAN, RAN, STOPPED, UNFINISHED, has
-from fallow.model.steps import Steps, Stretches, buckets, timeline
+from fallow.model.steps import Steps, buckets, timeline
 from fallow.model.units import HOUR
 
 _MAX_POINTS = 400
@@ -17,25 +17,34 @@ _MAX_POINTS = 400
 
 @dataclass(frozen=True)
 class Use:
-    """The idle figures are None if the capacity is unknown, and `down_hours` if no down time is on record.
+    """docs/output.md describes the fields. Those that need the capacity are None if it is unknown.
 
-    `timeline` has, for each `bucket_s` from `time`, the means of `used`, `down`, `waiting_jobs` and `idle_wanted`.
+    The hours used, unselected, down, under maintenance, reserved and idle add up to those of the capacity and over it.
     """
 
     resource: Resource
-    capacity: int | None
+    capacity: float | None
+    mean_capacity: float | None
     capacity_hours: float | None
+    up_hours: float | None
     over_capacity_hours: float | None
     used_hours: float
     used_pct: float | None
+    full_pct: float | None
     outside_period_hours: float
     unselected_hours: float
     down_hours: float | None
+    maintenance_hours: float | None
+    down_pct: float | None
+    reserved_hours: float | None
     idle_hours: float | None
     idle_wanted_hours: float | None
     idle_wanted_pct: float | None
     bucket_s: int
     timeline: pl.DataFrame
+
+    def pct_of_up(self, hours: float | None) -> float | None:
+        return _pct(hours, self.up_hours)
 
 
 def measure_use(scope: Scope, resource: Resource) -> Use | None:
@@ -45,47 +54,58 @@ def measure_use(scope: Scope, resource: Resource) -> Use | None:
         return None
     begin, end = scope.period
     size = size_in(resource, scope.cluster)
-    capacity = scope.cluster.total(resource) if scope.cluster else None
-    own_size, used_by_all = pl.when("selected").then(size), Steps.of(jobs, BEGAN, STOPPED, size)
-    used = used_by_all if jobs["selected"].all() else Steps.of(jobs, BEGAN, STOPPED, own_size)
+    own_size = pl.when("selected").then(size)
+    own = [] if jobs["selected"].all() else [Steps.of(jobs, BEGAN, STOPPED, own_size)]
     waiting, wanted = (Steps.of(jobs, ARRIVAL, _left_queue(end), amount) for amount in (pl.lit(1), size))
-    down = down_time(scope, lambda node: node.amount(resource), end)
-
-    time = Stretches.of(scope.covers, used, used_by_all, down, wanted, waiting)
-    busy = time.levels(used_by_all)
-    free = np.maximum(0, (capacity or 0) - busy)
-    # A draining node is listed as down while it still runs jobs.
-    absent = np.minimum(time.levels(down), free)
-    idle_wanted = np.minimum(free - absent, time.levels(wanted))
-    bucket_s, edges = buckets(begin, end, most=_MAX_POINTS)
-    used_hours = time.hours(time.levels(used))
-    total = capacity * float(time.lengths.sum()) / HOUR if capacity else None
+    levels = measure_levels(scope, resource, size, others=[*own, wanted, waiting])
+    time = levels.time
+    used, idle_wanted = time.levels(own[0]) if own else levels.held, np.minimum(levels.idle, time.levels(wanted))
+    used_hours, held_hours, total = time.hours(used), time.hours(levels.held), time.hours(levels.capacity) or None
+    up_hours = total and levels.up_hours
+    down, maintenance, reserved = (
+        (time.hours(level) or (0.0 if scope.knows_outages else None)) if total else None
+        for level in (levels.down, levels.maintenance, levels.reserved)
+    )
     knows_queue = has(jobs, "start") and has(jobs, "submit")
     # Jobs mostly wait for the main resource, so idle capacity of another resource says nothing about scheduling.
-    knows_waste = knows_queue and total and resource == scope.resource
-    knows_down = total and len(down.times)
+    wanted_hours = time.hours(idle_wanted) if knows_queue and total and resource == scope.resource else None
+    bucket_s, edges = buckets(begin, end, most=_MAX_POINTS)
     return Use(
         resource=resource,
-        capacity=capacity,
+        capacity=scope.cluster.total(resource) if scope.cluster else None,
+        mean_capacity=total and time.mean(levels.capacity),
         capacity_hours=total,
-        over_capacity_hours=time.hours(np.maximum(0, busy - capacity)) if capacity else None,
+        up_hours=up_hours,
+        over_capacity_hours=total and time.hours(np.maximum(0, levels.held - levels.capacity)),
         used_hours=used_hours,
-        used_pct=100 * used_hours / total if total else None,
+        used_pct=_pct(used_hours, up_hours),
+        full_pct=_pct(held_hours, up_hours),
         outside_period_hours=max(0.0, jobs.select((own_size * pl.col("run_s")).sum()).item() / HOUR - used_hours),
-        unselected_hours=max(0.0, time.hours(busy) - used_hours),
-        down_hours=time.hours(absent) if knows_down else None,
-        idle_hours=time.hours(free - absent) if capacity else None,
-        idle_wanted_hours=time.hours(idle_wanted) if knows_waste else None,
-        idle_wanted_pct=100 * time.hours(idle_wanted) / total if knows_waste and total else None,
+        unselected_hours=max(0.0, held_hours - used_hours),
+        down_hours=down,
+        maintenance_hours=maintenance,
+        down_pct=_pct(None if down is None and maintenance is None else (down or 0) + (maintenance or 0), total),
+        reserved_hours=reserved,
+        idle_hours=total and time.hours(levels.idle),
+        idle_wanted_hours=wanted_hours,
+        idle_wanted_pct=_pct(wanted_hours, up_hours),
         bucket_s=bucket_s,
         timeline=timeline(
             edges,
-            used=time.means(time.levels(used), edges),
-            down=time.means(absent, edges) if knows_down else None,
+            capacity=time.means(levels.capacity, edges) if total else None,
+            used=time.means(used, edges),
+            unselected=time.means(levels.held - used, edges) if own else None,
+            down=None if down is None else time.means(levels.down, edges),
+            maintenance=None if maintenance is None else time.means(levels.maintenance, edges),
+            reserved=None if reserved is None else time.means(levels.reserved, edges),
             waiting_jobs=time.means(time.levels(waiting), edges) if knows_queue else None,
-            idle_wanted=time.means(idle_wanted, edges) if knows_waste else None,
+            idle_wanted=None if wanted_hours is None else time.means(idle_wanted, edges),
         ),
     )
+
+
+def _pct(part: float | None, whole: float | None) -> float | None:
+    return 100 * part / whole if part is not None and whole and whole > 1e-9 else None
 
 
 def _left_queue(period_end: int) -> pl.Expr:
@@ -95,10 +115,3 @@ def _left_queue(period_end: int) -> pl.Expr:
     never_started = pl.when(UNFINISHED).then(period_end).otherwise(pl.col("end").dt.epoch("s"))
     left_queue = pl.coalesce(pl.col("start").dt.epoch("s"), BEGAN, never_started)
     return pl.when("selected", competed, ~pl.col("never_fits")).then(left_queue)
-
-
-def down_time(scope: Scope, amount_of: Callable[[Node], int], period_end: int) -> Steps:
-    amounts = {node.name: amount_of(node) for node in scope.cluster.nodes} if scope.cluster else {}
-    amount = pl.col("node").replace_strict(amounts, default=None, return_dtype=pl.Int64)
-    start, end = pl.col("start").dt.epoch("s"), pl.col("end").dt.epoch("s")
-    return Steps.of(scope.outages, start, end.fill_null(period_end), amount)

@@ -1,11 +1,11 @@
 """How long jobs waited, by size and by partition."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import polars as pl
 
 from fallow.model.jobs.scope import Scope
-from fallow.model.jobs.table import ARRIVAL, RAN, UNFINISHED, WAIT, has
+from fallow.model.jobs.table import ARRIVAL, JOB_COUNT, RAN, UNFINISHED, WAIT, has
 from fallow.model.jobs.waits import WaitStats, wait_stats
 
 
@@ -28,7 +28,7 @@ class Waits:
 
 def measure_waits(scope: Scope) -> Waits | None:
     size = scope.size.ceil().cast(pl.Int64)
-    jobs = scope.jobs.select("user", "partition", "run_s", "counted", wait_s=WAIT, size=size)
+    jobs = scope.jobs.select("user", "partition", "run_s", "counted", "is_rerun", wait_s=WAIT, size=size)
     jobs = jobs.filter("counted", pl.col("wait_s").is_not_null())
     if jobs.is_empty():
         return None
@@ -43,8 +43,13 @@ def measure_waits(scope: Scope) -> Waits | None:
     queued = scope.jobs.filter("counted", UNFINISHED, pl.col("start").is_null(), ~RAN, ~pl.col("never_fits"))
     queued = queued.drop_nulls("eligible") if has(scope.jobs, "eligible") else queued
     so_far = queued.select(((scope.period[1] if scope.period else 0) - ARRIVAL).clip(lower_bound=0).mean()).item()
-    with_resource = wait_stats(holders) if 0 < holders.height < jobs.height else None
-    return Waits(wait_stats(jobs), with_resource, queued.height, so_far, by_size, by_partition)
+    with_resource = _stats(holders) if 0 < holders.height < jobs.height else None
+    return Waits(_stats(jobs), with_resource, queued.height, so_far, by_size, by_partition)
+
+
+def _stats(runs: pl.DataFrame) -> WaitStats:
+    """A requeued job is one job, and each of its times in the queue is one wait."""
+    return replace(wait_stats(runs), jobs=runs.select(JOB_COUNT).item())
 
 
 def size_class(jobs: pl.DataFrame) -> pl.Expr:
@@ -57,7 +62,7 @@ def _table(jobs: pl.DataFrame, group: pl.Expr, **more: pl.Expr) -> pl.DataFrame:
     wait = pl.col("wait_s")
     table = jobs.group_by(group).agg(
         **more,
-        jobs=pl.len(),
+        jobs=JOB_COUNT,
         median_wait_s=wait.median(),
         mean_wait_s=wait.mean(),
         p95_wait_s=wait.quantile(0.95, "linear"),

@@ -9,7 +9,7 @@ from fallow.analysis.cluster.hours_by_owner import timed_out
 from fallow.analysis.findings.accounted import HAS_ACCOUNTED_USE, IS_ACCOUNTED, accounted_facts
 from fallow.analysis.findings.base import FIT
 from fallow.analysis.findings.rules import with_verdicts
-from fallow.analysis.findings.sampled import sampled_facts
+from fallow.analysis.findings.sampled import SampledRuns
 from fallow.analysis.findings.stranding import with_stranding
 from fallow.analysis.samples.measured import Measured
 from fallow.config import Thresholds
@@ -21,7 +21,7 @@ from fallow.model.units import DAY, HOUR
 _RECORDED = (
     *("job_id", "job_id_raw", "name", "user", "account", "partition", "qos", "state", "start", "end", "run_s"),
     *("time_limit_s", "nodes", "node_list", "cpus", "gpus", "mem_mib", "shards", "mig_slices", "gpu_type"),
-    *("required_gpu_type", "cpu_time_s", "host_memory_peak_mib", "gpu_busy_peak_pct"),
+    *("required_gpu_type", "req_tres", "cpu_time_s", "host_memory_peak_mib", "gpu_busy_peak_pct"),
 )
 # A GPU counts as smaller only at this share of another's memory or less. Some differ only nominally.
 _CLEARLY_SMALLER = 0.8
@@ -34,11 +34,15 @@ c = pl.col
 def run_facts(
     jobs: pl.DataFrame, measured: Measured, cluster: Cluster | None, limits: Thresholds, wanted: pl.Expr | None = None
 ) -> pl.DataFrame:
-    return pl.concat(fact_batches(jobs, measured, cluster, limits, wanted))
+    return pl.concat(fact_batches(jobs, SampledRuns.of([measured], limits), cluster, limits, wanted))
 
 
 def fact_batches(
-    jobs: pl.DataFrame, measured: Measured, cluster: Cluster | None, limits: Thresholds, wanted: pl.Expr | None = None
+    jobs: pl.DataFrame,
+    measured: SampledRuns,
+    cluster: Cluster | None,
+    limits: Thresholds,
+    wanted: pl.Expr | None = None,
 ) -> Iterator[pl.DataFrame]:
     """Yields facts for the `wanted` jobs, whose row in `jobs` is `record`, and for measured runs without a record.
 
@@ -48,7 +52,7 @@ def fact_batches(
     is_accounted = IS_ACCOUNTED if jobs.select(HAS_ACCOUNTED_USE.any()).item() else False
     jobs = jobs.with_row_index("record").with_columns(timed_out=timed_out(jobs), is_accounted=is_accounted)
     jobs = jobs.with_columns(is_wanted=True if wanted is None else wanted)
-    sampled, models = sampled_facts(measured, limits), _gpu_models(measured, jobs)
+    sampled, models = measured.facts, _gpu_models(measured, jobs)
     sizes = _sizes_of_types(jobs, sampled)
     for first in range(0, max(1, jobs.height), BATCH_JOBS):
         records = jobs.slice(first, BATCH_JOBS).filter("is_wanted")
@@ -138,7 +142,7 @@ def _sizes_of_types(jobs: pl.DataFrame, sampled: pl.DataFrame) -> dict[str, int]
     return dict(sizes.drop_nulls().collect().iter_rows())
 
 
-def _gpu_models(measured: Measured, jobs: pl.DataFrame) -> list[tuple[str, int]]:
+def _gpu_models(measured: SampledRuns, jobs: pl.DataFrame) -> list[tuple[str, int]]:
     """The model and memory size of every whole GPU that any source has seen, smallest first."""
     size = pl.when(c("gpus") > 0).then("gpu_memory_total_mib")
     accounted = jobs.select(gpu_model="gpu_type", gpu_memory_total_mib=size).drop_nulls()

@@ -1,11 +1,16 @@
 """Each run's facts, from the summaries of its GPUs and from its periods."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
 import polars as pl
 
 from fallow.analysis.samples.gpu_time import hours_by_part
 from fallow.analysis.samples.job_usage import run_usage
 from fallow.analysis.samples.measured import Measured
 from fallow.config import Thresholds
+from fallow.model.jobs.compact import compacted, stacked
+from fallow.model.jobs.coverage import Span
 from fallow.model.samples.usage import merged, total
 from fallow.model.units import HOUR
 
@@ -21,9 +26,40 @@ _FEWEST_READINGS = 20
 _USED = c("measured_s") - c("idle_s") > pl.min_horizontal(3, 0.01 * c("measured_s"))
 # With coarser samples, too many of the periods found are aliases of a faster one.
 _COARSEST_S = 2
+_IS_IDLE_GPU = (c("card_share") == 1) & (c("idle_energy_j") > 0)
+_OF_ROWS = {
+    "busiest_gpu_pct": pl.max("busy_pct"),
+    # What whole GPUs drew while they did nothing at all, and for how long.
+    "resting_j": c("idle_energy_j").filter(_IS_IDLE_GPU).sum(),
+    "resting_s": (c("idle_s") * c("gpu_s") / c("held_s")).filter(_IS_IDLE_GPU).sum(),
+}
 
 
-def sampled_facts(measured: Measured, limits: Thresholds) -> pl.DataFrame:
+@dataclass(frozen=True)
+class SampledRuns:
+    """What is kept of any number of summaries: a row of `facts` for each run, and `Measured`'s two small tables."""
+
+    facts: pl.DataFrame
+    models: pl.DataFrame
+    disputed: pl.DataFrame
+
+    @staticmethod
+    def of(batches: Iterable[Measured], limits: Thresholds, covers: Sequence[Span] | None = None) -> "SampledRuns":
+        """Each batch has whole runs. With `covers`, the facts also have each run's hours `inside` those."""
+        facts, models, disputed = [], [], []
+        for measured in batches:
+            found = _sampled_facts(measured, limits)
+            if covers is not None:
+                found = found.join(hours_by_part(measured.usage, covers), on="run", how="left", suffix=" inside")
+            facts.append(compacted(found))
+            models.append(measured.models)
+            disputed.append(measured.disputed)
+        return SampledRuns(
+            stacked(facts), *(pl.concat(parts).unique(maintain_order=True) for parts in (models, disputed))
+        )
+
+
+def _sampled_facts(measured: Measured, limits: Thresholds) -> pl.DataFrame:
     of_run = ["run", "run_start", "run_end"]
     gpus = _with_work(merged(measured.usage.drop_nulls("gpu_uuid"), ["run", "node", "gpu_uuid"], keep=of_run))
     facts = run_usage(measured.usage).select(
@@ -40,6 +76,7 @@ def sampled_facts(measured: Measured, limits: Thresholds) -> pl.DataFrame:
         host.group_by("run").agg(pl.mean("host_measured_s"), host_nodes=pl.len()),
         nodes.group_by("run").agg(used_nodes=(c("used") > 0).sum(), most_used_gpus=pl.max("used")),
         hours_by_part(measured.usage),
+        measured.usage.group_by("run").agg(**_OF_ROWS),
     ):
         facts = facts.join(more, on="run", how="left")
     is_whole = (c("judged_gpus") == c("seen_gpus")) & (c("measured_pct") >= 100 * _LEAST_MEASURED)

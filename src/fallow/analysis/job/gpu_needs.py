@@ -4,7 +4,7 @@ import polars as pl
 
 from fallow.analysis.findings.accounted import HAS_ACCOUNTED_USE
 from fallow.analysis.findings.facts import fact_batches
-from fallow.analysis.samples.measured import Measured
+from fallow.analysis.findings.sampled import SampledRuns
 from fallow.config import Thresholds
 from fallow.model.samples.gpu_needs import NEEDS, ON_ONE_GPU
 
@@ -12,13 +12,13 @@ c = pl.col
 _FULL_PCT = 90
 
 
-def with_needs(jobs: pl.DataFrame, measured: Measured, limits: Thresholds) -> pl.DataFrame:
+def with_needs(jobs: pl.DataFrame, measured: SampledRuns, limits: Thresholds) -> pl.DataFrame:
     """`jobs` with the columns of NEEDS added. `measured` must be matched with them.
 
     Activity is measured while the job worked, so an idle start does not make a heavy job look light. A job on a shared
     GPU has no figures of its own, so it counts as fully busy if that GPU was.
     """
-    if measured.usage.is_empty() and not jobs.select(HAS_ACCOUNTED_USE.any()).item():
+    if measured.facts.is_empty() and not jobs.select(HAS_ACCOUNTED_USE.any()).item():
         return jobs.with_columns(pl.lit(None, dtype).alias(name) for name, dtype in NEEDS.items())
     is_own = c("is_whole") & (c("mig_slices").fill_null(0) == 0)
     busy = pl.when(is_own, c("gpu_busy_pct").is_not_null()).then(pl.max_horizontal("gpu_busy_pct", "working_busy_pct"))
@@ -34,7 +34,7 @@ def with_needs(jobs: pl.DataFrame, measured: Measured, limits: Thresholds) -> pl
     ).unique("record", keep="first")
     joined = jobs.select("shards", "gpu_busy_pct").with_row_index("record")
     joined = joined.join(needs, on="record", how="left", maintain_order="left")
-    sampled = measured.usage.drop_nulls("record").group_by(c("record").cast(pl.UInt32)).agg(gpu_pct=pl.max("busy_pct"))
+    sampled = measured.facts.select("record", gpu_pct="busiest_gpu_pct").drop_nulls("record")
     filled_gpu = (c("shards") > 0) & (pl.coalesce("gpu_pct", "gpu_busy_pct") >= _FULL_PCT)
     joined = joined.join(sampled, on="record", how="left", maintain_order="left")
     joined = joined.with_columns(need_busy=pl.coalesce("need_busy", pl.when(filled_gpu).then(1)))

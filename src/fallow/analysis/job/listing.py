@@ -5,11 +5,13 @@ import polars as pl
 from fallow.analysis.findings.accounted import HAS_ACCOUNTED_USE
 from fallow.analysis.findings.facts import fact_batches
 from fallow.analysis.findings.rules import rule_names
-from fallow.analysis.samples.measured import Measured
+from fallow.analysis.findings.sampled import SampledRuns
 from fallow.config import Thresholds
 from fallow.model.jobs.compact import stacked
 from fallow.model.jobs.history import History
+from fallow.model.jobs.scope import size_in
 from fallow.model.jobs.table import with_derived
+from fallow.model.units import HOUR
 
 # Columns that the job table may already have, from Jobstats or sacct's steps. Values from the facts replace them.
 _BETTER = ("gpu_busy_pct", "gpu_memory_peak_mib", "gpu_memory_total_mib", "host_memory_peak_mib", "cpu_efficiency_pct")
@@ -19,8 +21,8 @@ _NEW = (
 )
 
 
-def job_table(history: History, measured: Measured, wanted: pl.Expr, limits: Thresholds) -> pl.DataFrame:
-    is_known = HAS_ACCOUNTED_USE | pl.col("record").is_in(measured.usage["record"].drop_nulls().unique().implode())
+def job_table(history: History, measured: SampledRuns, wanted: pl.Expr, limits: Thresholds) -> pl.DataFrame:
+    is_known = HAS_ACCOUNTED_USE | pl.col("record").is_in(measured.facts["record"].drop_nulls().unique().implode())
     jobs = history.jobs.with_row_index("record")
     # Most logs have no measurement, and need not wait for the rules.
     judged = history.jobs if jobs.select((wanted & is_known).any()).item() else history.jobs.clear()
@@ -49,6 +51,6 @@ def _with_figures(jobs: pl.DataFrame, figures: pl.DataFrame) -> pl.DataFrame:
     table = with_derived(jobs.drop("record")).hstack(seen)
     table = table.with_columns(
         *(pl.coalesce(f"{name} seen", name).alias(name) for name in _BETTER if figures[name].count()),
-        gpu_hours=pl.coalesce("gpu_hours", (pl.col("gpus") * pl.col("run_s") / 3600).round(4)),
+        gpu_hours=pl.coalesce("gpu_hours", (size_in("gpus", None) * pl.col("run_s") / HOUR).round(4)),
     )
     return table.drop(pl.selectors.ends_with(" seen"))

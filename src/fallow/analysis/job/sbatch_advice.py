@@ -30,7 +30,12 @@ def corrected_header(run: Facts, rules: set[str]) -> tuple[Directive, ...]:
     has_hung = bool(rules & {"never_used", "idle_memory", "idle_tail"})
     return (
         *(Directive(name, run[name]) for name in ("partition", "account") if _is_plain(run[name])),
-        *_nodes_and_gpus(run, nodes, may_shrink=ran_through and bool(rules & {"never_used", "unused_gpus"})),
+        *_nodes_and_gpus(
+            run,
+            nodes,
+            may_shrink=ran_through and bool(rules & {"never_used", "unused_gpus"}),
+            held_more="extra_gpus" in rules,
+        ),
         *_cpus(run, nodes, may_shrink=ran_through and not rules & {"starved", "never_used"}),
         *_memory(run, nodes, may_shrink=ran_through),
         *_time(run, may_shrink=ran_through and not run["is_running"], may_grow=not has_hung),
@@ -59,7 +64,7 @@ def _is_plain(name: str | None) -> bool:
     return bool(name and re.fullmatch(r"[\w.,+-]+", name, re.ASCII))
 
 
-def _nodes_and_gpus(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
+def _nodes_and_gpus(run: Facts, nodes: int, *, may_shrink: bool, held_more: bool) -> Iterator[Directive]:
     """Advice on nodes and GPUs. Each node kept gets as many GPUs as the busiest used, which only samples show."""
     had, used_nodes, most = run["gpus"] or 0, run["used_nodes"], run["most_used_gpus"]
     is_unused = may_shrink and run["unused_gpus"] >= had
@@ -82,6 +87,9 @@ def _nodes_and_gpus(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Dir
     elif may_shrink and most and most * kept < had and (option, most) != ("gpus-per-node", was):
         value = most * kept if option == "gpus" else most
         yield Directive(option, f"{kind}{value}", str(was), f"{counted(run['unused_gpus'], 'GPU')} did nothing")
+    elif held_more:
+        asked = run["asked_gpus"] if option == "gpus" else math.ceil(run["asked_gpus"] / nodes)
+        yield Directive(option, f"{kind}{asked}", str(was), "as it asked, but without --exclusive")
     else:
         yield Directive(option, f"{kind}{was}")
 

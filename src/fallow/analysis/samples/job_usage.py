@@ -9,9 +9,7 @@ from fallow.model.samples.recording import SOURCES
 from fallow.model.samples.usage import OWN_ID, merged, total
 from fallow.model.units import DAY, HOUR
 
-
-def job_usage(summaries: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
-    return run_usage(each_second_once(with_runs(summaries.filter(holder="job"), jobs))).drop("run", "record")
+_KNOWN_BY = ("job_id", "job_id_raw", "node", "user", "sluid", "restart", "start", "end")
 
 
 def run_usage(rows: pl.DataFrame) -> pl.DataFrame:
@@ -45,6 +43,23 @@ def run_usage(rows: pl.DataFrame) -> pl.DataFrame:
     )
 
 
+def under_one_name(rows: pl.DataFrame) -> pl.DataFrame:
+    """Drops rows that repeat a GPU's time under another name for its node. Those that match a `record` stay."""
+    gpus = rows.group_by("gpu_uuid").agg(pl.col("node").n_unique()).drop_nulls().filter(pl.col("node") > 1)
+    if gpus.is_empty():
+        return rows
+    rows = rows.with_row_index("row")
+    named = rows.join(gpus, on="gpu_uuid", how="semi").sort(pl.col("record").is_null(), "node")
+    named = named.select("row", "gpu_uuid", "node", "start", "end", day=pl.col("start").dt.date()).with_row_index(
+        "place"
+    )
+    pairs = named.join(named, on=["gpu_uuid", "day"], suffix=" other")
+    common = pl.min_horizontal("end", "end other") - pl.max_horizontal("start", "start other")
+    is_repeat = (pl.col("node") != pl.col("node other")) & (pl.col("place") > pl.col("place other"))
+    repeats = pairs.filter(is_repeat, 2 * common > pl.col("end") - pl.col("start"))
+    return rows.join(repeats, on="row", how="anti", maintain_order="left").drop("row")
+
+
 def each_second_once(rows: pl.DataFrame) -> pl.DataFrame:
     """Drops rows that could count time twice. Sources add up, because an import skips GPU time that is stored. It
     cannot do so for host rows or GPUs without a UUID, so for those only the node's best source is kept."""
@@ -55,18 +70,20 @@ def each_second_once(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.filter(is_best | ~may_repeat)
 
 
-def with_runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+def with_runs(rows: pl.DataFrame, jobs: pl.DataFrame, others: pl.DataFrame | None = None) -> pl.DataFrame:
     """Adds `run`, a label shared by the rows of one run. A matching Slurm record decides a row's run and names, and
     `record` is its row in `jobs`. Without one, runs differ in id, user or restart count, or lie over a day apart.
-    `is_disputed` marks rows that match no record although one has their id and time."""
-    runs = _runs(rows.select("job_id", "job_id_raw", "node", "user", "sluid", "restart", "start", "end"), jobs)
+    `is_disputed` marks rows that match no record although one has their id and time. Rows of `others` are dropped."""
+    known = pl.selectors.by_name(*_KNOWN_BY, "cluster", require_all=False)
+    runs = _runs(rows.select(known), jobs, others)
     return stacked([rows.drop(runs.columns, strict=False)], runs["row"]).hstack(runs.drop("row"))
 
 
-def _runs(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+def _runs(rows: pl.DataFrame, jobs: pl.DataFrame, others: pl.DataFrame | None) -> pl.DataFrame:
     """The columns that `with_runs` adds, sorted by `start`. `row` is each one's index in `rows`."""
-    matches = match_records(rows, jobs).with_columns(is_disputed=pl.col("record").is_null())
+    matches = match_records(rows, jobs, others).with_columns(is_disputed=pl.col("record").is_null())
     rows = rows.with_row_index("row").join(matches, on="row", how="left").sort("start", "row")
+    rows = rows.filter((pl.col("record") < jobs.height).fill_null(True))
     records = jobs.select("job_id", "job_id_raw", "user", "start", "end", gpu_s=pl.col("gpus") * pl.col("run_s"))
     rows = rows.hstack(stacked([records], rows["record"]).rename(lambda name: f"slurm_{name}"))
     rows = rows.with_columns(own_id=OWN_ID, owner=telling_user(pl.col("user")))

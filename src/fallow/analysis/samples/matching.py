@@ -16,6 +16,7 @@ _ADDRESS = re.compile(r"localhost|[\d.]+|.*:.*")
 _ANYONE = ("root", "nobody")
 # sacct's fixed-width output ends a value with this where it cuts it.
 _CUT = "+"
+MATCHED_BY = ("job_id", "job_id_raw", "cluster", "node_list", "start", "end", "user")
 c = pl.col
 
 
@@ -46,21 +47,24 @@ def telling_user(seen: pl.Expr) -> pl.Expr:
     return pl.when(~login.is_in(_ANYONE), ~login.str.contains("^[0-9]+$")).then(login)
 
 
-def match_records(rows: pl.DataFrame, jobs: pl.DataFrame) -> pl.DataFrame:
+def match_records(rows: pl.DataFrame, jobs: pl.DataFrame, others: pl.DataFrame | None = None) -> pl.DataFrame:
     """For each of `rows` whose id and time fit some run: its `row`, and as `record` that run's row in `jobs`.
 
     `record` is null where node or user disagree, or where the runs of two clusters or users fit equally well.
+    `others` are other clusters' jobs, numbered after `jobs`. They compete for the rows that name no `cluster`.
     """
     middle = c("start") + (c("end") - c("start")) / 2
-    rows = rows.select("job_id", "job_id_raw", "node", "user", middle=middle).with_row_index("row")
-    runs = jobs.select("job_id", "job_id_raw", "cluster", "node_list", "start", "end", owner="user")
-    runs = runs.with_row_index("record").drop_nulls("start")
+    is_named = c("cluster").is_not_null() if "cluster" in rows.columns else pl.lit(False)
+    rows = rows.select("job_id", "job_id_raw", "node", "user", middle=middle, is_named=is_named).with_row_index("row")
+    runs = pl.concat(part.select(MATCHED_BY) for part in (jobs, others) if part is not None).rename({"user": "owner"})
+    first, last = rows.select(first=pl.min("middle") - _SLACK, last=pl.max("middle") + _SLACK)
+    runs = runs.with_row_index("record").filter(c("start") <= last, (c("end") >= first).fill_null(True))
     inside = (c("middle") >= c("start") - _SLACK) & (c("middle") <= c("end") + _SLACK).fill_null(True)
     ids = ("job_id_raw", "job_id")
     pairs = pl.concat(
         rows.select(pl.exclude(ids), id=name)
         .join(runs.select(pl.exclude(ids), id=name), on="id")
-        .filter(inside)
+        .filter(inside, (c("record") < jobs.height) | ~c("is_named"))
         .with_columns(by_raw_id=name == "job_id_raw")
         for name in ids
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from fallow.analysis.periods.runs import periods_of_runs
-from fallow.analysis.samples.job_usage import each_second_once, with_runs
+from fallow.analysis.samples.job_usage import each_second_once, under_one_name, with_runs
 from fallow.config import Thresholds
 from fallow.model.jobs.table import TIME
 from fallow.model.samples.usage import PERIODS, USAGE
@@ -16,6 +16,7 @@ _ONE = {
     "allocated_s": pl.lit(None, pl.Float64),
     "run_start": pl.lit(None, TIME),
     "run_end": pl.lit(None, TIME),
+    "cluster": pl.lit(None, pl.String),
 }
 RUN_COLUMNS = tuple(_ONE)
 
@@ -34,15 +35,22 @@ class Measured:
     disputed: pl.DataFrame
 
     @staticmethod
-    def matched(summaries: pl.DataFrame, periods: pl.DataFrame, jobs: pl.DataFrame) -> "Measured":
+    def matched(
+        summaries: pl.DataFrame, periods: pl.DataFrame, jobs: pl.DataFrame, others: pl.DataFrame | None = None
+    ) -> "Measured":
+        """`others` are the jobs of other clusters, which may own the rows that name no `cluster`."""
         models = summaries.select("gpu_model", "gpu_memory_total_mib", "card_share").unique().filter(card_share=1)
-        rows = pl.concat([summaries.filter(holder="job"), periods], how="diagonal")
-        rows = with_runs(rows, jobs if rows.height else jobs.clear())
-        disputed = rows.filter("is_disputed").select("job_id", "node").unique().sort("job_id", "node")
+        rows = pl.concat(
+            [summaries.filter(holder="job"), periods, pl.DataFrame(schema={"cluster": pl.String})], how="diagonal"
+        )
+        rows = with_runs(rows, jobs if rows.height else jobs.clear(), others)
         is_period = pl.col("searched_s").is_not_null()
         periods = rows.filter(is_period).select(*PERIODS, *RUN_COLUMNS)
-        rows = rows.filter(~is_period).select(*USAGE, *RUN_COLUMNS)
-        return Measured(each_second_once(rows), periods, models.drop("card_share"), disputed)
+        rows = under_one_name(rows.filter(~is_period))
+        disputed = rows.filter("is_disputed").select("job_id", "node").unique().sort("job_id", "node")
+        return Measured(
+            each_second_once(rows.select(*USAGE, *RUN_COLUMNS)), periods, models.drop("card_share"), disputed
+        )
 
     @staticmethod
     def of_one_run(usage: pl.DataFrame, periods: pl.DataFrame) -> "Measured":

@@ -43,6 +43,9 @@ Timezone = Annotated[
     str | None, _in_reading(metavar="ZONE", help="The zone of times that carry none. Default: this machine's.")
 ]
 Anonymize = Annotated[bool, Option("--anonymize", help="Replace or leave out every name of the site's own.")]
+ClusterName = Annotated[
+    str | None, _in_filter(metavar="NAME", help="One of several clusters, or a name for a log that has none.")
+]
 _Names = Annotated[list[str] | None, _in_filter(metavar="NAME", help="One or more, with commas.")]
 
 
@@ -90,9 +93,12 @@ def chosen_jobs(
     user: _Names = None,
     account: _Names = None,
     partition: _Names = None,
+    qos: _Names = None,
+    cluster_name: ClusterName = None,
     timezone: Timezone = None,
 ) -> Filter:
-    return Filter(moment(since, timezone), moment(until, timezone), listed(user), listed(account), listed(partition))
+    names = listed(user), listed(account), listed(partition), listed(qos)
+    return Filter(moment(since, timezone), moment(until, timezone), *names, cluster_name)
 
 
 def _slurm(

@@ -19,11 +19,12 @@ _REWRITERS: dict[str, Callable[[str, Aliases], str]] = {
     collection.CONFIG: settings.anonymous_config,
     NODES: settings.anonymous_nodes,
     collection.PARTITIONS: settings.anonymous_partitions,
-    "scontrol-reservations.txt": settings.anonymous_reservations,
+    collection.OPEN_RESERVATIONS: settings.anonymous_reservations,
     collection.QOS: partial(settings.anonymous_listing, of_qos=True),
     collection.ASSOCIATIONS: settings.anonymous_listing,
     collection.RESERVATIONS: settings.anonymous_listing,
     collection.EVENTS: settings.anonymous_listing,
+    collection.SIZES: settings.anonymous_listing,
 }
 _EXPLANATION = b"The names in this collection are aliases, so nothing in it can be put into the site's Slurm.\n"
 

@@ -33,7 +33,7 @@ _RESERVATION = "StartTime EndTime Duration NodeCnt CoreCnt Flags State MaxStartD
 _COLUMNS = """
     Priority GraceTime PreemptExemptTime PreemptMode Flags UsageThres UsageFactor LimitFactor MinPrioThres Share
     GrpJobs GrpJobsAccrue GrpSubmit GrpWall MaxWall MaxJobs MaxJobsPU MaxJobsPA MaxJobsAccrue MaxJobsAccruePU
-    MaxJobsAccruePA MaxSubmit MaxSubmitPU MaxSubmitPA TimeStart TimeEnd Start End State UnusedWall
+    MaxJobsAccruePA MaxSubmit MaxSubmitPU MaxSubmitPA TimeStart TimeEnd Start End State UnusedWall ID Assocs
 """
 _TRES_COLUMNS = """
     TRES GrpTRES GrpTRESMins GrpTRESRunMins MaxTRES MaxTRESPerNode MaxTRESMins MaxTRESPU MaxTRESPA MaxTRESRunMinsPU
@@ -108,7 +108,7 @@ def anonymous_listing(text: str, aliases: Aliases, *, of_qos: bool = False) -> s
         dict.fromkeys(_TRES_COLUMNS.split(), aliases.tres),
         dict.fromkeys(("QOS", "Def QOS", "Preempt"), partial(aliases.choice, "qos")),
         dict.fromkeys(("Account", "ParentName", "Par Name"), partial(aliases.name, "account")),
-        dict.fromkeys(("NodeName", "Nodes"), aliases.hosts),
+        dict.fromkeys(("NodeName", "Nodes", "Cluster Nodes", "ClusterNodes"), aliases.hosts),
         {
             "Name": partial(aliases.name, "qos" if of_qos else "reservation"),
             "Cluster": partial(aliases.name, "cluster"),

@@ -1,17 +1,15 @@
-"""QOS, associations and reservations, from `sacctmgr -P show`."""
+"""The tables of `sacctmgr -P show`, and the QOS and associations in them."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
-from zoneinfo import ZoneInfo
 
 from fallow.formats.cluster.slurm_settings import MODELLED_TRES
 from fallow.formats.jobs.fields import plain
 from fallow.model.errors import InputError
 from fallow.model.units import parse_mib
-from fallow.slurm.site import JOBS, Association, Caps, Qos, Reservation, Site
+from fallow.slurm.site import JOBS, Association, Caps, Qos, Site
 from fallow.slurm.tres import parse_count
 
 Row = Mapping[str, str]
@@ -37,57 +35,17 @@ _QOS_COLUMNS = {"priority", "usagefactor", "grptres", "grpjobs", "maxtrespu", "m
 
 
 def is_listing(text: str) -> bool:
-    return _reader(_header(text)) is not None
+    return _reader(_header(text)) is not None or lists_reservations(text)
 
 
-def read_listing(site: Site, text: str, path: Path, zone: ZoneInfo) -> Site:
-    """Returns `site` with the listing's QOS, associations or reservations added."""
-    header = _header(text)
-    reader = _reader(header)
-    assert reader is not None
-    cluster = site.lines.get("clustername", "").lower()
-    found, unmodelled, clusters = [], list(site.unmodelled), set(site.clusters)
-    for number, row in _rows(text, header, path):
-        # Every cluster has a root account. A listing without one shows only a part of the database.
-        if row.get("account") == "root" and row.get("cluster"):
-            clusters.add(row["cluster"].lower())
-        if cluster and row.get("cluster", cluster).lower() != cluster:
-            continue
-        try:
-            found.append(reader(row, unmodelled, zone))
-        except ValueError as error:
-            raise InputError(f"{path}, line {number}: {error}.") from error
-        unmodelled += [f"the limit {name}" for name in _UNMODELLED if row.get(name.lower())]
-    if reader is _association and "parentname" not in header and site.scheduling.weight_fair_share:
-        unmodelled.append("accounts within accounts (the listing has no ParentName)")
-    return replace(
-        site,
-        qos={**site.qos, **dict(item for item in found if isinstance(item, tuple))},
-        associations=(*site.associations, *(item for item in found if isinstance(item, Association))),
-        reservations=tuple({*site.reservations, *(item for item in found if isinstance(item, Reservation))}),
-        unmodelled=tuple(dict.fromkeys(unmodelled)),
-        clusters=frozenset(clusters),
-    )
+def lists_reservations(text: str) -> bool:
+    names = set(_header(text))
+    return {"name", "start", "end"} <= names and bool(names & {"tres", "nodename"}) and not _is_of_jobs(names)
 
 
-def _header(text: str) -> list[str]:
-    first = next((line for line in text.split("\n") if "|" in line and not re.match(r"\s*[$#]|\[", line)), "")
-    return [_ALIASES.get(plain(name), plain(name)) for name in first.split("|")]
-
-
-def _reader(header: list[str]) -> Callable[[Row, list[str], ZoneInfo], object] | None:
-    names = set(header)
-    if any(name.startswith(("job", "submit", "elapsed")) for name in names):
-        return None
-    if {"account", "user"} <= names and names & {"share", "grptres", "grpjobs", "maxjobs", "parentname"}:
-        return _association
-    if {"name", "tres", "start", "end"} <= names:
-        return _reservation
-    return _qos if "name" in names and names & _QOS_COLUMNS else None
-
-
-def _rows(text: str, header: list[str], path: Path) -> Iterator[tuple[int, Row]]:
-    seen_header = False
+def listed_rows(text: str, path: Path) -> Iterator[tuple[int, Row]]:
+    """Each row's line number, and its cells by lower-case column."""
+    header, seen_header = _header(text), False
     for number, line in enumerate(text.split("\n"), 1):
         if _header(line) == header:
             seen_header = True
@@ -98,7 +56,54 @@ def _rows(text: str, header: list[str], path: Path) -> Iterator[tuple[int, Row]]
             yield number, dict(zip(header, cells, strict=True))
 
 
-def _qos(row: Row, unmodelled: list[str], _: ZoneInfo) -> tuple[str, Qos]:
+def read_listing(site: Site, text: str, path: Path) -> Site:
+    """Returns `site` with the QOS or associations added, if the text lists any."""
+    header = _header(text)
+    if not (reader := _reader(header)):
+        return site
+    cluster = site.lines.get("clustername", "").lower()
+    found, unmodelled, clusters = [], list(site.unmodelled), set(site.clusters)
+    for number, row in listed_rows(text, path):
+        # Every cluster has a root account. A listing without one shows only a part of the database.
+        if row.get("account") == "root" and row.get("cluster"):
+            clusters.add(row["cluster"].lower())
+        if cluster and row.get("cluster", cluster).lower() != cluster:
+            continue
+        try:
+            found.append(reader(row, unmodelled))
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}: {error}.") from error
+        unmodelled += [f"the limit {name}" for name in _UNMODELLED if row.get(name.lower())]
+    if reader is _association and "parentname" not in header and site.scheduling.weight_fair_share:
+        unmodelled.append("accounts within accounts (the listing has no ParentName)")
+    return replace(
+        site,
+        qos={**site.qos, **dict(item for item in found if isinstance(item, tuple))},
+        associations=(*site.associations, *(item for item in found if isinstance(item, Association))),
+        unmodelled=tuple(dict.fromkeys(unmodelled)),
+        clusters=frozenset(clusters),
+    )
+
+
+def _header(text: str) -> list[str]:
+    first = next((line for line in text.split("\n") if "|" in line and not re.match(r"\s*[$#]|\[", line)), "")
+    return [_ALIASES.get(plain(name), plain(name)) for name in first.split("|")]
+
+
+def _is_of_jobs(names: set[str]) -> bool:
+    return any(name.startswith(("job", "submit", "elapsed")) for name in names)
+
+
+def _reader(header: list[str]) -> Callable[[Row, list[str]], object] | None:
+    names = set(header)
+    if _is_of_jobs(names):
+        return None
+    if {"account", "user"} <= names and names & {"share", "grptres", "grpjobs", "maxjobs", "parentname"}:
+        return _association
+    return _qos if "name" in names and names & _QOS_COLUMNS else None
+
+
+def _qos(row: Row, unmodelled: list[str]) -> tuple[str, Qos]:
     flags = row.get("flags", "").lower()
     unmodelled += [f"the QOS flag {flag}" for flag in ("NoReserve", "NoDecay", "Relative") if flag.lower() in flags]
     factor = row.get("usagefactor") or "1"
@@ -117,7 +122,7 @@ def _qos(row: Row, unmodelled: list[str], _: ZoneInfo) -> tuple[str, Qos]:
     )
 
 
-def _association(row: Row, unmodelled: list[str], _: ZoneInfo) -> Association:
+def _association(row: Row, unmodelled: list[str]) -> Association:
     if row.get("partition"):
         unmodelled.append("associations for single partitions (each user and account counts as one)")
     shares = row.get("share") or "1"
@@ -131,15 +136,6 @@ def _association(row: Row, unmodelled: list[str], _: ZoneInfo) -> Association:
         max_jobs=parse_count(row["maxjobs"]) if row.get("maxjobs") else None,
         listed=row,
     )
-
-
-def _reservation(row: Row, _: list[str], zone: ZoneInfo) -> Reservation:
-    def seconds(text: str) -> int:
-        if text.isdecimal():
-            return int(text)
-        return 2**40 if text == "Unknown" else int(datetime.fromisoformat(text).replace(tzinfo=zone).timestamp())
-
-    return Reservation(seconds(row["start"]), seconds(row["end"]), row["tres"])
 
 
 def _caps(row: Row, jobs: str, tres: str, unmodelled: list[str]) -> Caps:

@@ -17,7 +17,10 @@ def _is_about_cluster(file: File) -> bool:
 def _refuse(file: File) -> History:
     if describes_nodes(decode(file.lines[:SNIFFED_BYTES])):
         raise InputError(f"{file.name} describes nodes, not jobs. Give it as --cluster {file.name}.")
-    raise InputError(f"{file.name} holds Slurm's configuration, not jobs. Give it as --slurm-config {file.name}.")
+    raise InputError(
+        f"{file.name} holds Slurm's configuration, not jobs. Give it as --slurm-config {file.name}, to each command "
+        "that needs it. A store keeps the configuration only from `fallow collect` or live Slurm."
+    )
 
 
 FORMAT = Format(900, _is_about_cluster, _refuse)

@@ -29,7 +29,7 @@ def read_text_table(data: Content, source: str, options: ReadOptions) -> History
         data = _COLOUR_CODE.sub(b"", data)
     shape = find_shape(data, options, rejected_rows)
     if is_event_list(shape.names):
-        dialect = event_dialect(shape.names)
+        dialect = event_dialect(shape.names, rejected_rows)
         return read_outages(_split(data, shape, dialect, rejected_rows), rejected_rows, options)
     dialect = job_dialect(shape.names, rejected_rows, options)
     if not can_be_sliced(data, shape, dialect):

@@ -5,6 +5,7 @@ import polars as pl
 from fallow.formats.jobs.fields import Dialect
 from fallow.formats.text.times import read_times
 from fallow.formats.text.values import Cells
+from fallow.model.jobs.impossible import impossible_times
 from fallow.model.jobs.table import LIVE_STATES, TIME
 from fallow.model.options import ReadOptions
 from fallow.model.units import HOUR, MINUTE
@@ -48,7 +49,10 @@ def with_timing(jobs: pl.DataFrame, cells: Cells, dialect: Dialect, options: Rea
         undated = pl.all_horizontal(pl.col(name).is_null() for name in times if name in cells)
         cells.fault(jobs.select(undated).to_series(), "submit", "is missing")
     limit = _time_limits(cells, jobs["run_s"])
-    return jobs.with_columns((pl.col(list(times)) * 1000).cast(TIME), time_limit_s=limit.set(limit == 0, None))
+    jobs = jobs.with_columns((pl.col(list(times)) * 1000).cast(TIME), time_limit_s=limit.set(limit == 0, None))
+    for is_impossible, name, problem in impossible_times():
+        cells.fault(jobs.select(is_impossible).to_series(), name, problem)
+    return jobs
 
 
 def _contradicts_times(jobs: pl.DataFrame, cells: Cells) -> bool:

@@ -89,7 +89,9 @@ def _read_gpu_log(file: File) -> History:
     ]
     notices = rejected_rows.close(rows.height)
     if not any(recording.samples.height for recording in recordings):
-        raise rejected_rows.error(f"it has no GPU with two readings at different times. Log some with: {SAVE_COMMAND}")
+        raise rejected_rows.error(
+            f"it has no GPU with two readings at different times. [N/A] is no reading. Log some with: {SAVE_COMMAND}"
+        )
     return History(recordings=(GpuLog(tuple(recordings)),), sources=(source,), notices=notices)
 
 

@@ -4,15 +4,18 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import polars as pl
+from numpy.typing import NDArray
 
 from fallow.model.jobs.table import ARRIVAL, BEGAN, RAN, RUNAWAY, STOPPED, UNFINISHED
-from fallow.model.units import DAY, MINUTE
+from fallow.model.units import DAY, HOUR, MINUTE
 
 # Start and end, in Unix seconds.
 Span = tuple[int, int]
 # With fewer jobs than this, a log's first and last jobs do not show which period it covers.
 _ENOUGH_JOBS = 50
-_SILENCE_S = 14 * DAY
+# A silence is a hole if it takes this much of the working week, and the log's rate would have brought this many
+# submissions. Those of one hour count as one, because jobs come in bursts.
+_LEAST_HOLE_S, _MISSED_SUBMISSIONS = 36 * HOUR, 24
 _FEWEST_IN_A_PIECE = 10
 # Gaps this short between known spans are closed: a daily `--since 1d` does not start at the same second each day.
 _KNOWN_SLIVER_S = 10 * MINUTE
@@ -31,12 +34,34 @@ def estimate_coverage(jobs: pl.DataFrame) -> tuple[Span, ...]:
     arrivals, ends = (np.sort(column.drop_nulls().to_numpy()) for column in times)
     events = np.sort(np.concatenate([arrivals, ends]), kind="stable")
     spans = []
-    # Where nothing arrives or ends for weeks, a part of the log is missing.
-    for piece in np.split(events, np.flatnonzero(np.diff(events) > _SILENCE_S) + 1) if len(events) else ():
+    for piece in np.split(events, _holes(jobs, events, arrivals)) if len(events) else ():
         arrived, ended = (moments[(moments >= piece[0]) & (moments <= piece[-1])] for moments in (arrivals, ends))
         if len(ended) and len(arrived) >= _FEWEST_IN_A_PIECE:
             spans.append((ended[0], arrived[-1]))
     return clipped(spans, None, None)
+
+
+def _holes(jobs: pl.DataFrame, events: NDArray[np.int64], arrivals: NDArray[np.int64]) -> list[int]:
+    """The index of the first event after each silence, without an arrival or an end, in which the log lacks jobs."""
+    silences, holes = np.diff(events), []
+    submissions, heard_s = len(np.unique(arrivals // HOUR)), int(events[-1] - events[0])
+    for at in sorted(np.flatnonzero(silences > _LEAST_HOLE_S), key=lambda at: -silences[at]):
+        begin, end = int(events[at]), int(events[at + 1])
+        if submissions * (end - begin) < _MISSED_SUBMISSIONS * (heard_s - (end - begin)):
+            break
+        heard_s -= end - begin
+        # A cluster that is full of long jobs is silent too.
+        through, run_s = jobs.select(((begin >= BEGAN) & (end <= STOPPED)).sum(), pl.sum("run_s")).row(0)
+        stays_busy = through and 2 * through * (events[-1] - events[0]) >= run_s
+        if _weekday_s(end) - _weekday_s(begin) > _LEAST_HOLE_S and not stays_busy:
+            holes.append(int(at) + 1)
+    return sorted(holes)
+
+
+def _weekday_s(moment: int) -> int:
+    """The seconds from Mondays to Fridays up to the moment. Unix time begins on a Thursday."""
+    weeks, into = divmod(moment + 3 * DAY, 7 * DAY)
+    return weeks * 5 * DAY + min(into, 5 * DAY)
 
 
 def settle_coverage(jobs: pl.DataFrame, known: tuple[Span, ...], estimated: tuple[Span, ...]) -> tuple[Span, ...]:
@@ -78,3 +103,7 @@ def clipped(spans: Iterable[Span], since: float | None, until: float | None) -> 
 
 def without(spans: Sequence[Span], lost: Span) -> tuple[Span, ...]:
     return (*clipped(spans, None, lost[0] or -1), *clipped(spans, lost[1], None))
+
+
+def seconds_in(spans: Iterable[Span], period: Span) -> int:
+    return sum(max(0, min(end, period[1]) - max(begin, period[0])) for begin, end in spans)

@@ -3,7 +3,7 @@
 import polars as pl
 
 from fallow.model.jobs.compact import stacked
-from fallow.model.jobs.table import BEGAN, RAN, SCHEMA, STOPPED, UNFINISHED, has
+from fallow.model.jobs.table import BEGAN, INTERRUPTED, RAN, SCHEMA, STOPPED, UNFINISHED, has
 from fallow.model.units import HOUR
 
 TWIN_COLUMNS = ("job_id", "submit", "start", "end", "run_s")
@@ -45,18 +45,40 @@ def number_siblings(jobs: pl.DataFrame, *, alike_rows_differ: bool) -> pl.DataFr
     return jobs.with_columns(sibling=pl.when(pl.col("job_id").is_null() | alike_rows_differ).then(nth).otherwise(0))
 
 
-def shifted_twins(jobs: pl.DataFrame) -> int:
-    """How many finished runs appear twice, hours apart, as happens when a source is read in the wrong time zone."""
-    runs = jobs.select(TWIN_COLUMNS).filter(
-        pl.col("job_id").is_not_null(), pl.col("end").is_not_null(), pl.col("run_s") > 0
-    )
+def shifted_twins(jobs: pl.DataFrame) -> pl.Series:
+    """The rows that repeat a finished run some hours apart, as happens when a source is read in the wrong time zone."""
+    runs = jobs.select(TWIN_COLUMNS).with_row_index("row")
+    runs = runs.filter(pl.col("job_id").is_not_null(), pl.col("end").is_not_null(), pl.col("run_s") > 0)
     runs = runs.filter(pl.col("job_id").hash().is_duplicated())
     start = pl.col("start").dt.epoch("s")
-    runs = runs.select("job_id", "run_s", start, shift=start - pl.coalesce("submit", "start").dt.epoch("s"))
+    runs = runs.select("row", "job_id", "run_s", start, shift=start - pl.coalesce("submit", "start").dt.epoch("s"))
     pairs = runs.filter(pl.struct("job_id", "run_s", "shift").is_duplicated()).group_by("job_id", "run_s", "shift")
-    apart = pairs.agg(apart=pl.max("start") - pl.min("start"))["apart"]
-    apart = apart.filter((apart > 0) & (apart % 900 == 0) & (apart <= 26 * HOUR))
-    return len(apart) if len(apart) >= 3 else 0
+    apart = pl.col("apart")
+    twins = pairs.agg(pl.max("row"), apart=pl.max("start") - pl.min("start"))
+    rows = twins.filter(apart > 0, apart % 900 == 0, apart <= 26 * HOUR)["row"]
+    return rows if len(rows) >= 3 else rows.clear()
+
+
+def with_reruns(jobs: pl.DataFrame) -> pl.DataFrame:
+    """Adds `is_rerun`, for a run that follows another of the same job, and `was_rerun`, for the run that it follows."""
+    runs = jobs.select("job_id", "user", "cluster", "submit", "start", "end", "state", "sibling").with_row_index("row")
+    runs = runs.filter(pl.col("job_id").hash().is_duplicated(), pl.col("job_id").is_not_null())
+    runs = runs.sort("job_id", "cluster", "submit", "start", nulls_last=True)
+    ended = pl.col("end").shift()
+    follows = pl.all_horizontal(
+        *(pl.col(name).eq_missing(pl.col(name).shift()) for name in ("job_id", "user")),
+        (pl.col("cluster") == pl.col("cluster").shift()).fill_null(True),
+        pl.coalesce("start", ended) >= ended,
+        # A requeue sets the submit time. An id that comes round again does so much later.
+        pl.coalesce("submit", "start") - ended <= pl.duration(days=1),
+        # In other exports than Slurm's own, an array's tasks may share an id.
+        pl.col("sibling").is_null() | INTERRUPTED.shift(),
+    ).fill_null(False)
+    marks = {"is_rerun": follows, "was_rerun": follows.shift(-1, fill_value=False)}
+    nothing = pl.repeat(False, jobs.height, eager=True)
+    return jobs.with_columns(
+        nothing.clone().scatter(runs.filter(mark)["row"], True).alias(name) for name, mark in marks.items()
+    )
 
 
 def _merge_on(jobs: pl.DataFrame, key: list[pl.Expr], applies: pl.Expr) -> pl.DataFrame:
@@ -70,6 +92,8 @@ def _merge_on(jobs: pl.DataFrame, key: list[pl.Expr], applies: pl.Expr) -> pl.Da
         pl.col("cluster").fill_null(pl.col("cluster").drop_nulls().first().over(key)),
         pl.when(only_exports).then(pl.struct("start", "end", "sibling", _OWNER_IF_NO_ID)),
         pl.when(~only_exports).then("episode"),
+        # In a federation, the clusters that did not get the job keep a record of it too.
+        (pl.col("state") == "REVOKED").fill_null(False) & pl.col("cluster").is_null(),
     ]
     best_first = [
         UNFINISHED,

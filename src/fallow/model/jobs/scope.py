@@ -7,7 +7,10 @@ import polars as pl
 from fallow.model.cluster import Cluster, Resource
 from fallow.model.jobs.coverage import Span
 from fallow.model.jobs.history import Trait
+from fallow.model.jobs.table import MIG_GPUS
 from fallow.model.notices import Notice
+from fallow.model.reservation import Reservation
+from fallow.model.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -15,8 +18,9 @@ class Scope:
     """The jobs, cluster and period of a study. `jobs` has every job that competed for the cluster.
 
     Its boolean columns: `selected` (results are about this job), `counted` (selected, and arrived in the period asked
-    for) and `never_fits` (never ran, and is too large to). Use is measured inside `covers`, whose start was asked for
-    if `opening_is_known`, and is otherwise estimated.
+    for), `never_fits` (never ran, and is too large to), and those of `with_reruns`. Use is measured inside `covers`,
+    whose start was asked for if `opening_is_known`, and is otherwise estimated.
+    `cluster` is the hardware as the period ends, and each of `earlier_clusters` held up to its time.
     With `knows_outages`, Slurm was asked for down time, so an empty `outages` means that there was none.
     """
 
@@ -30,13 +34,22 @@ class Scope:
     traits: frozenset[Trait]
     notices: tuple[Notice, ...]
     only_partitions: tuple[str, ...] = ()
+    earlier_clusters: tuple[tuple[int, Cluster], ...] = ()
+    reservations: tuple[Reservation, ...] = ()
+
+    @property
+    def eras(self) -> list[tuple[int, int, Cluster]]:
+        """The start, end and hardware of each part of the period."""
+        if not (self.cluster and self.period):
+            return []
+        return list(Timeline(self.cluster, self.earlier_clusters).eras(self.period))
 
     @property
     def period(self) -> Span | None:
         return (self.covers[0][0], self.covers[-1][1]) if self.covers else None
 
     @property
-    def capacity(self) -> int | None:
+    def capacity(self) -> float | None:
         return self.cluster.total(self.resource) if self.cluster else None
 
     @property
@@ -45,10 +58,12 @@ class Scope:
 
 
 def size_in(resource: Resource, cluster: Cluster | None) -> pl.Expr:
-    """How much of the resource a job holds. Shards count as parts of a GPU where the cluster says how many make one."""
+    """How much of the resource a job holds. MIG slices are parts of a GPU, as are shards on a cluster that has them."""
     if resource == "jobs":
         return pl.repeat(1.0, pl.len())
     size = pl.col(resource).cast(pl.Float64)
+    if resource == "gpus":
+        size += MIG_GPUS.fill_null(0)
     if resource == "gpus" and cluster and cluster.shards_per_gpu:
         size += pl.col("shards").fill_null(0) / cluster.shards_per_gpu
     return size

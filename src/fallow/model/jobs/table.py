@@ -4,6 +4,7 @@ from typing import TypeVar
 
 import polars as pl
 
+from fallow.model.cluster import MIG_SLICES, OF_FOUR_SLICES
 from fallow.model.options import Filter
 from fallow.model.units import DAY
 
@@ -59,7 +60,10 @@ SCHEMA = pl.Schema(
         **ACCOUNTED_USE,
     }
 )
-OUTAGE_SCHEMA = pl.Schema({"node": pl.String(), "start": TIME, "end": TIME, "state": pl.String()})
+# `seen` is when a collection last found that the outage had not ended.
+OUTAGE_SCHEMA = pl.Schema(
+    {"node": pl.String(), "start": TIME, "end": TIME, "state": pl.String(), "cluster": pl.String(), "seen": TIME}
+)
 LIVE_STATES = ("PENDING", "RUNNING", "SUSPENDED", "COMPLETING", "CONFIGURING")
 
 # A job's wait starts when it becomes eligible, or at submission if the log does not say when that was.
@@ -77,6 +81,16 @@ SUSPENDED = (pl.col("suspended_s") > 0) | (pl.col("sibling").is_null() & (pl.col
 SUSPENDED = SUSPENDED.fill_null(False)
 # Slurm's database can miss a job's end, and then reports it as running for ever.
 RUNAWAY = (UNFINISHED & (pl.col("run_s") > pl.col("time_limit_s") + DAY)).fill_null(False)
+# The scheduler or a fault ended the run, not the job itself.
+INTERRUPTED = pl.col("state").is_in(("PREEMPTED", "REQUEUED", "RESIZING", "NODE_FAIL", "BOOT_FAIL")).fill_null(False)
+PREEMPTED = (pl.col("state") == "PREEMPTED").fill_null(False)
+# The jobs among some runs. It needs the column of `with_reruns`.
+JOB_COUNT = (~pl.col("is_rerun")).sum().alias("jobs")
+_PROFILES = pl.when(pl.col("mig_slices") > 0).then(pl.coalesce("gpu_type", "required_gpu_type"))
+_SHARE = pl.element().str.extract(MIG_SLICES).cast(pl.Float64) / (7 - 3 * pl.element().str.contains(OF_FOUR_SLICES))
+# A job's MIG slices as GPUs. Slices of several profiles count at their mean, and those of an unknown one as the least.
+MIG_GPUS = pl.col("mig_slices") * _PROFILES.str.split(",").list.eval(_SHARE).list.mean().clip(0, 1).fill_null(1 / 7)
+CLUSTER = pl.col("cluster").str.to_lowercase()
 RECORDED_BILLING = pl.col("alloc_tres").str.extract(r"(?:^|,)billing=(\d+)").cast(pl.Float64)
 _FIRST = pl.col("node_list").str.extract_groups(r"^([^\[,]*)(?:\[([0-9]+)[^\]]*\]([^\[,]*))?").struct
 FIRST_HOST = pl.concat_str(_FIRST[0], _FIRST[1], _FIRST[2], ignore_nulls=True)
@@ -129,12 +143,24 @@ def in_period(where: Filter) -> pl.Expr:
     return kept.fill_null(False)
 
 
+def arrived_in(where: Filter) -> pl.Expr:
+    """True for jobs whose waits count in the filter's period."""
+    arrived = pl.lit(True)
+    if where.since:
+        arrived &= pl.coalesce(ARRIVAL, BEGAN) >= where.since.timestamp()
+    if where.until:
+        arrived &= pl.coalesce(ARRIVAL, BEGAN) < where.until.timestamp()
+    return arrived.fill_null(True)
+
+
 def owned_by(where: Filter) -> pl.Expr:
-    """True for jobs of the filter's users, accounts and partitions."""
+    """True for jobs of the filter's users, accounts, partitions and QOS."""
     kept = pl.repeat(True, pl.len())
     for column, wanted in (("user", where.users), ("account", where.accounts)):
         if wanted:
             kept &= pl.col(column).is_in(wanted)
+    if where.qos:
+        kept &= pl.col("qos").str.to_lowercase().is_in([name.lower() for name in where.qos])
     if where.partitions:
         # A waiting job may name several partitions.
         kept &= pl.col("partition").str.split(",").list.eval(pl.element().is_in(where.partitions)).list.any()

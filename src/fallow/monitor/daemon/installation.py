@@ -38,6 +38,7 @@ def _flags(options: MonitorOptions) -> dict[str, object]:
     keeping, probes = options.keeping, options.sampler.probes
     return {
         "node": options.node,
+        "cluster-name": options.cluster_name,
         "spool": options.spool and options.spool.absolute(),
         "spool-size": f"{options.spool_mib}M",
         "flush": f"{options.flush_s:.0f}s",

@@ -30,7 +30,7 @@ def with_equivalents(
     """Adds the scenarios with other capacities, and what each change is worth in capacity and in load."""
     cluster, resource = runner.today.cluster, runner.scope.resource
     today, repeats = cluster.total(resource) or 0, effort.steering_repeats(runner)
-    factors: dict[int, float] = {}
+    factors: dict[float, float] = {}
     for factor in (*effort.capacities, *effort.more_capacities):
         factors.setdefault(runner.resized(factor).total(resource) or today, factor)
     factors.pop(today, None)

@@ -31,7 +31,7 @@ class Headroom:
     at_least: bool
 
 
-def equivalent_capacity(mean_wait_s: float, waits_by_capacity: Mapping[int, float]) -> Equivalent | None:
+def equivalent_capacity(mean_wait_s: float, waits_by_capacity: Mapping[float, float]) -> Equivalent | None:
     """Interpolate the capacity that gives `mean_wait_s`, on a log scale. `waits_by_capacity` starts at today's."""
     points = sorted(waits_by_capacity.items())
     (today, today_s), (most, _) = points[0], points[-1]

@@ -36,7 +36,7 @@ class Outcome:
     effects: Effects | None = None
 
 
-def outcome_of(jobs: pl.DataFrame, capacity: int | None, engine_s: float, effects: Effects | None = None) -> Outcome:
+def outcome_of(jobs: pl.DataFrame, capacity: float | None, engine_s: float, effects: Effects | None = None) -> Outcome:
     """`jobs` is a replay's table with `size`. Use is measured from the first counted arrival to the last."""
     counted = jobs.select("user", "size", "run_s", "wait_s", "arrival_s", "counted", "qos", "partition").filter(
         "counted"

@@ -38,7 +38,7 @@ class ScenarioResult:
     kind: Literal["scheduling", "policy", "sharing", "capacity"]
     basis: Literal["simulated", "assumed"]
     change: ChangeSet | None
-    capacity: int | None
+    capacity: float | None
     stats: WaitStats
     used_pct: float | None
     replays: int

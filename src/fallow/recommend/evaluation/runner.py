@@ -66,7 +66,7 @@ class TrialRunner:
         whole, self.replays = replay_with_progress(self.today), self.replays + 1
         self.baseline = replace(self.baseline, split=split)
         later = whole.jobs.with_columns(pl.col("counted") & (pl.col("arrival_s") >= split))
-        self._outcomes[Trial()] = outcome_of(later, self.scope.capacity, whole.engine_s)
+        self._outcomes[Trial()] = outcome_of(later, self.today.mean_capacity, whole.engine_s)
         self._testbed = Testbed(self.today, split, self.today.waiting_by_node(later))
         return whole
 

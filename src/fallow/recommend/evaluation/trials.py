@@ -66,4 +66,4 @@ def run_trial(bed: Testbed, trial: Trial, check: Check) -> Outcome | None:
         result = replay(scenario, lambda _: check())
     except NotReplayableError:
         return None
-    return outcome_of(result.jobs, scenario.cluster.total(scenario.resource), result.engine_s, result.effects)
+    return outcome_of(result.jobs, scenario.mean_capacity, result.engine_s, result.effects)

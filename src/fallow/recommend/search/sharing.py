@@ -48,7 +48,7 @@ def study_sharing(
     runner: TrialRunner, winner: ChangeSet | None, notices: list[Notice], *, repeats: int, others: int, steering: int
 ) -> tuple[Sharing | None, list[ScenarioResult]]:
     """Score the ways to share GPUs. Shards, which Fallow can configure, get `repeats` replays; the rest, `others`."""
-    if not runner.today.cluster.total("gpus") or runner.needs.measured_pct is None:
+    if not runner.today.cluster.whole_gpus or runner.needs.measured_pct is None:
         return None, []
     began, before = runner.replays, runner.mean(Trial().repeated(repeats))
     plain = SharingPlan(light_pct=None if runner.needs.is_measured else LIGHT_PCTS[1])
@@ -123,7 +123,7 @@ def _needed_pct(runner: TrialRunner, plan: SharingPlan) -> float:
         (pl.col("slots") * pl.col("run_s") * may_share(runner.today, plan)).sum(),
         pl.max("enters_s") - pl.min("enters_s"),
     ).row(0)
-    return float(100 * held_s / plan.slots_per_gpu / max(1, span_s) / (runner.today.cluster.total("gpus") or 1))
+    return float(100 * held_s / plan.slots_per_gpu / max(1, span_s) / (runner.today.cluster.whole_gpus or 1))
 
 
 def _sizes(runner: TrialRunner, plan: SharingPlan) -> list[SharingPlan]:

@@ -23,7 +23,7 @@ def module_text(scenario: Scenario, partitions: tuple[str, ...], more: Settings 
     if rule.head_start:
         values["head_start"] = rule.head_start, "priority points for the smallest job"
         values["large_s"] = rule.large_s, "share of the cluster x expected seconds at which none are left"
-        totals = {name: cluster.total(name) for name in ("gpus", "cpus")}
+        totals = {"gpus": cluster.whole_gpus or None, "cpus": cluster.total("cpus")}
         totals = totals if any(totals.values()) else {"nodes": cluster.total("nodes")}
         values |= {name: (total, "in the cluster") for name, total in totals.items() if total}
     if rule.short_nodes:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from fallow.model.cluster import Resource
+from fallow.model.jobs.coverage import seconds_in
 from fallow.model.jobs.scope import Scope
 from fallow.model.jobs.table import RAN, SUSPENDED, has
 from fallow.model.notices import Notice
@@ -12,7 +12,6 @@ from fallow.model.units import counted
 from fallow.replay.calibration.estimates import Inferred, calibrate
 from fallow.replay.scenario import Scenario
 from fallow.slurm.site import Site
-from fallow.slurm.tres import parse_tres
 
 
 @dataclass(frozen=True)
@@ -84,18 +83,12 @@ def _reserved(scope: Scope, site: Site) -> float | None:
     """The percentage of the cluster's hours that reservations held, or that jobs in them used if that is more."""
     if not (scope.cluster and scope.capacity and scope.covers):
         return None
+    cpus = scope.cluster.total("cpus")
     held_s = 0.0
-    for reservation in site.reservations:
-        try:
-            held = parse_tres(reservation.tres)
-        except ValueError:
-            continue
-        amounts: dict[Resource, int | None] = {"gpus": held.gpus, "cpus": held.cpus, "nodes": held.nodes}
-        shares = (amount / total for name, amount in amounts.items() if amount and (total := scope.cluster.total(name)))
-        share = min(1, next(shares, 0))
-        held_s += share * sum(
-            max(0, min(end, reservation.end) - max(begin, reservation.start)) for begin, end in scope.covers
-        )
+    for held in scope.reservations:
+        listed = sum(node.amount(scope.resource) for node in scope.cluster.nodes if node.name in (held.nodes or ()))
+        share = (held.gpus / scope.capacity if scope.resource == "gpus" else 0) or (held.cpus / cpus if cpus else 0)
+        held_s += min(1, listed / scope.capacity or share) * seconds_in(scope.covers, (held.start, held.end))
     if not (held_s or has(scope.jobs, "reservation")):
         return 0.0 if scope.knows_outages and site.is_complete else None
     used_s = _held(scope, pl.col("reservation").is_not_null()) / scope.capacity

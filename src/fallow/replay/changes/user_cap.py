@@ -82,6 +82,8 @@ def cap_obstacle(scenario: Scenario) -> str | None:
     of_partitions = {partition.qos for partition in site.partitions.values()}
     if not site.enforces_limits:
         return "AccountingStorageEnforce does not include limits"
+    if tres == "gres/gpu" and scenario.cluster.has_mig:
+        return "Slurm would count each MIG slice as a whole GPU"
     if len(site.clusters) > 1:
         return "other clusters share the accounting database, and with it each QOS"
     if any("relative" in qos.listed.get("flags", "").lower() for qos in site.qos.values()):

@@ -15,6 +15,7 @@ from fallow.report.cluster.study import Study
 
 Figure = dict[str, Any]
 GREEN, AMBER, BLUE, RED, GREY, INK = "#3b7d5e", "#e3a12f", "#3d6fa8", "#b9482f", "#8d949b", "#22282d"
+PURPLE, SLATE, PALE = "#c9b8e0", "#59626a", "#b4c3ba"
 
 
 def figures(study: Study) -> dict[str, Figure]:
@@ -37,15 +38,17 @@ def figures(study: Study) -> dict[str, Figure]:
 
 def _use(use: Use) -> Figure:
     noun = RESOURCE_NOUNS[use.resource]
-    layers = [("used", "Held by jobs", GREEN)]
+    layers = [("used", "Held by the chosen jobs" if use.unselected_hours else "Held by jobs", GREEN)]
+    layers += [("unselected", "Other jobs", PALE)] if use.unselected_hours else []
     layers += [("idle_wanted", "Idle while jobs waited", AMBER)] if use.idle_wanted_hours else []
+    layers += [("reserved", "Reserved", PURPLE)] if use.reserved_hours else []
+    layers += [("maintenance", "Maintenance", SLATE)] if use.maintenance_hours else []
     layers += [("down", "Down", GREY)] if use.down_hours else []
     traces = [_area(use.timeline, column, name, colour) for column, name, colour in layers]
     if use.capacity:
-        times = _times(use.timeline)
-        level = line(
-            f"All {use.capacity:,} {noun}s", [times[0], times[-1]], [use.capacity] * 2, INK, width=1.2, dash="dash"
-        )
+        sizes = use.timeline["capacity"].round(2)
+        name = f"All {noun}s" if sizes.filter(sizes > 0).n_unique() > 1 else f"All {use.capacity:,.0f} {noun}s"
+        level = line(name, _times(use.timeline), sizes.to_list(), INK, width=1.2, dash="dash", shape="hv")
         traces.append(level | {"hoverinfo": "skip"})
     return figure(traces, f"{noun[0].upper()}{noun[1:]}s")
 

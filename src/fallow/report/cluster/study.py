@@ -7,6 +7,7 @@ import polars as pl
 
 from fallow.analysis.cluster.efficiency import Efficiency
 from fallow.analysis.cluster.hours_by_owner import Lost
+from fallow.analysis.cluster.preemption import Preemptible
 from fallow.analysis.cluster.time_limits import Limits
 from fallow.analysis.cluster.use import Use
 from fallow.analysis.cluster.waits import Waits
@@ -32,12 +33,17 @@ class Study:
     filter: Filter
     traits: frozenset[Trait]
     covers: tuple[tuple[datetime, datetime], ...]
+    cluster_name: str | None
     jobs: int
+    runs: int
     users: int | None
     resource: Resource
     cluster_origin: str | None
     use: Use | None
     other_use: Use | None
+    by_gpu_type: pl.DataFrame | None
+    by_partition: pl.DataFrame | None
+    preemptible: Preemptible | None
     waits: Waits | None
     limits: Limits | None
     by_outcome: pl.DataFrame
@@ -54,3 +60,18 @@ class Study:
     @property
     def period(self) -> tuple[datetime, datetime] | None:
         return (self.covers[0][0], self.covers[-1][1]) if self.covers else None
+
+    @property
+    def basis(self) -> str:
+        """The label for figures that come straight from the log."""
+        return "generated" if "generated" in self.traits else "simulated" if self.traits else "measured"
+
+    @property
+    def use_basis(self) -> str:
+        assumed = self.cluster_origin == "inferred" or (self.use is not None and self.waits is None)
+        return "assumed" if assumed else self.basis
+
+    @property
+    def is_of_group(self) -> bool:
+        """Whether it is about some of the jobs that shared the hardware."""
+        return bool(self.filter.users or self.filter.accounts or self.filter.qos)

@@ -2,8 +2,9 @@
 
 from fallow.model.cluster import RESOURCE_NOUNS
 from fallow.model.units import counted
+from fallow.report.cluster.fullness import how_full
 from fallow.report.cluster.study import Study
-from fallow.report.render.figures import Answer, duration, number, percent
+from fallow.report.render.figures import Answer, duration
 from fallow.report.scenarios.advice import best_change, delivered
 
 BANNERS = {
@@ -12,39 +13,10 @@ BANNERS = {
 }
 
 
-def record_basis(study: Study) -> str:
-    """The label for figures that come straight from the log."""
-    return "generated" if "generated" in study.traits else "simulated" if study.traits else "measured"
-
-
-def use_basis(study: Study) -> str:
-    assumed = study.cluster_origin == "inferred" or (study.use is not None and study.waits is None)
-    return "assumed" if assumed else record_basis(study)
-
-
 def answers(study: Study) -> tuple[Answer, Answer, Answer]:
     if study.delivery:
-        return _how_full(study), _how_long(study), delivered(study.delivery)
-    return _how_full(study), _how_long(study), best_change(study.comparison, study.resource)
-
-
-def _how_full(study: Study) -> Answer:
-    question, use, noun = "How full was the cluster?", study.use, RESOURCE_NOUNS[study.resource]
-    if use is None:
-        return Answer(question, "Unknown", "The log does not say when jobs ran.", None)
-    if use.used_pct is None or use.capacity is None:
-        text = f"Jobs held {number(use.used_hours)} {noun}-hours, but the cluster's size is unknown."
-        return Answer(question, "Unknown", text, record_basis(study))
-    whose = "The chosen jobs" if use.unselected_hours else "Jobs"
-    inferred = "an inferred " if study.cluster_origin == "inferred" else "its "
-    text = f"{whose} held {percent(use.used_pct)} of {inferred}{counted(use.capacity, noun)} on average."
-    if use.idle_wanted_pct:
-        text += f" Another {percent(use.idle_wanted_pct)} stood idle while jobs waited for {noun}s."
-    if (other := study.other_use) and other.used_pct is not None:
-        text += f" They held {percent(other.used_pct)} of the {RESOURCE_NOUNS[other.resource]}s.".replace("They", whose)
-    if (work := study.efficiency) and work.measured_gpu_hours:
-        text += f" Held GPUs were idle for {percent(work.share_of_measured_pct('idle'))} of the time measured."
-    return Answer(question, percent(use.used_pct), text, use_basis(study))
+        return how_full(study), _how_long(study), delivered(study.delivery)
+    return how_full(study), _how_long(study), best_change(study.comparison, study.resource)
 
 
 def _how_long(study: Study) -> Answer:
@@ -57,8 +29,11 @@ def _how_long(study: Study) -> Answer:
     text += f", and 1 in 20 waited over {duration(waits.p95_wait_s)}." if waits.jobs >= 20 and waits.p95_wait_s else "."
     if holders := study.waits.with_resource:
         text += f" Jobs with {RESOURCE_NOUNS[study.resource]}s waited {duration(holders.mean_wait_s)} on average."
+    if (spare := study.preemptible) and spare.mean_wait_s is not None and spare.others_mean_wait_s is not None:
+        text += f" Preemptible jobs waited {duration(spare.mean_wait_s)}"
+        text += f", and the others {duration(spare.others_mean_wait_s)}."
     caveat = None
     if study.waits.still_waiting_jobs * 50 > waits.jobs:
         queued, so_far = counted(study.waits.still_waiting_jobs, "more job"), duration(study.waits.still_waiting_mean_s)
         caveat = f"That leaves out {queued} still waiting at the end, for {so_far} on average."
-    return Answer(question, duration(waits.mean_wait_s), text, record_basis(study), caveat)
+    return Answer(question, duration(waits.mean_wait_s), text, study.basis, caveat)

@@ -11,13 +11,14 @@ from fallow.analysis.cluster.efficiency import HELD_PARTS, Efficiency
 from fallow.analysis.findings.rules import WASTE
 from fallow.model.units import counted
 from fallow.report.cluster.study import Study
-from fallow.report.cluster.wording import record_basis
 from fallow.report.render.figures import Answer, Slice, number, percent
 
 _PARTS = {
     "down": "Down",
+    "maintenance": "Maintenance",
+    "reserved": "Reserved, but unused",
     "unallocated": "Unallocated",
-    "others": "Other people's jobs",
+    "others": "Other jobs",
     "unmeasured": "Allocated, not measured",
     "idle": "Allocated, but idle",
     "few_sms": "Busy, with few SMs working",
@@ -89,7 +90,7 @@ def how_hard(study: Study) -> Answer | None:
     for first in work.findings.filter(pl.col("rule").is_in(WASTE)).head(1).to_dicts():
         hours = number(first["gpu_hours"])
         text += f' Time-outs apart, the largest finding is "{first["title"]}", with up to {hours} GPU-hours.'
-    return Answer("How idle were the GPUs that jobs held?", idle, text, record_basis(study), coverage(work))
+    return Answer("How idle were the GPUs that jobs held?", idle, text, study.basis, coverage(work))
 
 
 def _slices(hours: Mapping[str, float]) -> list[Slice]:

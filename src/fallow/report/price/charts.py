@@ -4,9 +4,9 @@ from itertools import product
 
 import polars as pl
 
+from fallow.analysis.cluster.pools import CPU_POOL
 from fallow.model.units import HOUR
 from fallow.pricing.advice import Pricing
-from fallow.pricing.pools import CPU_POOL
 from fallow.report.cluster.charts import AMBER, BLUE, GREEN, Figure, figure, line
 
 

@@ -1,9 +1,9 @@
 """The sentences about prices, which the pages and the terminal share."""
 
+from fallow.analysis.cluster.pools import CPU_POOL
 from fallow.model.units import counted
 from fallow.pricing.advice import Pricing, Rate
 from fallow.pricing.first import FirstRate
-from fallow.pricing.pools import CPU_POOL
 from fallow.pricing.steering import DEAD_BAND_PCT, MOST_STEP
 from fallow.report.render.figures import Answer, change, duration, number, percent
 

@@ -1,5 +1,7 @@
 """Rendering a template as one self-contained HTML file, and the report's own page."""
 
+from functools import cache
+
 from jinja2 import PackageLoader
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
@@ -31,7 +33,12 @@ OUTCOME_LABELS = {
 
 def render(template: str, **values: object) -> str:
     page = templates(loader=PackageLoader("fallow.report"), autoescape=True).get_template(template)
-    return page.render({"trace": None} | values, plotly=Markup(get_plotlyjs()), version=__version__)
+    return page.render({"trace": None} | values, plotly=_plotly(), version=__version__)
+
+
+@cache
+def _plotly() -> Markup:
+    return Markup(get_plotlyjs())
 
 
 def render_page(study: Study) -> str:
@@ -47,7 +54,7 @@ def render_page(study: Study) -> str:
         replay_basis=replayed.basis if replayed else None,
         noun=RESOURCE_NOUNS[study.resource],
         nouns=RESOURCE_NOUNS,
-        basis=wording.record_basis(study),
+        basis=study.basis,
         warnings=[notice for notice in study.notices if notice.level == "warning"],
         notes=[notice for notice in study.notices if notice.level == "note"],
         slices=_slices(study),
@@ -70,8 +77,10 @@ def _slices(study: Study) -> list[Slice]:
     parts = [(key, label, by_outcome.get(key)) for key, label in OUTCOME_LABELS.items()]
     unwanted_hours = (use.idle_hours or 0) - (use.idle_wanted_hours or 0)
     parts += [
-        ("others", "Other people's jobs", use.unselected_hours),
+        ("others", "Other jobs", use.unselected_hours),
         ("down", "Down", use.down_hours),
+        ("maintenance", "Maintenance", use.maintenance_hours),
+        ("reserved", "Reserved, but unused", use.reserved_hours),
         ("idle_wanted", "Idle while jobs waited", use.idle_wanted_hours),
         ("idle", "Idle" if use.idle_wanted_hours is None else "Idle, not asked for", unwanted_hours),
     ]

@@ -9,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from fallow.model.jobs.history import Trait
+from fallow.model.options import Filter
 from fallow.model.units import counted
 from fallow.monitor.checkup import Check
 from fallow.report.cluster import wording
@@ -38,9 +39,19 @@ def study_summary(study: Study) -> str:
     lines = banner_lines(study.traits)
     period = f", {study.period[0]:%Y-%m-%d} to {study.period[1]:%Y-%m-%d} (UTC)" if study.period else ""
     users = f" of {counted(study.users, 'user')}" if study.users else ""
-    lines.append(f"{counted(study.jobs, 'job')}{users}{period}\n")
+    runs = f" in {counted(study.runs, 'run')}" if study.runs > study.jobs else ""
+    lines.append(
+        printable(f"{counted(study.jobs, 'job')}{runs}{users}{scope_words(study.filter, study.cluster_name)}{period}")
+        + "\n"
+    )
     answers = (*wording.answers(study), *filter(None, [how_hard(study), mpi_answer(study.mpi) if study.mpi else None]))
     return "\n".join([*lines, *map(answer_lines, answers)]) + "\n"
+
+
+def scope_words(where: Filter, cluster_name: str | None) -> str:
+    """The cluster and the chosen names, as clauses that follow a count of jobs."""
+    only = (f", only {kind.replace('qos', 'QOS')} {', '.join(names)}" for kind, names in where.names.items())
+    return (f", cluster {cluster_name}" if cluster_name else "") + "".join(only)
 
 
 def banner_lines(traits: Iterable[Trait]) -> list[str]:
@@ -49,7 +60,7 @@ def banner_lines(traits: Iterable[Trait]) -> list[str]:
 
 def answer_lines(answer: Answer) -> str:
     heading = f"{answer.question}  {answer.figure}" + (f"  [{answer.basis}]" if answer.basis else "")
-    text = f"{answer.text} {answer.caveat or ''}"
+    text = printable(f"{answer.text} {answer.caveat or ''}")
     return f"{heading}\n{wrapped(text, '  ')}\n"
 
 
@@ -57,6 +68,7 @@ def job_lines(jobs: pl.DataFrame) -> Iterable[str]:
     """The columns that fit a terminal; JSON and CSV have them all."""
     durations = {"wait": "wait_s", "run": "run_s", "limit": "time_limit_s"}
     shown = jobs.select(
+        *["cluster"] * (jobs["cluster"].drop_nulls().n_unique() > 1),
         *("job_id", "user", "partition", "state"),
         pl.col("submit").dt.strftime("%Y-%m-%d %H:%M").alias("submit (UTC)"),
         *(

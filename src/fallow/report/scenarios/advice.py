@@ -41,7 +41,7 @@ _NO_GAIN = {
     "too_few_jobs": f"The log is too short to support a conclusion: fewer than {support.MIN_JOBS} jobs ran.",
     "too_short": "The log is too short to support a conclusion: its jobs arrived in less time than "
     f"{support.MIN_SPAN_IN_RUNS} average runs take, or nearly all at once.",
-    "no_waiting": "The cluster is too idle to support a conclusion: in at least half of the log, jobs hardly wait.",
+    "no_waiting": "There is no queue to shorten: in at least half of the log, jobs hardly wait.",
     "unexplained_waits": "Hardly any job waits in the replay, for at least half of the log. The recorded waits "
     "come from something that it lacks, such as limits, reservations or jobs missing from the log.",
     "unknown_waits": "The log records no waits and the replay shows hardly any, so there is nothing to judge by.",

@@ -1,0 +1,39 @@
+"""The job was given more GPUs than it asked for, as `--exclusive` does."""
+
+import polars as pl
+
+from fallow.analysis.findings.base import Rule, c
+from fallow.config import Thresholds
+from fallow.model.units import HOUR, counted
+
+
+class ExtraGpus(Rule):
+    name, order = "extra_gpus", 175
+    title = "Holds more GPUs than it asked for"
+    remedy = "Leave out --exclusive, which takes all of a node's GPUs, or use a partition that shares its nodes."
+
+    asked_gpus: int
+    gpus: int
+
+    @staticmethod
+    def extra_facts() -> dict[str, pl.Expr]:
+        gpus, nodes = (
+            c("req_tres").str.extract(rf"(?:^|,){name}=(\d+)").cast(pl.Int64, strict=False)
+            for name in ("gres/gpu", "node")
+        )
+        # A request for a range of nodes is recorded at its smallest.
+        return {"asked_gpus": gpus * (c("nodes") / nodes).ceil().fill_null(1).cast(pl.Int64, strict=False)}
+
+    @staticmethod
+    def gpu_hours(limits: Thresholds) -> pl.Expr:
+        """Where the GPUs were measured, only those that stood unused count."""
+        extra = c("gpus") - c("asked_gpus")
+        extra = (
+            pl.when(c("is_whole") & (c("measured_by") != "slurm"))
+            .then(extra.clip(upper_bound="unused_gpus"))
+            .otherwise(extra)
+        )
+        return pl.when(c("asked_gpus") > 0, extra > 0).then(extra * c("run_s") / HOUR)
+
+    def evidence(self) -> str:
+        return f"It asked for {counted(self.asked_gpus, 'GPU')}, and held {self.gpus}."
