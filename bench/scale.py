@@ -1,6 +1,6 @@
 """Time and memory of whole commands on generated data, at one size and at ten times it.
 
-usage: python bench/scale.py [samples] [jobs] [--shrink N]
+usage: python bench/scale.py [samples] [jobs] [usage] [--shrink N]
 
 It needs 30 GB of room in the temporary folder. --shrink divides the sizes, for a quick look.
 """
@@ -33,9 +33,10 @@ from fallow.model.units import DAY_MS
 from fallow.store.measurements import day_of, node_folder, read_daily
 from fallow.store.parquet import encoded
 
-MOST_GROWTH, MOST_GIB, STOPPED_AT_GIB = 12, 4, 14
+MOST_GROWTH, STOPPED_AT_GIB = 12, 14
 NODES, GPUS, JOB_S, DAYS = 5, 8, 6 * HOUR, 3
-JOBS, JOBS_A_DAY, JOB_NODES, MONITORED_DAYS = 500_000, 5_000_000 / 365, 500, 30
+JOBS, JOBS_A_DAY, JOB_NODES, SUMMARIES = 500_000, 5_000_000 / 365, 500, 1_000_000
+CLUSTER = "--nodes", JOB_NODES, "--gpus-per-node", GPUS, "--cpus-per-node", 256
 
 
 def measure(*arguments):
@@ -94,13 +95,12 @@ def bench_samples(folder, factor):
     return f"{count:,} samples", {"import of all": (earlier[0] + final[0], max(earlier[1], final[1]))} | steps
 
 
-def write_summaries(store):
-    """What monitors would have stored of the last days' jobs: more than a command reads without being asked."""
+def write_summaries(store, count):
+    """The latest `count` rows that monitors would have stored of the jobs. Returns how many, and their GPU-hours."""
     c, rng = pl.col, np.random.default_rng(0)
     one = fill(store.with_name("one job"), recording(1, 0, 60, [gpu(50)]))
     model = read_daily([one], "summaries")
     jobs = fallow.read_jobs(store).filter(c("gpus") > 0, c("run_s") > 0).drop_nulls(["start", "end"])
-    jobs = jobs.filter(c("start") > pl.max("start") - pl.duration(days=MONITORED_DAYS))
     began, ended = c("start").dt.epoch("ms"), c("end").dt.epoch("ms")
     rows = jobs.select(
         *("job_id", "job_id_raw", "user"),
@@ -111,7 +111,7 @@ def write_summaries(store):
         day=pl.int_ranges(began // DAY_MS, (ended - 1) // DAY_MS + 1),
     )
     start, end = pl.max_horizontal("job_start", c("day") * DAY_MS), pl.min_horizontal("ended", (c("day") + 1) * DAY_MS)
-    rows = rows.explode("gpu_index").explode("day")
+    rows = rows.explode("gpu_index").explode("day").sort("day", maintain_order=True).tail(count)
     held_s, idle = (end - start) / 1000, pl.Series(rng.uniform(0, 0.5, rows.height))
     rows = rows.with_columns(
         **dict.fromkeys(("held_s", "gpu_s", "measured_s", "sm_measured_s"), held_s),
@@ -123,19 +123,34 @@ def write_summaries(store):
         idle_s=held_s * idle,
         sm_active_pct=50 * (1 - idle),
     )
-    rows = rows.join(model.drop(rows.columns, strict=False), how="cross")
-    for (node, day), found in rows.group_by("node", "day"):
-        path = node_folder(store, node) / "summaries" / f"{day_of(day * DAY_MS)}.monitor.parquet"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(encoded(found.select(model.columns).cast(model.schema)))
+    for (day,), of_day in rows.group_by("day"):
+        whole = of_day.join(model.drop(rows.columns, strict=False), how="cross")
+        for (node,), found in whole.select(model.columns).cast(model.schema).group_by("node"):
+            path = node_folder(store, node) / "summaries" / f"{day_of(day * DAY_MS)}.monitor.parquet"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(encoded(found))
+    return rows.height, rows["gpu_s"].sum() / HOUR
+
+
+def import_jobs(folder, count):
+    apart(write_sacct_log, folder / "sacct.txt", count, count / JOBS_A_DAY, JOB_NODES * GPUS)
+    return measure("import", folder / "sacct.txt", "--store", folder / "store", "--timezone", "UTC", *CLUSTER)
+
+
+def bench_usage(folder, factor):
+    count, store = round(JOBS * factor), folder / "store"
+    import_jobs(folder, count)
+    rows, gpu_hours = apart(write_summaries, store, round(SUMMARIES * factor))
+    *_, months = found = measure("usage", store, "--by", "month", "--timezone", "UTC")
+    assert sum(month["jobs"] for month in months) == count
+    assert abs(sum(month["measured_gpu_hours"] or 0 for month in months) / gpu_hours - 1) < 0.001
+    return f"{count:,} jobs with {rows:,} summary rows", {"usage by month": found}
 
 
 def bench_jobs(folder, factor):
     count, store = round(JOBS * factor), folder / "store"
-    apart(write_sacct_log, folder / "sacct.txt", count, count / JOBS_A_DAY, JOB_NODES * GPUS)
-    cluster = "--nodes", JOB_NODES, "--gpus-per-node", GPUS, "--cpus-per-node", 256
-    steps = {"import": measure("import", folder / "sacct.txt", "--store", store, "--timezone", "UTC", *cluster)}
-    apart(write_summaries, store)
+    steps = {"import": import_jobs(folder, count)}
+    apart(write_summaries, store, SUMMARIES)
     steps |= {
         "the 20 longest waits": measure("jobs", store, "--sort=-wait_s", "--limit", 20),
         "simulate, EASY": measure("simulate", store, "--policy", "easy"),
@@ -148,29 +163,29 @@ def bench_jobs(folder, factor):
     return f"{count:,} jobs ({comparison['replays']} replays)", steps
 
 
-def compare(bench, shrink):
+def compare(bench, most_gib, shrink):
     found = []
     for factor in (1, 10):
         with tempfile.TemporaryDirectory() as folder:
             found.append(bench(Path(folder), factor / shrink))
     (small_name, small), (large_name, large) = found
-    print(f"{small_name}, then {large_name}. Targets: at most {MOST_GROWTH} times as long, under {MOST_GIB} GiB.")
+    print(f"{small_name}, then {large_name}. Targets: at most {MOST_GROWTH} times as long, under {most_gib} GiB.")
     results = []
     for name, (first_s, first_gib, *_) in small.items():
         second_s, second_gib, *_ = large[name]
-        results.append(second_s <= MOST_GROWTH * first_s and max(first_gib, second_gib) < MOST_GIB)
+        results.append(second_s <= MOST_GROWTH * first_s and max(first_gib, second_gib) < most_gib)
         times = f"{first_s:7.1f} s {second_s:7.1f} s {second_s / first_s:5.1f} times"
         print(f"  {name:<24}{times} {first_gib:5.2f} GiB {second_gib:5.2f} GiB  {verdict(results[-1])}", flush=True)
     return all(results)
 
 
 def main():
-    benches = {"samples": bench_samples, "jobs": bench_jobs}
+    benches = {"samples": (bench_samples, 4), "jobs": (bench_jobs, 4), "usage": (bench_usage, 2)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(benches))
     parser.add_argument("--shrink", type=float, default=1)
     options = parser.parse_args()
-    results = [compare(benches[part], options.shrink) for part in options.parts]
+    results = [compare(*benches[part], options.shrink) for part in options.parts]
     return int(not all(results))
 
 
