@@ -220,6 +220,16 @@ def test_days_of_down_time_are_found(tmp_path):
     assert calibrated(log, tmp_path / "events")["model"]["inferred"] is None
 
 
+def test_a_shutdown_is_found_though_the_log_is_silent_in_it(tmp_path):
+    first, last = T0 + 4 * DAY, T0 + 7 * DAY
+    events = [f"node{node}|{first - 6 * HOUR}|{last}|DOWN" for node in range(1, 7)]
+    (tmp_path / "events").write_text("\n".join(["NodeName|TimeStart|TimeEnd|State", *events]))
+    rows = [row for row in submissions(1, 2000, load=0.5) if not first <= row["Submit"] < last]
+    result = calibrated(scheduled(rows, tmp_path / "log", tmp_path / "events"))
+    assert "seems to lack" in " ".join(result["warnings"])
+    assert result["model"]["inferred"]["daily_capacity"][5]["capacity"] <= 8
+
+
 def test_a_users_cap_is_found_from_the_earlier_half_alone(tmp_path):
     rows = submissions(1, load=0.3)
     sweeps = [sacct_row(9000 + n, n // 30 * DAY + n % 30, run=2 * HOUR, User="sweeper") for n in range(540)]

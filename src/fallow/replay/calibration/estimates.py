@@ -66,8 +66,9 @@ def calibrate(scenario: Scenario, scope: Scope, split: int, *, daily: bool) -> t
     if not (site.qos or site.associations) and (caps := user_ceilings(scenario, (scope.period[0], split))):
         consider([replace(scenario, user_caps=caps)], _CAPS_BAR)
     if daily and not scope.knows_outages:
-        outages = daily_shortages(scenario, scope.covers)
-        apparent = daily_shortages(scenario.with_jobs(replayed.with_columns(recorded_wait_s="wait_s")), scope.covers)
+        # Gaps count too: one in which jobs waited was a shutdown.
+        outages = daily_shortages(scenario, scope.period)
+        apparent = daily_shortages(scenario.with_jobs(replayed.with_columns(recorded_wait_s="wait_s")), scope.period)
         missing, seemingly = (found.filter(pl.col("end") <= split)["amount"].sum() for found in (outages, apparent))
         if missing > _CLEARLY_MORE * seemingly:
             consider([replace(scenario, outages=outages)], _CAPACITY_BAR)

@@ -24,7 +24,7 @@ _CAP_LEVEL, _AT_CAP_SHARE, _OVER_CAP_SHARE, _CAP_EVIDENCE_S = 0.9, 0.5, 0.02, DA
 _MOST_USERS_EXAMINED, _MOST_STEPS_EXAMINED = 200, 30_000_000
 
 
-def daily_shortages(scenario: Scenario, covers: tuple[Span, ...]) -> pl.DataFrame:
+def daily_shortages(scenario: Scenario, period: Span) -> pl.DataFrame:
     """Whole-day outages that cut each island's capacity to the use that it reached while users waited."""
     outages = [pl.DataFrame(schema=OUTAGES)]
     demands = scenario.demands
@@ -33,7 +33,7 @@ def daily_shortages(scenario: Scenario, covers: tuple[Span, ...]) -> pl.DataFram
         resource = wanted.any(axis=0).argmax()
         nodes = np.flatnonzero((demands.island == island) & (demands.capacity[:, resource] > 0))
         amounts = demands.capacity[nodes, resource]
-        days = _daily_levels(jobs.with_columns(size=wanted[:, resource]), covers)
+        days = _daily_levels(jobs.with_columns(size=wanted[:, resource]), period)
         days = days.select(
             start=pl.col("day") * DAY, end=(pl.col("day") + 1) * DAY, amount=int(amounts.sum()) - pl.col("level")
         )
@@ -82,7 +82,7 @@ def _recorded(scenario: Scenario) -> pl.DataFrame:
     return scenario.jobs.select(EVIDENCE).drop_nulls(["job", "recorded_wait_s"])
 
 
-def _daily_levels(jobs: pl.DataFrame, covers: tuple[Span, ...]) -> pl.DataFrame:
+def _daily_levels(jobs: pl.DataFrame, period: Span) -> pl.DataFrame:
     """For each day with a shortage, the highest upper quartile of use: in the shortage, all day, or at job starts."""
     used = Steps.of(jobs, _BEGAN, _ENDED, pl.col("size"))
     # Overlaps between one user's waits are cut out, so that the sum counts waiting users.
@@ -90,8 +90,8 @@ def _daily_levels(jobs: pl.DataFrame, covers: tuple[Span, ...]) -> pl.DataFrame:
     covered = pl.col("until").cum_max().shift().over("user")
     waits = waits.filter(pl.col("until") > pl.col("since")).sort("since")
     waiting = Steps.of(waits, pl.max_horizontal("since", covered), pl.col("until"), pl.lit(1))
-    midnights = np.arange(covers[0][0] // DAY * DAY, covers[-1][1], DAY, dtype=np.float64)
-    time = Stretches.of(covers, used, waiting, Steps(midnights, midnights))
+    midnights = np.arange(period[0] // DAY * DAY, period[1], DAY, dtype=np.float64)
+    time = Stretches.of([period], used, waiting, Steps(midnights, midnights))
     moments = pl.DataFrame(
         {"day": time.times[:-1] // DAY, "length": time.lengths, "use": time.levels(used), "users": time.levels(waiting)}
     ).sort("day", "use")
