@@ -15,7 +15,7 @@ from helpers.monitors import monitoring, until
 from helpers.standin import gpus as standin
 from helpers.standin.gpus import Gpus
 from helpers.standin.steps import Step
-from helpers.support import refusal, run, run_json
+from helpers.support import refusal, run, run_json, sacct_row, write_sacct
 
 from fallow import query_store
 from fallow.ingest import prometheus as client
@@ -132,10 +132,8 @@ def test_dcgm_exporters_series_are_imported_once(slice_s, server, tmp_path, monk
 
 
 def test_a_server_that_has_nothing_or_is_not_there_is_named(server, tmp_path):
-    assert (
-        "no dcgm-exporter series"
-        in run_json("import", server, "--store", tmp_path, "--since=400d", "--until=399d")["warnings"][0]
-    )
+    empty = refusal("import", server, "--store", tmp_path, "--since=400d", "--until=399d")
+    assert "no dcgm-exporter series" in empty
     assert "no Prometheus API" in refusal("import", f"{server}/elsewhere", "--store", tmp_path)
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -148,8 +146,11 @@ def test_a_server_that_has_nothing_or_is_not_there_is_named(server, tmp_path):
 def test_a_login_is_sent_and_never_shown(tmp_path):
     with prometheus(tmp_path, web=WEB) as url:
         assert "wants a login" in refusal("import", url, "--store", tmp_path / "store")
-        shown = run("import", url.replace("//", "//ops:pass%20word@"), "--store", tmp_path / "store").output
-    assert "no dcgm-exporter series" in shown and "word" not in shown + (tmp_path / "store/site.json").read_text()
+        source, log = url.replace("//", "//ops:pass%20word@"), write_sacct(tmp_path / "log", [sacct_row(1)])
+        refused = refusal("import", source, "--store", tmp_path / "store")
+        shown = run("import", source, log, "--store", tmp_path / "store").output
+    stored = "".join(path.read_text() for path in (tmp_path / "store").rglob("*.json"))
+    assert all("no dcgm-exporter series" in text and "word" not in text for text in (refused, shown, stored))
 
 
 def test_prometheus_scrapes_the_monitor_and_answers_the_dashboard(tmp_path):

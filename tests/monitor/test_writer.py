@@ -270,7 +270,10 @@ def test_a_store_and_a_recording_of_format_1_open(tmp_path):
     ]
     assert query_store("SELECT count(*) FROM samples", store=store).item() == 100
     shutil.copytree(store, tmp_path / "store")
-    assert run_json("import", CAPTURES / "format-1/watch.fallow", "--store", tmp_path / "store")["samples_new"] == 20
+    beside, alone = (
+        run_json("import", CAPTURES / "format-1/watch.fallow", "--store", tmp_path / name) for name in ("store", "new")
+    )
+    assert (alone["samples_new"], beside["samples_new"]) == (20, 0) and "another node's name" in beside["notes"][0]
 
 
 def test_a_store_of_format_1_with_checksums_opens_whole():
