@@ -24,7 +24,6 @@ PriorityCalcPeriod=5
 PriorityWeightAge=0
 PriorityWeightFairshare=0
 PriorityWeightQOS=0
-MessageTimeout=600
 BatchStartTimeout=600
 SlurmdTimeout=3000
 JobAcctGatherType=jobacct_gather/none

@@ -15,7 +15,6 @@ from fallow.slurm.sacct import slurm_time
 SPEED = 120
 SETTINGS = """PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
-MessageTimeout=600
 SlurmdTimeout=0
 PartitionName=spare Nodes=g1 PriorityTier=0
 """
