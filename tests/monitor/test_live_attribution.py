@@ -110,6 +110,8 @@ def stores(site, tmp_path_factory):
         expected[jobs["pair"]] |= slurms_gpus(slurm, jobs["pair"])
         monitors["environment", "g1"].shows(f'job_id="{jobs["pair"]}"')
         monitors["prolog", "g1"].shows(f'job_id="{jobs["pair"]}"')
+        # In Slurm's record, a run that is cancelled in its first second looks like one that never started.
+        monitors["prolog", "g1"].samples_for(2)
         slurm("scancel", jobs["pair"])
         for monitor in monitors.values():
             monitor.shows("job_id=", present=False)
