@@ -254,11 +254,12 @@ def _add(plan: _Import, node: str, recording: Recording, added: AddedSamples, ta
         added.spans += stored_span(node, recording)
     elif spans.height or recording.spans.is_empty():
         result = digest(_with_jobs(narrowed(recording, spans), plan, part))
-        for stored in stored_span(node, recording):
+        reached = stored_span(node, recording)
+        for stored in reached:
             plan.ticket.note(task, Part(node, stored.source, part, stored.first_ms, stored.last_ms))
         plan.locations.add((store, node), spans)
         add_digest(store, node, recording.source, part, result)
-        added.spans += stored_span(node, recording)
+        added.spans += reached
         added.unattributed += result.samples["holders"].null_count()
 
 
@@ -334,9 +335,10 @@ def _with_jobs(recording: Recording, plan: _Import, part: str) -> Recording:
     if runs.is_empty():
         return held_by(recording, job)
     held = [(job, "given", begin, end) for begin, end in runs.rows()]
+    own = table("spans", (("", *run) for run in runs.rows()))
     # One log of a node may be given to each of its jobs in turn. One that ran at the same time is replaced.
     for other, begin, end in given_jobs(plan.store, str(recording.node), part, recording.spans).rows():
-        left = without(table("spans", [("", begin, end)]), table("spans", (("", *run) for run in runs.rows())))
+        left = without(table("spans", [("", begin, end)]), own)
         if other != job and (end - begin - _length_ms(left)) / 1000 <= 4 * SLACK_S:
             held += [(other, "given", since, until) for since, until in left["start", "end"].rows()]
     return with_holdings(recording, held)

@@ -119,17 +119,14 @@ def days_of(spans: pl.DataFrame) -> list[str]:
 
 def covered(store: Path, node: str, spans: pl.DataFrame) -> pl.DataFrame:
     """The GPU time that the node's timeline already has on the days of `spans`, with each row's `part`."""
-    folder = node_folder(store, node) / "timeline"
-    rows = _timeline([path for day in days_of(spans) for path in folder.glob(f"{day}.*.parquet")])
+    rows = _timeline(_timeline_files(store, node, spans))
     return rows.drop_nulls("gpu_uuid").select("gpu_uuid", pl.col("start", "end").dt.epoch("ms"), "part")
 
 
 def given_jobs(store: Path, node: str, part: str, spans: pl.DataFrame) -> pl.DataFrame:
     """Each `job_id` that an import gave some of a part to, with the `start` and `end` of that time."""
-    paths = [
-        path for day in days_of(spans) for path in (node_folder(store, node) / "timeline").glob(f"{day}.*.parquet")
-    ]
-    rows = _timeline(paths, "job_id", "job_start", "attributed_by").filter(part=part, attributed_by="given")
+    rows = _timeline(_timeline_files(store, node, spans), "job_id", "job_start", "attributed_by")
+    rows = rows.filter(part=part, attributed_by="given")
     runs = rows.group_by("job_id", "job_start").agg(pl.min("start"), pl.max("end")).sort("start")
     return runs.select("job_id", pl.col("start", "end").dt.epoch("ms"))
 
@@ -139,6 +136,11 @@ def monitored_until(store: Path, node: str) -> int | None:
     latest = sorted((node_folder(store, node) / "timeline").glob("*.monitor.parquet"))[-1:]
     end: int | None = _timeline(latest).drop_nulls("gpu_uuid").select(pl.max("end").dt.epoch("ms")).item()
     return end
+
+
+def _timeline_files(store: Path, node: str, spans: pl.DataFrame) -> list[Path]:
+    folder = node_folder(store, node) / "timeline"
+    return [path for day in days_of(spans) for path in folder.glob(f"{day}.*.parquet")]
 
 
 def _timeline(paths: list[Path], *more: str) -> pl.DataFrame:

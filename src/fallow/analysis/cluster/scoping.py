@@ -32,7 +32,7 @@ def make_scope(
     notices: list[Notice] = []
     history = replace(history, jobs=sound_runs(history.jobs, notices.append))
     jobs = history.jobs.filter(in_period(where))
-    check_selection(history.jobs, jobs, where)
+    _check_selection(history.jobs, jobs, where)
     covers = _covered(history, where, notices)
     described = hardware is not None
     # Node lists show which partitions share nodes, so they are read before any job is dropped.
@@ -53,7 +53,7 @@ def make_scope(
     jobs = jobs.with_columns(counted=pl.col("selected") & arrived_in(where))
     if where.users or where.accounts or where.qos:
         notices.append(Notice("note", "Figures are for the chosen jobs. Other jobs still compete in replays."))
-    notices += unmatched_names(jobs, asked, where)
+    notices += _unmatched_names(jobs, asked, where)
     if resource not in (None, "gpus", "cpus", "nodes"):
         raise InputError(f"the resource is gpus, cpus or nodes, not {resource!r}.")
     if resource and not has(jobs, resource):
@@ -73,7 +73,7 @@ def make_scope(
     )
 
 
-def unmatched_names(jobs: pl.DataFrame, asked: Filter, where: Filter) -> Iterator[Notice]:
+def _unmatched_names(jobs: pl.DataFrame, asked: Filter, where: Filter) -> Iterator[Notice]:
     """Warns of names that no job has. An account with children need have no job of its own."""
     for kind, names in asked.names.items():
         seen = set(jobs[kind].drop_nulls().unique().str.split(",").explode())
@@ -82,7 +82,7 @@ def unmatched_names(jobs: pl.DataFrame, asked: Filter, where: Filter) -> Iterato
             yield Notice("warning", f"No job in the period belongs to some of the chosen {PLURALS[kind]}.", absent)
 
 
-def check_selection(everything: pl.DataFrame, jobs: pl.DataFrame, where: Filter) -> None:
+def _check_selection(everything: pl.DataFrame, jobs: pl.DataFrame, where: Filter) -> None:
     if jobs.is_empty():
         first = everything.select(pl.coalesce("submit", "start").min()).item()
         last = everything.select(pl.coalesce("end", "submit").max()).item()

@@ -27,8 +27,6 @@ class Periods:
     def of(current: Span, covers: tuple[Span, ...], zone: ZoneInfo) -> "Periods":
         """The period before is as long as the current one, or as many months if that is made of whole months."""
         since, until = current
-        if until == ALWAYS[1] and covers:
-            until = covers[-1][1]
         if since == ALWAYS[0] or not since < until < ALWAYS[1]:
             return Periods(current, None, covers, zone)
         first, last = _month_start(since, zone), _month_start(until, zone)
