@@ -21,7 +21,7 @@ from helpers.standin.segments import as_recording, header, steady
 from helpers.standin.steps import Step
 from helpers.support import FULL, refusal, run
 
-from fallow.formats.samples.recordings import Take
+from fallow.formats.samples.takes import Take
 from fallow.monitor.attribution.processes import user_name
 from fallow.monitor.daemon import spool as spooling
 from fallow.monitor.daemon.spool import Spool, closed_segments

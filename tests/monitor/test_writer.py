@@ -2,6 +2,8 @@
 
 import random
 import shutil
+import subprocess
+import sys
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
@@ -342,3 +344,11 @@ def test_periods_have_their_jobs_start(node):
     node.add(header(), *job(1, 0, 5), *steady(0, 9, BUSY))
     (path,) = node.deliver().store.glob("nodes/g1/periods/*")
     assert pl.read_parquet(path)["job_start"].to_list() == [NOW]
+
+
+def test_a_delivery_that_ends_no_job_does_not_load_numpy(node):
+    node.add(header(1, 0), *job(1, 0), *steady(0, 60, BUSY))
+    command = [sys.executable, "-X", "importtime", "-m", "fallow.ingest.writer", node.spool, node.store, "g1", "{}"]
+    loaded = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    assert "polars" in loaded and "numpy" not in loaded
+    assert node.sql(HELD)[0][0] == 60

@@ -14,7 +14,7 @@ from fallow.analysis.job.watched import summarise_takes
 from fallow.analysis.mpi.waits import measure_mpi_waits
 from fallow.api.inputs import read_histories
 from fallow.api.measurements import about_disputed, measured_runs
-from fallow.formats.samples.recordings import Take
+from fallow.formats.samples.takes import Take
 from fallow.ingest.choosing import of_cluster
 from fallow.ingest.clusters import needed_to_find_cluster, stated_cluster
 from fallow.ingest.inputs import Inputs, Sources

@@ -159,7 +159,7 @@ def _holds_something_else(path: Path) -> bool:
 
 def _summary(path: Path, name: str, limits: Thresholds, notices: Sequence[Notice]) -> "Watched":
     from fallow.analysis.job.watched import summarise_takes
-    from fallow.formats.samples.recordings import read_takes
+    from fallow.formats.samples.takes import read_takes
     from fallow.formats.text.files import read_raw
 
     if not is_recording(data := read_raw(path)):

@@ -12,7 +12,7 @@ from polars.exceptions import PanicException
 
 from fallow.analysis.samples.digest import digest
 from fallow.analysis.samples.stretches import narrowed, without
-from fallow.formats.samples.recordings import Take
+from fallow.formats.samples.takes import Take
 from fallow.ingest.periods import Stored, search_periods, stored_span
 from fallow.model.errors import FallowError, InputError
 from fallow.model.samples.recording import HASHED_PART_DIGITS, Recording

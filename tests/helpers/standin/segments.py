@@ -3,7 +3,7 @@
 import math
 import struct
 
-from fallow.formats.samples.recordings import Take
+from fallow.formats.samples.takes import Take
 from fallow.model.samples.devices import METRICS, Device
 from fallow.model.samples.records import FORMAT_VERSION, NS, Header, Holder, Holding, Ticks
 from fallow.system.checksummed_records import framed

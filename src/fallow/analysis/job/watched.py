@@ -8,7 +8,7 @@ import polars as pl
 
 from fallow.analysis.job.profile import Profile, profile_recordings
 from fallow.config import Thresholds
-from fallow.formats.samples.recordings import Take
+from fallow.formats.samples.takes import Take
 from fallow.model.notices import Notice
 from fallow.model.units import format_duration
 

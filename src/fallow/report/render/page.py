@@ -4,7 +4,6 @@ from functools import cache
 
 from jinja2 import PackageLoader
 from markupsafe import Markup
-from plotly.offline import get_plotlyjs
 
 from fallow import __version__
 from fallow.model.cluster import RESOURCE_NOUNS
@@ -38,6 +37,9 @@ def render(template: str, **values: object) -> str:
 
 @cache
 def _plotly() -> Markup:
+    # Only a page needs it, and the terminal's views share this module.
+    from plotly.offline import get_plotlyjs
+
     return Markup(get_plotlyjs())
 
 
