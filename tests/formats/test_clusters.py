@@ -40,8 +40,9 @@ def test_slurm_conf(tmp_path):
     )
     mixed = {"a100": 3, "1g.5gb": 7}
     assert cluster.nodes == (
+        # 4 CPUs fit none of the default layout's counts, so Slurm takes the layout's.
+        Node("c1", 32, 1000, {"": 2}, 0, ("all",)),
         *(Node(name, 32, 900, mixed, 0, ("all", "fast")) for name in ("g08", "g09")),
-        Node("c1", 4, 1000, {"": 2}, 0, ("all",)),
     )
     assert (cluster.whole_gpus, cluster.total("gpus")) == (8, 10)
 
@@ -60,7 +61,7 @@ def test_toml(tmp_path):
         ("[[nodes]]\ncount = -2\n", "count"),
         ("[[nodes]]\ncpus = 2\n", "count or names"),
         ("nodes = \n", "line 1"),
-        ("\nNodeName=a CPUs=many\n", "line 2: cpus=many"),
+        ("\nNodeName=a CPUs=many\n", "line 2: CPUs=many"),
         ("NodeName=a[1-999999999] CPUs=1\n", "more than 1,000,000"),
         ("NodeName=a[1-2] CPUs=1\nNodeName=a2 CPUs=1\n", "a2 is described twice"),
         ("Include gone.conf\n", "gone.conf is not there"),

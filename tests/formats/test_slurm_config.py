@@ -18,7 +18,7 @@ PriorityWeightFairshare=5 PriorityMaxAge=14-0
 PriorityDecayHalfLife=0
 SchedulerParameters=bf_window=2880,\\
     bf_max_job_test=0,bf_busy_nodes
-SelectTypeParameters=CR_Core,CR_LLN
+SelectTypeParameters=CR_Core_Memory,CR_LLN
 PartitionName=DEFAULT PriorityTier=3
 PartitionName=a Nodes=n1 QOS=Small
 PartitionName=b Nodes=n1 PriorityTier=1 PriorityJobFactor=7

@@ -10,7 +10,7 @@ from typing import Literal, TypeVar
 Mode = Literal["sum", "max_tres", "max_tres_gres"]
 GPU, SHARD = "gres/gpu", "gres/shard"
 _BUILT_IN = ("cpu", "mem", "energy", "node", "billing", "fs/disk", "vmem", "pages")
-_ITEM = re.compile(r"([^=\s]+)=((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)(?:([kmgtp])\S*)?", re.IGNORECASE)
+_ITEM = re.compile(r"([^=\s]+)=([-+]?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d{1,2})?)(?:([kmgtp])\S*)?", re.IGNORECASE)
 T = TypeVar("T")
 
 
@@ -41,11 +41,12 @@ Weights = tuple[Weight, ...]
 DEFAULT: Weights = (Weight("CPU", 1),)
 
 
-def parse_weights(text: str) -> Weights:
+def parse_weights(text: str, setting: str = "TRESBillingWeights") -> Weights:
+    """Only a priority can be lowered by a weight, so a negative one is refused in a bill."""
     found = {}
     for item in filter(None, map(str.strip, text.strip('"').split(","))):
-        if not (parts := _ITEM.fullmatch(item)):
-            raise ValueError(f"{item!r} in TRESBillingWeights is not NAME=NUMBER")
+        if not (parts := _ITEM.fullmatch(item)) or (parts[2][0] == "-" and setting == "TRESBillingWeights"):
+            raise ValueError(f"{item!r} in {setting} is not NAME=NUMBER")
         found[parts[1].lower()] = Weight(parts[1], float(parts[2]), parts[3] or "")
     return tuple(found.values())
 

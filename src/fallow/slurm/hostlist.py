@@ -11,6 +11,7 @@ MAX_HOSTS = 1_000_000
 _LIST = re.compile(r"(?:[^\[\]]|\[[0-9,/ -]+\])*+")
 # Matches an overlong name or number. The time to expand a list grows with the square of their length.
 _TOO_LONG = r"[^\[\],]{256}|[0-9]{31}"
+_RANGE = r"([0-9]+)-([0-9]+)(?=[^\[]*\])"
 
 
 @lru_cache(maxsize=4096)
@@ -22,9 +23,17 @@ def expand_hosts(text: str) -> tuple[str, ...]:
     if sum(_size(pattern) for pattern in re.findall(r"(?:\[[^\]]*\]|[^,])+", text)) > MAX_HOSTS:
         raise ValueError(f"the host list {text[:40]!r} names more than {MAX_HOSTS:,} nodes")
     try:
-        return tuple(NodeSet(text, resolver=RESOLVER_NOGROUP))
+        return tuple(NodeSet(re.sub(_RANGE, _padded, text), resolver=RESOLVER_NOGROUP))
     except (NodeSetException, AssertionError) as error:
         raise ValueError(f"{text[:40]!r} is not a host list: {error}") from error
+
+
+def _padded(found: re.Match[str]) -> str:
+    """Slurm pads every number of a range to the width of its first, so `001-2` is `001-002`, and `08-100` is valid."""
+    first, last, width = found[1], int(found[2]), len(found[1])
+    if first[0] == "0" and last >= 10**width:
+        return f"{first}-{10**width - 1},{10**width}-{last}"
+    return f"{first}-{last:0{width}}"
 
 
 def fold_hosts(names: Iterable[str]) -> str:

@@ -29,8 +29,8 @@ _FIELDS_BY_WIDTH = {
     "Reserved ResvCPU ResvCPURAW State Suspended SystemCPU Timelimit TimelimitRaw TotalCPU UserCPU WCKey WCKeyID",
     12: "AllocGRES JobID JobIDRaw MaxDiskRead MaxDiskWrite MaxPagesNode McsLabel ReqGRES",
     13: "ReqCPUFreqGov ReqCPUFreqMax ReqCPUFreqMin",
-    14: "AveDiskRead AveDiskWrite Comment ConsumedEnergy Extra MaxPagesTask MaxVMSizeNode MaxVMSizeTask SLUID "
-    "TRESUsageInAve TRESUsageInMax TRESUsageInMin TRESUsageInTot",
+    14: "AveDiskRead AveDiskWrite Comment ConsumedEnergy Exclusive Extra MaxPagesTask MaxVMSizeNode MaxVMSizeTask "
+    "OverSubscribe SLUID TRESUsageInAve TRESUsageInMax TRESUsageInMin TRESUsageInTot",
     15: "AdminComment DerivedExitCode MaxDiskReadNode MaxDiskReadTask NodeList SystemComment TRESUsageOutAve "
     "TRESUsageOutMax TRESUsageOutMin TRESUsageOutTot",
     16: "BlockID MaxDiskWriteNode MaxDiskWriteTask",

@@ -1,9 +1,11 @@
 """The settings of Slurm's scheduler that Fallow models, with Slurm's defaults, and their names in slurm.conf."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fallow.model.errors import InputError
 from fallow.model.units import DAY, MINUTE
 
 Version = tuple[int, ...]
@@ -75,6 +77,7 @@ NUMBER_PARAMETERS: Mapping[str, Parameter] = {
     "partition_job_depth": Parameter("partition_job_depth"),
     "sched_interval": Parameter("sched_interval_s", least=1),
 }
+MODELLED_TRES = ("cpu", "mem", "node", "gres/gpu")
 FLAG_PARAMETERS = ("bf_busy_nodes",)
 WEIGHTS: Mapping[str, str] = {
     "PriorityWeightAge": "weight_age",
@@ -89,3 +92,10 @@ PERIODS: Mapping[str, str] = {
     "PriorityDecayHalfLife": "half_life_s",
     "PriorityCalcPeriod": "calc_period_s",
 }
+
+
+def parse_version(text: str) -> Version:
+    found = re.fullmatch(r"(?:slurm[ -]?(?:wlm )?)?(\d\d)\.(\d\d?)(?:\.(\d+))?(?:[-.]\S*)?", text.strip().lower())
+    if not found:
+        raise InputError(f"{text!r} is not a version of Slurm such as 24.11.5. `sinfo --version` prints yours.")
+    return tuple(int(part) for part in found.groups() if part)

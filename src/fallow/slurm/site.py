@@ -7,6 +7,8 @@ from fallow.slurm.billing import Weights
 from fallow.slurm.scheduling import MODERN_BACKFILL_SINCE, Scheduling, Version
 
 JOBS = "jobs"
+# How slurm.conf and scontrol say that a setting has no value, in lower case.
+UNSET = ("", "(null)", "n/a", "none")
 WHOLE_FILE_KEYS = ("clustername", "slurmctldhost", "controlmachine")
 # The most that may be in use at once, keyed by Slurm's TRES name, or by JOBS for the number of jobs.
 Caps = Mapping[str, int]

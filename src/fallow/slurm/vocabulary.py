@@ -5,7 +5,7 @@ import re
 _PLUGINS = """
     priority basic multifactor sched backfill builtin select cons_res cons_tres linear cray_aries preempt partition_prio
     qos site_factor topology default flat tree block ring torus3d 3d_torus hypercube job_submit all_partitions defaults
-    logging lua partition pbs require_timelimit throttle
+    logging lua partition pbs require_timelimit throttle burst_buffer datawarp node_features helpers knl_generic
 """
 _VALUES = """
     null n a none yes no true false on off all any unlimited infinite unknown sec min now daily weekly monthly quarterly

@@ -11,17 +11,17 @@ _PAIR = re.compile(r"(?<!\S)([A-Za-z_]+)=(\S*)")
 
 # Settings whose values are made of Slurm's own words and numbers.
 _SETTINGS = """
-    AccountingStorageEnforce CompleteWait DefCpuPerGPU DefMemPerCPU DefMemPerGPU DefMemPerNode EnforcePartLimits
-    FairShareDampeningFactor JobDefaults JobRequeue JobSubmitPlugins KillWait MaxArraySize MaxJobCount MaxMemPerCPU
-    MaxMemPerNode OverTimeLimit PreemptExemptTime PreemptMode PreemptParameters PreemptType PriorityCalcPeriod
-    PriorityDecayHalfLife PriorityFavorSmall PriorityFlags PriorityMaxAge PrioritySiteFactorPlugin PriorityType
-    PriorityUsageResetPeriod PriorityWeightAge PriorityWeightAssoc PriorityWeightFairShare PriorityWeightJobSize
-    PriorityWeightPartition PriorityWeightQOS ResvOverRun SchedulerParameters SchedulerTimeSlice SchedulerType
-    SelectType SelectTypeParameters SuspendTime TopologyPlugin
+    AccountingStorageEnforce AllowSpecResourcesUsage BurstBufferType CompleteWait DefCpuPerGPU DefMemPerCPU DefMemPerGPU
+    DefMemPerNode EnforcePartLimits FairShareDampeningFactor JobDefaults JobRequeue JobSubmitPlugins KillWait
+    MaxArraySize MaxJobCount MaxMemPerCPU MaxMemPerNode MCSPlugin NodeFeaturesPlugins OverTimeLimit PreemptExemptTime
+    PreemptMode PreemptParameters PreemptType PriorityCalcPeriod PriorityDecayHalfLife PriorityFavorSmall PriorityFlags
+    PriorityMaxAge PrioritySiteFactorPlugin PriorityType PriorityUsageResetPeriod PriorityWeightAge PriorityWeightAssoc
+    PriorityWeightFairShare PriorityWeightJobSize PriorityWeightPartition PriorityWeightQOS ResvOverRun
+    SchedulerParameters SchedulerTimeSlice SchedulerType SelectType SelectTypeParameters SuspendTime TopologyPlugin
 """
 _NODE = """
-    Boards CoreSpecCount CoresPerSocket CPUAlloc CPUEfctv CPUs CPUTot MemSpecLimit RealMemory Sockets State
-    ThreadsPerCore TmpDisk Weight
+    Boards CoreSpecCount CoresPerSocket CPUAlloc CPUEfctv CPUs CPUTot MemSpecLimit RealMemory RestrictedCoresPerGPU
+    Sockets State ThreadsPerCore TmpDisk Weight
 """
 _PARTITION = """
     Default DefaultTime DefCpuPerGPU DefMemPerCPU DefMemPerGPU DefMemPerNode DisableRootJobs Exclusive ExclusiveTopo

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from fallow.formats.cluster.slurm_settings import MODELLED_TRES
 from fallow.formats.jobs.fields import plain
 from fallow.model.errors import InputError
 from fallow.model.units import parse_mib
+from fallow.slurm.scheduling import MODELLED_TRES
 from fallow.slurm.site import JOBS, Association, Caps, Qos, Site
 from fallow.slurm.tres import parse_count
 

@@ -11,6 +11,7 @@ from fallow.replay.changes.base import QosLimit
 from fallow.replay.changes.change_set import ChangeSet
 from fallow.replay.changes.priority import THRESHOLD, weight_scale
 from fallow.replay.scenario import Scenario
+from fallow.slurm.billing import parse_weights
 from fallow.slurm.scheduling import FLAG_PARAMETERS, NUMBER_PARAMETERS, WEIGHTS, Scheduling
 from fallow.slurm.site import Site
 
@@ -103,8 +104,8 @@ def _priorities(site: Site, new: Scheduling, scale: int) -> dict[str, str]:
         values["PriorityWeightTRES"] = ""
     elif scale > 1:
         # From the site's own line, since the model knows only some of the resources.
-        weights = (item.rpartition("=") for item in site.list_setting("PriorityWeightTRES"))
-        scaled = (f"{name}={(Decimal(weight) * scale).normalize():f}" for name, _, weight in weights)
+        weights = parse_weights(site.lines.get("priorityweighttres", ""), "PriorityWeightTRES")
+        scaled = (f"{w.name}={(Decimal(str(w.number)) * scale).normalize():f}{w.suffix}" for w in weights)
         values["PriorityWeightTRES"] = ",".join(scaled)
     return values
 
