@@ -29,10 +29,13 @@ SAMPLES = {
     "parquet": parquet_log(),
     "sacct_json": (CAPTURES / "slurm-24.11/sacct.json").read_bytes(),
     "nvidia_smi": gzip.decompress((CAPTURES / "gpu/nvidia-smi_100ms.csv.gz").read_bytes()),
+    "dmon": (CAPTURES / "gpu/dmon-dt.txt").read_bytes(),
+    "unreadable_gpu_log": (CAPTURES / "files/smi-no-header.csv").read_bytes(),
     "swf": b"; Version: 2.2\n1 0 5 60 4 -1 -1 4 600 -1 1 1 1 1 1 1 -1 -1\n",
     "not_jobs": (CAPTURES / "slurm-24.11/scontrol-nodes.txt").read_bytes(),
     "sacct": (CAPTURES / "slurm-24.11/sacct-P.txt").read_bytes(),
 }
+REFUSALS = {"not_jobs": "--cluster", "unreadable_gpu_log": "--columns"}
 
 
 def outcome(path, content):
@@ -58,7 +61,7 @@ def test_a_format_reads_its_sample_and_survives_half_of_it(name, tmp_path):
     plain = gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
     assert format_of(File(name, plain, OPTIONS, content)) is registered_formats()[name]
     found = outcome(path, content)
-    assert "--cluster" in found if name == "not_jobs" else not isinstance(found, str) and any(found)
+    assert REFUSALS[name] in found if name in REFUSALS else not isinstance(found, str) and any(found)
     outcome(path, content[: len(content) // 2])
 
 

@@ -38,6 +38,13 @@ def public(name):
     return path
 
 
+def made(name):
+    """A GPU maker's own program or package."""
+    if not (ROOT / "build" / name / "unpacked").exists():
+        pytest.skip(f"needs {name}: make makers")
+    return ROOT / "build" / name
+
+
 def run(*arguments, status=0, stdin=None):
     result = CliRunner().invoke(app, [str(argument) for argument in arguments], input=stdin)
     assert result.exit_code == status, result.output

@@ -1,6 +1,7 @@
 """What sites already have: Jobstats, Slurm's own counters, and nvidia-smi logs."""
 
 import base64
+import copy
 import csv
 import gzip
 import json
@@ -65,7 +66,7 @@ def test_slurms_counters_are_peaks_of_the_steps_and_never_a_mean(tmp_path):
 
     rows = [
         row(1, gpus=2),
-        row("1.batch", "gres/gpumem=0,gres/gpuutil=0"),
+        row("1.batch", "gres/gpumem=1G,gres/gpuutil=130"),
         row("1.0", "gres/gpumem=1.50G,gres/gpuutil=170"),
         row(1, submit=9000, gpus=2),
         row("1.batch", "gres/gpumem=838860800,gres/gpuutil=20"),
@@ -74,7 +75,7 @@ def test_slurms_counters_are_peaks_of_the_steps_and_never_a_mean(tmp_path):
     ]
     found = use_of(write_sacct(tmp_path / "log", rows), "gpu_busy_peak_pct", "gpu_memory_sum_mib", "gpu_busy_pct")
     assert found == [(85, 1536, None), (10, 800, None), (None, None, None)]
-    unmeasured = write_sacct(tmp_path / "zeros", rows[:2])
+    unmeasured = write_sacct(tmp_path / "zeros", [rows[0], row("1.batch", "gres/gpumem=0,gres/gpuutil=0")])
     assert use_of(unmeasured, "gpu_busy_peak_pct") == [(None,)] and "not to measure" in run("jobs", unmeasured).stderr
 
 
@@ -86,6 +87,25 @@ def test_sacct_json_has_both_too(tmp_path):
     job["steps"][0]["tres"]["requested"]["total"] += counts
     (tmp_path / "log").write_text(json.dumps(reply | {"jobs": [job]}))
     assert use_of(tmp_path / "log", "gpu_busy_pct", "gpu_busy_peak_pct", "gpu_memory_sum_mib") == [(12.5, 75, 1024)]
+
+
+@pytest.mark.parametrize(("release", "peaks"), [("24.05.0", [None, 80]), ("24.05.1", [40, 80])])
+def test_before_24_05_1_slurms_counters_cover_only_one_gpu_of_a_node(release, peaks, tmp_path):
+    reply = json.loads((CAPTURES / "slurm-24.11/sacct.json").read_text())
+    reply["meta"]["slurm"]["release"] = release
+    two = next(job for job in reply["jobs"] if job["name"] == "typed")
+    two["steps"][0]["tres"]["requested"]["total"].append({"type": "gres", "name": "gpuutil", "count": 80})
+    one = copy.deepcopy(two) | {"job_id": 9000}
+    for tres in one["tres"]["allocated"]:
+        tres["count"] = 1 if tres["type"] == "gres" else tres["count"]
+    (tmp_path / "log").write_text(json.dumps(reply | {"jobs": [two, one]}))
+    assert sorted(use_of(tmp_path / "log", "gpus", "gpu_busy_peak_pct")) == [(1, peaks[1]), (2, peaks[0])]
+
+
+def test_a_log_that_shows_no_sum_of_gpus_is_taken_to_be_older(tmp_path):
+    usage = {"TRESUsageInTot": "gres/gpumem=1G,gres/gpuutil=95"}
+    log = write_sacct(tmp_path / "log", [sacct_row(1, gpus=4, TRESUsageInTot=""), sacct_row("1.batch", **usage)])
+    assert use_of(log, "gpu_busy_peak_pct") == [(None,)] and "before 24.05.1" in run("jobs", log).stderr
 
 
 def imported(path, store, *options):

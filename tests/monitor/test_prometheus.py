@@ -131,6 +131,32 @@ def test_dcgm_exporters_series_are_imported_once(slice_s, server, tmp_path, monk
     assert free.rows() == [("g1", 600, None)]
 
 
+def test_old_and_new_names_give_the_same_figures_and_nodes_that_call_themselves_localhost_stay_apart(tmp_path):
+    old = {
+        "DEV_GPU_UTIL": 80,
+        "DEV_FB_USED": 1000,
+        "DEV_FB_FREE": 39_000,
+        "DEV_FB_RESERVED": 960,
+        "DEV_POWER_USAGE": 120,
+    }
+    old |= {"PROF_SM_ACTIVE": 0.5, "PROF_SM_OCCUPANCY": 0.4, "PROF_PIPE_TENSOR_ACTIVE": 0.3, "PROF_DRAM_ACTIVE": 0.2}
+    new = {"DEV_GPU_UTIL_RATIO": 0.8, "DEV_FB_USED_BYTES": 1000 << 20, "DEV_FB_CAPACITY_BYTES": 40_960 << 20}
+    new |= {"PROF_SM_UTIL_RATIO": 0.5, "PROF_SM_OCCUPANCY_RATIO": 0.4, "PROF_TENSOR_UTIL_RATIO": 0.3}
+    new |= {"PROF_DRAM_UTIL_RATIO": 0.2, "DEV_BOARD_POWER_WATTS": 120}
+    lines = []
+    for node, values in {"g1": old, "g2": new}.items():
+        labels = {"instance": f"{node}.example.org:9400", "Hostname": "localhost", "gpu": 0, "UUID": f"GPU-{node}"}
+        lines += series(labels, range(1, 41), **values)
+    (tmp_path / "series.txt").write_text("".join(f"{line}\n" for _, line in lines) + "# EOF\n")
+    with prometheus(tmp_path) as url:
+        run("import", url, "--store", tmp_path / "store", *PERIOD)
+    figures = "busy_pct, sm_active_pct, sm_occupancy_pct, tensor_pct, memory_bandwidth_pct, power_w, memory_peak_mib"
+    found = query_store(
+        f"SELECT DISTINCT node, {figures}, gpu_memory_total_mib FROM summaries", store=tmp_path / "store"
+    )
+    assert sorted(found.rows()) == [(node, 80, 50, 40, 30, 20, 120, 1000, 40_960) for node in ("g1", "g2")]
+
+
 def test_a_server_that_has_nothing_or_is_not_there_is_named(server, tmp_path):
     empty = refusal("import", server, "--store", tmp_path, "--since=400d", "--until=399d")
     assert "no dcgm-exporter series" in empty

@@ -14,6 +14,7 @@ from fallow.analysis.job.watched import summarise_takes
 from fallow.analysis.mpi.waits import measure_mpi_waits
 from fallow.api.inputs import read_histories
 from fallow.api.measurements import about_disputed, measured_runs
+from fallow.formats.samples.gpu_log import GpuLog
 from fallow.formats.samples.takes import Take
 from fallow.ingest.choosing import of_cluster
 from fallow.ingest.clusters import needed_to_find_cluster, stated_cluster
@@ -51,7 +52,7 @@ def study_job(
     reading: ReadOptions | None = None,
     now: datetime | None = None,
 ) -> JobStudy:
-    """Study one job of the sources, a recording of `watch`, or an nvidia-smi log. `run` counts a requeued job's runs
+    """Study one job of the sources, a recording of `watch`, or a GPU log. `run` counts a requeued job's runs
     from 1; the default is the last. Without `detail`, a long job's trace has minutes, not samples, and is quicker."""
     inputs = Inputs.of(sources, cluster=cluster, where=Filter(cluster_name=cluster_name), reading=reading, now=now)
     if isinstance(job, Path) or not re.fullmatch(ONE_JOB, job_id := str(job).strip()):
@@ -112,6 +113,8 @@ def _study_file(inputs: Inputs, path: str) -> JobStudy:
     if takes:
         return study_watched(summarise_takes(takes, limits))
     study = study_log([recording for found in history.recordings for recording in found], limits)
+    if any(isinstance(found, GpuLog) and not found.is_dated for found in history.recordings):
+        study = replace(study, start=None, end=None)
     return replace(study, notices=(*history.notices, *study.notices))
 
 

@@ -12,7 +12,7 @@ from fallow.model.errors import InputError
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SampleOptions, WorkerOptions
 from fallow.model.units import counted
 
-_SOURCES = "Job logs, other stores, nvidia-smi logs, recordings of `watch`, or a Prometheus URL. Default: live sacct."
+_SOURCES = "Job logs, other stores, GPU logs, recordings of `watch`, or a Prometheus URL. Default: live sacct."
 _in_samples = partial(Option, rich_help_panel="Samples")
 
 
@@ -21,9 +21,9 @@ def import_(
     *,
     store: Store = None,
     node: Annotated[
-        str | None, _in_samples(metavar="NAME", help="The node of an nvidia-smi log, or those to take: g[1-4].")
+        str | None, _in_samples(metavar="NAME", help="The node of a GPU log, or those to take: g[1-4].")
     ] = None,
-    job: Annotated[str | None, _in_samples(metavar="ID", help="The job whose GPUs an nvidia-smi log shows.")] = None,
+    job: Annotated[str | None, _in_samples(metavar="ID", help="The job whose GPUs a GPU log shows.")] = None,
     form: FormatOption = OutputFormat.TABLE,
     described: ClusterOptions,
     where: Filter,

@@ -13,7 +13,7 @@ from fallow.system.files import check_writable
 
 def job(
     job_id: Annotated[
-        str, Argument(metavar="ID", help="A job, or a recording of `watch`, or an nvidia-smi log.", show_default=False)
+        str, Argument(metavar="ID", help="A job, or a recording of `watch`, or a GPU log.", show_default=False)
     ],
     sources: Sources = None,
     *,

@@ -61,7 +61,9 @@ def read_collection(archive: zipfile.ZipFile, source: str) -> History:
 
 def collected_history(manifest: Manifest, files: Mapping[str, bytes], source: str) -> History:
     tables = [name for name in (JOBS, EVENTS) if files.get(name, b"").strip()]
-    parts = (read_text_table(files[name], source, ReadOptions(timezone="UTC")) for name in tables)
+    version = re.search(r"(?m)^SLURM_VERSION\s*=\s*([0-9]{2}\.[0-9]{2}(\.[0-9]+)?)", decode(files.get(CONFIG, b"")))
+    options = ReadOptions(timezone="UTC", slurm_version=version[1] if version else None)
+    parts = (read_text_table(files[name], source, options) for name in tables)
     history = combine([History(), *parts])
     collected = manifest.collected.astimezone(UTC)
     taken = collected.strftime(SNAPSHOT_TIME)

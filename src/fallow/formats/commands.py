@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,11 @@ _WORD = re.compile(r"""(?:\\.|"(?:\\.|[^"\\])*"|'[^']*'|\$\([^)]*\)|[^\s&|;<>])+
 _SETS_UP = re.compile(
     r"(?:cd|pushd|popd|export|unset|set|ulimit|umask|alias|ml|module|(?:conda|mamba|micromamba) activate)(?: .*)?"
     r"|(?:source|\.) (?:\S+|\S*activate .*)|"
+)
+_QUOTED = re.compile(r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'|(?<=\s)#.*""")
+# What a web page or a word processor puts in place of a space, a hyphen or a quote. A shell takes each as a letter.
+_LOOKALIKE = re.compile(
+    r"[^\S \t\n\r]|[\u00ad\u200b-\u200f\u2060\ufeff\u201c\u201d]|(?<!\S)[\u2010-\u2015\u2018\u2212]"
 )
 _SPANS_LINES = re.compile(rb"(?:do|done|then|fi|else|esac)(?:[\s;].*)?|.*;\s*(?:do|then)")
 
@@ -76,6 +82,11 @@ def _problem(script: bytes, runner: str) -> str | None:
         return "the command is longer than 128 KiB, which no shell takes. Put it into a script."
     if runner == PACK and re.search(rb"(?<![\w$])CUDA_VISIBLE_DEVICES=", script):
         return "the command sets CUDA_VISIBLE_DEVICES, but pack chooses its GPU. Set that for `fallow pack` instead."
+    if found := _LOOKALIKE.search(_QUOTED.sub("_", text := os.fsdecode(script))):
+        name, before = unicodedata.name(found[0], "control character").lower(), text.partition(found[0])[0][-20:]
+        return (
+            f"the {name} (U+{ord(found[0]):04X}) after {before!r} would be part of a word. Type it again, or quote it."
+        )
     words = _words(script)
     if _only_sets_up(words):
         return (

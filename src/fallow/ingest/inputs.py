@@ -43,7 +43,8 @@ class Inputs:
         if sources is not None and not sources:
             raise InputError("the list of sources is empty.")
         settings, reading = load_settings(), reading or ReadOptions()
-        reading = replace(reading, timezone=reading.timezone or settings.timezone)
+        version = reading.slurm_version or (slurm.version if slurm else None)
+        reading = replace(reading, timezone=reading.timezone or settings.timezone, slurm_version=version)
         if reading.timezone:
             time_zone(reading.timezone)
         listed = (sources,) if isinstance(sources, str | Path) else tuple(sources or ())

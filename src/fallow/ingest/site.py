@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 from fallow.formats.cluster.reservations import read_reservations
 from fallow.formats.cluster.sacctmgr import is_listing, lists_reservations, read_listing
-from fallow.formats.cluster.slurm_settings import is_settings, parse_version, read_settings
+from fallow.formats.cluster.slurm_settings import is_settings, read_settings
 from fallow.formats.collection import (
     ASSOCIATIONS,
     CONFIG,
@@ -29,6 +29,7 @@ from fallow.model.jobs.history import History
 from fallow.model.options import Filter
 from fallow.model.reservation import Reservation
 from fallow.model.units import time_zone
+from fallow.slurm.scheduling import parse_version
 from fallow.slurm.site import Site
 
 _KINDS = "slurm.conf, or the output of `scontrol show config`, `scontrol show partitions` or `sacctmgr -P show qos`"

@@ -9,7 +9,8 @@ import polars as pl
 
 from fallow.formats.collection import collected_history
 from fallow.formats.detect import read_file
-from fallow.formats.samples.nvidia_smi import GpuLog
+from fallow.formats.samples.dmon import DATED_COMMANDS
+from fallow.formats.samples.gpu_log import GpuLog
 from fallow.formats.text.files import can_reread
 from fallow.ingest.choosing import by_cluster, chosen, only_one, split
 from fallow.ingest.inputs import Inputs, Source
@@ -61,12 +62,22 @@ def load_for_import(inputs: Inputs, pool: WorkerPool) -> list[History]:
     read = in_order(pool, _survey, (options, len(files) > 1 or pool is not LOCAL), files, "Reading files")
     known = {name: split(history) for (name, _), history in zip(files, read, strict=True)}
     parts = [part for source in inputs.sources for part in known.get(str(source)) or _parts_of(source, inputs)]
-    return histories_of(parts, inputs)
+    return histories_of([_dated(part) for part in parts], inputs)
+
+
+def _dated(history: History) -> History:
+    if any(isinstance(found, GpuLog) and not found.is_dated for found in history.recordings):
+        name = history.sources[0]
+        raise InputError(
+            f"{name} has no dates, so a store cannot place it. `fallow job {name}` reads it. "
+            f"For a store, log with: {DATED_COMMANDS}"
+        )
+    return history
 
 
 @dataclass(frozen=True)
 class _LogOnDisk:
-    """An nvidia-smi log, which is read a second time rather than kept."""
+    """A GPU log, which is read a second time rather than kept."""
 
     path: Path
     name: str
@@ -85,7 +96,7 @@ def _survey(settings: tuple[ReadOptions, bool], file: tuple[str, Path], _: Check
     (options, forgets), (name, path) = settings, file
     if not path.exists():
         raise InputError(f"a worker cannot see {path}. Workers need the sources at the same paths as this machine.")
-    history = _with_coverage(read_file(path, options, name))
+    history = _dated(_with_coverage(read_file(path, options, name)))
     kept = (
         _LogOnDisk(path, name, options, found.nodes) if forgets and isinstance(found, GpuLog) else found
         for found in history.recordings

@@ -31,6 +31,7 @@ class ReadOptions:
     """`columns` names the columns of a file with no header. `mapping` gives the column for a field of the job table.
 
     Without a `timezone`, times are read in `default_zone`, or else in this machine's, and a note says so.
+    `sampled_every_s` is the time between the rounds of a GPU log that has no times. `slurm_version` wrote the log.
     """
 
     columns: tuple[str, ...] = ()
@@ -38,8 +39,12 @@ class ReadOptions:
     timezone: str | None = None
     date_order: Literal["dmy", "mdy"] | None = None
     default_zone: str | None = None
+    sampled_every_s: float | None = None
+    slurm_version: str | None = None
 
     def __post_init__(self) -> None:
+        if self.sampled_every_s is not None and not 0.001 <= self.sampled_every_s <= 3600:
+            raise InputError("--sampled-every must be from 1ms to 1h.")
         if self.date_order not in (None, "dmy", "mdy"):
             raise InputError(f"the date order is dmy or mdy, not {self.date_order!r}.")
 

@@ -139,6 +139,9 @@ def _reading(
         Literal["dmy", "mdy"] | None, _in_reading(help="How to read a date such as 01/02/2026.")
     ] = None,
     timezone: Timezone = None,
+    sampled_every: Annotated[
+        str | None, _in_reading(metavar="DURATION", help="The interval of a GPU log that has no times. Default: 1s.")
+    ] = None,
 ) -> ReadOptions:
     pairs = [
         pair.partition("=")
@@ -147,9 +150,9 @@ def _reading(
     ]
     if malformed := [field for field, equals, _ in pairs if not equals]:
         raise InputError(f"--map takes FIELD=COLUMN, not {malformed[0]!r}.")
-    return ReadOptions(
-        listed(columns), {field.strip().lower(): column.strip() for field, _, column in pairs}, timezone, date_order
-    )
+    mapping = {field.strip().lower(): column.strip() for field, _, column in pairs}
+    every_s = None if sampled_every is None else seconds(sampled_every, "--sampled-every")
+    return ReadOptions(listed(columns), mapping, timezone, date_order, sampled_every_s=every_s)
 
 
 def _workers(

@@ -11,13 +11,17 @@ from fallow.formats.text.values import LARGEST, Cells
 from fallow.model.input_guards import T, decode_json
 from fallow.model.jobs.table import ACCOUNTED_USE
 from fallow.model.notices import MAX_EXAMPLES
+from fallow.model.options import ReadOptions
 from fallow.model.samples.devices import MIB
+from fallow.slurm.scheduling import parse_version
 
 JOBSTATS_CODE = r"JS1:([A-Za-z0-9+/=]{20,})"
 _LONGEST_SUMMARY = 1 << 24
 _FROM_STEPS = ("gpu_busy_peak_pct", "gpu_memory_sum_mib")
 _JOBSTATS = {name: dtype for name, dtype in ACCOUNTED_USE.items() if name not in _FROM_STEPS} | {"cpu_s": pl.Int64()}
-_MIB_IN = {"": 1 / MIB, "K": 1 / 1024, "M": 1, "G": 1024, "T": MIB}
+_MIB_IN = {"": 1 / MIB, "K": 1 / 1024, "M": 1, "G": 1024, "T": MIB, "P": MIB << 10, "E": MIB << 20}
+# Until this version, a task's readings were those of its last GPU alone.
+_SUMS_SINCE = (24, 5, 1)
 
 
 class JobstatsNode(msgspec.Struct):
@@ -47,19 +51,24 @@ def with_step_use(table: pl.DataFrame) -> pl.DataFrame:
     if not key or "tres_usage" not in table.columns or not table["tres_usage"].str.contains("gres/gpu").any():
         return table
     usage = pl.col("tres_usage")
-    memory = usage.str.extract_groups(r"gres/gpumem=([0-9]+(?:\.[0-9]+)?)([KMGT]?)").struct
+    memory = usage.str.extract_groups(r"gres/gpumem=([0-9]+(?:\.[0-9]+)?)([KMGTPE]?)").struct
     unit = memory[1].replace_strict(_MIB_IN, default=None, return_dtype=pl.Float64)
-    busy = usage.str.extract(r"gres/gpuutil=([0-9]+)").cast(pl.Float64)
-    peaks = {"step_busy": busy, "step_memory": memory[0].cast(pl.Float64) * unit}
+    # A number with a unit is far over any possible one.
+    busy = (
+        usage.str.extract(r"gres/gpuutil=([0-9]+(?:\.[0-9]+)?[KMGTPE]?)").str.replace("[A-Z]", "e30").cast(pl.Float64)
+    )
+    # A batch step is one task, so a reading well over 100 there is a sum of several GPUs.
+    sums = pl.col(key).str.contains(r"\.ba") & busy.is_between(120, 100 * 64)
+    peaks = {"step_busy": busy, "step_memory": memory[0].cast(pl.Float64) * unit, "step_sums": sums}
     is_job = ~pl.col(key).str.contains(".", literal=True).fill_null(False)
     table = table.with_columns(step_of=pl.col(key).str.extract(r"([^.\s]+)"), step_is_job=is_job, **peaks)
     table = table.with_columns(step_run=pl.col("step_is_job").cum_sum().over("step_of"))
     return table.with_columns(pl.col(*peaks).max().over("step_of", "step_run"))
 
 
-def with_accounted_use(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
+def with_accounted_use(jobs: pl.DataFrame, cells: Cells, options: ReadOptions) -> pl.DataFrame:
     if "step_busy" in cells:
-        jobs = _with_slurm_peaks(jobs, cells)
+        jobs = _with_slurm_peaks(jobs, cells, options.slurm_version)
     if "admin_comment" in cells and (codes := cells.text("admin_comment").str.extract(JOBSTATS_CODE)).count():
         summaries = _read_summaries(codes, cells.table["line"], cells.rejected_rows)
         cpu_s = pl.coalesce("cpu_time_s", summaries["cpu_s"])
@@ -67,18 +76,35 @@ def with_accounted_use(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
     return jobs
 
 
-def _with_slurm_peaks(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
+def _with_slurm_peaks(jobs: pl.DataFrame, cells: Cells, version: str | None) -> pl.DataFrame:
     """Adds Slurm's GPU peaks, unless all are 0: without NVML, and on MIG, Slurm writes 0 for unmeasured values."""
-    busy, memory = cells.table["step_busy"], cells.table["step_memory"]
-    if not ((busy > 0) | (memory > 0)).any():
+    busy, memory, sums = (pl.lit(cells.table[name]) for name in ("step_busy", "step_memory", "step_sums"))
+    if not jobs.select(((busy > 0) | (memory > 0)).any()).item():
         text = "Every gres/gpuutil and gres/gpumem is 0, so Slurm seems not to measure them. They were left out."
         cells.rejected_rows.note(text)
         return jobs
+    devices = pl.sum_horizontal("gpus", "shards", "mig_slices")
+    # Every task may report all of the job's GPUs, and a job has no more tasks than CPUs.
+    is_impossible = (busy > 100 * devices * pl.col("cpus").fill_null(1024)) | (memory >= LARGEST)
+    if version:
+        adds_gpus = pl.lit((*parse_version(version), 99) >= _SUMS_SINCE)
+    else:
+        adds_gpus = (pl.col("start") >= pl.col("start").filter(sums).min()).fill_null(False)
+    is_partial = (pl.col("gpus") > pl.col("nodes").fill_null(1)) & ~adds_gpus
+    left_out = {
+        "Slurm's GPU readings of {} are impossible, and were left out.": is_impossible,
+        "Slurm's GPU readings of {} with several GPUs on a node were left out: before 24.05.1 they cover only one. "
+        + ("" if version else "The log does not show a later version. `fallow collect` records it."): is_partial,
+    }
+    kept = devices > 0
+    for text, is_wrong in left_out.items():
+        if count := jobs.select((kept & is_wrong & busy.is_not_null()).sum()).item():
+            cells.rejected_rows.tally("note", text.strip(), count, "job")
+        kept &= ~is_wrong.fill_null(False)
     gpus = pl.when(pl.col("gpus") > 0).then("gpus").when(pl.col("shards") > 0).then(1)
-    has_gpu = pl.sum_horizontal("gpus", "shards", "mig_slices") > 0
     return jobs.with_columns(
-        gpu_busy_peak_pct=(pl.lit(busy) / gpus).clip(0, 100).round(1),
-        gpu_memory_sum_mib=pl.when(has_gpu & (memory < LARGEST)).then(memory).round().cast(pl.Int64, strict=False),
+        gpu_busy_peak_pct=pl.when(kept).then((busy / gpus).clip(0, 100).round(1)),
+        gpu_memory_sum_mib=pl.when(kept).then(memory).round().cast(pl.Int64, strict=False),
     )
 
 

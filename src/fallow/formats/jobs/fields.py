@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from fallow.formats.jobs.slurm_database import GPU_TRES
 from fallow.model.errors import InputError
 from fallow.model.jobs.history import Trait
 from fallow.model.jobs.table import SCHEMA
@@ -56,6 +57,7 @@ _NAMES = {
     "priority": "",
     "cpu_time_s": "totalcpu",
     "constraints": "",
+    "exclusive": "",
     "submit_line": "",
     "admin_comment": "",
     "tres_usage": "tresusageintot",
@@ -79,6 +81,7 @@ class Dialect:
     positions: Mapping[str, int] = field(default_factory=dict)
     from_slurm: bool = False
     from_fallow: bool = False
+    from_database: bool = False
     states: Mapping[str, str] = field(default_factory=dict)
     whole_nodes_from: int | None = None
     tasks_share_ids: bool = False
@@ -95,6 +98,12 @@ class _Published:
 
 
 _PUBLISHED = (
+    # The job table of Slurm's database.
+    _Published(
+        "idjob timesubmit tresalloc",
+        {"array_id": "idarrayjob", "task": "idarraytask", "req_mem": "memreq", "time_limit_min": "timelimit"},
+        Dialect(from_database=True),
+    ),
     # AIST's AI Cloud.
     _Published(
         "nodes gpus walltimereq termcode timesubmit",
@@ -119,6 +128,8 @@ def choose_dialect(header: Sequence[str], mapping: Mapping[str, str], source: st
     chosen = dict(published.columns) if published else {name: plain(name) for name in SCHEMA if from_fallow}
     positions = {name: names.index(column) for name, column in chosen.items() if column in names}
     for name, column in mapping.items():
+        if name == GPU_TRES and published and published.dialect.from_database:
+            continue
         if name not in _NAMES:
             raise InputError(f"--map: unknown field {name!r}. The fields are {', '.join(_NAMES)}.")
         if plain(column) not in names:

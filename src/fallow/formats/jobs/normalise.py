@@ -10,6 +10,7 @@ from fallow.formats.jobs.accounted_use import with_accounted_use, with_step_use
 from fallow.formats.jobs.fields import Dialect
 from fallow.formats.jobs.rejected_rows import RejectedRows
 from fallow.formats.jobs.resources import read_resources
+from fallow.formats.jobs.slurm_database import in_sacct_notation
 from fallow.formats.jobs.timing import NOT_PLACED, with_timing
 from fallow.formats.text.values import Cells, parse_number
 from fallow.model.jobs.history import History, Trait
@@ -35,7 +36,10 @@ def job_rows(table: pl.DataFrame, dialect: Dialect, rejected_rows: RejectedRows,
     if "nodes" in table.columns and table["nodes"].head(1000).str.contains(r"^[A-Za-z].*[0-9]").any():
         # In some exports, the column "nodes" holds node names and not a count.
         table = table.drop("nodes") if "node_list" in table.columns else table.rename({"nodes": "node_list"})
-    table = _without_steps(with_step_use(_without_decimal_points(table, dialect)), dialect, rejected_rows)
+    table = _without_decimal_points(table, dialect)
+    if dialect.from_database:
+        table = in_sacct_notation(table, rejected_rows, options)
+    table = _without_steps(with_step_use(table), dialect, rejected_rows)
     cells = Cells(table, rejected_rows)
     if dialect.from_slurm and "job_id" in cells and not dialect.from_fallow:
         is_id = cells.text("job_id").str.contains(f"^{JOB_ID}$").fill_null(False)
@@ -56,7 +60,7 @@ def job_rows(table: pl.DataFrame, dialect: Dialect, rejected_rows: RejectedRows,
         # Without its steps, as under `sacct -X`, a job's CPU time reads 0.
         cpu_time_s=pl.when((pl.col("cpu_time_s") > 0).any() & pl.col("end").is_not_null()).then("cpu_time_s"),
     )
-    jobs = with_accounted_use(jobs, cells)
+    jobs = with_accounted_use(jobs, cells, options)
     if dialect.from_slurm:
         jobs = _with_slurm_ids(jobs, cells)
     if dialect.from_fallow:

@@ -27,6 +27,8 @@ def read_resources(cells: Cells, dialect: Dialect) -> pl.DataFrame:
         mem_mib=cells.mebibytes("mem_mib").fill_null(cells.mebibytes("mem_gib", 1024)),
         gpu_type=cells.convert("gpu_type", str.lower, pl.String(), "text"),
         constraints=cells.text("constraints"),
+        # With USER and MCS, other jobs may still share the nodes.
+        exclusive=cells.convert("exclusive", lambda text: text.upper() in ("NODE", "TOPO"), pl.Boolean(), "text"),
         **{name: cells.counts(name) for name in ("nodes", "req_nodes", "cpus", "req_cpus", "gpus", "gpus_per_node")},
     )
     alloc, req, alloc_gres, req_gres = (pl.col(name).struct for name in ("alloc", "req", "alloc_gres", "req_gres"))
@@ -55,7 +57,7 @@ def read_resources(cells: Cells, dialect: Dialect) -> pl.DataFrame:
     listed_mig = pl.col("gpu_type").str.contains(MIG_PROFILE).fill_null(False)
     # A job that requested no GPU type could have run on any, unless a constraint may have chosen the type.
     free_choice = req["gpus"].is_not_null() & pl.col("constraints").is_null() & (devices("mig_slices") == 0)
-    required = pl.when(free_choice).then(req["gpu_type"]).otherwise(gpu_type)
+    required = pl.when(free_choice).then(pl.coalesce(req["gpu_type"], req_gres["gpu_type"])).otherwise(gpu_type)
     resources = given.lazy().select(
         "nodes",
         "cpus",
@@ -65,14 +67,14 @@ def read_resources(cells: Cells, dialect: Dialect) -> pl.DataFrame:
         required_gpu_type=pl.when(~required.str.contains(",", literal=True)).then(required),
         mig_slices=pl.coalesce(devices("mig_slices"), pl.when(listed_mig).then(listed)),
         shards=devices("shards"),
-        whole_nodes=pl.col("nodes") >= dialect.whole_nodes_from if dialect.whole_nodes_from else None,
+        whole_nodes=pl.col("nodes") >= dialect.whole_nodes_from if dialect.whole_nodes_from else "exclusive",
     )
     return resources.collect()
 
 
 def _tres(cells: Cells, name: str, parse: Callable[[str], Resources]) -> pl.Series:
     def checked(text: str) -> dict[str, object] | None:
-        # Slurm's database numbers the resources, and the number for GPUs differs from site to site.
+        # Numbered resources mean something only in an export of Slurm's database, where they have been named by now.
         if re.match(r"[0-9]+=", text):
             return None
         resources = parse(text)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -49,6 +50,7 @@ _PATHS = {
     "alloc_tres": ("tres.allocated", "tres_alloc_str"),
     "req_tres": ("tres.requested", "tres_req_str"),
     "state": ("state.current", "job_state"),
+    "exclusive": ("exclusive", "exclusive"),
     "admin_comment": ("comment.administrator", "admin_comment"),
 }
 _ID_PATHS = (
@@ -62,6 +64,7 @@ class _Reply(msgspec.Struct):
     # Jobs are decoded one at a time: with their steps they are some 10 kB each.
     jobs: list[msgspec.Raw] | None = None
     errors: list[Record] | None = None
+    meta: Any = None
 
 
 def _read_json(file: File) -> History:
@@ -69,7 +72,8 @@ def _read_json(file: File) -> History:
     rejected_rows, options = RejectedRows(file.name, place="job"), file.options
     try:
         check_nesting(data)
-        records = _records(decode(data), rejected_rows)
+        records, version = _records(decode(data), rejected_rows)
+        options = replace(options, slurm_version=version or options.slurm_version)
         first = msgspec.json.decode(records[0]) if records else {"time": {}}
         if isinstance(first, dict) and (isinstance(first.get("time"), dict) or "tres_req_str" in first):
             return _read_slurm_jobs(records, rejected_rows, options)
@@ -78,11 +82,12 @@ def _read_json(file: File) -> History:
         raise rejected_rows.error(f"not a valid JSON job log: {error}. If it was cut short, save it again.") from error
 
 
-def _records(text: str, rejected_rows: RejectedRows) -> list[msgspec.Raw]:
+def _records(text: str, rejected_rows: RejectedRows) -> tuple[list[msgspec.Raw], str | None]:
+    """The jobs, and the version of Slurm if the replies agree on one."""
     if text.lstrip().startswith("["):
-        return msgspec.json.decode(text, type=list[msgspec.Raw])
+        return msgspec.json.decode(text, type=list[msgspec.Raw]), None
     # Replies may be joined one after another, as may flat records.
-    records: list[msgspec.Raw] = []
+    records, releases = list[msgspec.Raw](), set[str]()
     for document in msgspec.json.Decoder(msgspec.Raw).decode_lines(text):
         reply = msgspec.json.decode(document, type=_Reply)
         problems = [str(error.get("description") or error.get("error")) for error in reply.errors or []]
@@ -94,7 +99,9 @@ def _records(text: str, rejected_rows: RejectedRows) -> list[msgspec.Raw]:
             advice = "Save one with: sacct -a -D --json -S now-30days"
             raise rejected_rows.error(f"this reply from Slurm has no list of jobs. {advice}")
         records += [document] if reply.jobs is None else reply.jobs
-    return records
+        releases.add(str(_get(reply.meta, "slurm.release") or _get(reply.meta, "Slurm.release")))
+    version = re.match(r"[0-9]{2}\.[0-9]{2}\.[0-9]+", releases.pop()) if len(releases) == 1 else None
+    return records, version[0] if version else None
 
 
 def _read_flat(records: list[Record], rejected_rows: RejectedRows, options: ReadOptions) -> History:
@@ -121,7 +128,7 @@ def _read_slurm_jobs(records: list[msgspec.Raw], rejected_rows: RejectedRows, op
     if live:
         text = "This is the controller's queue, which forgets jobs minutes after they end. For history use sacct."
         rejected_rows.warn(text)
-    names = (*_PATHS, "job_id", "exit_code", "cpu_time_s", "tres_usage")
+    names = (*_PATHS, "job_id", "exit_code", "cpu_time_s", "tres_usage", *("alloc_gres", "req_gres") * live)
     table = pl.DataFrame(rows, {"line": pl.Int64(), **dict.fromkeys(names, pl.String())})
     return normalise(table, Dialect(from_slurm=True), rejected_rows, options)
 
@@ -140,7 +147,13 @@ def _fields(job: Record) -> dict[str, str | None]:
     values["user"] = values["user"] or _get(job, "association.user")
     values["job_id"] = _printed_id(job, _ID_PATHS[side])
     values["exit_code"] = _exit_code(job)
-    if not side:
+    if isinstance(values["exclusive"], list):
+        values["exclusive"] = next(iter(values["exclusive"]), None)
+    if side:
+        # The controller knows a job's GPUs even where accounting does not track them.
+        values["alloc_gres"] = ",".join(job.get("gres_detail") or ()) or _get(job, "tres_per_job")
+        values["req_gres"] = _get(job, "tres_per_node")
+    else:
         values["tres_usage"] = _gpu_peaks(job.get("steps") or [])
         seconds, microseconds = (_get(job, path) or 0 for path in ("time.total.seconds", "time.total.microseconds"))
         values["cpu_time_s"] = round(seconds + microseconds / 1e6)

@@ -14,21 +14,28 @@ from fallow.model.samples.recording import Recording
 from fallow.slurm.hostlist import short_name
 
 # Each series' metric and scale. Graphics engine activity stands in for busy time, which a MIG instance lacks.
-SERIES = {
-    "DCGM_FI_DEV_GPU_UTIL": ("busy_pct", 1),
-    "DCGM_FI_PROF_GR_ENGINE_ACTIVE": ("engine_pct", 100),
-    "DCGM_FI_DEV_FB_USED": ("memory_used_mib", 1),
-    "DCGM_FI_DEV_FB_FREE": ("memory_free_mib", 1),
-    "DCGM_FI_DEV_POWER_USAGE": ("power_w", 1),
-    "DCGM_FI_PROF_SM_ACTIVE": ("sm_active_pct", 100),
-    "DCGM_FI_PROF_SM_OCCUPANCY": ("sm_occupancy_pct", 100),
-    "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE": ("tensor_pct", 100),
-    "DCGM_FI_PROF_DRAM_ACTIVE": ("memory_bandwidth_pct", 100),
-    "DCGM_FI_PROF_PCIE_TX_BYTES": ("pcie_tx_mib_s", 1 / MIB),
-    "DCGM_FI_PROF_PCIE_RX_BYTES": ("pcie_rx_mib_s", 1 / MIB),
-    "DCGM_FI_PROF_NVLINK_TX_BYTES": ("nvlink_tx_mib_s", 1 / MIB),
-    "DCGM_FI_PROF_NVLINK_RX_BYTES": ("nvlink_rx_mib_s", 1 / MIB),
+# The exporter renamed most of them in 4.9. The second of two names is the newer.
+_METRICS: dict[str, dict[str, float]] = {
+    "busy_pct": {"DEV_GPU_UTIL": 1, "DEV_GPU_UTIL_RATIO": 100},
+    "engine_pct": {"PROF_GR_ENGINE_ACTIVE": 100, "PROF_GR_ENGINE_UTIL_RATIO": 100},
+    "memory_used_mib": {"DEV_FB_USED": 1, "DEV_FB_USED_BYTES": 1 / MIB},
+    "memory_free_mib": {"DEV_FB_FREE": 1, "DEV_FB_FREE_BYTES": 1 / MIB},
+    "memory_reserved_mib": {"DEV_FB_RESERVED": 1, "DEV_FB_RESERVED_BYTES": 1 / MIB},
+    "memory_total_mib": {"DEV_FB_TOTAL": 1, "DEV_FB_CAPACITY_BYTES": 1 / MIB},
+    "power_w": {"DEV_POWER_USAGE": 1, "DEV_BOARD_POWER_WATTS": 1},
+    "sm_active_pct": {"PROF_SM_ACTIVE": 100, "PROF_SM_UTIL_RATIO": 100},
+    "sm_occupancy_pct": {"PROF_SM_OCCUPANCY": 100, "PROF_SM_OCCUPANCY_RATIO": 100},
+    "tensor_pct": {"PROF_PIPE_TENSOR_ACTIVE": 100, "PROF_TENSOR_UTIL_RATIO": 100},
+    "memory_bandwidth_pct": {"PROF_DRAM_ACTIVE": 100, "PROF_DRAM_UTIL_RATIO": 100},
+    "pcie_tx_mib_s": {"PROF_PCIE_TX_BYTES": 1 / MIB},
+    "pcie_rx_mib_s": {"PROF_PCIE_RX_BYTES": 1 / MIB},
+    "nvlink_tx_mib_s": {"PROF_NVLINK_TX_BYTES": 1 / MIB},
+    "nvlink_rx_mib_s": {"PROF_NVLINK_RX_BYTES": 1 / MIB},
 }
+SERIES = {f"DCGM_FI_{name}": (metric, scale) for metric, names in _METRICS.items() for name, scale in names.items()}
+_BUSY_RATIO = "DCGM_FI_DEV_GPU_UTIL_RATIO"
+# What the exporter calls its host when it asks an engine on the loopback, or runs in a container.
+_NO_NODE = re.compile(r"(?i)|localhost|127\..*|\[?::1\]?|[0-9a-f]{12}|.*(dcgm|exporter).*")
 # The largest valid value for each unit. DCGM writes a missing value as a huge number.
 _LARGEST = {"pct": 100.5, "mib": 2**24, "w": 10_000, "s": 2**24}
 # For a MIG instance, these metrics describe the whole physical GPU, or are meaningless.
@@ -40,27 +47,41 @@ class Series(msgspec.Struct):
     values: list[tuple[float, str]] = []
 
 
-def node_of(labels: dict[str, str]) -> str:
-    host = labels.get("Hostname") or labels.get("hostname") or labels.get("instance", "").rpartition(":")[0]
-    return short_name(host)
-
-
 def read_series(found: Iterable[Series]) -> list[Recording]:
-    """One recording for each node. A shared GPU's series repeat for each job, but are counted once."""
+    """One recording for each node of one target. A shared GPU's series repeat for each job, but are counted once."""
+    found = [series for series in found if series.metric.get("__name__") in SERIES and series.values]
+    hosts = {(_host(series.metric), series.metric.get("UUID")) for series in found}
+    # A gateway relays several hosts' GPUs. A container that restarts has a new name for the same GPUs.
+    is_relayed = len({host for host, _ in hosts}) > 1 and len({uuid for _, uuid in hosts}) == len(hosts)
     by_node: dict[str, list[Series]] = defaultdict(list)
     for series in found:
-        if series.metric.get("__name__") in SERIES and series.values and node_of(series.metric):
-            by_node[node_of(series.metric)].append(series)
-    return [_recording(node, series) for node, series in sorted(by_node.items())]
+        by_node[_node(series.metric, is_relayed=is_relayed)].append(series)
+    return [_recording(node, series) for node, series in sorted(by_node.items()) if node]
+
+
+def _host(labels: dict[str, str]) -> str:
+    return short_name(labels.get("Hostname") or labels.get("hostname", ""))
+
+
+def _node(labels: dict[str, str], *, is_relayed: bool) -> str:
+    """The name under which Prometheus asks, unless that is an address, or the host's name on another network."""
+    host, target = _host(labels), short_name(re.sub(r":[0-9]+$", "", labels.get("instance", "")))
+    if _NO_NODE.fullmatch(host):
+        return target or host
+    is_address = _NO_NODE.fullmatch(target) or re.fullmatch(r"[0-9.]+|\[.*\]", target)
+    return host if is_address or is_relayed or re.search(rf"{re.escape(host)}(?![0-9])", target) else target
 
 
 def _recording(node: str, found: list[Series]) -> Recording:
     parts, devices = [], {}
+    # DCGM itself has the new name for percentages, and an older exporter passes those on.
+    ratios = (value for series in found if series.metric["__name__"] == _BUSY_RATIO for _, value in series.values)
+    scales = SERIES | ({_BUSY_RATIO: ("busy_pct", 1)} if any(1 < float(value) <= 100 for value in ratios) else {})
     for series in found:
         labels = series.metric
         device = _device(node, labels)
         devices[device.uuid] = device
-        metric, scale = SERIES[labels["__name__"]]
+        metric, scale = scales[labels["__name__"]]
         if labels.get("GPU_I_ID") and _NOT_FOR_INSTANCES.match(metric):
             continue
         points = pl.DataFrame(series.values, {"time": pl.Float64, "value": pl.String}, orient="row")
@@ -73,13 +94,13 @@ def _recording(node: str, found: list[Series]) -> Recording:
             job=pl.lit(labels.get("hpc_job") or None, pl.String),
         )
         parts.append(points)
-    names = {metric for metric, _ in SERIES.values()}
     empty = {"time": pl.Int64, "value": pl.Float64, "gpu_uuid": pl.String, "metric": pl.String, "job": pl.String}
-    values = (pl.col("value").filter(pl.col("metric") == name).max().alias(name) for name in names)
+    values = (pl.col("value").filter(pl.col("metric") == name).max().alias(name) for name in _METRICS)
     points = pl.concat([pl.DataFrame(schema=empty), *parts])
     rows = points.group_by("gpu_uuid", "time").agg(*values, jobs=pl.col("job").drop_nulls().unique())
     rows = rows.with_columns(busy_pct=pl.coalesce("busy_pct", "engine_pct"))
-    size = (pl.col("memory_used_mib") + pl.col("memory_free_mib")).max().cast(pl.Int64)
+    summed = pl.col("memory_used_mib") + pl.col("memory_free_mib") + pl.col("memory_reserved_mib").fill_null(0)
+    size = pl.coalesce("memory_total_mib", summed).max().round().cast(pl.Int64)
     sizes = dict(rows.group_by("gpu_uuid").agg(size).iter_rows())
     metrics = tuple(name for name in METRICS if rows[name].count())
     described = [replace(devices[uuid], memory_total_mib=sizes.get(uuid), metrics=metrics) for uuid in sorted(devices)]

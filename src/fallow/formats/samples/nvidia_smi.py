@@ -1,31 +1,24 @@
 """Logs of `nvidia-smi --query-gpu=... --format=csv`."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import polars as pl
 
 from fallow.formats.base import SNIFFED_BYTES, File, Format
 from fallow.formats.jobs.fields import Dialect, plain
 from fallow.formats.jobs.rejected_rows import RejectedRows
-from fallow.formats.samples.series import as_recording
+from fallow.formats.samples.gpu_log import ADVICE, as_history
 from fallow.formats.text.delimited import split_delimited
 from fallow.formats.text.files import Content, decode
 from fallow.formats.text.header import Shape, find_shape
 from fallow.formats.text.times import read_instants
-from fallow.formats.text.values import LARGEST, Cells, parse_number
+from fallow.formats.text.values import Cells, parse_number
+from fallow.model.errors import InputError
 from fallow.model.jobs.history import History
 from fallow.model.options import ReadOptions
-from fallow.model.samples.devices import METRICS, Device
-from fallow.model.samples.recording import Recording
-from fallow.slurm.hostlist import short_name
+from fallow.model.samples.devices import METRICS
 
-SAVE_COMMAND = (
-    "nvidia-smi --query-gpu=timestamp,uuid,name,utilization.gpu,memory.used,memory.total,power.draw "
-    "--format=csv -lms 100"
-)
-_ADVICE = f"Log with: {SAVE_COMMAND}"
 # Each field's column names, best first. utilization.memory is left out: it is time with any access, not bandwidth.
 _COLUMNS = {
     "time": "timestamp",
@@ -41,21 +34,8 @@ _COLUMNS = {
 }
 _KNOWN = frozenset(plain(n + unit) for names in _COLUMNS.values() for n in names.split() for unit in ("", "mib", "w"))
 _SIGNATURE = re.compile(r"(?i)\b(utilization[._]gpu|memory[._]used|power[._]draw)\b")
+_NEEDS = f"an nvidia-smi log needs a timestamp and something measured. {ADVICE}"
 _UNITS = {"_pct": "%", "_mib": "MiB", "_w": "W"}
-# Rows closer in time than this are different GPUs in one round of sampling.
-_SAME_ROUND_MS = 8
-
-
-@dataclass(frozen=True)
-class GpuLog:
-    recordings: tuple[Recording, ...]
-
-    @property
-    def nodes(self) -> frozenset[str | None]:
-        return frozenset(recording.node for recording in self.recordings)
-
-    def __iter__(self) -> Iterator[Recording]:
-        return iter(self.recordings)
 
 
 def _is_gpu_log(file: File) -> bool:
@@ -69,30 +49,17 @@ def _first_lines(head: bytes) -> str:
 
 
 def _read_gpu_log(file: File) -> History:
-    data, source, options = file.lines, file.name, file.options
-    rejected_rows = RejectedRows(source)
-    cells = _cells(data, rejected_rows, options)
+    options = file.options
+    if "timestamp" not in (",".join(options.columns) or _first_lines(file.lines[:SNIFFED_BYTES])).lower():
+        raise InputError(f"{file.name}: {_NEEDS}")
+    cells = _cells(file.lines, RejectedRows(file.name), options)
     rows = cells.table.select(
         **{name: cells.convert(name, _text, pl.String(), "text") for name in ("uuid", "bus", "model", "node")},
         index=cells.counts("index"),
         **{name: _numbers(cells, name) for name in (*METRICS[-3:], "memory_total_mib")},
         time=read_instants(cells, "time", options),
     )
-    cells.fault(rows["time"].is_null(), "time", "is not a time")
-    cells.fault(rows["busy_pct"] > 100, "busy_pct", "is over 100")
-    for name in ("memory_used_mib", "memory_total_mib", "power_w"):
-        cells.fault(rows[name] >= LARGEST, name, "is too large")
-    rows = _named(cells.without_faults(rows), rejected_rows)
-    recordings = [
-        as_recording(node and short_name(node), "nvidia-smi", _devices(part), part)
-        for (node,), part in rows.partition_by("node", as_dict=True).items()
-    ]
-    notices = rejected_rows.close(rows.height)
-    if not any(recording.samples.height for recording in recordings):
-        raise rejected_rows.error(
-            f"it has no GPU with two readings at different times. [N/A] is no reading. Log some with: {SAVE_COMMAND}"
-        )
-    return History(recordings=(GpuLog(tuple(recordings)),), sources=(source,), notices=notices)
+    return as_history(rows, cells, "nvidia-smi")
 
 
 def _cells(data: Content, rejected_rows: RejectedRows, options: ReadOptions) -> Cells:
@@ -105,7 +72,7 @@ def _cells(data: Content, rejected_rows: RejectedRows, options: ReadOptions) -> 
         if (found := [names.index(plain(name)) for name in spellings.split() if plain(name) in names])
     }
     if "time" not in positions or not positions.keys() & METRICS:
-        raise rejected_rows.error(f"an nvidia-smi log needs a timestamp and something measured. {_ADVICE}")
+        raise rejected_rows.error(_NEEDS)
     table = split_delimited(data, shape.body_offset(data), shape, Dialect(positions), rejected_rows)
     table = table.with_columns(pl.col(pl.String).str.strip_chars())
     blank = pl.all_horizontal(pl.col(list(positions)).fill_null("") == "")
@@ -150,27 +117,6 @@ def _numbers(cells: Cells, name: str) -> pl.Series:
         return parse_number(value.removesuffix(unit).strip()) if _text(value) else None
 
     return cells.convert(name, parse, pl.Float64(), f"a number of {unit}")
-
-
-def _named(rows: pl.DataFrame, rejected_rows: RejectedRows) -> pl.DataFrame:
-    """Adds `gpu_uuid`. A GPU without a UUID gets a name unique on its node, which import prefixes with the node."""
-    name = pl.coalesce("uuid", "/" + pl.col("bus"), "/" + pl.col("index").cast(pl.String))
-    rows = rows.with_columns(gpu_uuid=name)
-    if rows["gpu_uuid"].null_count() == rows.height > 1:
-        steps = rows["time"].diff().drop_nulls().abs()
-        if (steps < _SAME_ROUND_MS).sum() * 3 > len(steps) or rows["model"].n_unique() > 1:
-            raise rejected_rows.error(f"its rows seem to be of several GPUs, but do not say which. {_ADVICE}")
-    return rows.with_columns(pl.col("gpu_uuid").fill_null("/0"))
-
-
-def _devices(rows: pl.DataFrame) -> list[Device]:
-    metrics = tuple(name for name in METRICS if name in rows.columns and rows[name].count())
-    facts = rows.group_by("gpu_uuid", maintain_order=True).agg(
-        pl.col("index", "model").drop_nulls().last(), pl.col("memory_total_mib").max().cast(pl.Int64)
-    )
-    return [
-        Device(uuid, index, model, mib, probe="nvidia-smi", metrics=metrics) for uuid, index, model, mib in facts.rows()
-    ]
 
 
 FORMAT = Format(200, _is_gpu_log, _read_gpu_log)

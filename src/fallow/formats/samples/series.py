@@ -40,12 +40,14 @@ def _interval() -> pl.Expr:
 
     Steps are compared with their neighbours because a log's rate can change, and two scrapers can take turns.
     """
+    # Where times are in whole seconds, a step may look a second longer than it was.
     step = pl.col("step")
+    least = step - 1000 * (pl.col("time") % 1000 == 0).all()
 
     def like_neighbours(side: int) -> pl.Expr:
-        return pl.sum_horizontal(step <= step.shift(side * away) * _LONGEST_STEP for away in range(1, 5)) >= 2
+        return pl.sum_horizontal(least <= step.shift(side * away) * _LONGEST_STEP for away in range(1, 5)) >= 2
 
-    is_usual = (step <= step.quantile(0.5, "lower") * _LONGEST_STEP) | like_neighbours(1) | like_neighbours(-1)
+    is_usual = (least <= step.quantile(0.5, "lower") * _LONGEST_STEP) | like_neighbours(1) | like_neighbours(-1)
     usual = pl.when(is_usual).then(step)
     return pl.min_horizontal(step, usual.fill_null(strategy="backward").fill_null(strategy="forward"))
 

@@ -28,6 +28,9 @@ def split_fixed(data: Content, start: int, shape: Shape, dialect: Dialect, rejec
     if "job_id" in cut:
         # An id that is truncated after its dot can still be recognised as a step's.
         is_step = table["job_id"].str.contains(".", literal=True).fill_null(False)
+        lost_dot = cut["job_id"] & ~is_step & table.select(_looks_like_step(table.columns)).to_series()
+        table = table.with_columns(job_id=pl.when(lost_dot).then(pl.lit("0.step")).otherwise("job_id"))
+        is_step |= lost_dot
         cut = {name: was_cut & ~is_step for name, was_cut in cut.items()}
     if lost := [name for name, was_cut in cut.items() if was_cut.any() and name not in _USABLE_WHEN_CUT]:
         advice = f"Save the log with: `{SAVE_COMMAND}`"
@@ -38,11 +41,19 @@ def split_fixed(data: Content, start: int, shape: Shape, dialect: Dialect, rejec
     return _without_cut_ids(table, cut["job_id"], rejected_rows) if "job_id" in lost else table
 
 
+def _looks_like_step(columns: list[str]) -> pl.Expr:
+    """A step lacks what only jobs have, and Slurm names some steps itself."""
+    signs = [pl.col(name).is_null() for name in ("partition", "user") if name in columns]
+    if not signs and "name" in columns:
+        signs = [pl.col("name").is_in(["batch", "extern", "interactive", "interacti+"]).fill_null(False)]
+    return pl.any_horizontal(False, *signs)
+
+
 def _without_cut_ids(table: pl.DataFrame, cut: pl.Series, rejected_rows: RejectedRows) -> pl.DataFrame:
     if "job_id_raw" in table.columns:
         return table.with_columns(job_id=pl.coalesce("job_id", "job_id_raw"))
     lines = table["line"].filter(cut)
-    reasons = [(line, "its id is cut, so it may be a job or a step") for line in lines.head(MAX_EXAMPLES)]
+    reasons = [(line, "its id is cut short") for line in lines.head(MAX_EXAMPLES)]
     rejected_rows.reject(reasons, len(lines))
     return table.filter(~cut)
 

@@ -17,7 +17,7 @@ class Device(msgspec.Struct, frozen=True, omit_defaults=True):
     """A GPU, or a MIG instance that has `card_share` of the physical GPU's compute slices.
 
     `index` is the driver's number for the GPU, and `minor` is its device file's minor number. `slow_metrics` are the
-    `metrics` that cost too much to read at every tick.
+    `metrics` that cost too much to read at every tick. `hip_index` is an AMD GPU's number in ROCm's runtime.
     """
 
     uuid: str
@@ -29,6 +29,7 @@ class Device(msgspec.Struct, frozen=True, omit_defaults=True):
     probe: str | None = None
     metrics: tuple[str, ...] = ()
     slow_metrics: tuple[str, ...] = ()
+    hip_index: int | None = None
 
 
 class Health(msgspec.Struct, frozen=True):

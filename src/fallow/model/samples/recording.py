@@ -10,7 +10,7 @@ import polars as pl
 from fallow.model.samples.devices import METRICS, Device
 
 # The sources of samples, best first.
-SOURCES = ("monitor", "watch", "prometheus", "nvidia-smi")
+SOURCES = ("monitor", "watch", "prometheus", "nvidia-smi", "dcgmi")
 # A part that does not come from a spool is named by this many digits of its content's hash.
 HASHED_PART_DIGITS = 12
 NETWORK = ("infiniband_tx", "infiniband_rx", "ethernet_tx", "ethernet_rx")

@@ -30,6 +30,7 @@ _SOURCES = {
     "watch": "fallow watch",
     "prometheus": "dcgm-exporter",
     "nvidia-smi": "nvidia-smi",
+    "dcgmi": "dcgmi",
     "jobstats": "Jobstats",
     "slurm": "Slurm's counters",
     "generated": "generated samples",

@@ -16,6 +16,7 @@ from fallow.report.render.terminal import wrapped
 from fallow.system.text import printable
 
 _BARS = "▁▂▃▄▅▆▇█"
+_QUIET_LINK_MIB_S = 20
 _TIMINGS = {"together": " Its GPUs stall together.", "apart": " Its GPUs stall at different moments.", None: ""}
 TOO_LITTLE = "Not enough data: the run was too short, too much of it is missing, or others used its GPUs."
 
@@ -42,7 +43,7 @@ def profile_page(template: str, profile: Profile, basis: str = "measured", **val
 
 
 def sparkline_width() -> int:
-    return max(10, min(48, shutil.get_terminal_size().columns - 42))
+    return max(10, min(48, shutil.get_terminal_size().columns - 46))
 
 
 def gpu_lines(profile: Profile) -> list[str]:
@@ -163,9 +164,17 @@ def _one_gpu(profile: Profile, gpu: dict[str, Any], place: int) -> list[str]:
         values = curve[column].fill_null(strategy="forward", limit=1).fill_null(strategy="backward", limit=1)
         return [f"  {label:<12}{sparkline(times, values, trace.length_ms / 1000, top, sparkline_width())}  {text}"]
 
-    facts = [gpu_label(profile, gpu), printable(gpu["gpu_model"] or "")]
+    def link(name: str) -> list[str]:
+        """Nothing for a link that carries no more than the driver's own chatter."""
+        rates = gpu[f"{name}_rx_mib_s"] or 0, gpu[f"{name}_tx_mib_s"] or 0
+        top = trace.buckets.select(pl.max(f"{name} mean").fill_null(0)).item()
+        text = "{}/s in, {}/s out".format(*map(size, rates))
+        return line(LINK_NAMES[name], f"{name} mean", top, text) if sum(rates) >= _QUIET_LINK_MIB_S else []
+
+    facts = [gpu_label(profile, gpu), *filter(None, [printable(gpu["gpu_model"] or "")])]
     facts += [f"shared for {percent(gpu['shared_pct'])} of the time"] if gpu["shared_pct"] else []
     total = gpu["gpu_memory_total_mib"]
+    of_total = f" of {size(total)}" if total else ""
     memory = curve.select(pl.max("memory most").fill_null(0)).item()
     # All GPUs share one power scale.
     power = trace.buckets.select(pl.max("power most").fill_null(0)).item()
@@ -173,8 +182,10 @@ def _one_gpu(profile: Profile, gpu: dict[str, Any], place: int) -> list[str]:
         "  ".join(facts),
         *line("SM activity", "sm mean", 100, percent(gpu["sm_active_pct"])),
         *line("Busy time", "busy mean", 100, percent(gpu["busy_pct"])),
-        *line("Memory", "memory most", total or memory, f"peak {size(gpu['memory_peak_mib'])} of {size(total)}"),
+        *line("Memory", "memory most", total or memory, f"peak {size(gpu['memory_peak_mib'])}{of_total}"),
         *line("Power", "power mean", power, f"{number(gpu['power_w'])} W"),
+        *link("pcie"),
+        *link("nvlink"),
     ]
 
 

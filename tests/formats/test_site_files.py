@@ -1,0 +1,118 @@
+"""Files in the shapes that real sites have, which were once misread."""
+
+import csv
+import gzip
+import json
+from collections import Counter
+
+import pytest
+from helpers.support import CAPTURES, public, refusal, run, run_json, sacct_row, write_sacct
+
+from fallow.formats.cluster.slurm_settings import read_settings
+
+FILES = CAPTURES / "files"
+SIMULATE = ("simulate", FILES / "jobs.sacct", "--policy=slurm", "--cluster")
+
+
+def jobs_of(path, *names, options=()):
+    return [tuple(job[name] for name in names) for job in run_json("jobs", path, "--sort=job_id", *options)]
+
+
+def settings_of(text):
+    return read_settings({FILES / "slurm.conf": text})
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "nodeset-before-nodes.conf",
+        "nodes-all.conf",
+        "weight-leading-point.conf",
+        "include-absolute/slurm.conf",
+        "include-cluster-name/slurm.conf",
+        "fair-tree-flag.conf",
+    ],
+)
+def test_a_slurm_conf_gives_its_gpus_and_no_note(name):
+    found = run_json(*SIMULATE, FILES / name)
+    assert (found["capacity"], found["used_pct"], found["model"]["unmodelled"]) == (16, 50, [])
+
+
+def test_specialised_cores_are_no_capacity():
+    found = run_json(*SIMULATE, FILES / "cpuspeclist.conf", "--partition=cpu")
+    assert (found["resource"], found["capacity"], round(found["used_pct"])) == ("cpus", 48, 67)
+
+
+def test_indented_settings_count():
+    text = (FILES / "indented-settings.conf").read_text()
+    assert settings_of(text) == settings_of(text.replace("\n ", "\n")) != settings_of(text.partition("#")[0])
+    assert settings_of(text).unmodelled == ("PreemptType=preempt/qos",)
+
+
+def test_a_weight_may_begin_with_its_point():
+    text = (FILES / "weight-leading-point.conf").read_text()
+    assert settings_of(text).scheduling == settings_of(text.replace("=.25", "=0.25")).scheduling
+    assert settings_of(text).scheduling != settings_of(text.replace("=.25", "=25")).scheduling
+
+
+def test_only_settings_that_bear_on_scheduling_are_named_as_unused():
+    text = "MailProg=/bin/x\nSlurmdDebug=info\nPartitionName=a Nodes=ALL OverSubscribe=FORCE:2 Hidden=YES\n"
+    assert settings_of(text).unmodelled == ("OverSubscribe=FORCE:2 in a partition",)
+
+
+def test_an_impossible_reading_is_no_measurement():
+    assert jobs_of(FILES / "gpuutil-overflow.sacct", "gpu_busy_peak_pct", "measured_by") == [
+        (97, "slurm"),
+        (None, None),
+    ]
+
+
+def test_the_controller_knows_gpus_that_accounting_does_not():
+    assert jobs_of(FILES / "controller-gres-detail.json", "gpus", "gpu_type") == [(4, "h100")]
+
+
+def test_steps_whose_ids_are_cut_are_still_steps():
+    assert jobs_of(FILES / "cut-array-steps.sacct", "job_id") == [("20000001_10",), ("20000001_11",)]
+    assert "rejected" not in run("jobs", FILES / "cut-array-steps.sacct").stderr
+
+
+def test_only_a_job_that_is_exclusive_of_everybody_holds_whole_nodes(tmp_path):
+    kinds = ("NO", "NODE", "USER", "MCS", "TOPO")
+    log = write_sacct(tmp_path / "log", [sacct_row(n, Exclusive=kind) for n, kind in enumerate(kinds, 1)])
+    assert jobs_of(log, "whole_nodes") == [(False,), (True,), (False,), (False,), (True,)]
+
+
+def test_an_export_of_slurms_job_table(tmp_path):
+    (tmp_path / "log").write_text(
+        "id_job,id_array_job,id_array_task,id_user,state,exit_code,time_submit,time_start,time_end,timelimit,mem_req,"
+        "tres_alloc\n"
+        '7,0,4294967294,5,3,0,1767225600,1767225660,1767229260,120,2048,"1=4,2=2048,4=1,1001=2,1002=500"\n'
+        '9,8,3,5,5,256,1767225600,1767225660,1767225720,120,2048,"1=2,2=2048,4=1"\n'
+    )
+    names = ("job_id", "state", "exit_code", "run_s", "time_limit_s", "cpus", "gpus")
+    expected = [("7", "COMPLETED", "0:0", 3600, 7200, 4, 2), ("8_3", "FAILED", "1:0", 60, 7200, 2, 0)]
+    assert jobs_of(tmp_path / "log", *names) == expected
+    assert "1001 was assumed to count GPUs" in run("jobs", tmp_path / "log").stderr
+    assert jobs_of(tmp_path / "log", "gpus", options=["--map=gpu_tres=none"]) == [(0,), (0,)]
+
+
+def test_superclouds_export_reads_whole_with_its_gpus():
+    path = public("logs/supercloud-sample.csv.gz")
+    with gzip.open(path, "rt") as file:
+        rows = list(csv.DictReader(file))
+    allocated = (dict(part.split("=") for part in row["tres_alloc"].split(",") if part) for row in rows)
+    gpus = Counter(int(tres.get("1001", 0)) + int(tres.get("1002", 0)) for tres in allocated)
+    jobs = json.loads(run("jobs", path, "--format=json").stdout)
+    assert len(jobs) == len(rows) == 9628
+    assert sum(job["gpus"] for job in jobs if job["alloc_tres"]) == sum(n * count for n, count in gpus.items()) > 0
+
+
+def test_gpus_without_names_are_not_read_as_one():
+    assert "it needs `index`" in refusal("job", FILES / "smi-unnamed-gpus.csv")
+
+
+def test_a_gpu_log_without_its_header_gets_advice_about_gpu_logs():
+    said = refusal("job", FILES / "smi-no-header.csv")
+    assert "--query-gpu" in said and "JobID" not in said
+    columns = "--columns=timestamp,utilization.gpu,memory.used,memory.total,power.draw"
+    assert run_json("job", FILES / "smi-no-header.csv", columns)["busy_pct"] == 80
