@@ -2,9 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 TYPES := $(shell find src -name '*.pxd')
 COMPILED := $(TYPES) $(TYPES:.pxd=.py)
+AMD_SMI := 5.7.0 6.0.2 6.1.1 6.2.4 7.0.2
 LANES := -n 3 --dist loadgroup
 
-.PHONY: setup slurm demo test test-full lint bench gpu-check lock clean
+.PHONY: setup slurm makers demo test test-full lint bench gpu-check lock clean
 
 setup: .venv/built .venv/installed
 
@@ -37,8 +38,23 @@ build/slurm-%/unpacked:
 	tests/tools/unpack-slurm $(@D) $(SUITE)
 	touch $@
 
+# The GPU makers' own programs that tests drive: the MPS control program, and old and new Python packages.
+makers: build/mps/unpacked build/nvidia-ml-py-12.535.77/unpacked $(AMD_SMI:%=build/amdsmi-%/unpacked)
+
+build/mps/unpacked:
+	tests/tools/unpack-mps $(@D)
+	touch $@
+
+build/nvidia-ml-py-%/unpacked: | .venv/buildable
+	$(BIN)/pip install --quiet --no-deps --target $(@D) nvidia-ml-py==$*
+	touch $@
+
+build/amdsmi-%/unpacked: | .venv/buildable
+	$(BIN)/pip install --quiet --no-deps --target $(@D) amdsmi==$*
+	touch $@
+
 # Full counts, then the engine's tests again on a build that checks every index.
-test-full: setup slurm
+test-full: setup slurm makers
 	FALLOW_TEST_FULL=1 $(BIN)/pytest $(LANES)
 	FALLOW_CHECK_BOUNDS=1 $(BIN)/python setup.py --quiet build --build-base build/checked --build-lib build/checked/lib
 	FALLOW_TEST_FULL=1 PYTHONPATH=build/checked/lib $(BIN)/pytest tests/replay --ignore-glob "*/test_live_*" \
@@ -55,7 +71,7 @@ bench: setup
 	missed=0; for part in run monitor periods summaries advice sharing price mpi_waits scale one_job real_slurm; do $(BIN)/python bench/$$part.py || missed=1; done; exit $$missed
 
 gpu-check: setup
-	missed=0; for part in gpu_check gpu_pack; do $(BIN)/python bench/$$part.py || missed=1; done; exit $$missed
+	$(BIN)/python bench/gpu_check.py
 
 # Pins the newest versions that pyproject.toml allows. Run it with the oldest supported Python.
 lock:

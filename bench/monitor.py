@@ -23,7 +23,7 @@ from helpers.standin.steps import Step
 from run import verdict
 
 from fallow.analysis.samples.digest import digest
-from fallow.formats.samples.recordings import Take
+from fallow.formats.samples.takes import Take
 from fallow.monitor.options import MonitorOptions
 from fallow.monitor.sampling.supervisor import python_command
 from fallow.store.folder import locked_store

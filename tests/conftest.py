@@ -5,10 +5,9 @@ from helpers.slurm_cluster import running_slurm
 from helpers.support import FULL
 from hypothesis import settings
 
-LIGHT_FOLDERS = ("cli", "faults", "formats", "pack", "pricing", "replay", "system")
+LIGHT_FOLDERS = ("cli", "faults", "formats", "pack", "pricing", "probes", "replay", "system")
 LIGHT = [
-    f"test_{name}"
-    for name in "probes store taking_back several_clusters notify periods submit_module safe_changes".split()
+    f"test_{name}" for name in "store taking_back several_clusters notify periods submit_module safe_changes".split()
 ]
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=300 if FULL else 25)
 settings.load_profile("seeded")

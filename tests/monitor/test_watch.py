@@ -118,6 +118,11 @@ def test_with_no_gpu_it_says_so_and_reports_cpu_and_memory(watch, gpus):
     assert summary["cpu_time_s"] == pytest.approx(1.1, abs=0.2) and 200 < summary["host_memory_peak_mib"] < 230
 
 
+def test_pages_that_forked_workers_share_count_once(watch):
+    watch("--", sys.executable, CAPTURES / "files/forked_loader.py").communicate()
+    assert 400 < watch.summary()["host_memory_peak_mib"] < 470
+
+
 def test_the_command_gets_what_it_would_get_unwrapped(watch, gpus, tmp_path):
     """Streams, other open files, the environment, and which signals are blocked and ignored."""
     (tmp_path / "fallow.py").write_text("")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from helpers.monitors import until
-from helpers.standin.gpus import CRASH, HANG, HOPPER, HOST_PIDS
+from helpers.standin.gpus import CRASH, HANG, HOPPER, HOST_PIDS, NO_MEMORY
 from helpers.support import FULL, refusal, undocumented
 from helpers.sweeps import Sweep, work
 
@@ -158,6 +158,13 @@ def test_after_an_mps_fault_the_server_restarts_and_the_neighbours_run_again(swe
     assert not Path(pipes).exists()
 
 
+def test_a_gpu_whose_memory_is_the_hosts_is_refused_with_that_cause(tmp_path):
+    with closing(Sweep(tmp_path, features=HOPPER | NO_MEMORY)) as sweep:
+        sweep.write("touch ran")
+        sweep.finish(sweep.start(), status=2)
+    assert "how much memory" in sweep.errors and not (tmp_path / "ran").exists()
+
+
 def test_a_card_that_other_work_has_left_is_used(tmp_path):
     with closing(Sweep(tmp_path, gpus=2)) as sweep:
         sweep.gpus[1].play("gpt2_train")
@@ -212,6 +219,13 @@ def test_calibrate_measures_pairs_that_the_model_then_reads(sweep):
     assert (old.a, heavy.method, heavy.gpu_model) == ("x", "time-slicing", "Stand-in H100")
     assert (heavy.a_speed, heavy.b_speed) == pytest.approx((0.9 / 1.9,) * 2, abs=0.1)
     assert heavy.a_busy_pct == pytest.approx(95, abs=12) and not undocumented(result)
+
+
+@pytest.mark.parametrize(("letter", "name"), [("\u00a0", "no-break space"), (" \u2013", "en dash")])
+def test_what_a_web_page_puts_for_a_space_or_a_hyphen_is_named(letter, name, tmp_path):
+    (tmp_path / "file").write_text(f"echo 'a{letter}b'\ntrain{letter}lr=1\n")
+    with pytest.raises(InputError, match=f"line 2.*{name}"):
+        read_commands(tmp_path / "file")
 
 
 def test_a_file_as_people_save_it_gives_the_same_commands(tmp_path):

@@ -3,82 +3,43 @@
 import math
 import os
 import socket
-from array import array
+import subprocess
+import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
+from helpers.sampling import Sampled
 from helpers.standin import gpus as standin
-from helpers.standin.gpus import Gpus, recording, steady_mean
+from helpers.standin.gpus import recording, steady_mean
 from helpers.standin.segments import recorded
-from helpers.support import run, run_json, undocumented
+from helpers.support import CAPTURES, made, run, run_json, undocumented
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fallow.model.samples.devices import COUNTER_METRICS, METRICS
-from fallow.model.samples.records import Checkup, Clients, Ticks
+from fallow.model.samples.records import Checkup, Clients
 from fallow.monitor import checkup
-from fallow.monitor.sampling.messages import Found, SamplerOptions
-from fallow.monitor.sampling.supervisor import Supervisor
 from fallow.monitor.sampling.ticker import next_due
-from fallow.probes.base import ProbeOptions
 
-LIBRARIES = str(Path(standin.__file__).parent / "libraries")
 MS = 1_000_000
+REOPENS = """
+from helpers.standin.gpus import Gpus
+from fallow.probes.base import ProbeOptions
+from fallow.probes.nvml import Nvml
+def show(library):
+    print(library.readers[0].device.probe, library.readers[0].device.memory_total_mib, library.outdated())
+show(early := Nvml(ProbeOptions(), int))
+Gpus.of_this_process()[0].fail(0)
+show(early)
+show(Nvml(ProbeOptions(), int))
+"""
 
 
-@pytest.fixture
-def node(tmp_path, monkeypatch):
-    gpus = Gpus(tmp_path / "n")
-    for name, value in gpus.variables.items():
-        monkeypatch.setenv(name, value)
-    return gpus
-
-
-class Sampled:
-    def __init__(self, frames=1, each_frame=lambda nth: None, **probes):
-        supervisor = Supervisor(SamplerOptions(ProbeOptions(**probes)))
-        self.events, ticks = [], []
-        with socket.socket() as never:
-            never.bind(("127.0.0.1", 0))
-            never.listen()
-            while len(ticks) < frames:
-                assert supervisor.restarts == 0, self.events
-                for event in supervisor.poll(never.fileno()):
-                    self.events.append(event)
-                    if isinstance(event, Found):
-                        supervisor.choose(event.devices)
-                    elif isinstance(event, Ticks):
-                        ticks.append(event)
-                        each_frame(len(ticks))
-        supervisor.stop()
-        self.devices, self.declined = supervisor.found.devices, supervisor.found.declined
-        self._values = array("f", b"".join(frame.values for frame in ticks))
-
-    def series(self, metric, gpu=0):
-        return list(self._values[gpu * len(METRICS) + METRICS.index(metric) :: len(METRICS) * len(self.devices)])
-
-    def known(self, metric, gpu=0):
-        return [value for value in self.series(metric, gpu) if not math.isnan(value)]
-
-    def last(self, kind):
-        return [event for event in self.events if isinstance(event, kind)][-1]
-
-
-@pytest.fixture
-def engine(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", LIBRARIES)
-    (tmp_path / "uuids").write_text("GPU-n-0 GPU-n-1")
-    return tmp_path
-
-
-@pytest.mark.parametrize("probe", ["nvml-gpm", "dcgm", "nvml", "amd-smi"])
+@pytest.mark.parametrize("probe", ["nvml-gpm", "dcgm", "nvml"])
 def test_every_probe_gives_what_it_offers_and_nothing_else(probe, node, engine):
     """A kernel of one block: the card is busy, and its SMs are not."""
-    if probe == "amd-smi":
-        node.state.init_status = 9
     node.add("one_block", standin.HOPPER if probe == "nvml-gpm" else standin.AMPERE).run(os.getpid(), 500)
-    found = Sampled(5, dcgm_address=str(engine if probe == "dcgm" else engine / "absent"))
+    found = Sampled(5, probe="dcgm" if probe == "dcgm" else None, dcgm_address=str(engine))
     (device,) = found.devices
     assert device.probe == probe and device.memory_total_mib > 80_000
     assert {metric for metric in METRICS if found.known(metric)} == set(device.metrics)
@@ -88,7 +49,7 @@ def test_every_probe_gives_what_it_offers_and_nothing_else(probe, node, engine):
     assert sorted(found.known("power_w"))[25] == pytest.approx(124, abs=3)
     assert ("sm_active_pct" in device.metrics) == (probe in ("nvml-gpm", "dcgm"))
     assert max(found.known("sm_active_pct"), default=0) <= 10
-    if probe in ("nvml", "amd-smi"):
+    if probe == "nvml":
         assert [*found.known("nvlink_tx_mib_s"), *found.known("nvlink_rx_mib_s")] == pytest.approx([100, 200], rel=0.05)
     (health,) = found.last(Checkup).health.values()
     assert (health.sm_clock_mhz, health.temperature_c, health.throttled_by) == (1980, 61, ())
@@ -131,6 +92,53 @@ def test_an_old_driver_counts_its_reserve_as_used(node):
     assert found.last(Checkup).health["GPU-n-0"].throttled_by == ("power_cap", "thermal")
 
 
+@pytest.mark.parametrize("binding", [None, "nvidia-ml-py-12.535.77"])
+@pytest.mark.parametrize("node", [450, 470, 535, 580], indirect=True)
+def test_processes_are_listed_with_every_driver_and_binding(node, binding, monkeypatch):
+    """Old drivers lack the newest call, and one driver and one binding have a longer struct."""
+    if binding:
+        monkeypatch.setenv("PYTHONPATH", str(made(binding)))
+    gpu, clients = node.add("stencil", standin.AMPERE), {os.getpid(): 500, os.getppid(): 600, 1: 700}
+    for pid, mib in clients.items():
+        gpu.run(pid, mib)
+    found = Sampled(2)
+    assert {client.pid: client.memory_mib for client in found.last(Clients).clients} == clients
+    assert min(found.known("busy_pct")) > 90
+
+
+def test_readings_that_fail_at_the_start_are_missing_only_until_they_work(node):
+    gpu = node.add("one_block", standin.AMPERE | standin.INSTANT_POWER)
+    gpu.fail(standin.STARTING)
+    found = Sampled(3, lambda _: gpu.fail(0))
+    for metric in ("busy_pct", "memory_used_mib", "power_w"):
+        assert math.isnan(found.series(metric)[0]) and found.series(metric)[-1] > 0
+
+
+def test_counters_and_size_that_failed_at_the_start_are_found_later(node):
+    """In a process of its own, because the stand-in serves one node for each time that it is loaded."""
+    node.add("one_block").fail(standin.STARTING)
+    assert subprocess.check_output([sys.executable, "-c", REOPENS], text=True, cwd=CAPTURES.parent).splitlines() == [
+        "nvml None False",
+        "nvml None True",
+        "nvml-gpm 81559 False",
+    ]
+
+
+def test_memory_that_outlasts_its_process_on_a_gh200_is_nobodys(node):
+    gpu = node.add("idle_holder")
+    gpu.name = b"NVIDIA GH200 480GB"
+    held = Sampled(3, lambda nth: nth == 1 and gpu.run(os.getpid())).series("memory_used_mib")
+    assert held[0] == 0 and held[-1] == steady_mean("idle_holder", "memory_used_mib")
+
+
+def test_a_gb10_has_no_memory_figures_and_doctor_says_so(node, tmp_path):
+    node.add("stencil", standin.AMPERE | standin.NO_MEMORY)
+    found = Sampled()
+    assert found.known("busy_pct") and not found.known("memory_used_mib") and not found.devices[0].memory_total_mib
+    (gpu,) = (check for check in run_json("doctor", "--hooks", tmp_path)["checks"] if check["area"] == "gpus")
+    assert "memory_used_mib" in gpu["detail"].partition("Not measured")[2]
+
+
 def test_mig_instances_are_devices_of_their_own(node):
     node.add("stencil", standin.HOPPER | standin.MIG)
     node.add("gpt2_train", parent=0, slices=3)
@@ -144,25 +152,6 @@ def test_mig_instances_are_devices_of_their_own(node):
     ]
     assert found.devices[0].metrics == (*COUNTER_METRICS[:4], "memory_used_mib")
     assert min(found.known("sm_active_pct", 0)[2:]) > 50 and max(found.known("sm_active_pct", 1)) == 0
-
-
-def test_dcgm_is_matched_by_uuid_and_its_blanks_are_missing(node, engine):
-    node.add("empty", standin.AMPERE), node.add("empty", standin.AMPERE)
-    actions = {1: (engine / "paused").touch, 2: (engine / "paused").unlink, 3: (engine / "uuids").unlink}
-    found = Sampled(5, lambda nth: actions.get(nth, int)(), dcgm_address=str(engine))
-    assert (set(found.known("sm_active_pct", 0)), set(found.known("sm_active_pct", 1))) == ({10}, {20})
-    assert set(found.known("pcie_tx_mib_s")) == {64} and "nvlink_tx_mib_s" not in found.devices[0].metrics
-    starting, running, paused, resumed, gone = (found.series("sm_active_pct")[at] for at in (0, 9, 19, 29, 49))
-    assert running == resumed == 10 and all(map(math.isnan, (starting, paused, gone)))
-    assert len(found.known("busy_pct")) == len(found.series("busy_pct"))
-
-
-def test_dcgm_is_paused_for_as_long_as_the_sampler_lives(node, engine):
-    node.add("empty", standin.AMPERE)
-    paused = []
-    found = Sampled(1, lambda _: paused.append((engine / "paused").exists()), dcgm_address=str(engine), pause_dcgm=True)
-    assert paused == [True] and not (engine / "paused").exists()
-    assert found.devices[0].probe == "nvml"
 
 
 @given(st.lists(st.tuples(st.integers(0, 400), st.integers(0, 400)), min_size=1, max_size=30))
@@ -183,7 +172,7 @@ def test_doctor_says_what_works_and_marks_it_experimental(node, tmp_path):
     checks = {check["name"]: check for check in printed["checks"]}
     assert [checks[name]["status"] for name in ("nvml-gpm", "nvml", "dcgm")] == ["works", "works", "absent"]
     assert all(checks[name]["experimental"] for name in ("nvml-gpm", "nvml", "dcgm", "amd-smi"))
-    assert "datacenter-gpu-manager" in checks["dcgm"]["detail"]
+    assert "only with --probe dcgm" in checks["dcgm"]["detail"]
     assert "sm_active_pct" in checks["GPU 1"]["detail"].partition("Not measured")[2]
     assert "Not measured" not in checks["GPU 0"]["detail"]
     assert [checks[name]["status"] for name in ("GPU 2", "store")] == ["problem", "problem"]

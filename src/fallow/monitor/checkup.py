@@ -92,6 +92,10 @@ def _device_check(device: Device, answered: set[str]) -> Check:
     name = f"GPU {device.index}" + (f" {device.uuid[:12]}" if device.card_share < 1 else "")
     if not answered:
         return Check("gpus", name, "problem", f"{device.model or 'This GPU'} gives no reading. See: nvidia-smi")
+    if device.probe == "amd-smi" and "memory_used_mib" not in device.metrics:
+        return Check(
+            "gpus", name, "problem", f"{device.model} gives no memory figures. Join the groups render and video."
+        )
     fast = [metric for metric in device.metrics if metric not in device.slow_metrics]
     lists = {
         "At every tick": [metric for metric in fast if metric in answered],

@@ -12,7 +12,7 @@ from fallow.monitor.sampling.supervisor import Supervisor
 from fallow.pack.gpu_use import Reading
 from fallow.pack.signals import Signals
 from fallow.probes.base import ProbeOptions
-from fallow.probes.cuda import heeded, numbers_as_driver
+from fallow.probes.visible import heeded, numbers_as_driver
 from fallow.slurm.gres import named_devices
 
 SILENT_S = 60
@@ -45,6 +45,11 @@ class GpuSampler:
         for event in self._supervisor.poll(wake):
             if isinstance(event, Found):
                 self.devices = self.devices or allowed_devices(event, self._variables)
+                if unsized := [d for d in self.devices if d.metrics and "memory_used_mib" not in d.metrics]:
+                    raise InputError(
+                        f"the driver does not say how much memory {unsized[0].model} has in use, as when it shares "
+                        "the host's. So pack cannot tell how many commands fit. Nothing was run. Use xargs -P."
+                    )
                 self._supervisor.choose(self.devices)
             elif isinstance(event, Sampling):
                 self._sampled = event.devices

@@ -19,6 +19,7 @@ from fallow.monitor.attribution.processes import ProcessTable
 from fallow.monitor.sampling.supervisor import python_command
 from fallow.pack.guard import GRACE_S, MARK
 from fallow.pack.tenants import Use
+from fallow.probes.host_memory import HostMemory
 from fallow.probes.proc_stat import read_queued_s
 from fallow.probes.processes import Proc, signal_all
 from fallow.system.shell import find_shell
@@ -67,6 +68,7 @@ class Processes:
         self._shell = find_shell()
         self._table = ProcessTable(Proc())
         self._table.refresh()
+        self._memory: dict[int, HostMemory] = {}
         self._children: dict[int, Child] = {}
         self._guard = subprocess.Popen(
             python_command("fallow.pack.guard", self._token),
@@ -119,13 +121,14 @@ class Processes:
         held = [client.memory_mib for client in clients if client.pid in child.members and client.memory_mib]
         return Use(
             sum(held) if held else None,
-            sum(stat.memory_mib for stat in stats),
+            self._memory.setdefault(child.shell.pid, HostMemory(self._table.proc)).mib(stats),
             max(0.0, child.cpu_s - cpu_before_s),
             max([0.0, *(total_s - queued_before_s.get(pid, 0) for pid, total_s in child.queued_s.items())]),
         )
 
     def forget(self, child: Child) -> None:
         del self._children[child.shell.pid]
+        self._memory.pop(child.shell.pid, None)
 
     def close(self) -> None:
         """Kill all commands, and wait while the guard searches for processes that were missed."""

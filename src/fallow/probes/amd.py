@@ -1,6 +1,7 @@
 """AMD's GPUs, through the amdsmi package that comes with ROCm. It offers busy time, but nothing like SM activity."""
 
 import importlib
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,8 @@ _CALLS: dict[str, dict[str, tuple[str, ...]]] = {
     "amdsmi_get_gpu_vram_usage": {"memory_used_mib": ("vram_used",)},
     "amdsmi_get_power_info": {"power_w": ("current_socket_power", "average_socket_power")},
 }
+# What the library puts in a field that a GPU lacks. Some versions pass it on.
+_LACKING = (2**16 - 1, 2**32 - 1, 2**64 - 1)
 Ask = Callable[..., Any]
 
 
@@ -25,6 +28,8 @@ class AmdSmi(Library):
         super().__init__()
         if _BINDINGS not in sys.path and Path(_BINDINGS).is_dir():
             sys.path.append(_BINDINGS)
+        # Versions before 6.2 find their library only through this.
+        os.environ.setdefault("ROCM_PATH", "/opt/rocm")
         try:
             self._smi = importlib.import_module("amdsmi")
         except (ImportError, OSError, KeyError, AttributeError) as error:
@@ -45,15 +50,15 @@ class AmdSmi(Library):
         self._ask("amdsmi_shut_down")
 
     def _ask(self, name: str, *arguments: object) -> Any:
-        """Call an amdsmi function. None if the GPU or this version cannot answer."""
+        """Call an amdsmi function. None if the GPU or this version cannot answer, or its text is not UTF-8."""
         try:
             return getattr(self._smi, name)(*arguments) if hasattr(self._smi, name) else None
-        except self._smi.AmdSmiException:
+        except (self._smi.AmdSmiException, UnicodeDecodeError):
             return None
 
     def _open_gpu(self, index: int) -> list[Reader]:
-        def ask(name: str) -> Any:
-            return self._ask(name, self._handles[index])
+        def ask(name: str, *arguments: object) -> Any:
+            return self._ask(name, self._handles[index], *arguments)
 
         uuid = ask("amdsmi_get_gpu_device_uuid")
         return [_AmdReader(uuid, index, ask) if uuid else Reader(unanswering(index))]
@@ -63,8 +68,10 @@ class _AmdReader(Reader):
     def __init__(self, uuid: str, index: int, ask: Ask) -> None:
         self._ask = ask
         self._keys: dict[str, dict[str, str]] = {}
+        total_mib = _number(ask("amdsmi_get_gpu_vram_usage"), "vram_total") or None
         for call, metrics in _CALLS.items():
-            answer = ask(call)
+            # Without the right to open the GPU's render node, the library may give zeros for its memory.
+            answer = ask(call) if total_mib or "memory_used_mib" not in metrics else None
             for metric, keys in metrics.items():
                 if working := [key for key in keys if _number(answer, key) is not None]:
                     self._keys.setdefault(call, {})[metric] = working[0]
@@ -74,8 +81,9 @@ class _AmdReader(Reader):
             uuid=uuid,
             index=index,
             model=(ask("amdsmi_get_gpu_asic_info") or {}).get("market_name"),
-            memory_total_mib=_number(ask("amdsmi_get_gpu_vram_usage"), "vram_total"),
-            minor=_number(ask("amdsmi_get_gpu_enumeration_info"), "drm_render"),
+            memory_total_mib=total_mib,
+            minor=_number(numbers := ask("amdsmi_get_gpu_enumeration_info"), "drm_render"),
+            hip_index=_number(numbers, "hip_id"),
             probe="amd-smi",
             metrics=tuple(name for name in METRICS if name in given),
             slow_metrics=self._links.names,
@@ -104,21 +112,25 @@ class _AmdReader(Reader):
         )
 
     def processes(self) -> dict[int, int | None]:
-        found = self._ask("amdsmi_get_gpu_process_list") or ()
+        found = list(filter(None, map(self._described, self._ask("amdsmi_get_gpu_process_list") or ())))
         # A process that has the driver open is listed for every GPU, with no memory on those that it does not use.
         held = {process["pid"]: _number(process.get("memory_usage"), "vram_mem") for process in found}
         return {pid: size and size // MIB for pid, size in held.items() if size != 0}
 
+    def _described(self, process: Any) -> Any:
+        """Before 6.1.2, the list holds handles or structs, about which one asks again."""
+        return process if isinstance(process, dict) else self._ask("amdsmi_get_gpu_process_info", process)
+
     def _count_links(self) -> list[int] | None:
         metrics = self._ask("amdsmi_get_gpu_metrics_info") or {}
         directions = [
-            [count for count in metrics.get(key, ()) if isinstance(count, int)]
+            [count for count in metrics.get(key, ()) if isinstance(count, int) and count != _LACKING[-1]]
             for key in ("xgmi_write_data_acc", "xgmi_read_data_acc")
         ]
         return [sum(counts) for counts in directions] if all(directions) else None
 
 
 def _number(answer: Any, key: str) -> int | None:
-    """The number under `key`, or None. The library writes "N/A" for what a GPU lacks."""
+    """The number under `key`, or None. For what a GPU lacks, newer versions write "N/A"."""
     value = answer.get(key) if answer else None
-    return round(value) if isinstance(value, int | float) else None
+    return round(value) if isinstance(value, int | float) and value not in _LACKING else None

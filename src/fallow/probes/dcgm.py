@@ -19,6 +19,8 @@ _UUID_FIELD, _GPU, _GPU_INSTANCE = 54, 1, 4
 # Values from here up mean "missing", as while the engine starts or is paused for a profiler.
 _BLANK = 140737488355328
 _INTERVAL_US, _OLDEST_US = 100_000, 1_000_000
+# Some versions keep samples for the shortest time that any watcher asks for.
+_KEPT_S = 600.0
 
 
 class Engine:
@@ -34,7 +36,8 @@ class Engine:
         self.lost = self._paused = False
         self._names = 0
         self._handle = None
-        self._field_groups: dict[str, Any] = {}
+        # The engine has 64 groups of each kind for all its clients, so GPUs with the same metrics share one.
+        self._groups: dict[tuple[str, ...], tuple[Any, Any]] = {}
         try:
             self._structs._dcgmInit()
             self._agent.dcgmInit()
@@ -45,29 +48,31 @@ class Engine:
         except self._structs.DCGMError as error:
             if self._handle:
                 self.close()
-            advice = "Start it with: systemctl start nvidia-dcgm"
+            advice = (
+                "Start one with `systemctl start nvidia-dcgm`, but not beside a dcgm-exporter that has an engine of "
+                "its own, whose profiling a second one breaks."
+            )
             raise Unavailable(f"No DCGM host engine answers at {address} ({error}). {advice}") from error
 
     def watch(
         self, gpu_uuid: str, instance: int | None, names: list[str]
     ) -> tuple[tuple[str, ...], Callable[[], Values]]:
         """The metrics that the engine grants for a GPU or MIG instance, and a function that reads them."""
-        if (entity := self._entities.get((gpu_uuid, instance))) is None:
+        if (entity := self._entities.get((gpu_uuid, instance))) is None or (gpu_uuid, None) not in self._entities:
             raise Unavailable(f"The DCGM host engine does not list {gpu_uuid}. See: dcgmi discovery -l")
-        granted, refusal = [], None
         try:
-            group = self._group_of(entity)
-            for name in names:
-                try:
-                    self._agent.dcgmWatchFields(self._handle, group, self._field_group(name), _INTERVAL_US, 2.0, 0)
-                    granted.append(name)
-                except self._structs.DCGMError as error:
-                    refusal = error
+            offered = self._agent.dcgmProfGetSupportedMetricGroups(
+                self._handle, self._entities[gpu_uuid, None].entityId
+            )
+            groups = offered.metricGroups[: offered.numMetricGroups]
+            fields = {field for group in groups for field in group.fieldIds[: group.numFieldIds]}
+            if granted := tuple(name for name in names if _FIELDS[name] in fields):
+                self._add(entity, granted)
+                return granted, lambda: self._read(entity, granted)
+            refusal = "it lists none"
         except self._structs.DCGMError as error:
-            refusal = error
-        if not granted:
-            raise Unavailable(f"DCGM gives no profiling metrics for {gpu_uuid} ({refusal}). See: dcgmi profile -l")
-        return tuple(granted), lambda: self._read(entity, granted)
+            refusal = str(error)
+        raise Unavailable(f"DCGM gives no profiling metrics for {gpu_uuid} ({refusal}). See: dcgmi profile -l")
 
     def pause(self) -> None:
         """Let Nsight have the counters. This holds for the whole node, until `close`."""
@@ -84,7 +89,7 @@ class Engine:
                 self._agent.dcgmProfResume(self._handle)
             self._agent.dcgmDisconnect(self._handle)
 
-    def _read(self, entity: Any, names: list[str]) -> Values:
+    def _read(self, entity: Any, names: tuple[str, ...]) -> Values:
         try:
             found = self._agent.dcgmEntitiesGetLatestValues(self._handle, [entity], [_FIELDS[n] for n in names], 0)
         except self._structs.DCGMError:
@@ -114,16 +119,24 @@ class Engine:
         entity.entityGroupId, entity.entityId = kind, number
         return entity
 
-    def _group_of(self, entity: Any) -> Any:
-        group = self._agent.dcgmGroupCreate(self._handle, self._structs.DCGM_GROUP_EMPTY, self._new_name())
-        self._agent.dcgmGroupAddEntity(self._handle, group, entity.entityGroupId, entity.entityId)
-        return group
-
-    def _field_group(self, name: str) -> Any:
-        """One field group for each metric, so a refusal costs only that one. GPUs share them: the engine allows 64."""
-        if name not in self._field_groups:
-            self._field_groups[name] = self._agent.dcgmFieldGroupCreate(self._handle, [_FIELDS[name]], self._new_name())
-        return self._field_groups[name]
+    def _add(self, entity: Any, names: tuple[str, ...]) -> None:
+        agent, handle = self._agent, self._handle
+        if names not in self._groups:
+            group = agent.dcgmGroupCreate(handle, self._structs.DCGM_GROUP_EMPTY, self._new_name())
+            self._groups[names] = (
+                group,
+                agent.dcgmFieldGroupCreate(handle, [_FIELDS[n] for n in names], self._new_name()),
+            )
+        group, fields = self._groups[names]
+        agent.dcgmGroupAddEntity(handle, group, entity.entityGroupId, entity.entityId)
+        try:
+            agent.dcgmWatchFields(handle, group, fields, _INTERVAL_US, _KEPT_S, 0)
+        except self._structs.DCGMError:
+            # A failed watch has ended those of the group's other GPUs too.
+            agent.dcgmGroupRemoveEntity(handle, group, entity.entityGroupId, entity.entityId)
+            with suppress(self._structs.DCGMError):
+                agent.dcgmWatchFields(handle, group, fields, _INTERVAL_US, _KEPT_S, 0)
+            raise
 
     def _new_name(self) -> str:
         self._names += 1

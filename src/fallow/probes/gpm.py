@@ -38,14 +38,14 @@ def sample_taker(gpu: Any, instance: int | None) -> TakeSample | None:
     return partial(direct, "nvmlGpmMigSampleGet", gpu, instance)
 
 
-def supported(take: TakeSample, names: Collection[str]) -> tuple[str, ...]:
+def supported(take: TakeSample, names: Collection[str], waits_s: tuple[float, ...] = (0, 0.11)) -> tuple[str, ...]:
     """The metrics among `names` that work. Each is asked for alone: an unknown one can fail the whole call."""
     samples = [ask(pynvml.nvmlGpmSampleAlloc) for _ in range(2)]
     if None in samples:
         return ()
     found: tuple[str, ...] = ()
     # The manual wants 100 ms between two samples. The H100's driver does not insist, which makes a start faster.
-    for wait_s in (0, 0.11):
+    for wait_s in waits_s:
         first, second = map(take, samples)
         if found or not (first and second) or first.fails():
             break
@@ -56,6 +56,12 @@ def supported(take: TakeSample, names: Collection[str]) -> tuple[str, ...]:
     for sample in samples:
         ask(pynvml.nvmlGpmSampleFree, sample)
     return found
+
+
+def has_begun(gpu: Any, instance: int | None) -> bool:
+    """Whether counters that failed before work now. It does not wait, because it runs between two ticks."""
+    take = sample_taker(gpu, instance)
+    return bool(take and supported(take, ["sm_active_pct"], waits_s=(0,)))
 
 
 def window(take: TakeSample, names: tuple[str, ...]) -> Window:

@@ -1,6 +1,7 @@
 """Finding NVIDIA's GPUs and MIG instances, and the best source of counters for each."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pynvml
@@ -9,7 +10,7 @@ from fallow.model.samples.devices import COUNTER_METRICS, MIB, Device
 from fallow.probes import gpm
 from fallow.probes.base import Library, ProbeOptions, Reader, Unavailable, unanswering
 from fallow.probes.dcgm import Engine
-from fallow.probes.nvml_calls import ask
+from fallow.probes.nvml_calls import ask, is_offered
 from fallow.probes.nvml_reader import Counters, NvmlReader
 from fallow.probes.sources import Polled
 
@@ -19,6 +20,10 @@ _ADVICE = {
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "NVIDIA's driver is not loaded. See: nvidia-smi",
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "NVIDIA's library and kernel module differ in version. Reboot the node.",
 }
+_ONLY_IF_ASKED = (
+    "It would give SM activity here, but is used only with --probe dcgm: it locks out Nsight, and makes the "
+    "site's own DCGM monitoring sample every 100 ms too. If dcgm-exporter runs here, import its series instead."
+)
 
 
 class Nvml(Library):
@@ -27,6 +32,8 @@ class Nvml(Library):
         self._options, self._touching = options, touching
         self._engine: Engine | None = None
         self._wants_engine = False
+        # What failed at the start, but may work later.
+        self._retries: list[Callable[[], object]] = []
         try:
             pynvml.nvmlInit()
             self._count = pynvml.nvmlDeviceGetCount()
@@ -40,7 +47,7 @@ class Nvml(Library):
         self._layout = self._read_layout()
 
     def outdated(self) -> bool:
-        if self._engine and self._engine.lost:
+        if (self._engine and self._engine.lost) or any(retry() for retry in self._retries):
             return True
         if self._wants_engine and not self._engine:
             self.declined.pop("dcgm", None)
@@ -77,6 +84,8 @@ class Nvml(Library):
                 fills_instance = size and size.computeInstanceSliceCount == size.gpuInstanceSliceCount
                 owns_counters = instance is not None and fills_instance
             memory = ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+            if not memory and is_offered(pynvml.nvmlDeviceGetMemoryInfo, handle):
+                self._retries.append(partial(ask, pynvml.nvmlDeviceGetMemoryInfo, handle))
             device = Device(
                 uuid=ask(pynvml.nvmlDeviceGetUUID, handle) or f"{gpu_uuid}/{len(readers)}",
                 index=index,
@@ -99,8 +108,12 @@ class Nvml(Library):
                 fast = tuple(name for name in names if name not in slow)
                 window = gpm.window(take, fast)
                 return Counters("nvml-gpm", fast, window, slow, gpm.window(take, slow) if slow else None)
+            if take or is_offered(pynvml.nvmlGpmQueryDeviceSupport, gpu):
+                self._retries.append(partial(gpm.has_begun, gpu, instance))
             self.declined["nvml-gpm"] = "A GPU gives no GPM counters. They need Hopper or later, and driver 520."
-        if self._options.probe in (None, "dcgm") and not self._options.pause_dcgm:
+        if self._options.probe is None:
+            self.declined["dcgm"] = _ONLY_IF_ASKED
+        elif self._options.probe == "dcgm" and not self._options.pause_dcgm:
             self._wants_engine = True
             try:
                 if engine := self._attached():

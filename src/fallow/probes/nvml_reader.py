@@ -1,6 +1,7 @@
 """Reading one NVIDIA GPU or MIG instance."""
 
 import ctypes
+import re
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,12 +11,16 @@ import msgspec
 import pynvml
 
 from fallow.model.samples.devices import METRICS, MIB, Device, Health
-from fallow.probes.base import NAN, LinkRates, Reader
-from fallow.probes.nvml_calls import ask, direct, view
-from fallow.probes.sources import Gauge, Source
+from fallow.probes.base import NAN, LinkRates, Reader, Values
+from fallow.probes.nvml_calls import ask, direct, is_lasting, is_offered, status_of, view
+from fallow.probes.nvml_processes import ProcessLists
+from fallow.probes.processes import in_container
+from fallow.probes.sources import Gauge, Polled, Source
 
 # Idling and clocks that an operator has set are not throttling.
 _THROTTLING = {0x04: "power_cap", 0x08: "hardware", 0x10: "sync_boost", 0x60: "thermal", 0x80: "power_brake"}
+# These share their memory with the host, which may leave its file cache there.
+_COHERENT = re.compile(r"\bG[HB][0-9]{3}\b")
 _ALL_LINKS = 2**32 - 1
 
 
@@ -31,18 +36,19 @@ class Counters:
 
 
 class NvmlReader(Reader):
-    """Each call is tried once, and one that fails is not made again. A MIG instance has no busy time or power."""
+    """A call that the GPU lacks is not made again. A MIG instance has no busy time or power."""
 
     def __init__(self, device: Device, handle: Any, gpu: Any, counters: Counters) -> None:
         self._handle, self._counters = handle, counters
         whole = handle is gpu
-        gauges = {"memory_used_mib": _memory(handle)}
+        self._processes = ProcessLists(handle)
+        gauges: dict[str, Source | None] = {"memory_used_mib": _memory(handle)}
+        if gauges["memory_used_mib"] and _COHERENT.search(device.model or "") and not in_container():
+            gauges["memory_used_mib"] = Polled(self._held_memory, METRICS.index("memory_used_mib"))
         gauges |= {"busy_pct": _busy(gpu), "power_w": _power(gpu)} if whole else {}
         self._links = LinkRates(self._count_links if whole and counters.probe == "nvml" else lambda: None)
-        self._health_calls = {name: call for name, call in _HEALTH_CALLS.items() if ask(call, gpu) is not None}
+        self._health_calls = {name: call for name, call in _HEALTH_CALLS.items() if is_offered(call, gpu)}
         self._gpu = gpu
-        lists = (pynvml.nvmlDeviceGetComputeRunningProcesses, pynvml.nvmlDeviceGetMPSComputeRunningProcesses)
-        self._process_calls = [call for call in lists if ask(call, handle) is not None]
         slow = (*counters.slow_names, *self._links.names)
         given = {*counters.names, *slow, *(name for name, gauge in gauges.items() if gauge)}
         metrics = tuple(name for name in METRICS if name in given)
@@ -61,8 +67,12 @@ class NvmlReader(Reader):
         return Health(**{name: ask(call, self._gpu) for name, call in self._health_calls.items()})
 
     def processes(self) -> dict[int, int | None]:
-        found = (process for call in self._process_calls for process in ask(call, self._handle) or ())
-        return {process.pid: process.usedGpuMemory and process.usedGpuMemory // MIB for process in found}
+        return self._processes.read() or {}
+
+    def _held_memory(self) -> Values:
+        """The used memory, which is nobody's if no process is on the GPU."""
+        memory = ask(pynvml.nvmlDeviceGetMemoryInfo, self._handle, pynvml.nvmlMemory_v2)
+        return (0 if self._processes.read() == {} else memory.used / MIB if memory else NAN,)
 
     def _count_links(self) -> list[int] | None:
         ids = (pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX)
@@ -77,9 +87,9 @@ class _Number(ctypes.Structure):
 def _gauge(
     metric: str, name: str, arguments: tuple[Any, ...], result: Any, scale: float, status: Any = None
 ) -> Gauge | None:
-    """A gauge for the NVML function `name`, or None unless the call works now."""
+    """A gauge for the NVML function `name`, or None if the GPU lacks it."""
     call, status = direct(name, *arguments), status or array("I", [0])
-    if not call or call.fails() or status[0]:
+    if not call or is_lasting(status_of(name, *arguments) or status[0]):
         return None
     return Gauge(METRICS.index(metric), call, result, scale, status)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from fallow.probes.proc_stat import Stat, read_small, read_stat
+from fallow.probes.proc_stat import Stat, read_small, read_stat, read_total
 
 # The inode of the machine's own namespace of process ids.
 _HOST_PIDS = 0xEFFFFFFC
@@ -58,6 +58,11 @@ class Proc:
 
     def stat(self, pid: int) -> Stat | None:
         return read_stat(pid, self._root, self._suspended_ns)
+
+    def own_share_mib(self, pid: int) -> float | None:
+        """The process's memory, with each page divided among all that have it. Another user's needs privilege."""
+        kib = read_total(f"{self._root}/{pid}/smaps_rollup", b"Pss:")
+        return None if kib is None else kib / 1024
 
     def uid(self, pid: int) -> int | None:
         """The process's real uid, which running a set-user-id program does not change."""

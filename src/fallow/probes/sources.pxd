@@ -19,6 +19,7 @@ cdef class Source:
 
 cdef class Polled(Source):
     cdef object read
+    cdef Py_ssize_t first
 
     cpdef void fill(self, float[::1] values, Py_ssize_t at)
 

@@ -40,12 +40,13 @@ class Source:
 
 
 class Polled(Source):
-    """A source that fills the first columns from a Python function."""
+    """A source that fills the columns from `first` on from a Python function."""
 
-    def __init__(self, read: Callable[[], Sequence[float]]) -> None:
-        self.read = read
+    def __init__(self, read: Callable[[], Sequence[float]], first: int = 0) -> None:
+        self.read, self.first = read, first
 
     def fill(self, values: Any, at: int) -> None:
+        at += self.first
         for value in self.read():
             values[at] = value
             at += 1

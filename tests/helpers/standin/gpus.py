@@ -12,8 +12,8 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 RECORDING = HERE.parents[1] / "data/gpu/workloads_100ms.csv.gz"
-HANG, CRASH, FALL_OFF = 1, 2, 3
-GPM, INSTANT_POWER, MEMORY_V2, NVLINK, MIG, SUMS, HOST_PIDS = 1, 2, 4, 8, 16, 32, 64
+HANG, CRASH, FALL_OFF, STARTING = 1, 2, 3, 4
+GPM, INSTANT_POWER, MEMORY_V2, NVLINK, MIG, SUMS, HOST_PIDS, KERNELS, NO_MEMORY = (1 << n for n in range(9))
 HOPPER, AMPERE, OLD = GPM | INSTANT_POWER | MEMORY_V2 | NVLINK, MEMORY_V2 | NVLINK, 0
 _COLUMNS = (
     "graphics_pct sm_active_pct sm_occupancy_pct tensor_pct dram_bw_pct pcie_tx_mib_s pcie_rx_mib_s nvlink_rx_mib_s "
@@ -27,6 +27,8 @@ class Gpu(ctypes.Structure):
     _fields_ = (
         ("uuid", ctypes.c_char * 64),
         ("name", ctypes.c_char * 64),
+        ("busy_s", ctypes.c_double),
+        ("sm_s", ctypes.c_double),
         *((name, ctypes.c_int32) for name in _NUMBERS),
         ("client", ctypes.c_int32 * 4 * 64),
     )
@@ -70,19 +72,20 @@ def steady_mean(workload, column):
 
 
 @cache
-def _library():
+def _library(driver):
     folder = tempfile.TemporaryDirectory(prefix="nvml-")
     Path(folder.name).chmod(0o755)
-    subprocess.run(
-        ["cc", "-O2", "-shared", "-fPIC", "-o", f"{folder.name}/libnvidia-ml.so.1", HERE / "nvml.c"], check=True
-    )
+    for name, source in (("libnvidia-ml.so.1", "nvml.c"), ("libcuda.so.1", "cuda.c")):
+        flags = ["-O2", "-shared", "-fPIC", f"-DDRIVER={driver}"]
+        subprocess.run(["cc", *flags, "-o", f"{folder.name}/{name}", HERE / source, "-lm"], check=True)
     return folder
 
 
 class Gpus:
     """A node's GPUs. Run Fallow with `environment`, and change them at any time."""
 
-    def __init__(self, path, *workloads, features=HOPPER):
+    def __init__(self, path, *workloads, features=HOPPER, driver=580):
+        self.driver = driver
         rows = (ctypes.c_double * (len(recording()) * len(_COLUMNS)))(
             *(float(r[c]) for r in recording() for c in _COLUMNS)
         )
@@ -105,7 +108,7 @@ class Gpus:
 
     @property
     def variables(self):
-        return {"NVML_STANDIN": str(self.path), "LD_LIBRARY_PATH": _library().name}
+        return {"NVML_STANDIN": str(self.path), "LD_LIBRARY_PATH": _library(self.driver).name}
 
     @property
     def environment(self):

@@ -1,57 +1,28 @@
 /* A stand-in for libnvidia-ml.so.1. It plays recorded rows, and fails on demand.
  *
- * NVML_STANDIN names a file that gpus.py maps too, so a test can change the GPUs while they are sampled.
  * A card moves on by one row at each new GPM sample, or at each reading of its busy time if it has no GPM.
- * With SUMS, the memory and busy time of its live clients are added to the row's. */
-#include <fcntl.h>
+ * With SUMS, the memory and busy time of its live clients are added to the row's.
+ * With KERNELS, its busy time and SM activity are those of the kernels that cuda.c has run.
+ * DRIVER is the version whose calls it has. */
 #include <math.h>
 #include <signal.h>
-#include <stdint.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <time.h>
-#include <unistd.h>
 
-enum { OK, INVALID = 2, UNSUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, LOST = 15 };
-enum { NO_FAULT, HANG, CRASH, FALL_OFF };
-enum { GPM = 1, INSTANT_POWER = 2, MEMORY_V2 = 4, NVLINK = 8, MIG = 16, SUMS = 32, HOST_PIDS = 64 };
-enum { GRAPHICS, SM, OCCUPANCY, TENSOR, DRAM, PCIE_TX, PCIE_RX, LINK_RX, LINK_TX, BUSY, USED, RESERVED, TOTAL, AVERAGE_MW,
-       INSTANT_MW, COLUMNS };
-#define MOST_GPUS 24
-#define MIB (1ULL << 20)
+#include "state.h"
 
-typedef struct { int32_t pid, mib, mps, busy; } Client;
-typedef struct {
-    char uuid[64], name[64];
-    int32_t parent, slices, minor, features, first_row, rows, fault, fault_once, throttle, refusals, costly_reads, clients;
-    Client client[64];
-} Gpu;
-typedef struct { int32_t init_status, gpus; Gpu gpu[MOST_GPUS]; double row[][COLUMNS]; } State;
-typedef struct { Gpu *gpu; long step; } Sample;
+enum { OK, INVALID = 2, UNSUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, LOST = 15, UNKNOWN = 999 };
+enum { NO_FAULT, HANG, CRASH, FALL_OFF, STARTING };
+
+typedef struct { Gpu *gpu; long step; double time, sm_s; } Sample;
 typedef struct { unsigned id; int status; double value; char *description[3]; } Metric;
 typedef struct { unsigned version, count; Sample *first, *second; Metric metric[]; } Request;
 typedef struct { uint32_t id, scope; int64_t time, latency; int type, status; union { unsigned small; uint64_t large; } value; } Field;
-typedef struct { unsigned pid; uint64_t bytes; unsigned instance, compute_instance; } Process;
+typedef struct { unsigned pid; uint64_t bytes; unsigned instance, compute_instance; uint64_t protected_bytes; } Process;
 
-static State *state;
 static long steps[MOST_GPUS];
 static double stepped[MOST_GPUS];
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + time.tv_nsec / 1e9;
-}
-/* An id past the kernel's range stands for one of the host, as seen from a container. */
-static int has_ended(int pid) { return pid <= 1 << 22 && getpgid(pid) < 0; }
-static Client summed(Gpu *gpu) {
-    Client sum = {0};
-    for (Client *client = gpu->client; gpu->features & SUMS && client < gpu->client + gpu->clients; client++)
-        if (!has_ended(client->pid)) { sum.mib += client->mib; sum.busy += client->busy; }
-    return sum;
-}
 static double *row_at(Gpu *gpu, long step) { return state->row[gpu->first_row + step % gpu->rows]; }
 static double *row(Gpu *gpu) { return row_at(gpu, steps[gpu - state->gpu]); }
 
@@ -73,6 +44,8 @@ static int fault(Gpu *gpu) {
 }
 static int refuse(Gpu *gpu) { gpu->refusals++; return UNSUPPORTED; }
 #define NEED(condition) do { if (fault(gpu)) return LOST; if (!(condition)) return refuse(gpu); } while (0)
+/* A GPU that is starting gives its name, but no reading. */
+#define READING(condition) do { NEED(condition); if (gpu->fault == STARTING) return UNKNOWN; } while (0)
 #define WHOLE (gpu->parent < 0 && !(gpu->features & MIG))
 
 static int nth_under(int parent, unsigned nth, Gpu **found) {
@@ -82,9 +55,7 @@ static int nth_under(int parent, unsigned nth, Gpu **found) {
 }
 
 int nvmlInitWithFlags(unsigned flags) {
-    int file = open(getenv("NVML_STANDIN"), O_RDWR);
-    state = mmap(0, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    close(file);
+    close(open_state());
     return state->init_status;
 }
 int nvmlShutdown(void) { return OK; }
@@ -105,30 +76,41 @@ int nvmlDeviceGetMigDeviceHandleByIndex(Gpu *gpu, unsigned index, Gpu **part) { 
 int nvmlDeviceGetGpuInstanceId(Gpu *gpu, unsigned *id) { NEED(gpu->parent >= 0); *id = gpu - state->gpu; return OK; }
 int nvmlDeviceGetAttributes_v2(Gpu *gpu, unsigned *fields) { NEED(gpu->parent >= 0); fields[6] = fields[7] = gpu->slices; return OK; }
 
+/* The driver renews it every 200 ms. */
+static double kernels_busy_pct(Gpu *gpu) {
+    static double then, before, pct;
+    if (now() - then > .19) {
+        pct = 100 * (gpu->busy_s - before) / (now() - then);
+        then = now(), before = gpu->busy_s;
+    }
+    return pct;
+}
 int nvmlDeviceGetUtilizationRates(Gpu *gpu, unsigned *rates) {
-    NEED(WHOLE);
+    READING(WHOLE);
     if (!(gpu->features & GPM)) advance(gpu);
-    rates[0] = row(gpu)[BUSY] + summed(gpu).busy;
+    rates[0] = gpu->features & KERNELS ? kernels_busy_pct(gpu) + .5 : row(gpu)[BUSY] + summed(gpu).busy;
     if (rates[0] > 100) rates[0] = 100;
     return OK;
 }
 int nvmlDeviceGetMemoryInfo(Gpu *gpu, uint64_t *bytes) {
-    NEED(1);
+    READING(!(gpu->features & NO_MEMORY));
     bytes[0] = row(gpu)[TOTAL] * MIB;
     bytes[2] = (row(gpu)[USED] + row(gpu)[RESERVED]) * MIB;
     return OK;
 }
+#if DRIVER >= 510
 int nvmlDeviceGetMemoryInfo_v2(Gpu *gpu, uint64_t *bytes) {
-    NEED(gpu->features & MEMORY_V2);
+    READING(gpu->features & MEMORY_V2 && !(gpu->features & NO_MEMORY));
     if ((unsigned)bytes[0] != (40 | 2 << 24)) return INVALID;
     bytes[1] = row(gpu)[TOTAL] * MIB;
     bytes[2] = row(gpu)[RESERVED] * MIB;
     bytes[4] = (row(gpu)[USED] + summed(gpu).mib) * MIB;
     return OK;
 }
+#endif
 int nvmlDeviceGetPowerUsage(Gpu *gpu, unsigned *mw) { NEED(gpu->parent < 0); *mw = row(gpu)[AVERAGE_MW]; return OK; }
 int nvmlDeviceGetFieldValues(Gpu *gpu, int count, Field *field) {
-    NEED(gpu->parent < 0);
+    READING(gpu->parent < 0);
     for (; count--; field++) {
         field->status = OK;
         if (field->id == 186 && gpu->features & INSTANT_POWER) field->value.small = row(gpu)[INSTANT_MW];
@@ -140,27 +122,41 @@ int nvmlDeviceGetFieldValues(Gpu *gpu, int count, Field *field) {
 }
 int nvmlDeviceGetClockInfo(Gpu *gpu, int kind, unsigned *mhz) { NEED(1); *mhz = 1980; return OK; }
 int nvmlDeviceGetTemperature(Gpu *gpu, int sensor, unsigned *celsius) { NEED(1); *celsius = 61; return OK; }
-int nvmlDeviceGetCurrentClocksEventReasons(Gpu *gpu, uint64_t *mask) { NEED(1); *mask = gpu->throttle; return OK; }
+int nvmlDeviceGetCurrentClocksThrottleReasons(Gpu *gpu, uint64_t *mask) { NEED(1); *mask = gpu->throttle; return OK; }
+#if DRIVER >= 535
+int nvmlDeviceGetCurrentClocksEventReasons(Gpu *gpu, uint64_t *mask) { return nvmlDeviceGetCurrentClocksThrottleReasons(gpu, mask); }
+#endif
 int nvmlDeviceGetTotalEccErrors(Gpu *gpu, int uncorrected, int kind, uint64_t *count) { NEED(1); *count = uncorrected ? 0 : 3; return OK; }
 
-static int list_clients(Gpu *gpu, int mps, unsigned *count, Process *out) {
-    NEED(1);
+static int list_clients(Gpu *gpu, int mps, unsigned *count, char *out, size_t size) {
+    READING(1);
     unsigned room = *count;
     *count = 0;
     for (Client *client = gpu->client; client < gpu->client + gpu->clients; client++) {
         if (client->mps != mps || has_ended(client->pid)) continue;
-        if (*count < room) out[*count] = (Process){client->pid + (gpu->features & HOST_PIDS ? 1 << 23 : 0), client->mib * MIB};
+        Process process = {client->pid + (gpu->features & HOST_PIDS ? 1 << 23 : 0), client->mib * MIB, -1, -1};
+        if (*count < room) memcpy(out + *count * size, &process, size);
         ++*count;
     }
     return *count > room ? TOO_SMALL : OK;
 }
-int nvmlDeviceGetComputeRunningProcesses_v3(Gpu *gpu, unsigned *count, Process *out) { return list_clients(gpu, 0, count, out); }
-int nvmlDeviceGetMPSComputeRunningProcesses_v3(Gpu *gpu, unsigned *count, Process *out) { return list_clients(gpu, 1, count, out); }
+#define LISTS(version, size) \
+    int nvmlDeviceGetComputeRunningProcesses##version(Gpu *gpu, unsigned *count, char *out) { return list_clients(gpu, 0, count, out, size); } \
+    int nvmlDeviceGetMPSComputeRunningProcesses##version(Gpu *gpu, unsigned *count, char *out) { return list_clients(gpu, 1, count, out, size); }
+LISTS(, 16)
+#if DRIVER >= 460
+LISTS(_v2, 24)
+#endif
+#if DRIVER >= 510
+/* Early drivers of the 535 series have one more field. */
+LISTS(_v3, DRIVER == 535 ? 32 : 24)
+#endif
 
+#if DRIVER >= 520
 int nvmlGpmQueryDeviceSupport(Gpu *gpu, unsigned *support) { NEED(1); support[1] = gpu->features & GPM; return OK; }
 int nvmlGpmSampleAlloc(Sample **sample) { *sample = calloc(1, sizeof **sample); return OK; }
 int nvmlGpmSampleFree(Sample *sample) { free(sample); return OK; }
-int nvmlGpmSampleGet(Gpu *gpu, Sample *sample) { NEED(gpu->features & GPM); *sample = (Sample){gpu, advance(gpu)}; return OK; }
+int nvmlGpmSampleGet(Gpu *gpu, Sample *sample) { READING(gpu->features & GPM); *sample = (Sample){gpu, advance(gpu), now(), gpu->sm_s}; return OK; }
 int nvmlGpmMigSampleGet(Gpu *card, unsigned id, Sample *sample) { return nvmlGpmSampleGet(&state->gpu[id], sample); }
 int nvmlGpmMetricsGet(Request *request) {
     static const int columns[62] = {[2] = SM, [3] = OCCUPANCY, [5] = TENSOR, [10] = DRAM, [20] = PCIE_TX, [21] = PCIE_RX,
@@ -174,6 +170,9 @@ int nvmlGpmMetricsGet(Request *request) {
         gpu->costly_reads += column == TENSOR;
         metric->value = column == DRAM && last == first ? NAN : 0;
         for (long step = first + 1; step <= last; step++) metric->value += row_at(gpu, step)[column] / (last - first);
+        if (column == SM && gpu->features & KERNELS)
+            metric->value = fmin(100, 100 * (request->second->sm_s - request->first->sm_s) / (request->second->time - request->first->time));
     }
     return OK;
 }
+#endif

@@ -8,6 +8,7 @@ from fallow.model.samples.records import Holder
 from fallow.monitor.attribution.hooks import Note
 from fallow.monitor.attribution.processes import Process, Step, user_name
 from fallow.probes.cgroups import read_cgroup_use
+from fallow.probes.host_memory import HostMemory
 from fallow.probes.processes import Proc, text
 from fallow.slurm.ids import is_number
 
@@ -50,10 +51,10 @@ def slurm_variables(process: Process, proc: Proc) -> dict[str, str]:
 
 
 class ProcessMeter:
-    """CPU time and memory of a changing set of processes. Pages that several of them share count once for each."""
+    """CPU time and memory of a changing set of processes."""
 
     def __init__(self, proc: Proc) -> None:
-        self._proc = proc
+        self._proc, self._memory = proc, HostMemory(proc)
         self._cpu_s: dict[Step | None, float] = {}
 
     def read(self, processes: Iterable[Process]) -> tuple[float, float]:
@@ -61,12 +62,12 @@ class ProcessMeter:
         steps: dict[Step | None, list[int]] = {}
         for process in processes:
             steps.setdefault(process.step, []).append(process.pid)
-        memory_mib = 0.0
+        everyone = []
         for step, pids in steps.items():
             stats = [stat for pid in pids if (stat := self._proc.stat(pid))]
             self._cpu_s[step] = max(self._cpu_s.get(step, 0), sum(stat.cpu_s for stat in stats))
-            memory_mib += sum(stat.memory_mib for stat in stats)
-        return sum(self._cpu_s.values()), memory_mib
+            everyone += stats
+        return sum(self._cpu_s.values()), self._memory.mib(everyone)
 
 
 @dataclass

@@ -1,9 +1,12 @@
 """The files that put the monitor on a node."""
 
+import grp
 import json
 import re
 import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
@@ -12,6 +15,7 @@ from fallow.monitor.daemon.dashboard import dashboard
 from fallow.monitor.options import MonitorOptions
 
 HOOK, UNIT, DASHBOARD = "fallow-hook", "fallow-monitor.service", "grafana-dashboard.json"
+_GPU_GROUPS = ("render", "video")
 _SERVICE_SPOOL = Path("/var/lib/fallow/spool")
 
 
@@ -21,10 +25,19 @@ def installation_files(store: Path, options: MonitorOptions) -> dict[str, str]:
     arguments = _arguments(replace(options, spool=options.spool or _SERVICE_SPOOL))
     command = [sys.executable, "-P", "-m", "fallow", "monitor", f"--store={store}", *arguments]
     return {
-        UNIT: unit.replace("@COMMAND@", " ".join(map(_for_systemd, command))),
+        UNIT: unit.replace("@GROUPS@", " ".join(_existing(_GPU_GROUPS))).replace(
+            "@COMMAND@", " ".join(map(_for_systemd, command))
+        ),
         HOOK: hook.replace("@HOOKS@", shlex.quote(str(options.hooks.absolute()))),
         DASHBOARD: json.dumps(dashboard(), indent=2) + "\n",
     }
+
+
+def _existing(groups: tuple[str, ...]) -> Iterator[str]:
+    """systemd does not start a unit that names a group which the machine lacks."""
+    for name in groups:
+        with suppress(KeyError):
+            yield grp.getgrnam(name).gr_name
 
 
 def _arguments(options: MonitorOptions) -> list[str]:

@@ -11,15 +11,13 @@ from fallow.monitor.attribution.holdings import UNKNOWN, Claim, Survey
 from fallow.monitor.attribution.processes import Process, ProcessTable, user_name
 from fallow.monitor.attribution.runs import ProcessMeter, printed_id, restart_count
 from fallow.monitor.watch.tasks import Claims, Task
-from fallow.probes.cuda import heeded, numbers_as_driver
 from fallow.probes.network import Network
 from fallow.probes.processes import Proc, in_container, is_alive
-from fallow.slurm.gres import named_devices
+from fallow.probes.visible import visible_devices
 
 _OWN = "watched"
 # The kernel counts CPU time in steps of 10 ms.
 _SHORTEST_READING_NS = 250_000_000
-_VISIBLE = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 
 
 class CommandCensus:
@@ -27,7 +25,6 @@ class CommandCensus:
 
     def __init__(self, variables: Mapping[str, str], task: Task | None) -> None:
         self._variables, self._task = variables, task
-        self._listing = heeded(next((variables[name] for name in _VISIBLE if variables.get(name)), ""))
         self._user = user_name(os.getuid())
         self._in_container = in_container()
         self._job = variables.get("SLURM_JOB_ID") if printed_id(variables) else None
@@ -40,6 +37,7 @@ class CommandCensus:
         self._members: set[int] = set()
         self._there_before: set[int] = set()
         self._touched: set[str] = set()
+        self._visible: set[str] = set()
         self._metered: tuple[int, float] | None = None
 
     def follow(self, pid: int, start_ns: int) -> None:
@@ -47,6 +45,8 @@ class CommandCensus:
 
     def choose(self, devices: Sequence[Device]) -> Sequence[Device]:
         """The GPUs to sample: in a job only its own, and elsewhere all, because the command may pick any."""
+        # Numbers count among all GPUs, so they are read before any is left out.
+        self._visible = {device.uuid for device in visible_devices(devices, self._variables, in_job=bool(self._job))}
         offered = (self._job and self._named(devices)) or devices
         return [device for device in offered if self.claims.take(device.uuid)]
 
@@ -81,8 +81,7 @@ class CommandCensus:
 
     def _named(self, devices: Sequence[Device]) -> list[Device]:
         """The GPUs that the environment names. Ambiguous numbers are ignored, and the command's use decides."""
-        in_order = numbers_as_driver(devices, self._variables, in_job=bool(self._job))
-        return named_devices(self._listing, devices if in_order else (), devices)
+        return [device for device in devices if device.uuid in self._visible]
 
     def _was_launched(self, process: Process, start_ns: int) -> bool:
         """Whether this slurmstepd serves the command's srun, whose tasks are its children and not the command's."""

@@ -1,14 +1,18 @@
 """A stand-in host engine. Its address is a folder with `uuids` in it, and `paused` while it is paused.
 
-It numbers the cards backwards, gives card n of `uuids` 10 × (n + 1)% SM activity, and has no NVLink counters.
+It numbers the GPUs backwards, gives GPU n of `uuids` 10 × (n + 1)% SM activity, and has no NVLink counters. It will not
+profile the GPUs in `refused`. Each connection and each field group adds a line to `calls`.
 """
 
+import math
 import time
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 
 from dcgm_structs import DCGMError
 
+_PROFILED = ((1002, 1003), (1004,), (1005,), (1009, 1010))
 _watched = {}
 
 
@@ -18,12 +22,18 @@ def _uuids(folder):
     return (folder / "uuids").read_text().split()
 
 
+def _note(folder, call):
+    with (folder / "calls").open("a") as file:
+        print(call, file=file)
+
+
 def dcgmInit():
     pass
 
 
 def dcgmConnect_v2(address, settings):
     _uuids(Path(address))
+    _note(Path(address), "connect")
     return Path(address)
 
 
@@ -47,14 +57,29 @@ def dcgmGroupAddEntity(folder, group, kind, number):
     group.append(number)
 
 
+def dcgmGroupRemoveEntity(folder, group, kind, number):
+    group.remove(number)
+
+
 def dcgmFieldGroupCreate(folder, fields, name):
+    _note(folder, "field group")
     return fields
 
 
+def dcgmProfGetSupportedMetricGroups(folder, number):
+    groups = [SimpleNamespace(numFieldIds=len(fields), fieldIds=[*fields, 0]) for fields in _PROFILED]
+    return SimpleNamespace(numMetricGroups=len(groups), metricGroups=groups)
+
+
 def dcgmWatchFields(folder, group, fields, every_us, keep_s, keep_samples):
-    if {1011, 1012} & set(fields):
+    """As in DcgmHostEngineHandler::WatchFieldGroup, a failure ends every profiling watch of the group's GPUs."""
+    refused = (folder / "refused").read_text().split() if (folder / "refused").exists() else []
+    if set(fields).difference(*_PROFILED) or any(_uuids(folder)[-1 - number] in refused for number in group):
+        for key in [key for key in _watched if key[0] in group]:
+            del _watched[key]
         raise DCGMError("Feature not supported")
-    _watched.update({(number, field): time.time() for number in group for field in fields})
+    for key in product(group, fields):
+        _watched.setdefault(key, time.time())
 
 
 def dcgmProfPause(folder):
@@ -73,7 +98,8 @@ def _latest(folder, number, field):
     uuids = _uuids(folder)
     card = len(uuids) - 1 - number
     found = SimpleNamespace(entityId=number, fieldId=field, status=0, ts=time.time() * 1e6, fieldType=ord("d"))
-    blank = field != 54 and ((folder / "paused").exists() or time.time() < _watched[number, field] + 0.25)
+    since = _watched.get((number, field), math.inf)
+    blank = field != 54 and ((folder / "paused").exists() or time.time() < since + 0.25)
     if field >= 1009:
         found.fieldType = ord("i")
     ratio, count = (140737488355328.0, 0x7FFFFFFFFFFFFFF0) if blank else ((card + 1) / 10, 64 << 20)
