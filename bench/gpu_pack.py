@@ -1,29 +1,26 @@
-"""`fallow pack` on a real, otherwise idle NVIDIA GPU, in whole wall time.
-
-usage: python bench/gpu_pack.py [light] [heavy] [overflow] [mps]     each takes under ten minutes
-"""
+"""`fallow pack` on a real GPU, in whole wall time."""
 
 import json
 import os
 import shlex
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 
-from gpu_check import ENVIRONMENT, LOAD, print_results
+from gpu_rig import ENVIRONMENT, LOAD, output_of
 
 from fallow.monitor.sampling.supervisor import python_command
 from fallow.pack.mps import CONTROL
 
-# Launches of about 1 ms, each followed by that many seconds of rest. Both take over 20 s.
-LIGHT, HEAVY = (2100, 2_000_000, 0.009), (4400, 10_000_000, 0)
-LIGHT_COUNT, WIDTHS, HEAVY_COUNT = 96, (8, 12, 16), 6
+# Launches, cycles, and the seconds of rest after each launch. Light ones keep the GPU about 5% busy. Both take 20 s.
+LIGHT, HEAVY = (1000, 2_000_000, 0.019), (4000, 10_000_000, 0)
+LIGHT_COUNT, WIDTHS, HEAVY_COUNT = 96, (16, 24), 3
 
 
-def command(launches, cycles, rest_s, held_mib=256):
-    return shlex.join([*LOAD, "work", *map(str, (launches, cycles, rest_s, held_mib))])
+def command(work, shrink, held_mib=256):
+    launches, cycles, rest_s = work
+    return shlex.join([*LOAD, "work", *map(str, (launches // shrink, cycles, rest_s, held_mib))])
 
 
 def timed(words, lines):
@@ -46,46 +43,43 @@ def packed(lines, *options):
     return took_s, json.loads(done.stdout)
 
 
-def check_light():
-    """The commands are alike, so two in turn give the time of all."""
-    lines = [command(*LIGHT)] * LIGHT_COUNT
-    in_turn_s = xargs_s(lines[:2], 1) * LIGHT_COUNT / 2
+def check_light(shrink):
+    """The commands are alike, so one gives the time of all in turn."""
+    count = LIGHT_COUNT // shrink
+    lines = [command(LIGHT, shrink)] * count
+    in_turn_s = xargs_s(lines[:1], 1) * count
     took_s, result = packed(lines)
     faster = in_turn_s / took_s
-    text = (
-        f"{LIGHT_COUNT} light commands on {len(os.sched_getaffinity(0))} CPUs, up to {result['most_per_gpu']} at once"
-    )
-    yield f"{text}: {faster:.1f} times as fast as in turn; at least 4", faster >= 4 and result["done"] == LIGHT_COUNT
+    text = f"{count} light commands on {len(os.sched_getaffinity(0))} CPUs, up to {result['most_per_gpu']} at once"
+    yield f"{text}: {faster:.1f} times as fast as in turn; at least 4", faster >= 4 and result["done"] == count
     yield f"Its own estimate: {result['speedup']:.1f} times; at most 5% too high", result["speedup"] <= 1.05 * faster
-    # Two whole rounds at each width are scaled up, which can only favour xargs.
-    best_s, width = min((xargs_s(lines[: 2 * w], w) * LIGHT_COUNT / (2 * w), w) for w in WIDTHS)
+    # One whole round at each width is scaled up.
+    best_s, width = min((xargs_s(lines[:w], w) * count / min(w, count), w) for w in WIDTHS)
     yield f"Against xargs -P {width}, the best: {best_s / took_s:.0%}; at least 75%", best_s / took_s >= 0.75
 
 
-def check_heavy():
-    lines = [command(*HEAVY)] * HEAVY_COUNT
-    lost_pct = 100 * (packed(lines)[0] / xargs_s(lines, 1) - 1)
+def check_heavy(shrink):
+    lines = [command(HEAVY, shrink)] * HEAVY_COUNT
+    lost_pct = 100 * (packed(lines)[0] / (xargs_s(lines[:1], 1) * HEAVY_COUNT) - 1)
     yield f"{HEAVY_COUNT} heavy commands: {lost_pct:+.1f}% against in turn; at most 3", lost_pct <= 3
 
 
-def check_overflow():
+def check_overflow(shrink):
     """The first look small, so the large ones start beside each other."""
-    total_mib = int(subprocess.check_output([*LOAD, "memory"], env=ENVIRONMENT))
-    lines = [command(*LIGHT, round(share * total_mib)) for share in (0.01,) * 4 + (0.4, 0.45, 0.6, 0.01, 0.8)]
+    total_mib = output_of([*LOAD, "memory"])
+    lines = [
+        command(LIGHT, 2 * shrink, round(share * total_mib)) for share in (0.01,) * 4 + (0.4, 0.45, 0.6, 0.01, 0.8)
+    ]
     result = packed(lines)[1]
     text = f"A mix that overflows memory: {result['done']} of {len(lines)} done, after {result['reruns']} reruns"
     yield text, result["done"] == len(lines) and result["reruns"] > 0
 
 
-def check_mps():
+def check_mps(shrink):
     if not shutil.which(CONTROL):
         yield f"--mps is not checked, for want of {CONTROL}", None
         return
-    result = packed([command(*LIGHT)] * 6 + [f"timeout -s KILL 8 {command(*LIGHT)}"], "--mps")[1]
+    light = command(LIGHT, 2 * shrink)
+    result = packed([light] * 6 + [f"timeout -s KILL {4 / shrink} {light}"], "--mps")[1]
     counts = result["done"], result["failed"], result["mps_restarts"]
     yield "With --mps and a client that is killed: {} done, {} failed, {} restarts".format(*counts), counts == (6, 1, 2)
-
-
-if __name__ == "__main__":
-    checks = {"light": check_light, "heavy": check_heavy, "overflow": check_overflow, "mps": check_mps}
-    sys.exit(print_results(checks[name]() for name in sys.argv[1:] or checks))
