@@ -157,6 +157,21 @@ def test_old_and_new_names_give_the_same_figures_and_nodes_that_call_themselves_
     assert sorted(found.rows()) == [(node, 80, 50, 40, 30, 20, 120, 1000, 40_960) for node in ("g1", "g2")]
 
 
+def test_a_nodes_name_and_scale_hold_in_every_slice(tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "_SLICE_S", 600)
+    lines = []
+    for host, target in {"g1": "node-a.mgmt:9400", "3f9a1c0b7d2e": "g2:9400", "dcgm-exporter-x7k": "g3:9400"}.items():
+        labels = {"instance": target, "Hostname": host, "gpu": 0, "UUID": f"GPU-{host}"}
+        lines += series(labels, range(1, 21), DEV_GPU_UTIL_RATIO=1) + series(
+            labels, range(21, 41), DEV_GPU_UTIL_RATIO=79
+        )
+    (tmp_path / "series.txt").write_text("".join(f"{line}\n" for _, line in lines) + "# EOF\n")
+    with prometheus(tmp_path) as url:
+        run("import", url, "--store", tmp_path / "store", *PERIOD)
+    query = "SELECT node, round(sum(busy_pct * gpu_s) / sum(gpu_s)) AS busy FROM timeline GROUP BY 1 ORDER BY 1"
+    assert query_store(query, store=tmp_path / "store").rows() == [("g1", 40), ("g2", 40), ("g3", 40)]
+
+
 def test_a_server_that_has_nothing_or_is_not_there_is_named(server, tmp_path):
     empty = refusal("import", server, "--store", tmp_path, "--since=400d", "--until=399d")
     assert "no dcgm-exporter series" in empty

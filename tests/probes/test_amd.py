@@ -69,7 +69,7 @@ def test_without_the_render_node_memory_is_missing_and_doctor_says_why(rocm, tmp
     assert gpu["status"] == "problem" and "render and video" in gpu["detail"]
 
 
-def test_the_monitors_unit_joins_those_of_the_gpus_groups_that_exist(tmp_path):
+def test_the_monitors_unit_joins_those_of_the_gpus_groups_that_exist(tmp_path, monkeypatch):
+    monkeypatch.setattr(grp, "getgrnam", {"render": grp.struct_group(("render", "x", 104, []))}.__getitem__)
     run("monitor", "--store", tmp_path / "store", "--write-setup", tmp_path / "setup")
-    groups = [name for name in ("render", "video") if name in {group.gr_name for group in grp.getgrall()}]
-    assert f"\nSupplementaryGroups={' '.join(groups)}\n" in (tmp_path / "setup/fallow-monitor.service").read_text()
+    assert "\nSupplementaryGroups=render\n" in (tmp_path / "setup/fallow-monitor.service").read_text()

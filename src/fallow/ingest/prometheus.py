@@ -15,7 +15,7 @@ from urllib.parse import unquote, urlencode, urlsplit
 import msgspec
 import polars as pl
 
-from fallow.formats.samples.dcgm_exporter import SERIES, Series, read_series
+from fallow.formats.samples.dcgm_exporter import BUSY_RATIO, SERIES, Series, read_series
 from fallow.ingest.live import DEFAULT_SPAN
 from fallow.model.errors import FallowError, InputError
 from fallow.model.input_guards import decode_json
@@ -76,12 +76,16 @@ class _Target:
         """Fetches raw scrapes with a range selector. A range query would fill gaps with the last value."""
         ends = [*range(self.since + _SLICE_S, self.until, _SLICE_S), self.until]
         carried: list[Series] = []
+        target = f"instance={json.dumps(self.name, ensure_ascii=False)}"
+        # The whole period decides, since on an idle day 1% would pass for a ratio of 1.
+        query = f"max_over_time({BUSY_RATIO}{{{target}}}[{max(1, self.until - self.since)}s]) > 1"
+        in_pct = bool(self.server.ask("query", _Matrix, {"query": query, "time": self.until}).result)
         for start, end in zip([self.since, *ends], ends, strict=False):
-            query = f"{{{_NAMES},instance={json.dumps(self.name, ensure_ascii=False)}}}[{max(1, end - start)}s]"
+            query = f"{{{_NAMES},{target}}}[{max(1, end - start)}s]"
             found = self.server.ask("query", _Matrix, {"query": query, "time": end}).result
             # The previous slice's last scrape is carried over, to give the length of this slice's first sample.
             done_ms = round(carried[0].values[0][0] * 1000) if carried else 0
-            for recording in read_series([*carried, *found]) if found else ():
+            for recording in read_series([*carried, *found], ratio_in_pct=in_pct) if found else ():
                 spans = recording.spans.filter(pl.col("end") > done_ms)
                 yield replace(recording, spans=spans.with_columns(pl.col("start").clip(lower_bound=done_ms)))
             last = max((series.values[-1][0] for series in found if series.values), default=None)

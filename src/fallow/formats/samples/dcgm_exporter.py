@@ -33,7 +33,8 @@ _METRICS: dict[str, dict[str, float]] = {
     "nvlink_rx_mib_s": {"PROF_NVLINK_RX_BYTES": 1 / MIB},
 }
 SERIES = {f"DCGM_FI_{name}": (metric, scale) for metric, names in _METRICS.items() for name, scale in names.items()}
-_BUSY_RATIO = "DCGM_FI_DEV_GPU_UTIL_RATIO"
+# DCGM itself has this name for a percentage, which an exporter before 4.9 passes on.
+BUSY_RATIO = "DCGM_FI_DEV_GPU_UTIL_RATIO"
 # What the exporter calls its host when it asks an engine on the loopback, or runs in a container.
 _NO_NODE = re.compile(r"(?i)|localhost|127\..*|\[?::1\]?|[0-9a-f]{12}|.*(dcgm|exporter).*")
 # The largest valid value for each unit. DCGM writes a missing value as a huge number.
@@ -47,36 +48,25 @@ class Series(msgspec.Struct):
     values: list[tuple[float, str]] = []
 
 
-def read_series(found: Iterable[Series]) -> list[Recording]:
-    """One recording for each node of one target. A shared GPU's series repeat for each job, but are counted once."""
-    found = [series for series in found if series.metric.get("__name__") in SERIES and series.values]
-    hosts = {(_host(series.metric), series.metric.get("UUID")) for series in found}
-    # A gateway relays several hosts' GPUs. A container that restarts has a new name for the same GPUs.
-    is_relayed = len({host for host, _ in hosts}) > 1 and len({uuid for _, uuid in hosts}) == len(hosts)
+def read_series(found: Iterable[Series], *, ratio_in_pct: bool) -> list[Recording]:
+    """One recording for each node. A shared GPU's series repeat for each job, but are counted once."""
+    scales = SERIES | ({BUSY_RATIO: ("busy_pct", 1)} if ratio_in_pct else {})
     by_node: dict[str, list[Series]] = defaultdict(list)
     for series in found:
-        by_node[_node(series.metric, is_relayed=is_relayed)].append(series)
-    return [_recording(node, series) for node, series in sorted(by_node.items()) if node]
+        if series.metric.get("__name__") in SERIES and series.values:
+            by_node[_node(series.metric)].append(series)
+    return [_recording(node, series, scales) for node, series in sorted(by_node.items()) if node]
 
 
-def _host(labels: dict[str, str]) -> str:
-    return short_name(labels.get("Hostname") or labels.get("hostname", ""))
+def _node(labels: dict[str, str]) -> str:
+    """The exporter's name for its host, or if that names no node, the one under which Prometheus asks."""
+    host = short_name(labels.get("Hostname") or labels.get("hostname", ""))
+    target = short_name(re.sub(r":[0-9]+$", "", labels.get("instance", "")))
+    return target or host if _NO_NODE.fullmatch(host) else host
 
 
-def _node(labels: dict[str, str], *, is_relayed: bool) -> str:
-    """The name under which Prometheus asks, unless that is an address, or the host's name on another network."""
-    host, target = _host(labels), short_name(re.sub(r":[0-9]+$", "", labels.get("instance", "")))
-    if _NO_NODE.fullmatch(host):
-        return target or host
-    is_address = _NO_NODE.fullmatch(target) or re.fullmatch(r"[0-9.]+|\[.*\]", target)
-    return host if is_address or is_relayed or re.search(rf"{re.escape(host)}(?![0-9])", target) else target
-
-
-def _recording(node: str, found: list[Series]) -> Recording:
+def _recording(node: str, found: list[Series], scales: dict[str, tuple[str, float]]) -> Recording:
     parts, devices = [], {}
-    # DCGM itself has the new name for percentages, and an older exporter passes those on.
-    ratios = (value for series in found if series.metric["__name__"] == _BUSY_RATIO for _, value in series.values)
-    scales = SERIES | ({_BUSY_RATIO: ("busy_pct", 1)} if any(1 < float(value) <= 100 for value in ratios) else {})
     for series in found:
         labels = series.metric
         device = _device(node, labels)
