@@ -43,3 +43,18 @@ def test_unevenly_spaced_rounds_of_real_training_get_a_verdict():
     assert len(found["gpus"]) == 8 and min(gpu["measured_pct"] for gpu in found["gpus"]) > 99
     assert found["gpus"][7]["pcie_rx_mib_s"] == pytest.approx(138, abs=1)
     assert found["findings"] == [] and "too little" not in run("job", log, COLUMNS).stdout.lower()
+
+
+@pytest.mark.parametrize(("lost_at", "measured_pct"), [(0, 50), (300, 75)])
+def test_a_gpu_without_readings_counts_as_unmeasured(lost_at, measured_pct, tmp_path):
+    rounds = (f"GPU 0  90\nGPU 1  {90 if n < lost_at else 'N/A'}\n" for n in range(600))
+    (tmp_path / "log").write_text("#Entity GPUTL\nID\n" + "".join(rounds))
+    found = run_json("job", tmp_path / "log")
+    assert (found["measured_pct"], found["busy_pct"]) == (measured_pct, 90) and "per-node=2" in found["sbatch"]
+    assert f"GPU 1 has no reading in {600 - lost_at} of its 600 rows" in run("job", tmp_path / "log").stderr
+
+
+@pytest.mark.parametrize("stamp", ["Jan 05 08:00:00", "0:", "2026-01-05 08:00:00"])
+def test_stamps_that_are_no_use_get_advice_about_dmon(stamp, tmp_path):
+    (tmp_path / "log").write_text(f"{stamp} #Entity GPUTL\n" + f"{stamp} GPU 0  90\n" * 20)
+    assert "ts %.s" in refusal("job", tmp_path / "log")

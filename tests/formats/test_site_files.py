@@ -38,6 +38,11 @@ def test_a_slurm_conf_gives_its_gpus_and_no_note(name):
     assert (found["capacity"], found["used_pct"], found["model"]["unmodelled"]) == (16, 50, [])
 
 
+def test_an_include_takes_no_pattern(tmp_path):
+    (tmp_path / "slurm.conf").write_text("Include conf.d/*.conf\n")
+    assert "does not expand" in refusal(*SIMULATE, tmp_path / "slurm.conf")
+
+
 def test_specialised_cores_are_no_capacity():
     found = run_json(*SIMULATE, FILES / "cpuspeclist.conf", "--partition=cpu")
     assert (found["resource"], found["capacity"], round(found["used_pct"])) == ("cpus", 48, 67)
@@ -82,6 +87,14 @@ def test_only_a_job_that_is_exclusive_of_everybody_holds_whole_nodes(tmp_path):
     assert jobs_of(log, "whole_nodes") == [(False,), (True,), (False,), (False,), (True,)]
 
 
+@pytest.mark.parametrize(("said", "holds"), [(["true"], True), ("true", True), (["user"], False), ([], None)])
+def test_the_controller_says_which_jobs_are_exclusive(said, holds, tmp_path):
+    reply = json.loads((FILES / "controller-gres-detail.json").read_text())
+    reply["jobs"][0]["exclusive"] = said
+    (tmp_path / "log").write_text(json.dumps(reply))
+    assert jobs_of(tmp_path / "log", "whole_nodes") == [(holds,)]
+
+
 def test_an_export_of_slurms_job_table(tmp_path):
     (tmp_path / "log").write_text(
         "id_job,id_array_job,id_array_task,id_user,state,exit_code,time_submit,time_start,time_end,timelimit,mem_req,"
@@ -94,6 +107,15 @@ def test_an_export_of_slurms_job_table(tmp_path):
     assert jobs_of(tmp_path / "log", *names) == expected
     assert "1001 was assumed to count GPUs" in run("jobs", tmp_path / "log").stderr
     assert jobs_of(tmp_path / "log", "gpus", options=["--map=gpu_tres=none"]) == [(0,), (0,)]
+    assert "No job has the resource 1003" in run("jobs", tmp_path / "log", "--map=gpu_tres=1003").stderr
+
+
+def test_an_export_that_went_through_a_data_frame(tmp_path):
+    (tmp_path / "log").write_text(
+        "id_job,state,priority,time_submit,time_start,time_end,tres_alloc\n"
+        '7,3,110435.0,1767225600000,1767225660000,1767229260000,"1=4,4=1"\n'
+    )
+    assert jobs_of(tmp_path / "log", "priority", "wait_s", "run_s") == [(110435, 60, 3600)]
 
 
 def test_superclouds_export_reads_whole_with_its_gpus():
@@ -109,6 +131,54 @@ def test_superclouds_export_reads_whole_with_its_gpus():
 
 def test_gpus_without_names_are_not_read_as_one():
     assert "it needs `index`" in refusal("job", FILES / "smi-unnamed-gpus.csv")
+
+
+def smi_log(path, rows, more=""):
+    lines = (f"2026/02/03 09:00:{ms / 1000:06.3f}, {busy} %{more and ', 0'}\n" for ms, busy in rows)
+    path.write_text(f"timestamp, utilization.gpu [%]{more}\n" + "".join(lines))
+    return path
+
+
+def test_gpus_that_take_even_turns_are_not_read_as_one(tmp_path):
+    assert "it needs `index`" in refusal("job", smi_log(tmp_path / "log", [(300 * n, n % 2 * 96) for n in range(100)]))
+
+
+@pytest.mark.parametrize("step_ms", [20, 100])
+def test_one_gpu_that_stalls_regularly_needs_no_name(step_ms, tmp_path):
+    log = smi_log(tmp_path / "log", [(step_ms * n, 100 * (n % 8 < 4)) for n in range(400)])
+    assert run_json("job", log)["busy_pct"] == 50
+
+
+def test_times_that_are_too_coarse_are_named_as_the_cause(tmp_path):
+    log = smi_log(tmp_path / "log", [(n // 10 * 1000, 80) for n in range(100)], ", index")
+    assert "fractions of a second" in refusal("job", log)
+
+
+def test_two_nodes_logs_in_one_file_are_not_blended(tmp_path):
+    busy, idle = ([(1000 * n + late, pct) for n in range(50)] for late, pct in ((0, 95), (400, 0)))
+    assert "several nodes" in refusal("job", smi_log(tmp_path / "log", busy + idle, ", index"))
+    for rows in (busy + busy, busy[25:] + busy[:25], busy[::-1]):
+        assert run_json("job", smi_log(tmp_path / "log", rows, ", index"))["busy_pct"] == 95
+
+
+def test_a_log_that_is_mostly_a_gap_gives_no_time_limit(tmp_path):
+    rows = [(100 * n, 90) for n in range(599)]
+    assert "--time" in run_json("job", smi_log(tmp_path / "log", rows, ", index"))["sbatch"]
+    assert "--time" not in run_json("job", smi_log(tmp_path / "log", rows[:50] + rows[-50:], ", index"))["sbatch"]
+
+
+def test_more_memory_than_the_gpu_has_points_to_the_columns():
+    columns = "--columns=timestamp,utilization.gpu,memory.total,memory.used,power.draw"
+    assert "misnamed" in refusal("job", FILES / "smi-no-header.csv", columns)
+
+
+@pytest.mark.parametrize("options", [[], ["--node=g1", "--since=1d"]])
+def test_a_refused_import_leaves_nothing(options, tmp_path):
+    log = smi_log(tmp_path / "log", [(100 * n, 900 if n == 9 else 90) for n in range(99)], ", index")
+    run("import", FILES / "jobs.sacct", "--store", tmp_path / "store")
+    refusal("import", log, "--store", tmp_path / "store", *options)
+    assert len(run_json("imports", "--store", tmp_path / "store")) == 1
+    assert "Rejected" not in run("usage", "--store", tmp_path / "store").stderr
 
 
 def test_a_gpu_log_without_its_header_gets_advice_about_gpu_logs():

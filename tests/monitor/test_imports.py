@@ -106,6 +106,14 @@ def test_a_log_that_shows_no_sum_of_gpus_is_taken_to_be_older(tmp_path):
     usage = {"TRESUsageInTot": "gres/gpumem=1G,gres/gpuutil=95"}
     log = write_sacct(tmp_path / "log", [sacct_row(1, gpus=4, TRESUsageInTot=""), sacct_row("1.batch", **usage)])
     assert use_of(log, "gpu_busy_peak_pct") == [(None,)] and "before 24.05.1" in run("jobs", log).stderr
+    assert run_json("jobs", log, "--slurm-version=24.11")[0]["gpu_busy_peak_pct"] == 23.8
+
+
+def test_an_impossible_reading_of_a_batch_step_shows_nothing_of_the_version(tmp_path):
+    rows = [sacct_row(1, AllocTRES="cpu=16,gres/gpu=1,node=1", TRESUsageInTot="")]
+    rows += [sacct_row("1.batch", TRESUsageInTot="gres/gpuutil=700")]
+    rows += [sacct_row(2, gpus=4, TRESUsageInTot=""), sacct_row("2.batch", TRESUsageInTot="gres/gpuutil=95")]
+    assert use_of(write_sacct(tmp_path / "log", rows), "gpu_busy_peak_pct") == [(None,), (None,)]
 
 
 def imported(path, store, *options):

@@ -221,10 +221,13 @@ def test_calibrate_measures_pairs_that_the_model_then_reads(sweep):
     assert heavy.a_busy_pct == pytest.approx(95, abs=12) and not undocumented(result)
 
 
-@pytest.mark.parametrize(("letter", "name"), [("\u00a0", "no-break space"), (" \u2013", "en dash")])
+@pytest.mark.parametrize(
+    ("letter", "name"),
+    [("\u00a0", "no-break space"), (" \u2013", "en dash"), (" -\u2013", "en dash"), (" x=\u2018", "quotation mark")],
+)
 def test_what_a_web_page_puts_for_a_space_or_a_hyphen_is_named(letter, name, tmp_path):
-    (tmp_path / "file").write_text(f"echo 'a{letter}b'\ntrain{letter}lr=1\n")
-    with pytest.raises(InputError, match=f"line 2.*{name}"):
+    (tmp_path / "file").write_text(f"echo 'a{letter}b'\necho 'a{letter}b'; train{letter}lr=1\n")
+    with pytest.raises(InputError, match=f"line 2.*{name}.*after .*train"):
         read_commands(tmp_path / "file")
 
 

@@ -12,7 +12,7 @@ from fallow.ingest.choosing import only_one
 from fallow.ingest.clusters import stated_cluster
 from fallow.ingest.destination import destination
 from fallow.ingest.inputs import Inputs, Source, Sources
-from fallow.ingest.measurements import AddedSamples, add_recordings, check_given_job
+from fallow.ingest.measurements import AddedSamples, add_recordings, check_given_job, check_node
 from fallow.ingest.site import full_filter
 from fallow.ingest.sources import load_for_import
 from fallow.ingest.stores import with_name
@@ -91,12 +91,14 @@ def import_history(
             histories = [replace(history := only_one(histories), cluster=stated_cluster(inputs, history))]
         histories = [_chosen(inputs, with_name(history)) for history in histories]
         jobs, recordings = pl.concat(history.jobs for history in histories), histories[0].recordings
+        check_node(recordings, samples)
         with locked_store(folder):
             entry = Entry(secrets.token_hex(4), datetime.now(UTC), _sources_of(histories), samples.job)
             check_given_job(folder, recordings, samples, inputs.where, jobs)
             added = [add_history(_folder_for(folder, history), history, entry) for history in histories]
             measured = add_recordings(folder, recordings, samples, inputs.where, entry, pool)
             if recordings and not (measured.has_values or jobs.height):
+                _take_back(folder, entry.id)
                 raise InputError(_nothing_measured(histories[0], measured, inputs.where))
             is_recorded = any(found.id == entry.id for _, found in _entries(folder))
             total = sum(map(count_runs, store_folders(folder)))
@@ -142,6 +144,12 @@ def remove_import(import_id: str, *, store: Path | str | None = None) -> Removed
         damage.append(Notice("note", f"{text} To give them to another job, import them again with --job."))
     samples = max(0, sum(entry.samples for _, entry in found) - kept_samples)
     return Removed(str(folder), found[0][1].id, before - total, total, samples, tuple(damage))
+
+
+def _take_back(store: Path, import_id: str) -> None:
+    for folder, entry in _entries(store):
+        if entry.id == import_id:
+            remove_entry(folder, entry)
 
 
 def _entries(store: Path) -> list[tuple[Path, Entry]]:

@@ -24,7 +24,8 @@ _SETS_UP = re.compile(
 _QUOTED = re.compile(r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'|(?<=\s)#.*""")
 # What a web page or a word processor puts in place of a space, a hyphen or a quote. A shell takes each as a letter.
 _LOOKALIKE = re.compile(
-    r"[^\S \t\n\r]|[\u00ad\u200b-\u200f\u2060\ufeff\u201c\u201d]|(?<!\S)[\u2010-\u2015\u2018\u2212]"
+    r"[^\S \t\n\r]|[\u00ad\u200b-\u200f\u2060\ufeff\u201c\u201d\u2018]"
+    r"|(?<![^\s=-])[\u2010-\u2015\u2019\u2212]"
 )
 _SPANS_LINES = re.compile(rb"(?:do|done|then|fi|else|esac)(?:[\s;].*)?|.*;\s*(?:do|then)")
 
@@ -82,8 +83,9 @@ def _problem(script: bytes, runner: str) -> str | None:
         return "the command is longer than 128 KiB, which no shell takes. Put it into a script."
     if runner == PACK and re.search(rb"(?<![\w$])CUDA_VISIBLE_DEVICES=", script):
         return "the command sets CUDA_VISIBLE_DEVICES, but pack chooses its GPU. Set that for `fallow pack` instead."
-    if found := _LOOKALIKE.search(_QUOTED.sub("_", text := os.fsdecode(script))):
-        name, before = unicodedata.name(found[0], "control character").lower(), text.partition(found[0])[0][-20:]
+    text = os.fsdecode(script)
+    if found := _LOOKALIKE.search(_QUOTED.sub(lambda quoted: "_" * len(quoted[0]), text)):
+        name, before = unicodedata.name(found[0], "control character").lower(), text[: found.start()][-20:]
         return (
             f"the {name} (U+{ord(found[0]):04X}) after {before!r} would be part of a word. Type it again, or quote it."
         )

@@ -104,6 +104,11 @@ class _Import:
     may_repeat: bool
 
 
+def check_node(sources: Sequence[SampleSource], options: SampleOptions) -> None:
+    if len(options.nodes) != 1 and any(None in source.nodes for source in sources):
+        raise InputError("the log does not say which node it is from. Name that one node with --node NAME.")
+
+
 def check_given_job(
     store: Path, sources: Sequence[SampleSource], options: SampleOptions, where: Filter, jobs: pl.DataFrame
 ) -> None:
@@ -275,8 +280,6 @@ def _length_ms(spans: pl.DataFrame) -> int:
 def _node_of(recording: Recording, options: SampleOptions) -> str | None:
     """The node under which to store the recording, or None if --node asks only for other nodes."""
     nodes = [short_name(node) for node in options.nodes]
-    if recording.node is None and len(nodes) != 1:
-        raise InputError("the log does not say which node it is from. Name that one node with --node NAME.")
     return nodes[0] if recording.node is None else recording.node if recording.node in nodes or not nodes else None
 
 

@@ -31,7 +31,8 @@ class ReadOptions:
     """`columns` names the columns of a file with no header. `mapping` gives the column for a field of the job table.
 
     Without a `timezone`, times are read in `default_zone`, or else in this machine's, and a note says so.
-    `sampled_every_s` is the time between the rounds of a GPU log that has no times. `slurm_version` wrote the log.
+    `sampled_every_s` is the time between the rounds of a GPU log that has no times.
+    `slurm_version` is that of the Slurm that wrote a job log, for a log that does not say.
     """
 
     columns: tuple[str, ...] = ()

@@ -41,11 +41,10 @@ Weights = tuple[Weight, ...]
 DEFAULT: Weights = (Weight("CPU", 1),)
 
 
-def parse_weights(text: str, setting: str = "TRESBillingWeights") -> Weights:
-    """Only a priority can be lowered by a weight, so a negative one is refused in a bill."""
+def parse_weights(text: str, setting: str = "TRESBillingWeights", *, allow_negative: bool = False) -> Weights:
     found = {}
     for item in filter(None, map(str.strip, text.strip('"').split(","))):
-        if not (parts := _ITEM.fullmatch(item)) or (parts[2][0] == "-" and setting == "TRESBillingWeights"):
+        if not (parts := _ITEM.fullmatch(item)) or (parts[2][0] == "-" and not allow_negative):
             raise ValueError(f"{item!r} in {setting} is not NAME=NUMBER")
         found[parts[1].lower()] = Weight(parts[1], float(parts[2]), parts[3] or "")
     return tuple(found.values())

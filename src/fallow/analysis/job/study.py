@@ -14,6 +14,7 @@ from fallow.analysis.mpi.waits import MpiWaits
 from fallow.analysis.periods.phases import search_pieces
 from fallow.analysis.periods.pieces import pending_pieces
 from fallow.analysis.samples.measured import RUN_COLUMNS, Measured
+from fallow.analysis.samples.stretches import without
 from fallow.config import Thresholds
 from fallow.formats.samples.series import held_by
 from fallow.model.cluster import Cluster
@@ -88,12 +89,23 @@ def study_watched(watched: Watched) -> JobStudy:
 
 
 def study_log(recordings: list[Recording], limits: Thresholds) -> JobStudy:
-    spans = pl.concat(recording.spans for recording in recordings)
-    held = [held_by(replace(recording, node=recording.node or ""), "0") for recording in recordings]
-    profile, _ = profile_recordings([held], spans.select(pl.min("start"), pl.max("end")).row(0), limits)
+    span = pl.concat(recording.spans for recording in recordings).select(pl.min("start"), pl.max("end")).row(0)
+    held = [held_by(_throughout(replace(recording, node=recording.node or "")), "0") for recording in recordings]
+    profile, _ = profile_recordings([held], span, limits)
     note = Notice("note", "A log does not say whose its GPUs were, so all of it is taken to be one job's.")
     profile = replace(profile, facts=profile.facts | {"job_id": None}, notices=(*profile.notices, note))
-    return _as_study(profile, None, frozenset())
+    study = _as_study(profile, None, frozenset())
+    # A log that is mostly gaps is several runs in one file, so its length is no guide to a time limit.
+    header = tuple(line for line in study.header if line.option != "time" or (study.measured_pct or 0) >= 50)
+    return replace(study, header=header, sbatch=header_text(header))
+
+
+def _throughout(recording: Recording) -> Recording:
+    """Marks every GPU as there from the log's start to its end, so that one without readings counts as unmeasured."""
+    first, last = recording.spans.select(pl.min("start"), pl.max("end")).row(0)
+    ends = [(device.uuid, at, at + 1) for device in recording.devices for at in (first, last - 1)] if first else []
+    missing = without(pl.DataFrame(ends, recording.spans.schema, orient="row"), recording.spans)
+    return replace(recording, spans=pl.concat([recording.spans, missing]).sort("gpu_uuid", "start"))
 
 
 def _timeline(history: History, own: Measured) -> pl.DataFrame:

@@ -46,6 +46,9 @@ Anonymize = Annotated[bool, Option("--anonymize", help="Replace or leave out eve
 ClusterName = Annotated[
     str | None, _in_filter(metavar="NAME", help="One of several clusters, or a name for a log that has none.")
 ]
+_SlurmVersion = Annotated[
+    str | None, _in_reading(metavar="24.11", help="Slurm's version, if the log or the configuration does not say.")
+]
 _Names = Annotated[list[str] | None, _in_filter(metavar="NAME", help="One or more, with commas.")]
 
 
@@ -110,7 +113,7 @@ def _slurm(
             "`reservation`. May be repeated.",
         ),
     ] = None,
-    slurm_version: Annotated[str | None, _in_slurm(metavar="24.11", help="If the configuration does not say.")] = None,
+    slurm_version: _SlurmVersion = None,
     calibrate: Annotated[bool, _in_slurm(help="Infer capacity and caps that are not given from the record.")] = True,
 ) -> SlurmOptions:
     return SlurmOptions(tuple(slurm_config or ()), slurm_version, calibrate)
@@ -142,6 +145,7 @@ def _reading(
     sampled_every: Annotated[
         str | None, _in_reading(metavar="DURATION", help="The interval of a GPU log that has no times. Default: 1s.")
     ] = None,
+    slurm_version: _SlurmVersion = None,
 ) -> ReadOptions:
     pairs = [
         pair.partition("=")
@@ -152,7 +156,9 @@ def _reading(
         raise InputError(f"--map takes FIELD=COLUMN, not {malformed[0]!r}.")
     mapping = {field.strip().lower(): column.strip() for field, _, column in pairs}
     every_s = None if sampled_every is None else seconds(sampled_every, "--sampled-every")
-    return ReadOptions(listed(columns), mapping, timezone, date_order, sampled_every_s=every_s)
+    return ReadOptions(
+        listed(columns), mapping, timezone, date_order, sampled_every_s=every_s, slurm_version=slurm_version
+    )
 
 
 def _workers(

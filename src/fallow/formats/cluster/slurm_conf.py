@@ -68,6 +68,8 @@ class _Files:
     def _included(self, name: str, within: Path, where: str, depth: int) -> Entries:
         if depth >= MAX_INCLUDE_DEPTH:
             raise InputError(f"{where}: Include lines nest more than {MAX_INCLUDE_DEPTH} deep.")
+        if "*" in name:
+            raise InputError(f"{where}: Slurm does not expand the * in {name}. Give each file an Include of its own.")
         if "%c" in name and not self.cluster_name:
             raise InputError(f"{where}: %c in {name} stands for the ClusterName, which must come first.")
         wanted = Path(name.replace("%c", (self.cluster_name or "").lower()))

@@ -88,7 +88,7 @@ def _fields(key: str, value: str) -> dict[str, Any]:
         case "priorityflags":
             return {"priority_flags": tuple(flag.upper() for flag in items)}
         case "priorityweighttres":
-            weights = parse_weights(value, "PriorityWeightTRES")
+            weights = parse_weights(value, "PriorityWeightTRES", allow_negative=True)
             return {
                 "weight_tres": tuple((weight.tres, weight.value) for weight in weights if weight.tres in MODELLED_TRES)
             }

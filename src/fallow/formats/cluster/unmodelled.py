@@ -48,7 +48,7 @@ _IN_LISTS = {
 }
 # Options of SchedulerParameters that decide no start. The first ones matter only for slow or interrupted cycles, and a
 # modelled cycle takes no time. Any other option is named, so that one from a newer Slurm is not passed over.
-_IDLE_OPTIONS = """
+_INERT_OPTIONS = """
     bf_continue bf_max_time bf_yield_interval bf_yield_sleep bf_yield_rpc_cnt build_queue_timeout max_sched_time
     allow_zero_lic disable_job_shrink disable_user_top enable_user_top disable_hetjob_steps enable_hetjob_steps
     ignore_constraint_validation ignore_prefer_validation ignore_numa kill_invalid_depend max_depend_depth
@@ -79,7 +79,7 @@ def _settings(lines: Entry) -> Iterator[str]:
     def items(name: str) -> list[str]:
         return [item.strip() for item in lines.get(name.lower(), "").split(",") if item.strip()]
 
-    known = {*FLAG_PARAMETERS, *NUMBER_PARAMETERS, *_IDLE_OPTIONS}
+    known = {*FLAG_PARAMETERS, *NUMBER_PARAMETERS, *_INERT_OPTIONS}
     for item in items("SchedulerParameters"):
         name, _, value = item.lower().partition("=")
         if name not in known or (value == "-1" and name != "bf_interval"):

@@ -22,6 +22,8 @@ _JOBSTATS = {name: dtype for name, dtype in ACCOUNTED_USE.items() if name not in
 _MIB_IN = {"": 1 / MIB, "K": 1 / 1024, "M": 1, "G": 1024, "T": MIB, "P": MIB << 10, "E": MIB << 20}
 # Until this version, a task's readings were those of its last GPU alone.
 _SUMS_SINCE = (24, 5, 1)
+# A task's processes are read one by one, so their busy time on a GPU can add up to a little over 100%.
+_MOST_OF_ONE_GPU = 120
 
 
 class JobstatsNode(msgspec.Struct):
@@ -57,9 +59,8 @@ def with_step_use(table: pl.DataFrame) -> pl.DataFrame:
     busy = (
         usage.str.extract(r"gres/gpuutil=([0-9]+(?:\.[0-9]+)?[KMGTPE]?)").str.replace("[A-Z]", "e30").cast(pl.Float64)
     )
-    # A batch step is one task, so a reading well over 100 there is a sum of several GPUs.
-    sums = pl.col(key).str.contains(r"\.ba") & busy.is_between(120, 100 * 64)
-    peaks = {"step_busy": busy, "step_memory": memory[0].cast(pl.Float64) * unit, "step_sums": sums}
+    batch = pl.when(pl.col(key).str.contains(r"\.ba")).then(busy)
+    peaks = {"step_busy": busy, "step_memory": memory[0].cast(pl.Float64) * unit, "step_batch_busy": batch}
     is_job = ~pl.col(key).str.contains(".", literal=True).fill_null(False)
     table = table.with_columns(step_of=pl.col(key).str.extract(r"([^.\s]+)"), step_is_job=is_job, **peaks)
     table = table.with_columns(step_run=pl.col("step_is_job").cum_sum().over("step_of"))
@@ -78,7 +79,7 @@ def with_accounted_use(jobs: pl.DataFrame, cells: Cells, options: ReadOptions) -
 
 def _with_slurm_peaks(jobs: pl.DataFrame, cells: Cells, version: str | None) -> pl.DataFrame:
     """Adds Slurm's GPU peaks, unless all are 0: without NVML, and on MIG, Slurm writes 0 for unmeasured values."""
-    busy, memory, sums = (pl.lit(cells.table[name]) for name in ("step_busy", "step_memory", "step_sums"))
+    busy, memory, batch = (pl.lit(cells.table[name]) for name in ("step_busy", "step_memory", "step_batch_busy"))
     if not jobs.select(((busy > 0) | (memory > 0)).any()).item():
         text = "Every gres/gpuutil and gres/gpumem is 0, so Slurm seems not to measure them. They were left out."
         cells.rejected_rows.note(text)
@@ -86,15 +87,18 @@ def _with_slurm_peaks(jobs: pl.DataFrame, cells: Cells, version: str | None) -> 
     devices = pl.sum_horizontal("gpus", "shards", "mig_slices")
     # Every task may report all of the job's GPUs, and a job has no more tasks than CPUs.
     is_impossible = (busy > 100 * devices * pl.col("cpus").fill_null(1024)) | (memory >= LARGEST)
+    is_impossible |= (batch > _MOST_OF_ONE_GPU * devices).fill_null(False)
     if version:
         adds_gpus = pl.lit((*parse_version(version), 99) >= _SUMS_SINCE)
     else:
+        # A batch step is one task, so only a sum of several GPUs gives it more than one GPU can.
+        sums = (batch > _MOST_OF_ONE_GPU) & ~is_impossible
         adds_gpus = (pl.col("start") >= pl.col("start").filter(sums).min()).fill_null(False)
     is_partial = (pl.col("gpus") > pl.col("nodes").fill_null(1)) & ~adds_gpus
     left_out = {
         "Slurm's GPU readings of {} are impossible, and were left out.": is_impossible,
         "Slurm's GPU readings of {} with several GPUs on a node were left out: before 24.05.1 they cover only one. "
-        + ("" if version else "The log does not show a later version. `fallow collect` records it."): is_partial,
+        + ("" if version else "If a later Slurm wrote the log, give --slurm-version."): is_partial,
     }
     kept = devices > 0
     for text, is_wrong in left_out.items():

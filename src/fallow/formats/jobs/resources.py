@@ -14,6 +14,9 @@ from fallow.slurm.tres import Resources, gres_as_tres, parse_tres
 
 _RESOURCES = pl.Struct({name: pl.String() if name == "gpu_type" else pl.Int64() for name in Resources._fields})
 _REQUESTED_MEMORY = pl.Struct({"mib": pl.Int64(), "per": pl.String()})
+# With USER and MCS, other jobs may still share the nodes.
+_HOLDS_WHOLE_NODES = dict.fromkeys(("node", "topo", "true", "yes", "1"), True)
+_HOLDS_WHOLE_NODES |= dict.fromkeys(("user", "mcs", "false", "no", "0"), False)
 
 
 def read_resources(cells: Cells, dialect: Dialect) -> pl.DataFrame:
@@ -27,8 +30,7 @@ def read_resources(cells: Cells, dialect: Dialect) -> pl.DataFrame:
         mem_mib=cells.mebibytes("mem_mib").fill_null(cells.mebibytes("mem_gib", 1024)),
         gpu_type=cells.convert("gpu_type", str.lower, pl.String(), "text"),
         constraints=cells.text("constraints"),
-        # With USER and MCS, other jobs may still share the nodes.
-        exclusive=cells.convert("exclusive", lambda text: text.upper() in ("NODE", "TOPO"), pl.Boolean(), "text"),
+        exclusive=cells.text("exclusive").str.to_lowercase().replace_strict(_HOLDS_WHOLE_NODES, default=None),
         **{name: cells.counts(name) for name in ("nodes", "req_nodes", "cpus", "req_cpus", "gpus", "gpus_per_node")},
     )
     alloc, req, alloc_gres, req_gres = (pl.col(name).struct for name in ("alloc", "req", "alloc_gres", "req_gres"))

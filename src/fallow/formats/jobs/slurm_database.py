@@ -38,7 +38,7 @@ def in_sacct_notation(table: pl.DataFrame, rejected_rows: RejectedRows, options:
         "node_list": pl.col("node_list").str.replace_all(r"""^\[['"]|['"]\]$|['"]| (?:['"])""", ""),
     }
     for name in ("submit", "eligible", "start", "end"):
-        written[name] = pl.when(number(name).is_between(1, _NOT_SET - 1).fill_null(True)).then(name)
+        written[name] = pl.when(number(name).is_in([0, _NOT_SET, _NOT_SET + 1])).then(None).otherwise(name)
     table = table.with_columns(**{name: value for name, value in written.items() if name in table.columns})
     if {"job_id", "array_id", "task"} <= set(table.columns):
         as_task = pl.when(number("task") < _NOT_SET, number("array_id") > 0).then(
@@ -65,7 +65,11 @@ def _gpu_ids(amounts: list[dict[int, int]], rejected_rows: RejectedRows, given: 
             raise rejected_rows.error(
                 f"--map {GPU_TRES} takes numbers such as 1001 or 1001+1002, or none, not {given!r}."
             )
-        return set(map(int, re.findall("[0-9]+", given)))
+        named, present = set(map(int, re.findall("[0-9]+", given))), {key for found in amounts for key in found}
+        if named and not named & present:
+            text = f"No job has the resource {given}, which --map {GPU_TRES} names. Try another number."
+            rejected_rows.warn(text, *(str(key) for key in sorted(present) if key >= _FIRST_OWN_TRES))
+        return named
     own = [
         {key: count / found.get(4, 1) for key, count in found.items() if key >= _FIRST_OWN_TRES} for found in amounts
     ]

@@ -16,6 +16,7 @@ from fallow.model.samples.devices import MIB
 from fallow.model.units import DAY_MS
 
 DATED_COMMANDS = "nvidia-smi dmon -s pumt -o DT, or dcgmi dmon -e 203,252,1002 | ts %.s"
+_ADVICE = f"Log on each node with: {DATED_COMMANDS}"
 # For each tool, each figure's columns, best first, with the factor to the figure's unit.
 # nvidia-smi's `sm` is busy time, and its `mem` is time with any access, not bandwidth. Its MB are MiB.
 _NVIDIA_SMI: dict[str, dict[str, float]] = {
@@ -73,9 +74,7 @@ def _read_dmon(file: File) -> History:
     figures = _DCGMI if is_dcgmi else _NVIDIA_SMI
     chosen = {figure: found[0] for figure, known in figures.items() if (found := [n for n in known if n in names])}
     if not (chosen and {"gpu", "entity"} & {*names}):
-        raise rejected_rows.error(
-            f"it needs the GPU's number, and its use, memory or power. Log with: {DATED_COMMANDS}"
-        )
+        raise rejected_rows.error(f"it needs the GPU's number, and its use, memory or power. {_ADVICE}")
     lines = (
         pl.DataFrame({"text": text.split("\n")}).with_row_index("line", 1).with_columns(pl.col("line").cast(pl.Int64))
     )
@@ -109,7 +108,7 @@ def _read_dmon(file: File) -> History:
             for figure, name in chosen.items()
         },
     )
-    return as_history(rows, cells, "dcgmi" if is_dcgmi else "nvidia-smi", is_dated=is_dated)
+    return as_history(rows, cells, "dcgmi" if is_dcgmi else "nvidia-smi", is_dated=is_dated, advice=_ADVICE)
 
 
 def _rows(

@@ -86,7 +86,7 @@ class Cells:
         numbers = text.cast(pl.Int64, strict=False)
         if numbers.count() == text.count():
             return numbers
-        return text.str.replace_all(r"[\s,]", "").cast(pl.Int64, strict=False)
+        return text.str.replace_all(r"[\s,]|\.0$", "").cast(pl.Int64, strict=False)
 
     def mebibytes(self, name: str, scale: int = 1) -> pl.Series:
         return self._numbers(name, scale, _scaled(scale, parse_mib), "a size", LARGEST * 1024)

@@ -104,7 +104,7 @@ def _priorities(site: Site, new: Scheduling, scale: int) -> dict[str, str]:
         values["PriorityWeightTRES"] = ""
     elif scale > 1:
         # From the site's own line, since the model knows only some of the resources.
-        weights = parse_weights(site.lines.get("priorityweighttres", ""), "PriorityWeightTRES")
+        weights = parse_weights(site.lines.get("priorityweighttres", ""), "PriorityWeightTRES", allow_negative=True)
         scaled = (f"{w.name}={(Decimal(str(w.number)) * scale).normalize():f}{w.suffix}" for w in weights)
         values["PriorityWeightTRES"] = ",".join(scaled)
     return values
