@@ -2,7 +2,7 @@
 
 usage: python bench/gpu_check.py [readings] [cost] [slowdown] [light] [heavy] [overflow] [mps] [--shrink N]
 
-All parts together take under ten minutes. --shrink divides the work, for a dry run whose figures mean nothing.
+All parts together are sized for under ten minutes. --shrink divides the work, for a dry run whose figures mean nothing.
 """
 
 import argparse
