@@ -226,7 +226,7 @@ def test_series_from_prometheus():
     sound = msgspec.json.encode([Series(labels, [(1e9 + 30 * n, "50") for n in range(4)])])
 
     def read(data):
-        read_series(msgspec.json.decode(data, type=list[Series]))
+        read_series(msgspec.json.decode(data, type=list[Series]), ratio_in_pct=False)
 
     assert not crashes(
         read, (damaged(sound, rng) for _ in seeds(100, 5000)), msgspec.DecodeError, UnicodeError, RecursionError
