@@ -70,12 +70,12 @@ def test_every_group_and_month_equals_a_sum_by_hand_from_a_log_and_from_a_store(
                 billed[name] += (5 * gpus + 1) * inside
         for source in (log, tmp_path / "store"):
             found = run_json("usage", source, "--by", key, "--timezone", zone.key)
-            assert by_name(found, "jobs") == {name: jobs[name] for name in +billed}
+            assert by_name(found, "jobs") == {name: jobs[name] for name in jobs + billed}
             for column, sums in (("gpu_hours", hours), ("wasted_gpu_hours", wasted), ("billing_su", billed)):
                 assert +Counter(
                     by_name(found, column) | {row["name"]: 0 for row in found if not row[column]}
                 ) == pytest.approx(+sums)
-            means = {name: waited[name] / jobs[name] if jobs[name] else None for name in +billed}
+            means = {name: waited[name] / jobs[name] if jobs[name] else None for name in jobs + billed}
             assert by_name(found, "mean_wait_s") == pytest.approx(means)
     assert not undocumented(found)
 
