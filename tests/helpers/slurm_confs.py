@@ -50,7 +50,8 @@ class Conf:
     def _hardware(self):
         rng, number = self._rng, self._number
         choices = {
-            "CPUs": (0.5, lambda: number(4, 16, 24, 32, 64)),
+            # Slurm 22.05 does not start if CPUs counts the sockets.
+            "CPUs": (0.5, lambda: number(12 if self._release == "22.05" else 4, 16, 24, 32, 64)),
             "Procs": (0.1, lambda: number(8, 16)),
             "Boards": (0.1, lambda: number(1, 2)),
             "Sockets": (0.4, lambda: number(1, 2, 4)),

@@ -301,7 +301,10 @@ def test_the_demo_is_seeded_sized_and_labelled(tmp_path):
     assert same.equals(again) and not same.equals(other)
     if FULL:
         texts = (json.dumps(study) for study in (first, run_json("demo", "--out", tmp_path / "d.html")))
-        assert len({re.sub(r'"engine_s": [^,]*,', "", text) for text in texts}) == 1
+        texts = (re.sub(r'"engine_s": [^,]*,', "", text) for text in texts)
+        # Threads add in no fixed order, which can move a sum's last bit.
+        one, other = (json.loads(text, parse_float=lambda number: f"{float(number):.11g}") for text in texts)
+        assert one == other
     assert (first["jobs"], first["users"], len(first["by_account"]), first["use"]["capacity"]) == (7400, 150, 12, 320)
     assert first["traits"] == ["generated"] and first["warnings"] == []
     page = (tmp_path / "d.html").read_text()
