@@ -8,11 +8,11 @@ import polars as pl
 from fallow.replay.textbook import replay_pool
 
 
-def write_sacct_log(path, rows, days=90, capacity=None):
+def write_sacct_log(path, rows, days=90, capacity=None, tight_limits=False):
     """In local time, with arrays, some thousands of distinct requests, and 1 awkward name in 1,000.
 
     Waits are random. With `capacity` they are those of EASY on that many GPUs, jobs come in a daily wave, and 1 in 30
-    is cancelled before it runs.
+    is cancelled before it runs. Time limits are 2 to 7 days, or with `tight_limits` mostly 1 to 12 hours.
     """
     random = np.random.default_rng(0)
     submit = np.sort(random.integers(0, round(days * 86400), rows)) + 1_775_001_600
@@ -34,6 +34,9 @@ def write_sacct_log(path, rows, days=90, capacity=None):
             "limit_h": random.choice([48, 72, 96, 168], rows),
         }
     )
+    if tight_limits:
+        hours = np.maximum(random.choice([1, 2, 4, 8, 12], rows), frame["run"].to_numpy() // 2400 + 1)
+        frame = frame.with_columns(limit_h=hours)
     ran = (pl.col("raw") % 30 > 0) | (not capacity)
     if capacity:
         is_queued = frame.select(ran & (pl.col("gpus") > 0)).to_series()
@@ -67,7 +70,7 @@ def write_sacct_log(path, rows, days=90, capacity=None):
         End=moment(start + pl.col("run")),
         ElapsedRaw="run",
         Suspended=pl.lit("00:00:00"),
-        Timelimit=pl.format("{}-00:00:00", pl.col("limit_h") // 24),
+        Timelimit=pl.format("{}-{}:00:00", pl.col("limit_h") // 24, (pl.col("limit_h") % 24).cast(str).str.zfill(2)),
         TimelimitRaw=pl.col("limit_h") * 60,
         Priority=raw % 20_000,
         Reason=pl.lit("None"),

@@ -80,7 +80,7 @@ def runner_for(source, cluster=None, files=(), version=None, *, placement=None, 
     scope = scope_of(inputs, history := read_history(inputs))
     scope = replace(scope, jobs=jobs_with_needs(inputs, history, scope.jobs, print))
     site, policy = stated_site(inputs, history, scope.cluster), fallow.Policy.named("slurm", placement=placement)
-    return TrialRunner(*baseline_for_search(inputs, scope, site, policy, refresh_s)[:2])
+    return TrialRunner(*baseline_for_search(inputs, history, scope, site, policy, refresh_s)[:2])
 
 
 def runner_on(log, folder, *texts, version="24.11.5", **more):

@@ -81,7 +81,7 @@ class Slurm:
         """A folder of commands that reach this cluster, to put on the PATH."""
         folder = self.folder / "clients"
         folder.mkdir(exist_ok=True)
-        for name in ("sacct", "sacctmgr", "scancel", "scontrol", "squeue"):
+        for name in ("sacct", "sacctmgr", "scancel", "scontrol", "squeue", "sshare"):
             settings = 'SLURM_TIME_FORMAT="$SLURM_TIME_FORMAT" SLURM_BITSTR_LEN="$SLURM_BITSTR_LEN"'
             (folder / name).write_text(
                 f'#!/bin/sh\nexec {shlex.join([TOOL, "run", str(self.folder)])} env {settings} {name} "$@"\n'

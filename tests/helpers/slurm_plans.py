@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import fallow
 from fallow.slurm.hostlist import expand_hosts
 from fallow.slurm.scheduling import Scheduling
-from helpers import plain_slurm
+from helpers.plain_planner import Job, Planner
 from helpers.slurm_workload import NODES
 
 LOG_PLANS = "SlurmctldDebug=verbose\nDebugFlags=Backfill\n"
@@ -30,8 +30,8 @@ def plans(log, collection, *, modern):
                 running.append(job)
             elif job.arrival <= now < job.start:
                 waiting[record["job_id"]] = job
-        planner = plain_slurm.ReservationPlanner(now, [(4, 32)] * NODES, running, Scheduling(), modern)
-        places = {name: planner.place(job, job.limit, True) for name, job in waiting.items()}
+        planner = Planner(now, [(4, 32)] * NODES, running, Scheduling(modern_backfill=modern))
+        places = {name: planner.book(job, job.nodes) for name, job in waiting.items()}
         yield (
             {name: (_seconds(start), _numbers(nodes)) for name, start, nodes in booked},
             {name: (start, sorted(nodes)) for name, (start, nodes) in places.items() if nodes},
@@ -40,7 +40,7 @@ def plans(log, collection, *, modern):
 
 def _job(record):
     start, width, limit = int(record["start"].timestamp()), record["nodes"], record["time_limit_s"]
-    return plain_slurm.Job(
+    return Job(
         *(record["submit"].timestamp(), record["run_s"], limit, width),
         *(record["gpus"] // width, record["cpus"] // width, frozenset(range(NODES))),
         start=start,

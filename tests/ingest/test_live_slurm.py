@@ -10,7 +10,7 @@ from helpers.slurm_cluster import running_slurm
 from helpers.support import refusal, run, run_json
 
 from fallow.ingest.live import privacy_notices
-from fallow.slurm.sacct import SAVE_COMMAND, history_commands
+from fallow.slurm.sacct import SAVE_COMMAND, Query
 
 NAMES = [
     "a|b|c",
@@ -129,7 +129,7 @@ def test_private_data_warns_those_it_hides_jobs_from():
 
 def test_long_periods_are_asked_for_in_slices_with_known_fields_only():
     since = datetime(2026, 1, 1, tzinfo=UTC)
-    commands = list(history_commands(["JobID", "JobName", "Planned"], since, since + timedelta(days=15)))
+    commands = list(Query(["JobID", "JobName", "Planned"]).periods(since, since + timedelta(days=15)))
     assert [(command[-3][5:10], command[-1][5:10]) for command in commands] == [
         ("01-01", "01-08"),
         ("01-08", "01-15"),

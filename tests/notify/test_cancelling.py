@@ -247,4 +247,4 @@ def test_slurms_commands_keep_only_the_variables_that_say_how_to_reach_it(monkey
     for name in kept | cleared:
         monkeypatch.setenv(name, "1")
     passed = {line.partition("=")[0] for line in commands.run(["env"]).decode().splitlines()}
-    assert passed & (kept | cleared) == kept and "--local" in next(sacct.job_commands(["JobID"], ["7"]))
+    assert passed & (kept | cleared) == kept and "--local" in next(sacct.Query(["JobID"]).jobs(["7"]))

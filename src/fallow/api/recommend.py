@@ -39,6 +39,7 @@ def recommend_changes(
     budget_s: float = DEFAULT_BUDGET_S,
     refresh_s: int = REFRESH_S,
     allow_policy_change: bool = False,
+    textbook: bool = False,
     cluster: ClusterOptions | None = None,
     slurm: SlurmOptions | None = None,
     where: Filter | None = None,
@@ -49,7 +50,7 @@ def recommend_changes(
     """Choose changes on the earlier half of the jobs, and score them on the later.
 
     Predictions are scored as if `fallow predict` ran every `refresh_s`. A change that overrides the site's own
-    priorities can win only with `allow_policy_change`.
+    priorities can win only with `allow_policy_change`. `textbook` adds the textbook policies, for reference.
     """
     if not budget_s > 0:
         raise InputError("--budget must be more than 0.")
@@ -64,13 +65,14 @@ def recommend_changes(
     unreadable: list[Notice] = []
     check = check_capacity(scope)
     scope = replace(scope, jobs=jobs_with_needs(inputs, history, scope.jobs, unreadable.append))
-    today, scope, prepared = baseline_for_search(inputs, scope, site, policy, refresh_s)
+    today, scope, prepared = baseline_for_search(inputs, history, scope, site, policy, refresh_s)
     asked = time.monotonic()
     with open_pool(workers) as pool:
         # Time in Slurm's queue is no part of the budget.
         deadline += time.monotonic() - asked
         runner = TrialRunner(today, scope, pool, allow_policy_change=allow_policy_change)
-        comparison, searched = compare_changes(runner, THOROUGH, contradicted=check.contradicted, deadline=deadline)
+        effort = replace(THOROUGH, textbook=textbook)
+        comparison, searched = compare_changes(runner, effort, contradicted=check.contradicted, deadline=deadline)
     winner = comparison.winner.change if comparison.winner else None
     plan = _recommended_plan(comparison)
     written = write_for_slurm(winner, plan, runner, inputs.where.partitions, is_anonymized=history.is_anonymized)

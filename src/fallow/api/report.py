@@ -70,6 +70,7 @@ class _Replays:
     site: Site
     changed: datetime | None
     workers: WorkerOptions | None = None
+    textbook: bool = False
 
 
 def study_cluster(
@@ -83,13 +84,14 @@ def study_cluster(
     reading: ReadOptions | None = None,
     resource: Resource | None = None,
     anonymize: bool = False,
+    textbook: bool = False,
     workers: WorkerOptions | None = None,
     now: datetime | None = None,
 ) -> Study:
     """Where the hours and the waiting went, and which change to `baseline` would help.
 
     The default baseline is the model of the site's Slurm. With `compare`, the time of a past change, the study says
-    instead whether that change delivered.
+    instead whether that change delivered. `textbook` adds the textbook policies, for reference.
     """
     policy = as_policy(baseline)
     inputs = Inputs.of(sources, cluster=cluster, slurm=slurm, where=where, reading=reading, now=now)
@@ -97,7 +99,7 @@ def study_cluster(
         raise InputError("compare is a datetime with a zone, as in datetime(2026, 1, 1, tzinfo=UTC).")
     history = read_history(inputs)
     scope = scope_of(inputs, history, resource)
-    replays = _Replays(policy, stated_site(inputs, history, scope.cluster, before=compare), compare, workers)
+    replays = _Replays(policy, stated_site(inputs, history, scope.cluster, before=compare), compare, workers, textbook)
     measure = partial(measured_if_readable, inputs, history, scope.jobs, covers=scope.covers)
     return _study(inputs, history, scope, measure, replays, anonymize=anonymize)
 
@@ -136,7 +138,7 @@ def _study(
     needing = replace(named, jobs=with_needs(named.jobs, measured, settings.findings))
     # Free the measurements, because the replays need the memory.
     del measured
-    comparison, delivery, replay_notices = _replayed(inputs, needing, replays, contradicted=check.contradicted)
+    comparison, delivery, replay_notices = _replayed(inputs, history, needing, replays, contradicted=check.contradicted)
     notices = (*check.warnings, *scope.notices, *unmeasured, *left_out_of_record(scope), *replay_notices)
     notices, selected = tuple(dict.fromkeys(notices)), scope.jobs.filter("selected")
     mpi, unreadable = measure_mpi_waits(history.stores, named.jobs.filter("selected"))
@@ -147,7 +149,9 @@ def _study(
         pricing = without_lines(pricing) if history.is_anonymized else pricing
     if anonymize:
         names = all_aliases(named, named.cluster, [])
-        comparison = comparison and _anonymous_comparison(comparison, names["user"])
+        comparison = comparison and _anonymous_comparison(comparison, names["user"], names["partition"])
+        if delivery and delivery.fit:
+            delivery = replace(delivery, fit=delivery.fit.with_partitions_renamed(names["partition"]))
         efficiency = efficiency and _with_types_renamed(efficiency, names["gpu_type"])
         pricing = pricing and renamed(pricing, names)
         mpi = mpi and mpi.anonymous(names["user"])
@@ -188,9 +192,10 @@ def _by_gpu_type(pricing: Pricing | None) -> pl.DataFrame | None:
     return pl.DataFrame(rows, FULLNESS, orient="row").filter(pl.col("name") != CPU_POOL) if rows else None
 
 
-def _anonymous_comparison(comparison: Comparison, users: dict[str, str]) -> Comparison:
+def _anonymous_comparison(comparison: Comparison, users: dict[str, str], partitions: dict[str, str]) -> Comparison:
     model = replace(comparison.model, unmodelled=settings_without_names(comparison.model.unmodelled))
-    return replace(comparison, model=model).with_users_renamed(users)
+    fit = comparison.fit and comparison.fit.with_partitions_renamed(partitions)
+    return replace(comparison, model=model, fit=fit).with_users_renamed(users)
 
 
 def _with_types_renamed(efficiency: Efficiency, types: dict[str, str]) -> Efficiency:
@@ -201,11 +206,11 @@ def _with_types_renamed(efficiency: Efficiency, types: dict[str, str]) -> Effici
 
 
 def _replayed(
-    inputs: Inputs, scope: Scope, replays: _Replays, *, contradicted: bool
+    inputs: Inputs, history: History, scope: Scope, replays: _Replays, *, contradicted: bool
 ) -> tuple[Comparison | None, Delivery | None, list[Notice]]:
     try:
         today, scope, notices = baseline_for_search(
-            inputs, scope, replays.site, replays.policy, REFRESH_S, replays.changed
+            inputs, history, scope, replays.site, replays.policy, REFRESH_S, replays.changed
         )
     except NotReplayableError as error:
         if replays.changed:
@@ -215,5 +220,7 @@ def _replayed(
         runner = TrialRunner(today, scope, pool)
         if replays.changed:
             return None, measure_delivery(runner), notices
-        comparison, searched = compare_changes(runner, QUICK, contradicted=contradicted)
+        comparison, searched = compare_changes(
+            runner, replace(QUICK, textbook=replays.textbook), contradicted=contradicted
+        )
     return comparison, None, notices + searched

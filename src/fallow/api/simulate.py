@@ -7,7 +7,7 @@ from typing import Literal
 import polars as pl
 
 from fallow.analysis.cluster.capacity import check_capacity
-from fallow.api.baseline import as_policy
+from fallow.api.baseline import as_policy, site_over_time, usage_at_opening
 from fallow.api.inputs import read_history, scope_of
 from fallow.api.measurements import jobs_with_needs
 from fallow.ingest.inputs import Inputs, Sources
@@ -24,6 +24,7 @@ from fallow.replay.calibration.baseline import Model, establish
 from fallow.replay.calibration.fit import Fit, measure_fit
 from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
+from fallow.replay.result import Preemptions
 from fallow.replay.run import replay_with_progress
 from fallow.replay.scenario import Scenario, build_scenario
 from fallow.replay.sharing.effects import HELD_SIZE, Effects
@@ -56,6 +57,7 @@ class Simulation:
     schedule: pl.DataFrame
     notices: tuple[Notice, ...]
     sharing: Effects | None = None
+    preemptions: Preemptions | None = None
 
 
 def simulate_policy(
@@ -76,9 +78,9 @@ def simulate_policy(
         raise InputError(f"Slurm's configuration has no effect on {policy.name}. Add --policy slurm.")
     if share and not policy.is_slurm:
         raise InputError(f"{policy.name} cannot share GPUs. Add --policy slurm.")
-    scope, site, notices = _read(inputs, policy, with_needs=bool(share))
+    scope, site, usage, notices = _read(inputs, policy, with_needs=bool(share))
     pairs, refresh_s = (site_pairs(inputs.settings), REFRESH_S) if share else ((), None)
-    scenario = build_scenario(scope, site, policy, refresh_s=refresh_s, pairs=pairs)
+    scenario = build_scenario(scope, site, policy, refresh_s=refresh_s, pairs=pairs, usage=usage)
     notices += scenario.workload.notices
     baseline = establish(scenario, scope, calibrated=False) if policy.is_slurm else None
     # Free the scope's jobs: the workload has all that is still needed, and there may be millions.
@@ -88,7 +90,7 @@ def simulate_policy(
         share = share and _with_profile(share, baseline.today, notices)
         # What was fitted to the earlier half is graded on the later.
         model, since = baseline.model, baseline.split if baseline.model.inferred else None
-        scenario = replace(baseline.today, sharing=share)
+        scenario = replace(baseline.today.as_today(), sharing=share) if share else baseline.today
         notices += [*baseline.notices, *inference_notices(model, scope.resource)]
     try:
         result = replay_with_progress(scenario)
@@ -107,30 +109,34 @@ def simulate_policy(
         capacity=scope.capacity,
         stats=result.stats(),
         used_pct=100 * time.mean(time.levels(used)) / up if time and (up := scenario.mean_capacity) else None,
-        recorded_mean_wait_s=jobs.select(pl.mean("recorded_wait_s")).item(),
+        recorded_mean_wait_s=result.recorded("counted").filter("counted").select(pl.mean("wait_s")).item(),
         unfit_jobs=scenario.workload.unfit.height,
         engine_s=result.engine_s,
         model=model,
-        fit=None if share else measure_fit(result, scope, since),
+        fit=None if share else measure_fit(result, scope, model.absent_inputs if model else (), since),
         schedule=jobs.select(
             job_id=pl.coalesce("job_id", (pl.col("job") + 1).cast(pl.String)),
             submit="submit_s",
             start=start,
-            end=pl.col("end_s") if share else end,
+            end=pl.col("end_s") if policy.is_slurm else end,
         ),
         notices=(*notices, *result.notices),
         sharing=result.effects,
+        preemptions=result.preemptions(),
     )
 
 
-def _read(inputs: Inputs, policy: Policy, *, with_needs: bool) -> tuple[Scope, Site, list[Notice]]:
+def _read(inputs: Inputs, policy: Policy, *, with_needs: bool) -> tuple[Scope, Site, pl.DataFrame | None, list[Notice]]:
     """Reads only what a replay needs, so that the rest of a long history is freed."""
     history = read_history(inputs)
     scope = scope_of(inputs, history)
     notices = [*scope.notices, *check_capacity(scope).warnings]
     jobs = jobs_with_needs(inputs, history, scope.jobs, notices.append) if with_needs else scope.jobs
-    site = stated_site(inputs, history, scope.cluster) if policy.is_slurm else Site()
-    return replace(scope, jobs=jobs.drop(UNUSED_BY_REPLAYS)), site, notices
+    site, usage = Site(), None
+    if policy.is_slurm:
+        site = site_over_time(inputs, history, scope, stated_site(inputs, history, scope.cluster))
+        usage = usage_at_opening(history, scope, site)
+    return replace(scope, jobs=jobs.drop(UNUSED_BY_REPLAYS)), site, usage, notices
 
 
 def _with_profile(plan: SharingPlan, today: Scenario, notices: list[Notice]) -> SharingPlan:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fallow.cli.common.options import Baseline, FormatOption, InputArguments, OutputFormat, seconds
+from fallow.cli.common.options import Baseline, FormatOption, InputArguments, OutputFormat, Textbook, seconds
 from fallow.cli.common.printing import print_notices, print_record
 from fallow.model.options import WorkerOptions
 
@@ -22,6 +22,7 @@ def recommend(
         bool,
         Option("--allow-policy-change", help="Let a change win that overrides fair share, QOS or partition priority."),
     ] = False,
+    textbook: Textbook = False,
     form: FormatOption = OutputFormat.TABLE,
     inputs: InputArguments,
     workers: WorkerOptions,
@@ -39,6 +40,7 @@ def recommend(
         budget_s=budget_s,
         refresh_s=refresh_s,
         allow_policy_change=allow_policy_change,
+        textbook=textbook,
         workers=workers,
     )
     write_recommendation(result, out)

@@ -12,6 +12,7 @@ from fallow.cli.common.options import (
     InputArguments,
     OutputFormat,
     Page,
+    Textbook,
     input_files,
     moment,
 )
@@ -33,6 +34,7 @@ def report(
     resource: Annotated[
         Literal["gpus", "cpus", "nodes"] | None, Option(help="What to count use in. Default: GPUs, if jobs use them.")
     ] = None,
+    textbook: Textbook = False,
     anonymize: Anonymize = False,
     form: FormatOption = OutputFormat.TABLE,
     inputs: InputArguments,
@@ -44,7 +46,13 @@ def report(
     check_writable(out, input_files(inputs))
     changed = moment(compare, inputs["reading"].timezone)
     result = study_cluster(
-        **inputs, baseline=baseline, compare=changed, workers=workers, resource=resource, anonymize=anonymize
+        **inputs,
+        baseline=baseline,
+        compare=changed,
+        workers=workers,
+        resource=resource,
+        anonymize=anonymize,
+        textbook=textbook,
     )
     publish(result, out, form)
 

@@ -73,10 +73,11 @@ def simulate(
 
 
 def _summary(result: "Simulation") -> str:
-    from fallow.recommend.evaluation.caveats import fit_figures
+    from fallow.recommend.evaluation.caveats import divergence_text, fit_figures
     from fallow.report.render.figures import duration, number, percent
-    from fallow.report.render.terminal import labelled
+    from fallow.report.render.terminal import labelled, wrapped
     from fallow.report.scenarios.sharing import effect_rows
+    from fallow.system.text import printable
 
     stats = result.stats
     size = counted(result.capacity, RESOURCE_NOUNS[result.resource]) if result.capacity else "the cluster"
@@ -88,8 +89,22 @@ def _summary(result: "Simulation") -> str:
         ("Use", percent(result.used_pct)),
         ("Mean wait in the log", duration(result.recorded_mean_wait_s)),
     ]
+    if lost := result.preemptions:
+        hours = f"{RESOURCE_NOUNS[result.resource]}-hours"
+        rows.append(("Preempted runs", f"{lost.runs:,}, which lost {number(lost.lost_hours)} {hours}"))
+        rows.append(
+            ("Preempted in the log", f"{lost.recorded_runs:,}, which lost {number(lost.recorded_lost_hours)} {hours}")
+        )
     if fit := result.fit:
         rows.append(("Fit" + (" in the later half" if fit.since else ""), f"{fit.grade}: {fit_figures(fit)}"))
+        rows += [("Fit in the earlier half", fit.earlier_grade)] if fit.earlier_grade else []
+        for name, _, recorded_s, replayed_s, grade in (
+            () if fit.by_partition is None else fit.by_partition.head(8).iter_rows()
+        ):
+            figures = f"a mean wait of {duration(replayed_s)}, where the log has {duration(recorded_s)}"
+            rows.append((f"Fit of {printable(name)}", f"{grade}: {figures}"))
     rows += effect_rows(result.sharing) if result.sharing else []
     how = "as one pool" if result.pooled else "node by node"
-    return f"{result.policy.name}: {counted(stats.jobs, 'job')} on {size}, {how}  [{result.basis}]\n\n{labelled(rows)}"
+    title = f"{result.policy.name}: {counted(stats.jobs, 'job')} on {size}, {how}  [{result.basis}]"
+    why = f"\n{wrapped(divergence_text(fit), '  ')}\n" if fit and fit.divergence and result.model else ""
+    return f"{title}\n\n{labelled(rows)}{why}"

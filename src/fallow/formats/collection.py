@@ -29,6 +29,7 @@ JOBS, NODES, EVENTS, CONFIG = "sacct.txt", "scontrol-nodes.txt", "sacctmgr-event
 PARTITIONS, RESERVATIONS = "scontrol-partitions.txt", "sacctmgr-reservations.txt"
 QOS, ASSOCIATIONS = "sacctmgr-qos.txt", "sacctmgr-associations.txt"
 OPEN_RESERVATIONS, SIZES = "scontrol-reservations.txt", "sacctmgr-sizes.txt"
+SHARES, MODULE = "sshare.txt", "fallow-module.txt"
 
 
 class Manifest(msgspec.Struct, frozen=True):

@@ -4,17 +4,21 @@ import os
 import re
 from datetime import datetime, timedelta
 from functools import partial
+from pathlib import Path
 
+from fallow.formats.cluster.submit_module import module_listing
 from fallow.formats.collection import (
     ASSOCIATIONS,
     CONFIG,
     EVENTS,
     JOBS,
+    MODULE,
     NODES,
     OPEN_RESERVATIONS,
     PARTITIONS,
     QOS,
     RESERVATIONS,
+    SHARES,
     SIZES,
     Manifest,
 )
@@ -46,16 +50,16 @@ def ask_slurm(where: Filter, *, now: datetime) -> tuple[Manifest, dict[str, byte
     notices: list[Notice] = []
 
     attempt = partial(_attempt, notices)
-    offered = decode(run(["sacct", "--helpformat"])).split()
+    query = sacct.Query(decode(run(["sacct", "--helpformat"])).split())
     # sacct leaves out the second at which a period ends.
-    commands = list(sacct.history_commands(offered, since, until + timedelta(seconds=1)))
+    commands = list(query.periods(since, until + timedelta(seconds=1)))
     # Held jobs are in no time window, so they are asked for by id.
     waiting = attempt("squeue", "-h", "-a", "-t", "PENDING", "-o", "%F") if until == now else b""
-    commands += sacct.job_commands(offered, sorted(set(decode(waiting).split())))
+    commands += query.jobs(sorted(set(decode(waiting).split())))
     replies = []
     for nth, command in enumerate(commands):
         report_progress("Asking sacct", nth / len(commands))
-        replies.append(run([*command, "-n"] if nth else command))
+        replies.append(query.without_commands(run([*command, "-n"] if nth else command)))
     period = f"Start={sacct.slurm_time(since)}", f"End={sacct.slurm_time(until)}"
     files = {
         JOBS: b"".join(replies),
@@ -66,6 +70,8 @@ def ask_slurm(where: Filter, *, now: datetime) -> tuple[Manifest, dict[str, byte
         SIZES: attempt(*listings.SIZES, period[0], f"End={sacct.slurm_time(now + timedelta(seconds=1))}"),
         RESERVATIONS: attempt(*listings.RESERVATIONS, *period),
     }
+    if re.search(rb"(?m)^PriorityType\s*=.*multifactor", files[CONFIG]):
+        files[SHARES] = attempt(*listings.SHARES)
     settings = decode(files[CONFIG] + attempt("sacctmgr", "show", "config"))
     notices += privacy_notices(settings, user_id=os.getuid())
     return Manifest(now, since, until, tuple(notices)), {name: content for name, content in files.items() if content}
@@ -73,21 +79,37 @@ def ask_slurm(where: Filter, *, now: datetime) -> tuple[Manifest, dict[str, byte
 
 def ask_for_jobs(job_ids: list[str]) -> History:
     """Every run that Slurm's accounting has of these jobs."""
-    offered = decode(run(["sacct", "--helpformat"], _QUICK_S)).split()
-    commands = enumerate(sacct.job_commands(offered, job_ids))
-    table = b"".join(run([*command, "-n"] if nth else command, _QUICK_S) for nth, command in commands)
+    query = sacct.Query(decode(run(["sacct", "--helpformat"], _QUICK_S)).split())
+    replies = (run([*command, "-n"] if nth else command, _QUICK_S) for nth, command in enumerate(query.jobs(job_ids)))
+    table = b"".join(map(query.without_commands, replies))
     return read_text_table(table, "live Slurm", ReadOptions(timezone="UTC")) if table.count(b"\n") > 1 else History()
 
 
 def ask_configuration(notices: list[Notice]) -> dict[str, bytes]:
     attempt = partial(_attempt, notices)
+    config = attempt(*listings.CONFIG)
     return {
-        CONFIG: attempt(*listings.CONFIG),
+        CONFIG: config,
+        MODULE: _installed_module(decode(config)).encode(),
         NODES: attempt(*listings.NODES),
         PARTITIONS: attempt(*listings.PARTITIONS),
         QOS: attempt(*listings.QOS),
         ASSOCIATIONS: attempt(*listings.ASSOCIATIONS),
     }
+
+
+def _installed_module(config: str) -> str:
+    """The settings of the submit module beside slurm.conf, if this machine has a copy and Slurm runs it."""
+    conf = re.search(r"(?m)^SLURM_CONF\s*=\s*(/.*)", config)
+    if not (conf and re.search(r"(?m)^JobSubmitPlugins\s*=.*lua", config)):
+        return ""
+    script, module = (Path(conf[1].strip()).with_name(name) for name in ("job_submit.lua", "fallow.lua"))
+    try:
+        is_called = re.search(rb"(?m)^(?!\s*--).*fallow\.lua", script.read_bytes())
+        changed = max(path.stat().st_mtime for path in (script, module))
+        return module_listing(decode(module.read_bytes()), int(changed)) if is_called else ""
+    except OSError:
+        return ""
 
 
 def ask_slurm_user() -> int | None:

@@ -47,6 +47,9 @@ class Node:
     gres: Mapping[str, int] = field(default_factory=dict)
     shards: int = 0
     partitions: tuple[str, ...] = ()
+    # These only steer jobs, so a change to them is no change of hardware.
+    features: tuple[str, ...] = field(default=(), compare=False)
+    weight: int = field(default=1, compare=False)
 
     @property
     def gpus(self) -> int:

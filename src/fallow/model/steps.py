@@ -60,7 +60,13 @@ class Stretches:
         return Stretches(times, np.diff(times) * inside)
 
     def levels(self, steps: Steps) -> Floats:
-        return steps.at(self.times[:-1])
+        starts = self.times[:-1]
+        if 4 * len(steps.times) > len(starts):
+            return steps.at(starts)
+        # Looking up the few steps is much faster than looking up every stretch.
+        return np.append(0.0, steps.levels).repeat(
+            np.diff(starts.searchsorted(steps.times), prepend=0, append=len(starts))
+        )
 
     def hours(self, levels: Floats) -> float:
         return float(levels @ self.lengths) / HOUR

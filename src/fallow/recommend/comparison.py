@@ -18,7 +18,7 @@ from fallow.recommend.evaluation.predictors import compare_predictors
 from fallow.recommend.evaluation.results import ScenarioResult, scenario_of
 from fallow.recommend.evaluation.runner import TrialRunner
 from fallow.recommend.evaluation.scoring import score_all, score_until_one_wins, wins
-from fallow.recommend.evaluation.support import Doubt, doubt_after, doubt_before, fit_remedies
+from fallow.recommend.evaluation.support import Doubt, doubt_after, doubt_before, fit_remedies, fits_poorly
 from fallow.recommend.evaluation.trials import Trial
 from fallow.recommend.search.candidates import Candidate, rank, search
 from fallow.recommend.search.sharing import Sharing, study_sharing
@@ -33,8 +33,9 @@ from fallow.replay.policies import POLICIES, SLURM, Policy
 Reason = Literal["gain", "no_clear_gain", "out_of_time"] | Doubt
 # Conservative backfill costs time in proportion to its depth, which long logs cannot afford.
 _LONG_LOG_DEPTH = 100
+_TEXTBOOK = ("fcfs", "easy", "conservative", "easy++")
 _SEARCH_SHARE = 0.5
-REPORT_REPLAYS = 40
+REPORT_REPLAYS = 36
 _QUICK_LOOK = 2
 
 
@@ -101,7 +102,7 @@ def compare_changes(
     reason: Reason | None = doubt_before(baseline, runner.scope)
     since = None if reason else baseline.split
     whole = runner.first_replay(first if since is None else since)
-    fit = runner.fit = measure_fit(whole, runner.scope, since)
+    fit = runner.fit = measure_fit(whole, runner.scope, baseline.model.absent_inputs, since)
     reason = reason or doubt_after(whole, baseline.split, fit, contradicted=contradicted)
     del whole
     notices: list[Notice] = []
@@ -116,7 +117,7 @@ def compare_changes(
         if effort.searches:
             scored = score_all(runner, candidates, effort.repeats)
         else:
-            spare = REPORT_REPLAYS - len(effort.capacities) - len(_references(runner, effort))
+            spare = REPORT_REPLAYS - len(effort.capacities)
             scored = score_until_one_wins(runner, candidates, effort.repeats, spare)
         repeats = effort.repeats if scored else 1
     scenarios = [scenario for scenario in scored if not runner.sets_apart(scenario.policy)]
@@ -137,7 +138,7 @@ def compare_changes(
             sharing, shared = with_headroom(runner, before, sharing, shared)
         scenarios += shared
     # A report shows other capacities even without advice, as long as the replay matches the log.
-    is_poor = fit is not None and fit.grade == "poor"
+    is_poor = fit is not None and fits_poorly(fit)
     if scored or not (effort.searches or reason == "contradicted" or is_poor):
         scenarios = with_equivalents(runner, affordable(runner, effort, before, notices), before, scenarios)
         predictors = _predictors(runner, before, scenarios) if effort.searches else None
@@ -160,7 +161,7 @@ def compare_changes(
         sharing=sharing,
         model=baseline.model,
         fit=fit,
-        remedies=fit_remedies(baseline, runner.scope) if is_poor else (),
+        remedies=fit_remedies(baseline, fit) if fit and is_poor else (),
     ), notices
 
 
@@ -189,7 +190,7 @@ def _predictors(runner: TrialRunner, before: Outcome, scenarios: list[ScenarioRe
 def _references(runner: TrialRunner, effort: Effort) -> list[Policy]:
     """The policies to show for reference. A textbook baseline adds Slurm, to show how much gain needs no change."""
     baseline = runner.baseline.today.policy
-    policies = [replace(POLICIES[name], placement=baseline.placement) for name in effort.textbook]
+    policies = [replace(POLICIES[name], placement=baseline.placement) for name in _TEXTBOOK if effort.textbook]
     if runner.today.jobs["job"].count() > LONG_LOG_JOBS:
         policies = [replace(p, backfill_depth=_LONG_LOG_DEPTH) if p.backfill == "conservative" else p for p in policies]
     return policies if baseline.is_slurm else [*policies, POLICIES[SLURM]]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fallow.model.cluster import UNTYPED, Cluster, Node, Resource, is_mig
 from fallow.model.jobs.table import all_take_whole_nodes, has
 from fallow.replay.engine.common.layout import Int64s, Layout
+from fallow.slurm.features import meets
 
 _UNLIMITED = 2**30
 _BATCH_ROWS = 500_000
@@ -38,6 +39,8 @@ class Demands:
     partition: Int64s
     members: NDArray[np.bool_]
     cpu_resource: int
+    # For each resource, whether a suspended job gives it up.
+    lent: tuple[bool, ...] = ()
 
     def island_of(self, shapes: Int64s, island_of_node: Int64s) -> Int64s:
         island_of_group: Int64s = island_of_node[self.allowed.argmax(axis=1)]
@@ -112,11 +115,15 @@ def pool_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
 
 def node_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
     nodes = cluster.nodes
+    sizes = {name: pl.coalesce(*{f"asked_{name}"} & set(jobs.columns), name, 0).alias(name) for name in _ASKED}
     asked = jobs.select(
-        pl.col(_ASKED).fill_null(0),
+        pl.col("constraints").fill_null("")
+        if any(node.features for node in nodes)
+        else pl.lit("").alias("constraints"),
         pl.col("whole_nodes").fill_null(False),
         pl.col("partition").fill_null("") if cluster.partitions else pl.lit("").alias("partition"),
         gpu_type=pl.col("required_gpu_type").fill_null(UNTYPED),
+        **sizes | ({} if any(node.mem_mib for node in nodes) else {"mem_mib": pl.lit(0)}),
     )
     shapes, shape_of_job = distinct_rows(asked)
     resources = _resources(shapes, cluster)
@@ -125,26 +132,42 @@ def node_demands(jobs: pl.DataFrame, cluster: Cluster) -> Demands:
     fewest_nodes = (-(-demand // capacity.max(axis=0, initial=1))).max(axis=1, initial=1)
     width = np.where(shapes["nodes"].to_numpy() > 0, shapes["nodes"].to_numpy(), fewest_nodes)
     whole = shapes["whole_nodes"].to_numpy()
+    has_cpus = any(node.cpus for node in nodes)
+    scarce = bool(cluster.whole_gpus) + has_cpus
+    lent = [has_cpus and nth == scarce - 1 for nth in range(len(resources))]
     weightless = ~demand.any(axis=1) & ~whole
     if whole.any() or not resources:
         capacity = np.column_stack([capacity, np.full(len(nodes), _TURNS)])
         demand = np.column_stack([demand, width * np.where(whole, _TURNS, 1)])
+        lent.append(True)
 
     wants_type = pl.sum_horizontal("gpus", "mig_slices", "shards") > 0
     needs = shapes.select(
-        "partition", pl.when(wants_type).then("gpu_type").otherwise(pl.lit(UNTYPED)), pl.col("shards") > 0
+        "partition",
+        pl.when(wants_type).then("gpu_type").otherwise(pl.lit(UNTYPED)),
+        pl.col("shards") > 0,
+        "constraints",
     )
     groups, group = distinct_rows(needs)
     members = {listed: _members(listed, nodes) for listed in groups["partition"].unique().sort()}
-    allowed = [
-        members[listed] & _equipped(gpu_type, shards, cluster) for listed, gpu_type, shards in groups.iter_rows()
-    ]
+    allowed = np.array(
+        [
+            members[listed] & _equipped(gpu_type, shards, cluster) & _featured(constraint, nodes)
+            for listed, gpu_type, shards, constraint in groups.iter_rows()
+        ]
+    )
+    for shape in np.flatnonzero(whole):
+        # The job holds all of a node, and so at least what the smallest that can host it has.
+        hosts = capacity[allowed[group[shape]] & (capacity * width[shape] >= demand[shape]).all(axis=1), :scarce]
+        if len(hosts) and hosts.max(initial=0) < _UNLIMITED:
+            demand[shape, :scarce] = width[shape] * hosts.min(axis=0)
     island = island_numbers(np.array(list(members.values())))
     return Demands(
-        *(shape_of_job, capacity, demand, width, group, np.array(allowed), island, weightless),
+        *(shape_of_job, capacity, demand, width, group, allowed, island, weightless),
         partition=shapes["partition"].replace_strict(list(members), range(len(members))).to_numpy(),
         members=np.array(list(members.values())),
-        cpu_resource=int(bool(cluster.whole_gpus) and any(node.cpus for node in nodes)),
+        cpu_resource=scarce - 1 if has_cpus else 0,
+        lent=tuple(lent),
     )
 
 
@@ -191,6 +214,13 @@ def _members(listed: str, nodes: tuple[Node, ...]) -> NDArray[np.bool_]:
     partitions = set(listed.split(","))
     members = np.array([not partitions.isdisjoint(node.partitions) for node in nodes])
     return members if members.any() else ~members
+
+
+def _featured(constraint: str, nodes: tuple[Node, ...]) -> NDArray[np.bool_]:
+    """A mask of the nodes that meet the constraint; all nodes if none does, as after a feature was renamed."""
+    verdicts = {own: not constraint or meets(constraint, own) for own in {node.features for node in nodes}}
+    featured = np.array([verdicts[node.features] for node in nodes])
+    return featured if featured.any() else ~featured
 
 
 def _equipped(gpu_type: str, shards: bool, cluster: Cluster) -> NDArray[np.bool_]:

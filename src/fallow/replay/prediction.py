@@ -14,6 +14,7 @@ from fallow.model.jobs.table import RAN, STOPPED, SUBMITTED, UNFINISHED
 from fallow.model.steps import Floats
 from fallow.model.units import DAY, HOUR, MINUTE
 from fallow.replay.demands import distinct_rows
+from fallow.replay.requests import asked_for
 
 REFRESH_S = HOUR
 MEMORY_S = 30 * DAY
@@ -31,8 +32,7 @@ _DECIMALS = 4
 
 def requested(column: str, tres: str) -> pl.Expr:
     """What the job asked for, which is all that the submit module sees. Slurm may round that up."""
-    asked = pl.col("req_tres").str.extract(rf"(?:^|,){tres}=(\d+)(?:,|$)").cast(pl.Int64, strict=False)
-    return pl.coalesce(asked, column, 0)
+    return pl.coalesce(asked_for(tres), column, 0)
 
 
 def features(jobs: pl.DataFrame) -> pl.DataFrame:

@@ -23,7 +23,14 @@ def replay(scenario: Scenario, progress: Progress = lambda _: None) -> Replay:
         raise NotReplayableError("no job fits")
     if scenario.seed:
         delays = pl.Series(np.random.default_rng(scenario.seed).integers(0, MINUTE + 1, jobs.height))
-        jobs = jobs.with_columns(pl.col("submit_s", "arrival_s", "enters_s") + delays)
+        if scenario.policy.is_slurm:
+            # An array's tasks and a job's entries stay together.
+            row = pl.int_range(pl.len())
+            is_first = (
+                pl.when(pl.col("array").is_null()).then(pl.col("entry_of").diff()).otherwise(pl.col("array").diff())
+            )
+            delays = delays.gather(jobs.select(pl.when(is_first.ne_missing(0)).then(row).forward_fill()).to_series())
+        jobs = jobs.with_columns(pl.col("submit_s", "arrival_s", "queued_s", "enters_s") + delays)
         jobs = jobs.sort("enters_s", maintain_order=True)
     try:
         return engine(scenario.with_jobs(jobs), progress)

@@ -1,22 +1,26 @@
 """A scenario is all that a replay needs: a workload, a cluster over time, and a scheduler with its settings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from fallow.model.cluster import Cluster, Resource
+from fallow.model.cluster import Cluster, Node, Resource
 from fallow.model.jobs.scope import Scope
 from fallow.model.steps import Steps, Stretches
+from fallow.model.timeline import ALWAYS, Timeline
 from fallow.replay.demands import Demands, demands_of
-from fallow.replay.engine.slurm.inputs import Tree
 from fallow.replay.policies import Policy
+from fallow.replay.prediction import REFRESH_S
+from fallow.replay.reservations import Window, reserved_windows, with_all_members
 from fallow.replay.sharing.plan import SharingPlan
-from fallow.replay.slurm.associations import association_tree
-from fallow.replay.slurm.limits import site_caps
+from fallow.replay.slurm.associations import AssociationTree, association_tree
+from fallow.replay.slurm.classes import JobClass, with_classes
+from fallow.replay.slurm.limits import Limits, site_limits
 from fallow.replay.slurm.submit import SubmitRule
+from fallow.replay.slurm.usage import USAGE
 from fallow.replay.workload import Workload, build_workload
 from fallow.sharing.interference import Interference, site_interference
 from fallow.sharing.pairs import Method, Pair
@@ -24,6 +28,17 @@ from fallow.slurm.scheduling import Scheduling
 from fallow.slurm.site import Site
 
 OUTAGES = pl.Schema({"node": pl.Int64(), "start": pl.Int64(), "end": pl.Int64(), "amount": pl.Int64()})
+# One node's outages may overlap. In order of their start, this is where each begins to add to those before it.
+UNCOVERED_FROM = pl.max_horizontal("start", pl.col("end").cum_max().shift().over("node"))
+
+
+@dataclass(frozen=True)
+class EarlierSettings:
+    """The site's configuration `until` a time, with the demands that its partitions then gave."""
+
+    until: int
+    site: Site
+    demands: Demands
 
 
 @dataclass(frozen=True)
@@ -43,9 +58,11 @@ class Scenario:
     # A textbook policy ignores `outages`, and all the fields below except `seed`.
     policy: Policy
     site: Site
-    # A job's column `leaf` is its place in the fair-share tree, and `kind` picks its rows of `caps`.
-    tree: Tree
-    caps: pl.DataFrame
+    # A job's columns `leaf`, `job_class`, `kind` and `owner_kind` are its places in these four.
+    tree: AssociationTree
+    classes: tuple[JobClass, ...]
+    limits: Limits
+    accrual: Limits
     # The site's settings, with whatever has been inferred or changed.
     scheduling: Scheduling
     submit: SubmitRule = field(default_factory=SubmitRule)
@@ -53,6 +70,12 @@ class Scenario:
     user_caps: Mapping[str, int] = field(default_factory=dict)
     user_cap: int | None = None
     sharing: SharingPlan | None = None
+    reservations: tuple[Window, ...] = ()
+    earlier: tuple[EarlierSettings, ...] = ()
+    # If not 0, jobs have a `recorded_priority` in place of the site's factors, and this is its usual range.
+    recorded_points: int = 0
+    # Nodes that left in the period. They follow the cluster's own in `demands`.
+    retired: tuple[Node, ...] = ()
 
     # The share of the cluster's hours in which its nodes were there and up, as far as the log says.
     up_share: float = 1
@@ -72,10 +95,39 @@ class Scenario:
         return self.workload.pooled
 
     @property
+    def origin_s(self) -> int:
+        origin: int = self.jobs["enters_s"][0]
+        return origin
+
+    @property
+    def hardware(self) -> Cluster:
+        return replace(self.cluster, nodes=(*self.cluster.nodes, *self.retired))
+
+    @property
     def mean_capacity(self) -> float | None:
         """The mean amount of the resource that the log shows to have been there and up."""
         total = self.cluster.total(self.resource)
         return total and total * self.up_share
+
+    def eras(self) -> list["Scenario"]:
+        """The scenario under each of its configurations, in order."""
+        return [
+            *(
+                replace(
+                    self,
+                    site=era.site,
+                    scheduling=era.site.scheduling,
+                    submit=SubmitRule.installed(era.site),
+                    demands=era.demands,
+                )
+                for era in self.earlier
+            ),
+            self,
+        ]
+
+    def as_today(self) -> "Scenario":
+        """The scenario with its latest configuration throughout, which is what a change is made to."""
+        return replace(self, earlier=())
 
     def with_jobs(self, jobs: pl.DataFrame) -> "Scenario":
         return replace(self, workload=replace(self.workload, jobs=jobs))
@@ -91,17 +143,25 @@ class Scenario:
         return self.with_jobs(self.jobs.with_columns(pl.col("counted", "chosen") & (pl.col("arrival_s") >= moment)))
 
     def loaded(self, factor: float) -> "Scenario":
-        """The same jobs and outages, coming `factor` times as fast."""
-        first: int = self.jobs["enters_s"][0]
+        """The same jobs, outages and reservations, coming `factor` times as fast."""
+        first = self.origin_s
 
         def sooner(*names: str) -> pl.Expr:
             return ((pl.col(names) - first) / factor).round().cast(pl.Int64) + first
 
+        def earlier(moment: int) -> int:
+            return round((moment - first) / factor) + first
+
         patience = pl.col("cancelled_s") - pl.col("arrival_s")
         jobs = self.jobs.with_columns(
-            sooner("submit_s", "arrival_s", "enters_s"), cancelled_s=sooner("arrival_s") + patience
+            sooner("submit_s", "arrival_s", "queued_s", "enters_s"), cancelled_s=sooner("arrival_s") + patience
         )
-        return replace(self.with_jobs(jobs), outages=self.outages.with_columns(sooner("start", "end")))
+        windows = (
+            replace(w, known=earlier(w.known), start=earlier(w.start), end=earlier(w.end)) for w in self.reservations
+        )
+        workload = replace(self.workload, jobs=jobs, opening_s=earlier(self.workload.opening_s))
+        outages = self.outages.with_columns(sooner("start", "end"))
+        return replace(self, workload=workload, outages=outages, reservations=tuple(windows))
 
     def waiting_by_node(self, replayed: pl.DataFrame) -> dict[str, float]:
         """The counted jobs' waits in a replay, each spread over the nodes that the job could have used."""
@@ -111,30 +171,51 @@ class Scenario:
         allowed = self.demands.allowed
         by_group = np.bincount(self.demands.group[waits["shape"].to_numpy()], waits["wait_s"].to_numpy(), len(allowed))
         by_node = (by_group / allowed.sum(axis=1).clip(1)) @ allowed
-        return {node.name: float(wait_s) for node, wait_s in zip(self.cluster.nodes, by_node, strict=True)}
+        return {node.name: float(wait_s) for node, wait_s in zip(self.hardware.nodes, by_node, strict=True)}
 
     def on(self, cluster: Cluster) -> "Scenario":
         """The scenario on a resized cluster with the same kinds of hardware. Jobs that no longer fit are left out."""
-        jobs, demands = _placed(self.jobs, cluster, self.pooled)
+        resized = replace(self.as_today(), cluster=cluster)
+        jobs, demands = _placed(self.jobs, resized.hardware, self.pooled)
         outages = self.outages
         if not self.pooled:
-            numbers = _node_numbers(cluster)
-            moved = {old: numbers[name] for name, old in _node_numbers(self.cluster).items() if name in numbers}
+            numbers = _node_numbers(resized.hardware)
+            moved = {old: numbers[name] for name, old in _node_numbers(self.hardware).items() if name in numbers}
             outages = outages.with_columns(pl.col("node").replace_strict(moved, default=None)).drop_nulls()
-        return replace(self.with_jobs(jobs), cluster=cluster, demands=demands, outages=outages)
+        # A reservation of every node takes the new ones too.
+        old, new = (frozenset(_node_numbers(own)) for own in (self.cluster, cluster))
+        windows = tuple(replace(w, nodes=w.nodes | new) if w.nodes >= old else w for w in self.reservations)
+        return replace(resized.with_jobs(jobs), demands=demands, outages=outages, reservations=windows)
 
 
 def build_scenario(
-    scope: Scope, site: Site, policy: Policy, *, refresh_s: int | None = None, pairs: Sequence[Pair] = ()
+    scope: Scope,
+    site: Site,
+    policy: Policy,
+    *,
+    refresh_s: int | None = None,
+    pairs: Sequence[Pair] = (),
+    usage: pl.DataFrame | None = None,
 ) -> Scenario:
-    """The log's jobs on the site as stated, uncalibrated. Changes that predict or share GPUs need `refresh_s`."""
-    workload = build_workload(scope, policy.placement, refresh_s)
+    """The log's jobs on the site as stated, uncalibrated. `usage` is that at the period's opening.
+
+    Changes that predict or share GPUs need `refresh_s`.
+    """
+    scope, sites = with_all_members(scope), [*(era for _, era in site.earlier), site]
+    predicts = any(SubmitRule.installed(era).predicts for era in sites)
+    workload = build_workload(scope, site, policy.placement, refresh_s or (REFRESH_S if predicts else None))
     assert scope.cluster
-    jobs, demands = _placed(workload.jobs, scope.cluster, workload.pooled)
-    jobs, tree = association_tree(jobs, site)
-    jobs, caps = site_caps(jobs, site)
+    pooled, usage = workload.pooled, pl.DataFrame(schema=USAGE) if usage is None else usage
+    retired = () if pooled else scope.retired_nodes
+    hardware = replace(scope.cluster, nodes=(*scope.cluster.nodes, *retired))
+    jobs, demands = _placed(workload.jobs, hardware, pooled)
+    earlier = tuple(_earlier_settings(scope, site, workload, hardware, demands))
+    sites = [*(era.site for era in earlier), site]
+    jobs, tree = association_tree(jobs, site, usage)
+    jobs, classes = with_classes(jobs)
+    jobs, limits, accrual = site_limits(jobs, sites, usage)
     methods: tuple[Method, ...] = ("time-slicing", "mps") if refresh_s else ()
-    outages = pl.DataFrame(schema=OUTAGES) if workload.pooled else _outages(scope, scope.cluster)
+    outages = pl.DataFrame(schema=OUTAGES) if pooled else _outages(scope, hardware)
     return Scenario(
         workload=replace(workload, jobs=jobs),
         cluster=scope.cluster,
@@ -144,33 +225,60 @@ def build_scenario(
         policy=policy,
         site=site,
         tree=tree,
-        caps=caps,
+        classes=classes,
+        limits=limits,
+        accrual=accrual,
         scheduling=site.scheduling,
-        up_share=_up_share(scope, outages),
+        submit=SubmitRule.installed(site),
+        reservations=() if pooled else reserved_windows(scope, hardware),
+        earlier=earlier,
+        retired=retired,
+        up_share=_up_share(scope, hardware, outages),
     )
 
 
 def _placed(jobs: pl.DataFrame, cluster: Cluster, pooled: bool) -> tuple[pl.DataFrame, Demands]:
     demands = demands_of(jobs, cluster, pooled=pooled)
-    kept = ~(demands.weightless[demands.shape_of_job] | demands.too_large())
-    return jobs.with_columns(
-        shape=demands.shape_of_job, island=demands.island_of(demands.shape_of_job, demands.island)
-    ).filter(kept), demands
+    kept = pl.Series(~(demands.weightless[demands.shape_of_job] | demands.too_large()))
+    jobs = jobs.with_columns(shape=demands.shape_of_job, island=demands.island_of(demands.shape_of_job, demands.island))
+    if kept.all():
+        return jobs, demands
+    # A job that ran goes with its own row, which has its results.
+    gone = jobs.filter(~kept, pl.col("job").is_not_null())["entry_of"]
+    return jobs.filter(kept, ~pl.col("entry_of").is_in(gone.implode())), demands
+
+
+def _earlier_settings(
+    scope: Scope, site: Site, workload: Workload, hardware: Cluster, latest: Demands
+) -> Iterator[EarlierSettings]:
+    """Each stretch of the period in which the site's settings, or its nodes' partitions, were other than at its end."""
+    sites, clusters = (
+        Timeline(site, site.earlier),
+        Timeline(hardware, () if workload.pooled else scope.earlier_clusters),
+    )
+    for begin, end, own in sites.eras():
+        for _, until, cluster in clusters.eras((begin, end)):
+            then = {node.name: node.partitions for node in cluster.nodes if node.partitions}
+            nodes = tuple(replace(node, partitions=then.get(node.name, node.partitions)) for node in hardware.nodes)
+            demands = latest
+            if nodes != hardware.nodes and hardware.partitions:
+                found = demands_of(workload.jobs, replace(hardware, nodes=nodes), pooled=False)
+                demands = replace(latest, allowed=found.allowed, members=found.members)
+            if until < ALWAYS[1] and (site.earlier or demands is not latest):
+                yield EarlierSettings(until, own, demands)
 
 
 def _node_numbers(cluster: Cluster) -> dict[str, int]:
     return {node.name: number for number, node in enumerate(cluster.nodes)}
 
 
-def _up_share(scope: Scope, outages: pl.DataFrame) -> float:
-    if outages.is_empty() or not (scope.cluster and scope.capacity):
+def _up_share(scope: Scope, hardware: Cluster, outages: pl.DataFrame) -> float:
+    if outages.is_empty() or not scope.capacity:
         return 1
-    amounts = pl.Series([node.amount(scope.resource) for node in scope.cluster.nodes], dtype=pl.Float64)
-    # One node's outages may overlap.
-    since = pl.max_horizontal("start", pl.col("end").cum_max().shift().over("node"))
-    down = Steps.of(outages.sort("start"), since, pl.col("end"), pl.lit(amounts).gather(pl.col("node")))
+    amounts = pl.Series([node.amount(scope.resource) for node in hardware.nodes], dtype=pl.Float64)
+    down = Steps.of(outages.sort("start"), UNCOVERED_FROM, pl.col("end"), pl.lit(amounts).gather(pl.col("node")))
     time = Stretches.of(scope.covers, down)
-    return max(0, 1 - time.mean(time.levels(down)) / scope.capacity) or 1
+    return max(0, float(amounts.sum()) - time.mean(time.levels(down))) / scope.capacity or 1
 
 
 def _outages(scope: Scope, cluster: Cluster) -> pl.DataFrame:
@@ -178,7 +286,7 @@ def _outages(scope: Scope, cluster: Cluster) -> pl.DataFrame:
         return pl.DataFrame(schema=OUTAGES)
     begin, end = scope.period
     outages = scope.outages.select("node", pl.col("start").dt.epoch("s"), end=pl.coalesce("end", "seen").dt.epoch("s"))
-    # A node that was added in the period is absent until then.
+    # A node is absent until it was added, and after it was retired.
     absent = [
         (name, since, until)
         for since, until, earlier in scope.eras

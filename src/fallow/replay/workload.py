@@ -1,7 +1,7 @@
 """The jobs of a log, as one table that both engines replay."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import polars as pl
@@ -16,6 +16,7 @@ from fallow.model.jobs.table import (
     BEGAN,
     RAN,
     RECORDED_BILLING,
+    STOPPED,
     SUBMITTED,
     WAIT,
     has,
@@ -24,19 +25,25 @@ from fallow.model.jobs.table import (
 from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.units import HOUR, counted, format_duration
 from fallow.replay.demands import demands_of, has_only_counts
+from fallow.replay.links import dependencies_of, with_arrays
 from fallow.replay.policies import POOL
 from fallow.replay.prediction import PREDICTORS, predict, requested
+from fallow.replay.preempted_runs import as_whole_jobs
+from fallow.replay.requests import with_longest_limits, with_requests
 from fallow.replay.sharing.needs import Needs
 from fallow.slurm.sacct import SAVE_COMMAND
+from fallow.slurm.site import Site
 
 NEVER = 2**63 - 1
-UNUSED_BY_REPLAYS = ("node_list", "cpu_time_s", "exit_code", "priority", "cluster", *ACCOUNTED_USE)
+UNUSED_BY_REPLAYS = ("cpu_time_s", "exit_code", "cluster", *ACCOUNTED_USE)
 # A log needs this many jobs for Fallow to infer that it opens on a cluster already at work.
 _JOBS_TO_TELL_A_CUT = 200
 _COLUMNS = (
     "job", "job_id", "user", "account", "partition", "qos", "submit_s", "nodes", "cpus", "gpus", "mem_mib", "gpu_type",
     "required_gpu_type", "mig_slices", "shards", "whole_nodes", "counted", "selected", "run_s", "limit_s", "arrival_s",
-    "recorded_wait_s", "size", "share", "billing", "cancelled_s",
+    "recorded_wait_s", "size", "share", "billing", "cancelled_s", "asked_cpus", "asked_gpus", "constraints",
+    "reservation", "priority", "requeues", "requested_partitions", "began", "finished_s", "array_throttle",
+    "dependency",
 )  # fmt: skip
 
 
@@ -55,11 +62,15 @@ class Workload:
     """`jobs` is in order of `enters_s`, when a job joins the Slurm model's queue. It has these columns too:
 
     - `job` numbers the jobs that ran, in order of arrival. One that never ran has none, and waits until `cancelled_s`.
+    - A job has a further row, with no `job`, for each other partition that it named. Its rows share an `entry_of`.
+    - `arrival_s` is when the job became eligible in the record, and `queued_s` when it would have but for its array's
+      `throttle` and the jobs that it `depends` on.
     - `run_s` is cut at `limit_s`. `size` is how much of `resource` the job holds.
     - `resumes` marks a job that was running when the period opened. It keeps its recorded start.
     - `counted` marks the jobs that results are about. `chosen` also has those that arrived before the period opened.
 
     `unfit` has the jobs that are too large for the cluster. With `pooled`, the cluster is one pool and has no nodes.
+    `preempted` has the recorded runs of the jobs that were preempted, if the replay makes its own preemptions.
     """
 
     jobs: pl.DataFrame
@@ -69,14 +80,17 @@ class Workload:
     needs: Needs | None
     basis: Literal["simulated", "assumed"]
     notices: tuple[Notice, ...]
+    dependencies: pl.DataFrame
+    preempted: pl.DataFrame | None
+    opening_s: int
 
 
-def build_workload(scope: Scope, placement: str | None, refresh_s: int | None) -> Workload:
+def build_workload(scope: Scope, site: Site, placement: str | None, refresh_s: int | None) -> Workload:
     """With `refresh_s`, the workload has predicted run times and GPU needs, from a table renewed that often."""
     cluster, notices = scope.cluster, list[Notice]()
     order = submission_order(scope.jobs, first=ARRIVAL)
     order = order.filter(scope.jobs.select(RAN & ARRIVAL.is_not_null()).to_series().gather(order))
-    ran = stacked([scope.jobs.drop(*UNUSED_BY_REPLAYS, "job_id_raw", "reservation", strict=False)], order)
+    ran = stacked([scope.jobs.drop(*UNUSED_BY_REPLAYS, "job_id_raw", "node_list", strict=False)], order)
     if ran.is_empty():
         raise NotReplayableError("a replay needs jobs with submit and run times, and the log has none")
     if cluster is None:
@@ -86,25 +100,35 @@ def build_workload(scope: Scope, placement: str | None, refresh_s: int | None) -
     if unrun := scope.jobs.height - ran.height:
         text = f"{counted(unrun, 'job')} never ran or had no submit time, and took no part in replays."
         notices.append(Notice("note", text))
-    is_assumed = cluster.origin == "inferred" or ran["time_limit_s"].null_count() * 20 > ran.height
+    hardware = replace(cluster, nodes=(*cluster.nodes, *scope.retired_nodes))
+    ran = with_longest_limits(with_requests(ran, hardware, site), site)
+    unlimited = ran.select((pl.col("time_limit_s").is_null() & pl.col("most_s").is_null()).sum()).item()
+    is_assumed = cluster.origin == "inferred" or unlimited * 20 > ran.height
     ran = _with_times(ran, notices).with_row_index("job")
     pooled = not cluster.nodes or placement == POOL or (placement is None and has_only_counts(ran))
     notices += _about_the_cluster(ran, cluster, pooled)
-    ran, unfit = _fitting(ran, cluster, pooled, notices)
+    ran, unfit = _fitting(ran, hardware, pooled, notices)
     needs = Needs.of(ran, refresh_s) if refresh_s else None
     ran = ran.hstack(predict(ran, refresh_s)) if refresh_s else ran
+    preempts = not pooled and any(era.preempts_by for era in (site, *dict(site.earlier).values()))
+    ran, preempted = as_whole_jobs(ran) if preempts else (ran, None)
     size = scope.size.fill_null(0)
-    jobs = pl.concat([ran, _waited_in_vain(scope, ran)], how="diagonal_relaxed").with_columns(
+    unrun_jobs = with_requests(_waited_in_vain(scope, ran, with_reruns=not preempts), hardware, site)
+    jobs = pl.concat([ran, unrun_jobs], how="diagonal_relaxed").with_columns(
         size=size,
         share=_share(cluster, size / (scope.capacity or 1)),
         billing=pl.coalesce(RECORDED_BILLING, "cpus", size),
     )
     # Without this reference, each column is freed as soon as it has been sorted.
     del ran
-    jobs = _from_opening(scope, jobs.select(*_COLUMNS, *(PREDICTORS if refresh_s else ()), began=BEGAN))
-    order = jobs.select(pl.arg_sort_by("enters_s", "arrival_s", "submit_s", maintain_order=True)).to_series()
+    jobs = with_arrays(jobs.select(*_COLUMNS, *(PREDICTORS if refresh_s else ())))
+    dependencies, opening = dependencies_of(jobs), _opening(scope, jobs)
+    jobs = _from_opening(jobs, opening, dependencies).drop("began", "finished_s", "array_throttle", "dependency")
+    keys = pl.arg_sort_by("enters_s", "queued_s", "submit_s", "array", "task", maintain_order=True)
+    order = jobs.select(keys).to_series()
+    jobs = _with_entries(stacked([jobs.drop("task")], order), site, pooled or not cluster.partitions)
     basis: Literal["simulated", "assumed"] = "assumed" if is_assumed else "simulated"
-    return Workload(stacked([jobs], order), scope.resource, pooled, unfit, needs, basis, tuple(notices))
+    return Workload(jobs, scope.resource, pooled, unfit, needs, basis, tuple(notices), dependencies, preempted, opening)
 
 
 def never_fitting(jobs: pl.DataFrame, cluster: Cluster | None) -> tuple[pl.Series, list[Notice]]:
@@ -126,13 +150,15 @@ def never_fitting(jobs: pl.DataFrame, cluster: Cluster | None) -> tuple[pl.Serie
 
 def _with_times(ran: pl.DataFrame, notices: list[Notice]) -> pl.DataFrame:
     longest = max(1, ran.select(pl.max_horizontal("run_s", "time_limit_s").max()).item())
-    if unlimited := ran["time_limit_s"].null_count():
+    allowed = pl.when(pl.col("most_s").is_not_null()).then(pl.max_horizontal("most_s", "run_s"))
+    ran = ran.with_columns(limit_s=pl.coalesce("time_limit_s", allowed))
+    if unlimited := ran["limit_s"].null_count():
         text = f"{counted(unlimited, 'job')} had no time limit. Replays assume the longest seen"
         notices.append(Notice("note", f"{text}, {format_duration(longest)}."))
     if overlong := int((ran["run_s"] > ran["time_limit_s"]).sum()):
         notices.append(Notice("note", f"{counted(overlong, 'job')} ran past the time limit. Replays stop them at it."))
-    limit = pl.col("time_limit_s").fill_null(longest)
-    ran = ran.with_columns(submit_s=SUBMITTED, arrival_s=ARRIVAL, limit_s=limit)
+    limit = pl.col("limit_s").fill_null(longest)
+    ran = ran.with_columns(submit_s=SUBMITTED, arrival_s=ARRIVAL, limit_s=limit, began=BEGAN, finished_s=STOPPED)
     return ran.with_columns(run_s=pl.min_horizontal("run_s", limit), recorded_wait_s=WAIT)
 
 
@@ -185,30 +211,61 @@ def _share(cluster: Cluster, otherwise: pl.Expr) -> pl.Expr:
     return pl.when(share > 0).then(share).otherwise(otherwise)
 
 
-def _waited_in_vain(scope: Scope, ran: pl.DataFrame) -> pl.DataFrame:
+def _waited_in_vain(scope: Scope, ran: pl.DataFrame, *, with_reruns: bool) -> pl.DataFrame:
     """Jobs that were cancelled while they waited, or that still waited at the end. Held jobs never competed."""
     last = ran.select(pl.max("arrival_s")).item()
     released = pl.col("eligible").is_not_null() | (not has(scope.jobs, "eligible"))
-    unrun = scope.jobs.filter(~RAN, released, ~pl.col("never_fits"), ARRIVAL.is_not_null()).with_columns(
+    competed = released & ~pl.col("never_fits") & ARRIVAL.is_not_null()
+    competed &= pl.lit(True) if with_reruns else ~pl.col("is_rerun")
+    unrun = scope.jobs.filter(~RAN, competed).with_columns(
         submit_s=SUBMITTED,
         arrival_s=ARRIVAL,
         cancelled_s=pl.col("end").dt.epoch("s").fill_null(last),
         limit_s=pl.col("time_limit_s").fill_null(ran["limit_s"].max()),
+        requested_partitions=pl.lit(None, pl.String),
         run_s=pl.lit(0, pl.Int64),
         counted=False,
     )
     return unrun.filter(pl.col("cancelled_s") > pl.col("arrival_s"))
 
 
-def _from_opening(scope: Scope, jobs: pl.DataFrame) -> pl.DataFrame:
-    opening = _opening(scope, jobs)
-    resumes = (pl.col("began") < opening) & pl.col("job").is_not_null()
+def _from_opening(jobs: pl.DataFrame, opening: int, dependencies: pl.DataFrame) -> pl.DataFrame:
+    resumes = ((pl.col("began") < opening) & pl.col("job").is_not_null()).fill_null(False)
+    depends = pl.col("job").is_in(dependencies.filter("waits")["job"].implode()).fill_null(False) & ~resumes
+    queued = pl.when(depends).then("submit_s").otherwise("queued_s")
     return jobs.with_columns(
         resumes=resumes,
-        enters_s=pl.when(resumes).then("began").otherwise(pl.max_horizontal("arrival_s", opening)),
+        depends=depends,
+        queued_s=queued,
+        enters_s=pl.when(resumes).then("began").otherwise(pl.max_horizontal(queued, opening)),
         chosen="counted",
         counted=pl.col("counted") & (pl.col("arrival_s") >= opening),
-    ).drop("began")
+    )
+
+
+def _with_entries(jobs: pl.DataFrame, site: Site, has_one_queue: bool) -> pl.DataFrame:
+    """Gives a job a row for each partition that it could have used, the one in which it ran first.
+
+    A job that never ran has none where its limit was too long, since Slurm never tried it there.
+    """
+    listed = pl.coalesce("requested_partitions", "partition")
+    jobs = jobs.with_row_index("entry_of")
+    if not has_one_queue and jobs.select(listed.str.contains(",", literal=True).any()).item():
+        named, own = pl.col("requested_partitions").str.split(","), pl.col("partition").str.split(",")
+        is_chosen = pl.col("job").is_not_null() & ~pl.col("resumes") & named.list.contains(pl.col("partition"))
+        jobs = jobs.with_columns(partition=pl.when(is_chosen).then(pl.concat_list(own, named)).otherwise(own))
+        jobs = jobs.with_columns(pl.col("partition").list.unique(maintain_order=True)).explode("partition")
+        is_other = ~pl.col("entry_of").is_first_distinct()
+        jobs = jobs.with_columns(
+            pl.col("counted", "chosen", "selected") & ~is_other,
+            pl.when(~is_other).then(pl.col("job", "recorded_wait_s")).name.keep(),
+        )
+    if jobs["job"].has_nulls():
+        allowed = with_longest_limits(jobs.select("user", "account", "partition", "qos", "limit_s"), site)
+        may_run = allowed.select(pl.col("is_admitted") & (pl.col("limit_s") <= pl.col("most_s")).fill_null(True))
+        is_tried = may_run.to_series() | jobs["job"].is_not_null()
+        jobs = jobs if is_tried.all() else jobs.filter(is_tried)
+    return jobs.drop("requested_partitions")
 
 
 def _opening(scope: Scope, jobs: pl.DataFrame) -> int:

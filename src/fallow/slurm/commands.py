@@ -10,7 +10,7 @@ from fallow.model.errors import FallowError
 TIMEOUT_S = 1800
 # These change a command's defaults: what it prints, which jobs it acts on, or which cluster it asks. With one of them
 # set, scancel can succeed and do nothing. SLURM_CONF, SLURM_CONF_SERVER and what authentication needs all stay.
-_CLEARED_PREFIXES = ("SACCT_", "SACCTMGR_", "SCANCEL_", "SCONTROL_", "SINFO_", "SQUEUE_")
+_CLEARED_PREFIXES = ("SACCT_", "SACCTMGR_", "SCANCEL_", "SCONTROL_", "SINFO_", "SQUEUE_", "SSHARE_")
 _CLEARED = ("SLURM_CLUSTERS", "SLURM_DEBUG_FLAGS", "SLURM_JSON", "SLURM_YAML")
 # Under FederationParameters=fed_display, scontrol would show the other clusters' nodes and partitions too.
 _SET = {"SLURM_TIME_FORMAT": "%s", "TZ": "UTC", "SLURM_BITSTR_LEN": "0", "SCONTROL_LOCAL": "1"}

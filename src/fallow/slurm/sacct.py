@@ -1,7 +1,11 @@
 """sacct's fields, and the commands that ask for them."""
 
+import secrets
 from collections.abc import Collection, Iterator
 from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+
+from fallow.slurm.submit_line import read_submit_line
 
 DELIMITER = "\x1f"
 SLICE = timedelta(days=7)
@@ -16,7 +20,7 @@ SAVE_COMMAND = (
 _WANTED = (
     "JobID JobIDRaw SLUID Cluster User Account Partition QOS State ExitCode Submit Eligible Start End ElapsedRaw "
     "Suspended Timelimit Priority Reason Flags Reservation NodeList NNodes AllocCPUS ReqCPUS ReqMem ReqTRES AllocTRES "
-    "TotalCPU MaxRSS TRESUsageInTot Constraints AdminComment JobName"
+    "Exclusive TotalCPU MaxRSS TRESUsageInTot SubmitLine Constraints AdminComment JobName"
 ).split()
 _FIELDS_BY_WIDTH = {
     6: "GID QOSRAW UID",
@@ -45,26 +49,47 @@ _FIELDS_BY_WIDTH = {
 WIDTHS = {name.lower(): width for width, names in _FIELDS_BY_WIDTH.items() for name in names.split()}
 
 
-def history_commands(offered: Collection[str], since: datetime, until: datetime) -> Iterator[list[str]]:
-    """One command for each slice of the period, to be run with TZ=UTC. Long queries strain slurmdbd."""
-    while since < until:
-        slice_end = min(since + SLICE, until)
-        yield [*_base_command(offered), "-S", slurm_time(since), "-E", slurm_time(slice_end)]
-        since = slice_end
+class Query:
+    """The commands that ask one sacct for jobs, given the fields that it offers. They are run with TZ=UTC."""
 
+    def __init__(self, offered: Collection[str]) -> None:
+        # One unknown field fails the whole call.
+        known = {name.lower() for name in offered}
+        self._fields = [name for name in _WANTED if name.lower() in known]
+        # Users' text can hold any fixed delimiter, and then a part of a command line could pass for another field.
+        self._delimiter = DELIMITER + secrets.token_hex(3)
 
-def job_commands(offered: Collection[str], job_ids: list[str]) -> Iterator[list[str]]:
-    for first in range(0, len(job_ids), 500):
-        yield [*_base_command(offered), "-j", ",".join(job_ids[first : first + 500])]
+    def periods(self, since: datetime, until: datetime) -> Iterator[list[str]]:
+        """One command for each slice of the period. Long queries strain slurmdbd."""
+        while since < until:
+            slice_end = min(since + SLICE, until)
+            yield self._command("-S", slurm_time(since), "-E", slurm_time(slice_end))
+            since = slice_end
+
+    def jobs(self, job_ids: list[str]) -> Iterator[list[str]]:
+        for first in range(0, len(job_ids), 500):
+            yield self._command("-j", ",".join(job_ids[first : first + 500]))
+
+    def without_commands(self, reply: bytes) -> bytes:
+        """The reply with DELIMITER between fields, and with SubmitLine cut down to what bears on scheduling."""
+        cells = reply.split(self._delimiter.encode())
+        if "SubmitLine" in self._fields:
+            lines = slice(self._fields.index("SubmitLine"), None, len(self._fields))
+            cells[lines] = map(_condensed, cells[lines])
+        return DELIMITER.encode().join(cells)
+
+    def _command(self, *selection: str) -> list[str]:
+        # With -p, a delimiter also marks the end of the last field.
+        # Without --local, FederationParameters=fed_display adds the jobs of the federation's other clusters.
+        options = ["--local", "-a", "-D", "-p", "--noconvert", f"--delimiter={self._delimiter}"]
+        return ["sacct", *options, "-o", ",".join(self._fields), *selection]
 
 
 def slurm_time(moment: datetime) -> str:
     return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S")
 
 
-def _base_command(offered: Collection[str]) -> list[str]:
-    # One unknown field fails the whole call. With -p, a delimiter also marks the end of the last field.
-    # Without --local, FederationParameters=fed_display adds the jobs of the federation's other clusters.
-    known = {name.lower() for name in offered}
-    fields = ",".join(name for name in _WANTED if name.lower() in known)
-    return ["sacct", "--local", "-a", "-D", "-p", "--noconvert", f"--delimiter={DELIMITER}", "-o", fields]
+@lru_cache(1024)
+def _condensed(line: bytes) -> bytes:
+    found = read_submit_line(line.decode(errors="replace"))
+    return found.line().encode() if found else line * (line == b"SubmitLine")

@@ -10,6 +10,8 @@ from fallow.model.units import DAY, MINUTE
 
 Version = tuple[int, ...]
 MODERN_BACKFILL_SINCE: Version = (24, 11)
+GRACE_MARK_SINCE: Version = (24, 5)
+GRACE_MARK_CLEARED_SINCE: Version = (26, 5, 5)
 MULTIFACTOR_BY_DEFAULT_SINCE: Version = (23, 11)
 
 
@@ -41,12 +43,27 @@ class Scheduling:
     bf_max_job_part: int = 0
     bf_max_job_start: int = 0
     bf_job_part_count_reserve: int = 0
+    bf_max_job_array_resv: int = 20
     bf_min_age_reserve_s: int = 0
     bf_busy_nodes: bool = False
     default_queue_depth: int = 100
     partition_job_depth: int = 0
     sched_interval_s: int = 60
     least_loaded: bool = False
+    modern_backfill: bool = True
+
+    youngest_first: bool = False
+    strict_order: bool = False
+    reorder_count: int = 1
+    min_exempt_priority: int = 2**32
+    preempt_exempt_s: int = 0
+    requeue_delay_s: int = 120
+    # A preemptor picks no further victims for KillWait plus MessageTimeout.
+    preempt_pause_s: int = 40
+    # Whether a victim that ends by itself in its grace time counts as preempted, and so is requeued.
+    ends_in_grace_count: bool = True
+    # Whether Slurm forgets to clear that mark from a victim that it kills. Its next full run is then requeued too.
+    signal_outlasts_run: bool = False
 
     @property
     def has_weights(self) -> bool:
@@ -72,13 +89,19 @@ NUMBER_PARAMETERS: Mapping[str, Parameter] = {
     "bf_max_job_part": Parameter("bf_max_job_part"),
     "bf_max_job_start": Parameter("bf_max_job_start", most=10_000),
     "bf_job_part_count_reserve": Parameter("bf_job_part_count_reserve", most=100_000),
+    "bf_max_job_array_resv": Parameter("bf_max_job_array_resv", most=1000),
     "bf_min_age_reserve": Parameter("bf_min_age_reserve_s", most=30 * DAY),
     "default_queue_depth": Parameter("default_queue_depth", least=1),
     "partition_job_depth": Parameter("partition_job_depth"),
     "sched_interval": Parameter("sched_interval_s", least=1),
+    "requeue_delay": Parameter("requeue_delay_s"),
+    # These are in PreemptParameters, or before Slurm 23.02 in SchedulerParameters with a prefix.
+    "reorder_count": Parameter("reorder_count", most=100),
+    "preempt_reorder_count": Parameter("reorder_count", most=100),
+    "min_exempt_priority": Parameter("min_exempt_priority", most=2**32),
 }
 MODELLED_TRES = ("cpu", "mem", "node", "gres/gpu")
-FLAG_PARAMETERS = ("bf_busy_nodes",)
+FLAG_PARAMETERS = ("bf_busy_nodes", "youngest_first", "strict_order", "preempt_youngest_first", "preempt_strict_order")
 WEIGHTS: Mapping[str, str] = {
     "PriorityWeightAge": "weight_age",
     "PriorityWeightAssoc": "weight_association",

@@ -30,6 +30,8 @@ class _Node(msgspec.Struct, omit_defaults=True):
     gpus_by_type: dict[str, int] = {}
     shards: int = 0
     partitions: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
+    weight: int = 1
 
 
 class _Cluster(msgspec.Struct):
@@ -115,7 +117,10 @@ def read_site(folder: Path) -> History:
 
 
 def _as_cluster(stated: _Cluster) -> Cluster:
-    nodes = tuple(Node(n.name, n.cpus, n.mem_mib, n.gpus_by_type, n.shards, n.partitions) for n in stated.nodes)
+    nodes = tuple(
+        Node(n.name, n.cpus, n.mem_mib, n.gpus_by_type, n.shards, n.partitions, n.features, n.weight)
+        for n in stated.nodes
+    )
     return Cluster(stated.origin, nodes, stated.pool)
 
 
@@ -130,7 +135,10 @@ def site_change(folder: Path, history: History) -> SiteChange:
         change.period = spans[0][0], spans[-1][1]
     # A cluster described by Slurm is not copied here: it is read from the snapshots.
     if (cluster := history.cluster) and cluster.origin != "slurm":
-        nodes = [_Node(n.name, n.cpus, n.mem_mib, dict(n.gres), n.shards, n.partitions) for n in cluster.nodes]
+        nodes = [
+            _Node(n.name, n.cpus, n.mem_mib, dict(n.gres), n.shards, n.partitions, n.features, n.weight)
+            for n in cluster.nodes
+        ]
         change.describes, change.cluster = True, _Cluster(cluster.origin, nodes, dict(cluster.pool))
     elif cluster:
         # A description that was given beside snapshots overrides them. One that came before any only stood in for them.

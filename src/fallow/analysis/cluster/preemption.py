@@ -43,17 +43,17 @@ def measure_preemptible(scope: Scope, site: Site) -> Preemptible | None:
 
 
 def _by_settings(scope: Scope, site: Site) -> pl.Expr:
-    kind, usual = (site.lines.get(key, "").lower() for key in ("preempttype", "preemptmode"))
-    if kind.endswith("qos"):
-        named = {name for qos in site.qos.values() for name in qos.listed.get("preempt", "").lower().split(",")}
-        modes = {name: qos.listed.get("preemptmode", "").lower() for name, qos in site.qos.items() if name in named}
-        victims = [name for name, mode in modes.items() if "off" not in (usual if mode in ("", "cluster") else mode)]
+    def is_on(mode: frozenset[str]) -> bool:
+        return "off" not in (mode or site.preempt_mode)
+
+    if site.preempts_by == "qos":
+        named = {name for qos in site.qos.values() for name in qos.preempts}
+        victims = [name for name, qos in site.qos.items() if name in named and is_on(qos.preempt_mode)]
         return c("qos").str.to_lowercase().is_in(victims).fill_null(False)
     victims = []
-    if kind.endswith("partition_prio") and scope.cluster:
+    if site.preempts_by == "partition" and scope.cluster:
         for sharing in {node.partitions for node in scope.cluster.nodes}:
             known = {name: site.partitions[name] for name in sharing if name in site.partitions}
             top = max((partition.tier for partition in known.values()), default=0)
-            modes = {name: own.lines.get("preemptmode", usual).lower() for name, own in known.items() if own.tier < top}
-            victims += [name for name, mode in modes.items() if mode and "off" not in mode]
+            victims += [name for name, own in known.items() if own.tier < top and is_on(own.preempt_mode)]
     return c("partition").is_in(victims).fill_null(False)

@@ -42,6 +42,7 @@ Until = Annotated[str | None, _in_filter(metavar="TIME", help="Up to this time, 
 Timezone = Annotated[
     str | None, _in_reading(metavar="ZONE", help="The zone of times that carry none. Default: this machine's.")
 ]
+Textbook = Annotated[bool, Option("--textbook", help="Also replay FCFS, EASY, conservative backfill and EASY++.")]
 Anonymize = Annotated[bool, Option("--anonymize", help="Replace or leave out every name of the site's own.")]
 ClusterName = Annotated[
     str | None, _in_filter(metavar="NAME", help="One of several clusters, or a name for a log that has none.")

@@ -25,6 +25,8 @@ _REWRITERS: dict[str, Callable[[str, Aliases], str]] = {
     collection.RESERVATIONS: settings.anonymous_listing,
     collection.EVENTS: settings.anonymous_listing,
     collection.SIZES: settings.anonymous_listing,
+    collection.SHARES: settings.anonymous_listing,
+    collection.MODULE: settings.anonymous_module,
 }
 _EXPLANATION = b"The names in this collection are aliases, so nothing in it can be put into the site's Slurm.\n"
 

@@ -20,6 +20,7 @@ from fallow.model.options import ReadOptions
 from fallow.slurm.aliases import UNREADABLE, Aliases, Kind
 from fallow.slurm.ids import STATES, parse_state
 from fallow.slurm.sacct import DELIMITER
+from fallow.slurm.submit_line import read_submit_line
 from fallow.slurm.vocabulary import NUMBER
 
 _ID = r"[0-9]+(?:_[0-9]+|_\[[0-9,:%.-]*\]?|\+[0-9]+)?(?:\.(?:batch|extern|interactive|[0-9]+(?:\+[0-9]+)?))?"
@@ -79,6 +80,8 @@ def _rules(aliases: Aliases) -> dict[str, Callable[[str], str]]:
         "Flags": aliases.words,
         "NodeList": aliases.hosts,
         **dict.fromkeys(("ReqTRES", "AllocTRES", "TRESUsageInTot"), aliases.tres),
+        "Exclusive": aliases.words,
+        "SubmitLine": partial(_submit_line, aliases),
         "Constraints": aliases.features,
         "AdminComment": partial(_jobstats, aliases),
         "JobName": aliases.job_name,
@@ -93,6 +96,12 @@ def _checked(name: str) -> pl.Expr:
 def _rewritten(column: pl.Series, rule: Callable[[str], str]) -> pl.Series:
     new = {text: rule(text) for text in column.drop_nulls().unique(maintain_order=True)}
     return column.replace_strict(new, default=None, return_dtype=pl.String)
+
+
+def _submit_line(aliases: Aliases, line: str) -> str:
+    if not (found := read_submit_line(line)):
+        return ""
+    return found._replace(partitions=found.partitions and aliases.names("partition", found.partitions)).line()
 
 
 def _jobstats(aliases: Aliases, comment: str) -> str:

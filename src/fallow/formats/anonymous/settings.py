@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from functools import partial
 
+from fallow.formats.cluster.submit_module import OPENER
 from fallow.slurm.aliases import UNREADABLE, Aliases
 
 Rules = Mapping[str, Callable[[str], str]]
@@ -13,6 +14,7 @@ _PAIR = re.compile(r"(?<!\S)([A-Za-z_]+)=(\S*)")
 _SETTINGS = """
     AccountingStorageEnforce AllowSpecResourcesUsage BurstBufferType CompleteWait DefCpuPerGPU DefMemPerCPU DefMemPerGPU
     DefMemPerNode EnforcePartLimits FairShareDampeningFactor JobDefaults JobRequeue JobSubmitPlugins KillWait
+    MessageTimeout
     MaxArraySize MaxJobCount MaxMemPerCPU MaxMemPerNode MCSPlugin NodeFeaturesPlugins OverTimeLimit PreemptExemptTime
     PreemptMode PreemptParameters PreemptType PriorityCalcPeriod PriorityDecayHalfLife PriorityFavorSmall PriorityFlags
     PriorityMaxAge PrioritySiteFactorPlugin PriorityType PriorityUsageResetPeriod PriorityWeightAge PriorityWeightAssoc
@@ -34,10 +36,11 @@ _COLUMNS = """
     Priority GraceTime PreemptExemptTime PreemptMode Flags UsageThres UsageFactor LimitFactor MinPrioThres Share
     GrpJobs GrpJobsAccrue GrpSubmit GrpWall MaxWall MaxJobs MaxJobsPU MaxJobsPA MaxJobsAccrue MaxJobsAccruePU
     MaxJobsAccruePA MaxSubmit MaxSubmitPU MaxSubmitPA TimeStart TimeEnd Start End State UnusedWall ID Assocs
+    RawShares RawUsage
 """
 _TRES_COLUMNS = """
     TRES GrpTRES GrpTRESMins GrpTRESRunMins MaxTRES MaxTRESPerNode MaxTRESMins MaxTRESPU MaxTRESPA MaxTRESRunMinsPU
-    MaxTRESRunMinsPA MinTRES
+    MaxTRESRunMinsPA MinTRES GrpTRESRaw
 """
 
 
@@ -99,6 +102,15 @@ def anonymous_reservations(text: str, aliases: Aliases) -> str:
         },
     )
     return _records(text, "ReservationName", rules)
+
+
+def anonymous_module(text: str, aliases: Aliases) -> str:
+    def word(value: str) -> str:
+        return value if re.fullmatch(r"apply|log|limit|last-two|learned|[0-9.e+-]+", value) else UNREADABLE
+
+    words = f"{OPENER} since predictor head_start large_s short_s node_cpus node_gpus".split()
+    names: Rules = {"short_nodes": aliases.hosts, "partitions": partial(aliases.names, "partition")}
+    return _records(text, OPENER, _by_key(dict.fromkeys(words, word), names))
 
 
 def anonymous_listing(text: str, aliases: Aliases, *, of_qos: bool = False) -> str:

@@ -31,6 +31,8 @@ class _NodeKind(msgspec.Struct, forbid_unknown_fields=True):
     gpu_type: str = UNTYPED
     shards: _Count = 0
     partitions: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
+    weight: _Count = 1
 
 
 class _Description(msgspec.Struct, forbid_unknown_fields=True):
@@ -64,7 +66,8 @@ def _parse_toml(text: str, source: str) -> tuple[Node, ...]:
             gres = kind.gpus if isinstance(kind.gpus, dict) else {kind.gpu_type: kind.gpus}
             gres = {gpu_type.lower(): count for gpu_type, count in gres.items() if count}
             memory = parse_mib(kind.memory) if kind.memory else None
-            nodes += [Node(name, kind.cpus, memory, gres, kind.shards, kind.partitions) for name in names]
+            shared = kind.cpus, memory, gres, kind.shards, kind.partitions, kind.features, kind.weight
+            nodes += [Node(name, *shared) for name in names]
     except (ValueError, msgspec.ValidationError) as error:
         raise InputError(f"{source}: {error}. {_EXAMPLE}. slurm.conf and `scontrol show nodes` also serve.") from error
     return tuple(nodes)

@@ -4,12 +4,14 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
+from fallow.formats.cluster.slurm_conf import time_limit
 from fallow.formats.jobs.fields import plain
 from fallow.model.errors import InputError
-from fallow.model.units import parse_mib
+from fallow.model.units import MINUTE, parse_mib
 from fallow.slurm.scheduling import MODELLED_TRES
-from fallow.slurm.site import JOBS, Association, Caps, Qos, Site
+from fallow.slurm.site import JOBS, Association, Caps, Limited, MoreCaps, Qos, Site, Unmodelled
 from fallow.slurm.tres import parse_count
 
 Row = Mapping[str, str]
@@ -20,6 +22,8 @@ _ALIASES = {
     "maxjobsperuser": "maxjobspu",
     "maxtresperaccount": "maxtrespa",
     "maxjobsperaccount": "maxjobspa",
+    "maxjobsaccrueperuser": "maxjobsaccruepu",
+    "maxjobsaccrueperaccount": "maxjobsaccruepa",
     "minpriothres": "minpriothresh",
     "minpriothreshold": "minpriothresh",
     "mintresperjob": "mintres",
@@ -27,11 +31,19 @@ _ALIASES = {
     "timeend": "end",
 }
 # Limits on a single job or on submitting are not here: every job in a log has passed them.
-_UNMODELLED = (
-    "GrpTRESMins", "GrpTRESRunMins", "GrpWall", "MaxTRESRunMinsPA", "MaxTRESRunMinsPU", "UsageThres", "MinPrioThresh",
-    "GrpJobsAccrue", "MaxJobsAccrue", "MaxJobsAccruePU", "MaxJobsAccruePA",
-)  # fmt: skip
+_UNMODELLED = ("UsageThres", "MinPrioThresh", "LimitFactor")
+_MORE_CAPS: Mapping[str, tuple[Limited, Literal["total", "user", "account"]]] = {
+    "grptresrunmins": ("run_minutes", "total"),
+    "maxtresrunminspu": ("run_minutes", "user"),
+    "maxtresrunminspa": ("run_minutes", "account"),
+    "grptresmins": ("minutes", "total"),
+    "grpjobsaccrue": ("accruing", "total"),
+    "maxjobsaccrue": ("accruing", "user"),
+    "maxjobsaccruepu": ("accruing", "user"),
+    "maxjobsaccruepa": ("accruing", "account"),
+}
 _QOS_COLUMNS = {"priority", "usagefactor", "grptres", "grpjobs", "maxtrespu", "maxjobspu", "maxtrespa", "maxjobspa"}
+_QOS_COLUMNS |= {"preempt", "preemptmode", "maxwall", *_MORE_CAPS}
 
 
 def is_listing(text: str) -> bool:
@@ -69,13 +81,19 @@ def read_listing(site: Site, text: str, path: Path) -> Site:
             clusters.add(row["cluster"].lower())
         if cluster and row.get("cluster", cluster).lower() != cluster:
             continue
+        lacking = [f"the limit {name}" for name in _UNMODELLED if row.get(name.lower())]
         try:
-            found.append(reader(row, unmodelled))
+            found.append(reader(row, lacking))
         except ValueError as error:
             raise InputError(f"{path}, line {number}: {error}.") from error
-        unmodelled += [f"the limit {name}" for name in _UNMODELLED if row.get(name.lower())]
+        unmodelled += [
+            Unmodelled(text, "qos", row["name"].lower())
+            if reader is _qos
+            else Unmodelled(text, "account", row["account"])
+            for text in lacking
+        ]
     if reader is _association and "parentname" not in header and site.scheduling.weight_fair_share:
-        unmodelled.append("accounts within accounts (the listing has no ParentName)")
+        unmodelled.append(Unmodelled("accounts within accounts (the listing has no ParentName)"))
     return replace(
         site,
         qos={**site.qos, **dict(item for item in found if isinstance(item, tuple))},
@@ -98,14 +116,22 @@ def _reader(header: list[str]) -> Callable[[Row, list[str]], object] | None:
     names = set(header)
     if _is_of_jobs(names):
         return None
-    if {"account", "user"} <= names and names & {"share", "grptres", "grpjobs", "maxjobs", "parentname"}:
+    if {"account", "user"} <= names and names & {
+        "share",
+        "grptres",
+        "grpjobs",
+        "maxjobs",
+        "parentname",
+        "maxwall",
+        *_MORE_CAPS,
+    }:
         return _association
     return _qos if "name" in names and names & _QOS_COLUMNS else None
 
 
 def _qos(row: Row, unmodelled: list[str]) -> tuple[str, Qos]:
-    flags = row.get("flags", "").lower()
-    unmodelled += [f"the QOS flag {flag}" for flag in ("NoReserve", "NoDecay", "Relative") if flag.lower() in flags]
+    flags = _words(row.get("flags", ""))
+    unmodelled += ["the QOS flag Relative"] * ("relative" in flags)
     factor = row.get("usagefactor") or "1"
     if not re.fullmatch(r"[0-9]{1,10}(\.[0-9]*)?", factor):
         raise ValueError(f"the usage factor {factor!r} is not a number")
@@ -119,6 +145,13 @@ def _qos(row: Row, unmodelled: list[str]) -> tuple[str, Qos]:
         per_account=_caps(capped, "maxjobspa", "maxtrespa", unmodelled),
         over_partition="overpartqos" in flags,
         listed=row,
+        more_caps=_more_caps(capped, unmodelled),
+        max_wall_s=time_limit(row.get("maxwall", "")),
+        flags=flags,
+        preempts=_words(row.get("preempt", "")),
+        preempt_mode=_words(row.get("preemptmode", "")) - {"cluster"},
+        grace_s=time_limit(row.get("gracetime", "")) or 0,
+        exempt_s=time_limit(row.get("preemptexempttime", "")),
     )
 
 
@@ -135,14 +168,31 @@ def _association(row: Row, unmodelled: list[str]) -> Association:
         total=_caps(row, "grpjobs", "grptres", unmodelled),
         max_jobs=parse_count(row["maxjobs"]) if row.get("maxjobs") else None,
         listed=row,
+        more_caps=_more_caps(row, unmodelled),
+        max_wall_s=time_limit(row.get("maxwall", "")),
     )
+
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(filter(None, text.lower().split(",")))
+
+
+def _more_caps(row: Row, unmodelled: list[str]) -> MoreCaps:
+    found = {
+        key: dict(_caps(row, *((column, "") if key[0] == "accruing" else ("", column)), unmodelled))
+        for column, key in _MORE_CAPS.items()
+        if row.get(column)
+    }
+    if wall_s := time_limit(row.get("grpwall", "")):
+        found.setdefault(("minutes", "total"), {})[JOBS] = wall_s // MINUTE
+    return found
 
 
 def _caps(row: Row, jobs: str, tres: str, unmodelled: list[str]) -> Caps:
     caps = {JOBS: parse_count(row[jobs])} if row.get(jobs) else {}
     for item in filter(None, row.get(tres, "").lower().split(",")):
         name, _, amount = item.partition("=")
-        if name in MODELLED_TRES or name.startswith("gres/gpu:"):
+        if name in (*MODELLED_TRES, "billing") or name.startswith("gres/gpu:"):
             caps[name] = parse_mib(amount) if name == "mem" else parse_count(amount)
         else:
             unmodelled.append(f"limits on {name}")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fallow.formats.text.files import read_text
 from fallow.model.errors import InputError
+from fallow.model.units import parse_duration
 
 MAX_INCLUDE_DEPTH = 10
 RECORDS = ("nodename", "partitionname", "nodeset", "downnodes", "frontendname", "poweraction")
@@ -38,6 +39,11 @@ def whole_number(name: str, text: str) -> int:
         raise ValueError(f"{name}={text} is not a whole number")
     digits = found[1] or found[2] or found[3]
     return int(digits, 16 if found[1] else 8 if found[2] else 10) * (1024 if found[4] else 1)
+
+
+def time_limit(text: str) -> int | None:
+    """Seconds, from minutes or from a time such as `2-12:00:00`. None for no limit."""
+    return None if text.lower() in ("", "-1", "none", "infinite", "unlimited") else round(parse_duration(text))
 
 
 @dataclass

@@ -13,7 +13,7 @@ from fallow.model.units import parse_mib
 from fallow.slurm.hostlist import expand_hosts
 from fallow.slurm.tres import parse_gres
 
-_MOST_CPUS = 65_535
+_MOST_CPUS, _MOST_WEIGHT = 65_535, 2**32 - 2
 
 
 @dataclass
@@ -52,8 +52,10 @@ def parse_slurm_nodes(text: str, path: Path) -> tuple[Node, ...]:
                 names.sets[entry[kind]] = _hosts(entry.get("nodes", "")), features
             elif kind == "nodename" and "FUTURE" not in entry.get("state", "").upper():
                 hosts, template = _hosts(entry[kind]), _node(entry)
-                names.nodes += [replace(template, name=host) for host in hosts]
-                for feature in filter(None, features.split(",")):
+                features = entry.get("availablefeatures", features).replace("(null)", "")
+                offered = tuple(filter(None, features.split(",")))
+                names.nodes += [replace(template, name=host, features=offered) for host in hosts]
+                for feature in offered:
                     names.features[feature].update(hosts)
         except ValueError as error:
             raise InputError(f"{where}: {error}.") from error
@@ -93,6 +95,13 @@ def _node(entry: Entry) -> Node:
         gres=gres,
         shards=shards,
         partitions=tuple(filter(None, entry.get("partitions", "").split(","))),
+        weight=_weight(entry.get("weight", "1")),
+    )
+
+
+def _weight(text: str) -> int:
+    return (
+        _MOST_WEIGHT if text.upper() in ("INFINITE", "UNLIMITED") else min(whole_number("Weight", text), _MOST_WEIGHT)
     )
 
 

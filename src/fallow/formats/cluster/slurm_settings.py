@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from fallow.formats.cluster.slurm_conf import Entry, conf_entries, whole_number
+from fallow.formats.cluster.slurm_conf import Entry, conf_entries, time_limit, whole_number
 from fallow.formats.cluster.unmodelled import unmodelled_in
 from fallow.model.errors import InputError
 from fallow.model.units import MINUTE, parse_duration
@@ -20,7 +20,7 @@ from fallow.slurm.scheduling import (
     Version,
     parse_version,
 )
-from fallow.slurm.site import UNSET, WHOLE_FILE_KEYS, Partition, Site
+from fallow.slurm.site import UNSET, WHOLE_FILE_KEYS, Partition, Site, Unmodelled
 
 
 def is_settings(text: str) -> bool:
@@ -33,7 +33,7 @@ def read_settings(files: Mapping[Path, str], version: Version | None = None) -> 
     lines: Entry = {}
     origins: dict[str, str] = {}
     partitions: dict[str, Partition] = {}
-    unmodelled: list[str] = []
+    unmodelled: list[Unmodelled] = []
     for path, text in files.items():
         default: Entry = {}
         entries = list(conf_entries(text, path))
@@ -62,6 +62,14 @@ def read_settings(files: Mapping[Path, str], version: Version | None = None) -> 
         # If the version is unknown, weights imply multifactor: nobody sets them for a plugin that ignores them.
         weighted = any(key.startswith("priorityweight") for key in lines)
         fields["multifactor"] = version >= scheduling.MULTIFACTOR_BY_DEFAULT_SINCE if version else weighted
+    fields["modern_backfill"] = version is None or version >= scheduling.MODERN_BACKFILL_SINCE
+    if version:
+        fields["ends_in_grace_count"] = version >= scheduling.GRACE_MARK_SINCE
+        fields["signal_outlasts_run"] = (
+            scheduling.GRACE_MARK_SINCE <= version < scheduling.GRACE_MARK_CLEARED_SINCE[: len(version)]
+        )
+    fields["preempt_pause_s"] = fields.pop("killwait", 30) + fields.pop("messagetimeout", 10)
+    fields.setdefault("requeue_delay_s", fields.pop("cred_expire", Scheduling.requeue_delay_s))
     unmodelled += unmodelled_in("setting", lines)
     return Site(Scheduling(**fields), version, lines, partitions, unmodelled=tuple(dict.fromkeys(unmodelled)))
 
@@ -92,7 +100,13 @@ def _fields(key: str, value: str) -> dict[str, Any]:
             return {
                 "weight_tres": tuple((weight.tres, weight.value) for weight in weights if weight.tres in MODELLED_TRES)
             }
-        case "schedulerparameters":
+        case "killwait" | "messagetimeout":
+            return {key: whole_number(key, value.removesuffix(" sec"))}
+        case "authinfo":
+            return {"cred_expire": int(found[1])} if (found := re.search(r"cred_expire=([0-9]{1,9})", value)) else {}
+        case "preemptexempttime":
+            return {"preempt_exempt_s": time_limit(value) or 0}
+        case "schedulerparameters" | "preemptparameters":
             # If an option appears twice, Slurm takes the first.
             return dict(reversed([*_parameters(items)]))
     return {}
@@ -102,7 +116,7 @@ def _parameters(items: list[str]) -> Iterator[tuple[str, Any]]:
     for item in items:
         name, _, value = item.lower().partition("=")
         if name in FLAG_PARAMETERS:
-            yield name, True
+            yield name.removeprefix("preempt_"), True
         elif name == "bf_interval" and value == "-1":
             yield "backfill", False
         elif name in NUMBER_PARAMETERS and value != "-1":
@@ -116,12 +130,19 @@ def _partition(entry: Entry, where: str) -> Partition:
     # The older key sets both, whatever they say.
     names = ("Priority",) * 2 if "priority" in entry else ("PriorityTier", "PriorityJobFactor")
     try:
+        max_time_s, grace_s = (
+            time_limit(entry.get("maxtime", "")),
+            whole_number("GraceTime", entry.get("gracetime", "0")),
+        )
         tier, factor = (min(65533, whole_number(name, entry.get(name.lower(), "1"))) for name in names)
     except ValueError as error:
         raise InputError(f"{where}: {error}.") from error
     qos = entry.get("qos", "").lower()
     weights = _billing_weights(entry.get("tresbillingweights", ""))
-    return Partition(tier, factor, None if qos in UNSET else qos, weights, entry)
+    mode = frozenset(entry.get("preemptmode", "").lower().split(",")) - {""}
+    sharing = {entry.get(key, "").lower() for key in ("oversubscribe", "shared", "exclusive")}
+    exclusive = not sharing.isdisjoint(("exclusive", "node"))
+    return Partition(tier, factor, None if qos in UNSET else qos, weights, entry, max_time_s, mode, grace_s, exclusive)
 
 
 def _billing_weights(text: str) -> Weights | None:

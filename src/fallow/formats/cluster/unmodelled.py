@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 
 from fallow.formats.cluster.slurm_conf import Entry
 from fallow.slurm.scheduling import FLAG_PARAMETERS, MODELLED_TRES, NUMBER_PARAMETERS
-from fallow.slurm.site import UNSET
+from fallow.slurm.site import UNSET, Unmodelled
 
 # Each setting, with the values at which it has no effect.
 _INERT = {
-    "PreemptType": "preempt/none",
+    "PreemptType": "preempt/(none|qos|partition_prio)",
     "PriorityUsageResetPeriod": "",
     "PrioritySiteFactorPlugin": "site_factor/none",
     "OverTimeLimit": "0|0 min",
@@ -28,9 +28,9 @@ _INERT = {
 # Their values are the site's own words, which an anonymised report must not hold.
 _PRIVATE = ("Licenses", "SuspendProgram")
 _INERT_IN_PARTITIONS = {
-    "OverSubscribe": "no",
-    "Shared": "no",
-    "Exclusive": "no",
+    "OverSubscribe": "no|exclusive|(force|yes):1",
+    "Shared": "no|exclusive|(force|yes):1",
+    "Exclusive": "no|node",
     "ExclusiveUser": "no|0|false",
     "ExclusiveTopo": "no|0|false",
     "MaxCPUsPerNode": "unlimited|infinite",
@@ -43,7 +43,7 @@ _INERT_IN_PARTITIONS = {
 }
 _IN_LISTS = {
     "PriorityFlags": "depth_oblivious|no_fair_tree|incr_only",
-    "PreemptMode": "gang",
+    "PreemptParameters": "reclaim_licenses|suspend_.*",
     "SelectTypeParameters": "cr_socket(_memory)?|cr_one_task_per_core|cr_pack_nodes",
 }
 # Options of SchedulerParameters that decide no start. The first ones matter only for slow or interrupted cycles, and a
@@ -57,22 +57,56 @@ _INERT_OPTIONS = """
 """.split()
 
 
-def unmodelled_in(kind: str, entry: Entry) -> Iterator[str]:
+# Settings that bear only on jobs with a trait, by the start of their names. See replay/calibration/omissions.py.
+_TRAITS = {
+    "TopologyPlugin": "several nodes",
+    "OverTimeLimit": "past the limit",
+    "SchedulerParameters=bf_hetjob": "heterogeneous",
+    "SchedulerParameters=correspond_after": "array",
+    "SchedulerParameters=bf_one_resv_per_job": "several partitions",
+    "SchedulerParameters=bf_allow_magnetic_slot": "reservation",
+    "SchedulerParameters=max_switch_wait": "several nodes",
+    "SelectTypeParameters=CR_PACK_NODES": "several nodes",
+    "NodeFeaturesPlugins": "constraint",
+}
+_TRES = {
+    "Licenses": "license/",
+    "SchedulerParameters=bf_licenses": "license/",
+    "PreemptParameters=reclaim_licenses": "license/",
+    "BurstBufferType": "bb/",
+    "SchedulerParameters=bb_": "bb/",
+}
+
+
+def unmodelled_in(kind: str, entry: Entry) -> Iterator[Unmodelled]:
     """Names what the model lacks of one record, or of all of a site's settings."""
     if kind == "setting":
-        yield from _settings(entry)
+        yield from map(_with_its_jobs, _settings(entry))
+        weighted = (item.partition("=")[0].strip().lower() for item in entry.get("priorityweighttres", "").split(","))
+        for name in (name for name in weighted if name and name not in MODELLED_TRES):
+            yield Unmodelled(f"PriorityWeightTRES for {name}", "tres", name)
+        for name in sorted(
+            {item.strip() for item in entry.get("grestypes", "").lower().split(",")} - {"", "gpu", "shard"}
+        ):
+            yield Unmodelled("GresTypes other than gpu and shard", "tres", f"gres/{name}")
     elif kind == "partitionname":
-        yield from (f"{line} in a partition" for line in _active(entry, _INERT_IN_PARTITIONS))
+        for line in _active(entry, _INERT_IN_PARTITIONS):
+            yield Unmodelled(f"{line} in a partition", "partition", entry[kind])
     elif kind == "downnodes":
-        yield "DownNodes"
+        yield Unmodelled("DownNodes")
     elif kind == "nodename":
-        if entry.get("weight", "1") != "1":
-            yield "Weight of nodes"
         if entry.get("restrictedcorespergpu", "0") != "0":
-            yield "RestrictedCoresPerGPU"
+            yield Unmodelled("RestrictedCoresPerGPU")
         # In scontrol's listing a state is that of the moment, and down time comes from the events.
         if "cputot" not in entry and re.search("(?i)down|drain|fail", entry.get("state", "")):
-            yield "State of nodes that slurm.conf marks as down"
+            yield Unmodelled("State of nodes that slurm.conf marks as down")
+
+
+def _with_its_jobs(text: str) -> Unmodelled:
+    for start, name in (_TRAITS | _TRES).items():
+        if text.lower().startswith(start.lower()):
+            return Unmodelled(text, "trait" if start in _TRAITS else "tres", name)
+    return Unmodelled(text)
 
 
 def _settings(lines: Entry) -> Iterator[str]:
@@ -86,12 +120,8 @@ def _settings(lines: Entry) -> Iterator[str]:
             yield f"SchedulerParameters={item}"
     for name, pattern in _IN_LISTS.items():
         yield from (f"{name}={item}" for item in items(name) if re.fullmatch(pattern, item.lower()))
-    weighted = (item.partition("=")[0].lower() for item in items("PriorityWeightTRES"))
-    yield from (f"PriorityWeightTRES for {name}" for name in weighted if name not in MODELLED_TRES)
     if re.search(r"(?i)\bcr_(cpu|core|socket)\b", lines.get("selecttypeparameters", "")):
         yield "SelectTypeParameters that leave memory unscheduled"
-    if {item.lower() for item in items("GresTypes")} - {"gpu", "shard"}:
-        yield "GresTypes other than gpu and shard"
     yield from _active(lines, _INERT)
     yield from (name for name in _PRIVATE if lines.get(name.lower()))
 

@@ -20,11 +20,21 @@ from fallow.model.options import ReadOptions
 from fallow.model.units import counted
 from fallow.slurm.ids import JOB_ID, STATES, STEP_ID, count_array_tasks, parse_state
 from fallow.slurm.sacct import SAVE_COMMAND
+from fallow.slurm.submit_line import read_submit_line
 
 _TEXT_FIELDS = (
     "job_id", "job_id_raw", "cluster", "user", "account", "partition", "qos", "name", "exit_code", "node_list",
     "reservation", "alloc_tres", "req_tres", "constraints",
 )  # fmt: skip
+_SUBMISSION = pl.Struct(
+    {
+        "partitions": pl.String(),
+        "throttle": pl.Int64(),
+        "dependency": pl.String(),
+        "exclusive": pl.Boolean(),
+        "requeues": pl.Boolean(),
+    }
+)
 
 
 def normalise(table: pl.DataFrame, dialect: Dialect, rejected_rows: RejectedRows, options: ReadOptions) -> History:
@@ -61,6 +71,8 @@ def job_rows(table: pl.DataFrame, dialect: Dialect, rejected_rows: RejectedRows,
         cpu_time_s=pl.when((pl.col("cpu_time_s") > 0).any() & pl.col("end").is_not_null()).then("cpu_time_s"),
     )
     jobs = with_accounted_use(jobs, cells, options)
+    if "submit_line" in cells:
+        jobs = _with_submission(jobs, cells)
     if dialect.from_slurm:
         jobs = _with_slurm_ids(jobs, cells)
     if dialect.from_fallow:
@@ -151,11 +163,30 @@ def _with_slurm_ids(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
     return jobs.with_columns(pending_tasks=counts) if tasks else jobs
 
 
+def _with_submission(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
+    def fields(line: str) -> dict[str, object] | None:
+        found = read_submit_line(line)
+        return found._asdict() if found else None
+
+    asked = cells.convert("submit_line", fields, _SUBMISSION, "a command").struct
+    return jobs.with_columns(
+        requested_partitions=asked["partitions"],
+        array_throttle=asked["throttle"],
+        dependency=asked["dependency"],
+        requeues=asked["requeues"],
+        whole_nodes=pl.coalesce("whole_nodes", pl.when(asked["exclusive"]).then(True)),
+    )
+
+
 def _with_own_columns(jobs: pl.DataFrame, cells: Cells) -> pl.DataFrame:
     """Takes the columns of a `fallow jobs` export as they are, without deriving them again."""
     return jobs.with_columns(
-        required_gpu_type=cells.text("required_gpu_type"),
-        whole_nodes=cells.convert("whole_nodes", lambda text: text.lower() == "true", pl.Boolean(), "true or false"),
+        **{name: cells.text(name) for name in ("required_gpu_type", "requested_partitions", "dependency")},
+        **{
+            name: cells.convert(name, lambda text: text.lower() == "true", pl.Boolean(), "true or false")
+            for name in ("whole_nodes", "requeues")
+        },
+        array_throttle=cells.counts("array_throttle"),
         **{name: cells.counts(name) for name in ("gpus", "mig_slices", "shards", "pending_tasks", "sibling")},
         **{name: cells.convert(name, parse_number, pl.Float64(), "a number") for name in ACCOUNTED_USE},
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from fallow.model.cluster import Cluster, Resource
+from fallow.model.cluster import Cluster, Node, Resource
 from fallow.model.jobs.coverage import Span
 from fallow.model.jobs.history import Trait
 from fallow.model.jobs.table import MIG_GPUS
@@ -43,6 +43,13 @@ class Scope:
         if not (self.cluster and self.period):
             return []
         return list(Timeline(self.cluster, self.earlier_clusters).eras(self.period))
+
+    @property
+    def retired_nodes(self) -> tuple[Node, ...]:
+        """The nodes that the cluster had in the period, but not at its end."""
+        kept = {node.name for node in self.cluster.nodes} if self.cluster else set()
+        earlier = {node.name: node for *_, cluster in self.eras for node in cluster.nodes if node.name not in kept}
+        return tuple(earlier.values()) if kept else ()
 
     @property
     def period(self) -> Span | None:

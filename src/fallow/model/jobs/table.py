@@ -21,6 +21,14 @@ ACCOUNTED_USE = {
     "gpu_busy_peak_pct": pl.Float64(),
     "gpu_memory_sum_mib": pl.Int64(),
 }
+# What the job asked of the scheduler. All but the first come from SubmitLine.
+SUBMISSION = {
+    "constraints": pl.String(),
+    "requested_partitions": pl.String(),
+    "array_throttle": pl.Int64(),
+    "dependency": pl.String(),
+    "requeues": pl.Boolean(),
+}
 SCHEMA = pl.Schema(
     {
         "job_id": pl.String(),
@@ -58,6 +66,7 @@ SCHEMA = pl.Schema(
         "job_id_raw": pl.String(),
         "sibling": pl.Int64(),
         **ACCOUNTED_USE,
+        **SUBMISSION,
     }
 )
 # `seen` is when a collection last found that the outage had not ended.

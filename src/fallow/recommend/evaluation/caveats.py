@@ -1,14 +1,27 @@
 """The warnings that go with every gain."""
 
+from collections.abc import Callable, Mapping
+
 from fallow.model.cluster import RESOURCE_NOUNS, Resource
 from fallow.model.jobs.scope import Scope
 from fallow.model.notices import Notice
 from fallow.model.units import DAY, counted, format_duration
 from fallow.replay.calibration.baseline import Baseline, Model
 from fallow.replay.calibration.fit import Fit
+from fallow.replay.calibration.omissions import Input
+from fallow.system.text import printable
 
 SHORT_LOG_S = 14 * DAY
 _WORTH_SAYING_PCT = 0.05
+INPUTS: Mapping[Input, str] = {
+    "nodes": "the list of nodes",
+    "settings": "the scheduler's settings",
+    "limits": "the limits on users and accounts",
+    "down_time": "down time and reservations",
+    "eligible_times": "sacct's Eligible column",
+    "features": "the nodes' features",
+    "preemption": "the rules of preemption",
+}
 _FIGURES = {"mean_wait_s": "mean wait", "p95_wait_s": "1-in-20 wait", "median_wait_s": "median wait"}
 
 
@@ -27,13 +40,17 @@ def caveats(fit: Fit | None, baseline: Baseline, scope: Scope, span_s: int) -> t
     elif fit.grade == "fair":
         text = f"The replay matches the record only roughly: one run gives {fit_figures(fit)}."
         texts.append(f"{text} Treat any gain as a lead to test.")
-    elif (ratio := fit.earlier_mean_wait_ratio) and not 0.5 <= ratio <= 2:
-        texts.append(
-            f"In the earlier half, where changes are chosen, the replay's mean wait is {ratio:.2f} times the log's."
-        )
-    for what, pct in (("Reservations", model.reserved_pct), ("Preempted runs", model.preempted_pct)):
-        if pct and pct >= _WORTH_SAYING_PCT:
-            texts.append(f"{what} took {pct:.{int(pct < 10)}f}% of the hours, and the model does not know of them.")
+    if fit and fit.grade != "poor" and fit.earlier_grade == "poor":
+        ratio = fit.earlier_mean_wait_ratio
+        figure = f": its mean wait is {ratio:.2f} times the log's" if ratio and not 0.5 <= ratio <= 2 else ""
+        texts.append(f"In the earlier half, where changes are chosen, the replay fits poorly{figure}.")
+    lacks = {
+        "Reservations": (model.reserved_pct, not baseline.today.reservations),
+        "Preempted runs": (model.preempted_pct, baseline.today.workload.preempted is None),
+    }
+    for what, (pct, is_unknown) in lacks.items():
+        if pct and pct >= _WORTH_SAYING_PCT and is_unknown:
+            texts.append(f"{what} took {pct:.{int(pct < 10)}f}% of the hours, and the replay lacks their rules.")
     if span_s < SHORT_LOG_S:
         texts.append(f"The jobs arrived within {format_duration(span_s)}, and other weeks may differ.")
     return tuple(Notice("warning", text) for text in texts)
@@ -47,6 +64,21 @@ def fit_figures(fit: Fit) -> str:
     return f"a {_FIGURES[fit.worst_figure]} of {replayed}, where the log has {recorded}"
 
 
+def divergence_text(fit: Fit, quote: Callable[[str], str] = printable) -> str:
+    """Where and when the replay parts from the record, and the likeliest cause. Empty for a good fit."""
+    if not (found := fit.divergence):
+        return ""
+    where = f" in partition {quote(found.partition)}" if found.partition else ""
+    counts = (f"{count:,.{int(count < 10)}f}" for count in (found.replayed_waiting_jobs, found.recorded_waiting_jobs))
+    text = f"It parts from the record most{where} from {found.since:%Y-%m-%d %H:%M} to {found.until:%Y-%m-%d %H:%M} UTC"
+    text += ", when {} jobs wait on average, and {} did in the log.".format(*counts)
+    if found.missing:
+        return f"{text} The likeliest missing input is {INPUTS[found.missing]}."
+    return (
+        f"{text} No missing input explains that. Look for jobs that were held or moved then, or a change of settings."
+    )
+
+
 def inference_notices(model: Model, resource: Resource) -> list[Notice]:
     if (inferred := model.inferred) is None:
         return []
@@ -55,6 +87,7 @@ def inference_notices(model: Model, resource: Resource) -> list[Notice]:
         and f"capacity day by day ({inferred.mean_capacity_pct:.0f}% of the {RESOURCE_NOUNS[resource]}s on average)",
         inferred.user_caps.height and f"caps on {counted(inferred.user_caps.height, 'user')}",
         inferred.fair_share and "priority by fair share",
+        inferred.recorded_priority and "the order of jobs, from their priorities",
     ]
     found = "; ".join(part for part in parts if isinstance(part, str))
     return [Notice("note", f"Inferred from the record for the Slurm model: {found}. --no-calibrate leaves that out.")]

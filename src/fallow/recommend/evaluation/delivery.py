@@ -7,13 +7,14 @@ from typing import Literal
 import polars as pl
 
 from fallow.model.errors import InputError
-from fallow.model.jobs.waits import WaitStats, wait_stats
+from fallow.model.jobs.waits import WaitStats
 from fallow.model.units import MINUTE
 from fallow.recommend.evaluation.outcome import change_pct
 from fallow.recommend.evaluation.results import MIN_GAIN_PCT
 from fallow.recommend.evaluation.runner import TrialRunner
 from fallow.recommend.evaluation.trials import Trial
 from fallow.replay.calibration.fit import Fit, measure_fit
+from fallow.replay.result import run_stats
 
 Verdict = Literal["delivered", "worse", "unclear", "too_few_jobs", "no_waiting"]
 MIN_JOBS_AFTER = 100
@@ -55,10 +56,10 @@ def measure_delivery(runner: TrialRunner) -> Delivery:
         )
     whole = runner.first_replay(since)
     is_after = pl.col("arrival_s") >= since
-    recorded = wait_stats(
-        whole.jobs.filter("counted", is_after).with_columns(wait_s="recorded_wait_s").drop_nulls("wait_s")
+    recorded = run_stats(
+        whole.recorded("user", "counted", "arrival_s").filter("counted", is_after).drop_nulls("wait_s")
     )
-    fit = measure_fit(whole, runner.scope, until=since)
+    fit = measure_fit(whole, runner.scope, runner.baseline.model.absent_inputs, until=since)
     trials = Trial().repeated(_REPEATS)
     runner.run("Replaying the old settings", trials)
     mean = runner.mean(trials)

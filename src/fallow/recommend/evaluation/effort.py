@@ -15,12 +15,12 @@ class Effort:
     repeats: int
     capacities: tuple[float, ...]
     more_capacities: tuple[float, ...]
-    textbook: tuple[str, ...]
+    textbook: bool = False
 
     def steering_repeats(self, runner: TrialRunner) -> int:
         """Repeats for the many replays that only guide the search. A long log has less noise, and needs fewer."""
         return max(1, min(3, 500_000 // runner.today.jobs.height)) if self.searches else 1
 
 
-QUICK = Effort(False, 6, (1.1, 0.9), (), ("fcfs", "easy", "conservative", "easy++"))
-THOROUGH = Effort(True, 10, (1.05, 1.1, 1.2), (1.02, 1.15, 1.3, 1.5, 2.0), ("easy",))
+QUICK = Effort(False, 6, (1.1, 0.9), ())
+THOROUGH = Effort(True, 10, (1.05, 1.1, 1.2), (1.02, 1.15, 1.3, 1.5, 2.0))

@@ -8,15 +8,17 @@ from typing import Any, Literal
 import polars as pl
 
 from fallow.analysis.cluster.waits import size_class
-from fallow.model.jobs.waits import WaitStats, wait_stats
-from fallow.model.units import MINUTE
+from fallow.model.jobs.waits import WaitStats
+from fallow.model.units import HOUR, MINUTE
+from fallow.replay.result import run_stats
 from fallow.replay.sharing.effects import HELD_SIZE, Effects
-from fallow.replay.slurm.priority import PARTITION, QOS
+from fallow.replay.slurm.columns import PARTITION, QOS
 
-Harm = Literal["size_class", "longest_wait", "tail", "users", "slowed", "record"]
+Harm = Literal["size_class", "longest_wait", "tail", "users", "slowed", "preemptions", "record"]
 MAX_SIZE_RISE_PCT = 50
 MAX_LONGEST_RISE_PCT = 100
 MAX_TAIL_RISE_PCT = 20
+MAX_PREEMPTIONS_RISE_PCT = 10
 _FEWEST_IN_A_CLASS, _HANDFUL = 20, 5
 
 
@@ -34,17 +36,19 @@ class Outcome:
     by_size: pl.DataFrame
     by_class: pl.DataFrame
     effects: Effects | None = None
+    preempted_runs: float = 0
+    preempted_hours: float = 0
 
 
 def outcome_of(jobs: pl.DataFrame, capacity: float | None, engine_s: float, effects: Effects | None = None) -> Outcome:
     """`jobs` is a replay's table with `size`. Use is measured from the first counted arrival to the last."""
-    counted = jobs.select("user", "size", "run_s", "wait_s", "arrival_s", "counted", "qos", "partition").filter(
-        "counted"
-    )
+    columns = "user", "size", "run_s", "wait_s", "arrival_s", "counted", "qos", "partition", "preempted", "is_repeat"
+    counted = jobs.select(columns).filter("counted")
+    preempted = counted.filter("preempted")
     begin, end = counted.select(begin=pl.min("arrival_s"), end=pl.max("arrival_s")).row(0)
     held_s = (pl.col("start_s") + pl.col("run_s")).clip(begin, end) - pl.col("start_s").clip(begin, end)
     used = jobs.select((held_s * (HELD_SIZE if effects else pl.col("size"))).sum()).item()
-    figures = {"jobs": pl.len(), "mean_wait_s": pl.mean("wait_s")}
+    figures = {"jobs": (~pl.col("is_repeat")).sum(), "mean_wait_s": pl.mean("wait_s")}
     sized = counted.with_columns(pl.col("size").ceil().cast(pl.Int64))
     by_size = sized.group_by(size_class(sized)).agg(smallest=pl.min("size"), largest=pl.max("size"), **figures)
     classes = (
@@ -52,13 +56,15 @@ def outcome_of(jobs: pl.DataFrame, capacity: float | None, engine_s: float, effe
         for kind, name in (("qos", QOS), ("partition", PARTITION))
     )
     return Outcome(
-        stats=wait_stats(counted),
+        stats=run_stats(counted),
         used_pct=100 * used / capacity / (end - begin) if capacity and end > begin else None,
         engine_s=engine_s,
         by_user=counted.drop_nulls("user").group_by(name="user").agg(**figures).sort("name"),
         by_size=by_size.sort("class"),
         by_class=pl.concat(classes).drop_nulls("name").sort("kind", "name"),
         effects=effects,
+        preempted_runs=preempted.height,
+        preempted_hours=float((preempted["size"] * preempted["run_s"]).sum()) / HOUR,
     )
 
 
@@ -84,6 +90,8 @@ def mean_outcome(outcomes: Sequence[Outcome]) -> Outcome:
         merged([outcome.by_size for outcome in outcomes]),
         merged([outcome.by_class for outcome in outcomes]),
         Effects(*map(mean_of_known, zip(*effects, strict=True))) if effects else None,
+        fmean(outcome.preempted_runs for outcome in outcomes),
+        fmean(outcome.preempted_hours for outcome in outcomes),
     )
 
 
@@ -108,6 +116,10 @@ def harm(before: Outcome, after: Outcome, allowance: float = 1.0) -> Harm | None
         return "longest_wait"
     if too_high(before.stats.p99_wait_s, after.stats.p99_wait_s, MAX_TAIL_RISE_PCT):
         return "tail"
+    if too_high(
+        before.preempted_runs, after.preempted_runs, MAX_PREEMPTIONS_RISE_PCT, before.preempted_runs + _HANDFUL
+    ):
+        return "preemptions"
     saved_s = before.stats.mean_wait_s - after.stats.mean_wait_s
     if after.effects and 0 < saved_s < after.effects.mean_added_run_s:
         return "slowed"

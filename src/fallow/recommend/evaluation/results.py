@@ -62,6 +62,8 @@ class ScenarioResult:
     sharing: Effects | None = None
     policy: PolicyChange | None = None
     notices: tuple[Notice, ...] = ()
+    preempted_runs: float | None = None
+    preempted_hours: float | None = None
 
     @property
     def beats_noise(self) -> bool:
@@ -109,6 +111,7 @@ def scenario_of(
     change = trial.subject if isinstance(trial.subject, ChangeSet) else None
     plan = change and change.sharing
     policy = policy_change(change, runner.earlier, before, after) if change and before and not (plan or unfit) else None
+    preempts = runner.today.workload.preempted is not None
     found = ScenarioResult(
         name=name,
         kind="sharing" if plan else "policy" if policy else "scheduling" if trial.capacity == 1 else "capacity",
@@ -122,6 +125,8 @@ def scenario_of(
         unfit_jobs=unfit,
         sharing=after.effects,
         policy=policy,
+        preempted_runs=after.preempted_runs if preempts else None,
+        preempted_hours=after.preempted_hours if preempts else None,
         **compared,  # type: ignore[arg-type]
     )
     return _against_record(found, before, runner.fit) if change and before and compared and runner.fit else found

@@ -42,12 +42,12 @@ class TrialRunner:
         self.ran_out = False
         self.replays = baseline.replays
         self._pool = pool
-        self._testbed = Testbed(baseline.today, baseline.split, {})
+        self._testbed = Testbed(baseline.today.as_today(), baseline.split, {})
         self._outcomes: dict[Trial, Outcome | None] = {}
 
     @property
     def today(self) -> Scenario:
-        return self.baseline.today
+        return self._testbed.today
 
     @property
     def earlier(self) -> Scenario:
@@ -62,11 +62,12 @@ class TrialRunner:
         return policy is not None and not self.allow_policy_change
 
     def first_replay(self, split: int) -> Replay:
-        """Replay the baseline over the whole log. This also serves as the first trial of the part from `split` on."""
-        whole, self.replays = replay_with_progress(self.today), self.replays + 1
+        """Replay the whole log under the settings of each time. If they never changed, this is also the first trial."""
+        whole, self.replays = replay_with_progress(self.baseline.today), self.replays + 1
         self.baseline = replace(self.baseline, split=split)
         later = whole.jobs.with_columns(pl.col("counted") & (pl.col("arrival_s") >= split))
-        self._outcomes[Trial()] = outcome_of(later, self.today.mean_capacity, whole.engine_s)
+        if not self.baseline.today.earlier:
+            self._outcomes[Trial()] = outcome_of(later, self.today.mean_capacity, whole.engine_s)
         self._testbed = Testbed(self.today, split, self.today.waiting_by_node(later))
         return whole
 

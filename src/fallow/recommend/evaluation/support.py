@@ -6,6 +6,7 @@ import polars as pl
 
 from fallow.model.jobs.scope import Scope
 from fallow.model.units import MINUTE, listed
+from fallow.recommend.evaluation.caveats import INPUTS
 from fallow.replay.calibration.baseline import Baseline
 from fallow.replay.calibration.fit import Fit
 from fallow.replay.result import Replay
@@ -19,14 +20,14 @@ MIN_WAITING_JOBS = 20
 MIN_SPAN_IN_RUNS = 20
 # A replay that waits this many times longer than the record is not a replay of this cluster.
 _MAX_OVERSHOOT = 5
-_NOTABLE_PCT = 1
 
 
 def doubt_before(baseline: Baseline, scope: Scope) -> Doubt | None:
     """Why the log cannot support advice, as far as that shows without a replay, or None."""
     workload, jobs = baseline.today.workload, baseline.today.jobs.filter("counted")
     unfit, replayed = (
-        part.select((scope.size * pl.col("run_s")).sum()).item() for part in (workload.unfit, workload.jobs)
+        part.select((scope.size * pl.col("run_s")).filter(pl.col("job").is_not_null()).sum()).item()
+        for part in (workload.unfit, workload.jobs)
     )
     if unfit * 20 > unfit + replayed:
         return "contradicted"
@@ -49,33 +50,28 @@ def doubt_after(whole: Replay, split: int, fit: Fit | None, *, contradicted: boo
     halves = whole.jobs.filter("counted").group_by(pl.col("arrival_s") < split)
     queues = halves.agg(queues=(pl.mean("wait_s") >= MINUTE) & ((pl.col("wait_s") >= MINUTE).sum() >= MIN_WAITING_JOBS))
     if queues["queues"].all():
-        return "poor_fit" if fit and fit.grade == "poor" else None
+        return "poor_fit" if fit and fits_poorly(fit) else None
     if fit and fit.grade == "poor" and fit.replayed.mean_wait_s > fit.recorded.mean_wait_s:
         return "poor_fit"
     # Some logs without waits give the start as the submit time, and then no replay can show a queue.
     return "unknown_waits" if fit is None else "no_waiting" if fit.grade == "good" else "unexplained_waits"
 
 
-def fit_remedies(baseline: Baseline, scope: Scope) -> tuple[str, ...]:
+def fits_poorly(fit: Fit) -> bool:
+    """The earlier half chooses the change. If it fits poorly, only a good later half can vouch for that choice."""
+    return fit.grade == "poor" or (fit.earlier_grade == "poor" and fit.grade != "good")
+
+
+def fit_remedies(baseline: Baseline, fit: Fit) -> tuple[str, ...]:
     """What could mend a poor fit, the likeliest first."""
-    site, model, cluster = baseline.today.site, baseline.model, baseline.today.cluster
-    ranks_or_caps = site.enforces_limits or site.scheduling.weight_fair_share or site.scheduling.weight_qos
-    absent = {
-        "nodes": cluster.origin in ("inferred", "header"),
-        "scheduler settings": not site.is_complete,
-        "limits": ranks_or_caps and not (site.qos and site.associations),
-        "down time": not scope.knows_outages,
-    }
-    lacking = listed([name for name, is_absent in absent.items() if is_absent])
-    unmodelled = {"reservations": model.reserved_pct, "preemption": model.preempted_pct}
-    taking = listed([name for name, pct in unmodelled.items() if (pct or 0) >= _NOTABLE_PCT])
+    likeliest = fit.divergence and fit.divergence.missing
+    absent = sorted(baseline.model.absent_inputs, key=lambda name: name != likeliest)
     remedies = [
         not baseline.today.policy.is_slurm and "Leave out --baseline, to replay the site's own Slurm.",
-        lacking
-        and f"The replay lacks the site's {lacking}. On the cluster, run `fallow collect --out history.zip`, and study "
-        "that file.",
+        absent
+        and f"The replay lacks {listed([INPUTS[name] for name in absent])}. On the cluster, run "
+        "`fallow collect --out history.zip`, and study that file.",
         baseline.today.policy.is_slurm and not baseline.is_calibrated and "Leave out --no-calibrate.",
-        taking and f"The model lacks {taking}. Choose a period or a --partition that had none.",
         "If the settings or the hardware changed in this period, start --since after the last change.",
     ]
-    return tuple(remedy for remedy in remedies if remedy)
+    return tuple(remedy for remedy in remedies if isinstance(remedy, str))

@@ -9,8 +9,9 @@ from decimal import Decimal
 from fallow.recommend.slurm_files.submit_module import module_text
 from fallow.replay.changes.base import QosLimit
 from fallow.replay.changes.change_set import ChangeSet
-from fallow.replay.changes.priority import THRESHOLD, weight_scale
+from fallow.replay.changes.priority import THRESHOLD, PriorityChange, weight_scale
 from fallow.replay.scenario import Scenario
+from fallow.replay.slurm.submit import SubmitRule
 from fallow.slurm.billing import parse_weights
 from fallow.slurm.scheduling import FLAG_PARAMETERS, NUMBER_PARAMETERS, WEIGHTS, Scheduling
 from fallow.slurm.site import Site
@@ -41,7 +42,8 @@ class Configuration:
 def configuration_for(change: ChangeSet, scenario: Scenario, partitions: tuple[str, ...] = ()) -> Configuration:
     """`scenario` has the change applied. `partitions` are those that were replayed, if not all were."""
     site, rule, new = scenario.site, scenario.submit, scenario.scheduling
-    moves_priorities = rule.head_start or _weights(new) != _weights(site.scheduling)
+    needs_module = rule.acts and rule != SubmitRule.installed(site)
+    moves_priorities = change.find(PriorityChange) or _weights(new) != _weights(site.scheduling)
     scale = weight_scale(site.scheduling) if moves_priorities else 1
     values = _priorities(site, new, scale) if moves_priorities else {}
     values["SchedulerParameters"] = _with_options(site, "SchedulerParameters", _scheduler_options(site, new, scale))
@@ -58,8 +60,8 @@ def configuration_for(change: ChangeSet, scenario: Scenario, partitions: tuple[s
         commands=tuple(_modify_qos(name, f"{limit}={value}") for name, limit, _, value in edits),
         undo_commands=tuple(_modify_qos(name, f"{limit}={value}") for name, limit, value, _ in edits),
         cluster=min(site.clusters) if edits else None,
-        module=module_text(scenario, partitions) if rule.acts else None,
-        predicts=rule.predicts,
+        module=module_text(scenario, partitions) if needs_module else None,
+        predicts=needs_module and rule.predicts,
         weight_scale=scale,
     )
 
@@ -118,7 +120,7 @@ def _scheduler_options(site: Site, new: Scheduling, scale: int) -> dict[str, int
         for name, (field, unit, *_) in NUMBER_PARAMETERS.items()
         if getattr(new, field) != getattr(old, field)
     }
-    options |= {name: None for name in FLAG_PARAMETERS if getattr(new, name) and not getattr(old, name)}
+    options |= {name: None for name in FLAG_PARAMETERS if getattr(new, name, False) and not getattr(old, name)}
     if _DEEPENING & options.keys():
         # The replay's cycles always finish. Without this flag, a real one ends at its first pause on a busy cluster.
         options["bf_continue"] = None

@@ -39,7 +39,7 @@ def module_text(scenario: Scenario, partitions: tuple[str, ...], more: Settings 
         values["node_cpus"] = rule.node_cpus, "a job with more may need several nodes"
         values["node_gpus"] = rule.node_gpus, "likewise"
         values["node_mib"] = min(memory, default=None), "likewise"
-    if partitions:
+    if partitions := partitions or rule.partitions:
         values["partitions"] = ",".join(partitions), "other partitions' jobs are left alone; totals are for these"
     lines = (
         f"  {f'{name} = {_lua(value)},':<27} -- {remark}\n"

@@ -10,6 +10,7 @@ from fallow.model.jobs.table import RAN, SUSPENDED, has
 from fallow.model.notices import Notice
 from fallow.model.units import counted
 from fallow.replay.calibration.estimates import Inferred, calibrate
+from fallow.replay.calibration.omissions import Input, absent_inputs, unmodelled
 from fallow.replay.scenario import Scenario
 from fallow.slurm.site import Site
 
@@ -24,6 +25,7 @@ class Model:
     reserved_pct: float | None
     preempted_pct: float | None
     inferred: Inferred | None
+    absent_inputs: tuple[Input, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,15 @@ class Baseline:
             text = "The priority weights are taken to be in force, but without PriorityType that needs Slurm 23.11."
             notes.append(Notice("warning", f"{text} Give --slurm-version."))
         if model.unmodelled:
-            text = f"The model lacks {counted(len(model.unmodelled), 'setting')} that this site has."
+            text = f"The model lacks {counted(len(model.unmodelled), 'setting')} that this log's jobs are subject to."
             notes.append(Notice("note", text, model.unmodelled))
         if early := int(self.today.jobs["chosen"].sum()) - int(self.today.jobs["counted"].sum()):
             text = f"{counted(early, 'job')} arrived before the period, and count in no result of the Slurm model."
             notes.append(Notice("note", f"{text} Those that were running as it opened keep their recorded starts."))
-        if waited := self.today.jobs["job"].null_count():
+        if self.today.earlier:
+            text = f"The site's settings changed {counted(len(self.today.earlier), 'time')} in the period."
+            notes.append(Notice("note", f"{text} The fit follows them, and changes are tried on the latest."))
+        if waited := self.today.jobs["entry_of"].n_unique() - self.today.jobs["job"].count():
             text = f"In the Slurm model, {counted(waited, 'job')} that never ran queue until their turn or their end."
             notes.append(Notice("note", text))
         return notes
@@ -74,7 +79,9 @@ def establish(today: Scenario, scope: Scope, *, calibrated: bool, changed: int |
     site, arrivals = today.site, today.jobs["arrival_s"].filter(today.jobs["counted"]).sort()
     split = arrivals[len(arrivals) // 2] if changed is None else changed
     hours = _reserved(scope, site), _preempted(scope, site)
-    model = Model(site.version_text, site.is_complete, site.unmodelled, *hours, None)
+    model = Model(
+        site.version_text, site.is_complete, unmodelled(today, scope), *hours, None, absent_inputs(today, scope)
+    )
     stated = Baseline(today, model, split, 0)
     return stated.calibrated(scope, daily=changed is None) if calibrated and today.policy.is_slurm else stated
 

@@ -7,7 +7,9 @@ import polars as pl
 
 from fallow.model.jobs.coverage import Span
 from fallow.model.steps import Steps, Stretches
+from fallow.model.timeline import ALWAYS
 from fallow.model.units import DAY, HOUR, MINUTE
+from fallow.replay.reservations import Window
 from fallow.replay.scenario import OUTAGES, Scenario
 
 EVIDENCE = ("job", "user", "island", "shape", "size", "arrival_s", "recorded_wait_s", "run_s")
@@ -19,6 +21,7 @@ _STUCK_FROM = pl.col("arrival_s") + 5 * MINUTE
 _USERS_FOR_A_SHORTAGE, _SHORTAGE_S = 2, HOUR
 _USUAL_LEVEL = 0.75
 _DAYS_OF_GRACE = 1
+_STILL_SHARE, _SHUTDOWN_S, _MAINTENANCE = 0.1, 4 * HOUR, "inferred maintenance"
 _CAP_LEVEL, _AT_CAP_SHARE, _OVER_CAP_SHARE, _CAP_EVIDENCE_S = 0.9, 0.5, 0.02, DAY
 # Each user costs a pass over the whole log, so in a long log only those who waited most are examined.
 _MOST_USERS_EXAMINED, _MOST_STEPS_EXAMINED = 200, 30_000_000
@@ -56,6 +59,10 @@ def user_ceilings(scenario: Scenario, span: Span) -> dict[str, int]:
     jobs = _recorded(scenario).filter(pl.col("arrival_s") < span[1], pl.col("size") > 0)
     capacity = scenario.cluster.total(scenario.resource) or 0
     used = Steps.of(jobs, _BEGAN, _ENDED, pl.col("size"))
+    # Use matters only while jobs wait, which is often a small part of the time.
+    anyone = Steps.of(jobs, _STUCK_FROM, _BEGAN, pl.lit(1))
+    moments = np.union1d(used.times[anyone.at(used.times) > 0], anyone.times)
+    used = Steps(moments, used.at(moments))
     waits = jobs.drop_nulls("user").group_by("user").agg(pl.sum("recorded_wait_s"))
     waits = waits.filter(pl.col("recorded_wait_s") >= _CAP_EVIDENCE_S).sort("recorded_wait_s", "user")
     ceilings = {}
@@ -63,7 +70,9 @@ def user_ceilings(scenario: Scenario, span: Span) -> dict[str, int]:
         own = jobs.filter(pl.col("user") == user)
         held = Steps.of(own, _BEGAN, _ENDED, pl.col("size"))
         stuck, wanted = (Steps.of(own, _STUCK_FROM, _BEGAN, amount) for amount in (pl.lit(1), pl.col("size")))
-        time = Stretches.of([span], used, stuck)
+        if np.diff(stuck.times) @ (stuck.levels[:-1] > 0) < _CAP_EVIDENCE_S:
+            continue
+        time = Stretches.of([span], used, stuck, held)
         level, count = time.levels(held), time.levels(stuck)
         need = time.levels(wanted) / np.maximum(count, 1)
         needless = time.lengths * (capacity - time.levels(used) >= need) * (count > 0)
@@ -114,10 +123,38 @@ def _daily_levels(jobs: pl.DataFrame, period: Span) -> pl.DataFrame:
 
 def _evenly_mixed(scenario: Scenario, nodes: np.ndarray) -> np.ndarray:
     """Indices into `nodes`, last node first, ordered so that any prefix has each kind of node in proportion."""
-    kinds = [scenario.cluster.nodes[node].kind for node in nodes]
+    hardware = scenario.hardware.nodes
+    kinds = [hardware[node].kind for node in nodes]
     sizes, left = Counter(kinds), Counter(kinds)
     places = []
     for kind in kinds:
         places.append(left[kind] / sizes[kind])
         left[kind] -= 1
     return np.argsort(places, kind="stable")
+
+
+def shutdowns(scenario: Scenario, period: Span) -> tuple[Window, ...]:
+    """Unlisted maintenance: stretches in which little ran, though every waiting job would have fitted."""
+    jobs = scenario.jobs.select(*EVIDENCE, "limit_s").drop_nulls(["job", "recorded_wait_s"])
+    capacity = scenario.cluster.total(scenario.resource) or 0
+    used, stuck = Steps.of(jobs, _BEGAN, _ENDED, pl.col("size")), Steps.of(jobs, _STUCK_FROM, _BEGAN, pl.lit(1))
+    time = Stretches.of([period], used, stuck)
+    moments = pl.DataFrame(
+        {"start": time.times[:-1], "end": time.times[1:], "use": time.levels(used), "stuck": time.levels(stuck)}
+    )
+    is_shut = (pl.col("use") <= _STILL_SHARE * capacity) & (pl.col("stuck") > 0)
+    grouped = moments.with_columns(nth=is_shut.rle_id()).filter(is_shut).group_by("nth", maintain_order=True)
+    stretches = grouped.agg(pl.first("start").cast(int), pl.last("end").cast(int), pl.max("use"))
+    nodes, windows = scenario.hardware.nodes, []
+    order = _evenly_mixed(scenario, np.arange(len(nodes)))
+    for _, start, end, use in stretches.filter(pl.col("end") - pl.col("start") >= _SHUTDOWN_S).iter_rows():
+        waiting = jobs.filter(pl.col("arrival_s") < end, start < _BEGAN)
+        # Otherwise the cluster was only draining for a wide job.
+        if waiting.select(pl.max("size")).item() + use <= capacity:
+            # The reservation was made after the last start that it would have prevented.
+            last = jobs.select(
+                _BEGAN.filter(start > _BEGAN, _BEGAN + pl.col("limit_s") > start + _SHUTDOWN_S).max()
+            ).item()
+            shut = frozenset(nodes[nth].name for nth in order[: int(len(nodes) * (1 - use / capacity))])
+            windows.append(Window(_MAINTENANCE, ALWAYS[0] if last is None else last + 1, start, end, shut, frozenset()))
+    return tuple(windows)

@@ -1,6 +1,7 @@
 """How well a replay reproduces the log's recorded waits and use."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Literal
 
@@ -8,15 +9,19 @@ import numpy as np
 import polars as pl
 
 from fallow.model.jobs.scope import Scope
-from fallow.model.jobs.waits import WaitStats, wait_stats
+from fallow.model.jobs.waits import WaitStats
 from fallow.model.steps import Steps, buckets, timeline
 from fallow.model.units import DAY, MINUTE
-from fallow.replay.result import Replay
+from fallow.replay.calibration.divergence import Divergence, find_divergence
+from fallow.replay.calibration.omissions import Input
+from fallow.replay.result import Replay, run_stats
 
+c = pl.col
 Grade = Literal["good", "fair", "poor"]
 Figure = Literal["mean_wait_s", "p95_wait_s", "median_wait_s", "daily_use_error_pct"]
 _GRADES: tuple[Grade, ...] = ("good", "fair", "poor")
 _POINTS = 120
+_STARTED = c("eligible_s") + c("wait_s")
 _GOOD_USE_ERROR_PCT, _FAIR_USE_ERROR_PCT = 5, 15
 
 
@@ -26,6 +31,8 @@ class Fit:
 
     `daily_use_error_pct` is the mean difference in a day's use, in points of capacity. `earlier_mean_wait_ratio` is
     replayed over recorded before `since`. `timeline` has the mean number of waiting jobs in both, from each `time`.
+    `by_partition` has the `name`, `jobs`, both mean waits and the `grade` of each, if there are several. A fit that is
+    not good has a `divergence`.
     """
 
     grade: Grade
@@ -36,52 +43,99 @@ class Fit:
     daily_use_error_pct: float | None
     earlier_mean_wait_ratio: float | None
     timeline: pl.DataFrame
+    earlier_grade: Grade | None = None
+    by_partition: pl.DataFrame | None = None
+    divergence: Divergence | None = None
+
+    def with_partitions_renamed(self, names: Mapping[str, str]) -> "Fit":
+        rows, found = self.by_partition, self.divergence
+        return replace(
+            self,
+            by_partition=None if rows is None else rows.with_columns(c("name").replace_strict(names, default=None)),
+            divergence=found and replace(found, partition=names.get(found.partition or "")),
+        )
 
 
-def measure_fit(baseline: Replay, scope: Scope, since: int | None = None, until: int | None = None) -> Fit | None:
+def measure_fit(
+    baseline: Replay, scope: Scope, absent: Collection[Input], since: int | None = None, until: int | None = None
+) -> Fit | None:
     """Grade the replay between `since` and `until`. None if the log records no waits there."""
-    known = baseline.jobs.select("user", "counted", "arrival_s", "run_s", "wait_s", "recorded_wait_s", size=scope.size)
-    known = known.drop_nulls("recorded_wait_s")
-    jobs = known.filter("counted")
-    is_later = pl.col("arrival_s") >= since if since is not None else pl.lit(True)
-    later = jobs.filter(is_later, pl.col("arrival_s") < until if until is not None else pl.lit(True))
-    if later.is_empty() or scope.period is None:
+    is_later = c("arrival_s") >= since if since is not None else pl.lit(True)
+    is_graded = c("counted") & is_later & (c("arrival_s") < until if until is not None else pl.lit(True))
+    columns = (
+        "user",
+        "partition",
+        "size",
+        "counted",
+        is_graded.alias("graded"),
+        (c("counted") & ~is_later).alias("early"),
+    )
+    record = baseline.recorded(*columns).drop_nulls("wait_s")
+    replay = baseline.jobs.select(*columns, "job", "eligible_s", "wait_s", "run_s", "is_repeat")
+    if baseline.jobs["recorded_wait_s"].has_nulls():
+        replay = replay.join(record, on="job", how="semi")
+    if not record["graded"].any() or scope.period is None:
         return None
-    recorded, replayed = wait_stats(later.with_columns(wait_s="recorded_wait_s")), wait_stats(later)
-    use_error = _daily_use_error(known, scope, max(scope.period[0], since or 0), until or scope.period[1])
+    later, earlier = ([runs.filter(part) for runs in (record, replay)] for part in ("graded", "early"))
+    recorded, replayed = map(run_stats, later)
+    _, edges = buckets(*scope.period, most=_POINTS)
+    used = [Steps.of(runs, _STARTED, _STARTED + c("run_s"), c("size")) for runs in (record, replay)]
+    use_error = _daily_use_error(used, scope, max(scope.period[0], since or 0), until or scope.period[1])
+    grade, worst = _graded(recorded, replayed, use_error)
+    earlier_grade = ratio = None
+    if since is not None and earlier[0].height:
+        before, after = map(run_stats, earlier)
+        earlier_grade, _ = _graded(before, after, _daily_use_error(used, scope, scope.period[0], since))
+        ratio = after.mean_wait_s / before.mean_wait_s if before.mean_wait_s else None
+    waiting = {
+        f"{side}_waiting_jobs": Steps.of(runs.filter("counted"), c("eligible_s"), _STARTED, pl.lit(1)).means(edges)
+        for side, runs in (("recorded", record), ("replayed", replay))
+    }
+    return Fit(
+        grade=grade,
+        worst_figure=worst,
+        since=None if since is None else datetime.fromtimestamp(since, UTC),
+        recorded=recorded,
+        replayed=replayed,
+        daily_use_error_pct=use_error,
+        earlier_mean_wait_ratio=ratio,
+        timeline=timeline(edges, **waiting),
+        earlier_grade=earlier_grade,
+        by_partition=_by_partition(*later),
+        divergence=None if grade == "good" else find_divergence(record, replay, edges, absent),
+    )
+
+
+def _graded(recorded: WaitStats, replayed: WaitStats, use_error_pct: float | None) -> tuple[Grade, Figure]:
     # The median is often next to nothing, so it is judged on the scale of the mean.
     slack_s = {"mean_wait_s": 0, "p95_wait_s": 0, "median_wait_s": recorded.mean_wait_s / 4}
     misfits: dict[Figure, int] = {
         figure: _misfit(getattr(recorded, figure), getattr(replayed, figure), slack_s[figure])
         for figure in ("mean_wait_s", "p95_wait_s", "median_wait_s")
     }
-    misfits["daily_use_error_pct"] = sum((use_error or 0) > bar for bar in (_GOOD_USE_ERROR_PCT, _FAIR_USE_ERROR_PCT))
-    worst = max(misfits, key=misfits.__getitem__)
-    before, before_recorded = jobs.filter(~is_later).select(pl.sum("wait_s", "recorded_wait_s")).row(0)
-    _, edges = buckets(*scope.period, most=_POINTS)
-    arrival = pl.col("arrival_s")
-    waiting = {
-        side: Steps.of(jobs, arrival, arrival + pl.col(wait), pl.lit(1)).means(edges)
-        for side, wait in (("recorded_waiting_jobs", "recorded_wait_s"), ("replayed_waiting_jobs", "wait_s"))
-    }
-    return Fit(
-        grade=_GRADES[misfits[worst]],
-        worst_figure=worst,
-        since=None if since is None else datetime.fromtimestamp(since, UTC),
-        recorded=recorded,
-        replayed=replayed,
-        daily_use_error_pct=use_error,
-        earlier_mean_wait_ratio=before / before_recorded if before_recorded else None,
-        timeline=timeline(edges, **waiting),
+    misfits["daily_use_error_pct"] = sum(
+        (use_error_pct or 0) > bar for bar in (_GOOD_USE_ERROR_PCT, _FAIR_USE_ERROR_PCT)
     )
+    worst = max(misfits, key=misfits.__getitem__)
+    return _GRADES[misfits[worst]], worst
 
 
-def _daily_use_error(jobs: pl.DataFrame, scope: Scope, begin: int, end: int) -> float | None:
+def _by_partition(record: pl.DataFrame, replay: pl.DataFrame) -> pl.DataFrame | None:
+    """The partitions with the most jobs first. A job counts for the partition in which it ran in the record."""
+    if record["partition"].drop_nulls().n_unique() < 2:
+        return None
+    before, after = (runs.drop_nulls("partition").partition_by("partition", as_dict=True) for runs in (record, replay))
+    stats = ((key[0], run_stats(runs), run_stats(after[key])) for key, runs in before.items())
+    rows = [(name, old.jobs, old.mean_wait_s, new.mean_wait_s, _graded(old, new, None)[0]) for name, old, new in stats]
+    names = ["name", "jobs", "recorded_mean_wait_s", "replayed_mean_wait_s", "grade"]
+    return pl.DataFrame(rows, names, orient="row").sort("jobs", "name", descending=[True, False])
+
+
+def _daily_use_error(used: list[Steps], scope: Scope, begin: int, end: int) -> float | None:
     edges = np.arange(begin, end + 1, DAY, dtype=np.float64)
     if len(edges) < 3 or not scope.capacity:
         return None
-    starts = (pl.col("arrival_s") + pl.col(wait) for wait in ("recorded_wait_s", "wait_s"))
-    recorded, replayed = (Steps.of(jobs, at, at + pl.col("run_s"), pl.col("size")).means(edges) for at in starts)
+    recorded, replayed = (steps.means(edges) for steps in used)
     return 100 * float(np.abs(recorded - replayed).mean()) / scope.capacity
 
 

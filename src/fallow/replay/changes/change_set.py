@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from fallow.replay.changes.base import Change, all_kinds
-from fallow.replay.changes.priority import PriorityChange, with_age
+from fallow.replay.changes.priority import PriorityChange, weight_scale, with_age
 from fallow.replay.policies import POLICIES, SLURM
 from fallow.replay.scenario import Scenario
 from fallow.slurm import missing
@@ -52,8 +52,11 @@ class ChangeSet:
 
     def apply(self, scenario: Scenario, earlier: Scenario) -> Scenario:
         """Return the changed scenario. It runs under the Slurm model, even if `scenario` has a textbook policy."""
-        settings = with_age(scenario.scheduling) if self.find(PriorityChange) else scenario.scheduling
-        scenario = replace(scenario, policy=POLICIES[SLURM], scheduling=settings)
+        scenario = replace(scenario, policy=POLICIES[SLURM])
+        if self.find(PriorityChange):
+            # An installed module's points grow with the weights.
+            rule = replace(scenario.submit, head_start=scenario.submit.head_start * weight_scale(scenario.scheduling))
+            scenario = replace(scenario, scheduling=with_age(scenario.scheduling), submit=rule)
         for part in sorted(self.parts, key=lambda part: not part.applies_first):
             scenario = part.apply(scenario, earlier)
         return scenario

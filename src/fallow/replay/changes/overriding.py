@@ -35,6 +35,7 @@ def smallest_steps(scenario: Scenario) -> dict[Factor, float]:
     shares: dict[Factor, float | None] = {
         # Fair Tree gives each user a rank, and divides it by their number.
         "fair_share": 1 / users if users and is_ranked else 0,
+        "recorded": 0,
         "qos": step((qos.priority for qos in site.qos.values()), "QOS"),
         "partition": step((partition.job_factor for partition in site.partitions.values()), "PART"),
         "association": step((found.priority for found in site.associations), "ASSOC"),
@@ -44,10 +45,11 @@ def smallest_steps(scenario: Scenario) -> dict[Factor, float]:
 
 
 def unknown_levels(scenario: Scenario) -> list[str]:
-    """The listings (associations, QOS, partitions) that a weighted factor needs but that were not given."""
+    """The weights and listings that a weighted factor needs but that were not given."""
     site, weights = scenario.site, site_weights(scenario)
     absent = {
         "associations": {"fair_share", "association"} & weights.keys() and not site.associations,
+        "priority weights": "recorded" in weights,
         "QOS": "qos" in weights and not site.qos,
         "partitions": "partition" in weights and not site.partitions,
     }
@@ -62,6 +64,7 @@ def site_weights(scenario: Scenario) -> dict[Factor, int]:
         "qos": today.weight_qos,
         "partition": today.weight_partition,
         "association": today.weight_association,
+        "recorded": scenario.recorded_points,
         "size": 0 if today.favor_small else today.weight_size,
     }
     return {factor: weight for factor, weight in weights.items() if weight and today.multifactor}
@@ -76,4 +79,4 @@ def most_points(change: ChangeSet, earlier: Scenario) -> int:
         abs(getattr(changed.scheduling, name) / scale - getattr(today, name) * today.multifactor)
         for name in ("weight_age", "weight_fair_share", "weight_size")
     )
-    return round(changed.submit.head_start / scale + sum(moved))
+    return round(abs(changed.submit.head_start / scale - earlier.submit.head_start) + sum(moved))

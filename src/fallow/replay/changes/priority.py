@@ -13,7 +13,7 @@ from fallow.slurm.missing import Missing, unlisted
 from fallow.slurm.scheduling import WEIGHTS, Scheduling
 from fallow.slurm.site import Site
 
-Factor = Literal["fair_share", "qos", "partition", "association", "size"]
+Factor = Literal["fair_share", "qos", "partition", "association", "size", "recorded"]
 MOST_POINTS = 2**29
 _COARSEST_S = 15 * MINUTE
 THRESHOLD = "minpriothresh"

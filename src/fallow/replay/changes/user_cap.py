@@ -10,7 +10,7 @@ from fallow.model.cluster import RESOURCE_NOUNS, Resource
 from fallow.model.units import counted
 from fallow.replay.changes.base import Change, QosLimit, Sizing
 from fallow.replay.scenario import Scenario
-from fallow.replay.slurm.limits import TRES_NAMES
+from fallow.replay.slurm.columns import TRES_NAMES
 from fallow.slurm import missing
 from fallow.slurm.missing import Missing, unlisted
 

@@ -6,7 +6,7 @@ import polars as pl
 
 from fallow.replay.scenario import Scenario
 from fallow.replay.sharing.plan import SharingPlan
-from fallow.replay.slurm.priority import PARTITION, QOS
+from fallow.replay.slurm.columns import PARTITION, QOS
 from fallow.slurm.site import Site
 
 

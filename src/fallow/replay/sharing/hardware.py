@@ -39,7 +39,7 @@ def divide(scenario: Scenario, plan: SharingPlan, slots: Int64s, kept: Collectio
         gpus = np.array([0, 0, plan.pool_gpus(int(old.capacity[0, 0]))])
         return Divided(_with_pool(grown, plan, gpus[-1], slots_of_shape), gpus, True, shared_shape)
     chosen = {node.name for node in plan.nodes(scenario.cluster, kept)}
-    gpus = np.array([node.gpus * (node.name in chosen) for node in scenario.cluster.nodes])
+    gpus = np.array([node.gpus * (node.name in chosen) for node in scenario.hardware.nodes])
     return Divided(_with_slots(grown, plan, gpus, slots_of_shape), gpus, plan.method == "mig", shared_shape)
 
 
@@ -56,7 +56,7 @@ def _with_slots(demands: Demands, plan: SharingPlan, gpus: Int64s, slots: Int64s
     capacity = np.column_stack([demands.capacity, (gpus > 0) * plan.slots_per_gpu])
     demand = np.column_stack([demands.demand, slots])
     demand[slots > 0, 0] = 0
-    found = replace(demands, capacity=capacity, demand=demand)
+    found = replace(demands, capacity=capacity, demand=demand, lent=(*demands.lent, False))
     if plan.method != "mig":
         return found
     group = demands.group + len(demands.allowed) * (demand[:, 0] > 0)

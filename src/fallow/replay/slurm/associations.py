@@ -1,11 +1,13 @@
 """The tree of accounts and users that fair share ranks."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 
-from fallow.replay.engine.slurm.inputs import Tree
+from fallow.replay.engine.common.layout import Int32s
+from fallow.replay.engine.slurm.inputs import Floats
 from fallow.slurm.site import Association, Site
 
 ROOT = "root"
@@ -29,13 +31,27 @@ def lineage(known: Mapping[Key, Association], account: str, user: str | None) ->
     yield known.get((ROOT, None)) or Association(ROOT)
 
 
-def association_tree(jobs: pl.DataFrame, site: Site) -> tuple[pl.DataFrame, Tree]:
-    """Adds each job's `leaf` and `association_priority`. The tree's arrays for jobs are left empty."""
+@dataclass(frozen=True)
+class AssociationTree:
+    """The associations that fair share ranks, parents first, and what each had used when the period opened."""
+
+    keys: tuple[Key, ...]
+    parent: Int32s
+    usage: Floats
+
+    def shares(self, site: Site) -> Floats:
+        known = by_key(site)
+        shares = ((known.get(key) or Association(*key)).shares for key in self.keys)
+        return np.array([np.inf if count is None else count for count in shares], np.float64)
+
+
+def association_tree(jobs: pl.DataFrame, site: Site, usage: pl.DataFrame) -> tuple[pl.DataFrame, AssociationTree]:
+    """Adds each job's `leaf`."""
     known = by_key(site)
     owner = [pl.col("account").fill_null(ROOT).alias("owner"), pl.col("user").fill_null("").alias("member")]
     owners = jobs.select(owner).unique().sort("owner", "member")
     numbers: dict[Key, int] = {(ROOT, None): 0}
-    parents, shares = [0], [1.0]
+    parents = [0]
 
     def place(account: str, user: str) -> int:
         above = 0
@@ -46,7 +62,6 @@ def association_tree(jobs: pl.DataFrame, site: Site) -> tuple[pl.DataFrame, Tree
             if (found.account, found.user) not in numbers:
                 numbers[found.account, found.user] = len(parents)
                 parents.append(above)
-                shares.append(np.inf if found.shares is None else found.shares)
             above = numbers[found.account, found.user]
         return above
 
@@ -54,13 +69,11 @@ def association_tree(jobs: pl.DataFrame, site: Site) -> tuple[pl.DataFrame, Tree
     for account, user in known:
         if user is not None:
             place(account, user)
-    owners = owners.with_columns(
-        leaf=pl.Series([place(*row) for row in owners.iter_rows()], dtype=pl.Int32),
-        association_priority=pl.Series(
-            [next(lineage(known, *row)).priority for row in owners.iter_rows()], dtype=pl.Int64
-        ),
-    )
-    is_user = np.array([user is not None for _, user in numbers], np.uint8)
-    tree = Tree(np.array(parents, np.int32), np.array(shares), is_user, np.zeros(0, np.int32), np.zeros(0))
+    owners = owners.with_columns(leaf=pl.Series([place(*row) for row in owners.iter_rows()], dtype=pl.Int32))
+    billed = usage.select(*owner, "billing").sort("owner", "member")
+    leaves = np.array([place(account, user) for account, user, _ in billed.iter_rows()], np.int64)
+    used = np.bincount(leaves, billed["billing"].to_numpy(), len(parents)).astype(np.float64)
+    for number in range(len(parents) - 1, 0, -1):
+        used[parents[number]] += used[number]
     placed = jobs.with_columns(owner).join(owners, on=["owner", "member"], how="left", maintain_order="left")
-    return placed.drop("owner", "member"), tree
+    return placed.drop("owner", "member"), AssociationTree(tuple(numbers), np.array(parents, np.int32), used)

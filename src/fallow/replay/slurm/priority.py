@@ -1,22 +1,14 @@
 """The part of a job's multifactor priority that does not change while it waits."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import polars as pl
 
 from fallow.model.cluster import Node, Resource
 from fallow.model.units import MINUTE
 from fallow.replay.scenario import Scenario
-from fallow.replay.slurm.limits import TRES_COLUMNS
-
-# A job that never ran may name several partitions.
-PARTITION = pl.col("partition").str.extract(r"^([^,]*)")
-QOS = pl.col("qos").str.to_lowercase()
-
-
-def looked_up(key: pl.Expr, values: Mapping[str, float], default: float) -> pl.Expr:
-    numbers = pl.Series(list(values.values()), dtype=pl.Float64)
-    return key.replace_strict(pl.Series(list(values), dtype=pl.String), numbers, default=None).fill_null(default)
+from fallow.replay.slurm.associations import by_key
+from fallow.replay.slurm.columns import PARTITION, QOS, TRES_COLUMNS, looked_up
 
 
 def fixed_priority(scenario: Scenario) -> pl.Expr:
@@ -31,10 +23,13 @@ def fixed_priority(scenario: Scenario) -> pl.Expr:
     factors = {name: partition.job_factor for name, partition in site.partitions.items()}
     levels = {name: qos.priority for name, qos in site.qos.items()}
     ranks = [found.priority for found in site.associations]
+    known = by_key(site)
+    of_leaves = [known[key].priority if key in known else 0 for key in scenario.tree.keys]
     terms = [
+        (bool(scenario.recorded_points), pl.col("recorded_priority")),
         (settings.weight_partition, scaled(looked_up(PARTITION, factors, 1), factors.values(), "PART")),
         (settings.weight_qos, scaled(looked_up(QOS, levels, 0), levels.values(), "QOS")),
-        (settings.weight_association, scaled(pl.col("association_priority"), ranks, "ASSOC")),
+        (settings.weight_association, scaled(pl.lit(pl.Series(of_leaves)).gather(pl.col("leaf")), ranks, "ASSOC")),
         (settings.weight_size, _size_factor(scenario)),
         *(
             (weight, pl.col(TRES_COLUMNS[name]) / (_partition_total(scenario, name) if is_scaled("TRES") else 1))

@@ -8,7 +8,7 @@ from markupsafe import Markup
 from fallow import __version__
 from fallow.model.cluster import RESOURCE_NOUNS
 from fallow.recommend.evaluation import results as scenarios
-from fallow.recommend.evaluation.caveats import fit_figures
+from fallow.recommend.evaluation.caveats import divergence_text, fit_figures
 from fallow.report.cluster import charts, wording, work
 from fallow.report.cluster.study import Study
 from fallow.report.mpi.stored import mpi_answer
@@ -53,6 +53,7 @@ def render_page(study: Study) -> str:
         policy=policy,
         scenarios=scenarios,
         fit_figures=fit_figures,
+        divergence_text=divergence_text,
         replay_basis=replayed.basis if replayed else None,
         noun=RESOURCE_NOUNS[study.resource],
         nouns=RESOURCE_NOUNS,

@@ -27,13 +27,14 @@ _HARMS = {
     "tail": "the 99th-percentile wait grows too much",
     "users": "the wait rises when users count equally",
     "record": "it does not clearly beat the waits that were really recorded",
+    "preemptions": "more jobs are preempted",
     "slowed": "jobs lose more by running slower than they gain in the queue",
 }
 LIMITS_ON_HARM = (
     "It is refused if the wait with users weighed equally grows at all, the 99th-percentile wait by over "
     f"{outcome.MAX_TAIL_RISE_PCT}%, that of one size of job by over {outcome.MAX_SIZE_RISE_PCT}%, or the longest "
-    f"by over {outcome.MAX_LONGEST_RISE_PCT}%. In the earlier half the limits are tighter. It must beat the recorded "
-    "waits too."
+    f"by over {outcome.MAX_LONGEST_RISE_PCT}%, or if over {outcome.MAX_PREEMPTIONS_RISE_PCT}% more runs are preempted. "
+    "In the earlier half the limits are tighter. It must beat the recorded waits too."
 )
 VETOED = "Less certain than usual: the change that did best in the earlier half did not hold up in the later one."
 _NO_GAIN = {
@@ -114,8 +115,10 @@ def best_change(comparison: Comparison | None, resource: Resource) -> Answer:
     best, baseline = comparison.winner, comparison.baseline
     if best is None:
         if comparison.reason == "poor_fit" and comparison.fit:
-            where = "for the log's later half, " if comparison.fit.since else ""
-            text = f"The replay does not match this cluster: {where}it gives {fit_figures(comparison.fit)}."
+            fit = comparison.fit
+            where = "for the log's later half, " if fit.since else ""
+            text = f"The replay does not match this cluster: {where}it gives {fit_figures(fit)}."
+            text += " In the earlier half, where changes are chosen, it fits poorly." * (fit.grade != "poor")
             return Answer(
                 question, "No advice", f"{text} Any gain could be its own error. {comparison.remedies[0]}", None
             )

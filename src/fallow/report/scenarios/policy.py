@@ -20,6 +20,7 @@ _FACTORS = {
     "partition": "partition priority",
     "association": "association priority",
     "size": "the priority of large jobs",
+    "recorded": "the site's recorded priorities",
 }
 _CLASSES = {"qos": "QOS", "partition": "partition"}
 _MOST_NAMED = 3

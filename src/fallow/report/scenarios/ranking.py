@@ -8,6 +8,7 @@ from fallow.model.cluster import RESOURCE_NOUNS
 from fallow.model.jobs.waits import WaitStats
 from fallow.model.units import counted
 from fallow.recommend.comparison import Comparison
+from fallow.recommend.evaluation.caveats import divergence_text
 from fallow.recommend.evaluation.results import ScenarioResult
 from fallow.recommend.recommendation import Recommendation
 from fallow.report.render.figures import UNKNOWN, change, duration, number, percent
@@ -27,6 +28,10 @@ def ranking(result: Recommendation) -> str:
         parts.append(wrapped(advice.equivalents(best, comparison.baseline, resource), "  ") + "\n")
         losers = policy.overtaken(best) if best.policy else policy.losers(best)
         parts.append(wrapped(f"{advice.who_loses(best, resource)} {losers}", "  ") + "\n")
+    if comparison.fit and comparison.fit.divergence:
+        parts.append(
+            wrapped(f"The replay's fit is {comparison.fit.grade}. {divergence_text(comparison.fit)}", "  ") + "\n"
+        )
     if remedies := advice.further_remedies(comparison):
         parts.append("".join(wrapped(remedy, "  ") + "\n" for remedy in remedies))
     if told := sharing.told(comparison):

@@ -1,128 +1,132 @@
-"""When each node will have room, if running jobs end as planned. Only backfill's window is looked at."""
+"""The nodes in the order in which they will have room for a job, if running jobs end as planned."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import cython
 import numpy as np
 
-from fallow.replay.engine.slurm.free_nodes import FreeNodes
-from fallow.replay.engine.slurm.occupancy import Occupancy
-from fallow.replay.engine.slurm.ranking import Ranking
+from fallow.replay.engine.common.heap import Heap
+from fallow.replay.engine.slurm.candidates import Candidates
+from fallow.replay.engine.slurm.inputs import Shapes
+from fallow.replay.engine.slurm.outlook import Outlook
 
 if TYPE_CHECKING:
     INT64_MAX: int
-    REMEMBERED_SHAPES: int
+    NODE_BITS: int
+    BY_PRIORITY: int
+    MOST_ROWS: int
+    EXACT_BITS: int
+    memmove: Callable[[object, object, int], object]
 
 
 class Availability:
-    """Each node's free room over time, as a list of steps linked by `following`.
+    """Similar shapes share an `outline`, and so a row: a rounded-down `amount` of one `lead` resource.
 
-    A node has `room[step]` from `time[step]` on, when job `leaver[step]` ends. Its first step has the node's number and
-    time 0. `beyond` is the first planned end after the window. Clear `drawn` when a job starts or a cycle begins.
+    A row of `order` has an item for each node: a time before which it cannot be ready, above the node's number. Rows
+    outlive a cycle, and catch up on the nodes that have `changed`.
     """
 
-    def __init__(self, occupancy: Occupancy, running: Ranking) -> None:
-        self.occupancy = occupancy
-        self.layout = self.occupancy.layout
-        self.running = running
-        self.drawn = False
-        self.beyond = INT64_MAX
-        steps = self.layout.nodes + self._most_seats()
-        self.following, self.leaver = np.zeros((2, steps), np.int32)
-        self.time = np.zeros(steps, np.int64)
-        self.room = np.zeros((steps, self.layout.resources), np.int64)
-        self.last = np.zeros(self.layout.nodes, np.int32)
-        self.late_room = np.array(self.layout.capacity)
-        self.free_nodes = FreeNodes(self.layout, np.asarray(self.late_room), np.asarray(self.occupancy.down))
-        self.remembered, self.count = np.zeros((2, REMEMBERED_SHAPES), np.int32)
-        self.nodes = np.zeros((REMEMBERED_SHAPES, self.layout.nodes), np.int32)
-        self.ready = np.zeros((REMEMBERED_SHAPES, self.layout.nodes), np.int64)
+    def __init__(self, candidates: Candidates, outlook: Outlook, shapes: Shapes) -> None:
+        self.candidates = candidates
+        self.occupancy = self.candidates.occupancy
+        self.layout = self.candidates.layout
+        self.outlook = outlook
+        share = np.asarray(self.layout.share)
+        lead = (share / np.asarray(self.layout.capacity).max(axis=0).clip(1)).argmax(axis=1)
+        amount = share[np.arange(len(share)), lead]
+        dropped = (np.frexp(amount)[1] - EXACT_BITS).clip(0)
+        self.lead = lead.astype(np.int32)
+        self.amount = amount >> dropped << dropped
+        keys = np.column_stack([self.candidates.group, shapes.job_class, self.lead, self.amount])
+        outlines, outline = np.unique(keys, axis=0, return_inverse=True)
+        self.outline = outline.ravel().astype(np.int32)
+        rows = min(len(outlines), MOST_ROWS)
+        self.drawn = np.full(rows, -1, np.int32)
+        self.priority, self.synced = np.zeros((2, rows), np.int64)
+        self.bound, self.order = np.zeros((2, rows, self.layout.nodes + 1), np.int64)
+        self.heap = Heap(self.layout.nodes)
+        self.changes = 0
+        self.changed = np.zeros(1 << int(self.layout.nodes).bit_length(), np.int32)
 
-    def _most_seats(self) -> int:
-        """The most (job, node) pairs that can run at once. With shared GPUs, ignore the first and last resource."""
-        least = (np.asarray(self.layout.demand) // np.asarray(self.layout.width)[:, None]).min(axis=0)
-        limiting = least > 0
-        if self.occupancy.shared_gpus is not None:
-            limiting[[0, len(limiting) - 1]] = False
-        fitting = (np.asarray(self.layout.capacity)[:, limiting] // least[limiting]).sum(axis=0, dtype=np.float64)
-        return int(fitting.min(initial=len(self.occupancy.assigned)))
+    def touch(self, node: int) -> None:
+        self.changed[self.changes & (self.changed.shape[0] - 1)] = node
+        self.changes += 1
 
-    def forecast(self, shape: int, window_end: int) -> int:
-        """Return a row: its first `count` `nodes` fit the shape within the window, from time `ready` (0 for now)."""
-        if not self.drawn:
-            self._draw(window_end)
-        row = shape % REMEMBERED_SHAPES
-        if self.remembered[row] != shape:
-            self.remembered[row] = shape
-            self.count[row] = self.free_nodes.find_hosts(shape)
-            for at in range(self.count[row]):
-                self.nodes[row, at] = self.free_nodes.hosts[at]
-                self.ready[row, at] = self._ready(self.free_nodes.hosts[at], shape)
+    def forecast(self, job: int) -> int:
+        """Bring the job's row up to date, and return it. `ready` and the outlook are then about this job."""
+        self.outlook.focus(job)
+        self.shape = self.outlook.shape
+        self.row = self.outline[self.shape] % MOST_ROWS
+        priority = 0
+        if self.outlook.preempts and self.outlook.preemption.right_of(job) == BY_PRIORITY:
+            priority = self.outlook.preemption.priority(job)
+        behind = self.changes - self.synced[self.row]
+        if self.drawn[self.row] != self.outline[self.shape] or self.priority[self.row] != priority:
+            behind = INT64_MAX
+        if behind > self.layout.nodes:
+            self._draw()
+        else:
+            for change in range(self.changes - behind, self.changes):
+                self._redraw(self.changed[change & (self.changed.shape[0] - 1)])
+        self.drawn[self.row] = self.outline[self.shape]
+        self.priority[self.row] = priority
+        self.synced[self.row] = self.changes
+        row: int = self.row
         return row
 
-    def room_at(self, node: int, resource: int, moment: int) -> int:
-        step = node
-        while step != self.last[node] and self.time[self.following[step]] <= moment:
-            step = self.following[step]
-        room: int = self.room[step, resource]
-        return room
-
-    def _draw(self, window_end: int) -> None:
-        self.drawn = True
-        for row in range(REMEMBERED_SHAPES):
-            self.remembered[row] = -1
-        for node in range(self.layout.nodes):
-            self.last[node] = node
-            for resource in range(self.layout.resources):
-                self.room[node, resource] = self.occupancy.room[node, resource]
-        step = self.layout.nodes
-        self.beyond = INT64_MAX
-        for at in range(self.running.head, self.running.tail):
-            job = self.running.jobs[at]
-            if self.running.key[job] >= window_end:
-                self.beyond = self.running.key[job]
-                break
-            for nth in range(self.layout.width[self.occupancy.shape[job]]):
-                self._add_step(step, job, nth)
-                step += 1
-        for node in range(self.layout.nodes):
-            if self.last[node] != node:
-                self._count_gpus(node)
-            for resource in range(self.layout.resources):
-                self.late_room[node, resource] = self.room[self.last[node], resource]
-        self.free_nodes.relist()
-
-    def _add_step(self, step: int, job: int, nth: int) -> None:
-        node = self.occupancy.assigned[self.occupancy.offset[job] + nth]
-        before = self.last[node]
-        self.following[before] = step
-        self.last[node] = step
-        self.leaver[step] = job
-        self.time[step] = self.running.key[job]
+    def ready(self, node: int, bound: int) -> int:
+        """When the node has room for the whole shape, given its time in the row. 0 is now."""
+        lead = self.lead[self.shape]
+        exact = self.amount[self.shape] == self.layout.share[self.shape, lead]
         for resource in range(self.layout.resources):
-            freed = self.layout.held(self.occupancy.shape[job], resource, nth)
-            self.room[step, resource] = self.room[before, resource] + freed
+            exact &= resource == lead or self.occupancy.room[node, resource] >= self.layout.share[self.shape, resource]
+        return bound if exact else self.outlook.ready(node, -1, 0)
 
-    def _count_gpus(self, node: int) -> None:
-        """Recompute the node's steps GPU by GPU, because free slots on different GPUs do not add up."""
-        if self.occupancy.shared_gpus is None or not self.occupancy.shared_gpus.count[node]:
+    def _draw(self) -> None:
+        for node in range(self.layout.nodes):
+            self.bound[self.row, node] = self._item(node)
+            self.heap.push(self.bound[self.row, node])
+        for at in range(self.layout.nodes):
+            self.order[self.row, at] = self.heap.pop()
+        self.order[self.row, self.layout.nodes] = INT64_MAX
+
+    def _redraw(self, node: int) -> None:
+        item = self._item(node)
+        if item == self.bound[self.row, node]:
             return
-        copy = self.occupancy.shared_gpus.look_ahead(node)
-        step = node
-        while step != self.last[node]:
-            step = self.following[step]
-            self.occupancy.shared_gpus.unseat(self.leaver[step], copy)
-            self.room[step, 0] = self.occupancy.shared_gpus.unused(copy)
-            self.room[step, self.layout.resources - 1] = self.occupancy.shared_gpus.widest(copy)
+        old = self._position(self.bound[self.row, node])
+        new = self._position(item)
+        if new > old:
+            new -= 1
+            memmove(
+                cython.address(self.order[self.row, old]),
+                cython.address(self.order[self.row, old + 1]),
+                8 * (new - old),
+            )
+        else:
+            memmove(
+                cython.address(self.order[self.row, new + 1]),
+                cython.address(self.order[self.row, new]),
+                8 * (old - new),
+            )
+        self.order[self.row, new] = item
+        self.bound[self.row, node] = item
 
-    def _ready(self, node: int, shape: int) -> int:
-        """When the node first has room for the shape. Its last step must have room."""
-        step = node
-        while step != self.last[node]:
-            fits = True
-            for resource in range(self.layout.resources):
-                fits &= self.room[step, resource] >= self.layout.share[shape, resource]
-            if fits:
-                break
-            step = self.following[step]
-        time: int = self.time[step]
-        return time
+    def _item(self, node: int) -> int:
+        time = INT64_MAX
+        node_bits = self.candidates.capable[self.candidates.group[self.shape], node >> 6] >> (node & 63)
+        if node_bits & 1 and not self.occupancy.down[node]:
+            time = self.outlook.ready(node, self.lead[self.shape], self.amount[self.shape])
+        return min(time, INT64_MAX >> NODE_BITS) << NODE_BITS | node
+
+    def _position(self, item: int) -> int:
+        low = 0
+        high = self.layout.nodes
+        while low < high:
+            middle = (low + high) >> 1
+            if self.order[self.row, middle] < item:
+                low = middle + 1
+            else:
+                high = middle
+        return low

@@ -28,4 +28,5 @@ cdef class FairTree:
     cdef void charge(self, int job, int64_t now, int sign) noexcept nogil
     @cython.locals(faded=double, steady=double, fresh=double)
     cdef void settle(self, int64_t now) noexcept nogil
+    cdef void _rank_all(self) noexcept nogil
     cdef void _rank(self, int account, bint tied) noexcept nogil

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fallow.replay.engine.slurm.inputs import Tree
+from fallow.replay.engine.slurm.inputs import Floats, Tree
 
 if TYPE_CHECKING:
     INFINITY: float
@@ -13,14 +13,12 @@ if TYPE_CHECKING:
 class FairTree:
     """`factor` is the fair-share factor of each user's association at `settled_at`, a multiple of the period."""
 
-    def __init__(self, tree: Tree, period_s: int, half_life_s: int) -> None:
+    def __init__(self, tree: Tree, period_s: int) -> None:
         self.count = len(tree.parent)
         self.users = int(tree.is_user.sum())
         self.period = period_s
         self.settled_at = 0
-        self.decay = 0.5 ** (float(period_s) / half_life_s) if half_life_s else 1.0
         self.parent = tree.parent
-        self.shares = tree.shares
         self.is_user = tree.is_user
         self.leaf = tree.leaf
         self.billing = tree.billing
@@ -35,6 +33,12 @@ class FairTree:
         self.factor = np.ones(self.count)
         self.rank = 0
         self.ranked = 0
+
+    def configure(self, shares: Floats, usage: Floats, decay: float) -> None:
+        self.shares = shares
+        self.usage = np.asarray(self.usage) + usage
+        self.decay = decay
+        self._rank_all()
 
     def charge(self, job: int, now: int, sign: int) -> None:
         """Start (sign 1) or stop (sign -1) charging the job's usage to its associations."""
@@ -53,11 +57,15 @@ class FairTree:
             fresh = self.rate[node] * self.period
             self.usage[node] = (self.usage[node] + self.recent[node] + fresh) * self.decay * faded + fresh * steady
             self.recent[node] = 0
+        self.settled_at = now
+        self._rank_all()
+
+    def _rank_all(self) -> None:
+        for node in range(1, self.count):
             if self.shares[node] == 0:
                 self.level[node] = 0
             else:
                 self.level[node] = self.shares[node] / self.usage[node] if self.usage[node] > 0 else INFINITY
-        self.settled_at = now
         self.rank = self.users
         self.ranked = 0
         self._rank(0, False)

@@ -5,15 +5,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fallow.replay.engine.common.layout import Layout
-from fallow.replay.engine.slurm.inputs import Jobs
+from fallow.replay.engine.slurm.inputs import Era, Jobs, Shapes
 from fallow.replay.engine.slurm.ranking import Ranking
 from fallow.replay.engine.slurm.shared_gpus import SharedGpus
-from fallow.slurm.scheduling import Scheduling
 
 if TYPE_CHECKING:
     INT64_MAX: int
     BOOKED: int
     HOPELESS: int
+    NO_RESERVE_S: int
 
 
 class Hardware:
@@ -22,14 +22,13 @@ class Hardware:
     Each cycle makes a new plan, which only fills up. So a job that cannot start or be booked stays so for that cycle.
     """
 
-    def __init__(self, jobs: Jobs, layout: Layout, settings: Scheduling, shared_gpus: SharedGpus | None) -> None:
+    def __init__(self, jobs: Jobs, layout: Layout, shapes: Shapes, shared_gpus: SharedGpus | None) -> None:
         self.layout = layout
         self.shared_gpus = shared_gpus
         self.running = Ranking(len(jobs.arrival))
         self.shape = jobs.shape
         self.limit = jobs.limit
-        self.resolution = settings.bf_resolution_s
-        self.window = settings.bf_window_s
+        self.job_class = shapes.job_class
         self.now = 0
         self.window_end = 0
         self.version = 0
@@ -38,6 +37,16 @@ class Hardware:
         self.longest, self.longest_at, self.unplaceable, self.unplaceable_at = np.zeros(
             (4, layout.width.shape[0]), np.int64
         )
+
+    def configure(self, era: Era) -> None:
+        self.resolution = era.settings.bf_resolution_s
+        self.window = era.settings.bf_window_s
+        self.no_reserve = era.classes.no_reserve[self.job_class]
+
+    def move_to(self, now: int) -> bool:
+        """Set the time. True if its passing alone may let a job start, so that no timer can be skipped."""
+        self.now = now
+        return False
 
     def withdraw(self, node: int, amount: int) -> None:
         """Take capacity out of service, or put it back. Jobs that run on it go on."""
@@ -49,16 +58,19 @@ class Hardware:
         """Open every partition, for a pass of the main loop."""
 
     def take(self, job: int) -> bool:
-        """Give the job its resources, if they are free and open."""
+        """Give the job its resources and add it to `running`, if they are free and open."""
         return False
+
+    def blocks(self, job: int, partition: int) -> bool:
+        """Whether a job that could not start holds back the jobs behind it."""
+        return True
 
     def close(self, partition: int) -> None:
         """Keep the partition's nodes from all jobs for the rest of this pass."""
 
-    def begin_cycle(self, now: int) -> bool:
+    def begin_cycle(self) -> bool:
         """Start an empty plan. False if too little is free for any job."""
-        self.now = now
-        self.window_end = (now + self.window) // self.resolution * self.resolution
+        self.window_end = (self.now + self.window) // self.resolution * self.resolution
         self.version += 1
         self.cycle_version = self.version
         return self._begin_plan()
@@ -66,32 +78,36 @@ class Hardware:
     def may_start(self, job: int) -> bool:
         """Whether the job fits now, and would end before the bookings so far need its resources."""
         shape = self.shape[job]
-        if self.longest_at[shape] >= self.cycle_version and self.limit[job] > self.longest[shape]:
+        length = self._planned_length(job)
+        if self.longest_at[shape] >= self.cycle_version and length > self.longest[shape]:
             return False
         if self.longest_at[shape] != self.version:
             self.longest_at[shape] = self.version
             self.longest[shape] = self._longest_now(shape)
-        return bool(self.limit[job] <= self.longest[shape])
+        return bool(length <= self.longest[shape] and self._avoids_reservations(job))
 
     def book(self, job: int) -> bool:
-        """Reserve a slot, if one is found that begins within the window."""
+        """Book a slot, if one is found that begins within the window."""
         shape = self.shape[job]
         if self.unplaceable_at[shape] == self.cycle_version and self.limit[job] >= self.unplaceable[shape]:
             return False
-        outcome = self._book(shape, self.limit[job])
+        outcome = self._book(job)
         if outcome == HOPELESS:
             self.unplaceable_at[shape] = self.cycle_version
             self.unplaceable[shape] = self.limit[job]
         self.version += outcome == BOOKED
         return outcome == BOOKED
 
-    def take_planned(self, job: int, planned_end: int) -> None:
-        """Give a job its resources, after `may_start` has allowed it."""
-        self.version += 1
+    def take_planned(self, job: int) -> None:
+        """As `take`, after `may_start` has allowed it."""
 
     def plan_stands_until(self) -> int:
         """When the passing of time alone may change the last cycle's plan."""
         return INT64_MAX
+
+    def _planned_length(self, job: int) -> int:
+        length: int = NO_RESERVE_S if self.no_reserve[self.shape[job]] else self.limit[job]
+        return length
 
     def _begin_plan(self) -> bool:
         return False
@@ -99,5 +115,8 @@ class Hardware:
     def _longest_now(self, shape: int) -> int:
         return INT64_MAX
 
-    def _book(self, shape: int, length: int) -> int:
+    def _avoids_reservations(self, job: int) -> bool:
+        return True
+
+    def _book(self, job: int) -> int:
         return HOPELESS

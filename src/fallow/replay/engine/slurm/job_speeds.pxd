@@ -15,7 +15,6 @@ cdef class JobSpeeds:
     cdef const double[::1] pace
     cdef const int32_t[::1] user
     cdef const uint8_t[::1] fails
-    cdef const int32_t[::1] rerun
     cdef const double[:, ::1] terms
     cdef int32_t[::1] count
     cdef int32_t[:, ::1] members
@@ -28,7 +27,7 @@ cdef class JobSpeeds:
 
     cdef void join(self, int job, int gpu, int64_t now, int64_t limit) noexcept nogil
     @cython.locals(at=int)
-    cdef int leave(self, int job, int gpu, int64_t now) noexcept nogil
+    cdef bint leave(self, int job, int gpu, int64_t now) noexcept nogil
     cdef void _settle(self, int gpu, int64_t now) noexcept nogil
     @cython.locals(load=double, added=double, mixed=bint, within=int, end=int64_t, needs=int64_t)
     cdef void _adjust(self, int gpu, int64_t now) noexcept nogil

@@ -31,7 +31,6 @@ class JobSpeeds:
         self.pace = shares.pace
         self.user = shares.user
         self.fails = shares.fails
-        self.rerun = shares.rerun
         self.terms = shares.terms
         self.count = np.zeros(gpus, np.int32)
         self.members = np.zeros((gpus, shares.slots_per_gpu), np.int32)
@@ -48,10 +47,13 @@ class JobSpeeds:
         self.members[gpu, self.count[gpu]] = job
         self.count[gpu] += 1
         self.cut_at[job] = now + limit
+        self.done[job] = 0
+        self.gpu_s[job] = 0
+        self.end[job] = -1
         self._adjust(gpu, now)
 
-    def leave(self, job: int, gpu: int, now: int) -> int:
-        """Take the job off the GPU. Returns the job that reruns it, or -1."""
+    def leave(self, job: int, gpu: int, now: int) -> bool:
+        """Take the job off the GPU. True if it has done its work."""
         self._settle(gpu, now)
         at = 0
         while self.members[gpu, at] != job:
@@ -59,8 +61,7 @@ class JobSpeeds:
         self.count[gpu] -= 1
         self.members[gpu, at] = self.members[gpu, self.count[gpu]]
         self._adjust(gpu, now)
-        rerun: int = self.rerun[job] if self.fails[job] or self.done[job] < self.work[job] - 1e-3 else -1
-        return rerun
+        return bool(not self.fails[job] and self.done[job] >= self.work[job] - 1e-3)
 
     def _settle(self, gpu: int, now: int) -> None:
         for at in range(self.count[gpu]):

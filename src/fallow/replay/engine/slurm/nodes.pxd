@@ -1,34 +1,43 @@
 cimport cython
-from libc.stdint cimport int32_t, int64_t, uint8_t
+from libc.stdint cimport INT64_MAX, int64_t, uint64_t
 
 from fallow.replay.engine.common.heap cimport Heap
 from fallow.replay.engine.common.layout cimport Layout
+from fallow.replay.engine.slurm.availability cimport Availability
 from fallow.replay.engine.slurm.bookings cimport Bookings
+from fallow.replay.engine.slurm.candidates cimport Candidates, bit_count, lowest_bit
 from fallow.replay.engine.slurm.hardware cimport Hardware
 from fallow.replay.engine.slurm.occupancy cimport Occupancy
-from fallow.replay.engine.slurm.availability cimport Availability
-from fallow.replay.engine.slurm.planner cimport ReservationPlanner
-from fallow.replay.engine.slurm.free_nodes cimport FreeNodes
+from fallow.replay.engine.slurm.outlook cimport Outlook
+from fallow.replay.engine.slurm.planner cimport Planner
+from fallow.replay.engine.slurm.preemption cimport Preemption
+from fallow.replay.engine.slurm.reservations cimport Reservations
 from fallow.replay.engine.slurm.selection cimport Selector
+from fallow.replay.engine.slurm.victims cimport Victims
 
 
 @cython.final
 cdef class Nodes(Hardware):
     cdef readonly Occupancy occupancy
-    cdef Bookings bookings
-    cdef Selector selector
-    cdef Heap heap
-    cdef ReservationPlanner planner
-    cdef const uint8_t[:, ::1] members
+    cdef Preemption preemption
+    cdef Reservations reservations
+    cdef Outlook outlook
+    cdef Candidates candidates
     cdef Availability availability
-    cdef FreeNodes free_nodes
-    cdef bint free_nodes_listed
-    cdef int64_t pass_number
-    cdef bint any_closed
-    cdef int64_t[::1] closed_in
-    cdef int64_t freeings
-    cdef int64_t[::1] refused_after
+    cdef Selector selector
+    cdef Planner planner
+    cdef Bookings bookings
+    cdef Victims victims
+    cdef Heap heap
+    cdef object shapes
+    cdef int cpus
+    cdef const uint64_t[:, ::1] members
+    cdef uint64_t[::1] closed
 
-    cdef void _freed(self) noexcept nogil
-    cdef void _list_free_nodes(self) noexcept nogil
-    cdef void _seat(self, int job) noexcept nogil
+    cdef bint could_preempt(self, int job, bint planned) noexcept nogil
+    cdef void seat_chosen(self, int job) noexcept nogil
+    cdef void replan(self, int job, int64_t planned_end) noexcept nogil
+    cdef void touch(self, int job) noexcept nogil
+    @cython.locals(word=uint64_t)
+    cdef void _narrow(self, int job, bint planned) noexcept nogil
+    cdef bint _take_listed(self, int job) noexcept nogil

@@ -1,11 +1,15 @@
 cimport cython
-from libc.stdint cimport INT64_MAX, int64_t, uint8_t
+from libc.stdint cimport INT64_MAX, int32_t, int64_t, uint64_t
 
 from fallow.replay.engine.common.heap cimport Heap
+from fallow.replay.engine.slurm.availability cimport Availability
 from fallow.replay.engine.slurm.bookings cimport Bookings
+from fallow.replay.engine.slurm.candidates cimport NODE_BITS, Candidates, lowest_bit
 from fallow.replay.engine.slurm.hardware cimport BOOKED, HOPELESS, MISSED
 from fallow.replay.engine.slurm.occupancy cimport Occupancy
-from fallow.replay.engine.slurm.availability cimport Availability
+from fallow.replay.engine.slurm.outlook cimport Outlook
+from fallow.replay.engine.slurm.ranking cimport Ranking
+from fallow.replay.engine.slurm.reservations cimport Reservations
 from fallow.replay.engine.slurm.selection cimport Selector
 
 cdef enum:
@@ -13,9 +17,13 @@ cdef enum:
 
 
 @cython.final
-cdef class ReservationPlanner:
+cdef class Planner:
     cdef Occupancy occupancy
     cdef Availability availability
+    cdef Candidates candidates
+    cdef Outlook outlook
+    cdef Ranking running
+    cdef Reservations reservations
     cdef Selector selector
     cdef Bookings bookings
     cdef Heap heap
@@ -30,22 +38,27 @@ cdef class ReservationPlanner:
     cdef int row
     cdef int shape
     cdef int width
-    cdef int64_t[::1] offers
-    cdef uint8_t[::1] unbooked
+    cdef int edge
+    cdef int64_t length
+    cdef int64_t since
+    cdef uint64_t[::1] offered
 
     cdef void begin(self, int64_t now, int64_t window_end) noexcept nogil
-    @cython.locals(clash=bint)
-    cdef int book(self, int shape, int64_t length) noexcept nogil
+    @cython.locals(clash=bint, earliest=int64_t)
+    cdef int book(self, int job, int64_t length) noexcept nogil
     cdef inline bint _in_window(self, int64_t moment) noexcept nogil
-    cdef inline void _note(self, int64_t time) noexcept nogil
-    cdef inline int64_t _widest(self) noexcept nogil
-    cdef int64_t _earliest(self, int64_t length) noexcept nogil
+    cdef inline int64_t _gap_from(self, int node, int64_t start, int64_t length) noexcept nogil
+    cdef inline bint _is_open(self, int node) noexcept nogil
+    cdef inline int64_t _note(self, int64_t time, int64_t worst) noexcept nogil
+    @cython.locals(at=int)
+    cdef int64_t _earliest(self) noexcept nogil
     @cython.locals(freed=int64_t)
-    cdef int64_t _next_try(self, int64_t since, int64_t length) noexcept nogil
-    @cython.locals(gone=int64_t, moment=int64_t)
-    cdef int64_t _will_run(self, int64_t since, int64_t until, int64_t length) noexcept nogil
-    @cython.locals(base=int64_t, batch=int64_t, last=int64_t)
-    cdef int64_t _end_of_batch(self, int64_t gone, int64_t needed, int64_t until, int64_t since, int64_t length) noexcept nogil
-    cdef inline bint _is_on_unbooked(self, int job, int64_t since, int64_t length) noexcept nogil
-    @cython.locals(picked=int)
-    cdef void _choose_busy(self) noexcept nogil
+    cdef inline int64_t _next_try(self) noexcept nogil
+    @cython.locals(gone=int64_t, moment=int64_t, needed=int64_t, at=int, first=int)
+    cdef int64_t _will_run(self, int64_t until) noexcept nogil
+    @cython.locals(word=uint64_t)
+    cdef void _offer(self, int at, int64_t moment) noexcept nogil
+    @cython.locals(base=int64_t, batch=int64_t)
+    cdef int64_t _end_of_batch(self, int64_t gone, int64_t needed, int64_t until) noexcept nogil
+    cdef inline int _first_end_from(self, int at, int64_t moment) noexcept nogil
+    cdef inline bint _makes_room(self, int at) noexcept nogil

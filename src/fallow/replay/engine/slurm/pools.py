@@ -8,9 +8,8 @@ import numpy as np
 
 from fallow.replay.engine.common.layout import Layout
 from fallow.replay.engine.slurm.hardware import Hardware
-from fallow.replay.engine.slurm.inputs import Jobs
+from fallow.replay.engine.slurm.inputs import Era, Jobs, Shapes
 from fallow.replay.engine.slurm.shared_gpus import SharedGpus
-from fallow.slurm.scheduling import Scheduling
 
 if TYPE_CHECKING:
     INT64_MAX: int
@@ -22,21 +21,25 @@ if TYPE_CHECKING:
 class Pools(Hardware):
     """A pool's plan is a profile: `levels[pool, n]` units are unreserved from `times[pool, n]` on."""
 
-    def __init__(self, jobs: Jobs, layout: Layout, settings: Scheduling, shared_gpus: SharedGpus | None = None) -> None:
-        Hardware.__init__(self, jobs, layout, settings, shared_gpus)
+    def __init__(self, jobs: Jobs, layout: Layout, shapes: Shapes, shared_gpus: SharedGpus | None = None) -> None:
+        Hardware.__init__(self, jobs, layout, shapes, shared_gpus)
         self.free = np.array(layout.capacity)[:, 0].copy()
         self.smallest = np.full(layout.nodes, INT64_MAX, np.int64)
         np.minimum.at(np.asarray(self.smallest), np.asarray(layout.group), np.asarray(layout.demand)[:, 0])
         self.planned = False
         self.steps = np.zeros(layout.nodes, np.int32)
+
+    def configure(self, era: Era) -> None:
+        Hardware.configure(self, era)
         # Steps lie on the resolution's grid within the window, but for the first two.
-        most = min(settings.bf_window_s // settings.bf_resolution_s, len(jobs.arrival)) + 5
-        self.times, self.levels = np.zeros((2, layout.nodes, most), np.int64)
+        most = min(self.window // self.resolution, len(self.shape)) + 5
+        self.times, self.levels = np.zeros((2, self.layout.nodes, most), np.int64)
 
     def withdraw(self, node: int, amount: int) -> None:
         self.free[node] -= amount
 
     def release(self, job: int) -> None:
+        self.running.remove(job)
         pool = self.layout.group[self.shape[job]]
         self.free[pool] += self.layout.demand[self.shape[job], 0]
         if self.shared_gpus is not None and self.shared_gpus.count[pool]:
@@ -49,13 +52,14 @@ class Pools(Hardware):
         self.free[pool] -= self.layout.demand[self.shape[job], 0]
         if self.shared_gpus is not None and self.shared_gpus.count[pool]:
             self.shared_gpus.seat(job, pool, 0)
+        self.running.insert(job, self.now + self.limit[job])
         return True
 
-    def take_planned(self, job: int, planned_end: int) -> None:
+    def take_planned(self, job: int) -> None:
         self.version += 1
         self.take(job)
         if self.planned:
-            end = max(self.now + 1, planned_end - planned_end % self.resolution)
+            end = max(self.now + 1, self.running.key[job] - self.running.key[job] % self.resolution)
             self._subtract(self.layout.group[self.shape[job]], 0, end, self.layout.demand[self.shape[job], 0])
 
     def _has_room(self, pool: int, size: int) -> bool:
@@ -83,7 +87,9 @@ class Pools(Hardware):
                     return gap
         return INT64_MAX
 
-    def _book(self, shape: int, length: int) -> int:
+    def _book(self, job: int) -> int:
+        shape = self.shape[job]
+        length = self.limit[job]
         if not self.planned:
             self._draw_profiles()
         pool = self.layout.group[shape]
