@@ -39,18 +39,23 @@ JOBS, JOBS_A_DAY, JOB_NODES, SUMMARIES = 500_000, 5_000_000 / 365, 500, 1_000_00
 CLUSTER = "--nodes", JOB_NODES, "--gpus-per-node", GPUS, "--cpus-per-node", 256
 
 
-def measure(*arguments):
-    """A command's seconds, its peak of resident GiB with mapped files, and its JSON."""
+def measure(*arguments, most_s=None, **variables):
+    """A command's seconds, its peak of resident GiB with mapped files, and its JSON, or None if it passed `most_s`."""
     command = [sys.executable, "-m", "fallow", *map(str, arguments), "--format", "json"]
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as errors:
         began, peak = time.perf_counter(), 0
-        child = subprocess.Popen(command, stdout=out, stderr=errors, env=os.environ | {"FALLOW_CONFIG": os.devnull})
+        variables = os.environ | variables | {"FALLOW_CONFIG": os.devnull}
+        child = subprocess.Popen(command, stdout=out, stderr=errors, env=variables)
         while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
             time.sleep(0.05)
             try:
                 peak = peak_mib(child.pid) / 1024
             except TypeError:
                 continue
+            if most_s and time.perf_counter() - began > most_s:
+                child.kill()
+                child.wait()
+                return most_s, peak, None
             if peak > STOPPED_AT_GIB:
                 child.kill()
         seconds = time.perf_counter() - began

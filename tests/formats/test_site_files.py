@@ -51,7 +51,7 @@ def test_specialised_cores_are_no_capacity():
 def test_indented_settings_count():
     text = (FILES / "indented-settings.conf").read_text()
     assert settings_of(text) == settings_of(text.replace("\n ", "\n")) != settings_of(text.partition("#")[0])
-    assert settings_of(text).unmodelled == ("PreemptType=preempt/qos",)
+    assert settings_of(text).lines["preempttype"] == "preempt/qos"
 
 
 def test_a_weight_may_begin_with_its_point():
@@ -62,7 +62,7 @@ def test_a_weight_may_begin_with_its_point():
 
 def test_only_settings_that_bear_on_scheduling_are_named_as_unused():
     text = "MailProg=/bin/x\nSlurmdDebug=info\nPartitionName=a Nodes=ALL OverSubscribe=FORCE:2 Hidden=YES\n"
-    assert settings_of(text).unmodelled == ("OverSubscribe=FORCE:2 in a partition",)
+    assert settings_of(text).unmodelled == (("OverSubscribe=FORCE:2 in a partition", "partition", "a"),)
 
 
 def test_an_impossible_reading_is_no_measurement():

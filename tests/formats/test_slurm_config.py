@@ -44,16 +44,17 @@ def test_scontrols_output(version):
     site = read_settings({Path(name): (CAPTURES / f"slurm-{version}" / name).read_text() for name in names})
     assert site.scheduling == Scheduling(
         multifactor=True, weight_age=1000, weight_fair_share=10000, weight_qos=1000, calc_period_s=60,
-        bf_interval_s=1, sched_interval_s=1,
+        bf_interval_s=1, sched_interval_s=1, preempt_pause_s=12,
+        **dict.fromkeys(("modern_backfill", "ends_in_grace_count", "signal_outlasts_run"), version == "24.11"),
     )  # fmt: skip
     assert site.version[:2] == tuple(map(int, version.split(".")))
-    assert site.unmodelled == ("SchedulerParameters=batch_sched_delay=0", "JobSubmitPlugins=lua")
+    assert [own.text for own in site.unmodelled] == ["SchedulerParameters=batch_sched_delay=0", "JobSubmitPlugins=lua"]
 
 
 def test_another_sites_output():
     site = settings(public("slurm-public/gcm/sample-scontrol-show-config-output.txt").read_text())
     assert (site.scheduling.bf_window_s, site.scheduling.bf_max_job_user) == (3 * 86400, 128)
-    assert "PreemptType=preempt/partition_prio" in site.unmodelled
+    assert site.unmodelled[0].text == "SchedulerParameters=defer"
     listing = public("slurm-public/gcm/sample-sacctmgr-qos.txt").read_text()
     qos = read_listing(Site(), listing, Path("qos")).qos["normal2"]
     assert (qos.per_user["gres/gpu"], qos.total["mem"], qos.over_partition) == (1024, 1800 * 2**20, True)

@@ -110,6 +110,22 @@ def test_a_collection_is_a_whole_source_anywhere(slurm, tmp_path, monkeypatch):
     assert "PriorityType" in next(tmp_path.glob("store/slurm/*/scontrol-config.txt")).read_text()
 
 
+@pytest.mark.parametrize("options", [[], ["--anonymize"]])
+def test_a_collection_keeps_what_a_command_line_says_of_scheduling_and_no_more(options, slurm, tmp_path):
+    parent = slurm.submit("parent", "--hold", "-pcpu")
+    asked = "-pcpu,gpu", f"-dafterok:{parent}", "--array=1-4%2", "-D/tmp/secret"
+    child = slurm.submit("child", *asked, script="echo secret\x1fsecret\n1|secret")
+    slurm.wait_for(child, ["PENDING"])
+    run("collect", "--out", tmp_path / "c.zip", *options)
+    slurm("scancel", child, parent)
+    with zipfile.ZipFile(tmp_path / "c.zip") as saved:
+        assert b"RawUsage" in saved.read("sshare.txt") and b"MaxJobsAccruePU" in saved.read("sacctmgr-qos.txt")
+        assert not any(b"secret" in saved.read(name) for name in saved.namelist())
+    (job,) = (job for job in run_json("jobs", tmp_path / "c.zip") if job["job_id"].startswith(f"{child}_"))
+    assert (job["array_throttle"], job["dependency"]) == (2, f"afterok:{parent}")
+    assert job["requested_partitions"] == job["partition"] and ("cpu" in job["partition"]) != bool(options)
+
+
 def test_a_job_seen_running_is_later_replaced(slurm, tmp_path):
     job_id = slurm.submit("later", "--gres=gpu:a100:1", script="until [ -e finish ]; do sleep .2; done")
     slurm.wait_for(job_id, ["RUNNING"])

@@ -64,7 +64,7 @@ def test_where_the_replay_waits_longer_a_gain_counts_from_the_record(tmp_path):
 def test_pegasus_is_promised_no_gain(tmp_path):
     quarter = ["--nodes=164", "--cpus-per-node=40", "--since=2020-07-01", "--until=2020-10-01"]
     found = run_json("report", public("logs/pegasus-2019-2020.csv.gz"), *quarter, "--out", tmp_path / "r.html")
-    assert (found["comparison"]["reason"], found["comparison"]["best"]) == ("poor_fit", None)
+    assert (found["comparison"]["reason"], found["comparison"]["best"]) == ("no_clear_gain", None)
 
 
 def test_one_users_gain_on_aaic_is_no_winner():

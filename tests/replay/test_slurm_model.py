@@ -1,38 +1,16 @@
 """The Slurm model as a user meets it: small cases worked out by hand, and calibration on logs with a known truth."""
 
-import csv
 import random
 
 import polars as pl
 import pytest
 from helpers.busy_log import CLUSTER, OPTIONS, model_starts, scheduled, submissions
+from helpers.hand_cases import MINUTE, MULTIFACTOR, NODE, job
 from helpers.support import FULL, HOUR, T0, public, refusal, run_json, sacct_row, seeds, write_sacct
 
 import fallow
 
-MINUTE, DAY = 60, 24 * HOUR
-NODE = "NodeName=n1 CPUs=32 Gres=gpu:4\n"
-MULTIFACTOR = "PriorityType=priority/multifactor\n"
-
-
-@pytest.fixture
-def starts(tmp_path):
-    def replay(rows, conf=NODE, *listings, options=()):
-        """Each counted job's start, in minutes."""
-        (tmp_path / "slurm.conf").write_text(conf)
-        arguments = [write_sacct(tmp_path / "log", rows), *options, "--cluster", tmp_path / "slurm.conf"]
-        for nth, listing in enumerate(listings):
-            (tmp_path / f"listing{nth}").write_text(listing)
-            arguments += ["--slurm-config", tmp_path / f"listing{nth}"]
-        replay.result = run_json("simulate", *arguments, "--policy", "slurm", "--schedule", tmp_path / "out.csv")
-        with (tmp_path / "out.csv").open() as schedule:
-            return {int(row["job_id"]): (int(row["start"]) - T0) / MINUTE for row in csv.DictReader(schedule)}
-
-    return replay
-
-
-def job(number, at, minutes, gpus, limit=None, **changes):
-    return sacct_row(number, at * MINUTE, 0, minutes * MINUTE, gpus, TimelimitRaw=limit or minutes, **changes)
+DAY = 24 * HOUR
 
 
 def first_of_two(starts, second, third, conf, *listings, **common):
@@ -186,9 +164,13 @@ def test_jobs_that_run_as_the_period_opens_keep_their_starts(starts):
 def test_what_is_not_modelled_is_listed_with_its_share_of_the_hours(starts):
     conf = NODE + "PreemptType=preempt/qos\nSchedulerParameters=bf_continue,defer,bf_window=60\nOverTimeLimit=0\n"
     held = f"Name|TRES|TimeStart|TimeEnd\nmaintenance|cpu=16|{T0}|{T0 + HOUR}\n"
-    starts([job(1, 0, 30, 4, State="PREEMPTED"), job(2, 30, 90, 4)], conf, held, "Name|Priority|GrpWall\nnormal|0|10\n")
+    starts([job(1, 0, 30, 4, State="PREEMPTED"), job(2, 30, 90, 4)], conf, held)
     model = starts.result["model"]
-    assert model["unmodelled"] == ["SchedulerParameters=defer", "PreemptType=preempt/qos", "the limit GrpWall"]
+    assert model["unmodelled"] == [
+        "SchedulerParameters=defer",
+        "PreemptType=preempt/qos, which needs the listing of QOS",
+        "reservations of single cores, or of unknown nodes",
+    ]
     assert (model["reserved_pct"], model["preempted_pct"]) == (25, 25)
 
 

@@ -144,17 +144,18 @@ def shutdowns(scenario: Scenario, period: Span) -> tuple[Window, ...]:
     )
     is_shut = (pl.col("use") <= _STILL_SHARE * capacity) & (pl.col("stuck") > 0)
     grouped = moments.with_columns(nth=is_shut.rle_id()).filter(is_shut).group_by("nth", maintain_order=True)
-    stretches = grouped.agg(pl.first("start").cast(int), pl.last("end").cast(int), pl.max("use"))
+    mean_use = pl.col("use").dot(pl.col("end") - pl.col("start")) / (pl.last("end") - pl.first("start"))
+    stretches = grouped.agg(pl.first("start").cast(int), pl.last("end").cast(int), pl.max("use"), mean_use=mean_use)
     nodes, windows = scenario.hardware.nodes, []
     order = _evenly_mixed(scenario, np.arange(len(nodes)))
-    for _, start, end, use in stretches.filter(pl.col("end") - pl.col("start") >= _SHUTDOWN_S).iter_rows():
+    for _, start, end, most, use in stretches.filter(pl.col("end") - pl.col("start") >= _SHUTDOWN_S).iter_rows():
         waiting = jobs.filter(pl.col("arrival_s") < end, start < _BEGAN)
         # Otherwise the cluster was only draining for a wide job.
-        if waiting.select(pl.max("size")).item() + use <= capacity:
+        if waiting.select(pl.max("size")).item() + most <= capacity:
             # The reservation was made after the last start that it would have prevented.
             last = jobs.select(
                 _BEGAN.filter(start > _BEGAN, _BEGAN + pl.col("limit_s") > start + _SHUTDOWN_S).max()
             ).item()
-            shut = frozenset(nodes[nth].name for nth in order[: int(len(nodes) * (1 - use / capacity))])
+            shut = frozenset(nodes[nth].name for nth in order[: round(len(nodes) * (1 - use / capacity))])
             windows.append(Window(_MAINTENANCE, ALWAYS[0] if last is None else last + 1, start, end, shut, frozenset()))
     return tuple(windows)

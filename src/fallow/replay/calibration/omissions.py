@@ -58,7 +58,7 @@ def unmodelled(today: Scenario, scope: Scope) -> tuple[str, ...]:
     found = [setting.text for setting in site.unmodelled if bears(setting)]
     found += ["heterogeneous jobs, whose parts are replayed apart"] * any_job(_TRAITS["heterogeneous"])
     found += ["counts and brackets in constraints"] * any_job(c("constraints").str.contains(ACROSS_NODES))
-    return tuple(dict.fromkeys([*found, *_without_nodes(today, scope)]))
+    return tuple(dict.fromkeys([*found, *_for_want_of_inputs(today, scope)]))
 
 
 def absent_inputs(today: Scenario, scope: Scope) -> tuple[Input, ...]:
@@ -76,9 +76,12 @@ def absent_inputs(today: Scenario, scope: Scope) -> tuple[Input, ...]:
     return tuple(name for name, is_absent in absent.items() if is_absent)
 
 
-def _without_nodes(today: Scenario, scope: Scope) -> Iterator[str]:
+def _for_want_of_inputs(today: Scenario, scope: Scope) -> Iterator[str]:
     if today.pooled and today.site.preempts_by:
         yield "preemption, which needs the cluster's nodes"
+    by_qos = today.site.lines.get("preempttype", "").lower().endswith("qos")
+    if by_qos and not today.site.qos:
+        yield "PreemptType=preempt/qos, which needs the listing of QOS"
     begin, end = scope.period or (0, 0)
     held = {held.name for held in scope.reservations if held.start < end and held.end > begin and held.cpus}
     if held - {window.name for window in today.reservations}:
