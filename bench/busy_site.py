@@ -22,8 +22,8 @@ import fallow
 
 FOLDER = ROOT / "build/recordings"
 RELEASES = ("24.11", "26.05")
-# Seeds 1 and 2 were used to develop the model.
-SEEDS = (101, 102, 103, 104, 105, 106)
+# Seeds 1, 2 and 101 to 106 were used to develop the model.
+SEEDS = (107, 108, 109, 110, 111)
 MEAN_PCT, SELF_FACTOR, PREEMPTIONS_PCT = 10, 1.5, 20
 
 

@@ -201,7 +201,7 @@ def test_other_files_are_never_replaced(log, tmp_path):
 def test_a_report_keeps_to_its_replays_and_hides_users(log, tmp_path):
     result = run("report", log, *CLUSTER, "--anonymize", "--out", tmp_path / "r.html", "--format", "json")
     comparison = json.loads(result.stdout)["comparison"]
-    assert comparison["best"] and comparison["replays"] <= 40 and comparison["scenarios"][0]["by_user"]
+    assert comparison["best"] and comparison["replays"] <= 36 and comparison["scenarios"][0]["by_user"]
     assert "user-" not in result.stdout + (tmp_path / "r.html").read_text().partition("<script>")[0]
 
 
@@ -219,7 +219,9 @@ def test_a_rough_fit_and_unmodelled_hours_stand_beside_every_gain(tmp_path):
 
 
 def test_another_baseline_is_what_gains_are_taken_against(log, tmp_path):
-    comparison = run_json("report", log, *CLUSTER, "--baseline", "fcfs", "--out", tmp_path / "r.html")["comparison"]
+    command = "report", log, *CLUSTER, "--baseline", "fcfs", "--out", tmp_path / "r.html"
+    assert [scenario["name"] for scenario in run_json(*command)["comparison"]["textbook"]] == ["slurm"]
+    comparison = run_json(*command, "--textbook")["comparison"]
     fcfs = comparison["textbook"][0]
     assert comparison["baseline"]["name"] == fcfs["name"] == "fcfs"
     assert comparison["baseline"]["mean_wait_s"] == pytest.approx(fcfs["mean_wait_s"], rel=0.1)

@@ -27,13 +27,16 @@ PriorityWeightFairshare=100000
 AccountingStorageEnforce=associations,limits,qos,safe
 PreemptMode=SUSPEND,GANG
 """
-ONE_NODE = "array throttle dependency drain requeue cancel exclusive first second runmins budget maxtime accrue usage module change"
-NODES = {name: f"a{nth}" for nth, name in enumerate(ONE_NODE.split(), 3)} | {"feature": "a[1-2]", "suspend": "c1"}
+ONE_NODE = """
+    array throttle dependency drain requeue cancel exclusive first second runmins budget maxtime accrue usage module
+    change
+""".split()
+NODES = {name: f"a{nth}" for nth, name in enumerate(ONE_NODE, 3)} | {"feature": "a[1-2]"}
+HIGH = "PriorityTier=5 PreemptMode=OFF MaxTime=100"
 PARTITIONS = [
-    *(
-        f"{name} Nodes={nodes} PriorityTier=5 PreemptMode=OFF MaxTime=100 OverSubscribe={'FORCE:1' if nodes == 'c1' else 'NO'}"
-        for name, nodes in NODES.items()
-    ),
+    *(f"{name} Nodes={nodes} {HIGH}" for name, nodes in NODES.items()),
+    f"suspend Nodes=c1 {HIGH} OverSubscribe=FORCE:1",
+    "unused Nodes=g[1-2]",
     f"low-requeue Nodes={NODES['requeue']} PreemptMode=REQUEUE GraceTime=480",
     f"low-cancel Nodes={NODES['cancel']} PreemptMode=CANCEL QOS=exempt",
     "low-suspend Nodes=c1 PreemptMode=SUSPEND OverSubscribe=FORCE:1",
@@ -116,8 +119,8 @@ SITES = [(release, plugin) for release in RELEASES for plugin in ("partition_pri
 
 
 def commands():
-    reserve = f"scontrol create reservation users=slurm reservation=work starttime=now+1500seconds duration=10 nodes={NODES['drain']}"
-    yield -600, reserve
+    reserve = "scontrol create reservation users=slurm reservation=work starttime=now+1500seconds duration=10"
+    yield -600, f"{reserve} nodes={NODES['drain']}"
     for name, jobs in CASES.items():
         for nth, (at, run, options, _) in enumerate(jobs):
             script = shlex.quote(sleeping(60 * run, 60 * ("-qsuspend" in options)))
@@ -134,7 +137,7 @@ def starts(request, tmp_path_factory):
     """The minutes at which each job's runs started, by its name: in Slurm and in the replay."""
     (release, plugin), sources = request.param, [tmp_path_factory.mktemp("rules") / name for name in ("a.zip", "b.zip")]
     conf = f"{DEFAULTS}{CONF}PreemptType=preempt/{plugin}\n"
-    with running_slurm(conf, speed=SPEED, a100_nodes=len(NODES), release=release) as slurm:
+    with running_slurm(conf, speed=SPEED, a100_nodes=len(NODES) + 1, release=release) as slurm:
         slurm("sh", "-ec", "; ".join(f"sacctmgr -i {command}" for command in ACCOUNTING))
         install_module(
             slurm, 'predictor = "limit",\nhead_start = 3000,\nlarge_s = 300,\ngpus = 78,\npartitions = "module",\n'

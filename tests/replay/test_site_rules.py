@@ -75,6 +75,13 @@ def test_preemptions_are_the_replays_own_and_cost_the_whole_run(starts):
     assert starts.result["preemptions"]["lost_hours"] == pytest.approx(1, abs=0.05)
 
 
+def test_the_last_wait_of_a_job_that_the_record_left_unfinished_counts_on_neither_side(starts):
+    low = recorded(1, 0, 0, 0, 15, 4, Partition="low", State="PREEMPTED")
+    starts([low, recorded(2, 15, 15, 15, 1, 4)], PREEMPTING)
+    assert [own[0] for own in starts.runs] == [1, 1, 2] and starts.runs[1][1] > 17
+    assert starts.result["mean_wait_s"] == pytest.approx(starts.result["recorded_mean_wait_s"], abs=20)
+
+
 def test_a_job_that_cannot_be_requeued_is_cancelled(starts):
     low = recorded(1, 0, 0, 0, 30, 4, Partition="low", SubmitLine="sbatch --no-requeue a.sh")
     starts([low, recorded(2, 15, 15, 30, 10, 4, SubmitLine="sbatch b.sh")], PREEMPTING)

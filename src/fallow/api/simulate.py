@@ -100,7 +100,7 @@ def simulate_policy(
     size = HELD_SIZE if share else scope.size
     used = Steps.of(result.jobs.filter("selected"), start, end, size)
     time = Stretches.of(scope.covers, used) if scope.covers else None
-    jobs = result.jobs.filter("counted")
+    jobs = result.jobs.filter(pl.when(~pl.col("is_repeat")).then("counted").forward_fill())
     return Simulation(
         policy=policy,
         basis="assumed" if share and share.is_assumed else scenario.workload.basis,

@@ -43,7 +43,7 @@ _COLUMNS = (
     "required_gpu_type", "mig_slices", "shards", "whole_nodes", "counted", "selected", "run_s", "limit_s", "arrival_s",
     "recorded_wait_s", "size", "share", "billing", "cancelled_s", "asked_cpus", "asked_gpus", "constraints",
     "reservation", "priority", "requeues", "requested_partitions", "began", "finished_s", "array_throttle",
-    "dependency",
+    "dependency", "seen_until_s",
 )  # fmt: skip
 
 
@@ -111,7 +111,7 @@ def build_workload(scope: Scope, site: Site, placement: str | None, refresh_s: i
     needs = Needs.of(ran, refresh_s) if refresh_s else None
     ran = ran.hstack(predict(ran, refresh_s)) if refresh_s else ran
     preempts = not pooled and any(era.preempts_by for era in (site, *dict(site.earlier).values()))
-    ran, preempted = as_whole_jobs(ran) if preempts else (ran, None)
+    ran, preempted = as_whole_jobs(ran) if preempts else (ran.with_columns(seen_until_s=pl.lit(None, pl.Int64)), None)
     size = scope.size.fill_null(0)
     unrun_jobs = with_requests(_waited_in_vain(scope, ran, with_reruns=not preempts), hardware, site)
     jobs = pl.concat([ran, unrun_jobs], how="diagonal_relaxed").with_columns(

@@ -58,6 +58,8 @@ def with_attempts(jobs: pl.DataFrame, found: pl.DataFrame) -> pl.DataFrame:
         work_s="run_s",
         run_s=pl.when("preempted").then(c("end_s") - c("start_s")).otherwise("run_s"),
         recorded_wait_s=pl.when(~c("is_repeat")).then("recorded_wait_s"),
+        # The record lacks the last wait of a job that it left waiting, so such a wait does not count here either.
+        counted=c("counted") & ~(c("is_repeat") & (c("start_s") > c("seen_until_s"))).fill_null(False),
     )
 
 
