@@ -12,7 +12,7 @@ from pathlib import Path
 
 from run import verdict
 from sacct_log import write_sacct_log
-from scale import CLUSTER, GPUS, JOB_NODES, JOBS, JOBS_A_DAY, apart, measure
+from scale import CLUSTER, GPUS, JOB_NODES, JOBS, JOBS_A_DAY, SUMMARIES, apart, measure, write_summaries
 
 ROOT = Path(__file__).resolve().parents[1]
 RELEASED, FOLDER = "c0290c6", ROOT / "build/released"
@@ -36,10 +36,11 @@ def write_log(path, limits):
 
 
 def compare(folder, limits):
-    released, stores = {"PYTHONPATH": str(released_source())}, (folder / "store", folder / "released")
+    released, stores = {"PYTHONPATH": str(released_source())}, (folder / "new/store", folder / "released/store")
     apart(write_log, folder / "sacct.txt", limits)
     for store, variables in zip(stores, ({}, released), strict=True):
         measure("import", folder / "sacct.txt", "--store", store, "--timezone", "UTC", *CLUSTER, **variables)
+        apart(write_summaries, store, SUMMARIES)
     print(f"Time limits of {limits}. Targets: {FACTOR} times as fast, under {MOST_GIB} GiB.", flush=True)
     results = []
     for command, *options in (("simulate", "--policy", "slurm"), ("report", "--out", folder / "page.html")):

@@ -37,6 +37,15 @@ class Steps:
     def at(self, moments: Floats) -> Floats:
         return np.append(0.0, self.levels)[np.searchsorted(self.times, moments, side="right")]
 
+    def during(self, other: "Steps") -> "Steps":
+        """Only the steps that hold while `other` is above 0. At other times its level means nothing."""
+        edges = self.times.searchsorted(other.times, side="right")
+        is_on = other.levels[:-1] > 0
+        first, counts = (edges[:-1][is_on] - 1).clip(0), np.diff(edges)[is_on] + 1
+        kept = np.repeat(first - counts.cumsum() + counts, counts) + np.arange(counts.sum())
+        kept = kept[(np.diff(kept, prepend=-1) > 0) & (kept < len(self.times))]
+        return Steps(self.times[kept], self.levels[kept])
+
     def means(self, edges: Floats) -> Floats:
         """The mean level between each pair of consecutive edges."""
         if not len(self.times):

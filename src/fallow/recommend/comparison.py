@@ -36,7 +36,6 @@ _LONG_LOG_DEPTH = 100
 _TEXTBOOK = ("fcfs", "easy", "conservative", "easy++")
 _SEARCH_SHARE = 0.5
 REPORT_REPLAYS = 36
-_QUICK_LOOK = 2
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,7 @@ def compare_changes(
     textbook = _textbook(runner, effort) if reason != "contradicted" else []
     sharing, shared = None, list[ScenarioResult]()
     if scored:
-        winner, others = scenarios[0].change if reason == "gain" else None, repeats if effort.searches else _QUICK_LOOK
+        winner, others = scenarios[0].change if reason == "gain" else None, effort.side_repeats(runner)
         steering = effort.steering_repeats(runner)
         sharing, shared = study_sharing(runner, winner, notices, repeats=repeats, others=others, steering=steering)
         if sharing and not effort.searches:

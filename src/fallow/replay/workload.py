@@ -8,7 +8,7 @@ import polars as pl
 
 from fallow.model.cluster import Cluster, Resource
 from fallow.model.errors import InputError
-from fallow.model.jobs.compact import stacked
+from fallow.model.jobs.compact import restacked
 from fallow.model.jobs.scope import Scope
 from fallow.model.jobs.table import (
     ACCOUNTED_USE,
@@ -90,7 +90,7 @@ def build_workload(scope: Scope, site: Site, placement: str | None, refresh_s: i
     cluster, notices = scope.cluster, list[Notice]()
     order = submission_order(scope.jobs, first=ARRIVAL)
     order = order.filter(scope.jobs.select(RAN & ARRIVAL.is_not_null()).to_series().gather(order))
-    ran = stacked([scope.jobs.drop(*UNUSED_BY_REPLAYS, "job_id_raw", "node_list", strict=False)], order)
+    ran = restacked([scope.jobs.drop(*UNUSED_BY_REPLAYS, "job_id_raw", "node_list", strict=False)], order)
     if ran.is_empty():
         raise NotReplayableError("a replay needs jobs with submit and run times, and the log has none")
     if cluster is None:
@@ -126,7 +126,7 @@ def build_workload(scope: Scope, site: Site, placement: str | None, refresh_s: i
     jobs = _from_opening(jobs, opening, dependencies).drop("began", "finished_s", "array_throttle", "dependency")
     keys = pl.arg_sort_by("enters_s", "queued_s", "submit_s", "array", "task", maintain_order=True)
     order = jobs.select(keys).to_series()
-    jobs = _with_entries(stacked([jobs.drop("task")], order), site, pooled or not cluster.partitions)
+    jobs = _with_entries(restacked([jobs.drop("task")], order), site, pooled or not cluster.partitions)
     basis: Literal["simulated", "assumed"] = "assumed" if is_assumed else "simulated"
     return Workload(jobs, scope.resource, pooled, unfit, needs, basis, tuple(notices), dependencies, preempted, opening)
 

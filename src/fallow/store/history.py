@@ -10,7 +10,7 @@ import polars as pl
 from msgspec import structs
 
 from fallow.model.errors import InputError
-from fallow.model.jobs.compact import stacked
+from fallow.model.jobs.compact import restacked
 from fallow.model.jobs.coverage import without
 from fallow.model.jobs.history import SHIFTED, History, merge_outages
 from fallow.model.jobs.runs import TWIN_COLUMNS, merge_runs, shifted_twins
@@ -61,7 +61,7 @@ def read_store(folder: Path, wanted: pl.Expr | None = None) -> History:
     months = _read_months(files, None if has_undated else wanted)
     for lost in (month_span(month) for month, jobs in months.items() if jobs is None):
         site = replace(site, covers=without(site.covers, lost), estimated_covers=without(site.estimated_covers, lost))
-    jobs = stacked([History().jobs, *(part for part in (*months.values(), undated) if part is not None)])
+    jobs = restacked([History().jobs, *(part for part in (*months.values(), undated) if part is not None)])
     # An import that stopped between two files can leave a run both undated and in its month.
     jobs = merge_runs(jobs) if has_undated else jobs
     outages = site.outages if outages is None else outages

@@ -15,19 +15,18 @@ def compacted(frame: pl.DataFrame) -> pl.DataFrame:
     return frame if frame.height < MANY_ROWS else _of_columns(frame.height, frame.iter_columns())
 
 
-def stacked(frames: list[pl.DataFrame], rows: pl.Series | None = None) -> pl.DataFrame:
+def stacked(frames: list[pl.DataFrame], rows: pl.Series | None = None, *, share_text: bool = True) -> pl.DataFrame:
     """Concatenates the frames, keeping only `rows` if given. May empty `frames`, so no data is held twice."""
     height = sum(frame.height for frame in frames) if rows is None else len(rows)
     if height < MANY_ROWS:
         return pl.concat(frames) if rows is None else pl.concat(frames)[rows]
-    columns = _taken_columns(frames)
-    return _of_columns(height, (column if rows is None else column.gather(rows) for column in columns))
+    columns = (column if rows is None else column.gather(rows) for column in _taken_columns(frames))
+    return _of_columns(height, columns, share_text=share_text)
 
 
-def restacked(frames: list[pl.DataFrame]) -> pl.DataFrame:
+def restacked(frames: list[pl.DataFrame], rows: pl.Series | None = None) -> pl.DataFrame:
     """A faster `stacked` for frames that are already compacted. Strings that rows share stay shared."""
-    height = sum(frame.height for frame in frames)
-    return _of_columns(height, _taken_columns(frames), share_text=False)
+    return stacked(frames, rows, share_text=False)
 
 
 def _taken_columns(frames: list[pl.DataFrame]) -> Iterator[pl.Series]:

@@ -21,6 +21,10 @@ class Effort:
         """Repeats for the many replays that only guide the search. A long log has less noise, and needs fewer."""
         return max(1, min(3, 500_000 // runner.today.jobs.height)) if self.searches else 1
 
+    def side_repeats(self, runner: TrialRunner) -> int:
+        """Repeats for the scenarios that are only shown beside one that may win."""
+        return self.repeats if self.searches else 1 + (runner.today.jobs.height <= LONG_LOG_JOBS)
+
 
 QUICK = Effort(False, 6, (1.1, 0.9), ())
 THOROUGH = Effort(True, 10, (1.05, 1.1, 1.2), (1.02, 1.15, 1.3, 1.5, 2.0))

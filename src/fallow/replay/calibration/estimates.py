@@ -16,6 +16,7 @@ from fallow.replay.scenario import OUTAGES, UNCOVERED_FROM, Scenario
 from fallow.workers.pool import LOCAL, Check
 
 _FEWEST_JOBS, _SHORTEST_S = 100, 2 * DAY
+_ENOUGH_JOBS, _ENOUGH_S = 100_000, 7 * DAY
 # The fair-share weights to try, as multiples of the priority that a week's age gives.
 _FAIR_SHARE_MULTIPLES, _WEEKS_AGE = (1, 4), 10_080
 # An estimate is kept if the error with it is below this multiple of the error without it. Fair share is a guess, so it
@@ -85,6 +86,8 @@ def calibrate(given: Scenario, scope: Scope, split: int, *, daily: bool) -> tupl
     if scope.traits or scope.period is None or split - scope.period[0] < _SHORTEST_S or earlier.height < _FEWEST_JOBS:
         return given, None, 0
     report_progress("Calibrating the model")
+    if earlier.height > _ENOUGH_JOBS:
+        split = min(split, max(earlier["arrival_s"].sort()[_ENOUGH_JOBS], scope.period[0] + _ENOUGH_S))
     search, site, period = _Search(given, split), given.site, scope.period
     infers_capacity = daily and not scope.knows_outages
     if infers_capacity and not (given.pooled or given.reservations) and (windows := shutdowns(given, period)):
@@ -95,9 +98,10 @@ def calibrate(given: Scenario, scope: Scope, split: int, *, daily: bool) -> tupl
         elif earlier["user"].n_unique() > 1:
             guesses = [_with_fair_share(search.scenario, multiple) for multiple in _FAIR_SHARE_MULTIPLES]
             search.consider(guesses, _FAIR_SHARE_BAR)
-    if not search.has_error_to_explain():
+    lacks_caps = not (site.qos or site.associations)
+    if (lacks_caps or infers_capacity) and not search.has_error_to_explain():
         return given, None, search.replays
-    if not (site.qos or site.associations) and (caps := user_ceilings(search.scenario, (period[0], split))):
+    if lacks_caps and (caps := user_ceilings(search.scenario, (period[0], split))):
         search.consider([replace(search.scenario, user_caps=caps)], _CAPS_BAR)
     if infers_capacity:
         # Gaps count too: one in which jobs waited was a shutdown.

@@ -23,8 +23,7 @@ _USUAL_LEVEL = 0.75
 _DAYS_OF_GRACE = 1
 _STILL_SHARE, _SHUTDOWN_S, _MAINTENANCE = 0.1, 4 * HOUR, "inferred maintenance"
 _CAP_LEVEL, _AT_CAP_SHARE, _OVER_CAP_SHARE, _CAP_EVIDENCE_S = 0.9, 0.5, 0.02, DAY
-# Each user costs a pass over the whole log, so in a long log only those who waited most are examined.
-_MOST_USERS_EXAMINED, _MOST_STEPS_EXAMINED = 200, 30_000_000
+_MOST_USERS_EXAMINED = 200
 
 
 def daily_shortages(scenario: Scenario, period: Span) -> pl.DataFrame:
@@ -59,32 +58,31 @@ def user_ceilings(scenario: Scenario, span: Span) -> dict[str, int]:
     jobs = _recorded(scenario).filter(pl.col("arrival_s") < span[1], pl.col("size") > 0)
     capacity = scenario.cluster.total(scenario.resource) or 0
     used = Steps.of(jobs, _BEGAN, _ENDED, pl.col("size"))
-    # Use matters only while jobs wait, which is often a small part of the time.
-    anyone = Steps.of(jobs, _STUCK_FROM, _BEGAN, pl.lit(1))
-    moments = np.union1d(used.times[anyone.at(used.times) > 0], anyone.times)
-    used = Steps(moments, used.at(moments))
     waits = jobs.drop_nulls("user").group_by("user").agg(pl.sum("recorded_wait_s"))
     waits = waits.filter(pl.col("recorded_wait_s") >= _CAP_EVIDENCE_S).sort("recorded_wait_s", "user")
-    ceilings = {}
-    for user in waits["user"].tail(min(_MOST_USERS_EXAMINED, 1 + _MOST_STEPS_EXAMINED // (1 + len(used.times)))):
-        own = jobs.filter(pl.col("user") == user)
-        held = Steps.of(own, _BEGAN, _ENDED, pl.col("size"))
-        stuck, wanted = (Steps.of(own, _STUCK_FROM, _BEGAN, amount) for amount in (pl.lit(1), pl.col("size")))
-        if np.diff(stuck.times) @ (stuck.levels[:-1] > 0) < _CAP_EVIDENCE_S:
-            continue
-        time = Stretches.of([span], used, stuck, held)
-        level, count = time.levels(held), time.levels(stuck)
-        need = time.levels(wanted) / np.maximum(count, 1)
-        needless = time.lengths * (capacity - time.levels(used) >= need) * (count > 0)
-        if needless.sum() < _CAP_EVIDENCE_S:
-            continue
-        weights = needless * count
-        cap = np.quantile(level, _CAP_LEVEL, weights=weights, method="inverted_cdf")
-        at_cap = weights[(level <= cap) & (level + need > cap)].sum() / weights.sum()
-        rarely_passed = time.hours((level - cap).clip(0)) <= _OVER_CAP_SHARE * time.hours(level)
-        if cap >= 1 and at_cap >= _AT_CAP_SHARE and rarely_passed:
-            ceilings[user] = int(np.ceil(cap))
-    return ceilings
+    examined = jobs.join(waits.tail(_MOST_USERS_EXAMINED), on="user", how="semi")
+    found = {str(user): _ceiling(own, used, capacity, span) for (user,), own in examined.group_by("user")}
+    return {user: cap for user, cap in sorted(found.items()) if cap}
+
+
+def _ceiling(own: pl.DataFrame, used: Steps, capacity: float, span: Span) -> int | None:
+    stuck = Steps.of(own, _STUCK_FROM, _BEGAN, pl.lit(1))
+    if np.diff(stuck.times) @ (stuck.levels[:-1] > 0) < _CAP_EVIDENCE_S:
+        return None
+    held, wanted = Steps.of(own, _BEGAN, _ENDED, pl.col("size")), Steps.of(own, _STUCK_FROM, _BEGAN, pl.col("size"))
+    # The cluster's use matters only while this user waits, which is a small part of the time.
+    used = used.during(stuck)
+    time = Stretches.of([span], used, stuck, held)
+    level, count = time.levels(held), time.levels(stuck)
+    need = time.levels(wanted) / np.maximum(count, 1)
+    needless = time.lengths * (capacity - time.levels(used) >= need) * (count > 0)
+    if needless.sum() < _CAP_EVIDENCE_S:
+        return None
+    weights = needless * count
+    cap = np.quantile(level, _CAP_LEVEL, weights=weights, method="inverted_cdf")
+    at_cap = weights[(level <= cap) & (level + need > cap)].sum() / weights.sum()
+    rarely_passed = time.hours((level - cap).clip(0)) <= _OVER_CAP_SHARE * time.hours(level)
+    return int(np.ceil(cap)) if cap >= 1 and at_cap >= _AT_CAP_SHARE and rarely_passed else None
 
 
 def _recorded(scenario: Scenario) -> pl.DataFrame:
