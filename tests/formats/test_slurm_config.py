@@ -110,3 +110,8 @@ def test_a_collection_and_a_store_bring_their_own_configuration():
     for source in ("collection.zip", "store"):
         model = run_json("simulate", CAPTURES / "format-1" / source, "--policy", "slurm")["model"]
         assert model["configured"] and model["slurm_version"].startswith(("22.05", "24.11"))
+
+
+def test_backfill_is_off_whichever_line_comes_first():
+    lines = ["SchedulerParameters=bf_interval=-1", "SchedulerType=sched/backfill"]
+    assert [settings("\n".join(order)).scheduling.backfill for order in (lines, lines[::-1])] == [False, False]

@@ -18,6 +18,8 @@ from fallow.slurm.submit_line import read_submit_line
         ("sbatch -d $(secret) -p secret/x,y job.sh", ""),
         ("sbatch --exclusive --no-requeue job.sh", " --exclusive --no-requeue"),
         ("sbatch --exclusive=user job.sh", ""),
+        ("sbatch --pars --depend=afterok:1 --requeue job.sh", " --dependency=afterok:1 --requeue"),
+        ("sbatch --exclude n1 --wra train -p secret,word", ""),
         ("sbatch job.sh -p secret,word --exclusive", ""),
         ("sbatch --wrap train -p secret,word", ""),
         ("sbatch --wrap=train -p secret,word", ""),

@@ -5,10 +5,13 @@ from importlib.resources import files
 import pytest
 from helpers.collections import table, write_collection
 from helpers.hand_cases import MINUTE, MULTIFACTOR, NODE, job
+from helpers.sites import runner_on
 from helpers.support import HOUR, ROOT, T0, refusal, run, run_json, sacct_row, write_sacct
 
 import fallow
 from fallow.formats import collection
+from fallow.recommend.evaluation.outcome import harm, outcome_of
+from fallow.replay.run import replay
 from fallow.slurm.features import meets
 
 DATA = ROOT / "tests/data"
@@ -75,6 +78,11 @@ def test_preemptions_are_the_replays_own_and_cost_the_whole_run(starts):
     assert starts.result["preemptions"]["lost_hours"] == pytest.approx(1, abs=0.05)
 
 
+def test_a_requeued_job_counts_once_where_the_model_does_not_preempt(starts):
+    starts([recorded(1, 0, 0, 0, 5, State="PREEMPTED"), recorded(1, 5, 7, 15, 30)])
+    assert (starts.result["jobs"], len(starts.runs), starts.result["preemptions"]) == (1, 2, None)
+
+
 def test_the_last_wait_of_a_job_that_the_record_left_unfinished_counts_on_neither_side(starts):
     low = recorded(1, 0, 0, 0, 15, 4, Partition="low", State="PREEMPTED")
     starts([low, recorded(2, 15, 15, 15, 1, 4)], PREEMPTING)
@@ -82,10 +90,25 @@ def test_the_last_wait_of_a_job_that_the_record_left_unfinished_counts_on_neithe
     assert starts.result["mean_wait_s"] == pytest.approx(starts.result["recorded_mean_wait_s"], abs=20)
 
 
-def test_a_job_that_cannot_be_requeued_is_cancelled(starts):
-    low = recorded(1, 0, 0, 0, 30, 4, Partition="low", SubmitLine="sbatch --no-requeue a.sh")
-    starts([low, recorded(2, 15, 15, 30, 10, 4, SubmitLine="sbatch b.sh")], PREEMPTING)
-    assert [own[0] for own in starts.runs] == [1, 2] and starts.result["preemptions"]["runs"] == 1
+@pytest.mark.parametrize(
+    ("option", "setting", "runs"), [("", 1, 2), ("--no-requeue", 1, 1), ("", 0, 1), ("--requeue", 0, 2)]
+)
+def test_a_job_that_cannot_be_requeued_is_cancelled(option, setting, runs, starts):
+    low = recorded(1, 0, 0, 0, 30, 4, Partition="low", SubmitLine=f"sbatch {option} a.sh")
+    starts([low, recorded(2, 15, 15, 30, 10, 4, SubmitLine="sbatch b.sh")], f"{PREEMPTING}JobRequeue={setting}\n")
+    assert [own[0] for own in starts.runs].count(1) == runs and starts.result["preemptions"]["runs"] == 1
+
+
+def test_more_suspensions_are_a_harm(tmp_path):
+    rows = [
+        row for n in range(9) for row in (job(2 * n, 99 * n, 30, 0, Partition="low"), job(2 * n + 1, 99 * n + 5, 9, 0))
+    ]
+    log = write_sacct(tmp_path / "log", [row | {"AllocTRES": "cpu=32,node=1"} for row in rows])
+    before, after = (
+        outcome_of(replay(runner_on(log, tmp_path, PREEMPTING.replace("REQUEUE", mode)).today).jobs, 32, 0)
+        for mode in ("OFF", "SUSPEND,GANG")
+    )
+    assert (before.suspended_runs, after.suspended_runs, harm(before, after)) == (0, 9, "preemptions")
 
 
 @pytest.mark.parametrize(
@@ -103,9 +126,18 @@ def test_features_and_weights_choose_the_node(starts):
     assert starts(rows, TWO_NODES.replace("eth", "eth Weight=9")) == {1: 0, 2: 1}
 
 
+def test_a_job_still_runs_if_its_feature_has_left_its_partition(starts):
+    conf = TWO_NODES + "PartitionName=gpu Nodes=n1\nPartitionName=other Nodes=n2\n"
+    assert starts([job(1, 0, 30, 4, Constraints="ib")], conf) == {1: 0}
+
+
 def test_a_job_takes_the_first_of_its_partitions_that_has_room(starts):
     conf = TWO_NODES + "PartitionName=gpu Nodes=n1\nPartitionName=other Nodes=n2\n"
-    for line, expected in (("sbatch -p gpu,other a.sh", 1), ("sbatch a.sh -p gpu,other", 30)):
+    for line, expected in (
+        ("sbatch -p gpu,other a.sh", 1),
+        ("sbatch a.sh -p gpu,other", 30),
+        ("sbatch -p gpu,gone a.sh", 30),
+    ):
         assert starts([job(1, 0, 30, 4, SubmitLine=""), job(2, 1, 10, 4, SubmitLine=line)], conf)[2] == expected
 
 
@@ -156,7 +188,7 @@ def test_the_replay_follows_a_limit_that_changed(tmp_path):
 
     sources = saved("a.zip", (0, 2), 1, [(1, 0), (2, 1)]), saved("b.zip", (2, 4), 2, [(3, 130), (4, 131)])
     assert collected_starts(*sources) == {1: 0, 2: 30, 3: 130, 4: 131}
-    assert "settings changed 1 time" in run("simulate", *sources, "--policy", "slurm").stderr
+    assert "settings have changed" in run("simulate", *sources, "--policy", "slurm").stderr
 
 
 def test_a_node_serves_until_it_is_retired(tmp_path):
@@ -181,7 +213,7 @@ def test_an_installed_module_gives_its_head_start(mode, first, starts):
 def test_a_damaged_module_is_refused(tmp_path):
     (tmp_path / "fallow.lua").write_text(module("apply", "head_start = many,\n"))
     log = write_sacct(tmp_path / "log", [job(1, 0, 10, 1)])
-    assert "fallow.lua: a setting" in refusal(
+    assert "head_start is not a whole number" in refusal(
         "simulate", log, "--policy=slurm", "--slurm-config", tmp_path / "fallow.lua"
     )
 

@@ -5,7 +5,8 @@ from datetime import datetime
 import polars as pl
 
 from fallow.ingest.inputs import Inputs
-from fallow.ingest.site import stated_usage, with_earlier_settings
+from fallow.ingest.site import stated_usage
+from fallow.ingest.site_history import with_earlier_settings
 from fallow.model.jobs.history import History
 from fallow.model.jobs.scope import Scope
 from fallow.model.notices import Notice

@@ -113,7 +113,7 @@ def simulate_policy(
         unfit_jobs=scenario.workload.unfit.height,
         engine_s=result.engine_s,
         model=model,
-        fit=None if share else measure_fit(result, scope, model.absent_inputs if model else (), since),
+        fit=None if share else measure_fit(result, scope, model.absent_inputs if model else None, since),
         schedule=jobs.select(
             job_id=pl.coalesce("job_id", (pl.col("job") + 1).cast(pl.String)),
             submit="submit_s",

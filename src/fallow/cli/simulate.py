@@ -97,14 +97,13 @@ def _summary(result: "Simulation") -> str:
         )
     if fit := result.fit:
         rows.append(("Fit" + (" in the later half" if fit.since else ""), f"{fit.grade}: {fit_figures(fit)}"))
-        rows += [("Fit in the earlier half", fit.earlier_grade)] if fit.earlier_grade else []
-        for name, _, recorded_s, replayed_s, grade in (
-            () if fit.by_partition is None else fit.by_partition.head(8).iter_rows()
-        ):
+        partitions = [] if fit.by_partition is None else fit.by_partition.drop_nulls("grade").head(8).rows()
+        for name, _, recorded_s, replayed_s, grade in partitions:
             figures = f"a mean wait of {duration(replayed_s)}, where the log has {duration(recorded_s)}"
-            rows.append((f"Fit of {printable(name)}", f"{grade}: {figures}"))
+            rows.append((f"  in {printable(name)}", f"{grade}: {figures}"))
+        rows += [("Fit in the earlier half", fit.earlier_grade)] if fit.earlier_grade else []
     rows += effect_rows(result.sharing) if result.sharing else []
     how = "as one pool" if result.pooled else "node by node"
     title = f"{result.policy.name}: {counted(stats.jobs, 'job')} on {size}, {how}  [{result.basis}]"
-    why = f"\n{wrapped(divergence_text(fit), '  ')}\n" if fit and fit.divergence and result.model else ""
+    why = f"\n{wrapped(divergence_text(fit), '  ')}\n" if fit and fit.divergence else ""
     return f"{title}\n\n{labelled(rows)}{why}"

@@ -1,10 +1,8 @@
 """The site's Slurm configuration, from the files that the caller names, the source itself, or live Slurm."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import pairwise
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
@@ -33,7 +31,6 @@ from fallow.ingest.inputs import Inputs
 from fallow.ingest.live import ask_configuration
 from fallow.model.cluster import Cluster
 from fallow.model.errors import InputError
-from fallow.model.jobs.coverage import Span
 from fallow.model.jobs.history import History
 from fallow.model.options import Filter
 from fallow.model.reservation import Reservation
@@ -41,9 +38,8 @@ from fallow.model.units import time_zone
 from fallow.slurm.scheduling import parse_version
 from fallow.slurm.site import Site
 
-_MOST_SNAPSHOTS = 40
 _KINDS = (
-    "slurm.conf, fallow.lua, or the output of `scontrol show config`, `scontrol show partitions` or "
+    "slurm.conf, an intact fallow.lua, or the output of `scontrol show config`, `scontrol show partitions` or "
     "`sacctmgr -P show qos`"
 )
 _HINT = " A listing from sacctmgr needs -P, and its header."
@@ -52,9 +48,9 @@ _HINT = " A listing from sacctmgr needs -P, and its header."
 def stated_site(inputs: Inputs, history: History, cluster: Cluster | None, before: datetime | None = None) -> Site:
     """The site's settings. Named files override the source's newest snapshot, or its newest from `before` a time."""
     latest = before.astimezone(UTC).strftime(SNAPSHOT_TIME) if before else max(history.snapshots, default="")
-    recorded = _snapshot(history.snapshots, latest)
+    recorded = snapshot_at(history.snapshots, latest)
     if not recorded:
-        recorded = _snapshot(history.snapshots, max(history.snapshots, default=""))
+        recorded = snapshot_at(history.snapshots, max(history.snapshots, default=""))
         if not recorded and cluster and cluster.origin == "slurm":
             recorded = {name: decode(content) for name, content in ask_configuration([]).items()}
         if before and recorded.get(CONFIG) and not inputs.slurm.files:
@@ -62,27 +58,7 @@ def stated_site(inputs: Inputs, history: History, cluster: Cluster | None, befor
                 "--compare needs the settings from before the change, and the source has only later ones. Give "
                 "--slurm-config with the old slurm.conf."
             )
-    return _site_of(inputs, recorded, cluster)
-
-
-def with_earlier_settings(site: Site, inputs: Inputs, history: History, cluster: Cluster | None, period: Span) -> Site:
-    """The site with the configurations that held earlier in the period, from the source's snapshots."""
-    times = sorted(taken for taken, files in history.snapshots.items() if CONFIG in files)
-    times = [taken for taken, later in pairwise(times) if time_of(later) > period[0]] + times[-1:]
-    # Each snapshot is slow to read, so of hundreds only some are.
-    times = times[::-1][:: 1 + len(times) // _MOST_SNAPSHOTS][::-1]
-    eras, later = [], site
-    for taken, following in reversed(list(pairwise(times))):
-        found = _site_of(inputs, _snapshot(history.snapshots, taken), cluster)
-        if not _schedule_alike(found, later):
-            changed = _changed_at(
-                found, later, history.snapshots[following][CONFIG], time_of(taken), time_of(following)
-            )
-            eras.append((changed, later := found))
-    first = time_of(times[0]) if times else period[1]
-    if later.module and period[0] < later.module.since <= first:
-        eras.append((later.module.since, replace(later, module=None)))
-    return replace(site, earlier=tuple(era for era in reversed(eras) if era[0] > period[0]))
+    return site_of(inputs, recorded, cluster)
 
 
 def stated_usage(history: History, moment: int) -> tuple[int, pl.DataFrame] | None:
@@ -93,7 +69,7 @@ def stated_usage(history: History, moment: int) -> tuple[int, pl.DataFrame] | No
     return time_of(taken), read_usage(history.snapshots[taken][SHARES], Path(SHARES))
 
 
-def _site_of(inputs: Inputs, recorded: Mapping[str, str], cluster: Cluster | None) -> Site:
+def site_of(inputs: Inputs, recorded: Mapping[str, str], cluster: Cluster | None) -> Site:
     named, options = inputs.listings, inputs.slurm
     modules = {path: module_listing(text) for path, text in named.items() if is_module(text)}
     named = {path: text for path, text in named.items() if path not in modules}
@@ -111,27 +87,6 @@ def _site_of(inputs: Inputs, recorded: Mapping[str, str], cluster: Cluster | Non
         site = read_listing(site, text, path)
     path, listing = [(Path(MODULE), recorded.get(MODULE, "")), *modules.items()][-1]
     return replace(site, module=read_module(listing, path))
-
-
-def _schedule_alike(one: Site, other: Site) -> bool:
-    """Whether two configurations would give the same schedule. New users, accounts and QOS are no change."""
-
-    def parts(site: Site) -> dict[object, object]:
-        named = {(found.account, found.user): found for found in site.associations}
-        whole = site.scheduling, site.module, site.enforces_limits, site.preempts_by, site.preempt_mode
-        partitions = [((name,), found) for name, found in site.partitions.items()]
-        return dict([(None, whole), *named.items(), *site.qos.items(), *partitions])
-
-    first, second = parts(one), parts(other)
-    return all(first[key] == second[key] for key in first.keys() & second.keys())
-
-
-def _changed_at(before: Site, after: Site, config: str, since: int, until: int) -> int:
-    """When Slurm last read slurm.conf or the module changed, if that lies between two snapshots. Else `since`."""
-    read = re.match(r"Configuration data as of ([0-9]{1,11})\n", config)
-    moments = [int(read[1])] if read and before.scheduling != after.scheduling else []
-    moments += [after.module.since] if after.module and after.module != before.module else []
-    return next((moment for moment in moments if since < moment <= until), since)
 
 
 def stated_reservations(inputs: Inputs, history: History) -> tuple[Reservation, ...]:
@@ -179,7 +134,7 @@ def _thinned(texts: list[str]) -> list[str]:
     return distinct[:: 1 + len(distinct) // 24][::-1]
 
 
-def _snapshot(snapshots: Mapping[str, Mapping[str, str]], latest: str) -> dict[str, str]:
+def snapshot_at(snapshots: Mapping[str, Mapping[str, str]], latest: str) -> dict[str, str]:
     """The newest file of each name up to `latest`."""
     newest = {name: taken for taken in sorted(snapshots) if taken <= latest for name in snapshots[taken]}
     # A snapshot without the module's file shows that the module was gone.

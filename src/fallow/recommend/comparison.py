@@ -101,8 +101,9 @@ def compare_changes(
     reason: Reason | None = doubt_before(baseline, runner.scope)
     since = None if reason else baseline.split
     whole = runner.first_replay(first if since is None else since)
-    fit = runner.fit = measure_fit(whole, runner.scope, baseline.model.absent_inputs, since)
+    fit = runner.fit = measure_fit(whole, runner.scope, baseline.absent_inputs, since)
     reason = reason or doubt_after(whole, baseline.split, fit, contradicted=contradicted)
+    preempted = whole.preemptions()
     del whole
     notices: list[Notice] = []
     scored: list[ScenarioResult] = []
@@ -144,7 +145,7 @@ def compare_changes(
     if runner.ran_out:
         text = "The time budget ran out, so some changes were not tried or some figures are missing. Raise --budget."
         notices.append(Notice("warning", text))
-    said = caveats(fit, baseline, runner.scope, last - first)
+    said = caveats(fit, preempted, baseline, runner.scope, last - first)
     return Comparison(
         reason=reason,
         best=scenarios[0].name if reason == "gain" else None,

@@ -24,9 +24,7 @@ def with_requests(jobs: pl.DataFrame, cluster: Cluster, site: Site) -> pl.DataFr
 
     A constraint that the cluster's features explain replaces the GPU type that stood in for it. Any other is dropped.
     """
-    offered = {node.features for node in cluster.nodes if node.features}
-    constraints = jobs["constraints"].drop_nulls().unique() if offered else ()
-    is_met = c("constraints").is_in([text for text in constraints if any(meets(text, own) for own in offered)])
+    is_met = _is_met(jobs, cluster)
     asked_type = c("req_tres").str.extract(r"gres/gpu:([^=,]+)=").str.to_lowercase()
     is_free = is_met & c("req_tres").is_not_null() & (c("mig_slices").fill_null(0) == 0)
     jobs = jobs.with_columns(
@@ -56,6 +54,19 @@ def with_longest_limits(jobs: pl.DataFrame, site: Site) -> pl.DataFrame:
     return jobs.join(owners.hstack(found), on=_OWNER, how="left", nulls_equal=True, maintain_order="left")
 
 
+def _is_met(jobs: pl.DataFrame, cluster: Cluster) -> pl.Expr:
+    """Whether a node of the job's partition has the features that it asked for."""
+    kinds = {(node.features, node.partitions) for node in cluster.nodes if node.features}
+    asked = jobs.select(c("partition").fill_null(""), "constraints").drop_nulls().unique().rows() if kinds else []
+
+    def offered(partition: str) -> set[tuple[str, ...]]:
+        own = {features for features, names in kinds if set(partition.split(",")) & set(names)}
+        return own if set(partition.split(",")) & set(cluster.partitions) else {features for features, _ in kinds}
+
+    met = [f"{partition} {text}" for partition, text in asked if any(meets(text, own) for own in offered(partition))]
+    return pl.format("{} {}", c("partition").fill_null(""), "constraints").is_in(met) if met else pl.lit(False)
+
+
 def _took_whole_nodes(jobs: pl.DataFrame, cluster: Cluster, site: Site) -> pl.Expr:
     """By its partition's setting, or because it held all of its nodes' CPUs and had asked for clearly fewer."""
     by_setting = c("partition").is_in([name for name, partition in site.partitions.items() if partition.exclusive])
@@ -71,8 +82,8 @@ def _longest(job: Mapping[str, str], site: Site, known: Mapping[Key, Association
     partition, own = site.partitions.get(job["partition"], Partition()), site.qos.get(job["qos"].lower(), Qos())
     if partition.max_time_s and "partitiontimelimit" not in own.flags:
         yield partition.max_time_s
-    qos = [site.qos.get(partition.qos or "", Qos()), own][:: -1 if own.over_partition else 1]
-    walls = [found.max_wall_s for found in (*qos, *lineage(known, job["account"] or ROOT, job["user"]))]  # type: ignore[attr-defined]
+    walls = [qos.max_wall_s for _, qos in site.qos_of(job["partition"], job["qos"])]
+    walls += [found.max_wall_s for found in lineage(known, job["account"] or ROOT, job["user"])]
     if site.enforces_limits and (wall_s := next(filter(None, walls), None)):
         yield wall_s
 

@@ -29,7 +29,7 @@ class Replay:
     """`jobs` has a row for each run of the workload's jobs, with the replayed `eligible_s`, `start_s` and `wait_s`.
 
     A run that `is_repeat` follows one that was `preempted`. As in the record, each run has a wait of its own.
-    `work_s` is how long the whole job takes.
+    `work_s` is how long the whole job takes. Only a job's run that `is_first` adds to a count of jobs.
     `engine_s` covers building the engine's state and running it. `effects` are those of sharing GPUs.
     `preempted` is the workload's table of that name.
     """
@@ -41,7 +41,7 @@ class Replay:
     preempted: pl.DataFrame | None = None
 
     def stats(self) -> WaitStats:
-        return run_stats(self.jobs.select("wait_s", "run_s", "user", "is_repeat", "counted").filter("counted"))
+        return run_stats(self.jobs.select("wait_s", "run_s", "user", "is_first", "counted").filter("counted"))
 
     def preemptions(self) -> Preemptions | None:
         """None unless the replay makes its own."""
@@ -56,16 +56,19 @@ class Replay:
     def recorded(self, *columns: str | pl.Expr) -> pl.DataFrame:
         """The same jobs' runs as the log has them, with the `columns` of each job. Some waits may be null."""
         own = {"run_s": "work_s", "eligible_s": "arrival_s", "wait_s": "recorded_wait_s"}
-        jobs = self.jobs.select(*columns, "job", "is_repeat", **own, preempted=False).filter(~pl.col("is_repeat"))
+        jobs = self.jobs.select(*columns, "job", "is_repeat", "is_first", **own, preempted=False).filter(
+            ~pl.col("is_repeat")
+        )
         if self.preempted is None:
             return jobs
         known = jobs.drop("run_s", "preempted", "eligible_s", "wait_s").join(
             self.preempted, on="job", maintain_order="right"
         )
-        known = known.with_columns(is_repeat=~pl.col("job").is_first_distinct())
+        is_first = pl.col("job").is_first_distinct()
+        known = known.with_columns(pl.col("is_first") & is_first, is_repeat=~is_first)
         return pl.concat([jobs.join(self.preempted, on="job", how="anti"), known], how="diagonal")
 
 
 def run_stats(runs: pl.DataFrame) -> WaitStats:
     """The waits of the runs, with the number of jobs among them."""
-    return replace(wait_stats(runs), jobs=runs.height - int(runs["is_repeat"].sum()))
+    return replace(wait_stats(runs), jobs=int(runs["is_first"].sum()))

@@ -71,7 +71,7 @@ class Scenario:
     user_cap: int | None = None
     sharing: SharingPlan | None = None
     reservations: tuple[Window, ...] = ()
-    earlier: tuple[EarlierSettings, ...] = ()
+    earlier_settings: tuple[EarlierSettings, ...] = ()
     # If not 0, jobs have a `recorded_priority` in place of the site's factors, and this is its usual range.
     recorded_points: int = 0
     # Nodes that left in the period. They follow the cluster's own in `demands`.
@@ -120,14 +120,14 @@ class Scenario:
                     submit=SubmitRule.installed(era.site),
                     demands=era.demands,
                 )
-                for era in self.earlier
+                for era in self.earlier_settings
             ),
             self,
         ]
 
     def as_today(self) -> "Scenario":
         """The scenario with its latest configuration throughout, which is what a change is made to."""
-        return replace(self, earlier=())
+        return replace(self, earlier_settings=())
 
     def with_jobs(self, jobs: pl.DataFrame) -> "Scenario":
         return replace(self, workload=replace(self.workload, jobs=jobs))
@@ -231,7 +231,7 @@ def build_scenario(
         scheduling=site.scheduling,
         submit=SubmitRule.installed(site),
         reservations=() if pooled else reserved_windows(scope, hardware),
-        earlier=earlier,
+        earlier_settings=earlier,
         retired=retired,
         up_share=_up_share(scope, hardware, outages),
     )

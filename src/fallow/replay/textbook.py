@@ -57,7 +57,8 @@ def replay_textbook(scenario: Scenario, progress: Progress) -> Replay:
         limited |= isinstance(engine.backfill, Conservative) and engine.backfill.reached_depth
     depth = policy.backfill_depth or DEFAULT_DEPTH
     text = f"At times more than {depth:,} jobs waited. Conservative backfill planned only for that many."
-    once: dict[str, str | bool] = {"eligible_s": "arrival_s", "work_s": "run_s", "preempted": False, "is_repeat": False}
+    never = dict.fromkeys(("preempted", "suspended", "is_repeat"), False)
+    once: dict[str, str | bool] = {"eligible_s": "arrival_s", "work_s": "run_s", **never}
     jobs = scenario.jobs.with_columns(start_s=pl.Series(start), **once).with_columns(
         wait_s=pl.col("start_s") - pl.col("arrival_s")
     )

@@ -1,6 +1,6 @@
 """The jobs of a log, as one table that both engines replay."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -43,7 +43,7 @@ _COLUMNS = (
     "required_gpu_type", "mig_slices", "shards", "whole_nodes", "counted", "selected", "run_s", "limit_s", "arrival_s",
     "recorded_wait_s", "size", "share", "billing", "cancelled_s", "asked_cpus", "asked_gpus", "constraints",
     "reservation", "priority", "requeues", "requested_partitions", "began", "finished_s", "array_throttle",
-    "dependency", "seen_until_s",
+    "dependency", "seen_until_s", "is_first",
 )  # fmt: skip
 
 
@@ -98,7 +98,7 @@ def build_workload(scope: Scope, site: Site, placement: str | None, refresh_s: i
     if placement not in (None, POOL) and not cluster.nodes:
         raise InputError(f"--placement {placement} needs the cluster's nodes. Give --cluster or --nodes.")
     if unrun := scope.jobs.height - ran.height:
-        text = f"{counted(unrun, 'job')} never ran or had no submit time, and took no part in replays."
+        text = f"{counted(unrun, 'job')} never ran or had no submit time, so no replay has a result for them."
         notices.append(Notice("note", text))
     hardware = replace(cluster, nodes=(*cluster.nodes, *scope.retired_nodes))
     ran = with_longest_limits(with_requests(ran, hardware, site), site)
@@ -116,6 +116,7 @@ def build_workload(scope: Scope, site: Site, placement: str | None, refresh_s: i
     unrun_jobs = with_requests(_waited_in_vain(scope, ran, with_reruns=not preempts), hardware, site)
     jobs = pl.concat([ran, unrun_jobs], how="diagonal_relaxed").with_columns(
         size=size,
+        is_first=~pl.col("is_rerun"),
         share=_share(cluster, size / (scope.capacity or 1)),
         billing=pl.coalesce(RECORDED_BILLING, "cpus", size),
     )
@@ -126,7 +127,7 @@ def build_workload(scope: Scope, site: Site, placement: str | None, refresh_s: i
     jobs = _from_opening(jobs, opening, dependencies).drop("began", "finished_s", "array_throttle", "dependency")
     keys = pl.arg_sort_by("enters_s", "queued_s", "submit_s", "array", "task", maintain_order=True)
     order = jobs.select(keys).to_series()
-    jobs = _with_entries(restacked([jobs.drop("task")], order), site, pooled or not cluster.partitions)
+    jobs = _with_entries(restacked([jobs.drop("task")], order), site, () if pooled else cluster.partitions)
     basis: Literal["simulated", "assumed"] = "assumed" if is_assumed else "simulated"
     return Workload(jobs, scope.resource, pooled, unfit, needs, basis, tuple(notices), dependencies, preempted, opening)
 
@@ -243,17 +244,19 @@ def _from_opening(jobs: pl.DataFrame, opening: int, dependencies: pl.DataFrame) 
     )
 
 
-def _with_entries(jobs: pl.DataFrame, site: Site, has_one_queue: bool) -> pl.DataFrame:
+def _with_entries(jobs: pl.DataFrame, site: Site, partitions: Collection[str]) -> pl.DataFrame:
     """Gives a job a row for each partition that it could have used, the one in which it ran first.
 
     A job that never ran has none where its limit was too long, since Slurm never tried it there.
     """
     listed = pl.coalesce("requested_partitions", "partition")
     jobs = jobs.with_row_index("entry_of")
-    if not has_one_queue and jobs.select(listed.str.contains(",", literal=True).any()).item():
+    if partitions and jobs.select(listed.str.contains(",", literal=True).any()).item():
         named, own = pl.col("requested_partitions").str.split(","), pl.col("partition").str.split(",")
+        # A partition that has gone would count as the whole cluster.
+        known = named.list.filter(pl.element().is_in(list(partitions)))
         is_chosen = pl.col("job").is_not_null() & ~pl.col("resumes") & named.list.contains(pl.col("partition"))
-        jobs = jobs.with_columns(partition=pl.when(is_chosen).then(pl.concat_list(own, named)).otherwise(own))
+        jobs = jobs.with_columns(partition=pl.when(is_chosen).then(pl.concat_list(own, known)).otherwise(own))
         jobs = jobs.with_columns(pl.col("partition").list.unique(maintain_order=True)).explode("partition")
         is_other = ~pl.col("entry_of").is_first_distinct()
         jobs = jobs.with_columns(

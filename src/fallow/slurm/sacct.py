@@ -13,7 +13,7 @@ SLICE = timedelta(days=7)
 # The command that messages and the docs give for saving a log by hand.
 SAVE_COMMAND = (
     "SLURM_TIME_FORMAT=%s sacct -a -D -X -P -S now-30days -o JobID,JobIDRaw,Cluster,User,Account,Partition,QOS,State,"
-    "Submit,Eligible,Start,End,ElapsedRaw,Timelimit,NodeList,ReqTRES,AllocTRES,JobName"
+    "Submit,Eligible,Start,End,ElapsedRaw,Timelimit,Constraints,Priority,Reservation,NodeList,ReqTRES,AllocTRES,JobName"
 )
 
 # Free text comes last. A collection keeps more than the job table uses, because it cannot be asked again.

@@ -101,7 +101,10 @@ NUMBER_PARAMETERS: Mapping[str, Parameter] = {
     "min_exempt_priority": Parameter("min_exempt_priority", most=2**32),
 }
 MODELLED_TRES = ("cpu", "mem", "node", "gres/gpu")
-FLAG_PARAMETERS = ("bf_busy_nodes", "youngest_first", "strict_order", "preempt_youngest_first", "preempt_strict_order")
+FLAG_PARAMETERS: Mapping[str, str] = {
+    "bf_busy_nodes": "bf_busy_nodes",
+    **{prefix + name: name for prefix in ("", "preempt_") for name in ("youngest_first", "strict_order")},
+}
 WEIGHTS: Mapping[str, str] = {
     "PriorityWeightAge": "weight_age",
     "PriorityWeightAssoc": "weight_association",

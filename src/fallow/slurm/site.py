@@ -158,6 +158,12 @@ class Site:
         enforced = self.lines.get("accountingstorageenforce", "" if self.is_complete else "limits").lower().split(",")
         return not {"limits", "safe", "all"}.isdisjoint(enforced)
 
+    def qos_of(self, partition: str, qos: str) -> list[tuple[str, Qos]]:
+        """The listed QOS that bind a job, by name. Where both set a limit, the first one's holds."""
+        names = [self.partitions.get(partition, Partition()).qos or "", qos.lower()]
+        is_reversed = self.qos.get(names[1], Qos()).over_partition
+        return [(name, self.qos[name]) for name in names[:: -1 if is_reversed else 1] if name in self.qos]
+
     @property
     def preempts_by(self) -> Literal["qos", "partition"] | None:
         """What decides who may preempt whom. None if Slurm does not preempt, or if its rules were not given."""

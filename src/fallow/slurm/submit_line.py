@@ -13,18 +13,22 @@ _LONG_FLAGS = """
     multi-prog nice no-bell no-kill no-requeue no-shell overcommit overlap oversubscribe parsable preserve-env propagate
     pty quiet reboot requeue spread-job test-only unbuffered use-min-nodes verbose wait x11
 """.split()
+_SPELLED_OUT = (*_LONG_NAMES.values(), *_LONG_FLAGS, "wrap")
 _CONDITION = r"(?:singleton|(?:(?:after(?:any|ok|notok|corr|burstbuffer)?|expand):)?[0-9][0-9_+:*]*)"
 _PARTITIONS = re.compile(r"[\w.+-]+(?:,[\w.+-]+)+")
 
 
 class Submission(NamedTuple):
-    """`partitions` is set only if there are several. `throttle` is the N of an array's `%N`."""
+    """`partitions` is set only if there are several. `throttle` is the N of an array's `%N`.
+
+    `requeues` is None if the site's JobRequeue decides.
+    """
 
     partitions: str | None
     throttle: int | None
     dependency: str | None
     exclusive: bool
-    requeues: bool
+    requeues: bool | None
 
     def line(self) -> str:
         """A SubmitLine that says only this."""
@@ -33,7 +37,8 @@ class Submission(NamedTuple):
             f"--array=%{self.throttle}": self.throttle,
             f"--dependency={self.dependency}": self.dependency,
             "--exclusive": self.exclusive,
-            "--no-requeue": not self.requeues,
+            "--requeue": self.requeues,
+            "--no-requeue": self.requeues is False,
         }
         return " ".join(["sbatch", *(option for option, is_set in options.items() if is_set)])
 
@@ -52,7 +57,7 @@ def read_submit_line(line: str) -> Submission | None:
         dependency=dependency if re.fullmatch(f"{_CONDITION}(?:[,?]{_CONDITION})*", dependency) else None,
         # With =user or =mcs, other jobs may still share the nodes.
         exclusive=given.get("exclusive") in ("", "topo"),
-        requeues=program == "sbatch" and "no-requeue" not in given,
+        requeues=False if program != "sbatch" or "no-requeue" in given else "requeue" in given or None,
     )
 
 
@@ -62,6 +67,8 @@ def _options(program: str, words: list[str]) -> Iterator[tuple[str, str]]:
     for word in rest:
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
+            # Slurm takes any abbreviation that is not ambiguous.
+            name = next((whole for whole in _SPELLED_OUT if name and whole.startswith(name)), name)
             takes_next = not equals and name not in _LONG_FLAGS
         elif word.startswith("-"):
             letters = word[1:].lstrip(_SHORT_FLAGS[program])

@@ -47,7 +47,6 @@ def left_out_of_record(scope: Scope) -> list[Notice]:
         "were suspended for a time that the log does not place, and show as running from their start": SUSPENDED,
         "used MIG slices, which count as their share of a GPU's compute slices": pl.col("mig_slices") > 0,
         "used GPU shards, which count only if the cluster's description has them": uncounted_shards,
-        "ran in a reservation, which replays ignore": pl.col("reservation").is_not_null(),
     }
     texts = [
         f"{counted(count, 'job')} {what}."

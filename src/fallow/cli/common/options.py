@@ -111,11 +111,11 @@ def _slurm(
         _in_slurm(
             metavar="FILE",
             help="slurm.conf, `scontrol show config` or `partitions`, or `sacctmgr -P show qos`, `assoc` or "
-            "`reservation`. May be repeated.",
+            "`reservation`, or an installed fallow.lua. May be repeated.",
         ),
     ] = None,
     slurm_version: _SlurmVersion = None,
-    calibrate: Annotated[bool, _in_slurm(help="Infer capacity and caps that are not given from the record.")] = True,
+    calibrate: Annotated[bool, _in_slurm(help="Infer the order, caps and capacity that are not given.")] = True,
 ) -> SlurmOptions:
     return SlurmOptions(tuple(slurm_config or ()), slurm_version, calibrate)
 

@@ -24,7 +24,8 @@ from fallow.slurm.site import UNSET, WHOLE_FILE_KEYS, Partition, Site, Unmodelle
 
 
 def is_settings(text: str) -> bool:
-    keys = "PartitionName|NodeName|ClusterName|SlurmctldHost|Priority[A-Za-z]+|Scheduler[A-Za-z]+|SelectType[A-Za-z]*"
+    keys = "PartitionName|NodeName|ClusterName|SlurmctldHost|JobRequeue|AccountingStorageEnforce"
+    keys += "|(?:Priority|Preempt|Scheduler|Select)[A-Za-z]+"
     return re.search(rf"(?im)^\s*(?:(?:{keys})\s*=|Include\s)", text) is not None
 
 
@@ -88,7 +89,7 @@ def _fields(key: str, value: str) -> dict[str, Any]:
         case "prioritytype":
             return {"multifactor": "multifactor" in value.lower()}
         case "schedulertype":
-            return {"backfill": "backfill" in value.lower()}
+            return {} if "backfill" in value.lower() else {"backfill": False}
         case "priorityfavorsmall":
             return {"favor_small": value.lower() in ("yes", "true", "1", "up")}
         case "selecttypeparameters":
@@ -116,7 +117,7 @@ def _parameters(items: list[str]) -> Iterator[tuple[str, Any]]:
     for item in items:
         name, _, value = item.lower().partition("=")
         if name in FLAG_PARAMETERS:
-            yield name.removeprefix("preempt_"), True
+            yield FLAG_PARAMETERS[name], True
         elif name == "bf_interval" and value == "-1":
             yield "backfill", False
         elif name in NUMBER_PARAMETERS and value != "-1":

@@ -32,19 +32,19 @@ def read_module(listing: str, path: Path) -> SubmitModule | None:
     given = dict(re.findall(r"(\w+)=(\S+)", listing))
     if given.get(OPENER) != "apply":
         return None
+    whole = {key: given[key] for key in ("since", "head_start", "short_s", "node_cpus", "node_gpus") if key in given}
+    if wrong := [key for key, value in whole.items() if not re.fullmatch("[0-9]{1,12}", value)]:
+        raise InputError(f"{path}: the submit module's {wrong[0]} is not a whole number.")
     try:
-        numbers = {
-            key: int(given[key]) for key in ("since", "head_start", "short_s", "node_cpus", "node_gpus") if key in given
-        }
         module = SubmitModule(
             predictor=given.get("predictor", "limit"),
             large_s=float(given.get("large_s", 1)),
             short_nodes=expand_hosts(given.get("short_nodes", "")),
             partitions=tuple(filter(None, given.get("partitions", "").split(","))),
-            **numbers,
+            **{key: int(value) for key, value in whole.items()},
         )
     except ValueError as error:
-        raise InputError(f"{path}: a setting of the submit module cannot be read ({error}).") from error
+        raise InputError(f"{path}: the submit module's large_s or short_nodes cannot be read.") from error
     if module.predictor not in ("limit", "last-two", "learned") or not module.large_s > 0:
         raise InputError(f"{path}: the submit module needs a known predictor, and a large_s above 0.")
     return module

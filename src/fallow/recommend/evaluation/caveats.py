@@ -1,6 +1,6 @@
 """The warnings that go with every gain."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from fallow.model.cluster import RESOURCE_NOUNS, Resource
 from fallow.model.jobs.scope import Scope
@@ -8,11 +8,14 @@ from fallow.model.notices import Notice
 from fallow.model.units import DAY, counted, format_duration
 from fallow.replay.calibration.baseline import Baseline, Model
 from fallow.replay.calibration.fit import Fit
-from fallow.replay.calibration.omissions import Input
+from fallow.replay.calibration.omissions import Input, lacks_reservations
+from fallow.replay.result import Preemptions
 from fallow.system.text import printable
 
 SHORT_LOG_S = 14 * DAY
 _WORTH_SAYING_PCT = 0.05
+# Slurm's own count of preemptions differs by up to 40% between two runs of one workload.
+_FAR_OFF, _FEW_RUNS = 1.5, 10
 INPUTS: Mapping[Input, str] = {
     "nodes": "the list of nodes",
     "settings": "the scheduler's settings",
@@ -25,7 +28,9 @@ INPUTS: Mapping[Input, str] = {
 _FIGURES = {"mean_wait_s": "mean wait", "p95_wait_s": "1-in-20 wait", "median_wait_s": "median wait"}
 
 
-def caveats(fit: Fit | None, baseline: Baseline, scope: Scope, span_s: int) -> tuple[Notice, ...]:
+def caveats(
+    fit: Fit | None, preempted: Preemptions | None, baseline: Baseline, scope: Scope, span_s: int
+) -> tuple[Notice, ...]:
     model, texts = baseline.model, []
     if not baseline.today.policy.is_slurm:
         texts.append(
@@ -44,13 +49,17 @@ def caveats(fit: Fit | None, baseline: Baseline, scope: Scope, span_s: int) -> t
         ratio = fit.earlier_mean_wait_ratio
         figure = f": its mean wait is {ratio:.2f} times the log's" if ratio and not 0.5 <= ratio <= 2 else ""
         texts.append(f"In the earlier half, where changes are chosen, the replay fits poorly{figure}.")
+    if preempted:
+        fewer, more = sorted((preempted.runs, preempted.recorded_runs))
+        if more > max(_FAR_OFF * fewer, fewer + _FEW_RUNS):
+            texts.append(f"The replay preempts {preempted.runs:,} runs, where the log has {preempted.recorded_runs:,}.")
     lacks = {
-        "Reservations": (model.reserved_pct, not baseline.today.reservations),
+        "Reservations": (model.reserved_pct, lacks_reservations(baseline.today, scope)),
         "Preempted runs": (model.preempted_pct, baseline.today.workload.preempted is None),
     }
     for what, (pct, is_unknown) in lacks.items():
         if pct and pct >= _WORTH_SAYING_PCT and is_unknown:
-            texts.append(f"{what} took {pct:.{int(pct < 10)}f}% of the hours, and the replay lacks their rules.")
+            texts.append(f"{what} took {pct:.{int(pct < 10)}f}% of the hours, and the replay lacks rules for them.")
     if span_s < SHORT_LOG_S:
         texts.append(f"The jobs arrived within {format_duration(span_s)}, and other weeks may differ.")
     return tuple(Notice("warning", text) for text in texts)
@@ -64,19 +73,18 @@ def fit_figures(fit: Fit) -> str:
     return f"a {_FIGURES[fit.worst_figure]} of {replayed}, where the log has {recorded}"
 
 
-def divergence_text(fit: Fit, quote: Callable[[str], str] = printable) -> str:
+def divergence_text(fit: Fit) -> str:
     """Where and when the replay parts from the record, and the likeliest cause. Empty for a good fit."""
     if not (found := fit.divergence):
         return ""
-    where = f" in partition {quote(found.partition)}" if found.partition else ""
+    where = f" in partition {printable(found.partition)}" if found.partition else ""
     counts = (f"{count:,.{int(count < 10)}f}" for count in (found.replayed_waiting_jobs, found.recorded_waiting_jobs))
-    text = f"It parts from the record most{where} from {found.since:%Y-%m-%d %H:%M} to {found.until:%Y-%m-%d %H:%M} UTC"
-    text += ", when {} jobs wait on average, and {} did in the log.".format(*counts)
+    when = f"from {found.since:%Y-%m-%d %H:%M} to {found.until:%Y-%m-%d %H:%M} UTC"
+    text = f"The replay differs most from the record{where} {when}."
+    text += " On average {} jobs wait then in the replay, and {} in the log.".format(*counts)
     if found.missing:
         return f"{text} The likeliest missing input is {INPUTS[found.missing]}."
-    return (
-        f"{text} No missing input explains that. Look for jobs that were held or moved then, or a change of settings."
-    )
+    return f"{text} The cause is unknown. Look for jobs that were held or moved then, or a change of settings."
 
 
 def inference_notices(model: Model, resource: Resource) -> list[Notice]:

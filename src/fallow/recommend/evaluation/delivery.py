@@ -59,7 +59,7 @@ def measure_delivery(runner: TrialRunner) -> Delivery:
     recorded = run_stats(
         whole.recorded("user", "counted", "arrival_s").filter("counted", is_after).drop_nulls("wait_s")
     )
-    fit = measure_fit(whole, runner.scope, runner.baseline.model.absent_inputs, until=since)
+    fit = measure_fit(whole, runner.scope, runner.baseline.absent_inputs, until=since)
     trials = Trial().repeated(_REPEATS)
     runner.run("Replaying the old settings", trials)
     mean = runner.mean(trials)

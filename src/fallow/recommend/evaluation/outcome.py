@@ -38,17 +38,18 @@ class Outcome:
     effects: Effects | None = None
     preempted_runs: float = 0
     preempted_hours: float = 0
+    suspended_runs: float = 0
 
 
 def outcome_of(jobs: pl.DataFrame, capacity: float | None, engine_s: float, effects: Effects | None = None) -> Outcome:
     """`jobs` is a replay's table with `size`. Use is measured from the first counted arrival to the last."""
-    columns = "user", "size", "run_s", "wait_s", "arrival_s", "counted", "qos", "partition", "preempted", "is_repeat"
-    counted = jobs.select(columns).filter("counted")
+    columns = "user", "size", "run_s", "wait_s", "arrival_s", "counted", "qos", "partition", "preempted", "is_first"
+    counted = jobs.select(*columns, "suspended").filter("counted")
     preempted = counted.filter("preempted")
     begin, end = counted.select(begin=pl.min("arrival_s"), end=pl.max("arrival_s")).row(0)
     held_s = (pl.col("start_s") + pl.col("run_s")).clip(begin, end) - pl.col("start_s").clip(begin, end)
     used = jobs.select((held_s * (HELD_SIZE if effects else pl.col("size"))).sum()).item()
-    figures = {"jobs": (~pl.col("is_repeat")).sum(), "mean_wait_s": pl.mean("wait_s")}
+    figures = {"jobs": pl.sum("is_first"), "mean_wait_s": pl.mean("wait_s")}
     sized = counted.with_columns(pl.col("size").ceil().cast(pl.Int64))
     by_size = sized.group_by(size_class(sized)).agg(smallest=pl.min("size"), largest=pl.max("size"), **figures)
     classes = (
@@ -64,6 +65,7 @@ def outcome_of(jobs: pl.DataFrame, capacity: float | None, engine_s: float, effe
         by_class=pl.concat(classes).drop_nulls("name").sort("kind", "name"),
         effects=effects,
         preempted_runs=preempted.height,
+        suspended_runs=int(counted["suspended"].sum()),
         preempted_hours=float((preempted["size"] * preempted["run_s"]).sum()) / HOUR,
     )
 
@@ -92,6 +94,7 @@ def mean_outcome(outcomes: Sequence[Outcome]) -> Outcome:
         Effects(*map(mean_of_known, zip(*effects, strict=True))) if effects else None,
         fmean(outcome.preempted_runs for outcome in outcomes),
         fmean(outcome.preempted_hours for outcome in outcomes),
+        fmean(outcome.suspended_runs for outcome in outcomes),
     )
 
 
@@ -116,14 +119,14 @@ def harm(before: Outcome, after: Outcome, allowance: float = 1.0) -> Harm | None
         return "longest_wait"
     if too_high(before.stats.p99_wait_s, after.stats.p99_wait_s, MAX_TAIL_RISE_PCT):
         return "tail"
-    if too_high(
-        before.preempted_runs, after.preempted_runs, MAX_PREEMPTIONS_RISE_PCT, before.preempted_runs + _HANDFUL
-    ):
+    interrupted = [(before.preempted_runs, after.preempted_runs), (before.suspended_runs, after.suspended_runs)]
+    if any(too_high(old, new, MAX_PREEMPTIONS_RISE_PCT, old + _HANDFUL) for old, new in interrupted):
         return "preemptions"
     saved_s = before.stats.mean_wait_s - after.stats.mean_wait_s
     if after.effects and 0 < saved_s < after.effects.mean_added_run_s:
         return "slowed"
-    return "users" if too_high(before.stats.mean_user_wait_s, after.stats.mean_user_wait_s, 0) else None
+    by_user = before.stats.mean_user_wait_s, after.stats.mean_user_wait_s
+    return "users" if before.by_user.height > 1 and too_high(*by_user, 0) else None
 
 
 def _size_groups(before: Outcome, after: Outcome) -> Iterator[tuple[float, float]]:

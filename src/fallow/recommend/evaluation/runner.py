@@ -66,7 +66,7 @@ class TrialRunner:
         whole, self.replays = replay_with_progress(self.baseline.today), self.replays + 1
         self.baseline = replace(self.baseline, split=split)
         later = whole.jobs.with_columns(pl.col("counted") & (pl.col("arrival_s") >= split))
-        if not self.baseline.today.earlier:
+        if not self.baseline.today.earlier_settings:
             self._outcomes[Trial()] = outcome_of(later, self.today.mean_capacity, whole.engine_s)
         self._testbed = Testbed(self.today, split, self.today.waiting_by_node(later))
         return whole

@@ -72,6 +72,7 @@ def fit_remedies(baseline: Baseline, fit: Fit) -> tuple[str, ...]:
         and f"The replay lacks {listed([INPUTS[name] for name in absent])}. On the cluster, run "
         "`fallow collect --out history.zip`, and study that file.",
         baseline.today.policy.is_slurm and not baseline.is_calibrated and "Leave out --no-calibrate.",
-        "If the settings or the hardware changed in this period, start --since after the last change.",
+        not baseline.today.earlier_settings
+        and "If the settings or the hardware changed in this period, start --since after the last change.",
     ]
     return tuple(remedy for remedy in remedies if isinstance(remedy, str))

@@ -42,6 +42,10 @@ class Baseline:
     is_calibrated: bool = False
 
     @property
+    def absent_inputs(self) -> tuple[Input, ...] | None:
+        return self.model.absent_inputs if self.today.policy.is_slurm else None
+
+    @property
     def notices(self) -> list[Notice]:
         model, notes = self.model, []
         if not model.configured:
@@ -55,11 +59,14 @@ class Baseline:
             text = f"The model lacks {counted(len(model.unmodelled), 'setting')} that this log's jobs are subject to."
             notes.append(Notice("note", text, model.unmodelled))
         if early := int(self.today.jobs["chosen"].sum()) - int(self.today.jobs["counted"].sum()):
-            text = f"{counted(early, 'job')} arrived before the period, and count in no result of the Slurm model."
-            notes.append(Notice("note", f"{text} Those that were running as it opened keep their recorded starts."))
-        if self.today.earlier:
-            text = f"The site's settings changed {counted(len(self.today.earlier), 'time')} in the period."
-            notes.append(Notice("note", f"{text} The fit follows them, and changes are tried on the latest."))
+            text = f"The Slurm model's results leave out {counted(early, 'job')} that arrived before the period."
+            notes.append(Notice("note", f"{text} A job that was running as it opened keeps its recorded start."))
+        if self.today.earlier_settings:
+            text = "The site's settings have changed since the period began. The fit follows those of each time"
+            notes.append(Notice("note", f"{text}, and changes are tried on the latest."))
+        if entered := sorted({held.name for held in self.today.reservations if held.known > held.start}):
+            text = f"Other jobs started inside {counted(len(entered), 'reservation')} in the log."
+            notes.append(Notice("note", f"{text} The model applies each only after the last of them.", tuple(entered)))
         if waited := self.today.jobs["entry_of"].n_unique() - self.today.jobs["job"].count():
             text = f"In the Slurm model, {counted(waited, 'job')} that never ran queue until their turn or their end."
             notes.append(Notice("note", text))

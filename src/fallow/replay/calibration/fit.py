@@ -20,7 +20,7 @@ c = pl.col
 Grade = Literal["good", "fair", "poor"]
 Figure = Literal["mean_wait_s", "p95_wait_s", "median_wait_s", "daily_use_error_pct"]
 _GRADES: tuple[Grade, ...] = ("good", "fair", "poor")
-_POINTS = 120
+_POINTS, _JOBS_FOR_A_GRADE = 120, 20
 _STARTED = c("eligible_s") + c("wait_s")
 _GOOD_USE_ERROR_PCT, _FAIR_USE_ERROR_PCT = 5, 15
 
@@ -57,9 +57,12 @@ class Fit:
 
 
 def measure_fit(
-    baseline: Replay, scope: Scope, absent: Collection[Input], since: int | None = None, until: int | None = None
+    baseline: Replay, scope: Scope, absent: Collection[Input] | None, since: int | None = None, until: int | None = None
 ) -> Fit | None:
-    """Grade the replay between `since` and `until`. None if the log records no waits there."""
+    """Grade the replay between `since` and `until`. None if the log records no waits there.
+
+    `absent` are the Slurm model's missing inputs. A textbook policy has None, since no input would mend it.
+    """
     is_later = c("arrival_s") >= since if since is not None else pl.lit(True)
     is_graded = c("counted") & is_later & (c("arrival_s") < until if until is not None else pl.lit(True))
     columns = (
@@ -71,7 +74,7 @@ def measure_fit(
         (c("counted") & ~is_later).alias("early"),
     )
     record = baseline.recorded(*columns).drop_nulls("wait_s")
-    replay = baseline.jobs.select(*columns, "job", "eligible_s", "wait_s", "run_s", "is_repeat")
+    replay = baseline.jobs.select(*columns, "job", "eligible_s", "wait_s", "run_s", "is_first")
     if baseline.jobs["recorded_wait_s"].has_nulls():
         replay = replay.join(record, on="job", how="semi")
     if not record["graded"].any() or scope.period is None:
@@ -102,7 +105,7 @@ def measure_fit(
         timeline=timeline(edges, **waiting),
         earlier_grade=earlier_grade,
         by_partition=_by_partition(*later),
-        divergence=None if grade == "good" else find_divergence(record, replay, edges, absent),
+        divergence=None if grade == "good" or absent is None else find_divergence(record, replay, edges, absent),
     )
 
 
@@ -125,10 +128,15 @@ def _by_partition(record: pl.DataFrame, replay: pl.DataFrame) -> pl.DataFrame | 
     if record["partition"].drop_nulls().n_unique() < 2:
         return None
     before, after = (runs.drop_nulls("partition").partition_by("partition", as_dict=True) for runs in (record, replay))
-    stats = ((key[0], run_stats(runs), run_stats(after[key])) for key, runs in before.items())
-    rows = [(name, old.jobs, old.mean_wait_s, new.mean_wait_s, _graded(old, new, None)[0]) for name, old, new in stats]
+    rows = []
+    for key, runs in before.items():
+        old, new = run_stats(runs), run_stats(after[key])
+        grade = _GRADES[_misfit(old.mean_wait_s, new.mean_wait_s, 0)] if old.jobs >= _JOBS_FOR_A_GRADE else None
+        rows.append((key[0], old.jobs, old.mean_wait_s, new.mean_wait_s, grade))
     names = ["name", "jobs", "recorded_mean_wait_s", "replayed_mean_wait_s", "grade"]
-    return pl.DataFrame(rows, names, orient="row").sort("jobs", "name", descending=[True, False])
+    return pl.DataFrame(rows, names, schema_overrides={"grade": pl.String}, orient="row").sort(
+        "jobs", "name", descending=[True, False]
+    )
 
 
 def _daily_use_error(used: list[Steps], scope: Scope, begin: int, end: int) -> float | None:

@@ -68,7 +68,7 @@ def absent_inputs(today: Scenario, scope: Scope) -> tuple[Input, ...]:
         "nodes": today.cluster.origin in ("inferred", "header"),
         "settings": not site.is_complete,
         "limits": ranks_or_caps and not (site.qos and site.associations),
-        "down_time": not scope.knows_outages,
+        "down_time": not scope.knows_outages or lacks_reservations(today, scope),
         "eligible_times": not has(jobs, "eligible"),
         "features": has(jobs, "constraints") and not any(node.features for node in today.cluster.nodes),
         "preemption": today.workload.preempted is None and jobs.select(PREEMPTED.any()).item(),
@@ -76,13 +76,24 @@ def absent_inputs(today: Scenario, scope: Scope) -> tuple[Input, ...]:
     return tuple(name for name, is_absent in absent.items() if is_absent)
 
 
+def lacks_reservations(today: Scenario, scope: Scope) -> bool:
+    """Whether the replay lacks some reservation that is listed, or that a job ran in."""
+    named = _listed_reservations(scope) | set(scope.jobs["reservation"].drop_nulls().unique())
+    return bool(named - {window.name for window in today.reservations})
+
+
 def _for_want_of_inputs(today: Scenario, scope: Scope) -> Iterator[str]:
     if today.pooled and today.site.preempts_by:
         yield "preemption, which needs the cluster's nodes"
-    by_qos = today.site.lines.get("preempttype", "").lower().endswith("qos")
-    if by_qos and not today.site.qos:
+    plugin = today.site.lines.get("preempttype", "").lower()
+    if plugin.endswith("qos") and not today.site.qos:
         yield "PreemptType=preempt/qos, which needs the listing of QOS"
-    begin, end = scope.period or (0, 0)
-    held = {held.name for held in scope.reservations if held.start < end and held.end > begin and held.cpus}
-    if held - {window.name for window in today.reservations}:
+    if plugin.endswith("partition_prio") and not today.site.partitions:
+        yield "PreemptType=preempt/partition_prio, which needs the partitions"
+    if _listed_reservations(scope) - {window.name for window in today.reservations}:
         yield "reservations of single cores, or of unknown nodes"
+
+
+def _listed_reservations(scope: Scope) -> set[str]:
+    begin, end = scope.period or (0, 0)
+    return {held.name for held in scope.reservations if held.start < end and held.end > begin and held.cpus}

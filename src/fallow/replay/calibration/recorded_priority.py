@@ -19,12 +19,12 @@ _ALIKE = ("user", "account", "partition", "qos", "size", "limit_s")
 _IS_LIKE_LAST = c("alike").diff() == 0
 _TOGETHER_S, _APART_S = 5 * MINUTE, 30 * MINUTE
 _FEWEST_PAIRS, _EXPLAINED_SHARE, _TOLERANCE = 10, 0.25, 0.1
-_KNOWN_SHARE = 0.9
+_KNOWN_SHARE, _RISES_WITH_WAIT = 0.9, 0.1
 _BATCH_GAP_S, _SAME_LEVEL = HOUR, 0.05
 
 
 def with_recorded_priority(scenario: Scenario, split: int) -> Scenario | None:
-    """None if the jobs before `split` record no priorities, or if those only give the order of arrival."""
+    """None unless the jobs before `split` have priorities that say more than their order of arrival and their age."""
     waited = pl.coalesce("recorded_wait_s", c("cancelled_s") - c("arrival_s"))
     priority = pl.when(c("priority") > 0).then(c("priority").cast(pl.Float64))
     jobs = scenario.jobs.select("submit_s", "arrival_s", wait_s="recorded_wait_s", priority=priority)
@@ -36,6 +36,10 @@ def with_recorded_priority(scenario: Scenario, split: int) -> Scenario | None:
     if not (earlier.sort("submit_s", "priority", descending=[False, True])["priority"].diff() > 0).any():
         return None
     rate, max_age_s = _ageing(earlier)
+    # Age that cannot be taken out would carry each job's recorded wait into the replay.
+    apart = (c(name) - c(name).mean().over("alike") for name in ("priority", "wait_s"))
+    if not rate and earlier.select(pl.corr(*apart).fill_nan(0)).item() > _RISES_WITH_WAIT:
+        return None
     settings = replace(scenario.scheduling, multifactor=True, weight_age=round(rate * max_age_s), max_age_s=max_age_s)
     # Later changes to priority would scale up a small weight of age, and these points with it.
     scale = weight_scale(settings)

@@ -111,4 +111,6 @@ def _with_results(jobs: pl.DataFrame, run: Run) -> pl.DataFrame:
         gpu_s=np.asarray(speeds.gpu_s)[entry],
         at_risk=np.asarray(speeds.at_risk)[entry] > 0,
     )
-    return with_attempts(jobs, found).with_columns(c("wait_s") + c("first_wait_s")).drop("first_wait_s")
+    # A sharing job is never suspended. It takes longer because it is slowed.
+    runs = with_attempts(jobs, found).with_columns(c("wait_s") + c("first_wait_s"), c("suspended") & (c("slots") == 0))
+    return runs.drop("first_wait_s")

@@ -139,7 +139,7 @@ def eras_of(
     scenario: Scenario, variants: Variants, caps: list[Floats], accrual: list[Floats], spent: Floats
 ) -> list[Era]:
     """One era for each configuration, and one more for the usage that the period opens with."""
-    begins = [0, *(max(0, era.until - scenario.origin_s) for era in scenario.earlier)]
+    begins = [0, *(max(0, era.until - scenario.origin_s) for era in scenario.earlier_settings)]
     eras = list(_eras(scenario, variants, begins, caps[-len(begins) :], accrual[-len(begins) :]))
     if not (spent.any() or scenario.tree.usage.any()):
         return eras

@@ -76,7 +76,7 @@ def _as_victim(own: JobClass, site: Site) -> tuple[Mode, int, int, int]:
         mode for words in (deciding.preempt_mode, site.preempt_mode) for mode in Mode if mode.name.lower() in words
     )
     mode = next(named, Mode.OFF)
-    both = [site.qos.get(partition.qos or "", Qos()), qos][:: -1 if qos.over_partition else 1]
+    both = (found for _, found in site.qos_of(own.partition, own.qos))
     exempt_s = next((found.exempt_s for found in both if found.exempt_s is not None), site.scheduling.preempt_exempt_s)
     # The gang scheduler suspends a lower partition's jobs without asking how long they have run.
     is_at_once = mode == Mode.SUSPEND and site.preempts_by == "partition"

@@ -14,7 +14,7 @@ from fallow.replay.demands import distinct_rows
 from fallow.replay.engine.slurm.inputs import Counters, Floats, Measure
 from fallow.replay.slurm.associations import ROOT, Key, by_key, lineage
 from fallow.replay.slurm.columns import TRES_COLUMNS
-from fallow.slurm.site import JOBS, Association, Caps, Partition, Qos, Site
+from fallow.slurm.site import JOBS, Association, Caps, Qos, Site
 
 _ROWS = pl.Schema(
     {
@@ -157,8 +157,6 @@ def _applying(job: Mapping[str, Any], site: Site, known: Mapping[Key, Associatio
     """The caps on a job's owner. The first cap of a sort wins: partition's QOS, job's QOS, then associations."""
     if not site.enforces_limits:
         return
-    own = job["qos"].lower()
-    names = [site.partitions.get(job["partition"].split(",")[0], Partition()).qos, own]
     settled: set[tuple[str, str, str]] = set()
     # Slurm counts usage only under multifactor priority.
     unenforced = ["minutes"] * (site.is_complete and not site.scheduling.multifactor)
@@ -171,13 +169,12 @@ def _applying(job: Mapping[str, Any], site: Site, known: Mapping[Key, Associatio
             if (limited, scope, name) not in settled and limited not in unenforced
         ]
 
-    for name in reversed(names) if own in site.qos and site.qos[own].over_partition else names:
-        if qos := site.qos.get(name or ""):
-            at_once = {"total": qos.total, "user": qos.per_user, "account": qos.per_account}
-            sorts = [*((("at_once", scope), caps) for scope, caps in at_once.items()), *qos.more_caps.items()]
-            for (limited, scope), caps in sorts:
-                yield from unsettled(limited, scope, (name, job.get(scope)), caps, decays="nodecay" not in qos.flags)
-                settled |= {(limited, scope, resource) for resource in caps}
+    for name, qos in site.qos_of(job["partition"].split(",")[0], job["qos"]):
+        at_once = {"total": qos.total, "user": qos.per_user, "account": qos.per_account}
+        sorts = [*((("at_once", scope), caps) for scope, caps in at_once.items()), *qos.more_caps.items()]
+        for (limited, scope), caps in sorts:
+            yield from unsettled(limited, scope, (name, job.get(scope)), caps, decays="nodecay" not in qos.flags)
+            settled |= {(limited, scope, resource) for resource in caps}
     for found in lineage(known, job["account"] or ROOT, job["user"]):
         most_jobs = {} if found.max_jobs is None else {JOBS: found.max_jobs}
         sorts = [(("at_once", "total"), found.total), (("at_once", "user"), most_jobs), *found.more_caps.items()]

@@ -56,6 +56,8 @@ def with_attempts(jobs: pl.DataFrame, found: pl.DataFrame) -> pl.DataFrame:
     return runs.with_columns(
         wait_s=c("start_s") - c("eligible_s"),
         work_s="run_s",
+        is_first=c("is_first") & ~c("is_repeat"),
+        suspended=~c("preempted") & (c("end_s") - c("start_s") > c("run_s")),
         run_s=pl.when("preempted").then(c("end_s") - c("start_s")).otherwise("run_s"),
         recorded_wait_s=pl.when(~c("is_repeat")).then("recorded_wait_s"),
         # The record lacks the last wait of a job that it left waiting, so such a wait does not count here either.
@@ -99,7 +101,9 @@ def build_controller(scenario: Scenario, shares: Shares | None = None) -> tuple[
     limits = limits.plus(user_caps(scenario.jobs, scenario.user_caps)) if scenario.user_caps else limits
     limits = limits.plus(user_caps(scenario.jobs, scenario.user_cap)) if scenario.user_cap else limits
     counters, most, spent = as_counters(limits, scenario.jobs["kind"], ran)
-    accrual, most_accruing, _ = as_counters(scenario.accrual, scenario.jobs["owner_kind"], ran & False)
+    accrual, most_accruing, _ = as_counters(
+        scenario.accrual, scenario.jobs["owner_kind"], pl.repeat(False, len(ran), eager=True)
+    )
     eras = arrays.eras_of(scenario, variants, most, most_accruing, spent)
     priorities = Priorities(jobs, arrays.tree_of(scenario), eras, bool(counters.measure.any()))
     gpus = SharedGpus(shares) if shares else None
