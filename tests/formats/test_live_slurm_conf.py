@@ -2,6 +2,7 @@
 
 import re
 import socket
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,12 @@ def as_read(nodes):
     return [(node.name, node.cpus, node.mem_mib, dict(node.gres), set(node.partitions)) for node in nodes]
 
 
+def resolved(site):
+    """scontrol shows the cluster's PreemptMode for a partition that has none."""
+    fallback = site.preempt_mode or frozenset(["off"])
+    return {name: replace(own, preempt_mode=own.preempt_mode or fallback) for name, own in site.partitions.items()}
+
+
 @pytest.mark.parametrize("release", RELEASES if FULL else ["24.11"])
 def test_slurm_and_fallow_agree_on_generated_files(release):
     with running_slurm(release=release) as slurm:
@@ -68,5 +75,5 @@ def test_slurm_and_fallow_agree_on_generated_files(release):
             assert as_read(parse_slurm_nodes(listing, Path("nodes"))) == expected, seed
             listed = read_settings({path: path.read_text() for path in (folder / "config", folder / "partitions")})
             written = read_settings({conf: conf.read_text()}, listed.version)
-            assert (written.scheduling, written.partitions) == (listed.scheduling, listed.partitions), seed
+            assert (written.scheduling, resolved(written)) == (listed.scheduling, resolved(listed)), seed
             assert set(written.unmodelled) == set(listed.unmodelled), seed

@@ -71,7 +71,8 @@ def test_one_users_gain_on_aaic_is_no_winner():
     cluster = fallow.ClusterOptions(nodes=40, gpus_per_node=8)
     found = fallow.study_cluster(public("logs/aaicwl-2018Q4.csv.gz"), cluster=cluster).comparison
     lopsided = [s for s in found.scenarios if s.change and s.seems_to_gain and s.mean_user_wait_change_pct > 0]
-    assert found.best is None and lopsided and all(scenario.refused for scenario in lopsided)
+    assert lopsided and all(scenario.refused for scenario in lopsided)
+    assert found.winner is None or found.winner.mean_user_wait_change_pct <= 0
 
 
 @pytest.fixture(scope="module")

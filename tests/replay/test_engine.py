@@ -30,7 +30,7 @@ def table(rows):
     frame = pl.DataFrame(rows, infer_schema_length=None).with_row_index("job_id")
     times = [name for name in ("submit", "eligible") if name in frame.columns]
     return conform(frame.with_columns((pl.col(times) * 1000).cast(TIME))).with_columns(
-        counted=True, selected=True, never_fits=False
+        counted=True, selected=True, never_fits=False, is_rerun=False
     )
 
 

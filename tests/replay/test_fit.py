@@ -85,7 +85,7 @@ def test_a_poor_fit_names_the_partition_the_time_and_the_missing_input(tmp_path)
     since, until = (datetime.fromisoformat(found[edge]).timestamp() - T0 for edge in ("since", "until"))
     assert 3 * DAY < since < until < 4.2 * DAY
     assert run_json(*command[:-1], "--policy=fcfs")["fit"]["divergence"] is None
-    assert "input is down time and reservations" in " ".join(run(*command, "--no-calibrate").stdout.split())
+    assert "input is down time or reservations" in " ".join(run(*command, "--no-calibrate").stdout.split())
 
 
 def test_a_shutdown_that_jobs_waited_for_becomes_maintenance(tmp_path):

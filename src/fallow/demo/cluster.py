@@ -45,7 +45,9 @@ def generate_history(seed: int) -> History:
         for nth in range(count)
     )
     cluster = Cluster("generated", nodes)
-    submitted = _submissions(np.random.default_rng(seed)).with_columns(counted=True, selected=True, never_fits=False)
+    submitted = _submissions(np.random.default_rng(seed)).with_columns(
+        counted=True, selected=True, never_fits=False, is_rerun=False
+    )
     covers = ((int(START.timestamp()), int(START.timestamp()) + DAYS * DAY),)
     down = [(nodes[nth].name, START + timedelta(day), START + timedelta(day + 1), "DOWN") for nth, day in _OUTAGES]
     outages = shaped(pl.DataFrame(down, ["node", "start", "end", "state"], orient="row"), OUTAGE_SCHEMA)

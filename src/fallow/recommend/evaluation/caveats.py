@@ -20,7 +20,7 @@ INPUTS: Mapping[Input, str] = {
     "nodes": "the list of nodes",
     "settings": "the scheduler's settings",
     "limits": "the limits on users and accounts",
-    "down_time": "down time and reservations",
+    "down_time": "down time or reservations",
     "eligible_times": "sacct's Eligible column",
     "features": "the nodes' features",
     "preemption": "the rules of preemption",

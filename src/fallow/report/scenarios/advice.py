@@ -4,7 +4,7 @@ from fallow.model.cluster import RESOURCE_NOUNS, Resource
 from fallow.model.units import counted, listed
 from fallow.recommend.comparison import Comparison
 from fallow.recommend.evaluation import outcome, support
-from fallow.recommend.evaluation.caveats import fit_figures
+from fallow.recommend.evaluation.caveats import divergence_text, fit_figures
 from fallow.recommend.evaluation.delivery import MIN_JOBS_AFTER, Delivery
 from fallow.recommend.evaluation.equivalents import Equivalent
 from fallow.recommend.evaluation.results import MIN_GAIN_PCT, MIN_REPLAYS, ScenarioResult
@@ -119,9 +119,8 @@ def best_change(comparison: Comparison | None, resource: Resource) -> Answer:
             where = "for the log's later half, " if fit.since else ""
             text = f"The replay does not match this cluster: {where}it gives {fit_figures(fit)}."
             text += " In the earlier half, where changes are chosen, it fits poorly." * (fit.grade != "poor")
-            return Answer(
-                question, "No advice", f"{text} Any gain could be its own error. {comparison.remedies[0]}", None
-            )
+            parts = text, "Any gain could be its own error.", divergence_text(fit), *comparison.remedies[:1]
+            return Answer(question, "No advice", " ".join(filter(None, parts)), None)
         if comparison.reason == "no_clear_gain":
             text = _NO_GAIN[comparison.reason] + _or_policy(comparison) + _or_sharing(comparison)
             return Answer(question, "No clear gain", text, baseline.basis, caveat(comparison))

@@ -28,7 +28,7 @@ def ranking(result: Recommendation) -> str:
         parts.append(wrapped(advice.equivalents(best, comparison.baseline, resource), "  ") + "\n")
         losers = policy.overtaken(best) if best.policy else policy.losers(best)
         parts.append(wrapped(f"{advice.who_loses(best, resource)} {losers}", "  ") + "\n")
-    if comparison.fit and comparison.fit.divergence:
+    if comparison.fit and comparison.fit.divergence and comparison.reason != "poor_fit":
         parts.append(
             wrapped(f"The replay's fit is {comparison.fit.grade}. {divergence_text(comparison.fit)}", "  ") + "\n"
         )
