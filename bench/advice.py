@@ -27,6 +27,13 @@ def cluster_of(log):
     return AAIC if log.startswith("aaic") else None
 
 
+def quarters():
+    """Each quarter of Pegasus: its label, the log's name, and the options."""
+    for since, until in pairwise(QUARTERS):
+        options = {"cluster": PEGASUS_NODES, "where": fallow.Filter(since, until)}
+        yield f"Pegasus {since.year} Q{since.month // 3 + 1}", PEGASUS, options
+
+
 def bench_speed(logs):
     ratios = []
     for _ in range(7):
@@ -49,8 +56,8 @@ def bench_speed(logs):
 def bench_fit(logs):
     print("Calibrated, replayed over recorded, in the later half.")
     results = []
-    for log in FITTED:
-        fit = fallow.simulate_policy(logs / log, policy="slurm", cluster=cluster_of(log)).fit
+    for log, source, options in [*((log, log, {"cluster": cluster_of(log)}) for log in FITTED), *quarters()]:
+        fit = fallow.simulate_policy(logs / source, policy="slurm", **options).fit
         mean, tail = (
             getattr(fit.replayed, name) / getattr(fit.recorded, name) for name in ("mean_wait_s", "p95_wait_s")
         )
@@ -104,9 +111,7 @@ def bench_tuned(logs):
 def bench_unseen(logs):
     print("The same on logs that the search was not tuned on. There is no target.")
     ratios = [gains(log, logs / log, cluster=cluster_of(log)) for log in UNSEEN]
-    for since, until in pairwise(QUARTERS):
-        label = f"Pegasus {since.year} Q{since.month // 3 + 1}"
-        ratios.append(gains(label, logs / PEGASUS, cluster=PEGASUS_NODES, where=fallow.Filter(since, until)))
+    ratios += [gains(label, logs / log, **options) for label, log, options in quarters()]
     summed_up(ratios)
     return True
 

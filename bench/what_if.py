@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 RELEASED, FOLDER = "c0290c6", ROOT / "build/released"
 FACTOR, MOST_GIB = 4, 4
 # With limits of hours, the released report would take hours itself.
-STOPPED_AT_FACTOR = 6
+STOPPED_AT_FACTOR = 5
 
 
 def released_source():
