@@ -43,6 +43,8 @@ from .api.usage import summarise_usage as summarise_usage
 from .api.usage import write_statements as write_statements
 from .api.watch import summarise_recording as summarise_recording
 from .api.watch import watch_command as watch_command
+from .api.whatif import try_changes as try_changes
+from .api.whatif import write_whatif as write_whatif
 from .model.errors import FallowError as FallowError
 from .model.errors import InputError as InputError
 from .model.notices import Notice as Notice
@@ -64,7 +66,10 @@ from .pricing.benchmark import Timing as Timing
 from .pricing.benchmark import time_benchmark as time_benchmark
 from .pricing.options import PriceOptions as PriceOptions
 from .pricing.options import Speedup as Speedup
+from .recommend.proposal import Proposal as Proposal
+from .recommend.proposal import read_proposals as read_proposals
 from .recommend.recommendation import Recommendation as Recommendation
+from .recommend.whatif import WhatIf as WhatIf
 from .replay.policies import Policy as Policy
 from .replay.sharing.plan import SharingPlan as SharingPlan
 from .report.cluster.study import Study as Study

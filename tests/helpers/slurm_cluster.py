@@ -1,5 +1,6 @@
 """A private, real Slurm for tests."""
 
+import functools
 import os
 import re
 import shlex
@@ -62,6 +63,15 @@ class Slurm:
         subprocess.run(["sed", "-i", "-f", etc / "slurm.sed", etc / "slurm.conf"], check=True)
         self("sh", etc / "sacctmgr.sh")
         self.restart(lambda conf: conf + lines)
+
+    def follow(self, folder, *, undo=False):
+        """Makes the edits in a scenario's folder, or those of its undo file, as an operator would."""
+        file = folder / ("undo.txt" if undo else "slurm-changes.conf")
+        lines = file.read_text().splitlines() if file.exists() else []
+        script = folder / "sacctmgr.sh"
+        commands = "\n".join(line.removeprefix("# Run: ") for line in lines if line.startswith("# Run: "))
+        self("sh", "-ec", commands if undo or not script.exists() else script.read_text())
+        self.restart(lambda conf: functools.reduce(_edited, lines, conf))
 
     def fallow(self):
         """A command that runs Fallow in a job. Slurm's user may be shut out of the folders that hold this Python, so
@@ -133,10 +143,27 @@ def _root_of(release):
 def _install(advice, etc):
     """Returns the lines for slurm.conf."""
     etc.mkdir(exist_ok=True)
-    for file in advice.iterdir():
+    for file in filter(Path.is_file, advice.iterdir()):
         (etc / file.name).write_text(file.read_text().replace("/etc/slurm", str(etc)))
     lines = "".join(file.read_text() for file in advice.glob("s*-*.conf") if file.name != "shards-gres.conf")
     edits = re.findall(r"(?m)^# On the line of NodeName=(\S+), add (\S+) to the end of Gres=$", lines)
     script = (f"/^NodeName={node} /s/Gres=[^ ]*/&{gres}/\n" for nodes, gres in edits for node in expand_hosts(nodes))
     (etc / "slurm.sed").write_text("".join(script))
     return lines
+
+
+def _edited(conf, line):
+    if found := re.fullmatch(r"# On the line of (\S+), (?:set ((\w+)=\S+)|remove (\w+))", line):
+        record, new, key = re.escape(found[1]), found[2] or "", found[3] or found[4]
+        conf, count = re.subn(
+            rf"(?m)^{record} .*", lambda old: re.sub(rf"(?i) {key}=\S+", "", old[0]) + f" {new}", conf
+        )
+        assert count == 1, line
+        return conf
+    if found := re.match(r"# Remove (?:the setting (\w+)|([^\s,]+))", line):
+        return re.sub(rf"(?im)^{found[1] + '=' if found[1] else re.escape(found[2]) + ' '}.*", "", conf)
+    # The test cluster has its spare nodes already, with their ports.
+    if line.startswith(("#", "NodeName=")):
+        return conf
+    key = line.partition("=")[0]
+    return f"{conf if key == 'PartitionName' else re.sub(rf'(?im)^{key}=.*', '', conf)}\n{line}\n"

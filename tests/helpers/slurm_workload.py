@@ -111,6 +111,6 @@ def run_workload(slurm, jobs, out):
         lines.append(f"at {job.at_s}; {shlex.join(command)}")
     lines += ['while [ -n "$(squeue -h)" ]; do sleep 60; done', "sleep 120"]
     (slurm.folder / "work/submit.sh").write_text("\n".join(lines) + "\n")
-    slurm("sh", "-e", "submit.sh", timeout=900)
+    slurm("sh", "-e", "submit.sh", timeout=2400)
     collect_history(out, since=since, now=clock(slurm))
     return out

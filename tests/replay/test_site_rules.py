@@ -105,7 +105,7 @@ def test_more_suspensions_are_a_harm(tmp_path):
     ]
     log = write_sacct(tmp_path / "log", [row | {"AllocTRES": "cpu=32,node=1"} for row in rows])
     before, after = (
-        outcome_of(replay(runner_on(log, tmp_path, PREEMPTING.replace("REQUEUE", mode)).today).jobs, 32, 0)
+        outcome_of(replay(today := runner_on(log, tmp_path, PREEMPTING.replace("REQUEUE", mode)).today), today)
         for mode in ("OFF", "SUSPEND,GANG")
     )
     assert (before.suspended_runs, after.suspended_runs, harm(before, after)) == (0, 9, "preemptions")

@@ -43,7 +43,7 @@ def visit(browser):
         assert page.evaluate("document.documentElement.scrollWidth") <= viewport["width"]
         assert page.locator(".chart").count() == page.locator(".chart:has(.trace path, .hm image)").count()
         # A template's tag at the end of a line swallows the space between two sentences.
-        assert not re.findall(r"\w*[a-z]\.(?:[A-Z][a-z]|\d+ [a-z])\w*", " ".join(page.locator("p").all_inner_texts()))
+        assert not re.findall(r"\w*[a-z]\.(?:[A-Z][a-z]|\d+ [a-z])\w*", " ".join(page.locator("p").all_text_contents()))
         return page
 
     yield open_page
@@ -57,18 +57,50 @@ def demo(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("viewport", [LAPTOP, PHONE], ids=["laptop", "phone"])
-def test_the_demo_answers_on_its_first_screen(viewport, demo, visit):
-    page = visit(demo, viewport)
+def unfolded(page):
+    page.evaluate("document.querySelectorAll('.chapter').forEach(chapter => chapter.open = true)")
+    return page
+
+
+def bottom(element):
+    return element.bounding_box()["y"] + element.bounding_box()["height"]
+
+
+def test_the_first_screen_says_what_is_wasted_what_to_do_and_how_sure_that_is(demo, visit):
+    page = visit(demo, LAPTOP)
     assert "generated" in page.locator(".banner").first.inner_text()
-    figures = page.locator("#answers .figure").all()
-    assert len(figures) == 3 and all(
-        f.bounding_box()["y"] + f.bounding_box()["height"] < viewport["height"] for f in figures
+    assert page.locator("#answers .figure").count() == 3 and bottom(page.locator("#plan")) < LAPTOP["height"]
+    plan = page.locator("#plan").inner_text()
+    assert 1 <= page.locator("#plan li").count() <= 3
+    assert re.search(r"(?s)\d+% more work.*more GPUs.*USD.*lies from \+\d+% to \+\d+%\. The replay matches", plan)
+    assert "mean wait" not in plan and len(page.inner_text("main").split()) < 1000
+
+
+def test_links_open_what_they_lead_to(demo, visit):
+    page = visit(demo, LAPTOP)
+    assert page.evaluate("[...document.links].every(link => document.querySelector(link.hash))")
+    assert page.locator("#findings a[href^='#step-']").count() > 0 and not page.locator("#fit").is_visible()
+    page.get_by_role("navigation").get_by_text("Replays").click()
+    assert (
+        page.locator("#fit").is_visible() and page.locator("#fit-chart .main-svg").first.bounding_box()["width"] > 900
     )
-    sections = "answers hours work spreads findings groups use idle waits limits outcomes owners".split()
-    sections += ["policies", "sharing", "fit", "pricing", "left-out"]
-    assert [section.get_attribute("id") for section in page.locator("section").all()] == sections
-    assert page.locator(".chart").count() == 10
+
+
+def test_the_report_prints_whole(demo, visit):
+    page = visit(demo, LAPTOP)
+    assert 6 < page.pdf(format="A4").count(b"/Type /Page\n") < 16
+    assert not page.locator("#fit").is_visible()
+
+
+@pytest.mark.parametrize("viewport", [LAPTOP, PHONE], ids=["laptop", "phone"])
+def test_the_demo_unfolds_within_the_screen(viewport, demo, visit):
+    page = visit(demo, viewport)
+    assert all(bottom(figure) < viewport["height"] for figure in page.locator("#answers .figure").all())
+    unfolded(page)
+    assert (
+        page.locator(".chart").count() == 10
+        and page.evaluate("document.documentElement.scrollWidth") <= viewport["width"]
+    )
     assert page.evaluate("[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)")
     for bar in ("#hours", "#work"):
         shares = [float(share.strip("<%")) for share in page.locator(f"{bar} .legend b").all_inner_texts()]
@@ -107,13 +139,13 @@ def test_the_longest_statement_prints_on_one_page_and_keeps_names_as_text(viewpo
 
 def test_a_cluster_with_reservations_and_preemption_shows_both(visit, tmp_path):
     run("report", CAPTURES / "busy-site/busy-site.zip", "--out", tmp_path / "r.html")
-    text = visit(tmp_path / "r.html", PHONE).locator("main").inner_text()
+    text = unfolded(visit(tmp_path / "r.html", PHONE)).locator("main").inner_text()
     assert "Reserved" in text and "Preemptible work" in text
 
 
 def test_a_log_without_times_still_opens(visit, tmp_path):
     run("report", CAPTURES / "slurm-24.11/sacct-default.txt", "--out", tmp_path / "r.html")
-    assert "How jobs ended" in visit(tmp_path / "r.html", LAPTOP).locator("#outcomes").inner_text()
+    assert "How jobs ended" in unfolded(visit(tmp_path / "r.html", LAPTOP)).locator("#outcomes").inner_text()
 
 
 @pytest.mark.parametrize("viewport", [LAPTOP, PHONE], ids=["laptop", "phone"])

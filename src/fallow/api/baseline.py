@@ -44,7 +44,7 @@ def baseline_for_search(
     scope: Scope,
     site: Site,
     policy: Policy,
-    refresh_s: int,
+    refresh_s: int | None,
     changed: datetime | None = None,
 ) -> tuple[Baseline, Scope, list[Notice]]:
     """The baseline, the part of the log that it covers, and notices. `changed` is the time of a change to judge."""
@@ -54,5 +54,5 @@ def baseline_for_search(
     today = build_scenario(scope, site, policy, refresh_s=refresh_s, pairs=pairs, usage=usage)
     moment = int(changed.timestamp()) if changed else None
     baseline = establish(today, scope, calibrated=inputs.slurm.calibrate, changed=moment)
-    inferred = inference_notices(baseline.model, scope.resource)
+    inferred = [*inference_notices(baseline.model, scope.resource), *baseline.about_unused(is_kept=False)]
     return baseline, scope, [*cut, *today.workload.notices, *baseline.notices, *inferred]

@@ -8,6 +8,7 @@ import polars as pl
 
 from fallow.analysis.findings.sampled import SampledRuns
 from fallow.analysis.job.gpu_needs import with_needs
+from fallow.analysis.job.run_use import with_run_use
 from fallow.analysis.samples.measured import Measured
 from fallow.ingest.inputs import Inputs
 from fallow.model.errors import InputError
@@ -100,10 +101,11 @@ def about_disputed(disputed: pl.DataFrame) -> Iterator[Notice]:
 
 
 def jobs_with_needs(
-    inputs: Inputs, history: History, jobs: pl.DataFrame, on_notice: Callable[[Notice], None]
+    inputs: Inputs, history: History, jobs: pl.DataFrame, on_notice: Callable[[Notice], None], *, and_use: bool = False
 ) -> pl.DataFrame:
-    """`jobs` with columns for how much of a GPU each run needed, where that was measured."""
-    return with_needs(jobs, measured_if_readable(inputs, history, jobs, on_notice), inputs.settings.findings)
+    """`jobs` with columns for how much of a GPU each run needed, where that was measured, and those of RUN_USE."""
+    measured, limits = measured_if_readable(inputs, history, jobs, on_notice), inputs.settings.findings
+    return with_needs(with_run_use(jobs, measured, limits) if and_use else jobs, measured, limits)
 
 
 def _places(history: History, jobs: pl.DataFrame) -> tuple[tuple[Path, ...], SpanMs]:

@@ -27,6 +27,7 @@ from fallow.analysis.cluster.use import measure_use
 from fallow.analysis.cluster.waits import measure_waits
 from fallow.analysis.findings.sampled import SampledRuns
 from fallow.analysis.job.gpu_needs import with_needs
+from fallow.analysis.job.run_use import with_run_use
 from fallow.analysis.mpi.waits import measure_mpi_waits
 from fallow.analysis.samples.measured import Measured
 from fallow.api.baseline import as_policy, baseline_for_search
@@ -52,6 +53,7 @@ from fallow.recommend.comparison import Comparison, compare_changes
 from fallow.recommend.evaluation.delivery import Delivery, measure_delivery
 from fallow.recommend.evaluation.effort import QUICK
 from fallow.recommend.evaluation.runner import TrialRunner
+from fallow.recommend.plan import Plan, make_plan
 from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
 from fallow.replay.workload import NotReplayableError
@@ -134,11 +136,14 @@ def _study(
             scope, gpu_use, measured, settings.findings, settings.costs, anonymous=anonymize
         )
         unmeasured += unrecorded_runs(scope, measured)
+    limits = settings.findings
     # The site's limits and shares go by the real names.
-    needing = replace(named, jobs=with_needs(named.jobs, measured, settings.findings))
+    needing = replace(named, jobs=with_needs(with_run_use(named.jobs, measured, limits), measured, limits))
     # Free the measurements, because the replays need the memory.
     del measured
-    comparison, delivery, replay_notices = _replayed(inputs, history, needing, replays, contradicted=check.contradicted)
+    comparison, plan, delivery, replay_notices = _replayed(
+        inputs, history, needing, replays, contradicted=check.contradicted
+    )
     notices = (*check.warnings, *scope.notices, *unmeasured, *left_out_of_record(scope), *replay_notices)
     notices, selected = tuple(dict.fromkeys(notices)), scope.jobs.filter("selected")
     mpi, unreadable = measure_mpi_waits(history.stores, named.jobs.filter("selected"))
@@ -150,6 +155,7 @@ def _study(
     if anonymize:
         names = all_aliases(named, named.cluster, [])
         comparison = comparison and _anonymous_comparison(comparison, names["user"], names["partition"])
+        plan = plan and plan.with_users_renamed(names["user"])
         if delivery and delivery.fit:
             delivery = replace(delivery, fit=delivery.fit.with_partitions_renamed(names["partition"]))
         efficiency = efficiency and _with_types_renamed(efficiency, names["gpu_type"])
@@ -183,6 +189,7 @@ def _study(
         notices=tuple(map(without_names, notices)) if anonymize else notices,
         pricing=pricing,
         mpi=mpi,
+        plan=plan,
     )
 
 
@@ -207,7 +214,7 @@ def _with_types_renamed(efficiency: Efficiency, types: dict[str, str]) -> Effici
 
 def _replayed(
     inputs: Inputs, history: History, scope: Scope, replays: _Replays, *, contradicted: bool
-) -> tuple[Comparison | None, Delivery | None, list[Notice]]:
+) -> tuple[Comparison | None, Plan | None, Delivery | None, list[Notice]]:
     try:
         today, scope, notices = baseline_for_search(
             inputs, history, scope, replays.site, replays.policy, REFRESH_S, replays.changed
@@ -215,12 +222,13 @@ def _replayed(
     except NotReplayableError as error:
         if replays.changed:
             raise
-        return None, None, [*error.notices, Notice("note", f"Nothing was replayed: {error.reason}.")]
+        return None, None, None, [*error.notices, Notice("note", f"Nothing was replayed: {error.reason}.")]
     with open_pool(replays.workers) as pool:
         runner = TrialRunner(today, scope, pool)
         if replays.changed:
-            return None, measure_delivery(runner), notices
+            return None, None, measure_delivery(runner), notices
         comparison, searched = compare_changes(
             runner, replace(QUICK, textbook=replays.textbook), contradicted=contradicted
         )
-    return comparison, None, notices + searched
+        plan = make_plan(runner, comparison, inputs.settings.costs, QUICK.plan_seeds)
+    return comparison, plan, None, notices + searched

@@ -22,13 +22,13 @@ from fallow.model.steps import Steps, Stretches
 from fallow.recommend.evaluation.caveats import inference_notices
 from fallow.replay.calibration.baseline import Model, establish
 from fallow.replay.calibration.fit import Fit, measure_fit
+from fallow.replay.changes.share_gpus import with_profile
 from fallow.replay.policies import Policy
 from fallow.replay.prediction import REFRESH_S
 from fallow.replay.result import Preemptions
 from fallow.replay.run import replay_with_progress
-from fallow.replay.scenario import Scenario, build_scenario
+from fallow.replay.scenario import build_scenario
 from fallow.replay.sharing.effects import HELD_SIZE, Effects
-from fallow.replay.sharing.needs import LIGHT_PCTS
 from fallow.replay.sharing.plan import SharingPlan
 from fallow.replay.workload import UNUSED_BY_REPLAYS, NotReplayableError
 from fallow.sharing.interference import site_pairs
@@ -86,8 +86,10 @@ def simulate_policy(
     # Free the scope's jobs: the workload has all that is still needed, and there may be millions.
     scope, model, since = replace(scope, jobs=scope.jobs.clear()), None, None
     if baseline:
-        baseline = baseline.calibrated(scope, daily=True) if inputs.slurm.calibrate else baseline
-        share = share and _with_profile(share, baseline.today, notices)
+        calibrated = baseline.calibrated(scope, daily=True) if inputs.slurm.calibrate else baseline
+        notices += calibrated.about_unused(is_kept=calibrated.describes_other_hardware)
+        baseline = baseline if calibrated.describes_other_hardware else calibrated
+        share = share and with_profile(share, baseline.today, notices)
         # What was fitted to the earlier half is graded on the later.
         model, since = baseline.model, baseline.split if baseline.model.inferred else None
         scenario = replace(baseline.today.as_today(), sharing=share) if share else baseline.today
@@ -137,17 +139,3 @@ def _read(inputs: Inputs, policy: Policy, *, with_needs: bool) -> tuple[Scope, S
         site = site_over_time(inputs, history, scope, stated_site(inputs, history, scope.cluster))
         usage = usage_at_opening(history, scope, site)
     return replace(scope, jobs=jobs.drop(UNUSED_BY_REPLAYS)), site, usage, notices
-
-
-def _with_profile(plan: SharingPlan, today: Scenario, notices: list[Notice]) -> SharingPlan:
-    """Checks the plan. If the log has too few measurements, jobs' GPU use is drawn from an assumed profile."""
-    needs = today.workload.needs
-    if not needs or needs.measured_pct is None or not today.cluster.whole_gpus:
-        raise InputError("--share needs a cluster with GPUs, and jobs that asked for one.")
-    if today.cluster.shards_per_gpu:
-        raise InputError("--share cannot be used on a cluster that already has shards.")
-    if plan.light_pct is None and not needs.is_measured:
-        plan = replace(plan, light_pct=LIGHT_PCTS[1])
-        text = f"Only {needs.measured_pct:.0f}% of one-GPU hours were measured, so jobs' use of their cards is drawn"
-        notices.append(Notice("warning", f"{text}, with {plan.light_pct}% of series light. A report gives a range."))
-    return plan

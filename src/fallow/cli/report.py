@@ -40,7 +40,7 @@ def report(
     inputs: InputArguments,
     workers: WorkerOptions,
 ) -> None:
-    """Write a page on where the hours and the waiting went, and which scheduling change would help."""
+    """Write a page on where the hours and the waiting went, and what would win them back."""
     from fallow.api.report import study_cluster
 
     check_writable(out, input_files(inputs))
@@ -59,7 +59,7 @@ def report(
 
 def publish(result: "Study", out: Path, form: OutputFormat) -> None:
     from fallow.api.report import write_report
-    from fallow.report.render.terminal import study_summary
+    from fallow.report.cluster.summary import study_summary
     from fallow.report.scenarios.ranking import scenario_table
 
     write_report(result, out)

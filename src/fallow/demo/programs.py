@@ -25,20 +25,22 @@ class Kind:
     lags: bool = False
 
 
+# The weights are shares of the jobs. They are set so that, as in the published study, over 70% of all jobs hold under
+# 20% of their GPU's memory, and half average under 5% SM activity.
 ONE_GPU = (
-    Kind(0.45, (0.3, 4), (8, 28), (0.7, 6)),  # a small model
-    Kind(0.10, (0.5, 5), (85, 99), (0.5, 4)),  # tiny kernels without a pause
-    Kind(0.13, (30, 70), (70, 95), (3, 20), (0.6, 6), (0.6, 0.92)),  # a slow data loader
-    Kind(0.06, (0, 0), (0, 0), (0, 0)),  # built without CUDA
-    Kind(0.07, (0, 0), (0, 0), (4, 30)),  # a forgotten notebook
-    Kind(0.09, (10, 45), (50, 95), (2, 15)),  # a modest simulation
-    Kind(0.10, (60, 92), (95, 99), (10, 38)),  # training that fills the GPU
+    Kind(0.43, (0.3, 4), (8, 28), (0.7, 6)),  # a small model
+    Kind(0.10, (0.5, 4.5), (85, 99), (0.5, 4)),  # tiny kernels without a pause
+    Kind(0.14, (55, 80), (70, 95), (3, 7), (0.6, 6), (0.55, 0.8)),  # a slow data loader
+    Kind(0.05, (0, 0), (0, 0), (0, 0)),  # built without CUDA
+    Kind(0.055, (0, 0), (0, 0), (2, 7)),  # a forgotten notebook
+    Kind(0.14, (15, 45), (50, 95), (2, 7)),  # a modest simulation
+    Kind(0.085, (60, 92), (95, 99), (17, 38)),  # training that fills the GPU
 )
 SEVERAL_GPUS = (
-    Kind(0.40, (65, 92), (96, 99), (15, 38), (0.8, 5), (0.12, 0.4), "nvlink"),
-    Kind(0.08, (65, 92), (96, 99), (15, 38), (1, 4), (0.3, 0.5), "nvlink", lags=True),
-    Kind(0.17, (65, 92), (96, 99), (10, 38), (120, 300), (0.05, 0.15)),  # checkpoints
-    Kind(0.35, (55, 92), (95, 99), (6, 38)),
+    Kind(0.40, (65, 92), (96, 99), (17, 38), (0.8, 5), (0.12, 0.4), "nvlink"),
+    Kind(0.08, (65, 92), (96, 99), (17, 38), (1, 4), (0.3, 0.5), "nvlink", lags=True),
+    Kind(0.17, (65, 92), (96, 99), (17, 38), (120, 300), (0.05, 0.15)),  # checkpoints
+    Kind(0.35, (55, 92), (95, 99), (17, 38)),
 )
 
 
@@ -51,8 +53,7 @@ class Program:
     memory_mib: float
 
 
-def draw_program(kinds: tuple[Kind, ...], random: np.random.Generator) -> Program:
-    kind = kinds[random.choice(len(kinds), p=[kind.weight for kind in kinds])]
+def draw_program(kind: Kind, random: np.random.Generator) -> Program:
     period_s, share = random.uniform(*kind.period_s or (1, 1)), random.uniform(*kind.stall_share)
     level, busy = random.uniform(*kind.sm_pct), random.uniform(*kind.busy_pct)
     ticks = np.arange(round(max(60, 12 * period_s) / TICK_S) + 1) * TICK_S

@@ -10,7 +10,8 @@ import numpy as np
 import polars as pl
 
 from fallow.analysis.periods.phases import find_phases
-from fallow.demo.programs import FULL_W, IDLE_W, ONE_GPU, SEVERAL_GPUS, TICK_S, Program, draw_program
+from fallow.demo.cluster import dealt
+from fallow.demo.programs import FULL_W, IDLE_W, ONE_GPU, SEVERAL_GPUS, TICK_S, Kind, Program, draw_program
 from fallow.model.jobs.history import History
 from fallow.model.jobs.table import shaped
 from fallow.model.samples.usage import PERIODS, USAGE, with_few_sms
@@ -24,11 +25,14 @@ def generate_measurements(history: History, seed: int) -> tuple[pl.DataFrame, pl
     """Generates the jobs' measurements, as rows of USAGE and rows of PERIODS."""
     random = np.random.default_rng([seed, 1])
     jobs = history.jobs.filter(random.random(history.jobs.height) < _MONITORED)
-    # Each user has two programs for one GPU and one for several.
-    which = pl.when(c("gpus") > 1).then(2).otherwise(pl.Series(random.integers(2, size=jobs.height)))
-    jobs = jobs.with_columns(program=(c("user").rank("dense") - 1) * 3 + which)
-    kinds = (ONE_GPU, ONE_GPU, SEVERAL_GPUS) * jobs["user"].n_unique()
-    programs = [draw_program(choices, random) for choices in kinds]
+    jobs = jobs.with_columns(program=pl.struct("user", "name").rank("dense") - 1)
+    sizes = jobs.group_by("program").agg(jobs=pl.len(), several=pl.max("gpus") > 1).sort("program")
+    kinds: dict[int, Kind] = {}
+    for several, choices in enumerate((ONE_GPU, SEVERAL_GPUS)):
+        own = sizes.filter(several=bool(several))
+        classes = dealt(own["jobs"].to_numpy(), np.array([kind.weight for kind in choices]))
+        kinds |= {program: choices[nth] for program, nth in zip(own["program"], classes, strict=True)}
+    programs = [draw_program(kinds[nth], random) for nth in range(sizes.height)]
     habits = pl.DataFrame([_habits(program, random) for program in programs]).with_row_index("program")
     jobs = jobs.join(habits, on="program", maintain_order="left")
     jobs = jobs.with_columns(source=pl.lit("generated"), holder=pl.lit("job"), job_start="start")

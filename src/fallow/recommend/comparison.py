@@ -15,7 +15,7 @@ from fallow.recommend.evaluation.caveats import caveats
 from fallow.recommend.evaluation.effort import LONG_LOG_JOBS, Effort
 from fallow.recommend.evaluation.outcome import Outcome
 from fallow.recommend.evaluation.predictors import compare_predictors
-from fallow.recommend.evaluation.results import ScenarioResult, scenario_of
+from fallow.recommend.evaluation.results import ScenarioResult, renamed, scenario_of
 from fallow.recommend.evaluation.runner import TrialRunner
 from fallow.recommend.evaluation.scoring import score_all, score_until_one_wins, wins
 from fallow.recommend.evaluation.support import Doubt, doubt_after, doubt_before, fit_remedies, fits_poorly
@@ -71,19 +71,11 @@ class Comparison:
         return next((scenario for scenario in self.scenarios if scenario.name == name), None)
 
     def with_users_renamed(self, names: Mapping[str, str]) -> "Comparison":
-        def renamed(rows: pl.DataFrame) -> pl.DataFrame:
-            return (
-                rows.with_columns(pl.col("name").replace_strict(names, return_dtype=pl.String)) if rows.height else rows
-            )
-
         def anonymous(scenario: ScenarioResult) -> ScenarioResult:
-            if policy := scenario.policy:
-                nameless = policy.overtaken.with_columns(name=pl.lit(None, pl.String))
-                scenario = replace(scenario, policy=replace(policy, overtaken=nameless))
-            return scenario if scenario.by_user is None else replace(scenario, by_user=renamed(scenario.by_user))
+            return scenario.with_users_renamed(names)
 
         inferred = self.model.inferred
-        inferred = inferred and replace(inferred, user_caps=renamed(inferred.user_caps))
+        inferred = inferred and replace(inferred, user_caps=renamed(inferred.user_caps, names))
         return replace(
             self,
             scenarios=tuple(map(anonymous, self.scenarios)),
@@ -176,7 +168,7 @@ def _candidates(runner: TrialRunner, effort: Effort, notices: list[Notice]) -> l
     if unknown := unknown_levels(runner.earlier):
         text = f"Without the site's {listed(unknown)}, any new order counts as a change of policy."
         notices.append(Notice("note", f"{text} `fallow collect` saves them."))
-    kinds = all_kinds() if effort.searches else [PriorityChange]
+    kinds = [kind for kind in all_kinds() if kind.kind == "scheduling"] if effort.searches else [PriorityChange]
     obstacles = {kind.subject: obstacle for kind in kinds if (obstacle := kind.obstacle(sizing))}
     notices += [Notice("note", f"Not tried: {subject}, because {obstacle}.") for subject, obstacle in obstacles.items()]
     return search(runner, sizing, repeats, quick) if effort.searches else quick

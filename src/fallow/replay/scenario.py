@@ -63,6 +63,8 @@ class Scenario:
     classes: tuple[JobClass, ...]
     limits: Limits
     accrual: Limits
+    # What users had used when the period opened.
+    usage: pl.DataFrame
     # The site's settings, with whatever has been inferred or changed.
     scheduling: Scheduling
     submit: SubmitRule = field(default_factory=SubmitRule)
@@ -76,6 +78,9 @@ class Scenario:
     recorded_points: int = 0
     # Nodes that left in the period. They follow the cluster's own in `demands`.
     retired: tuple[Node, ...] = ()
+
+    # What changes have done to the counted jobs, by the fields of `JobChanges`.
+    tally: Mapping[str, float] = field(default_factory=dict)
 
     # The share of the cluster's hours in which its nodes were there and up, as far as the log says.
     up_share: float = 1
@@ -135,6 +140,10 @@ class Scenario:
     def with_settings(self, **settings: Any) -> "Scenario":
         return replace(self, scheduling=replace(self.scheduling, **settings))
 
+    def tallied(self, **amounts: float) -> "Scenario":
+        sums = {name: self.tally.get(name, 0) + amount for name, amount in amounts.items()}
+        return replace(self, tally={**self.tally, **sums})
+
     def until(self, moment: int) -> "Scenario":
         return self.with_jobs(self.jobs.head(self.jobs["enters_s"].search_sorted(moment)))
 
@@ -174,8 +183,10 @@ class Scenario:
         return {node.name: float(wait_s) for node, wait_s in zip(self.hardware.nodes, by_node, strict=True)}
 
     def on(self, cluster: Cluster) -> "Scenario":
-        """The scenario on a resized cluster with the same kinds of hardware. Jobs that no longer fit are left out."""
-        resized = replace(self.as_today(), cluster=cluster)
+        """The scenario on other hardware. Jobs that no longer fit are left out."""
+        names = _node_numbers(cluster)
+        retired = tuple(node for node in self.retired if node.name not in names)
+        resized = replace(self.as_today(), cluster=cluster, retired=retired)
         jobs, demands = _placed(self.jobs, resized.hardware, self.pooled)
         outages = self.outages
         if not self.pooled:
@@ -228,6 +239,7 @@ def build_scenario(
         classes=classes,
         limits=limits,
         accrual=accrual,
+        usage=usage,
         scheduling=site.scheduling,
         submit=SubmitRule.installed(site),
         reservations=() if pooled else reserved_windows(scope, hardware),

@@ -30,6 +30,7 @@ from fallow.replay.policies import POOL
 from fallow.replay.prediction import PREDICTORS, predict, requested
 from fallow.replay.preempted_runs import as_whole_jobs
 from fallow.replay.requests import with_longest_limits, with_requests
+from fallow.replay.run_use import RunUse
 from fallow.replay.sharing.needs import Needs
 from fallow.slurm.sacct import SAVE_COMMAND
 from fallow.slurm.site import Site
@@ -68,6 +69,7 @@ class Workload:
     - `run_s` is cut at `limit_s`. `size` is how much of `resource` the job holds.
     - `resumes` marks a job that was running when the period opened. It keeps its recorded start.
     - `counted` marks the jobs that results are about. `chosen` also has those that arrived before the period opened.
+    - Changes may add `part_of` and `own_size` (see `replay.rebuilding`), `is_backlog` and `is_new_entry`.
 
     `unfit` has the jobs that are too large for the cluster. With `pooled`, the cluster is one pool and has no nodes.
     `preempted` has the recorded runs of the jobs that were preempted, if the replay makes its own preemptions.
@@ -83,6 +85,7 @@ class Workload:
     dependencies: pl.DataFrame
     preempted: pl.DataFrame | None
     opening_s: int
+    use: RunUse | None = None
 
 
 def build_workload(scope: Scope, site: Site, placement: str | None, refresh_s: int | None) -> Workload:
@@ -109,6 +112,7 @@ def build_workload(scope: Scope, site: Site, placement: str | None, refresh_s: i
     notices += _about_the_cluster(ran, cluster, pooled)
     ran, unfit = _fitting(ran, hardware, pooled, notices)
     needs = Needs.of(ran, refresh_s) if refresh_s else None
+    use = RunUse.of(ran) if "shows_needs" in ran.columns else None
     ran = ran.hstack(predict(ran, refresh_s)) if refresh_s else ran
     preempts = not pooled and any(era.preempts_by for era in (site, *dict(site.earlier).values()))
     ran, preempted = as_whole_jobs(ran) if preempts else (ran.with_columns(seen_until_s=pl.lit(None, pl.Int64)), None)
@@ -129,7 +133,9 @@ def build_workload(scope: Scope, site: Site, placement: str | None, refresh_s: i
     order = jobs.select(keys).to_series()
     jobs = _with_entries(restacked([jobs.drop("task")], order), site, () if pooled else cluster.partitions)
     basis: Literal["simulated", "assumed"] = "assumed" if is_assumed else "simulated"
-    return Workload(jobs, scope.resource, pooled, unfit, needs, basis, tuple(notices), dependencies, preempted, opening)
+    return Workload(
+        jobs, scope.resource, pooled, unfit, needs, basis, tuple(notices), dependencies, preempted, opening, use
+    )
 
 
 def never_fitting(jobs: pl.DataFrame, cluster: Cluster | None) -> tuple[pl.Series, list[Notice]]:

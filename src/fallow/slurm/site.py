@@ -129,6 +129,8 @@ class Site:
     clusters: frozenset[str] = frozenset()
     module: SubmitModule | None = None
     earlier: tuple[tuple[int, "Site"], ...] = ()
+    # slurm.conf's own lines for nodes, by lower-case key.
+    node_lines: tuple[Mapping[str, str], ...] = field(default=(), compare=False)
 
     def list_setting(self, key: str) -> list[str]:
         return [item.strip() for item in self.lines.get(key.lower(), "").split(",") if item.strip()]

@@ -8,6 +8,7 @@ import polars as pl
 from fallow.analysis.cluster.distributions import Distribution, distributions
 from fallow.analysis.cluster.hours_by_owner import hours_in_period
 from fallow.analysis.cluster.use import Use
+from fallow.analysis.findings.base import Offer, offers_of
 from fallow.analysis.findings.facts import fact_batches
 from fallow.analysis.findings.rules import RULES, WASTE, column, findings_of, with_stakes
 from fallow.analysis.findings.sampled import SampledRuns
@@ -121,7 +122,7 @@ def measure_efficiency(
         by_size=by_size if by_size is None else _with_size_range(by_size),
         idle=_idle_cost(runs, costs),
         host=_host_use(runs),
-        findings=_findings(pl.concat(stakes)),
+        findings=_findings(pl.concat(stakes), offers_of(scope.cluster)),
         worst_jobs=_worst_jobs(_worst(pl.concat(worst)), anonymous=anonymous),
         periodic_jobs=runs["stall_gpu_hours"].count(),
         stall_gpu_hours=runs.select(total(c("stall_gpu_hours") * c("in_period"))).item(),
@@ -235,12 +236,12 @@ def _stakes_by_user(facts: pl.DataFrame) -> Iterator[pl.DataFrame]:
         yield sums.with_columns(rule=pl.lit(rule.name))
 
 
-def _findings(stakes: pl.DataFrame) -> pl.DataFrame:
+def _findings(stakes: pl.DataFrame, offers: list[Offer]) -> pl.DataFrame:
     rows = []
     for rule in RULES:
         sums = stakes.filter(rule=rule.name).select(pl.sum("jobs"), c("user").drop_nulls().n_unique(), pl.sum("hours"))
         jobs, users, at_stake = sums.row(0)
-        rows += [(rule.name, rule.title, jobs, users or None, at_stake, rule.remedy)] if jobs else []
+        rows += [(rule.name, rule.title, jobs, users or None, at_stake, rule.remedy_at(offers))] if jobs else []
     schema = {"rule": pl.String, "title": pl.String, "jobs": pl.Int64, "users": pl.Int64, "gpu_hours": pl.Float64}
     found = pl.DataFrame(rows, {**schema, "remedy": pl.String}, orient="row")
     return found.sort("gpu_hours", descending=True, maintain_order=True)

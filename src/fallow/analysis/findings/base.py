@@ -1,16 +1,19 @@
 """The base class of the rules, and the conditions and phrases that several of them share."""
 
 import math
-from typing import Any, ClassVar, TypedDict
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, Literal, TypedDict
 
 import msgspec
 import polars as pl
 
 from fallow.config import Thresholds
+from fallow.model.cluster import Cluster
 from fallow.model.units import HOUR, format_period
 
 # One row of `facts.run_facts`.
 Facts = dict[str, Any]
+Offer = Literal["cpu_nodes", "gpu_partitions", "shards", "mig"]
 c = pl.col
 # A job fits a GPU only with this margin, because a peak can fall between two readings.
 FIT = 1.2
@@ -35,8 +38,14 @@ class Rule(msgspec.Struct):
     order: ClassVar[int]
     title: ClassVar[str]
     remedy: ClassVar[str]
+    # Further remedies, each for the sites that offer what it needs.
+    remedies_with: ClassVar[Mapping[Offer, str]] = {}
     # Only waste puts a job on a list or in a mail.
     is_waste: ClassVar[bool] = True
+
+    @classmethod
+    def remedy_at(cls, offers: Collection[str]) -> str:
+        return " ".join([cls.remedy, *(text for offer, text in cls.remedies_with.items() if offer in offers)])
 
     @staticmethod
     def extra_facts() -> dict[str, pl.Expr]:
@@ -66,6 +75,18 @@ class Stall(TypedDict):
     transfer_mib_s: float | None
     lagging_node: str | None
     lagging_gpu_index: int | None
+
+
+def offers_of(cluster: Cluster | None) -> list[Offer]:
+    """What the cluster is known to have, of the things that remedies name."""
+    nodes = cluster.nodes if cluster else ()
+    has: dict[Offer, object] = {
+        "cpu_nodes": any(not node.gres for node in nodes),
+        "gpu_partitions": len({name for node in nodes if node.gres for name in node.partitions}) > 1,
+        "shards": any(node.shards for node in nodes),
+        "mig": cluster and cluster.has_mig,
+    }
+    return [offer for offer, is_there in has.items() if is_there]
 
 
 def if_positive(column: str) -> pl.Expr:

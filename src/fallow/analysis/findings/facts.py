@@ -7,7 +7,7 @@ import polars as pl
 
 from fallow.analysis.cluster.hours_by_owner import timed_out
 from fallow.analysis.findings.accounted import HAS_ACCOUNTED_USE, IS_ACCOUNTED, accounted_facts
-from fallow.analysis.findings.base import FIT
+from fallow.analysis.findings.base import FIT, offers_of
 from fallow.analysis.findings.rules import with_verdicts
 from fallow.analysis.findings.sampled import SampledRuns
 from fallow.analysis.findings.stranding import with_stranding
@@ -65,7 +65,8 @@ def fact_batches(
         records = records.select("record", *_RECORDED, "timed_out", is_running=UNFINISHED, recorded_hours=hours)
         facts = with_stranding(records, jobs, cluster, limits)
         facts = facts.join(use, on="record", how="full", coalesce=True, suffix=" seen", maintain_order="left_right")
-        yield with_verdicts(_with_smaller_gpu(_reconciled(facts, sizes), models), limits)
+        facts = _reconciled(facts, sizes).with_columns(offers=pl.lit(" ".join(offers_of(cluster))))
+        yield with_verdicts(_with_smaller_gpu(facts, models), limits)
 
 
 def needed_to_judge(wanted: pl.Expr) -> pl.Expr:

@@ -99,6 +99,8 @@ def _with_work(gpus: pl.DataFrame) -> pl.DataFrame:
     unseen = {"unseen_head_s": unseen_head, "unseen_tail_s": c("run_end") - c("end")}
     return gpus.with_columns(
         pl.when(~(opens | closes)).then(c("pause_start", "pause_end")),
+        idle_start="pause_start",
+        idle_end="pause_end",
         work_start=pl.when(opens).then("pause_end").otherwise("first_active"),
         work_end=pl.when(closes).then("pause_start").otherwise("last_active"),
         **{name: (was_held * _seconds(span)).clip(lower_bound=0).fill_null(0) for name, span in unseen.items()},
@@ -155,6 +157,20 @@ def _of_gpus(limits: Thresholds) -> dict[str, pl.Expr]:
         "working_activity_pct": at_work(pl.coalesce(active, busy)),
         "working_bandwidth_pct": (100 * c("memory_bandwidth_pct") / busy).filter(used & (busy > 0)).max(),
         "working_sm_pct": (100 * active / busy).filter(used & (busy > 0)).clip(upper_bound=100).max(),
+        **_idle_times(unmeasured_s),
+    }
+
+
+def _idle_times(unmeasured_s: pl.Expr) -> dict[str, pl.Expr]:
+    """When all of a run's GPUs were idle, as `fallow notify` sees it: any sample with work counts, even a blip."""
+    began, last = pl.coalesce(pl.min("run_start"), pl.min("start")), pl.coalesce(pl.max("last_active"), pl.min("start"))
+    all_paused = c("idle_end").count() == c("first_active").count()
+    return {
+        "first_work_s": _seconds(pl.min("first_active") - began),
+        "pause_at_s": _seconds(pl.max("idle_start") - began),
+        "pause_s": pl.when(all_paused).then(_seconds(pl.min("idle_end") - pl.max("idle_start"))),
+        "idle_from_s": _seconds(last - began) + unmeasured_s,
+        "idle_for_s": _seconds(pl.max("end") - last) - unmeasured_s,
     }
 
 

@@ -9,8 +9,8 @@ from fallow.analysis.findings.base import Facts
 from fallow.model.units import HOUR, MINUTE, counted, format_duration, format_mib, slurm_duration
 
 # The margin over what one run needed, and the least share of a request that a change must save.
-_ROOM, _WORTH_SAVING = 1.5, 0.25
-_ROUND_S = ((HOUR, 10 * MINUTE), (6 * HOUR, 30 * MINUTE), (24 * HOUR, HOUR), (math.inf, 6 * HOUR))
+ROOM, WORTH_SAVING = 1.5, 0.25
+ROUND_S = ((HOUR, 10 * MINUTE), (6 * HOUR, 30 * MINUTE), (24 * HOUR, HOUR), (math.inf, 6 * HOUR))
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,8 @@ def _nodes_and_gpus(run: Facts, nodes: int, *, may_shrink: bool, held_more: bool
     kind = f"{run['required_gpu_type']}:" if _is_plain(run["required_gpu_type"]) else ""
     option, was = ("gpus", had) if had % nodes else ("gpus-per-node", had // nodes)
     if is_unused:
-        yield Directive(option, None, str(was), "if it needs no GPU, use a partition without them")
+        elsewhere = ", use a partition without them" * ("cpu_nodes" in run["offers"].split())
+        yield Directive(option, None, str(was), f"if it needs no GPU{elsewhere}")
     elif may_shrink and most and most * kept < had and (option, most) != ("gpus-per-node", was):
         value = most * kept if option == "gpus" else most
         yield Directive(option, f"{kind}{value}", str(was), f"{counted(run['unused_gpus'], 'GPU')} did nothing")
@@ -102,7 +103,7 @@ def _cpus(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
         # A mean hides bursts, so the advice is twice the mean.
         needed = max(math.ceil((run["gpus"] or 1) / nodes), math.ceil(2 * run["cpu_cores"] / nodes))
     caveat = "for one task on each node"
-    if needed and (not had or needed <= (1 - _WORTH_SAVING) * had):
+    if needed and (not had or needed <= (1 - WORTH_SAVING) * had):
         reason = f"it used {run['cpu_cores'] / nodes:.1f} on average; {caveat}"
         yield Directive("cpus-per-task", str(needed), str(had) if had else None, reason)
     elif had:
@@ -111,10 +112,10 @@ def _cpus(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
 
 def _memory(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
     had, peak = run["mem_mib"] and math.ceil(run["mem_mib"] / nodes), run["host_memory_peak_mib"]
-    needed = 1024 * math.ceil(_ROOM * peak / 1024) if may_shrink and peak else None
+    needed = 1024 * math.ceil(ROOM * peak / 1024) if may_shrink and peak else None
     if had and run["state"] == "OUT_OF_MEMORY":
         yield Directive("mem", _size(2 * had), _size(had), "it ran out of memory, so this is a guess")
-    elif needed and (not had or needed <= (1 - _WORTH_SAVING) * had):
+    elif needed and (not had or needed <= (1 - WORTH_SAVING) * had):
         yield Directive("mem", _size(needed), _size(had) if had else None, f"its peak was {format_mib(peak)}")
     elif had:
         yield Directive("mem", _size(had))
@@ -124,13 +125,13 @@ def _time(run: Facts, *, may_shrink: bool, may_grow: bool) -> Iterator[Directive
     had, run_s = run["time_limit_s"], run["run_s"]
     needed = None
     if may_shrink and run_s:
-        step = next(step for below, step in _ROUND_S if _ROOM * run_s <= below)
-        needed = step * math.ceil(_ROOM * run_s / step)
+        step = next(step for below, step in ROUND_S if ROOM * run_s <= below)
+        needed = step * math.ceil(ROOM * run_s / step)
     if had and run["timed_out"] and not may_grow:
         yield Directive("time", slurm_duration(had), reason="it timed out with idle GPUs, so more time may not help")
     elif had and run["timed_out"]:
         yield Directive("time", slurm_duration(2 * had), slurm_duration(had), "it timed out, so this is a guess")
-    elif needed and (not had or needed <= (1 - _WORTH_SAVING) * had):
+    elif needed and (not had or needed <= (1 - WORTH_SAVING) * had):
         reason = f"it ran for {format_duration(run_s)}"
         yield Directive("time", slurm_duration(needed), had and slurm_duration(had), reason)
     elif had:

@@ -44,6 +44,7 @@ _MORE_CAPS: Mapping[str, tuple[Limited, Literal["total", "user", "account"]]] = 
 }
 _QOS_COLUMNS = {"priority", "usagefactor", "grptres", "grpjobs", "maxtrespu", "maxjobspu", "maxtrespa", "maxjobspa"}
 _QOS_COLUMNS |= {"preempt", "preemptmode", "maxwall", *_MORE_CAPS}
+MODELLED_COLUMNS = {*_QOS_COLUMNS, "flags", "gracetime", "preemptexempttime", "grpwall", "share", "maxjobs"}
 
 
 def is_listing(text: str) -> bool:
@@ -68,14 +69,16 @@ def listed_rows(text: str, path: Path) -> Iterator[tuple[int, Row]]:
             yield number, dict(zip(header, cells, strict=True))
 
 
-def read_listing(site: Site, text: str, path: Path) -> Site:
-    """Returns `site` with the QOS or associations added, if the text lists any."""
+def read_listing(site: Site, text: str, path: Path, *, is_edit: bool = False) -> Site:
+    """Returns `site` with the QOS or associations added, if the text lists any. An edit keeps the columns it lacks."""
     header = _header(text)
     if not (reader := _reader(header)):
         return site
     cluster = site.lines.get("clustername", "").lower()
     found, unmodelled, clusters = [], list(site.unmodelled), set(site.clusters)
-    for number, row in listed_rows(text, path):
+    known = listed_by_name(site) if is_edit else {}
+    for number, given in listed_rows(text, path):
+        row = {**known.get(name_of(given), {}), **given}
         # Every cluster has a root account. A listing without one shows only a part of the database.
         if row.get("account") == "root" and row.get("cluster"):
             clusters.add(row["cluster"].lower())
@@ -101,6 +104,16 @@ def read_listing(site: Site, text: str, path: Path) -> Site:
         unmodelled=tuple(dict.fromkeys(unmodelled)),
         clusters=frozenset(clusters),
     )
+
+
+def name_of(row: Row) -> tuple[str, ...]:
+    """A QOS's name, or an association's account and user."""
+    return (row["account"], row["user"]) if {"account", "user"} <= row.keys() else (row["name"].lower(),)
+
+
+def listed_by_name(site: Site) -> dict[tuple[str, ...], Row]:
+    listed = (*(qos.listed for qos in site.qos.values()), *(found.listed for found in site.associations))
+    return {name_of(row): row for row in listed if row}
 
 
 def _header(text: str) -> list[str]:

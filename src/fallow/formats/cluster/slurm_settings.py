@@ -29,34 +29,42 @@ def is_settings(text: str) -> bool:
     return re.search(rf"(?im)^\s*(?:(?:{keys})\s*=|Include\s)", text) is not None
 
 
-def read_settings(files: Mapping[Path, str], version: Version | None = None) -> Site:
-    """Merges the files' settings. A later file wins, and a whole slurm.conf also resets the settings that it omits."""
-    lines: Entry = {}
+def read_settings(files: Mapping[Path, str], version: Version | None = None, base: Site | None = None) -> Site:
+    """Merges the files' settings. A later file wins, and a whole slurm.conf also resets the settings that it omits.
+
+    With a `base`, the files are edits to that site. One that describes no nodes only adds to its partitions' lines.
+    """
+    lines: Entry = dict(base.lines) if base else {}
+    node_lines: list[Entry] = []
     origins: dict[str, str] = {}
-    partitions: dict[str, Partition] = {}
+    partitions: dict[str, Partition] = dict(base.partitions) if base else {}
     unmodelled: list[Unmodelled] = []
     for path, text in files.items():
         default: Entry = {}
         entries = list(conf_entries(text, path))
         if any(kind == "setting" and key in entry for _, kind, entry in entries for key in WHOLE_FILE_KEYS):
             lines = {key: value for key, value in lines.items() if key == "slurm_version"}
+        if base and {"nodename", "partitionname"} <= {kind for _, kind, _ in entries}:
+            partitions = {}
         for where, kind, entry in entries:
             if kind == "partitionname" and entry[kind].upper() == "DEFAULT":
                 default |= entry
             elif kind == "partitionname":
-                partitions[entry[kind]] = _partition(default | entry, where)
+                kept = partitions.get(entry[kind], Partition()).lines if base else {}
+                partitions[entry[kind]] = _partition({**kept, **default, **entry}, where)
                 unmodelled += unmodelled_in(kind, default | entry)
             elif kind == "setting":
                 lines |= entry
                 origins |= dict.fromkeys(entry, where)
             else:
                 unmodelled += unmodelled_in(kind, entry)
+                node_lines += [entry] * (kind == "nodename" and "cputot" not in entry)
     lines = {key: "" if value.lower() in UNSET else value for key, value in lines.items()}
     version = version or (parse_version(lines["slurm_version"]) if lines.get("slurm_version") else None)
     fields: dict[str, Any] = {}
     for key, value in lines.items():
         try:
-            fields |= _fields(key, value) if value else {}
+            fields |= fields_of(key, value) if value else {}
         except ValueError as error:
             raise InputError(f"{origins[key]}: {error}.") from error
     if "multifactor" not in fields:
@@ -72,10 +80,11 @@ def read_settings(files: Mapping[Path, str], version: Version | None = None) -> 
     fields["preempt_pause_s"] = fields.pop("killwait", 30) + fields.pop("messagetimeout", 10)
     fields.setdefault("requeue_delay_s", fields.pop("cred_expire", Scheduling.requeue_delay_s))
     unmodelled += unmodelled_in("setting", lines)
-    return Site(Scheduling(**fields), version, lines, partitions, unmodelled=tuple(dict.fromkeys(unmodelled)))
+    lacking = tuple(dict.fromkeys(unmodelled))
+    return Site(Scheduling(**fields), version, lines, partitions, unmodelled=lacking, node_lines=tuple(node_lines))
 
 
-def _fields(key: str, value: str) -> dict[str, Any]:
+def fields_of(key: str, value: str) -> dict[str, Any]:
     for name, field in scheduling.WEIGHTS.items():
         if key == name.lower():
             return {field: whole_number(name, value)}

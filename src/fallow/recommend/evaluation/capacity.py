@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from fallow.model.notices import Notice
 from fallow.recommend.evaluation.effort import LONG_LOG_JOBS, Effort
-from fallow.recommend.evaluation.equivalents import equivalent_capacity, measure_headroom
+from fallow.recommend.evaluation.equivalents import equivalent_capacity
+from fallow.recommend.evaluation.headroom import measure_headroom
 from fallow.recommend.evaluation.outcome import Outcome
 from fallow.recommend.evaluation.results import ScenarioResult, scenario_of
 from fallow.recommend.evaluation.runner import TrialRunner
@@ -46,18 +47,15 @@ def with_equivalents(
         if (scenario := scenario_of(runner, f"capacity {size / today - 1:+.0%}", repeated, before))
     }
     waits = {today: before.stats.mean_wait_s} | {size: sized[size].stats.mean_wait_s for size in sized if size > today}
-    room = {}
-    if effort.searches:
-        outcomes = {
-            s.change: runner.mean(Trial(s.change).repeated(s.replays)) for s in scenarios if s.change and s.beats_noise
-        }
-        room = measure_headroom(runner, before, {change: mean for change, mean in outcomes.items() if mean}, repeats)
+    changes = [scenario.change for scenario in scenarios if scenario.change and effort.searches]
+    room = measure_headroom(runner, before, changes, min(2, repeats))
 
     def expressed(found: ScenarioResult) -> ScenarioResult:
         same = equivalent_capacity(waits[today] * (1 + found.claimed_change_pct / 100), waits)
-        return replace(found, equivalent=same, headroom=room.get(found.change or ChangeSet(), found.headroom))
+        return replace(found, equivalent=same)
 
     valued = [expressed(scenario) if scenario.beats_noise else scenario for scenario in scenarios]
+    valued = [replace(found, headroom=room.get(found.change or ChangeSet(), found.headroom)) for found in valued]
     return valued + [scenario for size, scenario in sized.items() if factors[size] in effort.capacities]
 
 
@@ -66,7 +64,7 @@ def with_headroom(
 ) -> tuple[Sharing, list[ScenarioResult]]:
     """Add headroom to the result for shards, whose point is room for more work. A report measures no other."""
     began, shards = runner.replays, next(scenario for scenario in shared if scenario.name == sharing.shards)
-    if shards.change and shards.beats_noise and (mean := runner.mean(Trial(shards.change).repeated(shards.replays))):
-        room = measure_headroom(runner, before, {shards.change: mean}, 1).get(shards.change)
+    if shards.change and shards.beats_noise:
+        room = measure_headroom(runner, before, [shards.change], 1).get(shards.change)
         shared = [replace(scenario, headroom=room) if scenario is shards else scenario for scenario in shared]
     return replace(sharing, replays=sharing.replays + runner.replays - began), shared

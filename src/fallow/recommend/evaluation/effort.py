@@ -15,6 +15,7 @@ class Effort:
     repeats: int
     capacities: tuple[float, ...]
     more_capacities: tuple[float, ...]
+    plan_seeds: int
     textbook: bool = False
 
     def steering_repeats(self, runner: TrialRunner) -> int:
@@ -26,5 +27,5 @@ class Effort:
         return self.repeats if self.searches else 1 + (runner.today.jobs.height <= LONG_LOG_JOBS)
 
 
-QUICK = Effort(False, 6, (1.1, 0.9), ())
-THOROUGH = Effort(True, 10, (1.05, 1.1, 1.2), (1.02, 1.15, 1.3, 1.5, 2.0))
+QUICK = Effort(False, 6, (1.1, 0.9), (), 2)
+THOROUGH = Effort(True, 10, (1.05, 1.1, 1.2), (1.02, 1.15, 1.3, 1.5, 2.0), 3)

@@ -1,7 +1,7 @@
 """The summary of a replay, and whether a change does harm."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, field
 from statistics import fmean
 from typing import Any, Literal
 
@@ -10,7 +10,9 @@ import polars as pl
 from fallow.analysis.cluster.waits import size_class
 from fallow.model.jobs.waits import WaitStats
 from fallow.model.units import HOUR, MINUTE
-from fallow.replay.result import run_stats
+from fallow.recommend.evaluation.job_changes import as_whole_jobs, tally_of
+from fallow.replay.result import Replay, run_stats
+from fallow.replay.scenario import Scenario
 from fallow.replay.sharing.effects import HELD_SIZE, Effects
 from fallow.replay.slurm.columns import PARTITION, QOS
 
@@ -26,7 +28,8 @@ _FEWEST_IN_A_CLASS, _HANDFUL = 20, 5
 class Outcome:
     """The summary of one replay, or the mean of several. The tables have each group's `jobs` and `mean_wait_s`.
 
-    In `by_class`, a group is a `name` of the `kind` "qos" or "partition".
+    In `by_class`, a group is a `name` of the `kind` "qos" or "partition". The counted jobs held `work_hours`, apart
+    from preempted runs. `tally` has fields of `JobChanges`.
     """
 
     stats: WaitStats
@@ -39,15 +42,21 @@ class Outcome:
     preempted_runs: float = 0
     preempted_hours: float = 0
     suspended_runs: float = 0
+    work_hours: float = 0
+    tally: Mapping[str, float] = field(default_factory=dict)
+    capacity: float | None = None
 
 
-def outcome_of(jobs: pl.DataFrame, capacity: float | None, engine_s: float, effects: Effects | None = None) -> Outcome:
-    """`jobs` is a replay's table with `size`. Use is measured from the first counted arrival to the last."""
+def outcome_of(result: Replay, scenario: Scenario) -> Outcome:
+    """Use is measured from the first counted arrival to the last."""
+    jobs, effects, capacity = result.jobs, result.effects, scenario.mean_capacity
     columns = "user", "size", "run_s", "wait_s", "arrival_s", "counted", "qos", "partition", "preempted", "is_first"
     counted = jobs.select(*columns, "suspended").filter("counted")
     preempted = counted.filter("preempted")
     begin, end = counted.select(begin=pl.min("arrival_s"), end=pl.max("arrival_s")).row(0)
     held_s = (pl.col("start_s") + pl.col("run_s")).clip(begin, end) - pl.col("start_s").clip(begin, end)
+    work_s = counted.select((pl.col("size") * pl.col("run_s")).filter(~pl.col("preempted")).sum()).item()
+    counted = as_whole_jobs(jobs).select(counted.columns) if "part_of" in jobs.columns else counted
     used = jobs.select((held_s * (HELD_SIZE if effects else pl.col("size"))).sum()).item()
     figures = {"jobs": pl.sum("is_first"), "mean_wait_s": pl.mean("wait_s")}
     sized = counted.with_columns(pl.col("size").ceil().cast(pl.Int64))
@@ -59,7 +68,7 @@ def outcome_of(jobs: pl.DataFrame, capacity: float | None, engine_s: float, effe
     return Outcome(
         stats=run_stats(counted),
         used_pct=100 * used / capacity / (end - begin) if capacity and end > begin else None,
-        engine_s=engine_s,
+        engine_s=result.engine_s,
         by_user=counted.drop_nulls("user").group_by(name="user").agg(**figures).sort("name"),
         by_size=by_size.sort("class"),
         by_class=pl.concat(classes).drop_nulls("name").sort("kind", "name"),
@@ -67,6 +76,9 @@ def outcome_of(jobs: pl.DataFrame, capacity: float | None, engine_s: float, effe
         preempted_runs=preempted.height,
         suspended_runs=int(counted["suspended"].sum()),
         preempted_hours=float((preempted["size"] * preempted["run_s"]).sum()) / HOUR,
+        work_hours=work_s / HOUR,
+        tally=tally_of(jobs, (begin, end), scenario.tally),
+        capacity=scenario.cluster.total(scenario.resource),
     )
 
 
@@ -95,6 +107,9 @@ def mean_outcome(outcomes: Sequence[Outcome]) -> Outcome:
         fmean(outcome.preempted_runs for outcome in outcomes),
         fmean(outcome.preempted_hours for outcome in outcomes),
         fmean(outcome.suspended_runs for outcome in outcomes),
+        fmean(outcome.work_hours for outcome in outcomes),
+        {name: fmean(outcome.tally.get(name, 0) for outcome in outcomes) for own in outcomes for name in own.tally},
+        outcomes[0].capacity,
     )
 
 
@@ -102,10 +117,10 @@ def change_pct(before: float | None, after: float | None) -> float | None:
     return 100 * (after / before - 1) if before and after is not None else None
 
 
-def harm(before: Outcome, after: Outcome, allowance: float = 1.0) -> Harm | None:
+def harm(before: Outcome, after: Outcome, allowance: float = 1.0, *, users_pct: float = 0) -> Harm | None:
     """The first harm that a change does, such as starving large jobs or favouring one user's many jobs, or None.
 
-    `allowance` scales how much each figure may rise.
+    `allowance` scales how much each figure may rise. With users weighed equally, the wait may rise by `users_pct`.
     """
 
     def too_high(old: float | None, new: float | None, most_pct: float, floor_s: float = 0) -> bool:
@@ -126,7 +141,7 @@ def harm(before: Outcome, after: Outcome, allowance: float = 1.0) -> Harm | None
     if after.effects and 0 < saved_s < after.effects.mean_added_run_s:
         return "slowed"
     by_user = before.stats.mean_user_wait_s, after.stats.mean_user_wait_s
-    return "users" if before.by_user.height > 1 and too_high(*by_user, 0) else None
+    return "users" if before.by_user.height > 1 and too_high(*by_user, users_pct) else None
 
 
 def _size_groups(before: Outcome, after: Outcome) -> Iterator[tuple[float, float]]:

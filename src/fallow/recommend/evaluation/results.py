@@ -1,5 +1,6 @@
 """A change's results on the later part of the log, beside the baseline's."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import stdev
 from typing import Literal
@@ -8,8 +9,10 @@ import polars as pl
 
 from fallow.model.jobs.waits import WaitStats
 from fallow.model.notices import Notice
-from fallow.recommend.evaluation.equivalents import Equivalent, Headroom
-from fallow.recommend.evaluation.outcome import Harm, Outcome, change_pct, harm
+from fallow.recommend.evaluation.equivalents import Equivalent
+from fallow.recommend.evaluation.headroom import Headroom
+from fallow.recommend.evaluation.job_changes import JobChanges
+from fallow.recommend.evaluation.outcome import MAX_TAIL_RISE_PCT, Harm, Outcome, change_pct, harm
 from fallow.recommend.evaluation.runner import TrialRunner
 from fallow.recommend.evaluation.trials import Trial
 from fallow.recommend.search.candidates import Candidate
@@ -31,11 +34,12 @@ class ScenarioResult:
     their mean. `refused` names the harm that rules the change out. Where the baseline waits longer than the record,
     `change_from_record_pct` goes from the recorded mean wait to this one.
     `by_user` and `by_size` have `jobs`, `baseline_mean_wait_s` and `mean_wait_s`; users who lose most come first.
-    `unfit_jobs` counts those that a smaller cluster cannot hold.
+    `unfit_jobs` counts those that the scenario cannot hold. `variants` are the scenario under its cautious and its
+    hopeful `assumptions`.
     """
 
     name: str
-    kind: Literal["scheduling", "policy", "sharing", "capacity"]
+    kind: Literal["scheduling", "policy", "sharing", "capacity", "workload"]
     basis: Literal["simulated", "assumed"]
     change: ChangeSet | None
     capacity: float | None
@@ -64,6 +68,14 @@ class ScenarioResult:
     notices: tuple[Notice, ...] = ()
     preempted_runs: float | None = None
     preempted_hours: float | None = None
+    freed_gpu_hours: float | None = None
+    lost_gpu_hours: float | None = None
+    job_changes: JobChanges | None = None
+    assumptions: tuple[str, ...] = ()
+    variants: tuple["ScenarioResult", ...] = ()
+    unfit_job_ids: tuple[str, ...] = ()
+    ignored: tuple[str, ...] = ()
+    folder: str | None = None
 
     @property
     def beats_noise(self) -> bool:
@@ -85,6 +97,14 @@ class ScenarioResult:
         change_pct = self.mean_wait_change_pct or 0
         return change_pct if self.change_from_record_pct is None else max(change_pct, self.change_from_record_pct)
 
+    def with_users_renamed(self, names: Mapping[str, str]) -> "ScenarioResult":
+        policy = self.policy
+        policy = policy and replace(policy, overtaken=policy.overtaken.with_columns(name=pl.lit(None, pl.String)))
+        return replace(self, policy=policy, by_user=None if self.by_user is None else renamed(self.by_user, names))
+
+    def brief(self) -> "ScenarioResult":
+        return replace(self, by_user=None, by_size=None)
+
     def after(self, earlier: Candidate) -> "ScenarioResult":
         """This result, with the change's gain, harm and policy change in the earlier part added."""
         found = replace(self, earlier_mean_wait_change_pct=earlier.mean_wait_change_pct)
@@ -93,31 +113,36 @@ class ScenarioResult:
         return replace(found, refused=earlier.harm, refused_half="earlier") if earlier.harm else found
 
 
+def renamed(rows: pl.DataFrame, names: Mapping[str, str]) -> pl.DataFrame:
+    return rows.with_columns(pl.col("name").replace_strict(names, return_dtype=pl.String)) if rows.height else rows
+
+
 def scenario_of(
     runner: TrialRunner, name: str, trials: list[Trial], before: Outcome | None = None
 ) -> ScenarioResult | None:
     """The trials' mean result, compared with `before` if given. None if time ran out, or if no job fits."""
     if (after := runner.mean(trials)) is None:
         return None
-    trial = trials[0]
-    cluster = runner.today.cluster if trial.capacity == 1 else runner.resized(trial.capacity)
+    trial, today = trials[0], runner.today
+    change = trial.subject if isinstance(trial.subject, ChangeSet) else None
+    kind = change.kind if change else "scheduling" if trial.capacity == 1 else "capacity"
     unfit = before.stats.jobs - after.stats.jobs if before else 0
     compared = {}
     # Without its largest jobs a cluster waits less, which says nothing about its size.
     if before and not unfit:
         compared = _compared(before, after) | _chance(runner, trials, before)
-        if trial.capacity == 1 and (refused := harm(before, after)):
+        if refused := harm_of(change, before, after) if trial.capacity == 1 else None:
             compared |= {"refused": refused, "refused_half": "later"}
-    change = trial.subject if isinstance(trial.subject, ChangeSet) else None
-    plan = change and change.sharing
-    policy = policy_change(change, runner.earlier, before, after) if change and before and not (plan or unfit) else None
-    preempts = runner.today.workload.preempted is not None
+    plan, tunes = change and change.sharing, bool(compared) and kind == "scheduling"
+    policy = policy_change(change, runner.earlier, before, after) if change and before and tunes and not plan else None
+    preempts, jobs = today.workload.preempted is not None or after.preempted_runs, _job_changes(before, after)
+    is_assumed = (plan and plan.is_assumed) or (change and change.assumptions)
     found = ScenarioResult(
         name=name,
-        kind="sharing" if plan else "policy" if policy else "scheduling" if trial.capacity == 1 else "capacity",
-        basis="assumed" if plan and plan.is_assumed else runner.today.workload.basis,
+        kind=kind if kind != "scheduling" else "sharing" if plan else "policy" if policy else kind,
+        basis="assumed" if is_assumed else today.workload.basis,
         change=change,
-        capacity=cluster.total(runner.scope.resource),
+        capacity=after.capacity,
         stats=after.stats,
         used_pct=after.used_pct,
         replays=len(trials),
@@ -127,9 +152,33 @@ def scenario_of(
         policy=policy,
         preempted_runs=after.preempted_runs if preempts else None,
         preempted_hours=after.preempted_hours if preempts else None,
+        freed_gpu_hours=jobs.freed_hours if today.resource == "gpus" else None,
+        lost_gpu_hours=jobs.lost_hours if today.resource == "gpus" else None,
+        job_changes=jobs,
+        assumptions=change.assumptions if change else (),
         **compared,  # type: ignore[arg-type]
     )
-    return _against_record(found, before, runner.fit) if change and before and compared and runner.fit else found
+    return _against_record(found, before, runner.fit) if change and before and tunes and runner.fit else found
+
+
+def harm_of(change: ChangeSet | None, before: Outcome, after: Outcome) -> Harm | None:
+    """A change that is not made to cut waits may raise users' a little. Load and size do no harm."""
+    if change is None or change.kind == "scheduling":
+        return harm(before, after)
+    if change.load_pct or change.add_gpus:
+        return None
+    # Preemptions are what the accounts' tier is for.
+    before = replace(before, preempted_runs=after.preempted_runs) if change.preemptible_accounts else before
+    return harm(before, after, users_pct=MAX_TAIL_RISE_PCT)
+
+
+def _job_changes(before: Outcome | None, after: Outcome) -> JobChanges:
+    found = JobChanges(**after.tally)
+    return replace(
+        found,
+        freed_hours=found.freed_hours + (after.effects.freed_gpu_hours if after.effects else 0),
+        lost_hours=found.lost_hours + (max(0, after.preempted_hours - before.preempted_hours) if before else 0),
+    )
 
 
 def _against_record(scenario: ScenarioResult, before: Outcome, fit: Fit) -> ScenarioResult:

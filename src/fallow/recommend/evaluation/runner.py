@@ -67,7 +67,7 @@ class TrialRunner:
         self.baseline = replace(self.baseline, split=split)
         later = whole.jobs.with_columns(pl.col("counted") & (pl.col("arrival_s") >= split))
         if not self.baseline.today.earlier_settings:
-            self._outcomes[Trial()] = outcome_of(later, self.today.mean_capacity, whole.engine_s)
+            self._outcomes[Trial()] = outcome_of(replace(whole, jobs=later), self.today)
         self._testbed = Testbed(self.today, split, self.today.waiting_by_node(later))
         return whole
 

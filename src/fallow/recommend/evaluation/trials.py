@@ -48,6 +48,7 @@ class Testbed:
 
     def scenario_for(self, trial: Trial) -> Scenario:
         scenario = self.earlier if trial.earlier else self.today.counting_from(self.split)
+        scenario = replace(scenario, seed=trial.seed)
         if trial.capacity != 1:
             scenario = scenario.on(self.resized(trial.capacity))
         if trial.load != 1:
@@ -56,7 +57,7 @@ class Testbed:
             scenario = trial.subject.apply(scenario, self.earlier)
         elif trial.subject:
             scenario = replace(scenario, policy=trial.subject)
-        return replace(scenario, seed=trial.seed)
+        return scenario
 
 
 def run_trial(bed: Testbed, trial: Trial, check: Check) -> Outcome | None:
@@ -66,4 +67,4 @@ def run_trial(bed: Testbed, trial: Trial, check: Check) -> Outcome | None:
         result = replay(scenario, lambda _: check())
     except NotReplayableError:
         return None
-    return outcome_of(result.jobs, scenario.mean_capacity, result.engine_s, result.effects)
+    return outcome_of(result, scenario)

@@ -87,14 +87,10 @@ def study_sharing(
         card_mib=runner.needs.gpu_mib,
         shards=shards.change.name,
         combined=combined.name if combined and combined in found else None,
-        ceiling=_brief(found[ceiling]) if ceiling in found else None,
-        profiles=tuple(_brief(found[change]) for change in profiles if change in found),
+        ceiling=found[ceiling].brief() if ceiling in found else None,
+        profiles=tuple(found[change].brief() for change in profiles if change in found),
         replays=runner.replays - began,
     ), [found[change] for change in shown if change in found]
-
-
-def _brief(scenario: ScenarioResult) -> ScenarioResult:
-    return replace(scenario, by_user=None, by_size=None)
 
 
 def _obstacle(runner: TrialRunner, plan: SharingPlan) -> str | None:

@@ -1,8 +1,6 @@
 """A change as Slurm takes it: lines for slurm.conf, commands for sacctmgr, and the submit module."""
 
-import re
-import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -13,6 +11,7 @@ from fallow.replay.changes.priority import THRESHOLD, PriorityChange, weight_sca
 from fallow.replay.scenario import Scenario
 from fallow.replay.slurm.submit import SubmitRule
 from fallow.slurm.billing import parse_weights
+from fallow.slurm.edits import Edit, assignment, modify
 from fallow.slurm.scheduling import FLAG_PARAMETERS, NUMBER_PARAMETERS, WEIGHTS, Scheduling
 from fallow.slurm.site import Site
 
@@ -27,6 +26,7 @@ class Configuration:
 
     `module` is the text of fallow.lua, if the change needs it. It `predicts` if its table must be kept fresh.
     `commands` are for an accounting database that holds `cluster` alone. All weights grow by `weight_scale`.
+    `settings` are lines for the table [notify] of Fallow's own settings.
     """
 
     lines: tuple[str, ...]
@@ -37,10 +37,13 @@ class Configuration:
     module: str | None
     predicts: bool
     weight_scale: int
+    settings: tuple[str, ...] = ()
 
 
-def configuration_for(change: ChangeSet, scenario: Scenario, partitions: tuple[str, ...] = ()) -> Configuration:
-    """`scenario` has the change applied. `partitions` are those that were replayed, if not all were."""
+def configuration_for(
+    change: ChangeSet, scenario: Scenario, partitions: tuple[str, ...] = (), more: Sequence[Edit] = ()
+) -> Configuration:
+    """`scenario` has the change applied, and `more` are its edits. `partitions` were replayed, if not all were."""
     site, rule, new = scenario.site, scenario.submit, scenario.scheduling
     needs_module = rule.acts and rule != SubmitRule.installed(site)
     moves_priorities = change.find(PriorityChange) or _weights(new) != _weights(site.scheduling)
@@ -54,12 +57,17 @@ def configuration_for(change: ChangeSet, scenario: Scenario, partitions: tuple[s
         values |= part.slurm_conf(site)
     if rule.acts:
         values["JobSubmitPlugins"] = with_items(site, "JobSubmitPlugins", "lua")
-    edits = [*_thresholds(site, scale), *(limit for part in change.parts for limit in part.qos_limits(scenario))]
+    limits = [*_thresholds(site, scale), *(limit for part in change.parts for limit in part.qos_limits(scenario))]
+    commands = [edit for edit in more if edit.of == "sacctmgr"]
+    commands += [modify("qos", {"name": name}, f"{limit}={new}", f"{limit}={old}") for name, limit, old, new in limits]
+    lines, undo_lines = edited(site, values) if any(part.needs_slurm for part in change.parts) else ((), ())
     return Configuration(
-        *edited(site, values),
-        commands=tuple(_modify_qos(name, f"{limit}={value}") for name, limit, _, value in edits),
-        undo_commands=tuple(_modify_qos(name, f"{limit}={value}") for name, limit, value, _ in edits),
-        cluster=min(site.clusters) if edits else None,
+        lines=(*lines, *(edit.do for edit in more if edit.of == "slurm.conf")),
+        undo_lines=(*undo_lines, *(edit.undo for edit in reversed(more) if edit.of != "sacctmgr")),
+        commands=tuple(edit.do for edit in commands),
+        undo_commands=tuple(edit.undo for edit in reversed(commands) if edit.undo),
+        cluster=min(site.clusters) if commands else None,
+        settings=tuple(edit.do for edit in more if edit.of == "settings"),
         module=module_text(scenario, partitions) if needs_module else None,
         predicts=needs_module and rule.predicts,
         weight_scale=scale,
@@ -74,8 +82,8 @@ def edited(site: Site, values: Mapping[str, str]) -> tuple[tuple[str, ...], tupl
         given = site.lines.get(key.lower(), "")
         old = given or defaults.get(key, "")
         if value.lower() != old.lower():
-            lines.append(_line(key, value))
-            undo_lines.append(_line(key, old) + ("" if given else "  # was not set"))
+            lines.append(assignment(key, value))
+            undo_lines.append(assignment(key, old) + ("" if given else "  # was not set"))
     return tuple(lines), tuple(undo_lines)
 
 
@@ -84,10 +92,6 @@ def with_items(site: Site, key: str, *items: str) -> str:
     listed = {item.lower().removeprefix("job_submit/") for item in site.list_setting(key)}
     added = [item for item in items if item not in listed]
     return ",".join([*site.list_setting(key), *added]) if added else site.lines[key.lower()]
-
-
-def _line(key: str, value: str) -> str:
-    return f"{key}={value}" if re.fullmatch(r"\S+", value) else f'{key}="{value}"'
 
 
 def _weights(settings: Scheduling) -> dict[str, str]:
@@ -153,7 +157,3 @@ def _thresholds(site: Site, scale: int) -> Iterator[QosLimit]:
         if scale > 1 and site.enforces_limits and (given := qos.listed.get(THRESHOLD, "")).isdecimal():
             # sacctmgr sets it only under this short spelling.
             yield QosLimit(name, "MinPrioThresh", int(given), min(int(given) * scale, _HIGHEST_PRIORITY))
-
-
-def _modify_qos(name: str, setting: str) -> str:
-    return shlex.join(["sacctmgr", "-i", "modify", "qos", "where", f"name={name}", "set", setting])

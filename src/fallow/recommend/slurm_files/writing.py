@@ -20,6 +20,10 @@ class SlurmFiles(NamedTuple):
     sharing_module: str | None
     missing: tuple[Missing, ...]
 
+    @property
+    def module(self) -> str | None:
+        return self.sharing_module or (self.configuration.module if self.configuration else None)
+
 
 def write_for_slurm(
     change: ChangeSet | None,
@@ -36,7 +40,8 @@ def write_for_slurm(
     for_shards = ChangeSet(ShareGpus(plan)).missing(runner.today) if plan else ()
     change, missing = None if for_change else change, tuple(dict.fromkeys([*for_change, *for_shards]))
     changed = change.apply(runner.today, runner.earlier) if change else runner.today
-    configuration = configuration_for(change, changed, partitions) if change else None
+    edits = list(change.edits(runner.today, runner.earlier)) if change else []
+    configuration = configuration_for(change, changed, partitions, edits) if change else None
     if for_shards or not plan:
         return SlurmFiles(configuration, None, None, missing)
     kept = changed.submit.short_nodes

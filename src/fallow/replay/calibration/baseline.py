@@ -4,15 +4,20 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
+from fallow.model.cluster import RESOURCE_NOUNS
 from fallow.model.jobs.coverage import seconds_in
 from fallow.model.jobs.scope import Scope
 from fallow.model.jobs.table import RAN, SUSPENDED, has
 from fallow.model.notices import Notice
 from fallow.model.units import counted
 from fallow.replay.calibration.estimates import Inferred, calibrate
+from fallow.replay.calibration.evidence import never_in_use
 from fallow.replay.calibration.omissions import Input, absent_inputs, unmodelled
 from fallow.replay.scenario import Scenario
 from fallow.slurm.site import Site
+
+# Shares of the cluster. Less than the first stays free by chance, between jobs.
+_WORTH_ASKING, _CLEARLY_NEW = 0.03, 0.1
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,8 @@ class Baseline:
     split: int
     replays: int
     is_calibrated: bool = False
+    # What calibration took out of service, though the record never shows it in use.
+    unused: float = 0
 
     @property
     def absent_inputs(self) -> tuple[Input, ...] | None:
@@ -75,7 +82,40 @@ class Baseline:
     def calibrated(self, scope: Scope, *, daily: bool) -> "Baseline":
         today, inferred, replays = calibrate(self.today, scope, self.split, daily=daily)
         model = replace(self.model, inferred=inferred)
-        return replace(self, today=today, model=model, replays=replays, is_calibrated=True)
+        has_gaps = today.outages is not self.today.outages and today.cluster.origin in ("file", "flags", "slurm")
+        unused = _never_in_use(today) if has_gaps else 0
+        return replace(self, today=today, model=model, replays=replays, is_calibrated=True, unused=unused)
+
+    @property
+    def describes_other_hardware(self) -> bool:
+        """Whether a file, which people edit to try new nodes, has far more than the record ever shows in use."""
+        cluster = self.today.cluster
+        return cluster.origin == "file" and self.unused > _CLEARLY_NEW * (cluster.total(self.today.resource) or 0)
+
+    def about_unused(self, *, is_kept: bool) -> list[Notice]:
+        total = self.today.cluster.total(self.today.resource) or 0
+        if self.unused <= _WORTH_ASKING * total:
+            return []
+        hardware, does = (
+            counted(total, RESOURCE_NOUNS[self.today.resource]),
+            "uses them" if is_kept else "does without them",
+        )
+        text = (
+            f"The record never shows {self.unused:,.0f} of the {hardware} in use, although jobs waited. Were they "
+            f"there? The replay {does}. If they are new, give the old description with --cluster, and the new one to "
+            "`fallow whatif --new-config`. If they were out of service, take them out of the description."
+        )
+        return [Notice("warning", text)]
+
+
+def _never_in_use(today: Scenario) -> float:
+    """How much of the main resource is in an inferred outage, and above its island's highest recorded use."""
+    unused = never_in_use(today).join(today.outages, on="node", how="semi")
+    if not today.pooled:
+        return sum(today.hardware.nodes[node].amount(today.resource) for node in unused["node"])
+    main = today.jobs.group_by("island").agg(pl.sum("size")).sort("size")["island"][-1]
+    share = unused.filter(node=main)["amount"].sum() / today.demands.capacity[main, 0]
+    return float(share * (today.cluster.total(today.resource) or 0))
 
 
 def establish(today: Scenario, scope: Scope, *, calibrated: bool, changed: int | None = None) -> Baseline:

@@ -9,6 +9,7 @@ from fallow.model.jobs.coverage import Span
 from fallow.model.steps import Steps, Stretches
 from fallow.model.timeline import ALWAYS
 from fallow.model.units import DAY, HOUR, MINUTE
+from fallow.replay.engine.common.layout import Int64s
 from fallow.replay.reservations import Window
 from fallow.replay.scenario import OUTAGES, Scenario
 
@@ -29,13 +30,9 @@ _MOST_USERS_EXAMINED = 200
 def daily_shortages(scenario: Scenario, period: Span) -> pl.DataFrame:
     """Whole-day outages that cut each island's capacity to the use that it reached while users waited."""
     outages = [pl.DataFrame(schema=OUTAGES)]
-    demands = scenario.demands
     for (island,), jobs in sorted(_recorded(scenario).partition_by("island", as_dict=True).items()):
-        wanted = demands.demand[jobs["shape"].to_numpy()]
-        resource = wanted.any(axis=0).argmax()
-        nodes = np.flatnonzero((demands.island == island) & (demands.capacity[:, resource] > 0))
-        amounts = demands.capacity[nodes, resource]
-        days = _daily_levels(jobs.with_columns(size=wanted[:, resource]), period)
+        wanted, nodes, amounts = _main_resource(scenario, island, jobs)
+        days = _daily_levels(jobs.with_columns(size=wanted), period)
         days = days.select(
             start=pl.col("day") * DAY, end=(pl.col("day") + 1) * DAY, amount=int(amounts.sum()) - pl.col("level")
         )
@@ -157,3 +154,29 @@ def shutdowns(scenario: Scenario, period: Span) -> tuple[Window, ...]:
             shut = frozenset(nodes[nth].name for nth in order[: round(len(nodes) * (1 - use / capacity))])
             windows.append(Window(_MAINTENANCE, ALWAYS[0] if last is None else last + 1, start, end, shut, frozenset()))
     return tuple(windows)
+
+
+def never_in_use(scenario: Scenario) -> pl.DataFrame:
+    """The `amount` of each `node` above its island's highest recorded use, in the order of `daily_shortages`."""
+    rows = []
+    for (island,), jobs in sorted(_recorded(scenario).partition_by("island", as_dict=True).items()):
+        wanted, nodes, amounts = _main_resource(scenario, island, jobs)
+        spare = int(
+            amounts.sum()
+            - Steps.of(jobs.with_columns(size=wanted), _BEGAN, _ENDED, pl.col("size")).levels.max(initial=0)
+        )
+        if scenario.pooled:
+            rows += [(island, spare)] * (spare > 0)
+        else:
+            order = _evenly_mixed(scenario, nodes)
+            rows += [(int(node), 1) for node in nodes[order[np.cumsum(amounts[order]) <= spare]]]
+    return pl.DataFrame(rows, {"node": pl.Int64, "amount": pl.Int64}, orient="row")
+
+
+def _main_resource(scenario: Scenario, island: int, jobs: pl.DataFrame) -> tuple[Int64s, Int64s, Int64s]:
+    """Each job's amount of the island's scarcest resource, the nodes that have it, and their amounts."""
+    demands = scenario.demands
+    wanted = demands.demand[jobs["shape"].to_numpy()]
+    resource = wanted.any(axis=0).argmax()
+    nodes = np.flatnonzero((demands.island == island) & (demands.capacity[:, resource] > 0))
+    return wanted[:, resource], nodes, demands.capacity[nodes, resource]

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from fallow.model.cluster import Resource
 from fallow.model.jobs.scope import Scope
 from fallow.model.units import DAY, HOUR, MINUTE, format_duration
 from fallow.replay.scenario import Scenario
+from fallow.slurm.edits import Edit
 from fallow.slurm.missing import NODES, Missing
 from fallow.slurm.site import Site
 
@@ -17,6 +18,8 @@ ROUND_S = (
     *(days * DAY for days in (2, 3, 5, 7, 14, 30)),
 )
 NEEDS_NODES = "it needs the cluster's nodes and each job's share of them"
+# Changes that are made together are of the first of their kinds.
+ChangeKind = Literal["policy", "capacity", "workload", "scheduling"]
 _KINDS: list[type["Change"]] = []
 
 
@@ -50,7 +53,7 @@ class QosLimit(NamedTuple):
 
 
 class Change:
-    """A change to a scenario. A subclass is a frozen dataclass, whose fields are its settings in JSON.
+    """A change to a scenario. A subclass is a frozen dataclass, whose compared fields are its settings in JSON.
 
     An `order` registers it: changes are named, applied and tried in that order. `subject` names it in "Not tried".
     """
@@ -63,6 +66,12 @@ class Change:
     applies_first: ClassVar[bool] = False
     # A warning to print in NOTE.md.
     risk: ClassVar[str | None] = None
+    # "policy" marks a change that is the site's own decision.
+    kind: ClassVar[ChangeKind] = "scheduling"
+    # Whether it can only be applied in Slurm's own configuration.
+    needs_slurm: ClassVar[bool] = True
+    # The names of the findings whose hours it can win back.
+    addresses: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         if "order" in vars(cls):
@@ -86,6 +95,24 @@ class Change:
         return ()
 
     @classmethod
+    def for_plan(cls, sizing: Sizing) -> Self | None:
+        """The one variant that a plan tries beside the search's winner."""
+        return None
+
+    @property
+    def assumption(self) -> str | None:
+        """What the change assumes of people, with the range that `variants` spans."""
+        return None
+
+    def variants(self) -> tuple[Self, Self]:
+        """The change under a cautious assumption, and under a hopeful one."""
+        return self, self
+
+    def cannot_replay(self, today: Scenario) -> str | None:
+        """Why this log or this site does not allow the change to be replayed, or None."""
+        return None
+
+    @classmethod
     def obstacle(cls, sizing: Sizing) -> str | None:
         """Why the change is unsafe or impossible on this site, or None."""
         return None
@@ -99,6 +126,10 @@ class Change:
         return {}
 
     def qos_limits(self, scenario: Scenario) -> Iterable[QosLimit]:
+        return ()
+
+    def edits(self, today: Scenario) -> Iterable[Edit]:
+        """Any further edits to the scenario's site, which does not have the change yet."""
         return ()
 
 

@@ -9,6 +9,7 @@ import polars as pl
 from fallow.model.cluster import RESOURCE_NOUNS, Resource
 from fallow.model.units import counted
 from fallow.replay.changes.base import Change, QosLimit, Sizing
+from fallow.replay.rebuilding import without
 from fallow.replay.scenario import Scenario
 from fallow.replay.slurm.columns import TRES_NAMES
 from fallow.slurm import missing
@@ -29,7 +30,8 @@ class UserCap(Change):
     )
 
     def apply(self, scenario: Scenario, earlier: Scenario) -> Scenario:
-        return replace(scenario, user_cap=self.user_cap)
+        too_large = (pl.col("size").floor() > self.user_cap) & ~pl.col("resumes")
+        return replace(without(scenario, too_large), user_cap=self.user_cap)
 
     @property
     def name(self) -> str:
@@ -49,6 +51,15 @@ class UserCap(Change):
         parts = sizes.drop_nulls("whole").unique("job_id").group_by("whole").agg(pl.sum("size"))
         largest = pl.concat([sizes["size"], parts["size"]]).to_frame().select(pl.max("size")).item() or 0
         return [cls(cap) for share in (0.25, 0.5, 0.75) if (cap := int(share * capacity)) >= largest]
+
+    @classmethod
+    def for_plan(cls, sizing: Sizing) -> Self | None:
+        return next(iter(cls.options(sizing)), None)
+
+    def cannot_replay(self, today: Scenario) -> str | None:
+        if not today.jobs["user"].count():
+            return "the log names no users"
+        return None if today.resource in TRES_NAMES else "the log does not give jobs' sizes"
 
     @classmethod
     def obstacle(cls, sizing: Sizing) -> str | None:

@@ -53,6 +53,8 @@ def with_attempts(jobs: pl.DataFrame, found: pl.DataFrame) -> pl.DataFrame:
         preempted=found["cause"] == int(Cause.PREEMPTED),
         is_repeat=(found["row"] == found["row"].shift()).fill_null(False),
     )
+    if "is_new_entry" in jobs.columns:
+        runs = runs.with_columns(jobs["is_new_entry"].gather(found["entry"]))
     return runs.with_columns(
         wait_s=c("start_s") - c("eligible_s"),
         work_s="run_s",

@@ -15,7 +15,7 @@ from fallow.report.cluster.study import Study
 
 Figure = dict[str, Any]
 GREEN, AMBER, BLUE, RED, GREY, INK = "#3b7d5e", "#e3a12f", "#3d6fa8", "#b9482f", "#8d949b", "#22282d"
-PURPLE, SLATE, PALE = "#c9b8e0", "#59626a", "#b4c3ba"
+SILVER, SLATE, PALE = "#b9bec3", "#59626a", "#cfdfd6"
 
 
 def figures(study: Study) -> dict[str, Figure]:
@@ -41,7 +41,7 @@ def _use(use: Use) -> Figure:
     layers = [("used", "Held by the chosen jobs" if use.unselected_hours else "Held by jobs", GREEN)]
     layers += [("unselected", "Other jobs", PALE)] if use.unselected_hours else []
     layers += [("idle_wanted", "Idle while jobs waited", AMBER)] if use.idle_wanted_hours else []
-    layers += [("reserved", "Reserved", PURPLE)] if use.reserved_hours else []
+    layers += [("reserved", "Reserved", SILVER)] if use.reserved_hours else []
     layers += [("maintenance", "Maintenance", SLATE)] if use.maintenance_hours else []
     layers += [("down", "Down", GREY)] if use.down_hours else []
     traces = [_area(use.timeline, column, name, colour) for column, name, colour in layers]
@@ -61,8 +61,8 @@ def _limits(limits: Limits) -> Figure:
     labels = [f"{tenth * 10}–{tenth * 10 + 10}%" for tenth in range(10)]
     shares = [round(share, 2) for share in limits.by_tenth_of_limit_pct]
     groups = (
-        ("Used under half", labels[:5], shares[:5], AMBER),
-        ("Used half or more", labels[5:], shares[5:], GREEN),
+        ("Used under half", labels[:5], shares[:5], SILVER),
+        ("Used half or more", labels[5:], shares[5:], SLATE),
         ("Timed out", ["Timed out"], [round(limits.timed_out_pct, 2)], RED),
     )
     traces = [
@@ -77,11 +77,11 @@ def _spread(spread: Distribution) -> Figure:
     """A distribution as a cumulative chart, so that the share below any value can be read off it."""
     edges = [100 * nth / BINS for nth in range(BINS + 1)]
     traces = []
-    for name, shares, colour in (("Jobs", spread.by_jobs_pct, BLUE), ("GPU-hours", spread.by_hours_pct, GREEN)):
+    for name, shares, colour in (("Jobs", spread.by_jobs_pct, INK), ("GPU-hours", spread.by_hours_pct, GREEN)):
         below = [round(share, 2) for share in accumulate(shares, initial=0)]
         traces.append(line(name, edges, below, colour, width=2.2) | {"hovertemplate": "%{y:.0f}%"})
     if spread.study_jobs_pct:
-        marker = {"color": RED, "size": 11, "symbol": "diamond"}
+        marker = {"color": GREY, "size": 11, "symbol": "diamond"}
         place = {"x": [spread.below_pct], "y": [spread.study_jobs_pct], "hovertemplate": "%{y}% of jobs"}
         traces.append({"name": "The study", "mode": "markers", "marker": marker, **place})
     chart = figure(traces, "Share under", {"type": "linear", "range": [0, 100], "ticksuffix": "%", "dtick": 20})
@@ -93,8 +93,8 @@ def _spread(spread: Distribution) -> Figure:
 def _fit(fit: Fit) -> Figure:
     recorded, replayed = (fit.timeline[f"{name}_waiting_jobs"].round(2).to_list() for name in ("recorded", "replayed"))
     traces = [
-        line("Recorded", _times(fit.timeline), recorded, GREY, width=2.5),
-        line("Baseline (simulated)", _times(fit.timeline), replayed, BLUE, width=1.5),
+        line("Recorded", _times(fit.timeline), recorded, BLUE, width=2.5),
+        line("Baseline (simulated)", _times(fit.timeline), replayed, INK, width=1.2),
     ]
     return figure(traces, "Jobs waiting")
 

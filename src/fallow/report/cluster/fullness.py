@@ -47,7 +47,7 @@ def _answer(question: str, figure: str, text: str, basis: str, study: Study, use
     absence, size = _absence(use), use.capacity or 0
     missing = (use.down_pct or 0) / 100 + abs((use.mean_capacity or 0) - size) / max(size, 1)
     inline, caveat = (absence, None) if missing < _NOTABLE_SHARE else (None, absence)
-    return Answer(question, figure, " ".join(filter(None, [text, inline, *_details(study, use)])), basis, caveat)
+    return Answer(question, figure, text, basis, caveat, " ".join(filter(None, [inline, *_details(study, use)])))
 
 
 def uneven_parts(study: Study) -> list[dict[str, Any]]:
@@ -95,8 +95,6 @@ def _details(study: Study, use: Use) -> list[str]:
         texts.append(f"The nodes without GPUs were {percent(cpus.duty_pct)} full.")
     elif (other := study.other_use) and other.used_pct is not None:
         texts.append(f"Of the {RESOURCE_NOUNS[other.resource]}s, {whose} held {percent(other.used_pct)}.")
-    if (work := study.efficiency) and work.measured_gpu_hours:
-        texts.append(f"Held GPUs were idle for {percent(work.share_of_measured_pct('idle'))} of the time measured.")
     return texts
 
 

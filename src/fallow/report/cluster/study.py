@@ -19,6 +19,7 @@ from fallow.model.options import Filter
 from fallow.pricing.advice import Pricing
 from fallow.recommend.comparison import Comparison
 from fallow.recommend.evaluation.delivery import Delivery
+from fallow.recommend.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Study:
     notices: tuple[Notice, ...]
     pricing: Pricing | None = None
     mpi: MpiWaits | None = None
+    plan: Plan | None = None
 
     @property
     def period(self) -> tuple[datetime, datetime] | None:

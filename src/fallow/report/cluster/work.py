@@ -82,16 +82,22 @@ def spread_sentence(spread: Distribution) -> str:
     return f"{text} {did.format(spread.below_pct)}.{study}"
 
 
-def how_hard(study: Study) -> Answer | None:
-    if not (work := study.efficiency) or not work.measured_gpu_hours:
+def how_idle(study: Study) -> Answer | None:
+    question = "How idle were the held GPUs?"
+    if not (work := study.efficiency):
         return None
+    if not work.measured_gpu_hours:
+        text = "A job log shows what jobs held, not how hard they worked it. `fallow monitor` measures that."
+        return Answer(question, "Not measured", text, None)
     idle, few = (percent(work.share_of_measured_pct(part)) for part in ("idle", "few_sms"))
-    text = f"In the measured hours, held GPUs were idle for {idle}"
-    text += f", and busy with few SMs working for {few}." if work.hours_of("few_sms") else "."
+    text = f"Inside jobs, GPUs did nothing for {idle} of the time"
+    text += f", and used only a few of their processors for another {few}." if work.hours_of("few_sms") else "."
+    more = coverage(work)
     for first in work.findings.filter(pl.col("rule").is_in(WASTE)).head(1).to_dicts():
         hours = number(first["gpu_hours"])
-        text += f' Time-outs apart, the largest finding is "{first["title"]}", with up to {hours} GPU-hours.'
-    return Answer("How idle were the GPUs that jobs held?", idle, text, study.basis, coverage(work))
+        more += f' Time-outs apart, the largest finding is "{first["title"]}", with up to {hours} GPU-hours.'
+    caveat = f"Only {percent(work.measured_pct)} of their hours were measured." if work.measured_pct < 80 else None
+    return Answer(question, idle, text, study.basis, caveat, more)
 
 
 def _slices(hours: Mapping[str, float]) -> list[Slice]:

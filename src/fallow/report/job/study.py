@@ -7,11 +7,10 @@ import polars as pl
 from fallow.analysis.findings.rules import Finding
 from fallow.analysis.job.study import JobStudy
 from fallow.model.units import counted
-from fallow.report.cluster.wording import BANNERS
 from fallow.report.cluster.work import source_names
 from fallow.report.job.profile import gpu_lines, gpu_time, host_lines, no_findings, profile_page, verdict_lines
 from fallow.report.mpi.stored import launch_sentences
-from fallow.report.render.figures import duration, percent, size
+from fallow.report.render.figures import BANNERS, duration, percent, size
 from fallow.report.render.terminal import wrapped
 from fallow.system.text import printable
 

@@ -7,7 +7,7 @@ import polars as pl
 from fallow.analysis.cluster.pools import CPU_POOL
 from fallow.model.units import HOUR
 from fallow.pricing.advice import Pricing
-from fallow.report.cluster.charts import AMBER, BLUE, GREEN, Figure, figure, line
+from fallow.report.cluster.charts import GREY, INK, SILVER, Figure, figure, line
 
 
 def forecast_charts(pricing: Pricing) -> dict[str, Figure]:
@@ -15,7 +15,7 @@ def forecast_charts(pricing: Pricing) -> dict[str, Figure]:
     if not pricing.outlook:
         return {}
     table = pricing.outlook.periods.with_columns(wait_h=pl.col("mean_wait_s") / HOUR)
-    colours = dict(zip(pricing.outlook.elasticities, (AMBER, GREEN, BLUE), strict=True))
+    colours = dict(zip(pricing.outlook.elasticities, (SILVER, GREY, INK), strict=True))
     is_own = pl.col("side") == table["side"][0]
     is_other = pl.col("side") == CPU_POOL if CPU_POOL in table["side"] else ~is_own
 

@@ -4,10 +4,9 @@ import polars as pl
 
 from fallow.pricing.advice import Pricing, Rate
 from fallow.pricing.benchmark import Timing
-from fallow.report.cluster.wording import BANNERS
 from fallow.report.price import wording
 from fallow.report.price.charts import forecast_charts
-from fallow.report.render.figures import change, duration, number, percent
+from fallow.report.render.figures import BANNERS, change, duration, number, percent
 from fallow.report.render.output import frame_table
 from fallow.report.render.page import render
 from fallow.report.render.terminal import answer_lines, banner_lines, wrapped

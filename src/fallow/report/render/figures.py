@@ -5,15 +5,22 @@ from dataclasses import dataclass
 from fallow.model.units import HOUR, format_duration, format_mib
 
 UNKNOWN = "–"
+BANNERS = {
+    "generated": "This data is generated. No real cluster, job or person is behind any figure here.",
+    "simulated_waits": "This log's start times and waits were made by a simulator. They are not measured.",
+}
 
 
 @dataclass(frozen=True)
 class Answer:
+    """`more` follows the text in a terminal. A page gives it further down."""
+
     question: str
     figure: str
     text: str
     basis: str | None
     caveat: str | None = None
+    more: str = ""
 
 
 @dataclass(frozen=True)

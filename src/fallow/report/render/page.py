@@ -14,9 +14,9 @@ from fallow.report.cluster.study import Study
 from fallow.report.mpi.stored import mpi_answer
 from fallow.report.price import wording as price_wording
 from fallow.report.price.charts import forecast_charts
-from fallow.report.render.figures import Slice
+from fallow.report.render.figures import BANNERS, Slice
 from fallow.report.render.templating import templates
-from fallow.report.scenarios import advice, policy, sharing
+from fallow.report.scenarios import advice, plan, policy, sharing, whatif
 
 OUTCOME_LABELS = {
     "completed": "Completed",
@@ -49,8 +49,13 @@ def render_page(study: Study) -> str:
         "report.html",
         study=study,
         wording=wording,
+        banners=BANNERS,
         advice=advice,
         policy=policy,
+        plans=plan,
+        plan=plan.told(study.plan, study.comparison, study.resource),
+        whatif=whatif,
+        answers=wording.answers(study),
         scenarios=scenarios,
         fit_figures=fit_figures,
         divergence_text=divergence_text,

@@ -12,11 +12,7 @@ from fallow.model.jobs.history import Trait
 from fallow.model.options import Filter
 from fallow.model.units import counted
 from fallow.monitor.checkup import Check
-from fallow.report.cluster import wording
-from fallow.report.cluster.study import Study
-from fallow.report.cluster.work import how_hard
-from fallow.report.mpi.stored import mpi_answer
-from fallow.report.render.figures import Answer, duration
+from fallow.report.render.figures import BANNERS, Answer, duration
 from fallow.report.render.output import frame_table
 from fallow.system.text import printable
 
@@ -35,19 +31,6 @@ _STATUSES = {
 }
 
 
-def study_summary(study: Study) -> str:
-    lines = banner_lines(study.traits)
-    period = f", {study.period[0]:%Y-%m-%d} to {study.period[1]:%Y-%m-%d} (UTC)" if study.period else ""
-    users = f" of {counted(study.users, 'user')}" if study.users else ""
-    runs = f" in {counted(study.runs, 'run')}" if study.runs > study.jobs else ""
-    lines.append(
-        printable(f"{counted(study.jobs, 'job')}{runs}{users}{scope_words(study.filter, study.cluster_name)}{period}")
-        + "\n"
-    )
-    answers = (*wording.answers(study), *filter(None, [how_hard(study), mpi_answer(study.mpi) if study.mpi else None]))
-    return "\n".join([*lines, *map(answer_lines, answers)]) + "\n"
-
-
 def scope_words(where: Filter, cluster_name: str | None) -> str:
     """The cluster and the chosen names, as clauses that follow a count of jobs."""
     only = (f", only {kind.replace('qos', 'QOS')} {', '.join(names)}" for kind, names in where.names.items())
@@ -55,12 +38,12 @@ def scope_words(where: Filter, cluster_name: str | None) -> str:
 
 
 def banner_lines(traits: Iterable[Trait]) -> list[str]:
-    return [wrapped(wording.BANNERS[trait]) + "\n" for trait in sorted(traits)]
+    return [wrapped(BANNERS[trait]) + "\n" for trait in sorted(traits)]
 
 
 def answer_lines(answer: Answer) -> str:
     heading = f"{answer.question}  {answer.figure}" + (f"  [{answer.basis}]" if answer.basis else "")
-    text = printable(f"{answer.text} {answer.caveat or ''}")
+    text = printable(" ".join(filter(None, [answer.text, answer.more, answer.caveat])))
     return f"{heading}\n{wrapped(text, '  ')}\n"
 
 

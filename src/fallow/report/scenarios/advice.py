@@ -21,7 +21,7 @@ POLICY_LABELS = {
     "conservative": "Conservative backfill",
     "easy++": "EASY++",
 }
-_HARMS = {
+HARMS = {
     "size_class": "starves jobs of one size",
     "longest_wait": "the longest wait grows too much",
     "tail": "the 99th-percentile wait grows too much",
@@ -83,7 +83,7 @@ def interval(scenario: ScenarioResult | Delivery) -> str:
 
 def harm(scenario: ScenarioResult) -> str:
     """Why a change was refused. The figures shown are the later half's, so harm in the earlier half is labelled."""
-    return _HARMS[scenario.refused or ""] + ", in the earlier half" * (scenario.refused_half == "earlier")
+    return HARMS[scenario.refused or ""] + ", in the earlier half" * (scenario.refused_half == "earlier")
 
 
 def extra_amount(same: Equivalent) -> str:
@@ -109,7 +109,7 @@ def caveat(comparison: Comparison) -> str | None:
 
 
 def best_change(comparison: Comparison | None, resource: Resource) -> Answer:
-    question = "Which change would help most?"
+    question = "Which change to scheduling would cut waits most?"
     if comparison is None:
         return Answer(question, "Unknown", "The log lacks what is needed to try other scheduling on it.", None)
     best, baseline = comparison.winner, comparison.baseline

@@ -1,28 +1,38 @@
-"""The files of a recommendation's folder."""
+"""The files of the folders that `recommend` and `whatif` write."""
 
 import shlex
+from functools import partial
 from typing import Any
 
 from jinja2 import PackageLoader
 
 from fallow.model.units import DAY, HOUR, MINUTE
+from fallow.recommend.evaluation.results import ScenarioResult
 from fallow.recommend.recommendation import Recommendation
 from fallow.recommend.slurm_files import table
 from fallow.recommend.slurm_files.configuration import Configuration
+from fallow.recommend.slurm_files.folders import Folder
 from fallow.recommend.slurm_files.submit_module import HOOK
+from fallow.recommend.slurm_files.writing import SlurmFiles
+from fallow.recommend.whatif import WhatIf
 from fallow.replay.changes.base import span
-from fallow.report.cluster.wording import BANNERS
+from fallow.replay.prediction import REFRESH_S
+from fallow.report.render.figures import BANNERS
 from fallow.report.render.output import as_record, record_json
 from fallow.report.render.templating import templates
-from fallow.report.scenarios import advice, policy, sharing
+from fallow.report.scenarios import advice, plan, policy, sharing, whatif
 from fallow.system.text import printable
 
-DATA, NOTE = "recommendation.json", "NOTE.md"
+DATA, WHAT_IF, SCENARIO, NOTE = "recommendation.json", "whatif.json", "scenario.json", "NOTE.md"
 LINES, COMMANDS, UNDO = "slurm-changes.conf", "sacctmgr.sh", "undo.txt"
+SETTINGS = "fallow-settings.toml"
 MODULE, HOOK_LINES = "fallow.lua", "job_submit-lines.txt"
 SHARING, SHARD_GRES, SHARD_LINES = "SHARING.md", "shards-gres.conf", "shards-slurm.conf"
-# DATA comes first: it marks the folder as Fallow's.
-FILE_NAMES = (DATA, LINES, COMMANDS, UNDO, MODULE, table.FILE_NAME, HOOK_LINES, SHARD_GRES, SHARD_LINES, SHARING, NOTE)
+# The JSON comes first: it marks the folder as Fallow's.
+FILE_NAMES = (
+    *(DATA, WHAT_IF, SCENARIO, LINES, COMMANDS, SETTINGS, UNDO, MODULE, table.FILE_NAME, HOOK_LINES),
+    *(SHARD_GRES, SHARD_LINES, SHARING, NOTE),
+)
 # These name no user. Once copied to /etc/slurm, they must be readable for slurmctld and for every Slurm command.
 READ_BY_SLURM = (MODULE, HOOK_LINES, LINES, SHARD_GRES, SHARD_LINES)
 _REPLACES = "# Each line replaces the setting with its key in slurm.conf."
@@ -30,25 +40,65 @@ _REPLACES = "# Each line replaces the setting with its key in slurm.conf."
 
 def recommendation_record(result: Recommendation) -> dict[str, Any]:
     """The recommendation as plain data, with the comparison's fields at the top level."""
-    own = as_record(result, without=("comparison", "table", "configuration", "sharing_module"))
+    own = as_record(result, without=("comparison", "table", "configuration", "sharing_module", "folders"))
     configuration = result.configuration and as_record(result.configuration, without=("module",))
     return as_record(result.comparison) | {"configuration": configuration} | own
 
 
-def folder_files(result: Recommendation) -> dict[str, str]:
-    texts = {DATA: record_json(recommendation_record(result)), NOTE: _note(result, "note.md")}
-    module = result.sharing_module or (result.configuration and result.configuration.module)
-    if module and result.table:
-        texts |= {MODULE: module, table.FILE_NAME: result.table.text, HOOK_LINES: _lines(*HOOK)}
-    if shards := result.shards:
+def whatif_record(result: WhatIf) -> dict[str, Any]:
+    return as_record(result, without=("folders", "table"))
+
+
+def recommendation_folders(result: Recommendation) -> dict[str, dict[str, str]]:
+    """The texts of each folder's files, by its path."""
+    comparison, files = (
+        result.comparison,
+        SlurmFiles(result.configuration, result.shards, result.sharing_module, result.missing),
+    )
+    note = partial(
+        _note,
+        result,
+        files,
+        comparison.baseline,
+        comparison=comparison,
+        best=comparison.winner,
+        answer=advice.best_change(comparison, result.resource),
+        told=sharing.told(comparison),
+        plan=plan.told(result.plan, comparison, result.resource),
+    )
+    texts = {DATA: record_json(recommendation_record(result)), NOTE: note("note.md"), **_for_slurm(files, result.table)}
+    texts |= {SHARING: note("sharing.md")} if result.shards else {}
+    return {"": texts} | {folder.path: _of_scenario(result, folder, comparison.baseline) for folder in result.folders}
+
+
+def whatif_folders(result: WhatIf) -> dict[str, dict[str, str]]:
+    own = {folder.path: _of_scenario(result, folder, result.baseline) for folder in result.folders}
+    return {"": {WHAT_IF: record_json(whatif_record(result))}} | own
+
+
+def _of_scenario(result: Recommendation | WhatIf, folder: Folder, today: ScenarioResult) -> dict[str, str]:
+    files = folder.files
+    note = partial(_note, result, files, today, folder=folder, scenario=folder.scenario, told=None)
+    texts = {SCENARIO: record_json(as_record(folder.scenario)), NOTE: note("scenario.md")}
+    return texts | _for_slurm(files, result.table) | ({SHARING: note("sharing.md")} if files.shards else {})
+
+
+def _for_slurm(files: SlurmFiles, run_times: table.Table | None) -> dict[str, str]:
+    texts: dict[str, str] = {}
+    if files.module and run_times:
+        texts |= {MODULE: files.module, table.FILE_NAME: run_times.text, HOOK_LINES: _lines(*HOOK)}
+    if shards := files.shards:
         on_nodes = (
             f"# On the line of NodeName={new.nodes}, add ,{new.gres} to the end of Gres=" for new in shards.node_gres
         )
         texts[SHARD_GRES] = _lines("# Add these to gres.conf, on the controller and the nodes.", *shards.gres_lines)
         texts[SHARD_LINES] = _lines(_REPLACES, *shards.lines, *on_nodes)
-        texts[SHARING] = _note(result, "sharing.md")
-    if (configuration := result.configuration) is None:
+    if (configuration := files.configuration) is None or not (
+        configuration.undo_lines or configuration.commands or configuration.module
+    ):
         return texts
+    if configuration.settings:
+        texts[SETTINGS] = _lines("# Add these to Fallow's settings.", "[notify]", *configuration.settings)
     if configuration.lines:
         texts[LINES] = _lines(_REPLACES, *configuration.lines)
     if configuration.commands:
@@ -80,24 +130,27 @@ def _lines(*lines: str) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _note(result: Recommendation, template: str) -> str:
+def _note(
+    result: Recommendation | WhatIf, files: SlurmFiles, today: ScenarioResult, template: str, **values: object
+) -> str:
     """Renders a Markdown note. The site's names appear only inside code spans."""
     note = templates(loader=PackageLoader("fallow.report")).get_template(template)
+    refresh_s = result.refresh_s if isinstance(result, Recommendation) else REFRESH_S
     text = note.render(
+        values,
         result=result,
-        comparison=result.comparison,
-        best=result.comparison.winner,
-        configuration=result.configuration,
-        answer=advice.best_change(result.comparison, result.resource),
+        today=today,
+        **files._asdict(),
+        whatif=whatif,
+        not_isolated=sharing.NOT_ISOLATED,
         advice=advice,
         policy=policy,
         code=_code,
-        told=sharing.told(result.comparison),
         banners=[BANNERS[trait] for trait in sorted(result.traits)],
         warnings=[notice.text for notice in result.notices if notice.level == "warning"],
         hook=HOOK,
-        refresh=span(result.refresh_s),
-        schedule=_cron_schedule(result.refresh_s),
+        refresh=span(refresh_s),
+        schedule=_cron_schedule(refresh_s),
     )
     return text.rstrip() + "\n"
 

@@ -14,15 +14,28 @@ from fallow.recommend.recommendation import Recommendation
 from fallow.report.render.figures import UNKNOWN, change, duration, number, percent
 from fallow.report.render.output import as_record, flattened, frame_table
 from fallow.report.render.terminal import answer_lines, banner_lines, wrapped
-from fallow.report.scenarios import advice, policy, sharing
+from fallow.report.scenarios import advice, plan, policy, sharing
 
-_NESTED = ("change", "mean_wait_change_range_pct", "by_user", "by_size", "equivalent", "headroom", "sharing", "policy")
-_FROM_NESTED = ("lowest_change_pct", "highest_change_pct", "equivalent_extra", "headroom_load_pct", "freed_gpu_hours")
+_NESTED = (
+    "change",
+    "mean_wait_change_range_pct",
+    "by_user",
+    "by_size",
+    "equivalent",
+    "headroom",
+    "sharing",
+    "policy",
+    "job_changes",
+    "variants",
+)
+_FROM_NESTED = ("lowest_change_pct", "highest_change_pct", "equivalent_extra", "headroom_load_pct", "more_work_pct")
 
 
 def ranking(result: Recommendation) -> str:
     comparison, resource = result.comparison, result.resource
     parts = banner_lines(result.traits)
+    if steps := plan.told(result.plan, comparison, resource):
+        parts.append(plan.plan_lines(steps))
     parts.append(answer_lines(advice.best_change(comparison, resource)))
     if best := comparison.winner:
         parts.append(wrapped(advice.equivalents(best, comparison.baseline, resource), "  ") + "\n")
@@ -123,13 +136,17 @@ def _predictors(predictors: pl.DataFrame) -> str:
 
 def scenario_table(comparison: Comparison | None) -> pl.DataFrame:
     """The baseline, the scenarios and the changes of policy. The columns are the same if nothing was replayed."""
+    return scenario_rows([comparison.baseline, *comparison.scenarios, *comparison.policy_changes] if comparison else [])
+
+
+def scenario_rows(scenarios: list[ScenarioResult]) -> pl.DataFrame:
     rows = []
-    for scenario in (comparison.baseline, *comparison.scenarios, *comparison.policy_changes) if comparison else ():
+    for scenario in scenarios:
         added = (
             *(scenario.mean_wait_change_range_pct or (None, None)),
             scenario.equivalent and scenario.equivalent.extra,
             scenario.headroom and scenario.headroom.load_pct,
-            scenario.sharing and scenario.sharing.freed_gpu_hours,
+            scenario.headroom and scenario.headroom.more_work_pct,
         )
         rows.append(as_record(scenario, without=_NESTED) | dict(zip(_FROM_NESTED, added, strict=True)))
     if rows:

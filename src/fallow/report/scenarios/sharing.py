@@ -41,7 +41,7 @@ def told(comparison: Comparison) -> Told | None:
         text += f" Refused: {advice.harm(shards)}." if shards.refused else ""
     caveat = _assumption(sharing) if sharing.profiles else None
     answer = Answer("What would sharing GPUs gain?", figure, text, shards.basis, caveat)
-    details = (_hours_freed(shards, effects, sharing), _costs(effects), _beside(comparison, sharing))
+    details = (_hours_freed(shards, effects, sharing), costs(effects), _beside(comparison, sharing))
     rows = (*(scenario for scenario in comparison.scenarios if scenario.sharing), *filter(None, [sharing.ceiling]))
     return Told(answer, tuple(filter(None, details)), rows)
 
@@ -88,7 +88,7 @@ def _hours_freed(shards: ScenarioResult, effects: Effects, sharing: Sharing) -> 
     return text
 
 
-def _costs(effects: Effects) -> str:
+def costs(effects: Effects) -> str:
     if effects.mean_slowdown_pct is None:
         return ""
     return (

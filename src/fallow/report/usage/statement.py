@@ -6,7 +6,7 @@ import polars as pl
 
 from fallow.analysis.usage.result import Usage
 from fallow.analysis.usage.totals import WORST_JOBS, usage_table
-from fallow.report.cluster.wording import BANNERS
+from fallow.report.render.figures import BANNERS
 from fallow.report.render.page import render
 from fallow.report.usage.table import dates
 

@@ -49,7 +49,7 @@ def findings_of(facts: Facts) -> tuple[Finding, ...]:
     for rule in RULES:
         if (hours := facts[column(rule)]) is not None:
             evidence = rule(*(facts[name] for name in rule.__struct_fields__)).evidence()
-            found.append(Finding(rule.name, rule.title, evidence, rule.remedy, hours))
+            found.append(Finding(rule.name, rule.title, evidence, rule.remedy_at(facts["offers"].split()), hours))
     return tuple(sorted(found, key=lambda finding: -finding.gpu_hours))
 
 

@@ -1,5 +1,7 @@
 """The job was given more GPUs than it asked for, as `--exclusive` does."""
 
+from typing import ClassVar
+
 import polars as pl
 
 from fallow.analysis.findings.base import Rule, c
@@ -10,7 +12,8 @@ from fallow.model.units import HOUR, counted
 class ExtraGpus(Rule):
     name, order = "extra_gpus", 175
     title = "Holds more GPUs than it asked for"
-    remedy = "Leave out --exclusive, which takes all of a node's GPUs, or use a partition that shares its nodes."
+    remedy = "Leave out --exclusive, which takes all of a node's GPUs."
+    remedies_with: ClassVar = {"gpu_partitions": "If the partition gives out whole nodes, try another."}
 
     asked_gpus: int
     gpus: int

@@ -1,5 +1,7 @@
 """The job took so much of a node's CPUs or memory that its other GPUs stood free."""
 
+from typing import ClassVar
+
 import polars as pl
 
 from fallow.analysis.findings.base import Rule, c, if_positive
@@ -10,7 +12,8 @@ from fallow.model.units import HOUR, counted
 class StrandsGpus(Rule):
     name, order = "strands_gpus", 170
     title = "Strands the node's other GPUs"
-    remedy = "Ask for CPUs and memory in proportion to GPUs, or do the CPU work on a node without GPUs."
+    remedy = "Ask for CPUs and memory in proportion to GPUs."
+    remedies_with: ClassVar = {"cpu_nodes": "Or do the CPU work on a node without GPUs."}
 
     node_share_pct: float
     stranded_by: str

@@ -1,5 +1,7 @@
 """The job is too busy to share a GPU, but would fit a MIG instance of it."""
 
+from typing import ClassVar
+
 import polars as pl
 
 from fallow.analysis.findings.base import FIT, USED_HOURS, USES_ONE_GPU, Rule, c, describe_memory
@@ -14,7 +16,8 @@ _MEMORY_SHARES = {found.compute: found.memory / MEMORY_SLICES for found in rever
 class WouldFitMig(Rule):
     name, order = "would_fit_mig", 130
     title = "Would fit a MIG slice"
-    remedy = "Try a MIG slice, if the cluster has them, and compare the run time."
+    remedy = "Run two or more such commands on one GPU, as fallow pack does, and compare the run time."
+    remedies_with: ClassVar = {"mig": "Or try a MIG slice."}
 
     mig_slices_needed: int
     working_sm_pct: float

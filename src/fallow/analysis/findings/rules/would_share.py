@@ -1,5 +1,7 @@
 """The job uses so little of one GPU that it could share it."""
 
+from typing import ClassVar
+
 import polars as pl
 
 from fallow.analysis.findings.base import COARSE_SOURCES, USED_HOURS, USES_ONE_GPU, Rule, c, describe_memory
@@ -9,7 +11,8 @@ from fallow.config import Thresholds
 class WouldShare(Rule):
     name, order = "would_share", 120
     title = "Would fit a shared GPU"
-    remedy = "Run several such commands on one GPU at once, or ask for a shard or a MIG slice."
+    remedy = "Run several such commands on one GPU at once, as fallow pack does."
+    remedies_with: ClassVar = {"shards": "Or ask for a shard.", "mig": "Or ask for a MIG slice."}
 
     working_busy_pct: float
     gpu_memory_peak_pct: float
