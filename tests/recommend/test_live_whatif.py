@@ -12,7 +12,7 @@ def state(slurm):
     listings = (
         ("scontrol", "-o", "show", "partitions"),
         ("sacctmgr", "-nP", "show", "qos", "normal", "format=Preempt,MaxTRESPA"),
-        ("sacctmgr", "-nP", "show", "assoc", "format=Account,User,QOS,DefaultQOS"),
+        ("sacctmgr", "-nP", "show", "assoc", "format=Account,User,DefaultQOS"),
     )
     preemption = re.findall(r"Preempt(?:Mode|Type) .*", slurm("scontrol", "show", "config").decode())
     return [*(slurm(*command).decode() for command in listings), preemption]

@@ -67,7 +67,9 @@ def test_every_scenario_has_its_figures_and_its_folder(advice):
     for scenario in scenarios:
         assert scenario["headroom"] and scenario["freed_gpu_hours"] is not None and scenario["by_user"]
         is_written = (out / scenario["folder"] / "undo.txt").exists()
-        assert is_written == (scenario["refused"] in (None, "record") and not scenario["policy"]), scenario["name"]
+        assert is_written == (
+            scenario["refused"] in (None, "record") and not (scenario["policy"] or scenario["change"]["user_cap"])
+        ), scenario["name"]
 
 
 def test_sacct_alone_gets_only_the_steps_that_it_supports(tmp_path):

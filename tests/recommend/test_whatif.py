@@ -112,7 +112,7 @@ def test_jobs_that_never_worked_free_the_rest_of_their_run(uni):
     assert found["freed_gpu_hours"] == pytest.approx(sum((row["run_s"] / HOUR - 2) * row["gpus"] for row in ended))
     assert found["job_changes"]["ended_jobs"] == len(ended) > 0 and "only a summary" in found["warnings"][0]
     settings = (uni[1] / found["folder"] / "fallow-settings.toml").read_text()
-    assert settings.endswith('[notify]\nwarn_idle_after = "60m"\ncancel_after_warning = "60m"\n')
+    assert settings.endswith('\nwarn_idle_after = "60m"\ncancel_after_warning = "60m"\n')
 
 
 @pytest.mark.parametrize("name", ["slurm", "none"])
@@ -269,6 +269,26 @@ def test_every_edit_is_modelled_or_named(edit, tmp_path):
     if "MaxJobsPU" in edit:
         assert "name=normal set MaxJobsPU=1" in text_of(tmp_path, found, "sacctmgr.sh")
         assert "name=normal set MaxJobsPU=-1" in text_of(tmp_path, found, "undo.txt")
+
+
+def test_a_filter_hides_no_job_that_could_not_run_and_no_partition_that_would_change(tmp_path):
+    rows = [sacct_row(1), sacct_row(2, gpus=3, Account="other"), sacct_row("3+0", gpus=2), sacct_row("3+1", gpus=1)]
+    assert sorted(ask(tmp_path, rows, "--account", "a1", "--user-cap", 2)["unfit_job_ids"]) == ["2", "3+0", "3+1"]
+    conf = PLAIN + "NodeName=c1 CPUs=8\nPartitionName=all Nodes=n[1-6],c1\n"
+    found = ask(tmp_path, rows, "--partition", "gpu", "--add-gpus", 4, conf=conf)
+    assert "partitions that were left out" in text_of(tmp_path, found, "NOTE.md")
+    assert not (tmp_path / "out" / found["folder"] / "slurm-changes.conf").exists()
+
+
+def test_new_rules_keep_the_sites_own(tmp_path):
+    conf = PLAIN.replace("Default=YES", "AllowQos=normal RootOnly=YES") + "PreemptMode=GANG\n"
+    listings = qos_listing().replace("PreemptMode", "Preempt"), association_listing()
+    found = ask(
+        tmp_path, [sacct_row(1)], "--preemptible", "a1", "--short-partition", "1h", conf=conf, listings=listings
+    )
+    lines = text_of(tmp_path, found, "slurm-changes.conf")
+    assert "PreemptMode=REQUEUE,GANG\n" in lines and "MaxTime=01:00:00 AllowQos=normal RootOnly=YES\n" in lines
+    assert lines.count("set AllowQos=normal,preemptible") == 2 and "QOS-=" not in text_of(tmp_path, found, "undo.txt")
 
 
 def test_merged_partitions_keep_their_jobs(tmp_path):

@@ -72,7 +72,7 @@ def test_the_first_screen_says_what_is_wasted_what_to_do_and_how_sure_that_is(de
     assert page.locator("#answers .figure").count() == 3 and bottom(page.locator("#plan")) < LAPTOP["height"]
     plan = page.locator("#plan").inner_text()
     assert 1 <= page.locator("#plan li").count() <= 3
-    assert re.search(r"(?s)\d+% more work.*more GPUs.*USD.*lies from \+\d+% to \+\d+%\. The replay matches", plan)
+    assert re.search(r"(?s)\d+% more work.*more GPUs.*USD.*replays gave \+\d+% to \+\d+%\. The replay matches", plan)
     assert "mean wait" not in plan and len(page.inner_text("main").split()) < 1000
 
 

@@ -13,7 +13,7 @@ ALPHA = "--cluster", RECORD / "alpha.toml", "--timezone", "UTC"
 @pytest.fixture
 def report(tmp_path, monkeypatch):
     """The JSON, with the terminal's text as `said`. Replays are left out: they change no measured figure."""
-    monkeypatch.setattr("fallow.api.report._replayed", lambda *_, **__: (None, None, []))
+    monkeypatch.setattr("fallow.api.report._replayed", lambda *_, **__: (None, None, None, []))
 
     def make(*arguments):
         command = "report", *arguments, "--out", tmp_path / "r.html"

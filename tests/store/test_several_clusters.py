@@ -19,7 +19,7 @@ AN_HOUR = pytest.approx(1, abs=0.001)
 
 @pytest.fixture
 def use(tmp_path, monkeypatch):
-    monkeypatch.setattr("fallow.api.report._replayed", lambda *_, **__: (None, None, []))
+    monkeypatch.setattr("fallow.api.report._replayed", lambda *_, **__: (None, None, None, []))
     return lambda *arguments: run_json("report", *arguments, "--out", tmp_path / "r.html")["use"]
 
 

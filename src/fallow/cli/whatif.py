@@ -56,7 +56,7 @@ def whatif(
         _Text, _change(metavar="DURATION", help="End jobs whose GPUs have been idle for this long.")
     ] = None,
     right_size: Annotated[
-        _Text, _change(metavar="PERCENT", help="The share of users who follow Fallow's advice on requests.")
+        _Text, _change(metavar="USERS%", help="The share of users who follow Fallow's advice on requests.")
     ] = None,
     right_size_only: Annotated[
         _Texts, _change(metavar="WHAT", help="Some of time, gpus, cpus and memory. Default: all.")

@@ -125,7 +125,7 @@ def _candidates(runner: TrialRunner, comparison: Comparison, today: Outcome) -> 
     """Each change, and whether it is the site's own decision."""
     sizing = Sizing(runner.earlier, max(today.stats.p99_wait_s, MINUTE), runner.scope)
     winner, sharing = comparison.winner, comparison.sharing
-    found = {winner.change: winner.policy is not None} if winner and winner.change else {}
+    found = {winner.change: bool(winner.policy or winner.change.user_cap)} if winner and winner.change else {}
     # Sharing on assumed use is only a reason to measure.
     shards = comparison.named(sharing.shards) if sharing and sharing.use == "measured" else None
     if shards and shards.change and not shards.refused:
@@ -143,7 +143,7 @@ def _ranked(runner: TrialRunner, comparison: Comparison, today: Outcome, seeds: 
     trials = {change: Trial(change, earlier=True).repeated(seeds) for change in candidates}
     runner.run("Ranking changes for a plan", *trials.values())
     outcomes = {change: runner.mean(repeated) for change, repeated in trials.items()}
-    fitting = {change: found for change, found in outcomes.items() if found and found.stats.jobs == today.stats.jobs}
+    fitting = {change: found for change, found in outcomes.items() if found and found.all_jobs == today.all_jobs}
     harms = {change: harm_of(change, today, found) for change, found in fitting.items()}
     harmless = [change for change, harm in harms.items() if not harm]
     room = measure_headroom(runner, today, harmless, seeds, earlier=True, from_record=False)

@@ -61,7 +61,9 @@ def with_folders(
         if not scenario.change:
             return scenario
         path = f"scenarios/{folder_name(1 + len(folders), scenario.name)}"
-        return add(path, scenario, scenario.change, is_decision=scenario.policy is not None).scenario
+        return add(
+            path, scenario, scenario.change, is_decision=bool(scenario.policy or scenario.change.user_cap)
+        ).scenario
 
     scenarios, apart = (tuple(map(placed, own)) for own in (comparison.scenarios, comparison.policy_changes))
     steps, in_module = [], list[Change]()

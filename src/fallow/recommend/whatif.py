@@ -139,7 +139,9 @@ def _with_remarks(runner: TrialRunner, found: ScenarioResult, change: ChangeSet,
     found = replace(found, ignored=config.edited.ignored if config else ())
     if found.unfit_jobs:
         kept = change.apply(runner.today, runner.today).jobs.select("job")
-        unfit = runner.today.jobs.filter("counted", "is_first").join(kept, on="job", how="anti", maintain_order="left")
+        unfit = runner.today.jobs.filter("is_first", pl.col("job").is_not_null()).join(
+            kept, on="job", how="anti", maintain_order="left"
+        )
         names = unfit.head(_MOST_UNFIT_NAMED).select(pl.coalesce("job_id", pl.format("{}", pl.col("job") + 1)))
         found = replace(found, unfit_job_ids=tuple(names.to_series()))
     return replace(found, notices=tuple(_remarks(runner, found, change, before)))

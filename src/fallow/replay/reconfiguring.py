@@ -68,7 +68,9 @@ def within_limits(scenario: Scenario, restart_cost_s: int) -> Scenario:
     done_s = c("nth") * step
     pieces = pieces.select("entry_of", "nth", (c("run_s", "limit_s") - done_s).clip(upper_bound=most))
     lost = hours_of(long, c("restarts") * cost_s * c("size"))
-    return in_pieces(scenario, pieces).tallied(lost_hours=lost, split_jobs=count_of(long.filter(c("restarts") > 0)))
+    return in_pieces(scenario, pieces).tallied(
+        lost_hours=lost, shortened_jobs=count_of(long), split_jobs=count_of(long.filter(c("restarts") > 0))
+    )
 
 
 def new_partitions(today: Cluster, site: Site, cluster: Cluster) -> dict[str, set[str]]:

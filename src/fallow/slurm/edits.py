@@ -45,13 +45,14 @@ def add_record(record: str, values: Mapping[str, str]) -> Edit:
     return Edit("slurm.conf", line, f"# Remove {record}, once it has no jobs")
 
 
-def undone(edit: Edit) -> Edit:
-    return Edit(edit.of, edit.undo, edit.do)
+def remove_record(record: str) -> Edit:
+    """Fallow may not know all of the record's line, so the undo refers to the operator's copy."""
+    return Edit("slurm.conf", f"# Remove {record}, once it has no jobs", f"# Put back {record} from slurm.conf.before")
 
 
-def modify(entity: str, where: Mapping[str, str], do: str, undo: str) -> Edit:
+def modify(entity: str, where: Mapping[str, str], do: str, undo: str | None) -> Edit:
     head = ["sacctmgr", "-i", "modify", entity, "where", *(f"{key}={name}" for key, name in where.items()), "set"]
-    return Edit("sacctmgr", shlex.join([*head, do]), shlex.join([*head, undo]))
+    return Edit("sacctmgr", shlex.join([*head, do]), shlex.join([*head, undo]) if undo else "")
 
 
 def add_qos(name: str, *settings: str) -> Edit:
@@ -70,8 +71,7 @@ def node_edits(old: Cluster, new: Cluster) -> Iterator[Edit]:
         if was and now:
             yield from (set_in_record(record, key, a, b) for (key, a), (_, b) in zip(was, now, strict=True) if a != b)
         else:
-            added = add_record(record, dict(now or was or ()))
-            yield added if now else undone(added)
+            yield add_record(record, dict(now)) if now else remove_record(record)
 
 
 def partition_nodes_edits(site: Site, old: Cluster, new: Cluster) -> Iterator[Edit]:

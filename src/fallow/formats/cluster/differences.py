@@ -139,14 +139,14 @@ def _partitions(old: Site, new: Site, spelled: Values) -> Found:
             else None
             for site in (old, new)
         )
-        if before is None or after is None:
-            added = edits.add_record(
-                record, {spelled.get(key, key): value for key, value in (after or before or {}).items()}
-            )
-            yield (edits.undone(added) if after is None else added), None
+        if after is None:
+            yield edits.remove_record(record), None
+            continue
+        if before is None:
+            yield edits.add_record(record, {spelled.get(key, key): value for key, value in after.items()}), None
         # scontrol also lists defaults and totals. A key that was removed shows only in what the model reads.
         is_listed = "totalcpus" in (before or ())
-        for key, was, now in _changed(before or {}, after or {}) if after is not None else ():
+        for key, was, now in _changed(before or {}, after):
             is_default = (
                 is_listed and not now and (key not in _OF_PARTITIONS or old.partitions[name] == new.partitions[name])
             )

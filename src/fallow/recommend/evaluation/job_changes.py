@@ -24,6 +24,7 @@ class JobChanges:
     woken_jobs: float = 0
     resized_jobs: float = 0
     undersized_jobs: float = 0
+    shortened_jobs: float = 0
     split_jobs: float = 0
     moved_jobs: float = 0
     longest_run_s: float = 0

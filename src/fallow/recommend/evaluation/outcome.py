@@ -45,6 +45,8 @@ class Outcome:
     work_hours: float = 0
     tally: Mapping[str, float] = field(default_factory=dict)
     capacity: float | None = None
+    # Every job that ran in the replay, counted or not, but for a backlog's.
+    all_jobs: int = 0
 
 
 def outcome_of(result: Replay, scenario: Scenario) -> Outcome:
@@ -78,6 +80,7 @@ def outcome_of(result: Replay, scenario: Scenario) -> Outcome:
         preempted_hours=float((preempted["size"] * preempted["run_s"]).sum()) / HOUR,
         work_hours=work_s / HOUR,
         tally=tally_of(jobs, (begin, end), scenario.tally),
+        all_jobs=int(jobs["is_first"].sum()),
         capacity=scenario.cluster.total(scenario.resource),
     )
 
@@ -110,6 +113,7 @@ def mean_outcome(outcomes: Sequence[Outcome]) -> Outcome:
         fmean(outcome.work_hours for outcome in outcomes),
         {name: fmean(outcome.tally.get(name, 0) for outcome in outcomes) for own in outcomes for name in own.tally},
         outcomes[0].capacity,
+        outcomes[0].all_jobs,
     )
 
 

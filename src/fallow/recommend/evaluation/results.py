@@ -126,7 +126,8 @@ def scenario_of(
     trial, today = trials[0], runner.today
     change = trial.subject if isinstance(trial.subject, ChangeSet) else None
     kind = change.kind if change else "scheduling" if trial.capacity == 1 else "capacity"
-    unfit = before.stats.jobs - after.stats.jobs if before else 0
+    # A change binds everyone's jobs, also those that the results leave out.
+    unfit = 0 if not before else before.all_jobs - after.all_jobs if change else before.stats.jobs - after.stats.jobs
     compared = {}
     # Without its largest jobs a cluster waits less, which says nothing about its size.
     if before and not unfit:

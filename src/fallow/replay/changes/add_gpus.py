@@ -8,7 +8,7 @@ from itertools import count
 from fallow.model.cluster import UNTYPED, Cluster, Node, Resource, by_kind
 from fallow.model.errors import InputError
 from fallow.model.units import counted, listed
-from fallow.replay.changes.base import Change, missing_nodes
+from fallow.replay.changes.base import Change, Sizing, beyond_the_replay, missing_nodes
 from fallow.replay.reconfiguring import reconfigured
 from fallow.replay.scenario import Scenario
 from fallow.slurm.edits import Edit, node_edits, partition_nodes_edits
@@ -58,6 +58,10 @@ class AddGpus(Change):
         return listed(
             [f"{'remove' if n < 0 else 'add'} {_described(name, abs(n))}" for name, n in map(astuple, self.add_gpus)]
         )
+
+    @classmethod
+    def obstacle(cls, sizing: Sizing) -> str | None:
+        return beyond_the_replay(sizing)
 
     def missing(self, scenario: Scenario) -> list[Missing]:
         return missing_nodes(scenario)

@@ -143,6 +143,11 @@ def missing_nodes(scenario: Scenario) -> list[Missing]:
     return [] if cluster.has_real_names and cluster.partitions and not scenario.pooled else [NODES]
 
 
+def beyond_the_replay(sizing: Sizing) -> str | None:
+    """The obstacle to a change of the whole site, when only some partitions were replayed."""
+    return "it would also act on the partitions that were left out" if sizing.scope.only_partitions else None
+
+
 def span(seconds: float) -> str:
     return format_duration(seconds).replace(".0 ", " ")
 

@@ -78,8 +78,8 @@ class CancelIdle(Change):
     @property
     def assumption(self) -> str:
         return (
-            "An ended job is submitted again only if its GPUs would have worked again (range: so are up to "
-            f"{_CAUTIOUS_RERUN_PCT}% of the others)."
+            "An ended job comes back only if its GPUs would have worked again, and is then exempted and runs in full "
+            f"(range: so do up to {_CAUTIOUS_RERUN_PCT}% of the others)."
         )
 
     def variants(self) -> tuple[Self, Self]:
@@ -106,4 +106,8 @@ class CancelIdle(Change):
         warning_s = self.cancel_idle_s // 2
         for key, seconds in (("warn_idle_after", warning_s), ("cancel_after_warning", self.cancel_idle_s - warning_s)):
             text = f"{seconds // 60}m" if seconds % 60 == 0 else f"{seconds}s"
-            yield Edit("settings", f'{key} = "{text}"', f"# In Fallow's settings, take {key} out of [notify]")
+            yield Edit(
+                "settings",
+                f'{key} = "{text}"',
+                f"# In Fallow's settings, put back the earlier {key}, or take it out if there was none",
+            )

@@ -8,7 +8,7 @@ import polars as pl
 
 from fallow.model.cluster import Resource
 from fallow.model.units import DAY, MINUTE, slurm_duration
-from fallow.replay.changes.base import Change, Sizing, span
+from fallow.replay.changes.base import Change, Sizing, beyond_the_replay, span
 from fallow.replay.reconfiguring import within_limits
 from fallow.replay.scenario import Scenario
 from fallow.slurm.edits import Edit, set_in_record
@@ -67,6 +67,10 @@ class MaxTime(Change):
         }
         return next((cls(most_s) for most_s, share in shares.items() if share >= _PLANNED_SHARE), None)
 
+    @classmethod
+    def obstacle(cls, sizing: Sizing) -> str | None:
+        return beyond_the_replay(sizing)
+
     def missing(self, scenario: Scenario) -> Iterator[Missing]:
         return unlisted(scenario.site, partitions=True)
 
@@ -84,4 +88,5 @@ def restart_costs(cost_s: int) -> tuple[int, int]:
 
 def restarts_assumed(cost_s: int) -> str:
     high, low = map(span, restart_costs(cost_s))
-    return f"Longer jobs save their progress, and each restart costs {span(cost_s)} (range: {low} to {high})."
+    cost = f"a restart costs {span(cost_s)} (range: {low} to {high})"
+    return f"Users lower their limits, longer jobs save their progress, and {cost}."

@@ -9,7 +9,7 @@ from fallow.formats.cluster.edited import EditedSite
 from fallow.model.cluster import Resource
 from fallow.model.units import listed
 from fallow.replay.changes import max_time, short_partition
-from fallow.replay.changes.base import Change
+from fallow.replay.changes.base import Change, Sizing, beyond_the_replay
 from fallow.replay.rebuilding import chosen_users
 from fallow.replay.reconfiguring import reconfigured
 from fallow.replay.scenario import Scenario
@@ -61,6 +61,10 @@ class NewConfig(Change):
         costs = (None, None) if self.restart_cost_s is None else max_time.restart_costs(self.restart_cost_s)
         fewer = self.partition_users_pct and short_partition.CAUTIOUS_USERS_PCT
         return replace(self, restart_cost_s=costs[0], partition_users_pct=fewer), replace(self, restart_cost_s=costs[1])
+
+    @classmethod
+    def obstacle(cls, sizing: Sizing) -> str | None:
+        return beyond_the_replay(sizing)
 
     def missing(self, scenario: Scenario) -> list[Missing]:
         has_commands = any(edit.of == "sacctmgr" for edit in self.edited.edits)

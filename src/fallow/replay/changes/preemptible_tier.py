@@ -9,14 +9,14 @@ import polars as pl
 
 from fallow.model.cluster import RESOURCE_NOUNS, Node, Resource, by_kind
 from fallow.model.units import HOUR, listed
-from fallow.replay.changes.base import NEEDS_NODES, Change, Sizing, span
+from fallow.replay.changes.base import NEEDS_NODES, Change, Sizing, beyond_the_replay, span
 from fallow.replay.prediction import PREDICTORS
 from fallow.replay.rebuilding import new_numbers, rebuilt
 from fallow.replay.scenario import Scenario
 from fallow.replay.slurm.associations import by_key, lineage
 from fallow.replay.slurm.columns import QOS
 from fallow.slurm import missing
-from fallow.slurm.edits import Edit, add_qos, modify, set_setting
+from fallow.slurm.edits import Edit, add_qos, modify, set_in_record, set_setting
 from fallow.slurm.missing import Missing, unlisted
 from fallow.slurm.site import Qos, Site
 
@@ -41,7 +41,8 @@ class PreemptibleTier(Change):
     risk = (
         f"A job in the QOS `{TIER}` is killed when another needs its place, and starts again from its beginning. It "
         "must be a batch job that may be requeued. Let others use the tier with "
-        f"`sacctmgr modify user NAME set QOS+={TIER}`."
+        f"`sacctmgr modify user NAME set QOS+={TIER}`. A partition with `AllowQos` is opened to the tier, so undo that "
+        "only once none of its jobs wait."
     )
 
     def apply(self, scenario: Scenario, earlier: Scenario) -> Scenario:
@@ -91,8 +92,10 @@ class PreemptibleTier(Change):
                 **dict.fromkeys(("submit_s", "arrival_s", "queued_s", "enters_s"), begin),
                 **dict.fromkeys(times, BACKLOG_RUN_S),
                 **dict.fromkeys(("user", "account", "qos"), pl.lit(TIER)),
-                **dict.fromkeys(("counted", "chosen", "selected", "resumes", "depends", "whole_nodes"), False),
-                **dict.fromkeys(("is_first", "requeues", "is_backlog"), True),
+                **dict.fromkeys(
+                    ("counted", "chosen", "selected", "resumes", "depends", "whole_nodes", "is_first"), False
+                ),
+                **dict.fromkeys(("requeues", "is_backlog"), True),
                 share=c("size") / total,
                 billing=pl.coalesce("cpus", "size"),
             )
@@ -144,11 +147,15 @@ class PreemptibleTier(Change):
     @classmethod
     def obstacle(cls, sizing: Sizing) -> str | None:
         is_shared = len(sizing.earlier.site.clusters) > 1
-        return "other clusters share the accounting database, and with it each QOS" if is_shared else None
+        return (
+            "other clusters share the accounting database, and with it each QOS"
+            if is_shared
+            else beyond_the_replay(sizing)
+        )
 
     def missing(self, scenario: Scenario) -> Iterator[Missing]:
         listed_qos = {name: qos for name, qos in scenario.site.qos.items() if qos.listed}
-        yield from unlisted(replace(scenario.site, qos=listed_qos), qos=("preempt",))
+        yield from unlisted(replace(scenario.site, qos=listed_qos), qos=("preempt",), partitions=True)
         if not scenario.site.clusters:
             yield missing.ASSOCIATIONS
 
@@ -156,13 +163,17 @@ class PreemptibleTier(Change):
         site = today.site
         for key, new in _switching_on(site).items():
             yield set_setting(key, site.lines.get(key.lower(), ""), new)
+        for name, partition in site.partitions.items():
+            if (allowed := partition.lines.get("allowqos", "ALL")).upper() != "ALL":
+                yield set_in_record(f"PartitionName={name}", "AllowQos", allowed, f"{allowed},{TIER}")
         yield add_qos(TIER, "Priority=0", "PreemptMode=requeue", "Flags=NoReserve")
         for name in site.qos:
             yield modify("qos", {"name": name}, f"Preempt+={TIER}", f"Preempt-={TIER}")
         for name in self.preemptible_accounts or ():
             listed_as = by_key(site).get((name, None))
             default = (listed_as and listed_as.listed.get("defqos")) or "-1"
-            yield modify("account", {"name": name}, f"QOS+={TIER}", f"QOS-={TIER}")
+            # The right to use the QOS stays, or the jobs that have it would be stranded.
+            yield modify("account", {"name": name}, f"QOS+={TIER}", None)
             yield modify("account", {"name": name}, f"DefaultQOS={TIER}", f"DefaultQOS={default}")
 
 
@@ -177,7 +188,8 @@ def _task(node: Node, share: float) -> dict[str, object]:
 
 
 def _switching_on(site: Site) -> dict[str, str]:
-    return {} if site.preempts_by else {"PreemptType": "preempt/qos", "PreemptMode": "REQUEUE"}
+    mode = "REQUEUE" + ",GANG" * ("gang" in site.preempt_mode)
+    return {} if site.preempts_by else {"PreemptType": "preempt/qos", "PreemptMode": mode}
 
 
 def _with_tier(site: Site, used: set[str]) -> Site:

@@ -69,6 +69,12 @@ class RightSize(Change):
         jobs = scenario.jobs.filter(MAY_CHANGE, chosen_users(scenario, self.right_size_pct))
         jobs = jobs.join(use.requests.select("job", *advised), on="job", maintain_order="left")
         jobs = jobs.join(use.runs.select("job", pl.selectors.starts_with("used_")), on="job", maintain_order="left")
+        # Without the job's own use, nothing would show whether it outgrows the request. Leaving --exclusive needs none.
+        jobs = jobs.with_columns(
+            pl.when(c("used_gpus").is_not_null() | c("whole_nodes")).then(c("advised_gpus", "advised_nodes")),
+            pl.when(c("used_cpus").is_not_null()).then("advised_node_cpus"),
+            pl.when(c("used_node_mib").is_not_null()).then("advised_node_mib"),
+        )
         exclusive = [name for name, partition in scenario.site.partitions.items() if partition.exclusive]
         may_leave = ~c("partition").is_in(exclusive).fill_null(False) & (c("advised_gpus") <= c("asked_gpus"))
         is_whole = c("whole_nodes").fill_null(False)

@@ -8,7 +8,7 @@ import polars as pl
 
 from fallow.model.cluster import Cluster, Resource
 from fallow.model.units import HOUR, slurm_duration
-from fallow.replay.changes.base import NEEDS_NODES, Change, Sizing, missing_nodes, span
+from fallow.replay.changes.base import NEEDS_NODES, Change, Sizing, beyond_the_replay, missing_nodes, span
 from fallow.replay.changes.short_pool import pool_nodes
 from fallow.replay.rebuilding import chosen_users
 from fallow.replay.reconfiguring import reconfigured
@@ -29,6 +29,7 @@ _PLANNED_SHARE = 0.2
 _INHERITED = """
     AllowAccounts AllowGroups AllowQos DenyAccounts DenyQos QOS PriorityTier PriorityJobFactor PreemptMode GraceTime
     OverSubscribe DefCpuPerGPU DefMemPerCPU DefMemPerGPU DefMemPerNode MaxMemPerCPU TRESBillingWeights
+    State RootOnly ReqResv Hidden AllocNodes ExclusiveUser DisableRootJobs MaxNodes MaxCPUsPerNode MaxMemPerNode
 """.split()
 
 
@@ -44,8 +45,8 @@ class ShortPartition(Change):
     subject = "a partition for short jobs"
     kind = "policy"
     risk = (
-        "Users must name the new partition too, as in `sbatch -p gpu,gpu-short`. No job in the log needs every node of "
-        "its partition, but one that did could no longer run."
+        "Users must name the new partition too, as in `sbatch -p gpu,gpu-short`. A job that needs more nodes than its "
+        "partition keeps could no longer run."
     )
 
     def apply(self, scenario: Scenario, earlier: Scenario) -> Scenario:
@@ -97,6 +98,10 @@ class ShortPartition(Change):
         if taken := sorted(today.site.partitions.keys() & set(map(_short, today.cluster.partitions))):
             return f"there is a partition {taken[0]} already"
         return None if pool_nodes(today.cluster, self.short_nodes_pct) else "the cluster has under 4 nodes of each kind"
+
+    @classmethod
+    def obstacle(cls, sizing: Sizing) -> str | None:
+        return beyond_the_replay(sizing)
 
     def missing(self, scenario: Scenario) -> list[Missing]:
         return [*missing_nodes(scenario), *unlisted(scenario.site, partitions=True)]

@@ -15,6 +15,8 @@ from fallow.replay.slurm.columns import TRES_NAMES
 from fallow.slurm import missing
 from fallow.slurm.missing import Missing, unlisted
 
+_HETEROGENEOUS = pl.col("job_id").str.extract(r"^(.*)\+")
+
 
 @dataclass(frozen=True)
 class UserCap(Change):
@@ -25,12 +27,15 @@ class UserCap(Change):
     order = 110
     subject = "a cap for each user"
     risk = (
-        "No job in the log is larger than the cap. A larger one would wait until you raise the cap, or be rejected in "
-        "a QOS with `DenyOnLimit`."
+        "A job that is larger than the cap would wait until you raise it, or be rejected in a QOS with `DenyOnLimit`."
     )
 
     def apply(self, scenario: Scenario, earlier: Scenario) -> Scenario:
-        too_large = (pl.col("size").floor() > self.user_cap) & ~pl.col("resumes")
+        size, is_part = pl.col("size").floor(), pl.col("job_id").str.contains("+", literal=True).fill_null(False)
+        if scenario.jobs.select(is_part.any()).item():
+            whole = (size * pl.col("is_first") * pl.col("job").is_not_null()).sum().over(_HETEROGENEOUS)
+            size = pl.when(is_part).then(whole).otherwise(size)
+        too_large = (size > self.user_cap) & ~pl.col("resumes")
         return replace(without(scenario, too_large), user_cap=self.user_cap)
 
     @property
@@ -46,8 +51,9 @@ class UserCap(Change):
             return []
         capacity, scope = sizing.earlier.cluster.total(sizing.earlier.resource) or 0, sizing.scope
         # Slurm would never start a job that is larger than the cap. A heterogeneous one's parts count together.
-        whole = pl.col("job_id").str.extract(r"^(.*)\+")
-        sizes = scope.jobs.filter(~pl.col("never_fits")).select("job_id", whole.alias("whole"), size=scope.size)
+        sizes = scope.jobs.filter(~pl.col("never_fits")).select(
+            "job_id", _HETEROGENEOUS.alias("whole"), size=scope.size
+        )
         parts = sizes.drop_nulls("whole").unique("job_id").group_by("whole").agg(pl.sum("size"))
         largest = pl.concat([sizes["size"], parts["size"]]).to_frame().select(pl.max("size")).item() or 0
         return [cls(cap) for share in (0.25, 0.5, 0.75) if (cap := int(share * capacity)) >= largest]

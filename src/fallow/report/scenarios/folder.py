@@ -36,6 +36,7 @@ FILE_NAMES = (
 # These name no user. Once copied to /etc/slurm, they must be readable for slurmctld and for every Slurm command.
 READ_BY_SLURM = (MODULE, HOOK_LINES, LINES, SHARD_GRES, SHARD_LINES)
 _REPLACES = "# Each line replaces the setting with its key in slurm.conf."
+_ADDS = "# But a line for a node or a partition is a new one. Add it beside the others."
 
 
 def recommendation_record(result: Recommendation) -> dict[str, Any]:
@@ -98,9 +99,12 @@ def _for_slurm(files: SlurmFiles, run_times: table.Table | None) -> dict[str, st
     ):
         return texts
     if configuration.settings:
-        texts[SETTINGS] = _lines("# Add these to Fallow's settings.", "[notify]", *configuration.settings)
+        texts[SETTINGS] = _lines(
+            "# For the table [notify] of Fallow's settings, in place of any with the same key.", *configuration.settings
+        )
     if configuration.lines:
-        texts[LINES] = _lines(_REPLACES, *configuration.lines)
+        adds = [_ADDS] * any(line.startswith(("NodeName=", "PartitionName=")) for line in configuration.lines)
+        texts[LINES] = _lines(_REPLACES, *adds, *configuration.lines)
     if configuration.commands:
         texts[COMMANDS] = _script(configuration)
     undo_commands = (f"# Run: {command}" for command in configuration.undo_commands)

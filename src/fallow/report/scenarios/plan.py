@@ -21,7 +21,7 @@ _VERDICTS = {
 }
 _SURE = {
     "good": "The replay matches the recorded waits well.",
-    "fair": "The replay matches the recorded waits only roughly, so treat this as a lead to test.",
+    "fair": "The replay matches the recorded waits only roughly.",
     None: "The log has no waits to check the replay against.",
 }
 
@@ -57,13 +57,15 @@ def told(plan: Plan | None, comparison: Comparison | None, resource: Resource) -
     gain, last = plan.gain, plan.steps[-1].together
     low, high = gain.more_work_range_pct
     causes = "chance and what is assumed of people" if last.assumptions else "chance"
-    sure = f"With {causes}, the gain lies from {change(low)} to {change(high)}."
+    sure = f"With {causes}, replays gave {change(low)} to {change(high)}."
     sure += f" {_SURE[comparison.fit.grade if comparison.fit else None]}"
     is_bound = last.headroom is not None and last.headroom.at_least
-    figure = f"{'Over ' * is_bound}{gain.more_work_pct:.0f}% more work"
-    steps = "This step" if len(plan.steps) == 1 else "Together, these steps"
-    text = f"{steps} would let that much more through at today's waits. {_worth(gain, resource)}"
-    answer = Answer(QUESTION, figure, text, last.basis, sure)
+    figure = f"{'over ' * is_bound}{gain.more_work_pct:.0f}% more work"
+    steps, how_much = "This step" if len(plan.steps) == 1 else "Together, these steps", "that much more"
+    if not (comparison.fit and comparison.fit.grade == "good"):
+        figure, how_much = "a lead to test", figure
+    text = f"{steps} would let {how_much} through at today's waits. {_worth(gain, resource)}"
+    answer = Answer(QUESTION, figure[0].upper() + figure[1:], text, last.basis, sure)
     return Told(answer, tuple(_step(step, plan, resource) for step in plan.steps), *others)
 
 
@@ -110,6 +112,7 @@ def _worth(gain: Gain, resource: Resource) -> str:
 def _step(step: Step, plan: Plan, resource: Resource) -> ToldStep:
     jobs, changes, effects = step.job_changes, step.change, step.together.sharing
     costs = [whatif.costs(jobs)]
+    are_counts = bool(costs[0] or changes.sharing)
     if changes.cancel_idle_s and not plan.sees_pauses:
         costs.append("It would end more: a summary does not show which jobs paused.")
     if changes.backlog_pct:
@@ -122,6 +125,8 @@ def _step(step: Step, plan: Plan, resource: Resource) -> ToldStep:
         costs.append(f"Sharers run {percent(effects.mean_slowdown_pct)} longer, and {failing} must run again.")
     if changes.user_cap:
         costs.append("The heaviest users wait longer.")
+    if are_counts:
+        costs.append(f"That is of the last {counted(step.together.stats.jobs, 'job')}.")
     mark = DECISION if step.is_decision else None
     return ToldStep(
         action(changes, resource),
@@ -137,7 +142,8 @@ def _shorter_waits(plan: Plan, comparison: Comparison, resource: Resource) -> st
     best = comparison.winner
     if not best or any(step.change == best.change for step in plan.steps):
         return None
-    return f"For {advice.less_waiting(best)}, though it frees no hours: {advice.label(best, comparison, resource)}."
+    how = advice.label(best, comparison, resource)
+    return f"To cut waits by {percent(-best.claimed_change_pct)}, without freeing hours: {how}."
 
 
 def _if_measured(plan: Plan) -> str | None:

@@ -79,8 +79,9 @@ def costs(jobs: JobChanges) -> str:
     if jobs.resized_jobs:
         failing = f", and {jobs.undersized_jobs:,.0f} then fail and run again" * (jobs.undersized_jobs >= 0.5)
         texts.append(f"Requests shrink for {counted(jobs.resized_jobs, 'job')}{failing}.")
-    if jobs.split_jobs:
-        texts.append(f"It splits {counted(jobs.split_jobs, 'job')}.")
+    if jobs.shortened_jobs:
+        split = f", and {jobs.split_jobs:,.0f} must run in pieces" * bool(jobs.split_jobs)
+        texts.append(f"Users must lower the time limit of {counted(jobs.shortened_jobs, 'job')}{split}.")
     if jobs.moved_jobs:
         texts.append(f"A new partition runs {counted(jobs.moved_jobs, 'job')}.")
     return " ".join(texts)
@@ -108,7 +109,7 @@ def side_by_side(result: WhatIf, out: Path) -> str:
     for nth, folder in enumerate(result.folders, 1):
         scenario = folder.scenario
         texts = [*map(str, scenario.notices)]
-        if not any(notice.text.startswith("It changes nothing") for notice in scenario.notices):
+        if (scenario.stats, scenario.used_pct) != (today.stats, today.used_pct):
             texts += sentences(scenario, result.resource)
         if folder.files.missing:
             texts.append("Its note says which settings are missing for a configuration to be written.")

@@ -90,6 +90,8 @@ class Controller:
         if self._apply_events():
             self.main.run(False)
             self._wake(now)
+        elif self.state.exposed_at == now:
+            self._wake(now)
         if now == self.full_due:
             self.full_due = INT64_MAX
             self.main.run(True)
@@ -97,7 +99,8 @@ class Controller:
         if now == self.backfill_due:
             self.backfill_due = self._tick(self.backfill_interval, max(now + 1, self.backfill.run()))
         # A start can put a waiting job over its cap, or take its entry out of another partition.
-        if restless or self.state.starts > starts:
+        # A preemptor tries again until its victims have gone.
+        if restless or self.state.starts > starts or self.state.preempting_at == now:
             self._wake(now + 1)
 
     def _apply_events(self) -> bool:

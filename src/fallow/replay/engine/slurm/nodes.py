@@ -64,7 +64,7 @@ class Nodes(Hardware):
 
     def move_to(self, now: int) -> bool:
         self.now = now
-        is_restless = self.reservations.count + self.preemption.any
+        is_restless = self.reservations.count + self.preemption.any_by_priority
         if self.reservations.count:
             self.reservations.move_to(now)
         return bool(is_restless > 0)

@@ -23,6 +23,7 @@ cdef enum:
 @cython.final
 cdef class Preemption:
     cdef bint any
+    cdef bint any_by_priority
     cdef bint youngest_first
     cdef int64_t most_priority
     cdef Ranking queue

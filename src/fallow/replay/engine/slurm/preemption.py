@@ -35,6 +35,7 @@ class Preemption:
         self.preempts = era.classes.preempts
         self.strongest = era.classes.preempts.max(axis=1)
         self.any = era.classes.preempts.any()
+        self.any_by_priority = (era.classes.preempts == BY_PRIORITY).any()
         self.class_mode = era.classes.mode
         self.rank = era.classes.rank
         self.exempt = era.classes.exempt

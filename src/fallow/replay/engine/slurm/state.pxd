@@ -25,6 +25,8 @@ cdef enum:
 cdef class ControllerState:
     cdef int64_t now
     cdef int64_t starts
+    cdef int64_t preempting_at
+    cdef int64_t exposed_at
     cdef int64_t requeue_delay
     cdef int64_t preempt_pause
     cdef bint ends_in_grace_count

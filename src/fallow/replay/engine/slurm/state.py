@@ -37,6 +37,7 @@ class ControllerState:
 
     A timer is a time above an entry: its end, the end of its exempt time, or its return after a requeue. Timers that
     have moved stay in the heap. Only `nodes` can preempt, and `suspended` is keyed by when that happened.
+    A job last tried to preempt at `preempting_at`, and one last became preemptable at `exposed_at`.
     """
 
     def __init__(self, jobs: Jobs, hardware: Hardware, pending: Pending, caps: Caps, shares: Shares | None) -> None:
@@ -45,6 +46,8 @@ class ControllerState:
             raise ValueError(f"one replay holds fewer than {1 << JOB_BITS:,} jobs")
         self.now = 0
         self.starts = 0
+        self.preempting_at = -1
+        self.exposed_at = -1
         self.hardware = hardware
         if isinstance(hardware, Nodes):
             self.nodes = hardware
@@ -110,6 +113,7 @@ class ControllerState:
 
     def preempt(self, entry: int) -> bool:
         """Displace jobs, after `Nodes.could_preempt`. True if it only had to suspend them, and so has its resources."""
+        self.preempting_at = self.now
         self.nodes.victims.choose(entry)
         kills = False
         for at in range(self.nodes.victims.count):
@@ -159,6 +163,7 @@ class ControllerState:
             return
         due = self.start[entry] + self.preemption.exempt[job_class]
         if due <= self.now:
+            self.exposed_at = self.now
             self.preemption.expose(entry, self.start[entry])
             self.nodes.touch(entry)
         else:
