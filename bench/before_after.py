@@ -2,8 +2,8 @@
 
 usage: python bench/before_after.py [--seeds N...] [--at-once N]
 
-Each workload runs twice before and twice after each change, for 11 minutes a time. Recordings are kept, so a stopped run
-resumes.
+Each workload runs twice before and twice after each change, for 11 minutes a time. Recordings are kept, so a stopped
+run resumes.
 """
 
 import argparse
@@ -91,9 +91,7 @@ def main():
         ]
         list(pool.map(record, *zip(*cases, strict=True)))
     print(f"Slurm {RELEASE}. Targets: within {WAIT_POINTS} points for the mean wait, and {USE_POINTS} for use.")
-    print(
-        f"  {'':<6}{'seed':>5}{'before':>9}{'predicted (range)':>26}{'real (each pair)':>24}{'use: model':>12}{'real':>7}"
-    )
+    print(f"{'seed':>13}{'before':>9}{'predicted (range)':>26}{'real (each pair)':>24}{'use: model':>12}   real")
     met = [compare(nth, results) for nth in range(len(changed_site.proposals(FOLDER)))]
     return int(not all(met))
 

@@ -27,7 +27,7 @@ def recorded(folder, wait):
 
 
 def first_screen(page):
-    return page.read_text().partition('id="answers"')[2].partition("</section>")[0]
+    return page.read_text().partition('id="answers"')[2].partition("<nav")[0]
 
 
 def test_a_poor_fit_gets_no_winner_no_figure_and_no_configuration(tmp_path):
@@ -48,7 +48,7 @@ def test_where_the_replay_waits_longer_a_gain_counts_from_the_record(tmp_path):
     def comparison(share):
         log = recorded(tmp_path, lambda wait_s: share * wait_s)
         found = run_json("report", log, *CLUSTER, "--no-calibrate", "--out", tmp_path / "r.html")["comparison"]
-        return found, found["scenarios"][0], first_screen(tmp_path / "r.html")
+        return found, found["scenarios"][0], (tmp_path / "r.html").read_text()
 
     found, best, shown = comparison(0.9)
     from_record = 100 * (best["mean_wait_s"] / found["fit"]["recorded"]["mean_wait_s"] - 1)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from datetime import UTC, datetime
 
 import polars as pl
@@ -104,7 +105,7 @@ def test_the_folder_holds_what_the_note_names(advice):
         file.name for file in folder.iterdir()
     }
     assert all(f"## {heading}\n" in note for heading in ("Expected gain", "Risks", "Apply", "Undo"))
-    assert len(note.split()) < 650 and "user-" not in note
+    assert len(note.split()) < 800 and "user-" not in note
     assert all(line in note for line in record["configuration"]["lines"])
     assert (folder / "job_submit-lines.txt").read_text().count("\n") == 2
 
@@ -172,10 +173,7 @@ def test_a_gain_that_hurts_is_refused():
     ],
 )
 def test_a_log_that_supports_no_advice_gets_a_sentence(rows, reason, said, advice, tmp_path):
-    out = tmp_path / "advice"
-    out.mkdir()
-    for file in advice[1].iterdir():
-        (out / file.name).write_bytes(file.read_bytes())
+    out = shutil.copytree(advice[1], tmp_path / "advice")
     shown = run("recommend", scheduled(rows(), tmp_path / "log"), *CLUSTER, "--out", out).stdout
     record = json.loads((out / "recommendation.json").read_text())
     assert (record["reason"], record["best"], bool(record["scenarios"])) == (reason, None, reason == "no_clear_gain")
@@ -213,7 +211,7 @@ def test_a_rough_fit_and_unmodelled_hours_stand_beside_every_gain(tmp_path):
         row["Reservation"] = "course" if row["JobID"] % 10 == 0 else ""
     log = scheduled(rows, tmp_path / "log", starts=slower)
     study = run_json("report", log, *CLUSTER, "--no-calibrate", "--out", tmp_path / "r.html")
-    first_screen = (tmp_path / "r.html").read_text().partition('id="answers"')[2].partition("</section>")[0]
+    first_screen = (tmp_path / "r.html").read_text().partition('id="answers"')[2].partition("<nav")[0]
     for text in (first_screen, *(" ".join(scenario["warnings"]) for scenario in study["comparison"]["scenarios"])):
         assert "matches the record only roughly" in text and re.search(r"Reservations took \d\.\d% of the hours", text)
 

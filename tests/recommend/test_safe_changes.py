@@ -1,5 +1,6 @@
 """What Fallow writes for Slurm keeps what it does not mean to change, and is written only where it is safe."""
 
+import dataclasses
 import json
 import re
 import shlex
@@ -116,7 +117,8 @@ CHANGES = st.lists(st.sampled_from(LEVERS), min_size=1).map(
 
 
 def test_the_levers_cover_every_setting_of_every_change():
-    assert {name for names in LEVERS for name in names} == EVERY_LEVER.as_dict().keys() - {"sharing"}
+    searched = {field.name for kind in all_kinds() if kind.kind == "scheduling" for field in dataclasses.fields(kind)}
+    assert {name for names in LEVERS for name in names} == searched - {"sharing"}
 
 
 @given(conf=CONFS, change=CHANGES, shares=st.booleans(), cap=st.sampled_from([-1, 3, 20]), threshold=st.integers(-1, 9))
@@ -238,7 +240,7 @@ def test_a_cap_tightens_only_and_only_the_qos_that_jobs_used(tmp_path):
     listing = qos_listing(tight={"MaxTRESPU": "gres/gpu=8"}, loose={"MaxTRESPU": "gres/gpu=20"}, unused={})
     runner = runner_on(scheduled(rows, tmp_path / "log"), tmp_path, PLAIN + LIMITS, listing, association_listing())
     found = written(runner, CAP)
-    assert [command.split(" where ")[1] for command in (*found.commands, *found.undo_commands)] == [
+    assert [command.split(" where ")[1] for command in (*found.commands, *found.undo_commands[::-1])] == [
         "name=normal set MaxTRESPerUser=gres/gpu=12",
         "name=loose set MaxTRESPerUser=gres/gpu=12",
         "name=normal set MaxTRESPerUser=gres/gpu=-1",
@@ -335,7 +337,8 @@ def test_a_log_alone_gets_a_winner_and_the_commands_but_no_file_for_slurm(tmp_pa
     shown = run("recommend", log, *CLUSTER, "--out", out).stdout
     record, note = json.loads((out / "recommendation.json").read_text()), (out / "NOTE.md").read_text()
     assert record["best"] and record["configuration"] is None and not undocumented(record)
-    assert sorted(file.name for file in out.iterdir()) == ["NOTE.md", "recommendation.json"] and "## Apply" not in note
+    assert {file.name for file in out.rglob("*.*")} == {"NOTE.md", "recommendation.json", "scenario.json"}
+    assert "## Apply" not in note
     assert record["missing"][0]["command"] == "scontrol show config > config.txt"
     assert all(f"{found['command']}\n" in text for found in record["missing"] for text in (shown, note))
     assert run_json("recommend", log, *options(tmp_path, PLAIN), "--out", out)["missing"] == []

@@ -303,7 +303,7 @@ def test_recommend_ranks_sharing_and_writes_its_configuration(measured, tmp_path
     assert 0 < shards["sharing"]["mean_slowdown_pct"] < 25 and shards["sharing"]["freed_gpu_hours"] > 0
     others = [s for s in result["scenarios"] if s["sharing"] and s["change"]["sharing"]["method"] != "shards"]
     assert {(s["change"]["sharing"]["method"], s["basis"]) for s in others} == {("mps", "assumed"), ("mig", "assumed")}
-    files = {path.name: path.read_text() for path in (tmp_path / "advice").iterdir()}
+    files = {path.name: path.read_text() for path in (tmp_path / "advice").glob("*.*")}
     assert re.search(r"NodeName=a\S+ Name=shard Count=32\n", files["shards-gres.conf"])
     assert (
         "add ,shard:a100:32 to the end of Gres=" in files["shards-slurm.conf"]

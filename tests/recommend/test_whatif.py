@@ -266,6 +266,7 @@ def test_every_edit_is_modelled_or_named(edit, tmp_path):
     rows = [row | {"QOS": "normal"} for row in rows]
     found = ask(tmp_path, rows, "--new-config", tmp_path / "new", conf=ONE_NODE + LIMITS, listings=listings)
     assert found["ignored"] == EDITS[edit] and (found["mean_wait_s"] > 1000) == ("MaxJobsPU" in edit)
+    assert "changes nothing" not in " ".join(found["warnings"])
     if "MaxJobsPU" in edit:
         assert "name=normal set MaxJobsPU=1" in text_of(tmp_path, found, "sacctmgr.sh")
         assert "name=normal set MaxJobsPU=-1" in text_of(tmp_path, found, "undo.txt")
@@ -289,6 +290,18 @@ def test_new_rules_keep_the_sites_own(tmp_path):
     lines = text_of(tmp_path, found, "slurm-changes.conf")
     assert "PreemptMode=REQUEUE,GANG\n" in lines and "MaxTime=01:00:00 AllowQos=normal RootOnly=YES\n" in lines
     assert lines.count("set AllowQos=normal,preemptible") == 2 and "QOS-=" not in text_of(tmp_path, found, "undo.txt")
+
+
+def test_a_whole_file_against_a_collection_is_installed_whole(tmp_path):
+    (tmp_path / "new.conf").write_text(
+        "ClusterName=test\nSlurmctldHost=x\nNodeName=a[1-9],g[1-2],c1 CPUs=64 Gres=gpu:4\n"
+    )
+    with (tmp_path / "new.conf").open("a") as conf:
+        conf.write("PartitionName=a100 Nodes=ALL\n")
+    source, edit = CAPTURES / "busy-site/busy-site.zip", ("--new-config", tmp_path / "new.conf")
+    (found,) = run_json("whatif", source, *edit, "--out", tmp_path / "out")["scenarios"]
+    assert "PartitionName=a100: removing tresbillingweights" in found["ignored"]
+    assert text_of(tmp_path, found, "undo.txt").splitlines()[1:] == ["# Put back slurm.conf.before"]
 
 
 def test_merged_partitions_keep_their_jobs(tmp_path):
@@ -327,6 +340,9 @@ def test_a_new_run_replaces_the_folders_but_keeps_an_undo(tmp_path):
         (("--short-partition", "1h"), "under 4 nodes"),
         (("--new-config", "log"), "is not slurm.conf"),
         (("--new-config", "qos"), "the listing before the edit"),
+        (("--new-config", "slurm.conf", "--new-config", "ghost"), "one would replace the other"),
+        (("--new-config", "ghost"), "has n2, which no NodeName describes"),
+        (("--new-config", "days"), "Slurm would refuse MaxTime=2days"),
         (("--scenarios", "typo"), "scenario 1: there is no change 'max_tmie'"),
         (("--scenarios", "qos"), "[[scenario]]"),
     ],
@@ -334,6 +350,8 @@ def test_a_new_run_replaces_the_folders_but_keeps_an_undo(tmp_path):
 def test_bad_questions_are_refused(arguments, said, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "qos").write_text(qos_listing())
+    (tmp_path / "ghost").write_text(ONE_NODE.replace("Nodes=n1", "Nodes=n[1-2]"))
+    (tmp_path / "days").write_text("PartitionName=gpu MaxTime=2days\n")
     (tmp_path / "typo").write_text('[[scenario]]\nmax_tmie = "2d"\n')
     log, conf = write_sacct(tmp_path / "log", [sacct_row(1)]), ONE_NODE.replace("gpu:4", "gpu:a100:4")
     assert said in refusal("whatif", log, *options(tmp_path, conf), *arguments)

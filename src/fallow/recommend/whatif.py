@@ -80,7 +80,7 @@ def changes_of(proposal: Proposal, today: Scenario, only: tuple[str, ...], notic
     changes = ChangeSet(*filter(None, parts))
     for part in changes.parts:
         if why := part.cannot_replay(today):
-            raise InputError(f"{part.subject} cannot be replayed, because {why}.")
+            raise InputError(f"{f'{own.name}: ' if own.name else ''}{part.subject} cannot be replayed, because {why}.")
     return changes
 
 
@@ -155,9 +155,14 @@ def _remarks(runner: TrialRunner, found: ScenarioResult, change: ChangeSet, befo
         yield Notice("warning", f"The replay ignores {counted(len(found.ignored), 'edit')}.", found.ignored)
     after, config = runner.mean(Trial(change).repeated(found.replays)), change.find(NewConfig)
     if after and (after.stats, after.used_pct, after.work_hours) == (before.stats, before.used_pct, before.work_hours):
-        is_unedited = config and len(change.parts) == 1 and not (config.edited.edits or found.ignored)
+        is_unedited = config and len(change.parts) == 1 and not config.edited.edits
         why = "the file has the same settings as today's" if is_unedited else "every job waits as it does today"
-        yield Notice("warning", f"It changes nothing: {why}.")
+        unknown = "Its effect is unknown: without those edits, the replay is the same as today's."
+        yield Notice("warning", unknown if found.ignored else f"It changes nothing: {why}.")
+    if not config and (added := change.find(AddGpus)) and (partitions := added.partitions(runner.today))[1:]:
+        yield Notice("note", "New nodes are in the same partitions as the nodes that they copy.", partitions)
+    if change.partition_users_pct and found.job_changes and not (found.job_changes.moved_jobs or found.unfit_jobs):
+        yield Notice("warning", "No job runs in the new partition.")
     use = runner.today.workload.use
     if change.find(CancelIdle) and use:
         text = f"Only jobs whose GPUs were measured can be ended, and those held {use.measured_pct:.0f}% of the hours."

@@ -15,7 +15,7 @@ from fallow.slurm import edits
 from fallow.slurm.edits import Edit
 from fallow.slurm.hostlist import expand_hosts, fold_hosts
 from fallow.slurm.scheduling import FLAG_PARAMETERS, NUMBER_PARAMETERS, PERIODS, WEIGHTS
-from fallow.slurm.site import UNSET, Site
+from fallow.slurm.site import UNSET, WHOLE_FILE_KEYS, Site
 
 _SETTINGS = {
     *map(str.lower, (*WEIGHTS, *PERIODS)),
@@ -39,6 +39,8 @@ _OF_NODES = set(
     """nodename cpus procs boards sockets socketsperboard corespersocket threadspercore corespeccount cpuspeclist
     realmemory memspeclimit gres feature features weight""".split()
 )
+# What scontrol lists of a partition, and slurm.conf leaves out.
+_TOTALS, _DEFAULTS = ("totalcpus", "totalnodes", "tres"), ("no", "all", "unlimited", "0", "1", "up", "off")
 _OPTIONS = {"share": "FairShare", "defqos": "DefaultQOS", "parentname": "Parent"}
 _CLEARED = {"preempt": "", "preemptmode": "cluster", "flags": "-1", "usagefactor": "1"}
 Values = Mapping[str, str]
@@ -97,6 +99,8 @@ def _lacking(name: str, key: str, old: str, new: str, *, is_modelled: bool) -> s
 
 def _settings(old: Site, new: Site, spelled: Values) -> Found:
     for key, was, now in _changed(old.lines, new.lines):
+        if old.is_from_scontrol and key in WHOLE_FILE_KEYS and not was:
+            continue
         # scontrol also lists the defaults, which slurm.conf leaves out.
         if old.is_from_scontrol and not now:
             values = fields_of(key, was).items()
@@ -144,12 +148,9 @@ def _partitions(old: Site, new: Site, spelled: Values) -> Found:
             continue
         if before is None:
             yield edits.add_record(record, {spelled.get(key, key): value for key, value in after.items()}), None
-        # scontrol also lists defaults and totals. A key that was removed shows only in what the model reads.
         is_listed = "totalcpus" in (before or ())
         for key, was, now in _changed(before or {}, after):
-            is_default = (
-                is_listed and not now and (key not in _OF_PARTITIONS or old.partitions[name] == new.partitions[name])
-            )
+            is_default = is_listed and not now and (key in _TOTALS or was.lower() in _DEFAULTS)
             if key != "nodes" and not is_default:
                 word = spelled.get(key, key)
                 lacking = _lacking(word, key, was, now, is_modelled=key in _OF_PARTITIONS)

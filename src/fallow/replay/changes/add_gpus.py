@@ -50,6 +50,13 @@ class AddGpus(Change):
                 cluster = replace(cluster, nodes=_with_fewer(cluster.nodes, gpu_type, -gpus))
         return cluster
 
+    def partitions(self, today: Scenario) -> tuple[str, ...]:
+        """Those that get new nodes."""
+        old = {node.name for node in today.cluster.nodes}
+        return tuple(
+            sorted({name for node in self._changed(today).nodes if node.name not in old for name in node.partitions})
+        )
+
     @property
     def name(self) -> str:
         return ", ".join(f"{gpus:+} {name or 'GPUs'}" for name, gpus in map(astuple, self.add_gpus))

@@ -42,7 +42,7 @@ class PreemptibleTier(Change):
         f"A job in the QOS `{TIER}` is killed when another needs its place, and starts again from its beginning. It "
         "must be a batch job that may be requeued. Let others use the tier with "
         f"`sacctmgr modify user NAME set QOS+={TIER}`. A partition with `AllowQos` is opened to the tier, so undo that "
-        "only once none of its jobs wait."
+        "only once none of its jobs wait. The undo leaves the QOS and the right to use it, for the jobs that have it."
     )
 
     def apply(self, scenario: Scenario, earlier: Scenario) -> Scenario:
@@ -73,7 +73,7 @@ class PreemptibleTier(Change):
         arrays = []
         for nth, nodes in enumerate(kinds, jobs.select(pl.max("array").fill_null(-1)).item() + 1):
             each = int(nodes[0].amount(resource))
-            size = min(each, math.ceil(share * total / _MOST_AT_ONCE)) if resource == "gpus" else each
+            size = min(each, math.ceil(share * total / _MOST_AT_ONCE))
             if throttle := round(share * each * len(nodes) / size):
                 task = _task(nodes[0], size / each) | {"size": float(size), "array": nth, "throttle": throttle}
                 arrays.append(
@@ -107,7 +107,7 @@ class PreemptibleTier(Change):
 
     def action(self, resource: Resource) -> str:
         whom = [f"the jobs of {listed(self.preemptible_accounts)}"] if self.preemptible_accounts else []
-        whom += [f"extra work that fills idle {RESOURCE_NOUNS[resource]}s"] * bool(self.backlog_pct)
+        whom += [f"extra work that runs on free {RESOURCE_NOUNS[resource]}s"] * bool(self.backlog_pct)
         return f"add a preemptible tier for {listed(whom)}"
 
     @property

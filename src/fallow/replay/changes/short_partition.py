@@ -76,7 +76,8 @@ class ShortPartition(Change):
 
     def action(self, resource: Resource) -> str:
         return (
-            f"give {self.short_nodes_pct}% of the nodes to a partition for jobs of up to {span(self.short_partition_s)}"
+            f"give {self.short_nodes_pct}% of each kind of node, or at least one, to a partition for jobs of up to "
+            + span(self.short_partition_s)
         )
 
     @property

@@ -90,8 +90,8 @@ def how_idle(study: Study) -> Answer | None:
         text = "A job log shows what jobs held, not how hard they worked it. `fallow monitor` measures that."
         return Answer(question, "Not measured", text, None)
     idle, few = (percent(work.share_of_measured_pct(part)) for part in ("idle", "few_sms"))
-    text = f"Inside jobs, GPUs did nothing for {idle} of the time"
-    text += f", and used only a few of their processors for another {few}." if work.hours_of("few_sms") else "."
+    text = f"Inside jobs, GPUs did nothing for {idle} of the time, or {number(work.hours_of('idle'))} GPU-hours."
+    text += f" For another {few}, they used only a few of their processors." if work.hours_of("few_sms") else ""
     more = coverage(work)
     for first in work.findings.filter(pl.col("rule").is_in(WASTE)).head(1).to_dicts():
         hours = number(first["gpu_hours"])

@@ -19,11 +19,6 @@ _VERDICTS = {
     "does_not_fit": "Some jobs could no longer run.",
     "not_needed": "Others ranked higher.",
 }
-_SURE = {
-    "good": "The replay matches the recorded waits well.",
-    "fair": "The replay matches the recorded waits only roughly.",
-    None: "The log has no waits to check the replay against.",
-}
 
 
 @dataclass(frozen=True)
@@ -52,13 +47,13 @@ def told(plan: Plan | None, comparison: Comparison | None, resource: Resource) -
     others = _shorter_waits(plan, comparison, resource), _if_measured(plan)
     if not plan.gain:
         text = f"No change that was tried lets {LEAST_GAIN_PCT}% more work fit at today's waits without doing harm."
-        sure = _SURE[comparison.fit.grade if comparison.fit else None]
+        sure = _how_sure(comparison)
         return Told(Answer(QUESTION, "No clear gain", text, comparison.baseline.basis, sure), (), *others)
     gain, last = plan.gain, plan.steps[-1].together
     low, high = gain.more_work_range_pct
     causes = "chance and what is assumed of people" if last.assumptions else "chance"
     sure = f"With {causes}, replays gave {change(low)} to {change(high)}."
-    sure += f" {_SURE[comparison.fit.grade if comparison.fit else None]}"
+    sure += f" {_how_sure(comparison)}"
     is_bound = last.headroom is not None and last.headroom.at_least
     figure = f"{'over ' * is_bound}{gain.more_work_pct:.0f}% more work"
     steps, how_much = "This step" if len(plan.steps) == 1 else "Together, these steps", "that much more"
@@ -100,6 +95,14 @@ def plan_lines(found: Told) -> str:
     return "\n".join(lines + ([wrapped(found.if_measured, "  ")] if found.if_measured else [])) + "\n"
 
 
+def _how_sure(comparison: Comparison) -> str:
+    """Every warning that goes with a gain, but without replayed waits, which would stand beside the recorded one."""
+    grade = comparison.fit.grade if comparison.fit else None
+    fit = {"good": "The replay matches the record well.", "fair": "The replay matches the record only roughly."}
+    others = (notice.text for notice in comparison.baseline.notices[grade == "fair" :] if notice.level == "warning")
+    return " ".join(filter(None, [fit.get(grade or ""), *others]))
+
+
 def _worth(gain: Gain, resource: Resource) -> str:
     text = f"It would keep {counted(max(1, gain.amount), f'more {RESOURCE_NOUNS[resource]}')} busy"
     if not gain.money_a_year:
@@ -112,21 +115,18 @@ def _worth(gain: Gain, resource: Resource) -> str:
 def _step(step: Step, plan: Plan, resource: Resource) -> ToldStep:
     jobs, changes, effects = step.job_changes, step.change, step.together.sharing
     costs = [whatif.costs(jobs)]
-    are_counts = bool(costs[0] or changes.sharing)
-    if changes.cancel_idle_s and not plan.sees_pauses:
-        costs.append("It would end more: a summary does not show which jobs paused.")
-    if changes.backlog_pct:
-        share = percent(100 * jobs.lost_hours / (jobs.lost_hours + jobs.gained_hours or 1))
-        costs.append(
-            f"It needs such work for {changes.backlog_pct:g}% of the cluster, and preemption wastes {share} of it."
-        )
     if changes.sharing and effects:
         failing = counted(effects.outgrown_jobs + effects.timed_out_jobs, "job")
-        costs.append(f"Sharers run {percent(effects.mean_slowdown_pct)} longer, and {failing} must run again.")
+        costs = [f"Sharers run {percent(effects.mean_slowdown_pct)} longer, and {failing} must run again."]
+    if counts := costs[0]:
+        costs = [f"Among the last {counted(step.together.stats.jobs, 'job')}, {counts[0].lower()}{counts[1:]}"]
+    if changes.cancel_idle_s and not plan.sees_pauses:
+        costs.append("The harm is understated: summaries hide jobs that pause and then work again.")
+    if changes.backlog_pct:
+        share = percent(100 * jobs.lost_hours / (jobs.lost_hours + jobs.gained_hours or 1))
+        costs.append(f"It needs such work for {changes.backlog_pct:g}% of the cluster, and loses {share} of its hours.")
     if changes.user_cap:
         costs.append("The heaviest users wait longer.")
-    if are_counts:
-        costs.append(f"That is of the last {counted(step.together.stats.jobs, 'job')}.")
     mark = DECISION if step.is_decision else None
     return ToldStep(
         action(changes, resource),
@@ -143,7 +143,7 @@ def _shorter_waits(plan: Plan, comparison: Comparison, resource: Resource) -> st
     if not best or any(step.change == best.change for step in plan.steps):
         return None
     how = advice.label(best, comparison, resource)
-    return f"To cut waits by {percent(-best.claimed_change_pct)}, without freeing hours: {how}."
+    return f"Not a step, as it frees no hours, but {advice.less_waiting(best)}: {how}."
 
 
 def _if_measured(plan: Plan) -> str | None:

@@ -9,6 +9,7 @@ from fallow.model.jobs.waits import WaitStats
 from fallow.model.units import counted
 from fallow.recommend.comparison import Comparison
 from fallow.recommend.evaluation.caveats import divergence_text
+from fallow.recommend.evaluation.job_changes import JobChanges
 from fallow.recommend.evaluation.results import ScenarioResult
 from fallow.recommend.recommendation import Recommendation
 from fallow.report.render.figures import UNKNOWN, change, duration, number, percent
@@ -28,7 +29,16 @@ _NESTED = (
     "job_changes",
     "variants",
 )
-_FROM_NESTED = ("lowest_change_pct", "highest_change_pct", "equivalent_extra", "headroom_load_pct", "more_work_pct")
+_FROM_NESTED = (
+    "lowest_change_pct",
+    "highest_change_pct",
+    "equivalent_extra",
+    "headroom_load_pct",
+    "more_work_pct",
+    "freed_hours",
+    "gained_hours",
+    "lost_hours",
+)
 
 
 def ranking(result: Recommendation) -> str:
@@ -142,11 +152,13 @@ def scenario_table(comparison: Comparison | None) -> pl.DataFrame:
 def scenario_rows(scenarios: list[ScenarioResult]) -> pl.DataFrame:
     rows = []
     for scenario in scenarios:
+        jobs = scenario.job_changes or JobChanges()
         added = (
             *(scenario.mean_wait_change_range_pct or (None, None)),
             scenario.equivalent and scenario.equivalent.extra,
             scenario.headroom and scenario.headroom.load_pct,
             scenario.headroom and scenario.headroom.more_work_pct,
+            *(jobs.freed_hours, jobs.gained_hours, jobs.lost_hours),
         )
         rows.append(as_record(scenario, without=_NESTED) | dict(zip(_FROM_NESTED, added, strict=True)))
     if rows:

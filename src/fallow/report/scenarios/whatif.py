@@ -7,12 +7,14 @@ import polars as pl
 from fallow.model.cluster import RESOURCE_NOUNS, Resource
 from fallow.model.units import counted, listed
 from fallow.recommend.evaluation.caveats import divergence_text, fit_figures
+from fallow.recommend.evaluation.headroom import Headroom
 from fallow.recommend.evaluation.job_changes import JobChanges
 from fallow.recommend.evaluation.results import ScenarioResult
 from fallow.recommend.evaluation.support import fits_poorly
 from fallow.recommend.slurm_files.folders import Folder
 from fallow.recommend.whatif import WhatIf
 from fallow.replay.changes.change_set import ChangeSet
+from fallow.replay.changes.load import Load
 from fallow.report.render.figures import UNKNOWN, change, duration, number, percent
 from fallow.report.render.output import frame_table
 from fallow.report.render.terminal import banner_lines, wrapped
@@ -125,16 +127,14 @@ def side_by_side(result: WhatIf, out: Path) -> str:
 def _table(result: WhatIf) -> str:
     rows = []
     for nth, scenario in enumerate((result.baseline, *result.scenarios)):
-        jobs, room = scenario.job_changes or JobChanges(), scenario.headroom
+        jobs = scenario.job_changes or JobChanges()
         compared = {
             "change": change(scenario.mean_wait_change_pct),
             "range": advice.interval(scenario),
             "use": percent(scenario.used_pct),
             "won": number(round(jobs.freed_hours + jobs.gained_hours)),
             "lost": number(round(jobs.lost_hours)),
-            "more work": f"{'>' * (room.at_least and room.load_pct > 0)}{change(room.more_work_pct)}"
-            if room
-            else UNKNOWN,
+            "more work": _more_work(scenario),
         }
         compared = compared if nth else dict.fromkeys(compared, "") | {"use": compared["use"]}
         rows.append({" ": str(nth or "today"), "mean wait": duration(scenario.stats.mean_wait_s), **compared})
@@ -146,6 +146,18 @@ def _table(result: WhatIf) -> str:
     return f"{''.join(frame_table(table, right=tuple(table.columns)))}\n{wrapped(legend)}\n"
 
 
+def _more_work(scenario: ScenarioResult) -> str:
+    if not (room := _room(scenario)):
+        return UNKNOWN
+    return ("<" if room.load_pct < 0 else ">") * room.at_least + change(room.more_work_pct)
+
+
+def _room(scenario: ScenarioResult) -> Headroom | None:
+    """Another load alone leaves today's headroom, which says nothing."""
+    is_load = scenario.change and scenario.change.parts and not scenario.change.without(Load).parts
+    return None if is_load else scenario.headroom
+
+
 def _waits(scenario: ScenarioResult) -> str:
     if scenario.mean_wait_change_pct is None:
         return ""
@@ -154,7 +166,7 @@ def _waits(scenario: ScenarioResult) -> str:
 
 
 def _headroom(scenario: ScenarioResult) -> str:
-    if not (room := scenario.headroom):
+    if not (room := _room(scenario)):
         return ""
     if abs(room.more_work_pct) < 0.5:
         return "No more work would fit at today's waits."
