@@ -178,7 +178,8 @@ def test_a_log_that_supports_no_advice_gets_a_sentence(rows, reason, said, advic
     record = json.loads((out / "recommendation.json").read_text())
     assert (record["reason"], record["best"], bool(record["scenarios"])) == (reason, None, reason == "no_clear_gain")
     assert said in " ".join(shown.split()) and said in (out / "NOTE.md").read_text()
-    assert sorted(file.name for file in out.iterdir()) == ["NOTE.md", "recommendation.json", "undo-1.txt"]
+    assert sorted(file.name for file in out.glob("*.*")) == ["NOTE.md", "recommendation.json", "undo-1.txt"]
+    assert reason == "no_clear_gain" or {file.name for file in out.glob("*/*/*")} == {"undo-1.txt"}
 
 
 def test_a_spent_budget_is_said(log, tmp_path):

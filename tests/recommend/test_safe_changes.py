@@ -343,4 +343,4 @@ def test_a_log_alone_gets_a_winner_and_the_commands_but_no_file_for_slurm(tmp_pa
     assert all(f"{found['command']}\n" in text for found in record["missing"] for text in (shown, note))
     assert run_json("recommend", log, *options(tmp_path, PLAIN), "--out", out)["missing"] == []
     assert (out / "slurm-changes.conf").exists()
-    assert not any(re.search("(?i)time_?min", file.read_text()) for file in out.iterdir())
+    assert not any(re.search("(?i)time_?min", file.read_text()) for file in out.rglob("*.*"))

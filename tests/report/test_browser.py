@@ -50,11 +50,9 @@ def visit(browser):
     assert trouble == []
 
 
-@pytest.fixture(scope="module")
-def demo(tmp_path_factory):
-    path = tmp_path_factory.mktemp("demo") / "demo.html"
-    run("demo", "--out", path)
-    return path
+@pytest.fixture
+def demo(demo_study):
+    return demo_study[1]
 
 
 def unfolded(page):

@@ -294,8 +294,11 @@ def test_anonymize_leaves_no_name(tmp_path):
     assert run_json("report", *options, "--anonymize", "--out", tmp_path / "r.html")["use"] == plain["use"]
 
 
-def test_the_demo_is_seeded_sized_and_labelled(tmp_path):
-    first = run_json("demo", "--out", tmp_path / "d.html")
+def test_the_demo_is_seeded_sized_and_labelled(demo_study, tmp_path):
+    first = demo_study[0]
+    spreads = {spread["of"]: spread["jobs_below_pct"] for spread in first["efficiency"]["distributions"]}
+    assert 70 < spreads["gpu_memory_peak_pct"] <= 73
+    assert (spreads["sm_active_pct"], spreads["limit_used_pct"]) == pytest.approx((50, 80), abs=3)
     assert first["comparison"]["fit"]["grade"] == "good" and not undocumented(first)
     same, again, other = (generate_history(seed).jobs for seed in (1, 1, 2))
     assert same.equals(again) and not same.equals(other)
@@ -307,7 +310,7 @@ def test_the_demo_is_seeded_sized_and_labelled(tmp_path):
         assert one == other
     assert (first["jobs"], first["users"], len(first["by_account"]), first["use"]["capacity"]) == (7400, 150, 12, 320)
     assert first["traits"] == ["generated"] and first["warnings"] == []
-    page = (tmp_path / "d.html").read_text()
+    page = demo_study[1].read_text()
     assert "This data is generated" in page and 'class="tag measured"' not in page
 
 
