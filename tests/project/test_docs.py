@@ -152,7 +152,7 @@ def localised(words, folder):
 @pytest.mark.parametrize("page", [page for page, text in PAGES.items() if commands(text)])
 def test_a_pages_commands_run_in_order(page, here, monkeypatch, tmp_path_factory):
     with ExitStack() as cleanup:
-        for settings in (text for text in blocks(PAGES[page], "toml") if "[[nodes]]" not in text):
+        for settings in (text for text in blocks(PAGES[page], "toml") if "[[" not in text):
             if "[notify]" in settings:
                 server = f'smtp_host = "127.0.0.1"\nsmtp_port = {cleanup.enter_context(mail_server()).port}'
                 settings = settings.replace("[notify]", f"[notify]\n{server}")

@@ -41,6 +41,7 @@ _OF_NODES = set(
 )
 # What scontrol lists of a partition, and slurm.conf leaves out.
 _TOTALS, _DEFAULTS = ("totalcpus", "totalnodes", "tres"), ("no", "all", "unlimited", "0", "1", "up", "off")
+_ANY_NODE = ("allocnodes", "ALL")
 _OPTIONS = {"share": "FairShare", "defqos": "DefaultQOS", "parentname": "Parent"}
 _CLEARED = {"preempt": "", "preemptmode": "cluster", "flags": "-1", "usagefactor": "1"}
 Values = Mapping[str, str]
@@ -147,7 +148,8 @@ def _partitions(old: Site, new: Site, spelled: Values) -> Found:
             yield edits.remove_record(record), None
             continue
         if before is None:
-            yield edits.add_record(record, {spelled.get(key, key): value for key, value in after.items()}), None
+            own = {key: value for key, value in after.items() if key not in _TOTALS and (key, value) != _ANY_NODE}
+            yield edits.add_record(record, {spelled.get(key, key): value for key, value in own.items()}), None
         is_listed = "totalcpus" in (before or ())
         for key, was, now in _changed(before or {}, after):
             is_default = is_listed and not now and (key in _TOTALS or was.lower() in _DEFAULTS)

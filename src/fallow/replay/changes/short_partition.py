@@ -32,6 +32,9 @@ _INHERITED = """
     State RootOnly ReqResv Hidden AllocNodes ExclusiveUser DisableRootJobs MaxNodes MaxCPUsPerNode MaxMemPerNode
 """.split()
 
+# As scontrol shows them. In slurm.conf, AllocNodes=ALL would admit only a node of that name.
+_DEFAULTS = ("N/A", "UNLIMITED", "(NULL)", "ALL", "NO", "UP")
+
 
 @dataclass(frozen=True)
 class ShortPartition(Change):
@@ -113,7 +116,7 @@ class ShortPartition(Change):
         for name in sorted(cluster.partitions - today.cluster.partitions):
             own, nodes = site.partitions[name], fold_hosts(node.name for node in cluster.within((name,)).nodes)
             given = {key: own.lines.get(key.lower(), "") for key in _INHERITED}
-            kept = {key: value for key, value in given.items() if value.upper() not in ("N/A", "UNLIMITED", "(NULL)")}
+            kept = {key: value for key, value in given.items() if value.upper() not in _DEFAULTS}
             yield add_record(
                 f"PartitionName={name}", {"Nodes": nodes, "MaxTime": slurm_duration(own.max_time_s or 0)} | kept
             )
