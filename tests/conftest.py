@@ -33,6 +33,7 @@ def pytest_collection_modifyitems(items):
     """A monitor sees every job on this machine, so tests that start either take turns. Two more lanes run beside them:
     one of heavy tests, and one of those that mostly wait or use one core.
     """
+    items[:] = [item for item in items if FULL or not item.get_closest_marker("full")]
     for item in items:
         is_live = item.path.name.startswith("test_live_")
         runs_jobs = is_live or item.path.parent.name == "monitor"

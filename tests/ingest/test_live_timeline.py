@@ -69,6 +69,7 @@ def live_through(slurm):
 
 
 @pytest.mark.parametrize("release", RELEASES if FULL else [None])
+@pytest.mark.full
 def test_hours_by_account_and_down_time_equal_sreports(release, tmp_path, monkeypatch):
     with running_slurm(SETTINGS, speed=SPEED, a100_nodes=1, release=release) as slurm:
         since, until = live_through(slurm)

@@ -61,12 +61,14 @@ def test_where_the_replay_waits_longer_a_gain_counts_from_the_record(tmp_path):
     assert best["mean_wait_change_pct"] < -10 and "less waiting" not in shown
 
 
+@pytest.mark.full
 def test_pegasus_is_promised_no_gain(tmp_path):
     quarter = ["--nodes=164", "--cpus-per-node=40", "--since=2020-07-01", "--until=2020-10-01"]
     found = run_json("report", public("logs/pegasus-2019-2020.csv.gz"), *quarter, "--out", tmp_path / "r.html")
     assert (found["comparison"]["reason"], found["comparison"]["best"]) == ("no_clear_gain", None)
 
 
+@pytest.mark.full
 def test_one_users_gain_on_aaic_is_no_winner():
     cluster = fallow.ClusterOptions(nodes=40, gpus_per_node=8)
     found = fallow.study_cluster(public("logs/aaicwl-2018Q4.csv.gz"), cluster=cluster).comparison

@@ -314,6 +314,7 @@ def test_the_demo_is_seeded_sized_and_labelled(demo_study, tmp_path):
     assert "This data is generated" in page and 'class="tag measured"' not in page
 
 
+@pytest.mark.full
 def test_aaic_q4_is_measured_and_replayed_on_other_sizes(report):
     study = report(public("logs/aaicwl-2018Q4.csv.gz"), *AAIC)
     comparison = study["comparison"]
