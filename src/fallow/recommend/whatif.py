@@ -38,7 +38,6 @@ from fallow.replay.changes.short_partition import ShortPartition
 from fallow.replay.changes.user_cap import UserCap
 from fallow.replay.reconfiguring import new_partitions
 from fallow.replay.scenario import Scenario
-from fallow.slurm.site import Partition
 
 _SHORT_LOG_JOBS = 20_000
 _MOST_UNFIT_NAMED = 1000
@@ -120,7 +119,7 @@ def _new_config(proposal: Proposal, today: Scenario, only: tuple[str, ...]) -> N
     if today.pooled and (new.partitions != old.partitions or new.preempts_by != old.preempts_by):
         unused.append("partitions' nodes and preemption, because the log does not give each job's share of a node")
     limits = [
-        (own.max_time_s, old.partitions.get(name, Partition()).max_time_s)
+        (own.max_time_s, old.partitions[name].max_time_s)
         for name, own in new.partitions.items()
         if name in old.partitions
     ]

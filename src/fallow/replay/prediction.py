@@ -5,6 +5,7 @@ the module would have answered for each job of a log. Both rest on `recall`, so 
 """
 
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 import polars as pl
@@ -100,6 +101,15 @@ def _last_two(known: pl.DataFrame, asked: pl.DataFrame) -> Floats:
     recalled = recall(known, asked, ("user",), pl.col("needed").cast(pl.Float64))
     (last, _), (earlier, found) = next(recalled), next(recalled)
     return np.where(found, (last + earlier) // 2, np.nan)
+
+
+def last_runs(
+    known: pl.DataFrame, asked: pl.DataFrame, series: tuple[str, ...], usable: pl.Expr, most: int
+) -> NDArray[np.intp]:
+    """For each row of `asked`, the `usable` rows of `known` with its series' last runs, latest first, then -1."""
+    row = pl.when(usable).then(pl.int_range(pl.len())).cast(pl.Float64)
+    recalled = islice(recall(known, asked, series, row), most)
+    return np.array([np.where(found, rows, -1) for rows, found in recalled], np.intp)
 
 
 def recall(

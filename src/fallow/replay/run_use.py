@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 
 import numpy as np
 import polars as pl
 
 from fallow.model.samples.run_use import ADVISED, RUN_USE
-from fallow.replay.prediction import KEYS, features, recall
+from fallow.replay.prediction import KEYS, features, last_runs
 
 c = pl.col
 # Runs of one series have the same user, name and request.
@@ -47,9 +46,7 @@ class RunUse:
         Null if there are too few such runs, or if one of them was advised no less.
         """
         asked = self.runs.with_columns(moment=c("submitted").fill_null(0) - 1)
-        row = pl.when("shows_needs").then(pl.int_range(pl.len())).cast(pl.Float64)
-        recalled = islice(recall(self.runs, asked, _SERIES, row), MOST_RUNS)
-        rows = np.array([np.where(found, nth, -1) for nth, found in recalled], np.intp)
+        rows = last_runs(self.runs, asked, _SERIES, c("shows_needs"), MOST_RUNS)
         most = {
             name: np.append(self.runs[name].cast(pl.Float64).to_numpy(), -np.inf)[rows].max(axis=0) for name in ADVISED
         }

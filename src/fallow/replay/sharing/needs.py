@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 
 import numpy as np
 import polars as pl
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from fallow.model.samples.gpu_needs import ASKS_ONE_GPU, NEEDS, ON_ONE_GPU
 from fallow.model.steps import Floats
 from fallow.replay.demands import distinct_rows
-from fallow.replay.prediction import MEMORY_S, features, recall
+from fallow.replay.prediction import MEMORY_S, features, last_runs
 
 SERIES = ("user", "name")
 FEWEST_RUNS, MOST_RUNS = 2, 5
@@ -108,10 +107,7 @@ def _runs(jobs: pl.DataFrame, *more: str) -> pl.DataFrame:
 
 
 def _earlier(table: pl.DataFrame, asked: pl.DataFrame, usable: pl.Expr) -> NDArray[np.intp]:
-    """For each row of `asked`, the rows of `table` with its series' last runs, latest first, padded with -1."""
-    row = pl.when(usable).then(pl.int_range(pl.len())).cast(pl.Float64)
-    recalled = islice(recall(table, asked, SERIES, row), MOST_RUNS)
-    return np.array([np.where(found, rows, -1) for rows, found in recalled], np.intp)
+    return last_runs(table, asked, SERIES, usable, MOST_RUNS)
 
 
 def _highest(table: pl.DataFrame, values: Floats, rows: NDArray[np.intp], latest: NDArray[np.intp]) -> Floats:

@@ -16,7 +16,7 @@ from fallow.report.price import wording as price_wording
 from fallow.report.price.charts import forecast_charts
 from fallow.report.render.figures import BANNERS, Slice
 from fallow.report.render.templating import templates
-from fallow.report.scenarios import advice, plan, policy, sharing, whatif
+from fallow.report.scenarios import advice, plan, policy, sharing
 
 OUTCOME_LABELS = {
     "completed": "Completed",
@@ -54,7 +54,6 @@ def render_page(study: Study) -> str:
         policy=policy,
         plans=plan,
         plan=plan.told(study.plan, study.comparison, study.resource),
-        whatif=whatif,
         answers=wording.answers(study),
         scenarios=scenarios,
         fit_figures=fit_figures,
