@@ -1,72 +1,96 @@
-"""Prices: how fast the loop settles on simulated sites, and how long billing takes.
+"""Prices: how close the loop comes to the best fixed rates on simulated sites, and how long billing takes.
 
-usage: python bench/price.py [CASES]
+usage: python bench/price.py [SITES]
 """
 
 import statistics
 import sys
 import tempfile
-from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 from price_loop import (
+    AAIC,
     BY_PERIOD,
+    PEGASUS,
     PERIODS,
     WITHIN_PCT,
     Linear,
-    MarketSimulation,
     draw_case,
+    fixed,
     gap_pct,
-    last_verdict,
-    settled_at,
+    late_gap_pct,
+    ten_percent,
 )
-from run import SACCT_ROWS, seconds, spread, verdict
+from run import LOGS, SACCT_ROWS, seconds, spread, verdict
 from sacct_log import write_sacct_log
 
+import fallow
+from fallow.analysis.cluster.demand import monthly_variation_pct
 from fallow.analysis.cluster.pools import with_pools
 from fallow.api.inputs import read_history, scope_of
 from fallow.ingest.inputs import Inputs
+from fallow.model.jobs.table import ARRIVAL
 from fallow.pricing import bills
+from fallow.pricing.market import steered
 from fallow.slurm.billing import parse_weights
 from fallow.slurm.site import Site
 
-SETTLED_PCT = 90
-# The target is for the first.
+TARGET_PCT = 90
+PUBLIC = {"Pegasus": ("pegasus-2019-2020.csv.gz", "cpus"), "AAIC": ("aaicwl-2018Q?.csv.gz", "gpus")}
+# The target is for the first, and the others get half as many sites.
 SITES = {
-    "Noise 1.5%": (0.015, MarketSimulation),
-    "Noise 3%": (0.03, MarketSimulation),
-    "Linear demand": (0.015, Linear),
+    "As Pegasus": {"noise": PEGASUS},
+    "As AAIC": {"noise": AAIC},
+    "As Pegasus, linear demand": {"noise": PEGASUS, "kind": Linear},
+    "3% noise, one type": {"noise": 0.03, "types": 1},
 }
 
 
+def bench_variation():
+    for name, (pattern, size) in PUBLIC.items():
+        if paths := sorted(LOGS.glob(pattern)):
+            jobs = fallow.read_jobs(paths).with_columns(size=size)
+            span = jobs.select(first=ARRIVAL.min(), last=ARRIVAL.max()).row(0)
+            print(f"{name}: a month's work varies by {monthly_variation_pct(jobs, [span]):.0f}%")
+
+
 def fare(seed, site):
-    """For each rule, when it settled and its last gap. Where no rate balances, what Fallow says instead."""
-    case = draw_case(seed, *SITES[site])
-    if not case.balancing:
-        return last_verdict(case)
-    return {name: (settled_at(periods), abs(gap_pct(periods[-1]))) for name, periods in case.compare().items()}
+    """For each rule, its mean and its widest gap in the scored periods."""
+    case, random = draw_case(seed, **SITES[site]), np.random.default_rng([seed, 9])
+    near = {name: rate * random.lognormal(0, 0.1) for name, rate in case.best.items()}
+    runs = {
+        "the best fixed rates": case.run(fixed, case.best),
+        "fallow price": case.run(steered),
+        "±10% a period": case.run(ten_percent),
+        "fallow price, from the best rates": case.run(steered, case.best),
+        "fixed rates 10% off the best": case.run(fixed, near),
+    }
+    return [(name, late_gap_pct(run), max(map(gap_pct, run[BY_PERIOD - 1 :]))) for name, run in runs.items()]
 
 
 def bench_loop(count):
-    print(f"Simulated: within {WITHIN_PCT} points in every period from the {BY_PERIOD}th to the {PERIODS}th.")
+    print(f"Simulated: the gap between the fullest and the emptiest pool, in periods {BY_PERIOD} to {PERIODS}.")
     shares = {}
-    for site in SITES:
-        with ProcessPoolExecutor() as pool:
-            found = list(pool.map(fare, range(count), [site] * count))
-        fared, said = [f for f in found if isinstance(f, dict)], Counter(f for f in found if isinstance(f, str))
-        print(f"{site}: {len(fared)} sites have a balancing rate. The others are told {dict(said)}.")
-        for name in fared[0]:
-            at, gaps = zip(*(each[name] for each in fared), strict=True)
-            shares[name, site] = 100 * statistics.fmean(period <= BY_PERIOD for period in at)
+    for nth, site in enumerate(SITES):
+        seeds = range(count // 2 if nth else count)
+        with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+            by_rule = list(zip(*pool.map(fare, seeds, [site] * len(seeds)), strict=True))
+        print(f"{site}, {len(seeds)} sites")
+        best = np.array([mean for _, mean, _ in by_rule[0]])
+        for found in by_rule:
+            (name, *_), means, widest = zip(*found, strict=True)
+            shares[name, site] = 100 * np.mean(means - best <= WITHIN_PCT)
             print(
-                f"  {name:<38}{shares[name, site]:5.1f}%, median period {statistics.median(at):g}, "
-                f"mean last gap {statistics.fmean(gaps):.1f} points",
+                f"  {name:<36}mean gap {np.mean(means):4.1f}; within {WITHIN_PCT} points of the best on "
+                f"{shares[name, site]:3.0f}%; always under that on {np.mean(np.array(widest) <= WITHIN_PCT):.0%}",
                 flush=True,
             )
-    met = shares["fallow price", next(iter(SITES))] >= SETTLED_PCT
-    print(f"Target {SETTLED_PCT}%: {verdict(met)}")
+    met = shares["fallow price", next(iter(SITES))] >= TARGET_PCT
+    print(f"Target {TARGET_PCT}%: {verdict(met)}")
     return met
 
 
@@ -93,4 +117,5 @@ def bench_billing():
 
 
 if __name__ == "__main__":
+    bench_variation()
     sys.exit(not all([bench_loop(int(sys.argv[1]) if sys.argv[1:] else 200), bench_billing()]))

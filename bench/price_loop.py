@@ -2,80 +2,86 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import product
+from statistics import fmean
 
 import numpy as np
 
 from fallow.analysis.cluster.pools import CPU_POOL
-from fallow.pricing.market import Behaviour, Market, MarketSimulation, Work, steered
-from fallow.pricing.steering import next_step
+from fallow.pricing.market import Behaviour, Market, MarketSimulation, Work
+from fallow.pricing.options import Bounds
 
-PERIOD_S, RATE, ACCOUNTS = 30 * 86400, 40.0, 20
-WITHIN_PCT, BY_PERIOD, PERIODS, FULL_PCT = 5, 8, 12, 85
+PERIOD_S, ACCOUNTS = 30 * 86400, 20
+# Each type's GPUs and speed-up.
+TYPES = {"old": (128, 40.0), "new": (64, 80.0)}
+WITHIN_PCT, BY_PERIOD, PERIODS = 5, 8, 12
+# How much a month's work varies, as bench/price.py measures it.
+PEGASUS, AAIC = 0.24, 0.59
 
 
-def ten_percent(name, periods):
-    gap = gap_pct(periods[-1])
-    return periods[-1].rates[name] * (1 if abs(gap) <= 2 else 1.1 if gap > 0 else 0.9)
+def fixed(periods):
+    return periods[-1].rates
 
 
-def fixed(name, periods):
-    return periods[-1].rates[name]
+def ten_percent(periods):
+    last = periods[-1]
+    gaps = {name: last.pool(name).duty_pct - last.pool(CPU_POOL).duty_pct for name in last.rates}
+    return {name: last.rates[name] * (1 if abs(gap) <= 2 else 1.1 if gap > 0 else 0.9) for name, gap in gaps.items()}
 
 
 class Linear(MarketSimulation):
-    """Demand that falls in a straight line to nothing, which is not the shape that the controller's models have."""
+    """Demand that falls in a straight line to nothing."""
 
-    def _draw(self, name, work, mobile):
-        margin = self._random.uniform(0, 1 / self.behaviour.elasticity, len(work.size))
-        return replace(super()._draw(name, work, mobile), reservation_price=math.log(RATE) + np.append(margin, -margin))
+    def _margins(self, count, elasticity):
+        return self._random.uniform(0, 1 / elasticity, count)
 
 
 @dataclass(frozen=True)
 class Case:
-    """`balancing` is the rate that evens the duty cycles without noise, if one does so short of filling both."""
+    """`best` are the fixed rates with the smallest expected gap."""
 
     simulation: MarketSimulation
-    balancing: float | None
-    start: float
+    best: dict[str, float]
+    start: dict[str, float]
 
     def run(self, rule, start=None):
-        return self.simulation.run(rule, {"gpu": start or self.start}, PERIODS)
-
-    def compare(self):
-        return {
-            "fallow price": self.run(steered),
-            "±10% a period": self.run(ten_percent),
-            "the true speed-up, fixed": self.run(fixed, RATE),
-            "the balancing rate, were it known": self.run(fixed, self.balancing),
-        }
+        return self.simulation.run(rule, start or self.start, PERIODS)
 
 
 def gap_pct(period):
-    return period.pool("gpu").duty_pct - period.pool(CPU_POOL).duty_pct
+    return np.ptp([pool.duty_pct for pool in period.pools])
 
 
-def settled_at(periods):
-    """The first period from which the measured gap stays small to the end, counted from 1."""
-    return max((nth + 2 for nth, period in enumerate(periods) if abs(gap_pct(period)) > WITHIN_PCT), default=1)
+def late_gap_pct(periods):
+    return fmean(map(gap_pct, periods[BY_PERIOD - 1 :]))
 
 
-def last_verdict(case):
-    return next_step("gpu", case.run(steered)).verdict
+def excess_pct(case, rule):
+    """How much wider the rule leaves the gap than the best fixed rates do, on the same demand."""
+    return late_gap_pct(case.run(rule)) - late_gap_pct(case.run(fixed, case.best))
 
 
-def draw_case(seed, noise=0.015, kind=MarketSimulation):
-    """Every tenth site has more work than both sides can do. A third of the others have budgets."""
-    random = np.random.default_rng([seed, 7])
-    gpu_load, cpu_load = random.uniform(1.1, 1.3, 2) if seed % 10 == 9 else random.uniform(0.45, 0.9, 2)
-    sides = {
-        "gpu": _work(random, 128, (1, 2, 4, 8), gpu_load),
-        CPU_POOL: _work(random, int(random.choice((8000, 16_000, 32_000))), (1, 8, 32, 128), cpu_load),
-    }
-    budgets = np.full(ACCOUNTS, 1.5 if seed % 3 == 2 else np.inf)
-    market = Market(PERIOD_S, sides, {"gpu": RATE}, {"gpu": RATE}, budgets)
+def draw_case(seed, noise=PEGASUS, kind=MarketSimulation, types=2):
+    """Every tenth site has more work than it can do. A third have budgets. Each rate starts 4 times off."""
+    random, chosen = np.random.default_rng([seed, 7]), dict(list(TYPES.items())[:types])
+    least, most = (1.1, 1.3) if seed % 10 == 9 else (0.45, 0.9)
+    pools = {name: _work(random, gpus, (1, 2, 4, 8), random.uniform(least, most)) for name, (gpus, _) in chosen.items()}
+    cpus = int(random.choice((8000, 16_000, 32_000)))
+    pools[CPU_POOL] = _work(random, cpus, (1, 8, 32, 128), random.uniform(least, most))
+    pools = _with_estimates(pools, noise, seed)
+    speedups = {name: speedup for name, (_, speedup) in chosen.items()}
+    market = Market(PERIOD_S, pools, speedups, speedups, np.full(ACCOUNTS, 1.5 if seed % 3 == 2 else np.inf))
     behaviour = Behaviour(math.exp(random.uniform(math.log(0.3), math.log(3))), random.uniform(0, 0.5), noise)
-    balancing = _balancing(kind(market, replace(behaviour, lag=0, noise=0), seed))
-    return Case(kind(market, behaviour, seed), balancing, (balancing or RATE) * (4 if seed % 2 else 1 / 4))
+    quiet = kind(market, replace(behaviour, noise=0), seed)
+    best = _best_rates(quiet, kind(market, behaviour, seed + 10**6).demand(500), speedups, 0.4)
+    start = {name: Bounds().clamped(rate * random.choice((4, 1 / 4))) for name, rate in best.items()}
+    return Case(kind(market, behaviour, seed), best, start)
+
+
+def _with_estimates(pools, noise, seed):
+    """A log shows the step how much demand varies, and is as wrong about it as on the public logs."""
+    random = np.random.default_rng([seed, 8])
+    return {name: replace(work, variation_pct=100 * noise * random.lognormal(0, 0.5)) for name, work in pools.items()}
 
 
 def _work(random, capacity, sizes, load, count=3000):
@@ -84,10 +90,23 @@ def _work(random, capacity, sizes, load, count=3000):
     return Work(capacity, np.sort(random.uniform(0, PERIOD_S, count)), size, run_s, random.integers(0, ACCOUNTS, count))
 
 
-def _balancing(quiet):
-    low, high = math.log(RATE / 64), math.log(RATE * 64)
-    for _ in range(12):
-        middle = (low + high) / 2
-        period = quiet.run(fixed, {"gpu": math.exp(middle)}, 2)[-1]
-        low, high = (middle, high) if gap_pct(period) > 0 else (low, middle)
-    return math.exp(middle) if abs(gap_pct(period)) < 2 and period.pool("gpu").duty_pct < FULL_PCT else None
+def _best_rates(quiet, demand, rates, step):
+    """A pattern search for the smallest mean gap over these rows of factors on the pools' work."""
+    known = {}
+
+    def gap(rates):
+        if (key := tuple(round(math.log(rate), 4) for rate in rates.values())) not in known:
+            # Three periods, because users who flee one queue can start another, and then flee back.
+            offered = np.array([[pool.offered_pct for pool in period.pools] for period in quiet.run(fixed, rates, 3)])
+            known[key] = np.ptp((offered[:, None] * demand).clip(max=100), axis=2).mean()
+        return known[key]
+
+    while step > 0.02:
+        moves = product((0, -step, step), repeat=len(rates))
+        near = [
+            {name: Bounds().clamped(rates[name] * math.exp(by)) for name, by in zip(rates, move, strict=True)}
+            for move in moves
+        ]
+        found = min(near, key=gap)
+        rates, step = (found, step) if gap(found) < gap(rates) else (rates, step / 2)
+    return rates

@@ -75,3 +75,9 @@ from .replay.sharing.plan import SharingPlan as SharingPlan
 from .report.cluster.study import Study as Study
 
 __version__: str
+from .api.capacity import plan_capacity as plan_capacity
+from .api.capacity import write_capacity as write_capacity
+from .api.demo import save_demo as save_demo
+from .capacity.options import CapacityOptions as CapacityOptions
+from .capacity.options import NewType as NewType
+from .capacity.result import Capacity as Capacity

@@ -22,6 +22,7 @@ COMMANDS = {
     for name, command in getattr(entry, "commands", {word: entry}).items()
 }
 CAPTURES = ROOT / "tests/data"
+CENTRE = (CAPTURES / "centre/jobs.txt.gz", "--cluster", CAPTURES / "centre/slurm.conf", "--timezone", "UTC")
 FULL = os.environ.get("FALLOW_TEST_FULL") == "1"
 T0 = 1_767_225_600  # 2026-01-01T00:00:00Z
 HOUR = 3600

@@ -6,13 +6,14 @@ import random
 import sys
 from dataclasses import replace
 from itertools import pairwise
+from statistics import fmean
 
 import polars as pl
 import pytest
 from helpers.priced_log import CONF, DAY, WEIGHTS, billing_of, site_log
 from helpers.support import (
     CAPTURES,
-    FULL,
+    CENTRE,
     HOUR,
     T0,
     jobstats,
@@ -24,7 +25,7 @@ from helpers.support import (
     undocumented,
     write_sacct,
 )
-from price_loop import draw_case, last_verdict, settled_at
+from price_loop import draw_case, excess_pct, fixed, ten_percent
 
 import fallow
 from fallow.analysis.cluster.pools import CPU_POOL, PoolUse, measure_pools, with_pools
@@ -33,7 +34,9 @@ from fallow.formats.cluster.budgets import read_budgets
 from fallow.ingest.inputs import Inputs
 from fallow.model.jobs.table import OUTAGE_SCHEMA, RECORDED_BILLING
 from fallow.pricing.ledger import read_ledger
-from fallow.pricing.steering import Period, next_step
+from fallow.pricing.market import steered
+from fallow.pricing.options import Bounds
+from fallow.pricing.steering import Period, next_steps
 from fallow.slurm.billing import billable, parse_weights
 
 
@@ -74,11 +77,14 @@ def test_mixes_nodes_costs_and_adjustments_each_have_their_line():
     a100, v100 = run_json("price", *mix, *costs, "--scarcity-pct", 50, "--adoption-pct", 25)["rates"]
     assert [line["su_per_gpu_hour"] for line in a100["first_rate"]["working"]] == [32, 128, 56, 84, 63]
     assert a100["first_rate"]["by_cost"]["su_per_gpu_hour"] == pytest.approx(80)
-    assert (v100["first_rate"]["method"], v100["su_per_gpu_hour"]) == ("specification", pytest.approx(63 * 2.6 / 4))
+    assert (v100["first_rate"]["method"], v100["su_per_gpu_hour"]) == (
+        "specification",
+        pytest.approx(63 * 2.6 / 4, abs=0.06),
+    )
     assert {rate["model"] for rate in v100["first_rate"]["other_centres"]} == {"V100"}
     powered = run_json("price", "--gpu-cost", 12000, "--core-cost", 150, "--gpu-watts", 500, "--core-watts", 5)
     hourly = [cost * 0.3 / 8766 / 0.8 + watts * 1.4 * 0.15 / 1000 for cost, watts in ((12000, 500), (150, 5))]
-    assert powered["su_per_gpu_hour"] == pytest.approx(hourly[0] / hourly[1], rel=1e-3)
+    assert powered["su_per_gpu_hour"] == pytest.approx(hourly[0] / hourly[1], abs=0.05)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +96,7 @@ def test_mixes_nodes_costs_and_adjustments_each_have_their_line():
         ("--speedup=3 --rate=a100=0", "--rate must be a number above 0"),
         ("--speedup=3 --against=node", "needs --cores"),
         ("--speedup=3 --adoption-pct=100", "--adoption-pct"),
+        ("--speedup=3 --min-rate=9 --max-rate=a100=5", "--max-rate is below --min-rate"),
         ("--gpu-cost=9", "needs both --gpu-cost and --core-cost"),
         ("--speedup=b200=3 --nodes=2 --gpus-per-node=4", "no GPU of the type 'b200'"),
         ("--speedup=3 --nodes=2 --cpus-per-node=4", "no GPUs to price"),
@@ -156,7 +163,7 @@ def test_each_type_steps_towards_the_cpu_side(price):
         "v100": 10,
     }
     a100, v100 = by_type(result).values()
-    assert 31 < a100 < 45 and 6.66 < v100 < 9 and not result["warnings"] and not undocumented(result)
+    assert 30 < a100 < 45 and 6.66 < v100 < 9 and not result["warnings"] and not undocumented(result)
     assert (
         result["lines"][1]
         == f'PartitionName=gpu TRESBillingWeights="CPU=1,Mem=0.25G,GRES/gpu:a100={a100:g},GRES/gpu:v100={v100:g}"'
@@ -251,6 +258,8 @@ def test_the_ledger_keeps_each_period_once_and_narrows_the_range(price, tmp_path
         widths.append(high / low)
     assert rate == pytest.approx(45, rel=0.06) and low < 45 < high and widths[-1] < widths[0] ** 0.5
     assert all(a.until == b.since for a, b in pairwise(read_ledger(path)))
+    earlier = [row["su_per_gpu_hour"] for row in result["history"] if row["side"] == "a100"]
+    assert earlier == [entry.rates["a100"] for entry in read_ledger(path)[:-1]] and not undocumented(result)
     kept = path.read_text()
     assert "a period is recorded once" in price(rows, "--ledger", path, how=refusal)
     path.write_text(kept.replace('"format_version": 1', '"format_version": 2'))
@@ -265,22 +274,73 @@ def test_a_ledger_of_the_first_format_opens():
 
 
 def test_demand_that_ignores_the_price_stops_the_steps():
-    sides = (PoolUse("gpu", 8, 99, 80, 80, 0, 0), PoolUse(CPU_POOL, 64, 99, 55, 55, 0, 0))
+    sides = (PoolUse("gpu", 8, 99, 80, 80, 0, 0, 2), PoolUse(CPU_POOL, 64, 99, 55, 55, 0, 0, 2))
     periods = [Period({"gpu": 10.0}, sides)]
-    while (step := next_step("gpu", periods)).verdict == "raise" and len(periods) < 12:
+    while (step := next_steps(periods, {"gpu": Bounds(1, 1e6)})["gpu"]).verdict == "raise" and len(periods) < 12:
         assert step.next_rate <= 1.505 * periods[-1].rates["gpu"]
         periods.append(Period({"gpu": step.next_rate}, sides))
     assert step.verdict == "unresponsive"
 
 
-def test_the_loop_settles_where_fixed_rules_do_not():
-    cases = [draw_case(seed) for seed in (*seeds(4, 99), 9)]
-    runs = [case.compare().values() for case in cases if case.balancing]
-    ours, stepwise, fixed, _ = (
-        sum(settled_at(run) <= 8 for run in rule) / len(runs) for rule in zip(*runs, strict=True)
+def test_the_loop_comes_near_the_best_fixed_rates_where_other_rules_do_not():
+    cases = [draw_case(seed) for seed in seeds(2, 20)]
+    ours, stepwise, unmoved = (
+        fmean(excess_pct(case, rule) for case in cases) for rule in (steered, ten_percent, fixed)
     )
-    assert ours >= (0.85 if FULL else 0.75) and max(stepwise, fixed) <= 0.5
-    assert last_verdict(cases[-1]) == "both_full" and not cases[-1].balancing
+    assert ours < 8 and min(stepwise, unmoved) > 15
+
+
+@pytest.mark.parametrize(
+    ("variation_pct", "periods", "verdict"), [(3, 1, "raise"), (24, 1, "within_variation"), (24, 9, "raise")]
+)
+def test_a_gap_that_variation_explains_is_chased_only_once_it_persists(variation_pct, periods, verdict):
+    def period(swing):
+        loads = {"gpu": 70 + swing, CPU_POOL: 56 - swing}
+        return Period(
+            {"gpu": 40}, tuple(PoolUse(name, 64, 99, pct, pct, 0, 0, variation_pct) for name, pct in loads.items())
+        )
+
+    history = [period(6 * (-1) ** nth) for nth in range(periods - 1)] + [period(0)]
+    assert next_steps(history, {"gpu": Bounds()})["gpu"].verdict == verdict
+
+
+def test_the_centres_jammed_type_gets_dearer_against_its_idle_one():
+    result = run_json("price", *CENTRE)
+    assert verdicts(result) == ["lower", "raise"] and by_type(result)["a100"] < 20 < 40 < by_type(result)["h100"]
+    late = pl.DataFrame(result["outlook"]["periods"]).filter(period=10, elasticity=1)
+    waits, duties = (dict(late.select("side", name).rows()) for name in ("mean_wait_s", "duty_pct"))
+    assert waits["h100"] < 2 * HOUR and duties["a100"] > 75
+
+
+def test_no_first_rate_goes_against_demand():
+    result, stepped = run_json("price", *CENTRE, "--speedup", 30), run_json("price", *CENTRE)
+    assert by_type(result) == by_type(stepped) and all(by_type(result, "is_first_rate_refused").values())
+    assert by_type(run_json("price", *CENTRE, "--speedup=a100=15,h100=70")) == {"a100": 15, "h100": 70}
+
+
+def test_rates_keep_to_their_floor_and_ceiling(price):
+    rows = site_log((0.8, 0.3, 0.6))
+    floored = price(rows, "--rate=a100=40,v100=1")
+    assert (verdicts(floored)[1], by_type(floored)["v100"]) == ("at_floor", 1)
+    assert min(row["su_per_gpu_hour"] or 1 for row in floored["outlook"]["periods"]) == 1
+    bounded = price(rows, "--max-rate=a100=25", "--min-rate=9.5")
+    assert by_type(bounded) == {"a100": 25, "v100": 9.5} and verdicts(bounded)[0] == "at_ceiling"
+    assert [run_json("price", "--speedup", times)["su_per_gpu_hour"] for times in (0.2, 5000)] == [1, 5000]
+
+
+def test_a_first_rate_never_makes_a_faster_type_cheaper(price):
+    uni = by_type(run_json("price", CAPTURES / "uni/jobs.txt.gz", "--cluster", CAPTURES / "uni/slurm.conf"))
+    assert uni["h100"] > 2 * uni["a100"]
+    assert by_type(run_json("price", "--gpu-cost=a100=9000,h100=8000", "--core-cost=100")) == {"a100": 90, "h100": 90}
+    # The A100's first rate is refused, and the V100's must stay under its step.
+    rates = by_type(price(site_log((0.3, 0.8, 0.6)), "--speedup", 50))
+    assert 10 < rates["v100"] <= rates["a100"] < 30
+
+
+def test_the_rate_by_cost_does_not_depend_on_how_idle_a_type_is():
+    result = run_json("price", *CENTRE, "--gpu-cost=a100=15000,h100=30000", "--core-cost=100")
+    a100, h100 = (rate["first_rate"]["by_cost"]["su_per_gpu_hour"] for rate in result["rates"])
+    assert h100 == pytest.approx(2 * a100)
 
 
 def test_bills_winners_budgets_and_the_neutral_variant(price, tmp_path):

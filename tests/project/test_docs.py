@@ -42,7 +42,7 @@ NOT_RUN = {
 }
 if not FULL:
     NOT_RUN["it is slow, and other tests run its like"] = (
-        r"^(demo|pack calibrate|mpi profile|watch --out|report .*--(compare|anonymize|cluster))"
+        r"^(demo|capacity|pack calibrate|mpi profile|watch --out|report .*--(compare|anonymize|cluster))"
     )
     has_mpi = all(shutil.which(f"{tool}.{mpi}") for tool in ("mpirun", "mpif90") for mpi in launches.MPIS)
     if not has_mpi and not os.environ.get("FALLOW_TEST_NO_SKIPS"):

@@ -3,6 +3,8 @@
 import re
 import shutil
 import subprocess
+from datetime import UTC, datetime
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -11,10 +13,12 @@ from helpers.monitors import FALLOW, JOB, until
 from helpers.priced_log import CONF, site_log
 from helpers.standin.gpus import Gpus
 from helpers.standin.stores import fill, gpu, recording
-from helpers.support import CAPTURES, FULL, HOUR, T0, run, sacct_row, write_sacct
+from helpers.support import CAPTURES, CENTRE, FULL, HOUR, T0, run, sacct_row, write_sacct
+from msgspec import structs
 from playwright.sync_api import sync_playwright
 
 from fallow import ReclaimOptions, reclaim_mpi, write_mpi_page
+from fallow.pricing.ledger import read_ledger, write_ledger
 
 LAPTOP, PHONE = {"width": 1280, "height": 720}, {"width": 375, "height": 740}
 MARKUP = "<img/src=x/onerror=document.title='ran'></script><b>bold</b>"
@@ -218,6 +222,35 @@ def test_the_rationale_draws_its_charts_and_keeps_names_as_text(tmp_path, visit)
     run("price", log, "--cluster", tmp_path / "conf", "--out", tmp_path / "price.html")
     page = visit(tmp_path / "price.html", PHONE)
     assert page.locator(".chart").count() == 3 and MARKUP in page.locator("#pricing").inner_text()
+
+
+def sheets(page):
+    return page.pdf(format="A4", margin=dict.fromkeys(("top", "right", "bottom", "left"), "1cm")).count(
+        b"/Type /Page\n"
+    )
+
+
+def test_the_price_page_shows_every_type_and_a_year_of_history_on_three_sheets(tmp_path, visit):
+    ledger, (entry,) = tmp_path / "rates.json", read_ledger(CAPTURES / "format-1/rates.json")
+    months = [datetime(2025, month, 1, tzinfo=UTC) for month in range(1, 13)]
+    write_ledger(ledger, [structs.replace(entry, since=since, until=until) for since, until in pairwise(months)])
+    run("price", *CENTRE, "--ledger", ledger, "--out", tmp_path / "price.html")
+    visit(tmp_path / "price.html", PHONE)
+    page = visit(tmp_path / "price.html", LAPTOP)
+    assert page.locator("#history tbody tr").count() == 11 and "30 SU, 80% full" in page.inner_text("#history")
+    assert page.locator("#duty-chart .legendtext").all_text_contents() == ["a100", "h100", "CPU nodes"]
+    assert page.locator("#outlook tbody th").all_inner_texts() == ["a100", "h100", "CPU nodes"] and sheets(page) <= 3
+
+
+def test_the_capacity_page_answers_on_its_first_screen_and_prints_on_three_sheets(tmp_path, visit):
+    name = "<b>b200</b>"
+    options = ("--growth-pct", 10, "--new-type", f"{name},speedup=2", "--gpu-cost", f"h100=30000,{name}=90000")
+    run("capacity", *CENTRE, "--until", "2026-01-22", *options, "--out", tmp_path / "c.html")
+    visit(tmp_path / "c.html", PHONE)
+    page = visit(tmp_path / "c.html", LAPTOP)
+    assert re.search(r"(?s)Buy \d+ h100 GPUs.*now.*Buy no a100.*USD.*costs nothing", page.inner_text("#answers"))
+    assert bottom(page.locator("#types table")) < LAPTOP["height"] and name in page.inner_text("#purchases")
+    assert page.locator(".chart").count() == 3 and sheets(page) <= 3
 
 
 def test_an_mpi_profiles_page_draws_its_heat_map_and_keeps_text_as_text(visit, tmp_path, tmp_path_factory):

@@ -9,6 +9,7 @@ import typer
 
 from fallow import __version__
 from fallow.cli import (
+    capacity,
     collect,
     demo,
     doctor,
@@ -50,8 +51,8 @@ def _add(group: typer.Typer, *functions: Callable[..., None], **settings: Any) -
 
 
 _add(app, report.report, demo.demo, usage.usage, jobs.jobs, job.job, notify.notify, simulate.simulate)
-_add(app, whatif.whatif, recommend.recommend, predict.predict, collect.collect, import_.import_, imports.imports)
-_add(app, sql.sql, watch.watch, monitor.monitor, doctor.doctor)
+_add(app, whatif.whatif, capacity.capacity, recommend.recommend, predict.predict, collect.collect, import_.import_)
+_add(app, imports.imports, sql.sql, watch.watch, monitor.monitor, doctor.doctor)
 for _default, _other in ((price.price, price.measure), (pack.pack, pack.calibrate)):
     _name = f"`fallow {_default.__name__} {_other.__name__}`"
     _group = typer.Typer(cls=GroupWithDefault, help=f"{_default.__doc__} See also {_name}.")

@@ -1,6 +1,5 @@
 """fallow price, and fallow price measure"""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
+from fallow.cli.common.by_type import by_type, number, typed_items
 from fallow.cli.common.options import (
     Anonymize,
     FormatOption,
@@ -48,6 +48,8 @@ def price(
     rate: Annotated[
         list[str] | None, _typed("The rate in force. Default: from Slurm's weights.", "SU", _in_step)
     ] = None,
+    min_rate: Annotated[list[str] | None, _typed("The floor. Default: 1, as much as a core.", "SU", _in_step)] = None,
+    max_rate: Annotated[list[str] | None, _typed("The ceiling. Default: 1000.", "SU", _in_step)] = None,
     ledger: Annotated[
         Path | None, _in_step(metavar="FILE.json", help="Learn from its periods, and add this one.")
     ] = None,
@@ -77,17 +79,19 @@ def price(
     if against == "node" and cores is None:
         raise InputError("--against node needs --cores, the number of cores in the node that was measured.")
     options = PriceOptions(
-        speedups=tuple(_speedup(text, 1 if cores is None else cores) for text in _items(speedup)),
-        rates=_by_type(rate, "--rate"),
+        speedups=tuple(_speedup(text, 1 if cores is None else cores) for text in typed_items(speedup)),
+        rates=by_type(rate, "--rate"),
         scarcity_pct=percentage(scarcity_pct, "--scarcity-pct"),
         adoption_pct=percentage(adoption_pct, "--adoption-pct"),
-        gpu_costs=_by_type(gpu_cost, "--gpu-cost"),
-        gpu_watts=_by_type(gpu_watts, "--gpu-watts"),
+        gpu_costs=by_type(gpu_cost, "--gpu-cost"),
+        gpu_watts=by_type(gpu_watts, "--gpu-watts"),
         core_cost=core_cost,
         core_watts=core_watts,
         budgets=budgets,
         ledger=ledger,
         revenue_neutral=revenue_neutral,
+        min_rates=by_type(min_rate, "--min-rate"),
+        max_rates=by_type(max_rate, "--max-rate"),
     )
     result = price_gpus(**inputs, options=options, anonymize=anonymize)
     print_notices(*result.notices)
@@ -119,30 +123,10 @@ def measure(
     print_result(timing, form, timing_summary(timing))
 
 
-def _items(values: list[str] | None) -> list[str]:
-    """Split values at commas, but only before a TYPE=, so that 1,500 is not taken for two numbers."""
-    return [item.strip() for value in values or [] for item in re.split(r",(?=[^,=]*[a-zA-Z][^,=]*=)", value)]
-
-
-def _number(text: str, flag: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        raise InputError(f"{flag}: {text!r} is not a number such as 30 or 2.5.") from None
-
-
 def _speedup(text: str, cores: int) -> "Speedup":
     from fallow.pricing.options import Speedup
 
     gpu_type, _, value = text.rpartition("=")
     times, at, share = value.partition("@")
-    weight = _number(share.removesuffix("%"), "--speedup") if at else 1
-    return Speedup(_number(times.rstrip("x×") or times, "--speedup"), gpu_type.strip(), weight, cores)
-
-
-def _by_type(values: list[str] | None, flag: str) -> dict[str, float]:
-    found: dict[str, float] = {}
-    for gpu_type, _, value in (item.rpartition("=") for item in _items(values)):
-        if found.setdefault(gpu_type.strip().lower(), number := _number(value, flag)) != number == number:
-            raise InputError(f"{flag} is given twice for {gpu_type or 'every GPU'}.")
-    return found
+    weight = number(share.removesuffix("%"), "--speedup") if at else 1
+    return Speedup(number(times.rstrip("x×") or times, "--speedup"), gpu_type.strip(), weight, cores)

@@ -9,6 +9,7 @@ import msgspec
 from fallow.config.notifying import Notifying
 from fallow.model.errors import InputError
 from fallow.model.input_guards import decode_toml
+from fallow.model.units import HOUR, YEAR
 from fallow.system.text import as_text
 
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
@@ -47,6 +48,12 @@ class Costs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     lifetime_years: Annotated[float, msgspec.Meta(gt=0, le=100)] = 5
     staff_pct: _Amount = 10
     pue: Annotated[float, msgspec.Meta(ge=1, le=10)] = 1.4
+
+    def owning_a_year(self, price: float) -> float:
+        return price * (1 / self.lifetime_years + self.staff_pct / 100)
+
+    def power_a_year(self, watts: float) -> float:
+        return watts / 1000 * self.pue * self.per_kwh * YEAR / HOUR
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

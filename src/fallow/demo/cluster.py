@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import polars as pl
 
+from fallow.formats.collection import CONFIG, PARTITIONS
 from fallow.model.cluster import Cluster, Node
 from fallow.model.jobs.history import History
 from fallow.model.jobs.scope import Scope
@@ -62,6 +63,14 @@ def generate_history(seed: int) -> History:
     jobs = jobs.with_columns(start=(start * 1000).cast(TIME), end=((start + pl.col("run_s")) * 1000).cast(TIME))
     sources = (f"generated, seed {seed}",)
     return History(conform(jobs), outages, cluster, covers, traits=frozenset(["generated"]), sources=sources)
+
+
+def slurm_listings() -> dict[str, str]:
+    """`SITE`, as the files of a collection."""
+    return {
+        CONFIG: "".join(f"{key} = {value}\n" for key, value in SITE.lines.items()),
+        PARTITIONS: "".join(f"PartitionName={name} TRESBillingWeights={text}\n" for name, text in _WEIGHTS.items()),
+    }
 
 
 def _submissions(random: np.random.Generator) -> pl.DataFrame:

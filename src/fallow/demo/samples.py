@@ -80,11 +80,16 @@ def _phases(nth: int, program: Program) -> list[dict[str, Any]]:
     ]
 
 
+def _node(nth: pl.Expr) -> pl.Expr:
+    """The generated log does not say where jobs ran, so each is put on its type's first nodes."""
+    return pl.format("{}-{}", "gpu_type", (nth + 1).cast(pl.String).str.zfill(2))
+
+
 def _each_gpu(jobs: pl.DataFrame) -> pl.DataFrame:
     gpus = jobs.with_columns(nth=pl.int_ranges("gpus")).explode("nth")
     is_used = (c("nth") == 0) | ~c("uses_one_gpu")
     return gpus.with_columns(
-        node=pl.format("{}-{}", "job_id", c("nth") // 8),
+        node=_node(c("nth") // 8),
         gpu_uuid=pl.format("{}-{}", "job_id", "nth"),
         gpu_index=c("nth") % 8,
         role=pl.when(c("roles") > 1, c("nth") == c("gpus") - 1).then(2).otherwise(0).cast(pl.Int64),
@@ -119,7 +124,7 @@ def _gpu_usage(gpus: pl.DataFrame) -> pl.DataFrame:
 def _host_usage(jobs: pl.DataFrame) -> pl.DataFrame:
     rows = jobs.with_columns(nth=pl.int_ranges("nodes")).explode("nth")
     rows = rows.with_columns(
-        node=pl.format("{}-{}", "job_id", "nth"),
+        node=_node(c("nth")),
         host_measured_s="run_s",
         cpu_s=c("run_s") * c("cores_a_gpu") * c("gpus") / c("nodes"),
         host_memory_peak_mib=(c("mem_mib") * c("host_memory_share") / c("nodes")).round(),

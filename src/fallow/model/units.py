@@ -10,6 +10,7 @@ import tzlocal
 from fallow.model.errors import InputError
 
 MINUTE, HOUR, DAY = 60, 3600, 86400
+WEEK, MONTH, YEAR = 7 * DAY, 30 * DAY, 8766 * HOUR
 MINUTE_MS, DAY_MS = 1000 * MINUTE, 1000 * DAY
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "μs": 1e-6, "ms": 0.001, "s": 1, "m": MINUTE, "h": HOUR, "d": DAY, "w": 7 * DAY}
 _UNIT = (

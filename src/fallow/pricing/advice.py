@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
+import polars as pl
+
 from fallow.analysis.cluster.pools import PoolUse
 from fallow.model.jobs.history import Trait
 from fallow.model.notices import Notice
@@ -25,6 +27,9 @@ class Rate:
     su_per_mig_slice_hour: float | None
     first_rate: FirstRate | None
     step: Step | None
+    floor_su: float
+    ceiling_su: float
+    is_first_rate_refused: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Neutral:
 
 @dataclass(frozen=True)
 class Pricing:
-    """The first of `rates` is that of the most common GPU."""
+    """The first of `rates` is that of the most common GPU. `history` has a row for each pool in each earlier period."""
 
     su_per_gpu_hour: float | None
     rates: tuple[Rate, ...]
@@ -66,6 +71,7 @@ class Pricing:
     bills: Bills | None = None
     revenue_neutral: Neutral | None = None
     outlook: Forecast | None = None
+    history: pl.DataFrame | None = None
     notices: tuple[Notice, ...] = ()
 
     def pool(self, name: str) -> PoolUse | None:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import polars as pl
 
 from fallow.analysis.cluster.anonymize import without_names
+from fallow.analysis.cluster.pools import CPU_POOL
 from fallow.model.notices import Notice
 from fallow.pricing.advice import Pricing
 from fallow.pricing.audit import Flaw
@@ -29,7 +30,12 @@ def renamed(pricing: Pricing, names: Mapping[str, Mapping[str, str]]) -> Pricing
         text = re.sub(r"(?<=gres/gpu:)\S+", lambda name: name[0] if name[0] in types.values() else "other", text)
         return Flaw(found.rule, names["partition"].get(found.partition, "unused" if found.partition else ""), text)
 
-    bills, outlook = pricing.bills, pricing.outlook
+    bills, outlook, history = pricing.bills, pricing.outlook, pricing.history
+    if history is not None:
+        # A ledger may name types that the cluster no longer has.
+        gone = history["side"].unique(maintain_order=True).to_list()
+        former = {name: f"former{nth}" for nth, name in enumerate(gone, 1) if name != CPU_POOL}
+        history = history.with_columns(pl.col("side").replace(former | dict(types)))
     pricing = without_lines(pricing)
     return replace(
         pricing,
@@ -40,6 +46,7 @@ def renamed(pricing: Pricing, names: Mapping[str, Mapping[str, str]]) -> Pricing
         bills=bills
         and replace(bills, by_account=rows(bills.by_account, "account"), by_user=rows(bills.by_user, "user")),
         outlook=outlook and replace(outlook, periods=outlook.periods.with_columns(pl.col("side").replace(types))),
+        history=history,
         notices=tuple(map(without_names, pricing.notices)),
     )
 

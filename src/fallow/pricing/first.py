@@ -1,14 +1,15 @@
 """A first rate, which needs no history: by speed-up, specification, cost or other centres' rates."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 from typing import Literal
 
 from fallow.config import Costs
-from fallow.pricing.options import ANY, PriceOptions, Speedup, of_type, rounded
-from fallow.pricing.references import SU_A_POINT, Published, model_of, published_for, score_of
+from fallow.model.units import HOUR, YEAR
+from fallow.pricing.options import ANY, PriceOptions, Speedup, of_type, round_rate
+from fallow.pricing.references import SU_A_POINT, Published, is_faster, model_of, published_for, score_of
 
-_HOURS_A_YEAR = 8766
 ASSUMED_SOLD = 0.8
 
 
@@ -33,12 +34,55 @@ class FirstRate:
     other_centres: tuple[Published, ...]
 
 
-def first_rate(
-    gpu_type: str, options: PriceOptions, costs: Costs, sold: tuple[float | None, float | None] = (None, None)
+def first_rates(
+    types: Sequence[str], options: PriceOptions, costs: Costs, sold: tuple[float | None, float | None]
+) -> dict[str, FirstRate]:
+    """A rate for each type of which anything is known. The most common type comes first in `types`.
+
+    `sold` is the share of all GPUs' hours, and of the cores', that jobs held. A type's own share would make it dearer
+    for being idle.
+    """
+    found = {name: rate for name in types if (rate := _first_rate(name, types, options, costs, sold))}
+    for name in sorted(found, key=lambda name: sum(is_faster(name, other) for other in found)):
+        found[name] = in_order(name, found[name], {other: found[other].su_per_gpu_hour for other in found}, {}, options)
+    return found
+
+
+def in_order(
+    gpu_type: str, first: FirstRate, at_least: Mapping[str, float], at_most: Mapping[str, float], options: PriceOptions
+) -> FirstRate:
+    """The first rate, made no less than slower types' in `at_least`, and no more than faster types' in `at_most`.
+
+    Two types that each have their own speed-up are as fast as that says.
+    """
+
+    def outruns(fast: str, slow: str) -> bool:
+        own, theirs = _by_speedup(fast, options), _by_speedup(slow, options)
+        return own[-1].su_per_gpu_hour > theirs[-1].su_per_gpu_hour if own and theirs else is_faster(fast, slow)
+
+    lines = [Line("No less than a slower type", rate) for name, rate in at_least.items() if outruns(gpu_type, name)]
+    first = _moved(first, max(lines, key=_rate, default=None), 1)
+    lines = [Line("No more than a faster type", rate) for name, rate in at_most.items() if outruns(name, gpu_type)]
+    first = _moved(first, min(lines, key=_rate, default=None), -1)
+    bounds = options.bounds(gpu_type, first.su_per_gpu_hour)
+    return _moved(_moved(first, Line("The floor", bounds.floor), 1), Line("The ceiling", bounds.ceiling), -1)
+
+
+def _rate(line: Line) -> float:
+    return line.su_per_gpu_hour
+
+
+def _moved(first: FirstRate, line: Line | None, way: int) -> FirstRate:
+    """The rate taken to the line's, if that lies up (1) or down (-1) from it."""
+    if line is None or way * (line.su_per_gpu_hour - first.su_per_gpu_hour) <= 0:
+        return first
+    return replace(first, su_per_gpu_hour=line.su_per_gpu_hour, working=(*first.working, line))
+
+
+def _first_rate(
+    gpu_type: str, types: Sequence[str], options: PriceOptions, costs: Costs, sold: tuple[float | None, float | None]
 ) -> FirstRate | None:
-    """None if nothing is known of the GPU. `sold` is the measured share of the GPUs' and the cores' hours in use."""
     by_cost, by_specification = _by_cost(gpu_type, options, costs, sold), _by_specification(gpu_type)
-    centres = published_for(gpu_type)
     method: Literal["speedup", "specification", "cost", "other_centres"]
     if lines := _by_speedup(gpu_type, options) or _by_speedup(ANY, options):
         method = "speedup"
@@ -46,9 +90,8 @@ def first_rate(
         method = "specification"
     elif by_cost:
         method, lines = "cost", [by_cost]
-    elif model := model_of(gpu_type):
-        middle = median(rate.su_per_gpu_hour for rate in centres)
-        method, lines = "other_centres", [Line(f"The median of {len(centres)} published rates for the {model}", middle)]
+    elif lines := _by_other_centres(gpu_type, types):
+        method = "other_centres"
     else:
         return None
     unadjusted = lines[-1]
@@ -56,7 +99,22 @@ def first_rate(
     lines.append(Line(f"Surcharge for scarcity: {options.scarcity_pct:g}%", scarce))
     rate = scarce * (1 - options.adoption_pct / 100)
     lines.append(Line(f"Discount for slow adoption: {options.adoption_pct:g}%", rate))
-    return FirstRate(rounded(rate, 4), method, unadjusted, tuple(lines), by_cost, by_specification, centres)
+    rate = rate if rate in (speedup.times for speedup in options.speedups) else round_rate(rate)
+    return FirstRate(rate, method, unadjusted, tuple(lines), by_cost, by_specification, published_for(gpu_type))
+
+
+def _by_other_centres(gpu_type: str, types: Sequence[str]) -> list[Line]:
+    """Centres differ more than models do, so one type takes its median, and the others keep their ratios to it."""
+    main = next(filter(score_of, types)) if score_of(gpu_type) else gpu_type
+    if not (model := model_of(main)):
+        return []
+    centres = published_for(main)
+    middle = median(rate.su_per_gpu_hour for rate in centres)
+    lines = [Line(f"The median of {len(centres)} published rates for the {model}", middle)]
+    if (own := score_of(gpu_type)) and (theirs := score_of(main)) and own != theirs:
+        label = f"The {model}'s median of {middle:.0f}, times {own:g} over {theirs:g} points of specification"
+        lines.append(Line(label, middle * own / theirs))
+    return lines
 
 
 def _by_speedup(gpu_type: str, options: PriceOptions) -> list[Line]:
@@ -100,8 +158,8 @@ def _by_cost(
     shares = [share or ASSUMED_SOLD for share in sold]
 
     def hourly(price: float, power_w: float | None, share: float) -> float:
-        owning = price * (1 / costs.lifetime_years + costs.staff_pct / 100) / _HOURS_A_YEAR / share
-        return owning + ((power_w or 0) / 1000 * costs.pue * costs.per_kwh if all(watts) else 0)
+        powering = costs.power_a_year(power_w or 0) * all(watts)
+        return (costs.owning_a_year(price) / share + powering) * HOUR / YEAR
 
     gpu, core = hourly(purchase, watts[0], shares[0]), hourly(options.core_cost, watts[1], shares[1])
     label = (

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -11,9 +12,12 @@ from fallow.model.jobs.scope import Scope
 from fallow.model.jobs.table import ARRIVAL
 from fallow.model.units import DAY
 from fallow.pricing.market import Behaviour, Market, MarketSimulation, Work, steered
+from fallow.pricing.options import Bounds
 
 ELASTICITIES, PERIODS = (0.3, 1.0, 3.0), 10
 ASSUMED_BUDGET = 1.5
+# Users who all fled last period's queue at once would only swap it for another, period after period.
+_WAIT_LAG = 0.85
 _MOST_JOBS, _SHORTEST_S, _LONGEST_S = 50_000, 3 * DAY, 90 * DAY
 c = pl.col
 
@@ -37,6 +41,7 @@ def forecast_steps(
     proposed: Mapping[str, float],
     speedups: Mapping[str, float],
     budgets: Mapping[str, float],
+    bounds: Mapping[str, Bounds],
 ) -> Forecast | None:
     """Simulate the coming periods, each with the log's latest jobs. None unless two pools have work, or if GPUs are
     free today: nothing then says what they are worth to their users.
@@ -60,8 +65,9 @@ def forecast_steps(
         slack[nth] = budgets.get(account, ASSUMED_BUDGET)
     market = Market(end - begin, found, rates, {name: speedups.get(name, rates[name]) for name in gpus}, slack)
     rows, first = [], {name: proposed[name] for name in gpus}
+    rule = partial(steered, bounds={name: bounds[name] for name in gpus})
     for elasticity in ELASTICITIES:
-        periods = MarketSimulation(market, Behaviour(elasticity)).run(steered, first, PERIODS, rates)
+        periods = MarketSimulation(market, Behaviour(elasticity, wait_lag=_WAIT_LAG)).run(rule, first, PERIODS, rates)
         rows += [
             (elasticity, nth, pool.name, period.rates.get(pool.name), pool.duty_pct, pool.mean_wait_s)
             for nth, period in enumerate(periods, 1)
@@ -78,4 +84,4 @@ def _work(jobs: pl.DataFrame, pool: PoolUse, begin: int, period_s: int) -> Work 
         return None
     arrival_s, size, run_s = jobs.select(ARRIVAL - begin, c("size").ceil(), "run_s").cast(pl.Float64).to_numpy().T
     scale = pool.offered_pct / 100 * pool.capacity * period_s / (size @ run_s)
-    return Work(pool.capacity, arrival_s, size, run_s * scale, jobs["nth"].to_numpy())
+    return Work(pool.capacity, arrival_s, size, run_s * scale, jobs["nth"].to_numpy(), pool.variation_pct)

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
+import polars as pl
 
 from fallow.analysis.cluster.pools import CPU_POOL, PoolUse
 from fallow.model.errors import InputError
 from fallow.model.input_guards import Versioned, decode_json
+from fallow.model.jobs.table import TIME
 from fallow.pricing.steering import Period
 from fallow.system.files import check_writable, replacing
 from fallow.system.text import as_text
@@ -52,7 +54,9 @@ class Entry(msgspec.Struct, frozen=True):
 
     @property
     def period(self) -> Period:
-        return Period(self.rates, tuple(pool.use for pool in self.pools))
+        return Period(
+            self.rates, tuple(pool.use for pool in self.pools), max(1, (self.until - self.since).total_seconds())
+        )
 
 
 class _Ledger(Versioned):
@@ -82,6 +86,20 @@ def before(entries: Sequence[Entry], since: datetime, path: Path) -> list[Entry]
             "recorded once. Leave --since out to go on from there, or --ledger to look back."
         )
     return earlier
+
+
+def history_rows(entries: Sequence[Entry]) -> pl.DataFrame | None:
+    rows = [
+        (entry.since, entry.until, pool.name, entry.rates.get(pool.name), pool.duty_pct, pool.mean_wait_s)
+        for entry in entries
+        for pool in entry.period.pools
+    ]
+    figures = dict.fromkeys(("su_per_gpu_hour", "duty_pct", "mean_wait_s"), pl.Float64())
+    return (
+        pl.DataFrame(rows, {"since": TIME, "until": TIME, "side": pl.String(), **figures}, orient="row")
+        if rows
+        else None
+    )
 
 
 def write_ledger(path: Path, entries: Sequence[Entry]) -> None:

@@ -1,4 +1,4 @@
-"""A simulated site whose users choose between GPUs and CPUs, period after period. docs/price.md has its assumptions."""
+"""A simulated site whose users choose between CPUs and types of GPU. docs/price.md has its assumptions."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 
 from fallow.analysis.cluster.pools import CPU_POOL, PoolUse
 from fallow.model.steps import Floats
-from fallow.pricing.steering import Period, next_step
+from fallow.pricing.options import Bounds
+from fallow.pricing.steering import Period, next_steps
 from fallow.replay.textbook import replay_pool
 
-Rule = Callable[[str, Sequence[Period]], float]
+Rule = Callable[[Sequence[Period]], Mapping[str, float]]
+MOVABLE_SHARE = 0.5
 _WAIT_WEIGHT, _SPEEDUP_SPREAD = 0.1, 0.5
 _MOST_MOBILE_CPU_WORK, _WIDEST_CPU_JOB = 0.5, 1 / 16
 
@@ -25,6 +27,7 @@ class Work:
     size: Floats
     run_s: Floats
     account: NDArray[np.int64]
+    variation_pct: float | None = None
 
 
 @dataclass(frozen=True)
@@ -40,21 +43,27 @@ class Market:
 
 @dataclass(frozen=True)
 class Behaviour:
-    """`lag` is the part of a price change that is not yet felt after a period. `noise` varies each pool's demand."""
+    """`lag` is the part of a price change that is not yet felt after a period, and `wait_lag` a further one for a
+    change in the queues. `noise` varies each pool's demand.
+    """
 
     elasticity: float
     lag: float = 0.3
-    noise: float = 0.015
+    noise: float = 0
+    wait_lag: float = 0
 
 
-def steered(name: str, periods: Sequence[Period]) -> float:
-    return next_step(name, periods).next_rate or periods[-1].rates[name]
+def steered(periods: Sequence[Period], bounds: Mapping[str, Bounds] | None = None) -> dict[str, float]:
+    rates = periods[-1].rates
+    steps = next_steps(periods, bounds or dict.fromkeys(rates, Bounds()))
+    return {name: steps[name].next_rate or rate for name, rate in rates.items()}
 
 
 @dataclass(frozen=True)
 class _Choosers:
-    """Jobs that could use a GPU: today's GPU jobs, each with a twin that does without. A job takes a GPU while the
-    price is under its `reservation_price`: its speed-up, less a reluctance that is set to reproduce today's choices.
+    """Jobs that could use a GPU: one type's jobs of today, each with a twin that does without.
+
+    A job has a log `reservation_price` for each type. It takes the type whose price is furthest under that, if any is.
     """
 
     work: Work
@@ -66,7 +75,7 @@ class _Choosers:
 class MarketSimulation:
     def __init__(self, market: Market, behaviour: Behaviour, seed: int = 0) -> None:
         self.market, self.behaviour, self._random = market, behaviour, np.random.default_rng(seed)
-        cpus = market.pools.get(CPU_POOL)
+        self._seed, cpus = seed, market.pools.get(CPU_POOL)
         cpu_s = float(cpus.size @ cpus.run_s) if cpus else 0
         gpus = {name: work for name, work in market.pools.items() if name != CPU_POOL}
         as_cpu_s = sum(float(work.size @ work.run_s) * market.speedups[name] for name, work in gpus.items())
@@ -74,7 +83,7 @@ class MarketSimulation:
         self._choosers = {name: self._draw(name, work, mobile) for name, work in gpus.items()}
         self._fixed_cpu_share = 1 - mobile * as_cpu_s / cpu_s if cpu_s else 0
         self._budgets_su = np.full(len(market.budgets), np.inf)
-        usual, spent = self._play(dict(market.rates), 0)
+        usual, spent = self._play(dict(market.rates), np.ones(len(market.pools)))
         self._budgets_su = np.where(spent > 0, market.budgets * spent.clip(min=1), np.inf)
         self._usual_waits = self._wait_terms(usual)
 
@@ -84,36 +93,57 @@ class MarketSimulation:
         """Simulate `periods` periods from `rates`. Users are used to those rates, unless `used_to` gives others."""
         history, waits = list[Period](), self._usual_waits
         felt = {name: np.log(rate) for name, rate in (used_to or rates).items()}
-        for _ in range(periods):
+        for demand in self.demand(periods):
             lag = self.behaviour.lag
             felt = {
                 name: lag * felt[name] + (1 - lag) * (np.log(rate) + waits[name] - self._usual_waits[name])
                 for name, rate in rates.items()
             }
-            history.append(self._play(rates, self.behaviour.noise, felt)[0])
-            rates, waits = {name: rule(name, history) for name in rates}, self._wait_terms(history[-1])
+            history.append(self._play(rates, demand, felt)[0])
+            rates, seen, kept = rule(history), self._wait_terms(history[-1]), self.behaviour.wait_lag
+            waits = {name: kept * waits[name] + (1 - kept) * seen[name] for name in waits}
         return history
+
+    def demand(self, periods: int) -> Floats:
+        """The factor on each pool's work in each period. It is the same under every rule."""
+        spread = np.sqrt(np.log1p(self.behaviour.noise**2))
+        return np.random.default_rng([self._seed, 1]).lognormal(
+            -(spread**2) / 2, spread, (periods, len(self.market.pools))
+        )
+
+    def _margins(self, count: int, elasticity: float) -> Floats:
+        """How far log prices must move before each job changes its choice. At first, a share `elasticity` does."""
+        return np.abs(self._random.logistic(0, 1 / (2 * elasticity), count))
 
     def _draw(self, name: str, work: Work, mobile: float) -> _Choosers:
         random, count, middle = self._random, len(work.size), self.market.speedups[name]
         arrival_s = np.append(work.arrival_s, random.permutation(work.arrival_s))
         both = Work(work.capacity, arrival_s, np.tile(work.size, 2), np.tile(work.run_s, 2), np.tile(work.account, 2))
-        # Half of them take a GPU today, so the logistic's slope there is twice the elasticity.
-        margin = np.abs(random.logistic(0, 1 / (2 * self.behaviour.elasticity), count))
         speedup = middle * random.lognormal(-(_SPEEDUP_SPREAD**2) / 2, _SPEEDUP_SPREAD, 2 * count)
-        reservation_price = np.log(self.market.rates[name]) + np.append(margin, -margin)
-        return _Choosers(both, speedup, reservation_price, random.random(2 * count) < mobile)
+        elasticity, is_movable = self.behaviour.elasticity, random.random(count) < MOVABLE_SHARE
+        margin, prices = self._margins(count, elasticity), []
+        for other, rate in self.market.rates.items():
+            reluctance = np.where(is_movable, self._margins(count, elasticity / MOVABLE_SHARE), np.inf)
+            own = np.append(margin, -margin) if other == name else np.append(margin - reluctance, [-np.inf] * count)
+            prices.append(np.log(rate) + own)
+        return _Choosers(both, speedup, np.column_stack(prices), random.random(2 * count) < mobile)
 
     def _play(
-        self, rates: Mapping[str, float], noise: float, felt: Mapping[str, float] | None = None
+        self, rates: Mapping[str, float], demand: Floats, felt: Mapping[str, float] | None = None
     ) -> tuple[Period, Floats]:
         """Simulate one period. Returns it, and what each account spent."""
         cpus, parts = self.market.pools.get(CPU_POOL), list[tuple[str, Floats]]()
         if cpus:
             parts.append((CPU_POOL, _table(cpus, cpus.size, cpus.run_s * self._fixed_cpu_share)))
+        types, today = list(self.market.rates), self.market.rates
+        prices = np.array([felt[name] if felt else np.log(rates[name]) for name in types])
         for name, choosers in self._choosers.items():
-            work, takes_gpu = choosers.work, choosers.reservation_price >= (felt[name] if felt else np.log(rates[name]))
-            parts.append((name, _table(work, work.size, work.run_s)[takes_gpu]))
+            work, surplus = choosers.work, choosers.reservation_price - prices
+            takes_gpu, choice = surplus.max(axis=1) >= 0, surplus.argmax(axis=1)
+            for nth, other in enumerate(types):
+                # The jobs that move first are those that cost about the same on both types today.
+                run_s = work.run_s * today[name] / today[other]
+                parts.append((other, _table(work, work.size, run_s)[takes_gpu & (choice == nth)]))
             if cpus:
                 wanted = work.size * choosers.speedup
                 cores = wanted.round().clip(1, max(1, int(cpus.capacity * _WIDEST_CPU_JOB)))
@@ -123,7 +153,7 @@ class MarketSimulation:
         names = list(self.market.pools)
         jobs = np.vstack([part for _, part in parts])
         pool = np.repeat([names.index(name) for name, _ in parts], [len(part) for _, part in parts])
-        jobs[:, 2] *= self._random.lognormal(0, noise, len(names))[pool]
+        jobs[:, 2] *= demand[pool]
         order = np.lexsort((jobs[:, 0], jobs[:, 3]))
         jobs, pool = jobs[order], pool[order]
         account = jobs[:, 3].astype(np.int64)
@@ -132,7 +162,7 @@ class MarketSimulation:
         before = np.cumsum(cost) - cost - (np.cumsum(spent) - spent)[account]
         can_pay = before < self._budgets_su[account]
         pools = (self._replayed(name, jobs[(pool == nth) & can_pay]) for nth, name in enumerate(names))
-        return Period(dict(rates), tuple(pools)), np.asarray(spent, np.float64)
+        return Period(dict(rates), tuple(pools), self.market.period_s), np.asarray(spent, np.float64)
 
     def _replayed(self, name: str, jobs: Floats) -> PoolUse:
         """Replay one pool's jobs. A job that has not started when the period ends is withdrawn."""
@@ -142,9 +172,8 @@ class MarketSimulation:
         wait_s, percent = start.clip(max=period_s) - arrival, 100 / (capacity * period_s)
         duty_pct = min(100, float(size @ (run * (start < period_s))) * percent)
         mean_wait_s = float(wait_s.mean()) if len(wait_s) else 0
-        return PoolUse(
-            name, capacity, len(run), duty_pct, float(size @ run) * percent, float(size @ wait_s) * percent, mean_wait_s
-        )
+        shares = duty_pct, float(size @ run) * percent, float(size @ wait_s) * percent
+        return PoolUse(name, capacity, len(run), *shares, mean_wait_s, self.market.pools[name].variation_pct)
 
     def _wait_terms(self, period: Period) -> dict[str, float]:
         """What waiting adds to each GPU type's log price. Doubling the turnaround is like a 7% rise in price."""

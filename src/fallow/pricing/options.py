@@ -11,6 +11,17 @@ from fallow.model.errors import InputError
 ANY = ""
 ByType = Mapping[str, float]
 _LARGEST = 1e9
+# A GPU costs no less than a core. The ceiling is over twice the highest published rate.
+FLOOR_SU, CEILING_SU = 1, 1000
+
+
+@dataclass(frozen=True)
+class Bounds:
+    floor: float = FLOOR_SU
+    ceiling: float = CEILING_SU
+
+    def clamped(self, rate: float) -> float:
+        return min(self.ceiling, max(self.floor, rate))
 
 
 @dataclass(frozen=True)
@@ -43,11 +54,15 @@ class PriceOptions:
     budgets: Path | None = None
     ledger: Path | None = None
     revenue_neutral: bool = False
+    min_rates: ByType = field(default_factory=dict)
+    max_rates: ByType = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        for name, flag in (("rates", "--rate"), ("gpu_costs", "--gpu-cost"), ("gpu_watts", "--gpu-watts")):
-            values = {kind.lower(): check_positive(value, flag) for kind, value in getattr(self, name).items()}
-            object.__setattr__(self, name, values)
+        for name, flag in _BY_TYPE.items():
+            object.__setattr__(self, name, checked_by_type(getattr(self, name), flag))
+        for kind in {*self.min_rates, *self.max_rates}:
+            if (of_type(self.min_rates, kind) or FLOOR_SU) > (of_type(self.max_rates, kind) or math.inf):
+                raise InputError(f"--max-rate is below --min-rate, which is {FLOOR_SU} unless it is given.")
         for value, flag in ((self.core_cost, "--core-cost"), (self.core_watts, "--core-watts")):
             if value is not None:
                 check_positive(value, flag)
@@ -60,8 +75,27 @@ class PriceOptions:
 
     @property
     def named_types(self) -> list[str]:
-        named = [*(speedup.gpu_type for speedup in self.speedups), *self.rates, *self.gpu_costs, *self.gpu_watts]
+        named = [speedup.gpu_type for speedup in self.speedups]
+        named += [kind for name in _BY_TYPE for kind in getattr(self, name)]
         return [name for name in dict.fromkeys(named) if name != ANY]
+
+    def bounds(self, gpu_type: str, *stated: float | None) -> Bounds:
+        """The default ceiling gives way to a higher rate that is `stated`, such as today's."""
+        floor = of_type(self.min_rates, gpu_type) or FLOOR_SU
+        return Bounds(floor, of_type(self.max_rates, gpu_type) or max(CEILING_SU, floor, *filter(None, stated)))
+
+
+_BY_TYPE = {
+    "rates": "--rate",
+    "min_rates": "--min-rate",
+    "max_rates": "--max-rate",
+    "gpu_costs": "--gpu-cost",
+    "gpu_watts": "--gpu-watts",
+}
+
+
+def checked_by_type(values: ByType, flag: str) -> dict[str, float]:
+    return {kind.lower(): check_positive(value, flag) for kind, value in values.items()}
 
 
 def of_type(values: ByType, gpu_type: str) -> float | None:
@@ -76,3 +110,8 @@ def check_positive(value: float, name: str) -> float:
 
 def rounded(value: float, figures: int = 3) -> float:
     return float(f"{value:.{figures}g}")
+
+
+def round_rate(rate: float) -> float:
+    """To a rate that can be announced: 1.7, 13.3 or 295."""
+    return rounded(rate, 3 if rate >= 10 else 2)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from math import inf
 from statistics import median
 
 
@@ -46,6 +47,12 @@ def model_of(gpu_type: str) -> str | None:
 def score_of(gpu_type: str) -> float | None:
     model = model_of(gpu_type)
     return _A100_80_SCORE if model == "A100" and re.search(r"\D80", gpu_type) else _SCORES.get(model or "")
+
+
+def is_faster(gpu_type: str, other: str) -> bool:
+    """Whether the first is known to be the faster model. An H200 has no score, and is an H100 with faster memory."""
+    own, theirs = (inf if model_of(name) == "H200" else score_of(name) for name in (gpu_type, other))
+    return bool(own and theirs and own > theirs)
 
 
 def published_for(gpu_type: str) -> tuple[Published, ...]:

@@ -1,14 +1,24 @@
 """Choosing each type's rate, from a cluster and its history if there is one."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from statistics import fmean
 from typing import Literal
 
 import polars as pl
 
 from fallow.analysis.cluster.efficiency import Efficiency
-from fallow.analysis.cluster.pools import CPU_POOL, MIG_POOL, PoolUse, capacities, measure_pools, with_pools
+from fallow.analysis.cluster.pools import (
+    CPU_POOL,
+    MIG_POOL,
+    MOST_UNPLACED,
+    PoolUse,
+    capacities,
+    measure_pools,
+    unplaced_share,
+    with_pools,
+)
 from fallow.config import Settings
 from fallow.model.cluster import UNTYPED, Cluster, is_mig
 from fallow.model.errors import InputError
@@ -20,11 +30,12 @@ from fallow.pricing.advice import Pricing, Rate
 from fallow.pricing.audit import audit_offers
 from fallow.pricing.bills import billed_runs
 from fallow.pricing.charges import Charges
-from fallow.pricing.first import first_rate
+from fallow.pricing.choosing import ChosenBy, chosen_first_rates, stepped
+from fallow.pricing.first import first_rates
 from fallow.pricing.forecast import Forecast, forecast_steps
-from fallow.pricing.ledger import Entry
-from fallow.pricing.options import ANY, PriceOptions, of_type, rounded
-from fallow.pricing.steering import Period, Verdict, next_step
+from fallow.pricing.ledger import Entry, history_rows
+from fallow.pricing.options import ANY, Bounds, PriceOptions, of_type, rounded
+from fallow.pricing.steering import Period, Verdict, next_steps
 from fallow.pricing.tariffs import Offers, offers_of
 from fallow.sharing.mig import COMPUTE_SLICES, may_have_mig
 from fallow.slurm.billing import mode_of
@@ -32,7 +43,7 @@ from fallow.slurm.site import Site
 
 c = pl.col
 SHORTEST_S, FEWEST_JOBS = 7 * DAY, 30
-_UNUSED_PCT, _NOTABLE = 50, 0.05
+_UNUSED_PCT = 50
 
 
 class PriceStudy:
@@ -62,11 +73,12 @@ class PriceStudy:
 
     def conclude(self, budgets: Mapping[str, float] | None = None) -> Pricing:
         today = {kind: self._rate_today(kind) for kind in self._types}
-        rates = tuple(self._rate(kind, today) for kind in self._types)
+        rates = tuple(self._rates(today))
         proposed = {rate.gpu_type: rate.su_per_gpu_hour for rate in rates if rate.su_per_gpu_hour}
         given = {kind: rate for kind, rate in today.items() if rate}
         charges = Charges(self._offers, given, proposed, self._options, self._tell)
         result = Pricing(rates[0].su_per_gpu_hour, rates, self._offers.mode, sides=tuple(self._pools))
+        result = replace(result, history=history_rows(self._earlier))
         runs = None if self._runs is None else charges.billed_today(self._runs)
         if runs is not None and self._scope:
             result = self._with_period(result, self._scope)
@@ -81,13 +93,12 @@ class PriceStudy:
         self._notices.append(Notice(level, text, tuple(filter(None, names))[:MAX_EXAMPLES]))
 
     def _measured_pools(self, jobs: pl.DataFrame, scope: Scope) -> list[PoolUse]:
-        gpu_hours = (c("gpus") * c("run_s")).fill_null(0)
-        unplaced, total = jobs.select(gpu_hours.filter(c("side").is_null()).sum(), total=gpu_hours.sum()).row(0)
+        unplaced = unplaced_share(jobs)
         if not (scope.period and has(jobs, "start")):
             text = "The log has no start times, so duty cycles are unknown and no step is proposed."
-        elif not total:
+        elif unplaced is None:
             text = "No job in the log had a GPU, so no step is proposed. Does AccountingStorageTRES list gres/gpu?"
-        elif unplaced > _NOTABLE * total:
+        elif unplaced > MOST_UNPLACED:
             text = "The log does not say which type of GPU many jobs had, so no step is proposed. Add NodeList to it."
         else:
             if scope.cluster and scope.cluster.origin == "inferred":
@@ -111,30 +122,51 @@ class PriceStudy:
             self._tell("warning", text, [gpu_type])
         return rate
 
-    def _rate(self, gpu_type: str, today: Mapping[str, float | None]) -> Rate:
-        """The proposed rate. A given speed-up overrides the step, unless a ledger shows that steering has begun."""
-        now, step = Period({kind: rate for kind, rate in today.items() if rate}, tuple(self._pools)), None
-        own, cpus = (pool.duty_pct / 100 if (pool := now.pool(name)) else None for name in (gpu_type, CPU_POOL))
-        first = first_rate(gpu_type, self._options, self._settings.costs, (own, cpus))
+    def _rates(self, today: Mapping[str, float | None]) -> Iterator[Rate]:
+        options, steps = self._options, {}
+        firsts = first_rates(self._types, options, self._settings.costs, self._shares_sold())
+        bounds = {
+            kind: options.bounds(kind, today[kind], firsts[kind].su_per_gpu_hour if kind in firsts else None)
+            for kind in self._types
+        }
         if self._pools:
-            step = next_step(gpu_type, [*(entry.period for entry in self._earlier), now], self._hold(gpu_type, now))
-        starts_afresh = first and self._options.speedups and first.method in ("speedup", "specification")
-        stepped = None if starts_afresh and not self._earlier else step.next_rate if step else today[gpu_type]
-        rate = stepped or (first.su_per_gpu_hour if first else None)
-        if not rate:
-            text = "No rate is proposed for a GPU of which nothing is known. Give --speedup, or today's --rate."
-            self._tell("note", text, [gpu_type])
+            now = Period({kind: rate for kind, rate in today.items() if rate}, tuple(self._pools), self._covered_s)
+            holds = {kind: hold for kind in self._types if (hold := self._hold(kind))}
+            steps = next_steps([*(entry.period for entry in self._earlier), now], bounds, holds)
+        chosen, refused = chosen_first_rates(firsts, today, steps, options, has_ledger=bool(self._earlier))
+        for kind, limits in bounds.items():
+            rate = chosen[kind].su_per_gpu_hour if kind in chosen else stepped(today[kind], steps.get(kind))
+            if not rate:
+                text = "No rate is proposed for a GPU of which nothing is known. Give --speedup, or today's --rate."
+                self._tell("note", text, [kind])
+            rate = limits.clamped(rate) if rate else None
+            chosen_by: ChosenBy | None = "first_rate" if kind in chosen else "step" if rate else None
+            first, (shard, part) = chosen.get(kind, firsts.get(kind)), self._parts(kind, rate)
+            ends = limits.floor, limits.ceiling
+            yield Rate(kind, rate, today[kind], chosen_by, shard, part, first, steps.get(kind), *ends, kind in refused)
+
+    @property
+    def _covered_s(self) -> int:
+        return sum(end - begin for begin, end in self._scope.covers) if self._scope else 0
+
+    def _shares_sold(self) -> tuple[float | None, float | None]:
+        """The share of all GPUs' hours that jobs held, and of the cores'."""
+
+        def share(pools: list[PoolUse]) -> float | None:
+            return fmean([own.duty_pct / 100 for own in pools], [own.capacity for own in pools]) if pools else None
+
+        gpus, cpus = ([pool for pool in self._pools if (pool.name == CPU_POOL) == is_cpu] for is_cpu in (False, True))
+        return share(gpus), share(cpus)
+
+    def _parts(self, gpu_type: str, rate: float | None) -> tuple[float | None, float | None]:
+        """The rates of a shard and of a MIG slice."""
         nodes = tuple(node for node in self._cluster.nodes if gpu_type in node.gres) if self._cluster else ()
         shards = Cluster("file", nodes).shards_per_gpu or 8
         shard, part = (rounded(rate / count, 4) if rate else None for count in (shards, COMPUTE_SLICES))
-        chosen_by: Literal["first_rate", "step"] | None = "step" if stepped else "first_rate" if rate else None
-        of_slice = part if may_have_mig(gpu_type) else None
-        return Rate(gpu_type, rate, today[gpu_type], chosen_by, shard, of_slice, first, step)
+        return shard, part if may_have_mig(gpu_type) else None
 
-    def _hold(self, gpu_type: str, now: Period) -> Verdict | None:
-        assert self._scope
-        jobs = [pool.jobs for pool in (now.pool(gpu_type), *now.others(gpu_type)) if pool]
-        if sum(end - begin for begin, end in self._scope.covers) < SHORTEST_S or sum(jobs) < FEWEST_JOBS * len(jobs):
+    def _hold(self, gpu_type: str) -> Verdict | None:
+        if self._covered_s < SHORTEST_S or fmean(pool.jobs for pool in self._pools) < FEWEST_JOBS:
             return "too_short"
         offer, work = self._offers.main(gpu_type), self._efficiency
         if offer and offer.were_other and offer.earlier is None and not of_type(self._options.rates, gpu_type):
@@ -153,14 +185,24 @@ class PriceStudy:
     def _forecast(
         self, result: Pricing, runs: pl.DataFrame, proposed: Mapping[str, float], budgets: Mapping[str, float] | None
     ) -> Forecast | None:
-        verdicts = {rate.step.verdict for rate in result.rates if rate.step}
-        if not (self._scope and verdicts - {"too_short", "nothing_to_balance", "weights_changed"}):
+        steps = {rate.gpu_type: rate.step.verdict for rate in result.rates if rate.step}
+        is_judged = set(steps.values()) - {"too_short", "nothing_to_balance", "weights_changed"}
+        moves = any(rate.su_per_gpu_hour not in (None, rate.current_su_per_gpu_hour) for rate in result.rates)
+        if not (self._scope and is_judged and moves):
             return None
+        # A type that may not rise now may not rise later either.
+        bounds = {
+            rate.gpu_type: Bounds(
+                rate.floor_su,
+                proposed[rate.gpu_type] if steps[rate.gpu_type] == "allocated_unused" else rate.ceiling_su,
+            )
+            for rate in result.rates
+        }
         today = {rate.gpu_type: rate.current_su_per_gpu_hour or 0 for rate in result.rates}
         speedups = {r.gpu_type: r.first_rate.unadjusted.su_per_gpu_hour for r in result.rates if r.first_rate}
         spent = dict(runs.group_by("account").agg((c("current") * c("charged_hours")).sum()).rows())
         slack = {name: budget / spent[name] for name, budget in (budgets or {}).items() if spent.get(name)}
-        return forecast_steps(runs, self._scope, self._pools, today, proposed, speedups, slack)
+        return forecast_steps(runs, self._scope, self._pools, today, proposed, speedups, slack, bounds)
 
 
 def _gpu_types(cluster: Cluster | None, options: PriceOptions) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Literal
 import polars as pl
 
 from fallow.config import Costs
-from fallow.model.units import DAY, HOUR, MINUTE
+from fallow.model.units import HOUR, MINUTE, YEAR
 from fallow.recommend.comparison import Comparison
 from fallow.recommend.evaluation.effort import LONG_LOG_JOBS
 from fallow.recommend.evaluation.headroom import measure_headroom
@@ -25,7 +25,7 @@ from fallow.replay.changes.change_set import ChangeSet
 
 MOST_STEPS, LEAST_GAIN_PCT = 3, 2
 _MOST_TRIED = 5
-_HOURS_A_YEAR = 365.25 * DAY / HOUR
+_HOURS_A_YEAR = YEAR / HOUR
 Verdict = Literal["step", "little_gain", "not_confirmed", "harmful", "does_not_fit", "not_needed"]
 
 

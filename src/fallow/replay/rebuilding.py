@@ -1,5 +1,6 @@
 """Helpers for the changes that alter the jobs, the hardware or the site's records."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -39,6 +40,19 @@ def without(scenario: Scenario, unfit: pl.Expr) -> Scenario:
         return scenario
     gone = scenario.jobs.filter(marks, c("job").is_not_null())["entry_of"]
     return scenario.with_jobs(scenario.jobs.filter(~marks, ~c("entry_of").is_in(gone.implode())))
+
+
+def with_more_entries(scenario: Scenario, copies: Sequence[pl.DataFrame]) -> Scenario:
+    """Adds edited copies of jobs' own rows as further places in which those jobs queue."""
+    jobs = scenario.jobs if "is_new_entry" in scenario.jobs.columns else scenario.jobs.with_columns(is_new_entry=False)
+    blank = {column: pl.lit(None, jobs.schema[column]) for column in ("job", "recorded_wait_s")}
+    added = (
+        rows.with_columns(**blank, counted=False, chosen=False, selected=False, is_new_entry=True).select(jobs.columns)
+        for rows in copies
+    )
+    order = jobs.select("entry_of").unique(maintain_order=True).with_row_index("place")
+    rows = pl.concat([jobs, *added]).join(order, on="entry_of", maintain_order="left")
+    return scenario.with_jobs(rows.sort("place", maintain_order=True).drop("place"))
 
 
 def hours_of(jobs: pl.DataFrame, amount_s: pl.Expr) -> float:

@@ -8,7 +8,7 @@ import polars as pl
 from fallow.model.cluster import Cluster, Node
 from fallow.model.errors import InputError
 from fallow.replay.engine.slurm.inputs import Measure
-from fallow.replay.rebuilding import MAY_CHANGE, count_of, hours_of, in_pieces, rebuilt, without
+from fallow.replay.rebuilding import MAY_CHANGE, count_of, hours_of, in_pieces, rebuilt, with_more_entries, without
 from fallow.replay.requests import with_longest_limits
 from fallow.replay.scenario import Scenario
 from fallow.slurm.site import Partition, Site
@@ -118,18 +118,12 @@ def _moved_from_lost_partitions(scenario: Scenario, cluster: Cluster) -> Scenari
 def _also_in_new_partitions(
     scenario: Scenario, site: Site, sources: Mapping[str, set[str]], uses_new: pl.Expr
 ) -> Scenario:
-    jobs = scenario.jobs if "is_new_entry" in scenario.jobs.columns else scenario.jobs.with_columns(is_new_entry=False)
-    parts = [jobs]
+    jobs, parts = scenario.jobs, []
     for name, feeders in sorted(sources.items()):
         own = jobs.filter(MAY_CHANGE, uses_new, c("partition").is_in(list(feeders)), c("reservation").is_null())
         own = with_longest_limits(own.with_columns(partition=pl.lit(name)), site)
-        own = own.filter("is_admitted", (c("limit_s") <= c("most_s")).fill_null(True))
-        blank = {column: pl.lit(None, jobs.schema[column]) for column in ("job", "recorded_wait_s")}
-        own = own.with_columns(**blank, counted=False, chosen=False, selected=False, is_new_entry=True)
-        parts.append(own.select(jobs.columns))
-    order = jobs.select("entry_of").unique(maintain_order=True).with_row_index("place")
-    rows = pl.concat(parts).join(order, on="entry_of", maintain_order="left").sort("place", maintain_order=True)
-    return scenario.with_jobs(rows.drop("place"))
+        parts.append(own.filter("is_admitted", (c("limit_s") <= c("most_s")).fill_null(True)))
+    return with_more_entries(scenario, parts)
 
 
 def _over_a_cap(scenario: Scenario) -> pl.Expr:

@@ -46,6 +46,8 @@ _COLUMNS = (
     "reservation", "priority", "requeues", "requested_partitions", "began", "finished_s", "array_throttle",
     "dependency", "seen_until_s", "is_first",
 )  # fmt: skip
+# A caller may add these to the scope's jobs, for the changes that move jobs between types of GPU.
+_OPTIONAL = ("gpu_pool", "gpu_peak_mib")
 
 
 class NotReplayableError(InputError):
@@ -126,7 +128,8 @@ def build_workload(scope: Scope, site: Site, placement: str | None, refresh_s: i
     )
     # Without this reference, each column is freed as soon as it has been sorted.
     del ran
-    jobs = with_arrays(jobs.select(*_COLUMNS, *(PREDICTORS if refresh_s else ())))
+    optional = [name for name in _OPTIONAL if name in jobs.columns]
+    jobs = with_arrays(jobs.select(*_COLUMNS, *optional, *(PREDICTORS if refresh_s else ())))
     dependencies, opening = dependencies_of(jobs), _opening(scope, jobs)
     jobs = _from_opening(jobs, opening, dependencies).drop("began", "finished_s", "array_throttle", "dependency")
     keys = pl.arg_sort_by("enters_s", "queued_s", "submit_s", "array", "task", maintain_order=True)

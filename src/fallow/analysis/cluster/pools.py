@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from fallow.analysis.cluster.availability import measure_levels
+from fallow.analysis.cluster.demand import monthly_variation_pct
 from fallow.model.cluster import UNTYPED, Cluster, Node, is_mig, share_of
 from fallow.model.jobs.scope import Scope, size_in
 from fallow.model.jobs.table import ARRIVAL, BEGAN, FIRST_HOST, JOB_COUNT, RAN, WAIT
@@ -16,6 +17,8 @@ from fallow.sharing.mig import may_have_mig
 
 # No type of GPU has a space in its name.
 CPU_POOL, MIG_POOL = "CPU side", "MIG slices"
+# With more of the GPU-hours than this in no known pool, the pools' figures mislead.
+MOST_UNPLACED = 0.05
 _PLACING = ("node_list", "reservation", "is_rerun")
 c = pl.col
 
@@ -24,7 +27,7 @@ c = pl.col
 class PoolUse:
     """Shares are of the hours that were not down. `offered_pct` is the work that arrived, and can pass 100.
 
-    `queue_pct` is what waiting jobs asked for on average.
+    `queue_pct` is what waiting jobs asked for on average. `variation_pct` is how arriving work varies between months.
     """
 
     name: str
@@ -34,6 +37,7 @@ class PoolUse:
     offered_pct: float
     queue_pct: float
     mean_wait_s: float | None
+    variation_pct: float | None = None
 
 
 def capacities(cluster: Cluster) -> dict[str, int]:
@@ -75,6 +79,13 @@ def with_pools(jobs: pl.DataFrame, cluster: Cluster) -> pl.DataFrame:
     )
 
 
+def unplaced_share(jobs: pl.DataFrame) -> float | None:
+    """The share of the GPU-hours of `with_pools`' jobs whose type cannot be told. None without any."""
+    gpu_hours = (c("gpus") * c("run_s")).fill_null(0)
+    unplaced, total = jobs.select(gpu_hours.filter(c("side").is_null()).sum(), total=gpu_hours.sum()).row(0)
+    return unplaced / total if total else None
+
+
 def measure_pools(jobs: pl.DataFrame, scope: Scope) -> list[PoolUse]:
     """Each pool's use, from the jobs of `with_pools`. Everyone's jobs count, whoever the study is about."""
     assert scope.cluster and scope.period
@@ -97,7 +108,8 @@ def measure_pools(jobs: pl.DataFrame, scope: Scope) -> list[PoolUse]:
             count, offered_s, wait_s = here.filter(arrived).select(figures).row(0)
             hours = levels.time.hours(levels.held), offered_s / HOUR, levels.time.hours(levels.time.levels(queue))
             duty, offered, waiting = (100 * part / up for part in hours)
-            pools.append(PoolUse(name, capacity, count, duty, offered, waiting, wait_s))
+            variation = monthly_variation_pct(here, scope.covers)
+            pools.append(PoolUse(name, capacity, count, duty, offered, waiting, wait_s, variation))
     return pools
 
 

@@ -25,6 +25,10 @@ from fallow.workers.pool import LOCAL, NO_DEADLINE, WorkerPool
 _JOBS_IN_MEMORY = 2_500_000
 
 
+def most_threads(scenario: Scenario) -> int:
+    return _JOBS_IN_MEMORY // scenario.jobs.height
+
+
 class TrialRunner:
     """Each trial runs once. Trials that have not ended by `deadline`, a reading of time.monotonic, have no outcome.
 
@@ -80,7 +84,7 @@ class TrialRunner:
             return
         report_progress(task, 0)
         shares = any(isinstance(trial.subject, ChangeSet) and trial.subject.sharing for trial in fresh)
-        threads, before = _JOBS_IN_MEMORY // (self.today.jobs.height * (2 if shares else 1)), self.replays
+        threads, before = most_threads(self.today) // (2 if shares else 1), self.replays
         for nth, outcome in self._pool.map(
             run_trial, self._testbed, fresh, deadline=self.deadline, most_threads=threads
         ):

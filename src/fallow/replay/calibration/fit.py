@@ -109,6 +109,11 @@ def measure_fit(
     )
 
 
+def grade_of_mean(recorded_s: float, replayed_s: float, jobs: int) -> Grade | None:
+    """The grade of a group's mean wait, if it has enough jobs for one."""
+    return _GRADES[_misfit(recorded_s, replayed_s, 0)] if jobs >= _JOBS_FOR_A_GRADE else None
+
+
 def _graded(recorded: WaitStats, replayed: WaitStats, use_error_pct: float | None) -> tuple[Grade, Figure]:
     # The median is often next to nothing, so it is judged on the scale of the mean.
     slack_s = {"mean_wait_s": 0, "p95_wait_s": 0, "median_wait_s": recorded.mean_wait_s / 4}
@@ -131,7 +136,7 @@ def _by_partition(record: pl.DataFrame, replay: pl.DataFrame) -> pl.DataFrame | 
     rows = []
     for key, runs in before.items():
         old, new = run_stats(runs), run_stats(after[key])
-        grade = _GRADES[_misfit(old.mean_wait_s, new.mean_wait_s, 0)] if old.jobs >= _JOBS_FOR_A_GRADE else None
+        grade = grade_of_mean(old.mean_wait_s, new.mean_wait_s, old.jobs)
         rows.append((key[0], old.jobs, old.mean_wait_s, new.mean_wait_s, grade))
     names = ["name", "jobs", "recorded_mean_wait_s", "replayed_mean_wait_s", "grade"]
     return pl.DataFrame(rows, names, schema_overrides={"grade": pl.String}, orient="row").sort(

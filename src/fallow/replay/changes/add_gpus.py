@@ -94,18 +94,25 @@ def _known_type(name: str, cluster: Cluster) -> tuple[str, int]:
     return name, counts[name]
 
 
-def _cut_to(node: Node, gpu_type: str, gpus: int) -> Node:
+def usual_node(nodes: tuple[Node, ...], gpu_type: str) -> Node:
+    """The last node of the most common kind that has the type. New nodes copy it."""
+    return max(by_kind(node for node in nodes if gpu_type in node.gres), key=len)[-1]
+
+
+def resized_node(node: Node, gpu_type: str, gpus: int) -> Node:
     share = gpus / sum(node.gres.values())
     cpus, mib = (amount and max(1, round(amount * share)) for amount in (node.cpus, node.mem_mib))
     return replace(node, gres={gpu_type: gpus}, cpus=cpus, mem_mib=mib, shards=round(node.shards * share))
 
 
 def _with_more(nodes: tuple[Node, ...], gpu_type: str, gpus: int, taken: set[str]) -> tuple[Node, ...]:
-    model = max(by_kind(node for node in nodes if gpu_type in node.gres), key=len)[-1]
+    model = usual_node(nodes, gpu_type)
     stem = model.name.rstrip("0123456789")
     digits, each = model.name[len(stem) :], model.gres[gpu_type]
     names = (name for nth in count(int(digits or 0)) if (name := f"{stem}{nth:0{len(digits)}}") not in taken)
-    added = [replace(_cut_to(model, gpu_type, min(each, left)), name=next(names)) for left in range(gpus, 0, -each)]
+    added = [
+        replace(resized_node(model, gpu_type, min(each, left)), name=next(names)) for left in range(gpus, 0, -each)
+    ]
     at = nodes.index(model) + 1
     return (*nodes[:at], *added, *nodes[at:])
 

@@ -1,8 +1,6 @@
-"""The page's charts, as Plotly figures. No name from a log goes into one, because Plotly reads tags in its labels."""
+"""The report's charts of the record."""
 
-from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
 import polars as pl
 
@@ -12,10 +10,7 @@ from fallow.analysis.cluster.use import Use
 from fallow.model.cluster import RESOURCE_NOUNS
 from fallow.replay.calibration.fit import Fit
 from fallow.report.cluster.study import Study
-
-Figure = dict[str, Any]
-GREEN, AMBER, BLUE, RED, GREY, INK = "#3b7d5e", "#e3a12f", "#3d6fa8", "#b9482f", "#8d949b", "#22282d"
-SILVER, SLATE, PALE = "#b9bec3", "#59626a", "#cfdfd6"
+from fallow.report.render.charts import AMBER, BLUE, GREEN, GREY, INK, PALE, RED, SILVER, SLATE, Figure, figure, line
 
 
 def figures(study: Study) -> dict[str, Figure]:
@@ -99,10 +94,6 @@ def _fit(fit: Fit) -> Figure:
     return figure(traces, "Jobs waiting")
 
 
-def line(name: str, x: Sequence[object], y: Sequence[object], colour: str, **style: object) -> Figure:
-    return {"name": name, "x": x, "y": y, "mode": "lines", "line": {"color": colour, **style}}
-
-
 def _area(timeline: pl.DataFrame, column: str, name: str, colour: str) -> Figure:
     steps = {"stackgroup": "all", "mode": "none", "line": {"shape": "hv"}, "hovertemplate": "%{y:,.1f}"}
     return {"name": name, "x": _times(timeline), "y": timeline[column].round(2).to_list(), "fillcolor": colour, **steps}
@@ -110,23 +101,3 @@ def _area(timeline: pl.DataFrame, column: str, name: str, colour: str) -> Figure
 
 def _times(timeline: pl.DataFrame) -> list[str]:
     return timeline["time"].dt.strftime("%Y-%m-%d %H:%M:%S").to_list()
-
-
-def figure(traces: list[Figure], upward: str, across: Figure | None = None, **layout: object) -> Figure:
-    # Fixed axes let a finger scroll the page and not the chart.
-    axis = {"fixedrange": True, "automargin": True, "gridcolor": "#e9ebe7", "zeroline": False}
-    return {
-        "data": traces,
-        "layout": {
-            "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
-            "margin": {"l": 50, "r": 10, "t": 10, "b": 36},
-            "paper_bgcolor": "rgba(0,0,0,0)",
-            "plot_bgcolor": "rgba(0,0,0,0)",
-            "hovermode": "x unified",
-            "hoverlabel": {"bgcolor": "white", "namelength": -1},
-            "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom", "traceorder": "normal"},
-            "xaxis": {**axis, "showgrid": False, **(across or {"type": "date"})},
-            "yaxis": {**axis, "title": {"text": upward}, "rangemode": "tozero"},
-            **layout,
-        },
-    }

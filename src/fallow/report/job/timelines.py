@@ -10,7 +10,7 @@ from fallow.analysis.job.profile import Profile
 from fallow.analysis.job.trace import Trace
 from fallow.model.samples.usage import SERIES
 from fallow.model.units import HOUR, MINUTE
-from fallow.report.cluster.charts import AMBER, BLUE, GREEN, GREY, Figure, figure, line
+from fallow.report.render.charts import AMBER, BLUE, GREEN, GREY, Figure, figure, line
 
 _HOST_CHARTS = {
     "cpu": ("Cores", "CPU", pl.col("cpu_cores"), GREEN),

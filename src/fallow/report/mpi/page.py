@@ -1,8 +1,8 @@
 """The page of an MPI profile."""
 
 from fallow.mpi.profile import SHORTEST_RECLAIMED_S, MpiProfile
-from fallow.report.cluster.charts import AMBER, GREY, RED, Figure, figure
 from fallow.report.mpi import summary as mpi
+from fallow.report.render.charts import AMBER, GREY, RED, Figure, figure
 from fallow.report.render.figures import span
 from fallow.report.render.page import render
 

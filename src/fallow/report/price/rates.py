@@ -6,13 +6,12 @@ from fallow.pricing.advice import Pricing, Rate
 from fallow.pricing.benchmark import Timing
 from fallow.report.price import wording
 from fallow.report.price.charts import forecast_charts
-from fallow.report.render.figures import BANNERS, change, duration, number, percent
-from fallow.report.render.output import frame_table
+from fallow.report.render.figures import BANNERS, change, number
 from fallow.report.render.page import render
-from fallow.report.render.terminal import answer_lines, banner_lines, wrapped
+from fallow.report.render.terminal import answer_lines, banner_lines, text_table, wrapped
 from fallow.system.text import printable
 
-_ENDS_SHOWN = 6
+_ENDS_SHOWN, _PERIODS_SHOWN = 6, 12
 
 
 def rationale_page(pricing: Pricing) -> str:
@@ -23,14 +22,16 @@ def price_summary(pricing: Pricing) -> str:
     parts = banner_lines(pricing.traits)
     period = f" The period is {pricing.since:%Y-%m-%d} to {pricing.until:%Y-%m-%d} (UTC)." if pricing.since else ""
     parts.append(wrapped(f"One service unit (SU) is one core-hour.{period}") + "\n")
+    parts += [wrapped(printable(text)) + "\n" for text in filter(None, [wording.ratios(pricing)])]
     for rate in pricing.rates:
         parts += ["\n".join(map(printable, answer_lines(wording.answer(rate, pricing)).split("\n"))), *_working(rate)]
     if pricing.sides:
-        parts.append(f"The pools, net of down time  [{pricing.basis}]\n{_pools(pricing)}")
+        parts.append(f"How busy the hardware was  [{pricing.basis}]\n{text_table(wording.pool_rows(pricing))}")
+    if earlier := wording.history_rows(pricing):
+        parts.append(f"Earlier periods\n{text_table(earlier[:_PERIODS_SHOWN])}")
     if pricing.outlook:
-        parts.append(
-            f"What would happen  [assumed]\n{wrapped(wording.assumptions(pricing), '  ')}\n{_forecast(pricing)}"
-        )
+        assumed = wrapped(wording.assumptions(pricing), "  ")
+        parts.append(f"What would happen  [assumed]\n{assumed}\n{text_table(wording.outlook_rows(pricing))}")
     if bills := pricing.bills:
         tables = (
             _bills(t, kind) for t, kind in ((bills.by_account, "account"), (bills.by_user, "user")) if t is not None
@@ -76,44 +77,11 @@ def _working(rate: Rate) -> list[str]:
         else:
             unadjusted = first.unadjusted.label, wording.su(first.unadjusted.su_per_gpu_hour)
             parts.append(_figures("Beside it", [unadjusted, *wording.beside(first)[:2]]))
-    return parts + [wrapped(wording.parts_of_a_gpu(rate), "  ") + "\n"] * bool(rate.su_per_gpu_hour)
+    return parts + [wrapped(printable(wording.parts_of_a_gpu(rate)), "  ") + "\n"] * bool(rate.su_per_gpu_hour)
 
 
 def _figures(heading: str, rows: list[tuple[str, str]]) -> str:
     return f"  {heading}\n" + "".join(wrapped(label, f"  {value:>8}  ", " " * 12) + "\n" for label, value in rows)
-
-
-def _table(rows: list[dict[str, str]]) -> str:
-    return "".join(f"  {line}" for line in frame_table(pl.DataFrame(rows), right=tuple(rows[0])[1:]))
-
-
-def _pools(pricing: Pricing) -> str:
-    rows = [
-        {
-            "pool": wording.name_of(pool.name),
-            "size": number(pool.capacity),
-            "duty cycle": percent(pool.duty_pct),
-            "work arrived": percent(pool.offered_pct),
-            "queue / size": percent(pool.queue_pct),
-            "mean wait": duration(pool.mean_wait_s),
-        }
-        for pool in pricing.sides
-    ]
-    return _table(rows)
-
-
-def _forecast(pricing: Pricing) -> str:
-    assert pricing.outlook
-    rows = [
-        {
-            f"after {row['period']} periods": f"{wording.name_of(row['side'])}, at {10 * row['elasticity']:g}%",
-            "SU": wording.su(row["su_per_gpu_hour"]),
-            "duty cycle": percent(row["duty_pct"]),
-            "mean wait": duration(row["mean_wait_s"]),
-        }
-        for row in pricing.outlook.periods.filter(pl.col("period") == pl.max("period")).to_dicts()
-    ]
-    return _table(rows)
 
 
 def _bills(table: pl.DataFrame, kind: str) -> str:
@@ -130,4 +98,4 @@ def _bills(table: pl.DataFrame, kind: str) -> str:
             cells[label] = f"{moment:%Y-%m-%d}" if (moment := row[f"{when}_runs_out"]) else "–"
         rows.append(cells)
     more = f"  ... and {table.height - shown.height:,} more: see --bills\n" * (shown.height < table.height)
-    return _table(rows) + more
+    return text_table(rows) + more

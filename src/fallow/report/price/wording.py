@@ -1,18 +1,25 @@
 """The sentences about prices, which the pages and the terminal share."""
 
+import polars as pl
+
 from fallow.analysis.cluster.pools import CPU_POOL
-from fallow.model.units import counted
+from fallow.model.units import counted, listed
 from fallow.pricing.advice import Pricing, Rate
 from fallow.pricing.first import FirstRate
+from fallow.pricing.forecast import PERIODS
+from fallow.pricing.options import round_rate
 from fallow.pricing.steering import DEAD_BAND_PCT, MOST_STEP
 from fallow.report.render.figures import Answer, change, duration, number, percent
 
 _VERDICTS = {
-    "raise": f"The GPUs are the scarcer pool, so the rate rises, by at most {MOST_STEP:g} times a period.",
-    "lower": f"The GPUs are the emptier pool, so the rate falls, by at most {1 - 1 / MOST_STEP:.0%} a period.",
-    "balanced": f"That is balanced to about {DEAD_BAND_PCT} points, so the rate stays.",
-    "both_full": "Both are full, so price is not the lever: it would only move the queue. More hardware would help.",
-    "both_idle": "Both are mostly idle, so price is not the lever: there is too little work.",
+    "raise": f"They are the scarcer, so the rate rises, by at most {MOST_STEP - 1:.0%} at a time.",
+    "lower": f"They have more room, so the rate falls, by at most {1 - 1 / MOST_STEP:.0%} at a time.",
+    "balanced": f"That is even to about {DEAD_BAND_PCT} points, so the rate stays.",
+    "within_variation": "Demand here varies enough from month to month to explain that gap, so the rate stays.",
+    "at_floor": "The rate is at its floor, and can go no lower.",
+    "at_ceiling": "The rate is at its ceiling, and can go no higher.",
+    "both_full": "Everything is full, so a price would only move the queue. `fallow capacity` says what to buy.",
+    "both_idle": "Everything is mostly idle, so no price would help: there is too little work.",
     "allocated_unused": (
         "But most of the GPU time that jobs held went unused, so price is not the lever. See the findings of "
         "`fallow report`, and tell users with `fallow notify`."
@@ -23,6 +30,7 @@ _VERDICTS = {
     "weights_changed": "Slurm's weights seem to have changed, so there is no step. Give --since, or --rate.",
     "too_short": "The period is too short to judge, so there is no step. That takes 7 days and 30 jobs a pool.",
 }
+_MOST_NAMED = 2
 _METHODS = {
     "speedup": "what a GPU replaces",
     "specification": "another GPU's speed-up, scaled by specification",
@@ -32,7 +40,8 @@ _METHODS = {
 
 
 def su(value: float | None) -> str:
-    return number(value) if value is None or value >= 1000 else f"{value:.4g}"
+    """A rate as it would be announced."""
+    return number(value) if value is None or value >= 1000 else f"{round_rate(value):g}"
 
 
 def name_of(pool: str) -> str:
@@ -47,6 +56,10 @@ def answer(rate: Rate, pricing: Pricing) -> Answer:
     if rate.first_rate and is_first:
         parts.append(f"This is a first rate, from {_METHODS[rate.first_rate.method]}.")
     parts.append(balance(rate, pricing, with_verdict=not (is_first and today)))
+    if rate.first_rate and rate.is_first_rate_refused:
+        parts.append(
+            f"The first rate of {su(rate.first_rate.su_per_gpu_hour)} SU is not used: demand points the other way."
+        )
     if not rate.su_per_gpu_hour:
         return Answer(question, "Unknown", " ".join([*filter(None, parts), "Give `fallow price` a --speedup."]), None)
     is_learnt = not is_first and rate.step and not rate.step.is_assumed
@@ -57,33 +70,95 @@ def answer(rate: Rate, pricing: Pricing) -> Answer:
 def balance(rate: Rate, pricing: Pricing, *, with_verdict: bool) -> str:
     if not (step := rate.step):
         return ""
-    own, other = pricing.pool(rate.gpu_type), "the CPU nodes" if pricing.pool(CPU_POOL) else "the other GPUs"
-    text = f"These GPUs were {percent(own.duty_pct)} full" if own else ""
-    text += "." if own and step.other_duty_pct is None else f", and {other} {percent(step.other_duty_pct)}." * bool(own)
+    own, others = pricing.pool(rate.gpu_type), [pool for pool in pricing.sides if pool.name != rate.gpu_type]
+    rest = [f"{percent(pool.duty_pct)} for the {name_of(pool.name)}" for pool in others]
+    rest = rest if len(rest) <= _MOST_NAMED else [f"a mean of {percent(step.other_duty_pct)} for the rest"]
+    text = f"These GPUs were {percent(own.duty_pct)} full{', against ' * bool(rest)}{listed(rest)}." if own else ""
     verdict = _VERDICTS[step.verdict]
-    is_fuller = own and own.duty_pct > (step.other_duty_pct or 0)
-    if own and step.verdict == ("lower" if is_fuller else "raise"):
+    if own and step.verdict == ("lower" if own.duty_pct > (step.other_duty_pct or 0) else "raise"):
         way = "rises" if step.verdict == "raise" else "falls"
-        verdict = f"The rate still {way}, because of the queue, or of an earlier change that is not yet fully felt."
+        verdict = f"The rate still {way}, because of the queues, the other types' steps or earlier periods."
     return f"{text} {verdict}".strip() if with_verdict else text
 
 
 def _learnt(rate: Rate) -> str | None:
     step = rate.step
-    if not (step and rate.chosen_by == "step" and step.elasticity_range and step.balancing_rate_range):
+    if not (step and rate.chosen_by == "step" and step.balancing_rate_range) or step.verdict.startswith("at_"):
         return None
-    (least, most), (low, high) = step.elasticity_range, step.balancing_rate_range
-    source = "is assumed until a ledger holds two rates" if step.is_assumed else f"rests on {step.periods} periods"
-    return (
-        f"Balance probably lies between {su(low)} and {su(high)} SU. That {source}: a 10% rise would shift the "
-        f"balance by {10 * least:.2g} to {10 * most:.2g}%."
+    low, high = map(su, step.balancing_rate_range)
+    source = "That is a guess until the price has moved" if step.is_assumed else f"That rests on {step.periods} periods"
+    return f"Use would probably be even at {low if low == high else f'{low} to {high}'} SU. {source}."
+
+
+def ratios(pricing: Pricing) -> str | None:
+    """What the fullest type would cost against the emptiest, which is what moves work between them."""
+    pairs = [
+        (pool.duty_pct, rate.gpu_type, rate.current_su_per_gpu_hour, rate.su_per_gpu_hour)
+        for rate in pricing.rates
+        if (pool := pricing.pool(rate.gpu_type)) and rate.current_su_per_gpu_hour and rate.su_per_gpu_hour
+    ]
+    if len(pairs) < 2:
+        return None
+    (_, empty, empty_today, empty_next), (_, full, full_today, full_next) = min(pairs), max(pairs)
+    today, then = (
+        f"{ratio:.2g}" if ratio < 10 else number(ratio) for ratio in (full_today / empty_today, full_next / empty_next)
     )
+    if today == then:
+        return None
+    text = f"The fuller {name_of(full)} would cost {then} times as much as the {name_of(empty)}"
+    return f"{text}, against {today} times today."
+
+
+def pool_rows(pricing: Pricing) -> list[dict[str, str]]:
+    return [
+        {
+            "Hardware": name_of(pool.name),
+            "GPUs or cores": number(pool.capacity),
+            "How full": percent(pool.duty_pct),
+            "Work that arrived": percent(pool.offered_pct),
+            "Monthly swing": "–" if pool.variation_pct is None else f"±{pool.variation_pct:.0f}%",
+            "Mean wait": duration(pool.mean_wait_s),
+        }
+        for pool in pricing.sides
+    ]
+
+
+def history_rows(pricing: Pricing) -> list[dict[str, str]]:
+    """The ledger's earlier periods, latest first."""
+    if pricing.history is None:
+        return []
+    names, rows = pricing.history["side"].unique(maintain_order=True), []
+    for (since, until), pools in pricing.history.group_by("since", "until", maintain_order=True):
+        cells = {
+            name: f"{su(rate)} SU, " * bool(rate) + f"{percent(duty_pct)} full"
+            for name, rate, duty_pct in pools.select("side", "su_per_gpu_hour", "duty_pct").rows()
+        }
+        rows.append(
+            {"Period": f"{since:%Y-%m-%d} to {until:%Y-%m-%d}"} | {name_of(own): cells.get(own, "–") for own in names}
+        )
+    return rows[::-1]
+
+
+def outlook_rows(pricing: Pricing) -> list[dict[str, str]]:
+    """Where each pool ends up, from the least to the most that the assumed responses give."""
+    assert pricing.outlook
+    first, last = PERIODS - 3, PERIODS
+    late = pricing.outlook.periods.filter(pl.col("period") >= first).group_by("side", "elasticity", maintain_order=True)
+    columns = {"SU": ("su_per_gpu_hour", su), "How full": ("duty_pct", percent), "Mean wait": ("mean_wait_s", duration)}
+    return [
+        {f"Periods {first} to {last}": name_of(name)}
+        | {
+            label: " to ".join(dict.fromkeys(map(shown, rows[column].sort().gather([0, -1]))))
+            for label, (column, shown) in columns.items()
+        }
+        for (name,), rows in late.mean().group_by("side", maintain_order=True)
+    ]
 
 
 def beside(first: FirstRate) -> list[tuple[str, str]]:
     """The rates that the other methods and other centres give, as (label, figure) pairs."""
     rows = [
-        (f"{way}: {line.label}", su(float(f"{line.su_per_gpu_hour:.3g}"))) if line else (f"{way}: {lacking}", "–")
+        (f"{way}: {line.label}", su(line.su_per_gpu_hour)) if line else (f"{way}: {lacking}", "–")
         for way, line, lacking in (
             ("By cost", first.by_cost, "needs --gpu-cost and --core-cost"),
             ("By specification", first.by_specification, "is known for V100, A100 and H100"),
@@ -97,7 +172,9 @@ def beside(first: FirstRate) -> list[tuple[str, str]]:
 
 def parts_of_a_gpu(rate: Rate) -> str:
     shards = round((rate.su_per_gpu_hour or 0) / (rate.su_per_shard_hour or 1))
-    text = f"In proportion, one of {shards} shards costs {su(rate.su_per_shard_hour)} SU an hour"
+    text = (
+        f"{name_of(rate.gpu_type)}: in proportion, one of {shards} shards costs {su(rate.su_per_shard_hour)} SU an hour"
+    )
     return text + (
         f", and each of MIG's 7 slices {su(rate.su_per_mig_slice_hour)}." if rate.su_per_mig_slice_hour else "."
     )
@@ -139,7 +216,7 @@ def assumptions(pricing: Pricing) -> str:
     assert pricing.outlook
     *first, last = (f"{10 * elasticity:g}%" for elasticity in pricing.outlook.elasticities)
     return (
-        f"The log's jobs arrive again every {duration(pricing.outlook.period_s)}, and Fallow sets each period's rate. "
-        f"Nobody knows how users respond until the price has moved, so this assumes that a 10% rise cuts GPU demand by "
-        f"about {', '.join(first)} or {last}. Accounts stop when their budgets are spent."
+        f"Suppose that the same jobs arrive every {duration(pricing.outlook.period_s)}, and the rates take a step each "
+        f"time. Nobody knows how users respond until a price has moved. The ranges assume that a 10% rise sends about "
+        f"{', '.join(first)} or {last} of a type's work to the CPUs or elsewhere, and as much again to other types."
     )

@@ -98,6 +98,11 @@ def check_lines(checks: Sequence[Check]) -> str:
     return "\n".join(lines[1:]) + "\n"
 
 
+def text_table(rows: Sequence[Mapping[str, str]]) -> str:
+    """Rows of cells by heading, indented. All columns but the first are right-aligned."""
+    return "".join(f"  {line}" for line in frame_table(pl.DataFrame(rows), right=tuple(rows[0])[1:]))
+
+
 def labelled(rows: Iterable[tuple[str, str]]) -> str:
     rows = list(rows)
     width = max(len(label) for label, _ in rows)

@@ -1,0 +1,1 @@
+"""Whether to buy GPUs, which type, how many and by when."""
