@@ -107,11 +107,11 @@ def fewest_in_turn(offered, load, target_s):
 
 
 def test_growth_buys_the_fewest_whole_nodes_each_before_it_is_needed(capacity):
-    result = capacity(queue("h100", 1.8), "--growth-pct", "100%", "--years", 1.5, "--target-wait", "40m")
-    assert types(result, "add_gpus") == {"a100": 0, "h100": fewest_in_turn(1.8, 2**1.5, 2400)}
+    result = capacity(queue("h100", 1.8), "--growth-pct", "100%", "--years", 1.5, "--target-wait", "30m")
+    assert types(result, "add_gpus") == {"a100": 0, "h100": fewest_in_turn(1.8, 2**1.5, 1800)}
     least, most = types(result, "add_gpus_range")["h100"]
     assert least <= types(result, "add_gpus")["h100"] <= most
-    needed = [fewest_in_turn(1.8, 2 ** (quarter / 4), 2400) for quarter in range(1, 7)]
+    needed = [fewest_in_turn(1.8, 2 ** (quarter / 4), 1800) for quarter in range(1, 7)]
     first, *_ = result["schedule"]
     months = (
         pl.Series([first["by"], result["until"]]).str.to_datetime(time_zone="UTC").dt.epoch("s") / MONTH
@@ -134,7 +134,38 @@ def test_a_new_type_gets_no_job_that_overfills_its_memory(capacity):
     result = capacity(
         queue("h100", 3.5, peak_mib=30_000), "--new-type", "l4,speedup=9", "--gpu-memory", "l4=24G,h100=80G"
     )
-    assert list(map(bought, result["options"])) == [{"h100": 2}]
+    assert list(map(bought, result["options"])) == [{"h100": 2}] and types(result, "obstacle")["l4"] == "too_large"
+
+
+def test_a_type_does_not_win_because_its_power_is_unknown(capacity):
+    result = capacity(queue("h100", 3.5), "--new-type", "b200,speedup=1", "--gpu-cost", "h100=30000,b200=33000")
+    assert [(bought(own), own["cost_a_year"]) for own in result["options"]] == [
+        ({"h100": 2}, pytest.approx(18_000)),
+        ({"b200": 2}, pytest.approx(19_800)),
+    ]
+
+
+def test_falling_demand_does_not_excuse_todays_waits(capacity):
+    assert capacity(queue("h100", 3.8), "--growth-pct", -50)["verdict"] == "buy"
+
+
+def test_the_replays_error_is_not_credited_to_a_change(capacity):
+    rows = queue("h100", 3.5, delay_s=900, peak_mib=30_000)
+    recorded_s = sum(row["Start"] - row["Submit"] for row in rows) / len(rows)
+    options = ("--gpu-memory", "a100=24G,h100=80G", "--no-calibrate", "--target-wait", f"{recorded_s - 300:.0f}s")
+    result = capacity(rows, *options)
+    assert types(result, "add_gpus")["h100"] == 2 and result["free_options"][0]["saves"] is False
+    assert result["options"][0]["wait_without_purchase_s"] == pytest.approx(recorded_s)
+
+
+def test_a_handful_of_jobs_that_waited_buys_nothing(capacity):
+    result = capacity(queue("h100", 1), a100=queue("a100", 1, seed=1, delay_s=2 * HOUR)[:15])
+    assert (result["verdict"], types(result, "add_gpus")) == ("unknown", {"a100": None, "h100": 0})
+
+
+def test_a_new_successors_speed_counts_through_the_type_that_it_is_like(capacity):
+    result = capacity(queue("h100", 1), "--retire", "h100=l4", "--new-type", "l4,speedup=0.5,like=a100")
+    assert types(result, "slowdown")["h100"] == 6 and types(result, "add_gpus")["l4"] > 6
 
 
 def test_a_retired_types_jobs_go_to_its_heir_at_that_ones_speed(capacity):
@@ -164,8 +195,9 @@ def test_jobs_that_can_use_either_type_need_only_the_cheaper(capacity):
 
 
 @pytest.mark.parametrize(("size", "scarce"), [({"cpus": 32}, "cpus"), ({"gib": 250}, "memory")])
-def test_jobs_that_wait_for_the_host_are_told_so(size, scarce, capacity):
+def test_jobs_that_wait_for_the_host_are_told_so(size, scarce, capacity, tmp_path):
     assert types(capacity(queue("h100", 1.7, at_once=2, **size)), "waits_for")["h100"] == scarce
+    assert "Not yet: jobs wait for" in (tmp_path / "c.html").read_text()
 
 
 def test_a_target_that_no_purchase_meets_says_why(capacity, tmp_path):

@@ -33,10 +33,11 @@ from fallow.api.inputs import read_history, scope_of
 from fallow.formats.cluster.budgets import read_budgets
 from fallow.ingest.inputs import Inputs
 from fallow.model.jobs.table import OUTAGE_SCHEMA, RECORDED_BILLING
+from fallow.pricing.choosing import goes_against_demand
 from fallow.pricing.ledger import read_ledger
 from fallow.pricing.market import steered
 from fallow.pricing.options import Bounds
-from fallow.pricing.steering import Period, next_steps
+from fallow.pricing.steering import Period, Step, next_steps
 from fallow.slurm.billing import billable, parse_weights
 
 
@@ -316,6 +317,11 @@ def test_no_first_rate_goes_against_demand():
     result, stepped = run_json("price", *CENTRE, "--speedup", 30), run_json("price", *CENTRE)
     assert by_type(result) == by_type(stepped) and all(by_type(result, "is_first_rate_refused").values())
     assert by_type(run_json("price", *CENTRE, "--speedup=a100=15,h100=70")) == {"a100": 15, "h100": 70}
+
+
+def test_no_first_rate_cuts_a_jammed_type_though_variation_allows_no_step():
+    step, jammed = Step("within_variation", 100, 78), PoolUse("h100", 16, 99, 87, 87, 200, HOUR)
+    assert goes_against_demand(30, 100, step, jammed) and not goes_against_demand(120, 100, step, jammed)
 
 
 def test_rates_keep_to_their_floor_and_ceiling(price):

@@ -28,6 +28,7 @@ from fallow.ingest.site import stated_site
 from fallow.model.errors import InputError
 from fallow.model.jobs.scope import Scope
 from fallow.model.jobs.table import has
+from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions, SlurmOptions, WorkerOptions
 from fallow.recommend.comparison import compare_changes
 from fallow.recommend.evaluation.caveats import caveats
@@ -64,6 +65,8 @@ def plan_capacity(
     begin, end = scope.period
     check, site = check_capacity(scope), stated_site(inputs, history, scope.cluster)
     notices = [*check.warnings, *scope.notices]
+    if names := [name for own in inputs.where.names.values() for name in own]:
+        notices.append(Notice("warning", "Only the chosen jobs' waits are held to the target.", tuple(names)))
     measured = measured_if_readable(inputs, history, scope.jobs, notices.append)
     jobs = with_needs(with_run_use(with_gpu_memory(scope.jobs, measured, limits), measured, limits), measured, limits)
     del measured
@@ -78,7 +81,9 @@ def plan_capacity(
         fit = measure_fit(whole, scope, baseline.absent_inputs, baseline.split)
         doubt = doubt or doubt_after(whole, baseline.split, fit, contradicted=check.contradicted)
         doubt = None if doubt == "no_waiting" else doubt
-        said = caveats(fit, whole.preemptions(), baseline, scope, end - begin) if not doubt else ()
+        # The answer says how well the replay fits, so that caveat is left out here.
+        fitting = fit and replace(fit, grade="good", earlier_grade=None)
+        said = caveats(fitting, whole.preemptions(), baseline, scope, end - begin) if not doubt else ()
         result = Capacity(
             verdict="unknown",
             target_wait_s=options.target_wait_s,
@@ -89,8 +94,8 @@ def plan_capacity(
             until=datetime.fromtimestamp(end, UTC),
             traits=scope.traits,
             basis=baseline.today.workload.basis,
-            currency=costs.currency,
-            grade=fit.grade if fit else None,
+            costs=costs,
+            grade=None if not fit else "fair" if (fit.grade, fit.earlier_grade) == ("good", "poor") else fit.grade,
             by_gpu_type=tuple(recorded_types(types, named, whole)),
             doubt=doubt,
             remedies=fit_remedies(baseline, fit) if fit else (),
@@ -104,8 +109,9 @@ def plan_capacity(
             return plan.steps if plan else ()
 
         if not doubt:
-            replays = Replays(runner.today, baseline.split, pool)
-            result = CapacityStudy(result, types, replays, options, costs).conclude(plan_steps)
+            recorded_s = {row.gpu_type: row.mean_wait_s for row in result.by_gpu_type if row.mean_wait_s is not None}
+            replays = Replays(runner.today, baseline.split, recorded_s, pool)
+            result = CapacityStudy(result, types, replays, options).conclude(plan_steps)
     if not (doubt or any(row.obstacle == "poor_fit" for row in result.by_gpu_type)):
         result = replace(result, remedies=())
     return renamed(result, all_aliases(named, named.cluster, list(types))["gpu_type"]) if anonymize else result

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fallow.capacity.replays import Relief, Replays, Setup
+from fallow.capacity.replays import NO_QUEUE_S, Relief, Replays, Setup
 from fallow.capacity.result import Obstacle, Scarce
 from fallow.capacity.search import Found, Search
-from fallow.model.units import MINUTE
 
 _RELIEFS: Mapping[Scarce, tuple[Relief, ...]] = {
     "cpus": ("cpus",),
@@ -15,8 +14,6 @@ _RELIEFS: Mapping[Scarce, tuple[Relief, ...]] = {
     "limits": ("limits",),
     "downtime": ("downtime",),
 }
-# A scheduler looks at its queue about once a minute, so shorter waits have no other cause.
-_NO_QUEUE_S = 2 * MINUTE
 
 
 def waits_for(replays: Replays, pool: str) -> tuple[Scarce | None, float | None]:
@@ -25,7 +22,7 @@ def waits_for(replays: Replays, pool: str) -> tuple[Scarce | None, float | None]
     None if they hardly wait.
     """
     today = replays[Setup()].by_pool.get(pool)
-    if not today or today.mean_s < _NO_QUEUE_S:
+    if not today or today.mean_s < NO_QUEUE_S:
         return None, None
     setups = {name: Setup(reliefs=reliefs) for name, reliefs in _RELIEFS.items()}
     replays.run(setups.values())
@@ -48,4 +45,4 @@ def obstacle_to(search: Search, found: Found, pool: str) -> tuple[Obstacle, floa
         relieved_s = search.replays[replace(setup, reliefs=(relief,))].by_pool[pool].mean_s
         if relieved_s <= max(strategy.options.target_wait_s, least_s / 2):
             return relief, least_s
-    return "scheduler" if least_s < _NO_QUEUE_S else "bursts", least_s
+    return "scheduler" if least_s < NO_QUEUE_S else "bursts", least_s

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from fallow.model.by_type import ByType, check_positive, checked_by_type
 from fallow.model.errors import InputError
 from fallow.model.units import DAY, HOUR
-from fallow.pricing.options import ByType, check_positive, checked_by_type
 
 _MOST_LOAD, _MOST_FACTOR, _MOST_NODE_GPUS = 10, 100, 256
 _BY_TYPE = {
@@ -72,13 +72,14 @@ class CapacityOptions:
         for flag, value, least, most, words in ranges:
             if not least <= value <= most:
                 raise InputError(f"{flag} takes {words}.")
-        if not 1 / _MOST_LOAD <= (load := self.load_after(self.years)) <= _MOST_LOAD:
+        if (load := self.load_after(self.years)) > _MOST_LOAD:
             raise InputError(
-                f"that growth makes {load:.2g} times today's demand, which no log foretells. Lower --years."
+                f"that growth makes {load:,.0f} times today's demand, which no log foretells. Lower --years."
             )
 
     def load_after(self, years: float) -> float:
-        return round(float((1 + self.growth_pct / 100) ** years), 4)
+        """The highest demand until then, over today's. If demand falls, that is today's."""
+        return round(float((1 + max(0, self.growth_pct) / 100) ** years), 4)
 
     @property
     def named_types(self) -> dict[str, str]:

@@ -32,16 +32,19 @@ def recorded_types(types: Mapping[str, GpuType], scope: Scope, whole: Replay) ->
             trend=measure_trend(scope.jobs.filter(gpu_pool=name).with_columns(size=scope.size), scope.covers),
             like=kind.like,
             speedup=kind.speedup,
+            memory_mib=kind.memory_mib,
         )
 
 
 def limits_of_the_log(types: Mapping[str, GpuType], scope: Scope, options: CapacityOptions) -> Iterator[Notice]:
     length_s = sum(end - begin for begin, end in scope.covers)
-    if options.target_wait_s > _LONGEST_TARGET * length_s:
+    if options.target_wait_s > _LONGEST_TARGET * length_s / options.load_after(options.years):
         text = f"A log of {format_duration(length_s)} is short for so long a target: a queue could still be growing"
         yield Notice("warning", f"{text} at its end, so more GPUs may be needed. Give a longer log.")
+    if scope.cluster and scope.cluster.has_mig:
+        yield Notice("warning", "Some GPUs are cut into MIG slices. The advice adds whole GPUs only, and no slices.")
     for kind in types.values():
-        heir = types[kind.successor] if kind.successor is not None else None
-        if heir and (heir.memory_mib or 0) < (kind.memory_mib or float("inf")) and kind.measured_pct < 100:
+        successor = types[kind.successor] if kind.successor is not None else None
+        if successor and (successor.memory_mib or 0) < (kind.memory_mib or float("inf")) and kind.measured_pct < 100:
             text = "A retired type's jobs are assumed to fit its successor's memory, unless they were measured."
-            yield Notice("warning", text, (kind.name,))
+            yield Notice("warning", text)

@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 
 from fallow.model.progress import report_progress
+from fallow.model.units import MINUTE
 from fallow.recommend.evaluation.effort import LONG_LOG_JOBS
 from fallow.recommend.evaluation.runner import most_threads
 from fallow.recommend.evaluation.trials import Testbed
@@ -26,6 +27,8 @@ Relief = Literal["cpus", "memory", "limits", "downtime"]
 # A log is one sample of the demand. The means of its stretches give an 80% range, by Student's t.
 _STRETCHES, _T = 8, 1.41
 _PLENTY = 100
+# A scheduler looks at its queue about once a minute, so shorter waits need no other cause.
+NO_QUEUE_S = 2 * MINUTE
 c = pl.col
 
 
@@ -40,9 +43,19 @@ class Setup:
 
 @dataclass(frozen=True)
 class Wait:
+    """A mean wait with its range. It `is_growing` if the queue was still getting longer when the log ended."""
+
     mean_s: float
     low_s: float
     high_s: float
+    is_growing: bool = False
+
+    def corrected(self, recorded_s: float, replayed_s: float) -> "Wait":
+        """Allows for the error of today's replay. The range also covers the wait without that correction."""
+        is_queue = min(recorded_s, replayed_s) >= NO_QUEUE_S
+        scale, shift_s = (recorded_s / replayed_s, 0) if is_queue else (1, recorded_s - replayed_s)
+        mean_s, low_s, high_s = (max(0, scale * own + shift_s) for own in (self.mean_s, self.low_s, self.high_s))
+        return Wait(mean_s, min(low_s, self.low_s), max(high_s, self.high_s), self.is_growing)
 
 
 @dataclass(frozen=True)
@@ -70,17 +83,23 @@ class _Sums:
 
 
 class Replays:
-    """Replays each setup once for each seed, on the whole log."""
+    """Replays each setup once for each seed, on the whole log. Each type's waits are corrected to its `recorded_s`."""
 
-    def __init__(self, today: Scenario, split: int, pool: WorkerPool) -> None:
+    def __init__(self, today: Scenario, split: int, recorded_s: Mapping[str, float], pool: WorkerPool) -> None:
+        self._recorded_s = recorded_s
         self.today, self.count = today, 0
         self._bed, self._pool, self._known = Testbed(today, split, {}), pool, dict[Setup, Waits]()
         # A long log has less noise, and each of its replays takes longer.
         self._seeds = 3 if today.jobs.height <= LONG_LOG_JOBS else 1
 
     def __getitem__(self, setup: Setup) -> Waits:
-        self.run([setup])
-        return self._known[setup]
+        self.run([Setup(), setup])
+        waits, today = self._known[setup], self._known[Setup()].by_pool
+        by_pool = {
+            name: wait.corrected(self._recorded_s.get(name, today[name].mean_s), today[name].mean_s)
+            for name, wait in waits.by_pool.items()
+        }
+        return replace(waits, by_pool=by_pool)
 
     def run(self, setups: Iterable[Setup]) -> None:
         fresh = [setup for setup in dict.fromkeys(setups) if setup not in self._known]
@@ -115,7 +134,7 @@ def _replayed(bed: Testbed, trial: tuple[Setup, int], check: Check) -> _Sums:
 
 
 def _on_gpu_nodes(today: Scenario) -> Scenario:
-    """Without the jobs that cannot reach a GPU's node. More demand may overload theirs, which only slows the replay."""
+    """Drops the jobs that never share a node with GPU jobs. Under growth they would only slow the replay."""
     islands = today.jobs.filter(c("gpus") > 0)["island"].unique()
     stays = c("island").is_in(islands.implode()).any().over("entry_of")
     return today.with_jobs(today.jobs.filter(stays))
@@ -154,7 +173,8 @@ def _mean(replays: list[_Sums]) -> Waits:
             else 0
         )
         low_s, high_s = mean_s * math.exp(-_T * error), mean_s * math.exp(_T * error)
-        by_pool[name] = Wait(mean_s, float(min(low_s, *seeds)), float(max(high_s, *seeds)))
+        is_growing = stretches.argmax() >= _STRETCHES - 2 and stretches[-1] > 1.5 * mean_s
+        by_pool[name] = Wait(mean_s, float(min(low_s, *seeds)), float(max(high_s, *seeds)), bool(is_growing))
     moved = fmean(own.moved_jobs for own in replays)
     added_s = fmean(own.added_run_s for own in replays) / moved if moved else 0
     return Waits(by_pool, rows.select(mean).item(), replays[0].unfit, moved, added_s)

@@ -7,11 +7,14 @@ from typing import Literal
 import polars as pl
 
 from fallow.analysis.cluster.demand import Trend
+from fallow.config import Costs
 from fallow.model.jobs.history import Trait
 from fallow.model.notices import Notice
+from fallow.recommend.evaluation.job_changes import JobChanges
 from fallow.recommend.evaluation.support import Doubt
 from fallow.replay.calibration.fit import Grade
 from fallow.replay.changes.change_set import ChangeSet
+from fallow.replay.sharing.effects import Effects
 
 Verdict = Literal["buy", "enough", "unreachable", "unknown"]
 Scarce = Literal["gpus", "cpus", "memory", "cpus_and_memory", "limits", "downtime"]
@@ -39,8 +42,12 @@ class Move:
 
 @dataclass(frozen=True)
 class FreeStep:
+    """`job_changes` and `sharing` are what it costs users, in the later half of the log."""
+
     change: ChangeSet
     is_decision: bool
+    job_changes: JobChanges
+    sharing: Effects | None
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,8 @@ class Option:
     purchases: tuple[Purchase, ...]
     meets_target: bool
     mean_wait_s: float | None
-    unaided_mean_wait_s: float | None
+    wait_without_purchase_s: float | None
+    is_queue_growing: bool
     price: float | None
     power_kw: float | None
     cost_a_year: float | None
@@ -59,6 +67,7 @@ class Option:
     moves: tuple[Move, ...] = ()
     moved_jobs: float | None = None
     added_run_s: float | None = None
+    saves: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -81,7 +90,9 @@ class TypeAdvice:
     least_wait_s: float | None = None
     like: str | None = None
     speedup: float | None = None
+    memory_mib: float | None = None
     replaced_by: str | None = None
+    slowdown: float | None = None
     curve: pl.DataFrame | None = None
 
 
@@ -98,12 +109,13 @@ class Capacity:
     until: datetime
     traits: frozenset[Trait]
     basis: Literal["simulated", "assumed"]
-    currency: str
+    costs: Costs
     grade: Grade | None
     by_gpu_type: tuple[TypeAdvice, ...]
     schedule: tuple[Purchase, ...] = ()
     free_options: tuple[Option, ...] = ()
     options: tuple[Option, ...] = ()
+    counts_power: bool = False
     doubt: Doubt | None = None
     remedies: tuple[str, ...] = ()
     notices: tuple[Notice, ...] = ()

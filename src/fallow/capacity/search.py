@@ -10,7 +10,7 @@ from fallow.capacity.gpu_types import GpuType
 from fallow.capacity.replays import Replays, Wait, Waits
 from fallow.capacity.strategies import Strategy
 
-# The search gives up at this many times today's nodes, for each time that demand has grown.
+# The search gives up once it has added this many times today's GPUs, times the growth in demand.
 MOST_TIMES = 10
 
 
@@ -24,21 +24,20 @@ class Found:
 
 @dataclass(frozen=True)
 class Search:
-    """Only the jobs of the types in `recorded_s`, which has their mean waits in the log, are held to the target."""
+    """Only the jobs of the `judged` types are held to the target."""
 
     replays: Replays
     strategy: Strategy
     load: float
-    recorded_s: Mapping[str, float]
+    judged: tuple[str, ...]
 
     def waits(self, nodes: Mapping[str, int]) -> Waits:
         return self.replays[self.strategy.setup(nodes, self.load)]
 
-    def worst_wait_s(self, nodes: Mapping[str, int]) -> float | None:
-        """The mean wait of the type whose jobs wait longest. None if some jobs cannot run."""
-        waits = self.waits(nodes)
-        own = (wait.mean_s for name, wait in waits.by_pool.items() if name in self.recorded_s)
-        return None if waits.unfit else max(own, default=0)
+    def worst_wait(self, nodes: Mapping[str, int]) -> Wait | None:
+        """The wait of the type whose jobs wait longest. None if some jobs cannot run."""
+        own = (self._wait(pool, nodes) for pool in self.judged)
+        return None if self.waits(nodes).unfit else max(own, key=lambda wait: wait.mean_s, default=None)
 
     def most(self, kind: GpuType) -> int:
         served = sum(self.strategy.types[name].gpus for name, own in self.strategy.buys.items() if own == kind.name)
@@ -55,7 +54,7 @@ class Search:
         # A replay of an overloaded cluster is slow, so the search starts where the queues can drain.
         nodes = {kind.name: max(0, self.least_that_keeps_up(kind)) for kind in strategy.bought}
         nodes = {name: max(count, (guess or {}).get(name, 0)) for name, count in nodes.items()}
-        while missed := [name for name in self.recorded_s if name not in unmet and not self._meets(name, nodes)]:
+        while missed := [name for name in self.judged if name not in unmet and not self._meets(name, nodes)]:
             pool = max(missed, key=lambda name: self._wait(name, nodes).mean_s)
             name = strategy.buys[pool]
             if (count := self._fewest(name, nodes, partial(self._meets, pool))) is None:
@@ -64,39 +63,32 @@ class Search:
                 nodes[name] = count
 
         def all_meet(counts: Mapping[str, int]) -> bool:
-            return all(self._meets(pool, counts) for pool in self.recorded_s if pool not in unmet)
+            return all(self._meets(pool, counts) for pool in self.judged if pool not in unmet)
 
         for name in nodes:
             nodes[name] = self._fewest(name, nodes, all_meet) or 0
         return Found(nodes, frozenset(unmet))
 
-    def spread(self, name: str, found: Found, errors: Mapping[str, float]) -> tuple[int, int | None]:
-        """The type's nodes at the two ends of its waits' ranges, widened by the `errors`: recorded over replayed."""
-        pools = [pool for pool in self.recorded_s if self.strategy.buys[pool] == name and pool not in found.unmet]
+    def spread(self, name: str, found: Found) -> tuple[int, int | None]:
+        """The type's nodes at the two ends of its waits' ranges."""
+        pools = [pool for pool in self.judged if self.strategy.buys[pool] == name and pool not in found.unmet]
         target_s = self.strategy.options.target_wait_s
 
         def at_best(nodes: Mapping[str, int]) -> bool:
-            return all(self._wait(pool, nodes).low_s * min(1, errors[pool]) <= target_s for pool in pools)
+            return all(self._wait(pool, nodes).low_s <= target_s for pool in pools)
 
         def at_worst(nodes: Mapping[str, int]) -> bool:
-            return all(self._wait(pool, nodes).high_s * max(1, errors[pool]) <= target_s for pool in pools)
+            return all(self._wait(pool, nodes).high_s <= target_s for pool in pools)
 
         count, (least, most) = found.nodes[name], (self._fewest(name, found.nodes, end) for end in (at_best, at_worst))
         return count if least is None else min(count, least), None if most is None else max(count, most)
 
     def _wait(self, pool: str, nodes: Mapping[str, int]) -> Wait:
         waits = self.waits(nodes)
-        return Wait(*[math.inf] * 3) if pool in waits.unfit else waits.by_pool.get(pool, Wait(0, 0, 0))
+        return Wait(math.inf, math.inf, math.inf) if pool in waits.unfit else waits.by_pool.get(pool, Wait(0, 0, 0))
 
     def _meets(self, pool: str, nodes: Mapping[str, int]) -> bool:
-        """On today's hardware the record overrules the replay, unless demand has moved the other way."""
-        strategy, target_s = self.strategy, self.strategy.options.target_wait_s
-        helpers = {strategy.buys[pool], *(name for name in nodes if pool in strategy.takes_jobs_of.get(name, ()))}
-        if not (any(nodes.get(name) for name in helpers) or strategy.setup({}, 1).changes):
-            is_met = self.recorded_s[pool] <= target_s
-            if self.load == 1 or is_met == (self.load < 1):
-                return is_met
-        return self._wait(pool, nodes).mean_s <= target_s
+        return self._wait(pool, nodes).mean_s <= self.strategy.options.target_wait_s
 
     def _fewest(
         self, name: str, nodes: Mapping[str, int], is_enough: Callable[[Mapping[str, int]], bool]
@@ -115,3 +107,6 @@ class Search:
                 return None
             low, high, step = high, min(most, high + step), 2 * step
         return low + 1 + bisect_left(range(low + 1, high), True, key=enough)
+
+
+Tried = tuple[Search, Found]

@@ -1,8 +1,7 @@
 """The ways to meet a target: which type is bought for whose jobs, and what else is changed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 
@@ -14,12 +13,14 @@ from fallow.recommend.plan import Step
 from fallow.replay.changes.add_gpus import AddGpus, MoreGpus
 from fallow.replay.changes.base import Change
 from fallow.replay.changes.change_set import ChangeSet
-from fallow.replay.changes.move_jobs import AddNewType, MoveJobs, RetireTypes
+from fallow.replay.changes.move_jobs import MoveJobs
+from fallow.replay.changes.new_type import AddNewType
+from fallow.replay.changes.retire_types import RetireTypes
 from fallow.replay.scenario import Scenario
 
 # A job fits a GPU if its peak leaves a tenth of the memory free.
 _ROOM = 0.9
-ASSUMED_SLOWDOWN, ASSUMED_USERS_PCT, _MEASURED_PCT = 2, 50, 50
+ASSUMED_USERS_PCT, _MEASURED_PCT = 50, 50
 _EMPTIER_PCT = 20
 
 
@@ -41,41 +42,40 @@ class Strategy:
     def bought(self) -> list[GpuType]:
         return [self.types[name] for name in dict.fromkeys(self.buys.values())]
 
-    def heir(self, name: str) -> str | None:
+    def successor(self, name: str) -> str | None:
         """The type that takes a retired type's jobs."""
         return self.buys[name] if self.types[name].successor is not None else None
 
+    def slowdown(self, source: str, target: str) -> float | None:
+        return slowdown(self.types[source], self.types[target], self.types, self.options)
+
     def setup(self, nodes: Mapping[str, int], load: float) -> Setup:
-        changes = list[Change | ChangeSet]()
-        for new in self.bought:
-            if new.like is not None and nodes.get(new.name):
-                changes.append(AddNewType(new.name, new.like, nodes[new.name], new.node_gpus))
-                changes += [self._onto_new(new)] * (self.heir(new.like) != new.name)
-        more = [
-            MoreGpus(own.name, count * own.node_gpus)
-            for own in self.bought
-            if own.gpus and (count := nodes.get(own.name))
-        ]
-        changes += [AddGpus(tuple(more))] * bool(more)
-        if retired := [self.types[name] for name in self.buys if self.heir(name) is not None]:
-            changes += [
-                self._onto_heir(old)
-                for old in retired
-                if (heir := self.types[self.buys[old.name]]).gpus or nodes.get(heir.name)
-            ]
-            changes.append(RetireTypes(tuple(old.name for old in retired)))
-        changes += [ChangeSet(*(part for step in self.steps for part in step.change.parts))] * bool(self.steps)
-        return Setup(load, (*changes, *map(self._onto_idle, self.moves)))
+        return Setup(load, tuple(self._changes(nodes)))
+
+    def _changes(self, nodes: Mapping[str, int]) -> Iterator[Change | ChangeSet]:
+        added = [(kind, count) for kind in self.bought if (count := nodes.get(kind.name))]
+        for new, count in added:
+            if new.like is not None:
+                yield AddNewType(new.name, new.like, count, new.node_gpus)
+                if self.successor(new.like) != new.name:
+                    yield self._onto_new(new)
+        if more := tuple(MoreGpus(kind.name, count * kind.node_gpus) for kind, count in added if kind.gpus):
+            yield AddGpus(more)
+        if retired := {name: self.types[own] for name in self.buys if (own := self.successor(name)) is not None}:
+            for name, successor in retired.items():
+                if successor.gpus or nodes.get(successor.name):
+                    factor, most_mib = self.slowdown(name, successor.name), _most_mib(self.types[name], successor)
+                    assert factor
+                    yield MoveJobs(name, successor.name, factor, most_mib, for_good=True)
+            yield RetireTypes(tuple(retired))
+        if self.steps:
+            yield ChangeSet(*(part for step in self.steps for part in step.change.parts))
+        yield from map(self._onto_idle, self.moves)
 
     def _onto_new(self, new: GpuType) -> MoveJobs:
         assert new.like is not None and new.speedup
         is_smaller = (new.memory_mib or float("inf")) < (self.types[new.like].memory_mib or 0)
         return MoveJobs(new.like, new.name, 1 / new.speedup, _most_mib(self.types[new.like], new), not is_smaller)
-
-    def _onto_heir(self, old: GpuType) -> MoveJobs:
-        heir = self.types[self.buys[old.name]]
-        factor = 1 / heir.speedup if heir.speedup and heir.like == old.name else slowdown(old, heir, self.options) or 1
-        return MoveJobs(old.name, heir.name, factor, _most_mib(old, heir), for_good=True)
 
     def _onto_idle(self, move: Move) -> MoveJobs:
         most_mib = _most_mib(self.types[move.source], self.types[move.target])
@@ -109,35 +109,42 @@ def _takes_jobs_of(today: Scenario, gpu_type: str) -> list[str]:
     return sorted(name for name, share in shares.rows() if name != gpu_type and share > 0.5)
 
 
-def moves_to_idle_types(strategy: Strategy, crowded: Sequence[str]) -> Iterator[Move]:
-    """For each crowded type, a move to the type with the most free GPUs, if that is much emptier."""
-    staying = {name: own.use for name, own in strategy.types.items() if own.use and own.successor is None}
-    for name in (name for name in crowded if name in staying):
-        emptier = [
-            use
-            for other, use in staying.items()
-            if other
-            and use.duty_pct <= staying[name].duty_pct - _EMPTIER_PCT
-            and name not in strategy.takes_jobs_of[other]
-        ]
-        if emptier:
-            roomiest = max(emptier, key=lambda use: (100 - use.duty_pct) * use.capacity)
-            source, target = strategy.types[name], strategy.types[roomiest.name]
-            fit: Literal["all", "measured", "assumed"] = "assumed"
-            if target.memory_mib and source.memory_mib and target.memory_mib >= source.memory_mib:
-                fit = "all"
-            elif target.memory_mib and source.measured_pct >= _MEASURED_PCT:
-                fit = "measured"
-            factor = slowdown(source, target, strategy.options) or ASSUMED_SLOWDOWN
-            yield Move(name, target.name, factor, fit, target.memory_mib)
-
-
-def free_strategies(chosen: Strategy, steps: Sequence[Step], moves: Sequence[Move]) -> list[Strategy]:
-    """The chosen purchase after the plan's steps, after the moves, and after both."""
-    parts = [(tuple(steps), ()), ((), tuple(moves)), *[(tuple(steps), tuple(moves))] * bool(steps and moves)]
+def emptier_types(strategy: Strategy, name: str, among: Collection[str]) -> list[GpuType]:
+    """The types that stay, are much emptier than this one, and do not take its jobs yet."""
+    staying = {own: use for own in among if (use := strategy.types[own].use) and strategy.successor(own) is None}
+    most_pct = staying[name].duty_pct - _EMPTIER_PCT if name in staying else -1
     return [
-        replace(chosen, steps=own_steps, moves=own_moves) for own_steps, own_moves in parts if own_steps or own_moves
+        strategy.types[other]
+        for other, use in staying.items()
+        if other and use.duty_pct <= most_pct and name not in strategy.takes_jobs_of[other]
     ]
+
+
+def move_of(strategy: Strategy, name: str, targets: Sequence[GpuType]) -> Move | None:
+    """A move to the target that has room for most of the type's work, among those whose speed is known."""
+    source = strategy.types[name]
+    rooms = [
+        ((100 - target.use.duty_pct) * target.gpus / factor, factor, target)
+        for target in targets
+        if target.use and (factor := strategy.slowdown(name, target.name))
+    ]
+    if not rooms:
+        return None
+    _, factor, target = max(rooms, key=lambda room: room[0])
+    if target.memory_mib and source.memory_mib and target.memory_mib >= source.memory_mib:
+        return Move(name, target.name, factor, "all", target.memory_mib)
+    is_measured = target.memory_mib and source.measured_pct >= _MEASURED_PCT
+    return Move(name, target.name, factor, "measured" if is_measured else "assumed", target.memory_mib)
+
+
+def free_strategies(chosen: Strategy, steps: tuple[Step, ...], moves: tuple[Move, ...]) -> Iterator[Strategy]:
+    """The chosen purchase after the plan's steps, after the moves, and after both."""
+    if steps:
+        yield replace(chosen, steps=steps)
+    if moves:
+        yield replace(chosen, moves=moves)
+    if steps and moves:
+        yield replace(chosen, steps=steps, moves=moves)
 
 
 def _most_mib(source: GpuType, target: GpuType) -> float | None:

@@ -47,7 +47,7 @@ def capacity(
         _Texts, _in_hardware(metavar="NAME,speedup=N", help=f"A type that the site lacks, as in {_NEW_TYPE}.")
     ] = None,
     retire: Annotated[
-        _Texts, _in_hardware(metavar="TYPE[=HEIR]", help="Take a type out. Its jobs go to HEIR, or the fastest.")
+        _Texts, _in_hardware(metavar="OLD[=NEW]", help="Take a type out. Its jobs go to NEW, or the fastest.")
     ] = None,
     gpu_cost: Annotated[_Texts, _typed("A GPU's purchase price, with its part of the node.", "PRICE")] = None,
     gpu_watts: Annotated[_Texts, _typed("A GPU's power, with its part of the node.", "W")] = None,
@@ -69,7 +69,7 @@ def capacity(
         growth_pct=percentage(growth_pct, "--growth-pct"),
         years=years,
         new_types=tuple(map(_new_type, new_type or ())),
-        retire={old.strip(): heir.strip() or None for old, _, heir in (item.partition("=") for item in listed(retire))},
+        retire={old.strip(): new.strip() or None for old, _, new in (item.partition("=") for item in listed(retire))},
         gpu_costs=by_type(gpu_cost, "--gpu-cost"),
         gpu_watts=by_type(gpu_watts, "--gpu-watts"),
         gpu_memory_mib=by_type(gpu_memory, "--gpu-memory", mebibytes),

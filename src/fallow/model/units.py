@@ -108,3 +108,7 @@ def slurm_duration(seconds: int) -> str:
 def listed(words: Sequence[str]) -> str:
     """The words joined as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
+
+
+def rounded(value: float, figures: int = 3) -> float:
+    return float(f"{value:.{figures}g}")

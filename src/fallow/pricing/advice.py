@@ -16,13 +16,15 @@ from fallow.pricing.forecast import Forecast
 from fallow.pricing.steering import Step
 from fallow.slurm.billing import Mode
 
+ChosenBy = Literal["first_rate", "step"]
+
 
 @dataclass(frozen=True)
 class Rate:
     gpu_type: str
     su_per_gpu_hour: float | None
     current_su_per_gpu_hour: float | None
-    chosen_by: Literal["first_rate", "step"] | None
+    chosen_by: ChosenBy | None
     su_per_shard_hour: float | None
     su_per_mig_slice_hour: float | None
     first_rate: FirstRate | None

@@ -7,10 +7,11 @@ import time
 from dataclasses import dataclass
 from statistics import median
 
+from fallow.model.by_type import check_positive
 from fallow.model.errors import InputError
 from fallow.model.notices import Notice
 from fallow.model.progress import report_progress
-from fallow.pricing.options import check_positive, rounded
+from fallow.model.units import rounded
 
 _SHORTEST_S, _NOTABLE_SPREAD = 10, 1.1
 

@@ -8,9 +8,10 @@ import polars as pl
 
 from fallow.model.jobs.scope import Scope
 from fallow.model.jobs.table import RECORDED_BILLING
+from fallow.model.units import rounded
 from fallow.pricing import bills
 from fallow.pricing.advice import Neutral, PartitionWeights, Pricing
-from fallow.pricing.options import PriceOptions, rounded
+from fallow.pricing.options import PriceOptions
 from fallow.pricing.tariffs import Offers
 from fallow.slurm.billing import GPU, SHARD, gpu_weight, weights_text
 from fallow.slurm.site import Site

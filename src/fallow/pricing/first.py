@@ -6,9 +6,11 @@ from statistics import fmean, median
 from typing import Literal
 
 from fallow.config import Costs
+from fallow.model.by_type import ANY, of_type
+from fallow.model.gpu_models import is_faster, model_of, score_of
 from fallow.model.units import HOUR, YEAR
-from fallow.pricing.options import ANY, PriceOptions, Speedup, of_type, round_rate
-from fallow.pricing.references import SU_A_POINT, Published, is_faster, model_of, published_for, score_of
+from fallow.pricing.options import PriceOptions, Speedup, round_rate
+from fallow.pricing.references import SU_A_POINT, Published, published_for
 
 ASSUMED_SOLD = 0.8
 

@@ -13,7 +13,7 @@ from fallow.pricing.steering import Period, next_steps
 from fallow.replay.textbook import replay_pool
 
 Rule = Callable[[Sequence[Period]], Mapping[str, float]]
-MOVABLE_SHARE = 0.5
+MOVABLE_SHARE, _MOST_SLOWDOWN = 0.5, 3
 _WAIT_WEIGHT, _SPEEDUP_SPREAD = 0.1, 0.5
 _MOST_MOBILE_CPU_WORK, _WIDEST_CPU_JOB = 0.5, 1 / 16
 
@@ -142,7 +142,7 @@ class MarketSimulation:
             takes_gpu, choice = surplus.max(axis=1) >= 0, surplus.argmax(axis=1)
             for nth, other in enumerate(types):
                 # The jobs that move first are those that cost about the same on both types today.
-                run_s = work.run_s * today[name] / today[other]
+                run_s = work.run_s * np.clip(today[name] / today[other], 1 / _MOST_SLOWDOWN, _MOST_SLOWDOWN)
                 parts.append((other, _table(work, work.size, run_s)[takes_gpu & (choice == nth)]))
             if cpus:
                 wanted = work.size * choosers.speedup

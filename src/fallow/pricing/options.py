@@ -1,16 +1,13 @@
 """The options of `fallow price`."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fallow.model.by_type import ANY, ByType, check_positive, checked_by_type, of_type
 from fallow.model.errors import InputError
+from fallow.model.units import rounded
 
-# Stands for every type of GPU that has no value of its own.
-ANY = ""
-ByType = Mapping[str, float]
-_LARGEST = 1e9
 # A GPU costs no less than a core. The ceiling is over twice the highest published rate.
 FLOOR_SU, CEILING_SU = 1, 1000
 
@@ -92,24 +89,6 @@ _BY_TYPE = {
     "gpu_costs": "--gpu-cost",
     "gpu_watts": "--gpu-watts",
 }
-
-
-def checked_by_type(values: ByType, flag: str) -> dict[str, float]:
-    return {kind.lower(): check_positive(value, flag) for kind, value in values.items()}
-
-
-def of_type(values: ByType, gpu_type: str) -> float | None:
-    return values.get(gpu_type, values.get(ANY))
-
-
-def check_positive(value: float, name: str) -> float:
-    if not (isinstance(value, int | float) and math.isfinite(value) and 1 / _LARGEST <= value <= _LARGEST):
-        raise InputError(f"{name} must be a number above 0 and under a billion, not {value!r}.")
-    return value
-
-
-def rounded(value: float, figures: int = 3) -> float:
-    return float(f"{value:.{figures}g}")
 
 
 def round_rate(rate: float) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fallow.analysis.cluster.pools import CPU_POOL, PoolUse
 from fallow.model.steps import Floats
-from fallow.model.units import MONTH
+from fallow.model.units import MONTH, rounded
 from fallow.pricing.options import Bounds, round_rate
 from fallow.pricing.response import Observations, learn_response
 
@@ -97,10 +97,13 @@ def _steered(
     changes = _DAMPING * response.best_change(least / _DAMPING, most / _DAMPING)
     duty_pct = fmean(pool.duty_pct for pool in last.pools)
     is_even = max(np.ptp(seen.load[-1]), np.ptp(response.expected_gaps)) * duty_pct <= DEAD_BAND_PCT
+    # A rate that is held at a bound cannot help the others to a balance.
+    is_stuck = np.array([any(ways.get(name, ())) and not (least[nth] or most[nth]) for name, nth in places.items()])
+    movable = movable & ~is_stuck if (movable & ~is_stuck).any() else movable
     ranges, is_assumed, steps = response.balancing_changes(movable), bool(np.ptp(seen.price, axis=0).max() < 0.02), {}
     for name, (may_rise, may_fall) in ways.items():
         rate, limit, nth = last.rates[name], bounds[name], places[name]
-        proposed = round_rate(rate * math.exp(changes[nth]))
+        proposed = _rounded_step(rate, math.exp(changes[nth]))
         lowest, middle, highest = response.elasticities(nth)
         reasons: dict[Verdict, object] = {
             "balanced": is_even,
@@ -114,14 +117,23 @@ def _steered(
         otherwise: Verdict = "balanced" if _is_level(seen, last, nth) else "within_variation"
         verdict = next((verdict for verdict, applies in reasons.items() if applies), otherwise)
         low, high = (round_rate(limit.clamped(rate * math.exp(min(end, 20)))) for end in ranges[nth])
-        learnt = len(periods), is_assumed, middle, (lowest, highest), (low, high)
+        learnt = len(periods), is_assumed, middle, (lowest, highest), None if is_stuck[nth] else (low, high)
         proposed = proposed if verdict in ("raise", "lower") else rate
         steps[name] = Step(verdict, proposed, unmoved[name].other_duty_pct, *learnt)
     return steps
 
 
+def _rounded_step(rate: float, factor: float) -> float:
+    """Small rates get a third figure where two would overshoot the longest step."""
+    proposed = round_rate(rate * factor)
+    return proposed if max(proposed / rate, rate / proposed) <= 1.01 * MOST_STEP else rounded(rate * factor)
+
+
 def _ways(seen: Observations, last: Period, nth: int, rise: Floats, fall: Floats) -> tuple[bool, bool]:
-    """Whether a rate may rise, and fall. A jammed type never gets cheaper, nor an idle one dearer."""
+    """Whether a rate may rise, and fall.
+
+    The fullest pool is not cut while full, nor the emptiest raised while idle.
+    """
     is_jammed = is_full(last.pools[nth]) and seen.load[-1].argmax() == nth
     is_idle = last.pools[nth].duty_pct < _IDLE_PCT and seen.load[-1].argmin() == nth
     return bool(rise[nth] >= SURE and not is_idle), bool(fall[nth] >= SURE and not is_jammed)

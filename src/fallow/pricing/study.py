@@ -20,21 +20,22 @@ from fallow.analysis.cluster.pools import (
     with_pools,
 )
 from fallow.config import Settings
+from fallow.model.by_type import ANY, of_type
 from fallow.model.cluster import UNTYPED, Cluster, is_mig
 from fallow.model.errors import InputError
 from fallow.model.jobs.scope import Scope
 from fallow.model.jobs.table import has
 from fallow.model.notices import MAX_EXAMPLES, Notice
-from fallow.model.units import DAY
-from fallow.pricing.advice import Pricing, Rate
+from fallow.model.units import DAY, rounded
+from fallow.pricing.advice import ChosenBy, Pricing, Rate
 from fallow.pricing.audit import audit_offers
 from fallow.pricing.bills import billed_runs
 from fallow.pricing.charges import Charges
-from fallow.pricing.choosing import ChosenBy, chosen_first_rates, stepped
+from fallow.pricing.choosing import chosen_first_rates, stepped
 from fallow.pricing.first import first_rates
 from fallow.pricing.forecast import Forecast, forecast_steps
 from fallow.pricing.ledger import Entry, history_rows
-from fallow.pricing.options import ANY, Bounds, PriceOptions, of_type, rounded
+from fallow.pricing.options import Bounds, PriceOptions
 from fallow.pricing.steering import Period, Verdict, next_steps
 from fallow.pricing.tariffs import Offers, offers_of
 from fallow.sharing.mig import COMPUTE_SLICES, may_have_mig
@@ -74,6 +75,10 @@ class PriceStudy:
     def conclude(self, budgets: Mapping[str, float] | None = None) -> Pricing:
         today = {kind: self._rate_today(kind) for kind in self._types}
         rates = tuple(self._rates(today))
+        advised = self._earlier[-1].proposed if self._earlier else {}
+        if unused := [kind for kind, rate in today.items() if rate and abs(advised.get(kind, rate) / rate - 1) > 0.01]:
+            text = "The ledger's last proposal was not the rate in force, so this step starts from the rate that was."
+            self._tell("note", text, unused)
         proposed = {rate.gpu_type: rate.su_per_gpu_hour for rate in rates if rate.su_per_gpu_hour}
         given = {kind: rate for kind, rate in today.items() if rate}
         charges = Charges(self._offers, given, proposed, self._options, self._tell)
@@ -133,7 +138,8 @@ class PriceStudy:
             now = Period({kind: rate for kind, rate in today.items() if rate}, tuple(self._pools), self._covered_s)
             holds = {kind: hold for kind in self._types if (hold := self._hold(kind))}
             steps = next_steps([*(entry.period for entry in self._earlier), now], bounds, holds)
-        chosen, refused = chosen_first_rates(firsts, today, steps, options, has_ledger=bool(self._earlier))
+        pools = {pool.name: pool for pool in self._pools}
+        chosen, refused = chosen_first_rates(firsts, today, steps, pools, options, has_ledger=bool(self._earlier))
         for kind, limits in bounds.items():
             rate = chosen[kind].su_per_gpu_hour if kind in chosen else stepped(today[kind], steps.get(kind))
             if not rate:
@@ -199,7 +205,11 @@ class PriceStudy:
             for rate in result.rates
         }
         today = {rate.gpu_type: rate.current_su_per_gpu_hour or 0 for rate in result.rates}
-        speedups = {r.gpu_type: r.first_rate.unadjusted.su_per_gpu_hour for r in result.rates if r.first_rate}
+        speedups = {
+            rate.gpu_type: rate.first_rate.unadjusted.su_per_gpu_hour
+            for rate in result.rates
+            if rate.first_rate and rate.chosen_by == "first_rate"
+        }
         spent = dict(runs.group_by("account").agg((c("current") * c("charged_hours")).sum()).rows())
         slack = {name: budget / spent[name] for name, budget in (budgets or {}).items() if spent.get(name)}
         return forecast_steps(runs, self._scope, self._pools, today, proposed, speedups, slack, bounds)

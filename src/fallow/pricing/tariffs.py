@@ -11,11 +11,11 @@ import polars as pl
 
 from fallow.analysis.cluster.pools import CPU_POOL
 from fallow.model.cluster import UNTYPED, Cluster, Node, is_mig, share_of
+from fallow.model.gpu_models import model_of
 from fallow.model.jobs.table import RECORDED_BILLING, has
+from fallow.model.units import rounded
 from fallow.pricing import bills
 from fallow.pricing.bills import OTHERS
-from fallow.pricing.options import rounded
-from fallow.pricing.references import model_of
 from fallow.slurm.billing import DEFAULT, GPU, SHARD, Mode, Weight, Weights, gpu_weight, values_of
 from fallow.slurm.site import Site
 

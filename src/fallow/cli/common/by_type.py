@@ -21,6 +21,7 @@ def number(text: str, flag: str) -> float:
 def by_type(values: list[str] | None, flag: str, parse: Callable[[str, str], float] = number) -> dict[str, float]:
     found: dict[str, float] = {}
     for gpu_type, _, text in (item.rpartition("=") for item in typed_items(values)):
+        # NaN equals nothing, and is refused later with its own message.
         if found.setdefault(gpu_type.strip().lower(), value := parse(text, flag)) != value == value:
             raise InputError(f"{flag} is given twice for {gpu_type or 'every GPU'}.")
     return found

@@ -1,19 +1,15 @@
 """Jobs on another type of GPU than the one that they ran on. The scenario's jobs need a `gpu_pool`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import polars as pl
 
-from fallow.replay.changes.add_gpus import AddGpus, MoreGpus, resized_node, usual_node
 from fallow.replay.changes.base import Change
 from fallow.replay.rebuilding import MAY_CHANGE, chosen_users, rebuilt, with_more_entries
 from fallow.replay.requests import with_longest_limits
 from fallow.replay.scenario import Scenario
-from fallow.slurm.site import Partition
 
 c = pl.col
-# No real partition has a space in its name.
-_ALL_NODES = "all nodes"
 
 
 @dataclass(frozen=True)
@@ -62,42 +58,3 @@ class MoveJobs(Change):
             **dict.fromkeys(("gpu_type", "required_gpu_type"), pl.lit(self.target)),
             **{name: (c(name) * self.factor).ceil().cast(pl.Int64) for name in ("run_s", "limit_s")},
         }
-
-
-@dataclass(frozen=True)
-class AddNewType(Change):
-    """Nodes of a type that the site lacks, with as many CPUs and as much memory for each GPU as the type it is `like`.
-
-    They get a partition of their own with that type's settings, so only `MoveJobs` brings jobs to them.
-    """
-
-    gpu_type: str
-    like: str
-    nodes: int
-    node_gpus: int
-
-    def apply(self, scenario: Scenario, earlier: Scenario) -> Scenario:
-        cluster, site, name = scenario.cluster, scenario.site, f"new {self.gpu_type}"
-        model = resized_node(usual_node(cluster.nodes, self.like), self.gpu_type, self.node_gpus)
-        added = (replace(model, name=f"{name} {nth}", partitions=(name,), shards=0) for nth in range(self.nodes))
-        old, jobs = cluster.nodes, scenario.jobs
-        if not cluster.partitions:
-            old = tuple(replace(node, partitions=(_ALL_NODES,)) for node in old)
-            jobs = jobs.with_columns(partition=pl.lit(_ALL_NODES))
-        used = jobs.filter(gpu_pool=self.like)["partition"].drop_nulls().mode().sort()
-        settings = site.partitions.get(next(iter(used), ""), Partition())
-        site = replace(site, partitions={**site.partitions, name: settings})
-        return rebuilt(scenario.with_jobs(jobs), site, replace(cluster, nodes=(*old, *added)))
-
-
-@dataclass(frozen=True)
-class RetireTypes(Change):
-    """Takes out the nodes that have these types. Jobs that `MoveJobs` has not taken elsewhere may no longer fit."""
-
-    gpu_types: tuple[str, ...]
-
-    def apply(self, scenario: Scenario, earlier: Scenario) -> Scenario:
-        gone = {name: -sum(node.gres.get(name, 0) for node in scenario.cluster.nodes) for name in self.gpu_types}
-        if not scenario.cluster.whole_gpus + sum(gone.values()):
-            return scenario.with_jobs(scenario.jobs.clear())
-        return AddGpus(tuple(MoreGpus(*pair) for pair in gone.items())).apply(scenario, earlier)

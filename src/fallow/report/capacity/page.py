@@ -28,14 +28,20 @@ def capacity_summary(result: Capacity) -> str:
     answer = "\n".join(map(printable, answer_lines(wording.answer(result)).split("\n")))
     parts = [*banner_lines(result.traits), wrapped(wording.goal(result)) + "\n", answer]
     heading = f"From {result.since:%Y-%m-%d} to {result.until:%Y-%m-%d} (UTC)"
-    parts.append(section(heading, wording.type_rows(result), [*wording.bottlenecks(result)]))
+    parts.append(section(heading, wording.type_rows(result), [*wording.type_notes(result)]))
     if result.free_options:
-        basis = "assumed" if any(own.basis == "assumed" for own in result.free_options) else "simulated"
+        basis = wording.basis_of(result.free_options)
         parts.append(
             section(f"What costs nothing  [{basis}]", wording.free_rows(result), [*wording.free_notes(result)])
         )
     if result.options:
-        parts.append(section("What to buy", wording.option_rows(result), [*wording.option_notes(result)]))
+        parts.append(
+            section(
+                f"What to buy  [{wording.basis_of(result.options)}]",
+                wording.option_rows(result),
+                [*wording.option_notes(result)],
+            )
+        )
     return "\n".join(parts)
 
 
@@ -64,7 +70,7 @@ def _chart(row: TypeAdvice, result: Capacity) -> Figure:
         traces, f"Mean wait, {unit}", {"type": "linear", "title": {"text": "GPUs"}, "tickvals": sizes}, showlegend=True
     )
     # A queue that never drains would flatten the part of the curve that decides.
-    highest = min(max(curve["high_wait_s"]), 10 * target)
+    highest = max(min(max(curve["high_wait_s"]), 10 * target), (row.mean_wait_s or 0) / unit_s)
     chart["layout"]["yaxis"]["range"] = [-0.03 * max(highest, target), 1.1 * max(highest, target)]
     return chart
 

@@ -71,11 +71,11 @@ def rate_rows(pricing: Pricing) -> pl.DataFrame:
 def _working(rate: Rate) -> list[str]:
     parts = []
     if first := rate.first_rate:
-        rows = [(line.label, wording.su(line.su_per_gpu_hour)) for line in first.working]
+        rows = [(line.label, wording.about(line.su_per_gpu_hour)) for line in first.working]
         if rate.chosen_by == "first_rate":
             parts += [_figures("The working", rows), _figures("Beside it", wording.beside(first))]
         else:
-            unadjusted = first.unadjusted.label, wording.su(first.unadjusted.su_per_gpu_hour)
+            unadjusted = first.unadjusted.label, wording.about(first.unadjusted.su_per_gpu_hour)
             parts.append(_figures("Beside it", [unadjusted, *wording.beside(first)[:2]]))
     return parts + [wrapped(printable(wording.parts_of_a_gpu(rate)), "  ") + "\n"] * bool(rate.su_per_gpu_hour)
 

@@ -3,17 +3,17 @@
 import polars as pl
 
 from fallow.analysis.cluster.pools import CPU_POOL
-from fallow.model.units import counted, listed
+from fallow.model.units import HOUR, counted, listed
 from fallow.pricing.advice import Pricing, Rate
 from fallow.pricing.first import FirstRate
 from fallow.pricing.forecast import PERIODS
 from fallow.pricing.options import round_rate
-from fallow.pricing.steering import DEAD_BAND_PCT, MOST_STEP
+from fallow.pricing.steering import DEAD_BAND_PCT
 from fallow.report.render.figures import Answer, change, duration, number, percent
 
 _VERDICTS = {
-    "raise": f"They are the scarcer, so the rate rises, by at most {MOST_STEP - 1:.0%} at a time.",
-    "lower": f"They have more room, so the rate falls, by at most {1 - 1 / MOST_STEP:.0%} at a time.",
+    "raise": "They are the scarcer, so the rate rises.",
+    "lower": "They have more room, so the rate falls.",
     "balanced": f"That is even to about {DEAD_BAND_PCT} points, so the rate stays.",
     "within_variation": "Demand here varies enough from month to month to explain that gap, so the rate stays.",
     "at_floor": "The rate is at its floor, and can go no lower.",
@@ -30,7 +30,7 @@ _VERDICTS = {
     "weights_changed": "Slurm's weights seem to have changed, so there is no step. Give --since, or --rate.",
     "too_short": "The period is too short to judge, so there is no step. That takes 7 days and 30 jobs a pool.",
 }
-_MOST_NAMED = 2
+_MOST_NAMED, _MOVES = 2, ("raise", "lower")
 _METHODS = {
     "speedup": "what a GPU replaces",
     "specification": "another GPU's speed-up, scaled by specification",
@@ -40,8 +40,13 @@ _METHODS = {
 
 
 def su(value: float | None) -> str:
-    """A rate as it would be announced."""
-    return number(value) if value is None or value >= 1000 else f"{round_rate(value):g}"
+    """A rate that is charged, proposed or published."""
+    return number(value) if value is None or value >= 1000 else f"{value:.4g}"
+
+
+def about(value: float | None) -> str:
+    """A rate that is only worked out."""
+    return su(value and round_rate(value))
 
 
 def name_of(pool: str) -> str:
@@ -75,6 +80,8 @@ def balance(rate: Rate, pricing: Pricing, *, with_verdict: bool) -> str:
     rest = rest if len(rest) <= _MOST_NAMED else [f"a mean of {percent(step.other_duty_pct)} for the rest"]
     text = f"These GPUs were {percent(own.duty_pct)} full{', against ' * bool(rest)}{listed(rest)}." if own else ""
     verdict = _VERDICTS[step.verdict]
+    if step.verdict.startswith("at_") and step.next_rate != rate.current_su_per_gpu_hour:
+        verdict = f"Today's rate is beyond the {step.verdict.removeprefix('at_')}, so it moves there."
     if own and step.verdict == ("lower" if own.duty_pct > (step.other_duty_pct or 0) else "raise"):
         way = "rises" if step.verdict == "raise" else "falls"
         verdict = f"The rate still {way}, because of the queues, the other types' steps or earlier periods."
@@ -85,9 +92,16 @@ def _learnt(rate: Rate) -> str | None:
     step = rate.step
     if not (step and rate.chosen_by == "step" and step.balancing_rate_range) or step.verdict.startswith("at_"):
         return None
+    if step.is_assumed:
+        return (
+            "How far to move is a guess, until the ledger shows how users respond." if step.verdict in _MOVES else None
+        )
     low, high = map(su, step.balancing_rate_range)
-    source = "That is a guess until the price has moved" if step.is_assumed else f"That rests on {step.periods} periods"
-    return f"Use would probably be even at {low if low == high else f'{low} to {high}'} SU. {source}."
+    return (
+        None
+        if low == high
+        else f"By {step.periods} periods, the rate that evens out use is probably {low} to {high} SU."
+    )
 
 
 def ratios(pricing: Pricing) -> str | None:
@@ -105,8 +119,8 @@ def ratios(pricing: Pricing) -> str | None:
     )
     if today == then:
         return None
-    text = f"The fuller {name_of(full)} would cost {then} times as much as the {name_of(empty)}"
-    return f"{text}, against {today} times today."
+    text = f"The fuller {name_of(full)} would cost {f'{then} times ' * (then != '1')}as much as the {name_of(empty)}"
+    return f"{text}, against {'the same' if today == '1' else f'{today} times'} today."
 
 
 def pool_rows(pricing: Pricing) -> list[dict[str, str]]:
@@ -144,7 +158,11 @@ def outlook_rows(pricing: Pricing) -> list[dict[str, str]]:
     assert pricing.outlook
     first, last = PERIODS - 3, PERIODS
     late = pricing.outlook.periods.filter(pl.col("period") >= first).group_by("side", "elasticity", maintain_order=True)
-    columns = {"SU": ("su_per_gpu_hour", su), "How full": ("duty_pct", percent), "Mean wait": ("mean_wait_s", duration)}
+    columns = {
+        "SU": ("su_per_gpu_hour", about),
+        "How full": ("duty_pct", percent),
+        "Mean wait": ("mean_wait_s", duration),
+    }
     return [
         {f"Periods {first} to {last}": name_of(name)}
         | {
@@ -158,7 +176,7 @@ def outlook_rows(pricing: Pricing) -> list[dict[str, str]]:
 def beside(first: FirstRate) -> list[tuple[str, str]]:
     """The rates that the other methods and other centres give, as (label, figure) pairs."""
     rows = [
-        (f"{way}: {line.label}", su(line.su_per_gpu_hour)) if line else (f"{way}: {lacking}", "–")
+        (f"{way}: {line.label}", about(line.su_per_gpu_hour)) if line else (f"{way}: {lacking}", "–")
         for way, line, lacking in (
             ("By cost", first.by_cost, "needs --gpu-cost and --core-cost"),
             ("By specification", first.by_specification, "is known for V100, A100 and H100"),
@@ -172,11 +190,9 @@ def beside(first: FirstRate) -> list[tuple[str, str]]:
 
 def parts_of_a_gpu(rate: Rate) -> str:
     shards = round((rate.su_per_gpu_hour or 0) / (rate.su_per_shard_hour or 1))
-    text = (
-        f"{name_of(rate.gpu_type)}: in proportion, one of {shards} shards costs {su(rate.su_per_shard_hour)} SU an hour"
-    )
+    text = f"{name_of(rate.gpu_type)}: in proportion, one of {shards} shards costs {about(rate.su_per_shard_hour)} SU an hour"
     return text + (
-        f", and each of MIG's 7 slices {su(rate.su_per_mig_slice_hour)}." if rate.su_per_mig_slice_hour else "."
+        f", and each of MIG's 7 slices {about(rate.su_per_mig_slice_hour)}." if rate.su_per_mig_slice_hour else "."
     )
 
 
@@ -218,5 +234,15 @@ def assumptions(pricing: Pricing) -> str:
     return (
         f"Suppose that the same jobs arrive every {duration(pricing.outlook.period_s)}, and the rates take a step each "
         f"time. Nobody knows how users respond until a price has moved. The ranges assume that a 10% rise sends about "
-        f"{', '.join(first)} or {last} of a type's work to the CPUs or elsewhere, and as much again to other types."
+        f"{', '.join(first)} or {last} of a type's work to the CPUs or elsewhere, and as much again to other types. "
+        f"Later steps may take back the first, once work has moved.{_overshoot(pricing)}"
     )
+
+
+def _overshoot(pricing: Pricing) -> str:
+    assert pricing.outlook
+    today_s = max(HOUR, *(pool.mean_wait_s or 0 for pool in pricing.sides))
+    jammed = pricing.outlook.periods.filter(pl.col("period") == 1, pl.col("mean_wait_s") > 2 * today_s)
+    names = listed([name_of(name) for name in jammed["side"].unique(maintain_order=True)])
+    warning = f" If users respond strongly, the first step overloads the {names} for a period, so watch that queue."
+    return warning if names else ""

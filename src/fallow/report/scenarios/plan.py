@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from fallow.model.cluster import RESOURCE_NOUNS, Resource
 from fallow.model.units import counted
 from fallow.recommend.comparison import Comparison
+from fallow.recommend.evaluation.job_changes import JobChanges
 from fallow.recommend.plan import LEAST_GAIN_PCT, Gain, Option, Plan, Step
 from fallow.replay.changes.change_set import ChangeSet
+from fallow.replay.sharing.effects import Effects
 from fallow.report.render.figures import Answer, change, number, percent
 from fallow.report.render.terminal import answer_lines, wrapped
 from fallow.report.scenarios import advice, whatif
@@ -72,6 +74,13 @@ def action(changes: ChangeSet, resource: Resource) -> str:
     )
 
 
+def cost_to_users(changes: ChangeSet, jobs: JobChanges, effects: Effects | None) -> str:
+    if changes.sharing and effects:
+        failing = counted(effects.outgrown_jobs + effects.timed_out_jobs, "job")
+        return f"Sharers run {percent(effects.mean_slowdown_pct)} longer, and {failing} must run again."
+    return whatif.costs(jobs)
+
+
 def verdict(option: Option, plan: Plan) -> str:
     if option.verdict == "step":
         return f"Step {1 + [step.name for step in plan.steps].index(option.name)}."
@@ -113,11 +122,8 @@ def _worth(gain: Gain, resource: Resource) -> str:
 
 
 def _step(step: Step, plan: Plan, resource: Resource) -> ToldStep:
-    jobs, changes, effects = step.job_changes, step.change, step.together.sharing
-    costs = [whatif.costs(jobs)]
-    if changes.sharing and effects:
-        failing = counted(effects.outgrown_jobs + effects.timed_out_jobs, "job")
-        costs = [f"Sharers run {percent(effects.mean_slowdown_pct)} longer, and {failing} must run again."]
+    jobs, changes = step.job_changes, step.change
+    costs = [cost_to_users(changes, jobs, step.together.sharing)]
     if counts := costs[0]:
         costs = [f"Among the last {counted(step.together.stats.jobs, 'job')}, {counts[0].lower()}{counts[1:]}"]
     if changes.cancel_idle_s and not plan.sees_pauses:
