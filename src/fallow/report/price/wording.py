@@ -190,7 +190,7 @@ def beside(first: FirstRate) -> list[tuple[str, str]]:
 
 def parts_of_a_gpu(rate: Rate) -> str:
     shards = round((rate.su_per_gpu_hour or 0) / (rate.su_per_shard_hour or 1))
-    text = f"{name_of(rate.gpu_type)}: in proportion, one of {shards} shards costs {about(rate.su_per_shard_hour)} SU an hour"
+    text = f"{name_of(rate.gpu_type)}: one of {shards} shards costs {about(rate.su_per_shard_hour)} SU an hour"
     return text + (
         f", and each of MIG's 7 slices {about(rate.su_per_mig_slice_hour)}." if rate.su_per_mig_slice_hour else "."
     )
