@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from helpers.plain_planner import NEVER, Planner
 
+MOST_PREEMPTIONS = 200
+
 
 @dataclass
 class Qos:
@@ -56,7 +58,7 @@ class Controller:
     def __init__(self, entries, site):
         self.entries, self.site, self.now = entries, site, 0
         self.waiting, self.running, self.runs, self.ended, self.ageing = [], [], [], set(), set()
-        self.returning, self.opened, self.may_kill_at = {}, {}, {}
+        self.returning, self.opened, self.may_kill_at, self.kills = {}, {}, {}, Counter()
         self.usage, self.billed, self.spent, self.settled_at = Counter(), Counter(), Counter(), 0
         for number, entry in enumerate(entries):
             entry.number, entry.first, entry.submit = number, entry.first or entry, entry.arrival
@@ -184,6 +186,8 @@ class Controller:
         own, its = self.site.qos[job.qos], self.site.qos[other.qos]
         may = other.qos in own.preempts or (other.qos in own.outranks and job.priority > other.priority)
         is_exposed = self.now >= other.start + its.exempt and other.priority <= self.settings.min_exempt_priority
+        # Two jobs can take each other's place for ever. One that is already being killed stays a victim.
+        is_exposed &= other.doomed or self.kills[other] < MOST_PREEMPTIONS
         return its.mode if may and is_exposed else None
 
     def planner(self):
@@ -242,6 +246,7 @@ class Controller:
         self.may_kill_at[job.first] = self.now + self.settings.preempt_pause_s
         for other in victims:
             if not other.doomed:
+                self.kills[other] += 1
                 end = self.now + max(1, self.site.qos[other.qos].grace)
                 other.first.signalled |= self.site.qos[other.qos].grace > 0
                 other.killed = end <= other.finish

@@ -23,7 +23,7 @@ from helpers.sites import (
     runner_on,
 )
 from helpers.support import CAPTURES, HOUR, run, run_json, undocumented
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import fallow
@@ -121,6 +121,14 @@ def test_the_levers_cover_every_setting_of_every_change():
     assert {name for names in LEVERS for name in names} == searched - {"sharing"}
 
 
+@example(
+    conf={"clustername": "lab", "priorityweightage": "3", "preemptparameters": "min_exempt_priority=70"}
+    | {"accountingstoragetres": "gres/gpu", "accountingstorageenforce": "limits"},
+    change=changes(head_start_s=HOUR, predictor="learned"),
+    shares=False,
+    cap=-1,
+    threshold=0,
+)
 @given(conf=CONFS, change=CHANGES, shares=st.booleans(), cap=st.sampled_from([-1, 3, 20]), threshold=st.integers(-1, 9))
 def test_applying_and_undoing_any_change_leaves_any_configuration_as_it_was(
     log, tmp_path_factory, conf, change, shares, cap, threshold

@@ -158,7 +158,8 @@ def test_so_it_does_with_each_rule(rule, seed):
     assert_same_runs(seed, (rule,))
 
 
-@pytest.mark.parametrize("seed", seeds(10, 300))
+# In 142, the order of victims changes while jobs run.
+@pytest.mark.parametrize("seed", sorted({*seeds(10, 300), 142}))
 def test_so_it_does_with_all_rules_at_once(seed):
     assert_same_runs(seed, RULES)
 

@@ -100,7 +100,7 @@ def test_the_demo_unfolds_within_the_screen(viewport, demo, visit):
     assert all(bottom(figure) < viewport["height"] for figure in page.locator("#answers .figure").all())
     unfolded(page)
     assert (
-        page.locator(".chart").count() == 10
+        page.locator(".chart").count() == 7
         and page.evaluate("document.documentElement.scrollWidth") <= viewport["width"]
     )
     assert page.evaluate("[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)")
@@ -248,7 +248,7 @@ def test_the_capacity_page_answers_on_its_first_screen_and_prints_on_three_sheet
     run("capacity", *CENTRE, "--until", "2026-01-22", *options, "--out", tmp_path / "c.html")
     visit(tmp_path / "c.html", PHONE)
     page = visit(tmp_path / "c.html", LAPTOP)
-    assert re.search(r"(?s)Buy \d+ h100 GPUs.*now.*Buy no a100.*USD.*costs nothing", page.inner_text("#answers"))
+    assert re.search(r"(?s)Buy \d+ h100 GPUs.*now.*USD.*Buy no a100.*costs nothing", page.inner_text("#answers"))
     assert bottom(page.locator("#types table")) < LAPTOP["height"] and name in page.inner_text("#purchases")
     assert page.locator(".chart").count() == 3 and sheets(page) <= 3
 

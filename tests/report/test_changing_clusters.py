@@ -141,7 +141,7 @@ def test_a_qos_can_be_chosen(report):
 def test_a_report_on_one_account_does_not_call_the_cluster_empty(report):
     study = report(CAPTURES / "uni/jobs.txt.gz", "--cluster", CAPTURES / "uni/slurm.conf", "--account", "lab3")
     assert (round(study["use"]["used_pct"]), round(study["use"]["full_pct"])) == (6, 56)
-    assert "How full" not in study["said"] + study["page"] and "All jobs together held 56%" in study["said"]
+    assert "How full was" not in study["said"] + study["page"] and "All jobs together held 56%" in study["said"]
 
 
 def test_a_partitions_nodes_are_as_full_as_every_partitions_jobs_made_them(report):

@@ -70,6 +70,7 @@ def with_age(settings: Scheduling) -> Scheduling:
     scale = weight_scale(settings)
     weight = settings.weight_age or max(settings.max_age_s // MINUTE, settings.weight_fair_share, settings.weight_size)
     weights = {field: scale * getattr(settings, field) for field in WEIGHTS.values()} | {"weight_age": scale * weight}
+    settings = replace(settings, min_exempt_priority=min(scale * settings.min_exempt_priority, 2**32))
     return replace(settings, weight_tres=tuple((name, scale * w) for name, w in settings.weight_tres), **weights)  # type: ignore[arg-type]
 
 

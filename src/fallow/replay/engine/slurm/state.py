@@ -91,6 +91,13 @@ class ControllerState:
             self.pending.accrual.caps.configure(era.accrual_caps, np.zeros(len(era.accrual_caps)), 1.0)
             self.pending.accrual.fill(self.now)
         self.priorities.configure(era, decay)
+        if self.preemption is not None:
+            # The order in which victims are tried may have changed.
+            for entry in np.flatnonzero(np.asarray(self.preemption.mode) != OFF).tolist():
+                mode = self.preemption.mode[entry]
+                self.preemption.forget(entry)
+                self.preemption.expose(entry, self.start[entry])
+                self.preemption.mode[entry] = mode
 
     def launch(self, entry: int) -> None:
         """Start a job that has taken its resources."""
