@@ -124,6 +124,8 @@ def _scheduler_options(site: Site, new: Scheduling, scale: int) -> dict[str, int
         for name, (field, unit, *_) in NUMBER_PARAMETERS.items()
         if getattr(new, field) != getattr(old, field)
     }
+    # That one is written to PreemptParameters.
+    options.pop("min_exempt_priority", None)
     options |= {name: None for name, flag in FLAG_PARAMETERS.items() if getattr(new, flag) > getattr(old, flag)}
     if _DEEPENING & options.keys():
         # The replay's cycles always finish. Without this flag, a real one ends at its first pause on a busy cluster.
