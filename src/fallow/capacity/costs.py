@@ -32,6 +32,7 @@ def cost_a_year(found: Found, types: Mapping[str, GpuType], costs: Costs, counts
 
 def by_cost(tried: Sequence[Tried], types: Mapping[str, GpuType], costs: Costs) -> list[Tried]:
     """Cheapest first. Unless all have a price, they keep their order."""
-    yearly = [cost_a_year(found, types, costs, all_have_power(tried, types)) for _, found in tried]
+    counts_power = all_have_power(tried, types)
+    yearly = [cost_a_year(found, types, costs, counts_power) for _, found in tried]
     order = range(len(tried)) if None in yearly else sorted(range(len(tried)), key=lambda nth: yearly[nth] or 0)
     return [tried[nth] for nth in order]

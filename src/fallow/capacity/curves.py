@@ -1,5 +1,7 @@
 """Each type's wait against its number of GPUs."""
 
+from dataclasses import replace
+
 import polars as pl
 
 from fallow.capacity.gpu_types import GpuType
@@ -24,7 +26,7 @@ def curve_of(kind: GpuType, search: Search, found: Found) -> pl.DataFrame:
     setups: dict[tuple[bool, int], Setup] = {}
     is_other = search.load != 1 or strategy.setup({}, 1).changes or not kind.gpus
     if kind.gpus:
-        today = Search(search.replays, strategy, 1, ())
+        today = replace(search, load=1)
         for nodes in _sizes(kind, min(0, today.least_that_keeps_up(kind)), count):
             more = (AddGpus((MoreGpus(kind.name, nodes * kind.node_gpus),)),)
             setups[False, nodes] = Setup(1, more if nodes else ())

@@ -82,8 +82,8 @@ def slowdown(source: GpuType, target: GpuType, types: Mapping[str, GpuType], opt
     if target.like is not None and target.speedup:
         to_like = 1 if target.like == source.name else slowdown(source, types[target.like], types, options)
         return to_like and to_like / target.speedup
-    own, tsuccessors = speed_of(source.name), speed_of(target.name)
-    return round(max(1, own / tsuccessors), 1) if own and tsuccessors else None
+    own, theirs = speed_of(source.name), speed_of(target.name)
+    return round(max(1, own / theirs), 1) if own and theirs else None
 
 
 def _facts(

@@ -103,6 +103,8 @@ class Replays:
 
     def run(self, setups: Iterable[Setup]) -> None:
         fresh = [setup for setup in dict.fromkeys(setups) if setup not in self._known]
+        if not fresh:
+            return
         trials, found = [(setup, seed) for setup in fresh for seed in range(self._seeds)], {}
         for nth, sums in self._pool.map(_replayed, self._bed, trials, most_threads=most_threads(self.today)):
             found[trials[nth]], self.count = sums, self.count + 1

@@ -41,7 +41,7 @@ class Search:
 
     def most(self, kind: GpuType) -> int:
         served = sum(self.strategy.types[name].gpus for name, own in self.strategy.buys.items() if own == kind.name)
-        return math.ceil(MOST_TIMES * max(1, self.load) * served / kind.node_gpus / min(1, kind.speedup or 1))
+        return math.ceil(MOST_TIMES * self.load * served / kind.node_gpus / min(1, kind.speedup or 1))
 
     def least_that_keeps_up(self, kind: GpuType) -> int:
         """With fewer nodes than these, the type's own jobs alone would bring more work than it can do."""

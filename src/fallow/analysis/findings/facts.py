@@ -1,6 +1,6 @@
 """One row for each run, with all that the rules and the cluster's study need to know of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import polars as pl
@@ -35,6 +35,13 @@ def run_facts(
     jobs: pl.DataFrame, measured: Measured, cluster: Cluster | None, limits: Thresholds, wanted: pl.Expr | None = None
 ) -> pl.DataFrame:
     return pl.concat(fact_batches(jobs, SampledRuns.of([measured], limits), cluster, limits, wanted))
+
+
+def beside_jobs(jobs: pl.DataFrame, batches: Iterable[pl.DataFrame]) -> pl.DataFrame:
+    """`jobs` with the batches' columns added, each row's from the first that has its `record`."""
+    found = pl.concat(batches).unique("record", keep="first")
+    rows = jobs.select(record=pl.int_range(pl.len(), dtype=pl.UInt32))
+    return jobs.hstack(rows.join(found, on="record", how="left", maintain_order="left").drop("record"))
 
 
 def fact_batches(

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from fallow.analysis.findings.facts import fact_batches
+from fallow.analysis.findings.facts import beside_jobs, fact_batches
 from fallow.analysis.findings.sampled import SampledRuns
 from fallow.config import Thresholds
 from fallow.model.jobs.table import RAN
@@ -12,8 +12,5 @@ def with_gpu_memory(jobs: pl.DataFrame, measured: SampledRuns, limits: Threshold
     """Adds `gpu_peak_mib` and `gpu_total_mib`. A run that was measured only in part has no peak."""
     peak, total = pl.when("is_whole").then("gpu_memory_peak_mib"), pl.col("gpu_memory_total_mib")
     batches = fact_batches(jobs, measured, None, limits, RAN & (pl.col("gpus") > 0))
-    found = pl.concat(facts.select("record", gpu_peak_mib=peak, gpu_total_mib=total) for facts in batches).unique(
-        "record", keep="first"
-    )
-    rows = jobs.select(record=pl.int_range(pl.len(), dtype=pl.UInt32))
-    return jobs.hstack(rows.join(found, on="record", how="left", maintain_order="left").drop("record").cast(pl.Float64))
+    figures = {"gpu_peak_mib": peak.cast(pl.Float64), "gpu_total_mib": total.cast(pl.Float64)}
+    return beside_jobs(jobs, (facts.select("record", **figures) for facts in batches))

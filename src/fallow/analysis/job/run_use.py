@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from fallow.analysis.findings.facts import fact_batches
+from fallow.analysis.findings.facts import beside_jobs, fact_batches
 from fallow.analysis.findings.sampled import SampledRuns
 from fallow.analysis.job.sbatch_advice import ROOM, ROUND_S, WORTH_SAVING
 from fallow.config import Thresholds
@@ -16,9 +16,7 @@ _RAN_THROUGH = ((c("state") == "COMPLETED").fill_null(True) | c("timed_out")) & 
 
 def with_run_use(jobs: pl.DataFrame, measured: SampledRuns, limits: Thresholds) -> pl.DataFrame:
     """`measured` must be matched with the same `jobs`."""
-    found = pl.concat(map(run_use, fact_batches(jobs, measured, None, limits, RAN))).unique("record", keep="first")
-    rows = jobs.select(record=pl.int_range(pl.len(), dtype=pl.UInt32))
-    return jobs.hstack(rows.join(found, on="record", how="left", maintain_order="left").drop("record"))
+    return beside_jobs(jobs, map(run_use, fact_batches(jobs, measured, None, limits, RAN)))
 
 
 def run_use(facts: pl.DataFrame) -> pl.DataFrame:
