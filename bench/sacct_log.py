@@ -8,14 +8,14 @@ import polars as pl
 from fallow.replay.textbook import replay_pool
 
 
-def write_sacct_log(path, rows, days=90, capacity=None, tight_limits=False):
+def write_sacct_log(path, rows, days=90, capacity=None, tight_limits=False, nodes=399, begins=1_775_001_600):
     """In local time, with arrays, some thousands of distinct requests, and 1 awkward name in 1,000.
 
     Waits are random. With `capacity` they are those of EASY on that many GPUs, jobs come in a daily wave, and 1 in 30
     is cancelled before it runs. Time limits are 2 to 7 days, or with `tight_limits` mostly 1 to 12 hours.
     """
     random = np.random.default_rng(0)
-    submit = np.sort(random.integers(0, round(days * 86400), rows)) + 1_775_001_600
+    submit = np.sort(random.integers(0, round(days * 86400), rows)) + begins
     if capacity:
         submit += (0.8 * 86400 / math.tau * np.sin(math.tau * submit / 86400)).astype(int)
         submit.sort()
@@ -29,7 +29,7 @@ def write_sacct_log(path, rows, days=90, capacity=None, tight_limits=False):
             "gpus": random.choice([0, 1, 2, 4, 8], rows),
             "cpus": random.integers(1, 33, rows),
             "gib": random.integers(1, 33, rows) * 4,
-            "node": random.integers(1, 400, rows),
+            "node": random.integers(1, nodes + 1, rows),
             "state": random.choice(["COMPLETED", "FAILED", "TIMEOUT", "CANCELLED by 5012"], rows),
             "limit_h": random.choice([48, 72, 96, 168], rows),
         }

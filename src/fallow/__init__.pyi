@@ -83,3 +83,6 @@ from .capacity.options import CapacityOptions as CapacityOptions
 from .capacity.options import NewType as NewType
 from .capacity.result import Capacity as Capacity
 from .present.snapshot import Snapshot as Snapshot
+from .web.options import PortalOptions as PortalOptions
+from .web.server import serve_portal as serve_portal
+from .web.setup import write_portal_setup as write_portal_setup

@@ -1,5 +1,6 @@
 """Finding one job, in a history or in a file of samples."""
 
+import math
 import re
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -12,6 +13,7 @@ from fallow.analysis.job.sbatch_advice import for_ranks, header_text
 from fallow.analysis.job.study import JobStudy, study_log, study_run, study_watched
 from fallow.analysis.job.watched import summarise_takes
 from fallow.analysis.mpi.waits import measure_mpi_waits
+from fallow.analysis.samples.measured import Measured
 from fallow.api.inputs import read_histories
 from fallow.api.measurements import about_disputed, measured_runs
 from fallow.formats.samples.gpu_log import GpuLog
@@ -21,13 +23,14 @@ from fallow.ingest.clusters import needed_to_find_cluster, stated_cluster
 from fallow.ingest.inputs import Inputs, Sources
 from fallow.ingest.live import ask_for_jobs
 from fallow.ingest.sources import load_history
+from fallow.model.cluster import Cluster
 from fallow.model.errors import FallowError, InputError
 from fallow.model.jobs.history import History, combine
 from fallow.model.jobs.runs import merge_runs
 from fallow.model.jobs.table import UNFINISHED, by_submission
 from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions
-from fallow.model.units import listed
+from fallow.model.units import HOUR, listed
 from fallow.report.job.study import job_page
 from fallow.report.render.figures import percent
 from fallow.slurm.commands import installed
@@ -38,6 +41,8 @@ from fallow.system.files import write_text
 
 # A store hears of a running job at least this often, unless its monitors write less often than they do by default.
 _HEARD_OF_S = 20 * 60
+# Up to this length, raw samples are always read. For a longer job, the minute timeline is enough for a terminal.
+_SHORT_S = 2 * HOUR
 c = pl.col
 
 
@@ -77,18 +82,26 @@ def _study_run(inputs: Inputs, job_id: str, history: History, run: int | None, d
         raise InputError(_not_found(job_id, history))
     if run is not None and not 1 <= run <= len(runs):
         raise InputError(f"--run {run}: job {job_id} has run {len(runs)} time{'s' * (len(runs) > 1)}.")
-    is_it = runs[run - 1] if run else runs[-1]
-    stated = stated_cluster(inputs, history)
-    seen = measured.usage.filter(is_it).select(pl.max("end")).item()
-    is_recent = bool(seen) and (inputs.now() - seen).total_seconds() < _HEARD_OF_S
-    study = study_run(history, measured, is_it, stated, inputs.settings.findings, detail=detail, goes_on=is_recent)
+    is_it, stated = runs[run - 1] if run else runs[-1], stated_cluster(inputs, history)
+    study = study_chosen(inputs, history, measured, is_it, stated, math.inf if detail else _SHORT_S)
     notices = [notice for notice in history.notices if notice.level == "warning"]
     if len(runs) > 1:
         notices.append(Notice("note", f"This is run {run or len(runs)} of the job's {len(runs)}. Choose with --run N."))
-    notices += about_disputed(measured.disputed.filter(c("job_id").is_in([job_id, study.job_id])))
-    notices += _about_the_data(study, seen)
+    return replace(study, notices=(*notices, *study.notices))
+
+
+def study_chosen(
+    inputs: Inputs, history: History, measured: Measured, is_it: pl.Expr, cluster: Cluster | None, longest_read_s: float
+) -> JobStudy:
+    """The study of the run that `is_it` selects, with its MPI launches and what must be said of its data."""
+    seen = measured.usage.filter(is_it).select(pl.max("end")).item()
+    is_recent = bool(seen) and (inputs.now() - seen).total_seconds() < _HEARD_OF_S
+    limits = inputs.settings.findings
+    study = study_run(history, measured, is_it, cluster, limits, longest_read_s=longest_read_s, goes_on=is_recent)
+    ids = [study.job_id, study.facts["job_id_raw"]]
+    notices = [*about_disputed(measured.disputed.filter(c("job_id").is_in(ids))), *_about_the_data(study, seen)]
     # A run that only a monitor has seen is known by its samples.
-    this_run = records.filter(is_it) if records.height else measured.usage.filter(is_it)
+    this_run = (history.jobs.with_row_index("record") if study.job else measured.usage).filter(is_it)
     mpi, unreadable = measure_mpi_waits(history.stores, this_run)
     if mpi:
         header = for_ranks(study.header, mpi.launches.select(pl.max("ranks")).item(), study.facts["cpus"])

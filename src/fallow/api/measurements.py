@@ -1,6 +1,6 @@
 """Reading what a history's stores have measured of some of its runs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 
@@ -28,12 +28,16 @@ c = pl.col
 
 
 def measured_runs(
-    history: History, jobs: pl.DataFrame, wanted: pl.DataFrame | None, rows: pl.Expr | None = None
+    history: History,
+    jobs: pl.DataFrame,
+    wanted: pl.DataFrame | None,
+    rows: pl.Expr | None = None,
+    nodes: Collection[str] | None = None,
 ) -> Measured:
     """Measurements matched with `jobs`, from the days on which `wanted` jobs ran, or all. Reads no raw samples."""
     stores, span = (history.stores, ALL_TIME) if wanted is None else _places(history, wanted)
     summaries, periods = (
-        DailyFiles(stores, table, span_ms=span).read(wanted=rows) for table in ("summaries", "periods")
+        DailyFiles(stores, table, span_ms=span, nodes=nodes).read(wanted=rows) for table in ("summaries", "periods")
     )
     return Measured.matched(summaries, periods, jobs, history.other_jobs)
 

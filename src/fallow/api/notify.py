@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -110,7 +111,8 @@ def notify_users(
         letters = [*plan_warnings(present.not_working(new, notices.append), options), *untold, *digests]
         doomed = [cancelled_letter(spell.job["user"], spell.run, spell.idle_s()) for spell in unheeded]
         # Render every mail first, so that a broken template stops the run before it has done anything.
-        drafts = {(letter.kind, letter.runs): _mail(letter, options) for letter in (*letters, *doomed)}
+        job_page = partial(inputs.settings.portal.job_page, cluster_name=history.cluster_name)
+        drafts = {(letter.kind, letter.runs): _mail(letter, options, job_page) for letter in (*letters, *doomed)}
 
         def deliver(batch: list[Letter]) -> list[Mail]:
             mails = [drafts[letter.kind, letter.runs] for letter in batch]
@@ -152,8 +154,8 @@ def _check(options: Notifying, history: History, state: Path | str | None, *, se
         raise InputError("this history is generated, so there is nobody to mail.")
 
 
-def _mail(letter: Letter, options: Notifying) -> Mail:
-    address, (subject, body) = options.address_of(letter.user), worded(letter, options.templates)
+def _mail(letter: Letter, options: Notifying, job_page: Callable[[str], str | None]) -> Mail:
+    address, (subject, body) = options.address_of(letter.user), worded(letter, options.templates, job_page)
     mail = Mail(letter.kind, letter.user, address, letter.job_ids, letter.gpu_hours, subject, body)
     advice = "set domain, or name the user under addresses"
     return mail if address else replace(mail, status="no_address", problem=advice)

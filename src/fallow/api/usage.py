@@ -1,6 +1,6 @@
 """Use, waits, waste and billing by group or by month, and a statement for each account."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -14,7 +14,7 @@ from fallow.analysis.cluster.sound_runs import sound_runs
 from fallow.analysis.usage.periods import Periods
 from fallow.analysis.usage.result import Usage
 from fallow.analysis.usage.runs import SUMMARY_COLUMNS, with_amounts
-from fallow.analysis.usage.totals import JobBatch, Measure, sum_usage, usage_table
+from fallow.analysis.usage.totals import JobBatch, Measure, Totals, sum_usage, usage_table
 from fallow.api.inputs import read_history
 from fallow.api.measurements import unreadable
 from fallow.ingest.choosing import only_one
@@ -40,6 +40,8 @@ from fallow.store.states import folder_name
 from fallow.system.access import PRIVATE, enterable
 from fallow.system.files import write_text
 
+NOT_COMPARED = Notice("note", "To compare with the period before, give one, as in --since 7d.")
+
 
 def summarise_usage(
     sources: Sources = None,
@@ -63,6 +65,10 @@ def write_statements(usage: Usage, out: Path | str) -> list[Path]:
     if not pages:
         why = "the log gives no job's Account" if usage.rows.height else "no job was chosen"
         raise InputError(f"there are no statements to write, because {why}.")
+    return write_statement_pages(pages, out)
+
+
+def write_statement_pages(pages: Mapping[str, str], out: Path | str) -> list[Path]:
     with attempting(f"make the folder {out}"):
         Path(out).mkdir(enterable(PRIVATE), exist_ok=True)
     paths = {Path(out, f"{folder_name(account)[:240]}.html"): page for account, page in pages.items()}
@@ -82,8 +88,20 @@ def usage_of(inputs: Inputs, by: UsageKey) -> Usage:
             for b in batches
         )
         totals = sum_usage(sound, periods, owned_by(where), amounts_of(inputs, history, notices.append), cluster)
+    return as_usage(totals, by, periods, inputs.where, history, parents, notices)
+
+
+def as_usage(
+    totals: Totals,
+    by: UsageKey,
+    periods: Periods,
+    where: Filter,
+    history: History,
+    parents: Mapping[str, str],
+    notices: Iterable[Notice],
+) -> Usage:
     rows = usage_table(totals.rows, by, periods)
-    notices += _about(rows, by, periods, inputs.where)
+    notices = [*notices, *_about(rows, by, periods, where)]
     since, until = [datetime.fromtimestamp(edge, UTC) for edge in totals.span] if totals.span else (None, None)
     return Usage(
         by=by,
@@ -91,7 +109,7 @@ def usage_of(inputs: Inputs, by: UsageKey) -> Usage:
         cluster_name=history.cluster_name,
         since=since,
         until=until,
-        filter=inputs.where,
+        filter=where,
         traits=history.traits,
         notices=tuple(dict.fromkeys([*history.notices, *notices])),
         totals=totals,
@@ -174,6 +192,6 @@ def _about(rows: pl.DataFrame, by: UsageKey, periods: Periods, where: Filter) ->
         ):
             yield Notice("note", "Only a part of some months is covered, so their totals are not compared.", partial)
     elif not periods.previous:
-        yield Notice("note", "To compare with the period before, give one, as in --since 7d.")
+        yield NOT_COMPARED
     elif not (periods.is_whole(periods.previous) and periods.is_whole(periods.current)):
         yield Notice("note", "The log lacks a part of this period or of the one before, so totals are not compared.")

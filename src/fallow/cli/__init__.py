@@ -17,6 +17,7 @@ from fallow.cli import (
     imports,
     job,
     jobs,
+    login,
     monitor,
     mpi,
     notify,
@@ -25,6 +26,7 @@ from fallow.cli import (
     price,
     recommend,
     report,
+    serve,
     simulate,
     sql,
     top,
@@ -53,7 +55,7 @@ def _add(group: typer.Typer, *functions: Callable[..., None], **settings: Any) -
 
 _add(app, report.report, demo.demo, usage.usage, jobs.jobs, job.job, notify.notify, simulate.simulate)
 _add(app, whatif.whatif, capacity.capacity, recommend.recommend, predict.predict, collect.collect, import_.import_)
-_add(app, imports.imports, sql.sql, top.top, watch.watch, monitor.monitor, doctor.doctor)
+_add(app, imports.imports, sql.sql, top.top, serve.serve, login.login, watch.watch, monitor.monitor, doctor.doctor)
 for _default, _other in ((price.price, price.measure), (pack.pack, pack.calibrate)):
     _name = f"`fallow {_default.__name__} {_other.__name__}`"
     _group = typer.Typer(cls=GroupWithDefault, help=f"{_default.__doc__} See also {_name}.")

@@ -6,10 +6,11 @@ from typing import Annotated
 from typer import Option
 
 from fallow.cli.common.options import FormatOption, InputArguments, OutputFormat
+from fallow.cli.common.portal import filter_values, from_portal, print_answer
 from fallow.cli.common.printing import print_frame, print_notices
 from fallow.model.errors import InputError
 from fallow.model.notices import Notice
-from fallow.model.options import UsageKey
+from fallow.model.options import ClusterOptions, UsageKey
 from fallow.model.units import counted
 from fallow.system.files import check_writable
 
@@ -22,15 +23,26 @@ def usage(
     inputs: InputArguments,
 ) -> None:
     """List hours, waits, waste, energy and billing by group or by month, with the change from the period before."""
-    from fallow.api.usage import summarise_usage, write_statements
-    from fallow.report.usage.table import usage_lines
-
     if out and out.exists() and not out.is_dir():
         raise InputError(f"{out} is a file. Name a folder for the statements.")
     if out:
         check_writable(out / "statement.html" if out.is_dir() else out)
+    asked = filter_values(inputs["where"]) | {"by": by, "form": form, "statements": bool(out)}
+    is_of_store = inputs["cluster"] == ClusterOptions() and not inputs["slurm"].files
+    from fallow.api.usage import summarise_usage, write_statement_pages, write_statements
+    from fallow.report.usage.table import usage_lines
+
+    if is_of_store and (answer := from_portal("usage", inputs["sources"], **asked)):
+        if out:
+            _say_written(write_statement_pages(answer.pages, out), out)
+        print_answer(answer)
+        return
     result = summarise_usage(**inputs, by=by)
     print_notices(*result.notices)
     if out:
-        print_notices(Notice("note", f"Wrote {counted(len(write_statements(result, out)), 'statement')} to {out}."))
+        _say_written(write_statements(result, out), out)
     print_frame(result.rows, form, lambda _: usage_lines(result))
+
+
+def _say_written(paths: list[Path], out: Path) -> None:
+    print_notices(Notice("note", f"Wrote {counted(len(paths), 'statement')} to {out}."))

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from fallow.config.notifying import Notifying
+from fallow.config.portal import PortalSettings
 from fallow.model.errors import InputError
 from fallow.model.input_guards import decode_toml
 from fallow.model.units import HOUR, YEAR
@@ -64,6 +65,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     findings: Thresholds = msgspec.field(default_factory=Thresholds)
     costs: Costs = msgspec.field(default_factory=Costs)
     notify: Notifying = msgspec.field(default_factory=Notifying)
+    portal: PortalSettings = msgspec.field(default_factory=PortalSettings)
 
     def store_folder(self, named: Path | str | None) -> Path:
         if not (folder := named or self.store):
@@ -73,7 +75,7 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return Path(folder)
 
 
-_TABLES = ("findings", "costs", "notify")
+_TABLES = ("findings", "costs", "notify", "portal")
 
 
 def load_settings() -> Settings:
@@ -91,7 +93,7 @@ def load_settings() -> Settings:
             found = decode_toml(as_text(path.read_bytes()))
             msgspec.convert(found, Settings)
         except (OSError, ValueError, msgspec.ValidationError) as error:
-            known = "The settings are store, cluster, timezone, pairs, [findings], [costs] and [notify]."
+            known = "The settings are store, cluster, timezone, pairs, [findings], [costs], [notify] and [portal]."
             raise InputError(f"{path}: {error}. {known}") from error
         for table, keys in ((found, {"store", "cluster", "pairs"}), (found.get("notify", {}), set(Notifying.PATHS))):
             table |= {key: str(path.parent / Path(table[key]).expanduser()) for key in table.keys() & keys}

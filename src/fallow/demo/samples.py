@@ -15,6 +15,7 @@ from fallow.demo.programs import FULL_W, IDLE_W, ONE_GPU, SEVERAL_GPUS, TICK_S, 
 from fallow.model.jobs.history import History
 from fallow.model.jobs.table import shaped
 from fallow.model.samples.usage import PERIODS, USAGE, with_few_sms
+from fallow.model.units import DAY_MS
 
 _GPUS_MIB = {"a100": 40_960, "h100": 81_559}
 _MONITORED, _MISUSES_GPUS, _PREPARES, _LINGERS = 0.96, 0.12, 0.1, 0.05
@@ -41,6 +42,33 @@ def generate_measurements(history: History, seed: int) -> tuple[pl.DataFrame, pl
     phases = pl.DataFrame([row for nth, program in enumerate(programs) for row in _phases(nth, program)])
     usage = pl.concat([_gpu_usage(gpus.join(means, on=["program", "role"])), _host_usage(jobs)])
     return usage, _periods(gpus.filter("is_used").join(phases, on=["program", "role"]))
+
+
+def as_timeline(usage: pl.DataFrame) -> pl.DataFrame:
+    """The rows cut at midnight, as a store has them, and where work begins and ends. Their sums stay the same."""
+    start, end, first, last = (c(name).dt.epoch("ms") for name in ("start", "end", "first_active", "last_active"))
+    midnights = pl.int_ranges(start // DAY_MS * DAY_MS + DAY_MS, end, DAY_MS)
+    cuts = pl.concat_list(start, first, last, midnights, end).list.drop_nulls().list.unique().list.sort()
+    rows = usage.with_columns(cuts=cuts).with_columns(since=c("cuts").list.head(c("cuts").list.len() - 1))
+    rows = rows.with_columns(until=c("cuts").list.slice(1)).drop("cuts").explode("since", "until").drop_nulls("since")
+    length, works = c("until") - c("since"), ((c("since") >= first) & (c("until") <= last)).fill_null(False)
+    share, of_work = length / (end - start), pl.when(works).then(length / (last - first)).otherwise(0)
+    idle_s = (c("held_s") * share - (c("held_s") - c("idle_s")) * of_work).clip(lower_bound=0)
+    energy_j = IDLE_W * c("held_s") * share + (c("energy_j") - IDLE_W * c("held_s")) * of_work
+    pieces = rows.with_columns(
+        c("held_s", "gpu_s", "measured_s", "sm_measured_s", "host_measured_s", "cpu_s") * share,
+        c("few_sms_s", "few_sms_work_s") * of_work,
+        c("sm_active_pct", "busy_pct") * of_work / share,
+        start="since",
+        end="until",
+        first_active=pl.when(works).then("since"),
+        last_active=pl.when(works).then("until"),
+        idle_s=idle_s,
+        idle_energy_j=IDLE_W * idle_s,
+        energy_j=energy_j,
+        power_w=energy_j / (c("held_s") * share),
+    )
+    return shaped(pieces, USAGE)
 
 
 def _habits(program: Program, random: np.random.Generator) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -79,8 +80,17 @@ def ask_slurm(where: Filter, *, now: datetime) -> tuple[Manifest, dict[str, byte
 
 def ask_for_jobs(job_ids: list[str]) -> History:
     """Every run that Slurm's accounting has of these jobs."""
+    return _ask_sacct(lambda query: query.jobs(job_ids))
+
+
+def ask_for_period(since: datetime, until: datetime) -> History:
+    """The runs that waited or ran in a period, without the site's settings."""
+    return _ask_sacct(lambda query: query.periods(since, until + timedelta(seconds=1)))
+
+
+def _ask_sacct(commands: Callable[[sacct.Query], Iterable[list[str]]]) -> History:
     query = sacct.Query(decode(run(["sacct", "--helpformat"], _QUICK_S)).split())
-    replies = (run([*command, "-n"] if nth else command, _QUICK_S) for nth, command in enumerate(query.jobs(job_ids)))
+    replies = (run([*command, "-n"] if nth else command, _QUICK_S) for nth, command in enumerate(commands(query)))
     table = b"".join(map(query.without_commands, replies))
     return read_text_table(table, "live Slurm", ReadOptions(timezone="UTC")) if table.count(b"\n") > 1 else History()
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from typing import Literal
 
 from fallow.model.samples.node_state import GpuState, NodeState
@@ -13,11 +14,16 @@ from fallow.slurm.hostlist import short_name
 # "held" is by a job, with nothing to measure it. "silent" has a monitor that does not report.
 Status = Literal["working", "idle", "held", "free", "down", "silent"]
 SILENT_AFTER_S = 60
+# A program that has opened a GPU holds more than this.
+IN_USE_MIB = 100
 
 
 @dataclass(frozen=True)
 class GpuNow:
-    """`idle_s` is how long it has been idle under its present holders. `job_ids` and `users` name those."""
+    """`idle_s` is how long it has been idle under its present holders, whom `job_ids` and `users` name.
+
+    `has_worked` says whether an idle one was seen working for them.
+    """
 
     node: str
     index: int | None
@@ -29,6 +35,7 @@ class GpuNow:
     memory_used_mib: int | None = None
     memory_total_mib: int | None = None
     busy_pct: float | None = None
+    has_worked: bool | None = None
 
 
 def gpus_now(
@@ -56,20 +63,21 @@ def gpus_now(
 
 
 def measured(node: str, gpu: GpuState, *, is_fresh: bool = True) -> GpuNow:
-    known = GpuNow(node, gpu.index, gpu.model or "", "silent", memory_total_mib=gpu.memory_total_mib)
+    known = partial(GpuNow, node, gpu.index, gpu.model or "", memory_total_mib=gpu.memory_total_mib)
     if not is_fresh:
-        return known
+        return known("silent")
     job_ids = _distinct(holder.job_id or holder.job_id_raw for holder in gpu.holders)
-    known = replace(known, job_ids=job_ids, users=_distinct(holder.user for holder in gpu.holders))
+    known = partial(known, job_ids=job_ids, users=_distinct(holder.user for holder in gpu.holders))
     if gpu.activity == "unknown":
-        return known
-    known = replace(known, memory_used_mib=gpu.memory_used_mib)
+        return known("silent")
+    known = partial(known, memory_used_mib=gpu.memory_used_mib)
     if gpu.activity == "working" or not gpu.holders:
-        return replace(known, status="working" if gpu.activity == "working" else "free")
+        return known("working" if gpu.activity == "working" else "free")
     if not (gpu.idle_since and gpu.last_reading):
-        return known
-    since = max(gpu.idle_since, min(holder.since for holder in gpu.holders))
-    return replace(known, status="idle", idle_s=max(0, (gpu.last_reading - since).total_seconds()))
+        return known("silent")
+    taken = min(holder.since for holder in gpu.holders)
+    idle_s = max(0, (gpu.last_reading - max(gpu.idle_since, taken)).total_seconds())
+    return known("idle", idle_s=idle_s, has_worked=gpu.last_active is not None and gpu.last_active >= taken)
 
 
 def _distinct(names: Iterable[str | None]) -> tuple[str, ...]:

@@ -13,6 +13,7 @@ from fallow.formats.text.files import decode
 from fallow.model.cluster import is_mig
 from fallow.slurm.commands import run
 from fallow.slurm.hostlist import hosts_if_valid
+from fallow.slurm.listings import CONFIG
 from fallow.slurm.tres import parse_gres, parse_tres
 
 TIMEOUT_S = 15
@@ -48,6 +49,7 @@ class QueuedJob:
     name: str
     state: str
     reason: str | None
+    submit: datetime | None
     since: datetime | None
     nodes: tuple[str, ...]
     gpus: int
@@ -97,7 +99,18 @@ def _job(*cells: str) -> QueuedJob:
         name=cells[-1],
         state=state,
         reason=reason if state == "PENDING" and reason != "None" else None,
-        since=datetime.fromtimestamp(int(since), UTC) if since.isdecimal() else None,
+        submit=_moment(submit),
+        since=_moment(since),
         nodes=hosts_if_valid(nodes),
         gpus=held.gpus + held.mig_slices,
     )
+
+
+def _moment(text: str) -> datetime | None:
+    return datetime.fromtimestamp(int(text), UTC) if text.isdecimal() else None
+
+
+def ask_cluster_name() -> str | None:
+    """The name of this machine's cluster. Raises FallowError."""
+    found = re.search(r"(?m)^ClusterName\s*=\s*(\S+)", decode(run(list(CONFIG), TIMEOUT_S)))
+    return found and found[1].lower()

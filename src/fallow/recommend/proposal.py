@@ -107,9 +107,13 @@ def read_proposals(path: Path | str) -> list[Proposal]:
         try:
             proposals.append(Proposal.from_options(table, Path(path).parent))
         except InputError as error:
-            as_keys = re.sub(r"--([a-z-]+)", lambda option: option[1].replace("-", "_"), str(error))
-            raise InputError(f"{path}, scenario {nth}: {as_keys}") from error
+            raise InputError(f"{path}, scenario {nth}: {with_keys(str(error))}") from error
     return proposals
+
+
+def with_keys(message: str) -> str:
+    """A message about options, for someone who gave them as keys: `--max-time` becomes `max_time`."""
+    return re.sub(r"--([a-z-]+)", lambda option: option[1].replace("-", "_"), message)
 
 
 def _number(given: object) -> float:

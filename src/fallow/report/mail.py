@@ -1,5 +1,6 @@
 """Letters as e-mail, from templates that an operator can edit."""
 
+from collections.abc import Callable
 from datetime import datetime
 from email.message import EmailMessage
 from email.utils import format_datetime, make_msgid
@@ -25,8 +26,8 @@ def default_template(name: str) -> str:
     return (files("fallow.report") / "templates" / f"mail-{name}").read_text()
 
 
-def worded(letter: Letter, folder: str | None) -> tuple[str, str]:
-    """The subject and the body, by the operator's template if `folder` has one."""
+def worded(letter: Letter, folder: str | None, job_page: Callable[[str], str | None]) -> tuple[str, str]:
+    """The subject and the body, by the operator's template if `folder` has one. `job_page` gives a job's link."""
     name = f"{letter.kind}.txt"
     if folder and not Path(folder).is_dir():
         raise InputError(f"the templates' folder {folder} does not exist. Make it with --write-templates {folder}.")
@@ -34,7 +35,7 @@ def worded(letter: Letter, folder: str | None) -> tuple[str, str]:
     try:
         source = as_text(path.read_bytes(), "backslashreplace") if path else default_template(name)
         template = templates(SandboxedEnvironment).from_string(source)
-        text = template.render(_inert({"user": letter.user, **letter.values}))
+        text = template.render(_inert({"user": letter.user, **letter.values}), job_page=job_page)
     except (TemplateError, OSError, TypeError, ValueError, ArithmeticError) as error:
         line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
         raise InputError(f"{path or name}{line}: {error}. Nothing was sent.") from error

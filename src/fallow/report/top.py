@@ -1,16 +1,16 @@
 """A snapshot of the GPUs and the queue, for the terminal."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from datetime import datetime
-from typing import get_args
+from typing import Any, get_args
 
 import polars as pl
 
 from fallow.model.units import counted
-from fallow.present.gpus import GpuNow, Status
+from fallow.present.gpus import IN_USE_MIB, GpuNow, Status
 from fallow.present.snapshot import JobNow, Snapshot
 from fallow.report.render.figures import UNKNOWN, duration, percent, size
+from fallow.report.render.output import as_record, frame_csv, record_json
 from fallow.report.render.terminal import text_table, wrapped
 from fallow.slurm.hostlist import fold_hosts
 from fallow.system.text import printable
@@ -19,7 +19,19 @@ _MOST_ROWS, _LONGEST_NAME = 15, 20
 _HEADINGS = {"idle": "held, idle", "held": "held, unmeasured"}
 
 
-def top_lines(found: Snapshot, user: str, *, is_chosen: bool) -> str:
+def top_view(found: Snapshot, form: str, user: str, *, is_chosen: bool) -> str:
+    """The snapshot as a `table`, `json` or `csv`."""
+    if form == "table":
+        return _top_lines(found, user, is_chosen=is_chosen)
+    return record_json(snapshot_record(found)) if form == "json" else frame_csv(_gpu_frame(found))
+
+
+def snapshot_record(found: Snapshot) -> dict[str, Any]:
+    """The encoder takes the long lists as they are, which is many times as fast as making them plain."""
+    return as_record(found, without=("gpus", "jobs")) | {"gpus": found.gpus, "jobs": found.jobs}
+
+
+def _top_lines(found: Snapshot, user: str, *, is_chosen: bool) -> str:
     """`user` is who looks. Chosen jobs are listed with their GPUs, or else that user's jobs and the idle GPUs."""
     title = f"{found.time:%Y-%m-%d %H:%M:%S} UTC"
     if found.running_jobs is not None:
@@ -34,6 +46,7 @@ def top_lines(found: Snapshot, user: str, *, is_chosen: bool) -> str:
     parts += _section("Jobs" if is_chosen else "Your jobs", jobs)
     if is_chosen:
         parts += _section("Their GPUs", list(map(_gpu, found.gpus)))
+        parts += [wrapped(why) + "\n" for why in [len(jobs) <= 1 and why_idle(found.gpus)] if why]
         return "\n".join(parts if jobs or found.gpus else [*parts, "No such job is running or waiting.\n"])
     idle = sorted((gpu for gpu in found.gpus if gpu.status == "idle"), key=lambda gpu: -(gpu.idle_s or 0))
     parts += _section("Held but idle, longest first", list(map(_gpu, idle)))
@@ -43,8 +56,35 @@ def top_lines(found: Snapshot, user: str, *, is_chosen: bool) -> str:
     return "\n".join(parts)
 
 
-def gpu_frame(found: Snapshot) -> pl.DataFrame:
-    rows = [asdict(gpu) | {"job_ids": ",".join(gpu.job_ids), "users": ",".join(gpu.users)} for gpu in found.gpus]
+def why_idle(gpus: Sequence[GpuNow]) -> str:
+    """What the present state says of one job's idle GPUs, and what to do. Nothing if none is idle."""
+    if not (idle := [gpu for gpu in gpus if gpu.status == "idle"]):
+        return ""
+    memory_mib = max(gpu.memory_used_mib or 0 for gpu in idle)
+    which = "Its GPU has" if len(gpus) == 1 else f"{len(idle)} of its {len(gpus)} GPUs ha{'ve' if idle[1:] else 's'}"
+    seen = f"{which} run nothing for {duration(min(gpu.idle_s or 0 for gpu in idle))}."
+    if any(gpu.status == "working" for gpu in gpus):
+        return f"{seen} Others of its GPUs work. If that lasts, the program uses fewer GPUs than the job asked for."
+    if memory_mib >= IN_USE_MIB:
+        return (
+            f"{seen} A program still holds {size(memory_mib)} of GPU memory, so it is waiting for data or input, "
+            "working on the CPU, or stuck. Look at its output, and cancel the job if the work is done."
+        )
+    if all(gpu.memory_used_mib is None for gpu in idle):
+        return f"{seen} Look at its output, and cancel the job if the work is done."
+    if any(gpu.has_worked for gpu in idle):
+        return (
+            f"{seen} The program has ended or let go of its GPU memory, while the job goes on. "
+            "Cancel the job if the work is done, and give what follows a job without GPUs."
+        )
+    return (
+        f"{seen} No program holds GPU memory. The job may still be preparing, or its program cannot see the GPU, "
+        "as with a build without CUDA."
+    )
+
+
+def _gpu_frame(found: Snapshot) -> pl.DataFrame:
+    rows = [vars(gpu) | {"job_ids": ",".join(gpu.job_ids), "users": ",".join(gpu.users)} for gpu in found.gpus]
     return pl.DataFrame(rows, list(GpuNow.__dataclass_fields__), infer_schema_length=None)
 
 

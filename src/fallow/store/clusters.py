@@ -20,3 +20,9 @@ def store_folders(store: Path) -> list[Path]:
 def cluster_of(folder: Path) -> str | None:
     """The cluster that a folder is named for. The store itself has no such name."""
     return unquote(folder.name) if is_cluster_folder(folder) else None
+
+
+def state_folders(store: Path, name: str | None) -> list[Path]:
+    """Where a cluster's monitors publish. One that is given no name publishes for the store's first cluster."""
+    own = cluster_folder(store, name)
+    return [own] if (own / "jobs").exists() else list(dict.fromkeys([store, own]))

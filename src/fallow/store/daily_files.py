@@ -1,7 +1,7 @@
 """Reading a table of day files in batches of days, so that years of summaries are never in memory together."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -14,28 +14,41 @@ from fallow.model.samples.usage import merged
 from fallow.model.timeline import ALWAYS
 from fallow.model.units import DAY_MS
 from fallow.store.clusters import cluster_of
-from fallow.store.measurements import DAILY, files_of, read_daily
+from fallow.store.measurements import DAILY, day_of, files_of, read_daily
 from fallow.store.parquet import read_sound
 from fallow.store.raw import SpanMs
 
 BATCH_ROWS = 150_000
 ALL_TIME = 1000 * ALWAYS[0], 1000 * ALWAYS[1]
+# Later moments have no date.
+_LAST_MS = 2**47
 
 
 class DailyFiles:
     """Rows get the column `cluster`, which is null unless they lie in a cluster's own folder."""
 
     def __init__(
-        self, stores: Iterable[Path], table: str, schema: pl.Schema | None = None, span_ms: SpanMs = ALL_TIME
+        self,
+        stores: Iterable[Path],
+        table: str,
+        schema: pl.Schema | None = None,
+        span_ms: SpanMs = ALL_TIME,
+        nodes: Collection[str] | None = None,
     ) -> None:
         self._schema = schema or DAILY[table]
         self._empty = pl.DataFrame(schema={**self._schema, "cluster": pl.String()})
         # Paths are kept as text, which takes a third of the memory.
         self._days = defaultdict[int, dict[Path, list[str]]](lambda: defaultdict(list))
+        days = day_of(max(0, span_ms[0])), day_of(min(span_ms[1], _LAST_MS))
         for store in stores:
-            for path in files_of(store, table):
-                if (start := _start_ms(path.name[:10])) is not None and span_ms[0] - DAY_MS < start <= span_ms[1]:
+            for path in files_of(store, table, nodes, days):
+                if (start := _start_ms(path.name[:10])) is not None:
                     self._days[start][store].append(str(path))
+
+    @property
+    def days_ms(self) -> list[int]:
+        """The start of each day that has a file."""
+        return sorted(self._days)
 
     def read(self, span_ms: SpanMs = ALL_TIME, wanted: pl.Expr | None = None) -> pl.DataFrame:
         """The `wanted` rows of the days that a span touches."""

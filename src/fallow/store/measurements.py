@@ -1,9 +1,11 @@
 """Measurements in a store. Each node has a folder, and each source its own files in it."""
 
+import os
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
+from urllib.parse import unquote
 
 import polars as pl
 
@@ -26,6 +28,7 @@ DAILY = {
     "gaps": usage.GAPS,
     "periods": usage.PERIODS,
 }
+_ALL_DAYS = "", "\U0010ffff"
 
 
 def node_folder(store: Path, node: str) -> Path:
@@ -148,23 +151,31 @@ def _timeline(paths: list[Path], *more: str) -> pl.DataFrame:
     return read_sound(paths, pl.Schema({**{name: usage.USAGE[name] for name in names}, "part": pl.String()}))
 
 
-def files_of(store: Path, name: str, nodes: Iterable[str] | None = None) -> list[Path]:
+def files_of(
+    store: Path, name: str, nodes: Iterable[str] | None = None, days: tuple[str, str] = _ALL_DAYS
+) -> list[Path]:
+    """A table's files, of the first to the last of `days`."""
     with reading():
-        if nodes is None:
-            homes = sorted((store / "nodes").iterdir()) if (store / "nodes").exists() else []
-        else:
-            homes = [node_folder(store, node) for node in sorted(set(nodes))]
-        folders = [home / name for home in homes if home.is_dir() and (home / name).exists()]
-        folders = [day for folder in folders for day in _entries(folder)] if name in RAW else folders
-        return [path for folder in folders for path in _entries(folder) if path.suffix == ".parquet"]
+        homes = (
+            _entries(store / "nodes") if nodes is None else [node_folder(store, node) for node in sorted(set(nodes))]
+        )
+        found = [path for home in homes for path in _entries(home / name, days)]
+        found = [path for day in found for path in _entries(day)] if name in RAW else found
+        return [path for path in found if path.suffix == ".parquet"]
 
 
-def _entries(folder: Path) -> list[Path]:
+def measured_nodes(store: Path) -> list[str]:
+    with reading():
+        return [unquote(home.name) for home in _entries(store / "nodes")]
+
+
+def _entries(folder: Path, days: tuple[str, str] = _ALL_DAYS) -> list[Path]:
     """The folder's sorted entries, or none if expiry has just removed it."""
     try:
-        return sorted(folder.iterdir())
+        names = sorted(os.listdir(folder))  # noqa: PTH208 - a Path for each of a year's files is slow
     except (FileNotFoundError, NotADirectoryError):
         return []
+    return [folder / name for name in names if days[0] <= name[:10] <= days[1]]
 
 
 def read_daily(
@@ -181,8 +192,8 @@ def read_daily(
 def _daily_files(
     stores: Iterable[Path], name: str, span_ms: tuple[int, int] | None, nodes: Collection[str] | None = None
 ) -> list[Path]:
-    first, last = map(day_of, span_ms) if span_ms else ("", "~")
-    return [path for store in stores for path in files_of(store, name, nodes) if first <= path.name[:10] <= last]
+    days = (day_of(span_ms[0]), day_of(span_ms[1])) if span_ms else _ALL_DAYS
+    return [path for store in stores for path in files_of(store, name, nodes, days)]
 
 
 def measured_days(store: Path) -> tuple[str, str] | None:

@@ -1,5 +1,7 @@
 """The job table as users see it, with efficiency where it is known."""
 
+from collections.abc import Sequence
+
 import polars as pl
 
 from fallow.analysis.findings.accounted import HAS_ACCOUNTED_USE
@@ -21,13 +23,15 @@ _NEW = (
 )
 
 
-def job_table(history: History, measured: SampledRuns, wanted: pl.Expr, limits: Thresholds) -> pl.DataFrame:
+def job_table(
+    history: History, measured: SampledRuns, wanted: pl.Expr, limits: Thresholds, more_facts: Sequence[str] = ()
+) -> pl.DataFrame:
     is_known = HAS_ACCOUNTED_USE | pl.col("record").is_in(measured.facts["record"].drop_nulls().unique().implode())
     jobs = history.jobs.with_row_index("record")
     # Most logs have no measurement, and need not wait for the rules.
     judged = history.jobs if jobs.select((wanted & is_known).any()).item() else history.jobs.clear()
     batches = fact_batches(judged, measured, history.cluster, limits, wanted & is_known)
-    return _with_figures(jobs.filter(wanted), pl.concat(map(_figures, batches)))
+    return _with_figures(jobs.filter(wanted), pl.concat(_figures(facts, more_facts) for facts in batches))
 
 
 def with_efficiency(jobs: pl.DataFrame, facts: pl.DataFrame) -> pl.DataFrame:
@@ -35,8 +39,8 @@ def with_efficiency(jobs: pl.DataFrame, facts: pl.DataFrame) -> pl.DataFrame:
     return _with_figures(jobs, _figures(facts))
 
 
-def _figures(facts: pl.DataFrame) -> pl.DataFrame:
-    facts = facts.with_columns(findings=rule_names()).select("record", *_BETTER, *_NEW).drop_nulls("record")
+def _figures(facts: pl.DataFrame, more: Sequence[str] = ()) -> pl.DataFrame:
+    facts = facts.with_columns(findings=rule_names()).select("record", *_BETTER, *_NEW, *more).drop_nulls("record")
     return facts.with_columns(
         pl.col("cpu_efficiency_pct", "gpu_memory_peak_pct", "host_memory_peak_pct").round(1),
         pl.selectors.ends_with("gpu_hours").round(4),

@@ -22,12 +22,9 @@ from fallow.model.jobs.history import History, Trait
 from fallow.model.notices import Notice
 from fallow.model.samples.recording import Recording
 from fallow.model.samples.usage import OWN_ID
-from fallow.model.units import HOUR
 from fallow.store.measurements import read_daily
-from fallow.store.raw import RawSamples
+from fallow.store.raw import RawSamples, SpanMs
 
-# Up to this length, raw samples are always read. For a longer job, the minute timeline is enough for a terminal.
-_SHORT_S = 2 * HOUR
 c = pl.col
 
 
@@ -55,12 +52,12 @@ def study_run(
     cluster: Cluster | None,
     limits: Thresholds,
     *,
-    detail: bool,
+    longest_read_s: float,
     goes_on: bool,
 ) -> JobStudy:
-    """Studies the run that `is_it` selects, by `run` or `record`. With `detail`, a long job's samples are read too.
+    """Studies the run that `is_it` selects, by `run` or `record`.
 
-    `goes_on` says that a run without a record may still be running.
+    One over `longest_read_s` is drawn from its minutes. With `goes_on`, a run without a record may still run.
     """
     own, raw = measured.only(is_it), RawSamples(history.stores)
     if pieces := pending_pieces(own.usage, own.periods):
@@ -73,8 +70,8 @@ def study_run(
     start_ms = round(facts["start"].timestamp() * 1000) if facts["start"] else 0
     seen_ms = own.usage.select(pl.max("end").dt.epoch("ms")).item() or 0
     span = start_ms, max(seen_ms, start_ms + round(1000 * (facts["run_s"] or 0)))
-    raw = raw if detail or (facts["run_s"] or 0) <= _SHORT_S else RawSamples()
-    profile = profile_of(facts, own, _timeline(history, own), raw, span, limits)
+    raw = raw if (facts["run_s"] or 0) <= longest_read_s else RawSamples()
+    profile = profile_of(facts, own, timeline_of(history, own), raw, span, limits)
     record = with_efficiency(history.jobs.with_row_index("record").filter(is_it), judged) if by_record else None
     return _as_study(profile, record, history.traits)
 
@@ -108,11 +105,14 @@ def _throughout(recording: Recording) -> Recording:
     return replace(recording, spans=pl.concat([recording.spans, missing]).sort("gpu_uuid", "start"))
 
 
-def _timeline(history: History, own: Measured) -> pl.DataFrame:
-    """The timeline rows behind the run's summaries, found through them so that both belong to the same job."""
+def timeline_of(history: History, own: Measured, span: SpanMs | None = None) -> pl.DataFrame:
+    """The timeline rows behind the run's summaries, found through them so that both belong to the same job.
+
+    With `span`, only its days are read.
+    """
     first, last = own.usage.select(pl.min("start"), pl.max("end")).row(0)
     stores = history.stores if first else ()
-    span = (round(first.timestamp() * 1000), round(last.timestamp() * 1000)) if first else None
+    span = span or ((round(first.timestamp() * 1000), round(last.timestamp() * 1000)) if first else None)
     ids = pl.concat([own.usage["job_id_raw"], own.usage["job_id"], own.usage["sluid"]]).drop_nulls().unique()
     wanted = OWN_ID.is_in(ids.implode())
     rows = read_daily(stores, "timeline", span, set(own.usage["node"]), wanted)

@@ -14,6 +14,7 @@ from fallow.store.raw import RawSamples, SpanMs
 # Limits over all GPUs together. On a page, each series takes one byte for a sample and three for a bucket.
 _MOST_BUCKETS, _MOST_SAMPLES = 110_000, 640_000
 _WINDOW_MS, _MOST_MARKS, _LEAST_DROP_PCT = 120_000, 60, 10
+_CLOSE_UP_NODE_MS = 240 * MINUTE_MS
 _COLUMNS = ("gpu_uuid", "interval_ms", *(name for made in SERIES.values() for name in made.meta.root_names()))
 _FIGURES = {"least": pl.min, "mean": pl.mean, "most": pl.max}
 c = pl.col
@@ -42,8 +43,7 @@ class Trace:
 def trace_of(gpus: Sequence[tuple[str, str]], timeline: pl.DataFrame, raw: RawSamples, span: SpanMs) -> Trace:
     """Builds the trace. The timeline says when each GPU was the job's, and its means replace expired raw samples."""
     start_ms, length_ms = span[0], max(1, span[1] - span[0])
-    places = pl.DataFrame(list(gpus), {"node": pl.String, "gpu_uuid": pl.String}, orient="row").with_row_index("gpu")
-    timeline = timeline.join(places, on=["node", "gpu_uuid"]).with_columns(c("start", "end").dt.epoch("ms") - start_ms)
+    timeline = _placed(gpus, timeline, start_ms)
     reader = _Reader(_held(timeline), raw, start_ms)
     first = next(reader.read([(0, length_ms)]), None)
     sample_ms = max(100, round(first.select(pl.median("interval_ms")).item())) if first is not None else MINUTE_MS
@@ -77,6 +77,28 @@ def trace_of(gpus: Sequence[tuple[str, str]], timeline: pl.DataFrame, raw: RawSa
         marks_ms=tuple(ms for ms, drop in zip(marks_ms, marks["drop"], strict=True) if drop >= _LEAST_DROP_PCT),
         has_expired=coarse.height * bucket_ms > MINUTE_MS * count or not partial,
     )
+
+
+def longest_close_up_ms(gpus: Sequence[tuple[str, str]]) -> int:
+    """A file holds all of a node's GPUs, so the cost of reading grows with the nodes."""
+    return _CLOSE_UP_NODE_MS // max(1, len({node for node, _ in gpus}))
+
+
+def close_up(
+    gpus: Sequence[tuple[str, str]], timeline: pl.DataFrame, raw: RawSamples, start_ms: int, window: SpanMs, steps: int
+) -> tuple[int, int, pl.DataFrame]:
+    """The lengths of a sample and a bucket, and the buckets as in `Trace`, for a window of about `steps`."""
+    parts = list(_Reader(_held(_placed(gpus, timeline, start_ms)), raw, start_ms).read([window]))
+    if not parts:
+        return MINUTE_MS, MINUTE_MS, pl.DataFrame()
+    sample_ms = max(100, round(parts[0].select(pl.median("interval_ms")).item()))
+    bucket_ms = sample_ms * math.ceil((window[1] - window[0]) / sample_ms / steps)
+    return sample_ms, bucket_ms, _joined(_thinned(pl.concat(parts), bucket_ms))
+
+
+def _placed(gpus: Sequence[tuple[str, str]], timeline: pl.DataFrame, start_ms: int) -> pl.DataFrame:
+    places = pl.DataFrame(list(gpus), {"node": pl.String, "gpu_uuid": pl.String}, orient="row").with_row_index("gpu")
+    return timeline.join(places, on=["node", "gpu_uuid"]).with_columns(c("start", "end").dt.epoch("ms") - start_ms)
 
 
 def _held(timeline: pl.DataFrame) -> pl.DataFrame:

@@ -31,6 +31,8 @@ _SAMPLED = {
     "model": pl.String(),
     **dict.fromkeys(("measured", "wasted", "joules"), pl.Float64()),
 }
+# A span, or one for each row.
+Edges = Span | tuple[pl.Expr, pl.Expr]
 c = pl.col
 
 
@@ -46,15 +48,25 @@ def with_amounts(
 
     `summaries` are batches of those in the span. Other clusters' jobs, `others`, may own some.
     """
+    records = jobs.select(record=pl.int_range(pl.len(), dtype=pl.UInt32))
+    sampled = records.join(
+        sampled_amounts(jobs, summaries, others, span), on="record", how="left", maintain_order="left"
+    )
+    return amounts_within(jobs.hstack(sampled), span, cluster, site)
+
+
+def sampled_amounts(
+    jobs: pl.DataFrame, summaries: Iterable[pl.DataFrame], others: pl.DataFrame | None, span: Span
+) -> pl.DataFrame:
+    """What the summaries hold of each `record` of `jobs` in the span."""
     parts = [pl.DataFrame(schema=_SAMPLED), *(_by_record(rows, jobs, others, span) for rows in summaries)]
-    sampled = (
-        pl.concat(parts).group_by("record").agg(c("model").max(), *(total(c(name)) for name in list(_SAMPLED)[2:]))
-    )
-    sampled = jobs.select(record=pl.int_range(pl.len(), dtype=pl.UInt32)).join(
-        sampled, on="record", how="left", maintain_order="left"
-    )
+    return pl.concat(parts).group_by("record").agg(c("model").max(), *(total(c(name)) for name in list(_SAMPLED)[2:]))
+
+
+def amounts_within(jobs: pl.DataFrame, span: Edges, cluster: Cluster | None, site: Site) -> pl.DataFrame:
+    """As `with_amounts`, for jobs that have the columns of `sampled_amounts`."""
     hours = (STOPPED.clip(*span) - BEGAN.clip(*span)) / HOUR
-    jobs = jobs.hstack(sampled).with_columns(hours=hours, gpu_hours=hours * size_in("gpus", cluster))
+    jobs = jobs.with_columns(hours=hours, gpu_hours=hours * size_in("gpus", cluster))
     # A node sees a job for a moment longer than Slurm counts it.
     scale = (c("gpu_hours") / c("measured")).clip(upper_bound=1)
     by_jobstats = pl.when(c("gpus") > 0, c("gpu_busy_pct").is_not_null()).then(

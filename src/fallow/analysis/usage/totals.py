@@ -8,7 +8,7 @@ import polars as pl
 
 from fallow.analysis.cluster.pools import CPU_POOL, with_pools
 from fallow.analysis.usage.periods import Periods
-from fallow.analysis.usage.runs import AMOUNTS
+from fallow.analysis.usage.runs import AMOUNTS, Edges
 from fallow.model.cluster import Cluster
 from fallow.model.jobs.coverage import Span
 from fallow.model.jobs.history import History
@@ -20,13 +20,14 @@ from fallow.model.timeline import ALWAYS
 from fallow.model.units import DAY
 
 c = pl.col
-_KEYS = ("user", "account", "partition", "qos", "gpu_type")
+KEYS = ("user", "account", "partition", "qos", "gpu_type")
 COMPARED = ("gpu_hours", "cpu_hours", "wasted_gpu_hours", "lost_gpu_hours", "mean_wait_s", "energy_kwh", "billing_su")
 WORST_JOBS = 5
+SUMS = (pl.sum("jobs", "wait_s", "waits"), *(total(c(name)) for name in AMOUNTS))
 # Figures that cover only some of the hours. They are compared if they cover nearly the same share in both periods.
 _MEASURED_IN, _ALIKE = {"wasted_gpu_hours": "measured_gpu_hours", "energy_kwh": "metered_gpu_hours"}, 0.9
-_ENTERED = pl.coalesce(SUBMITTED, BEGAN)
-_LEFT = pl.when(UNFINISHED).then(ALWAYS[1]).otherwise(pl.max_horizontal(c("end").dt.epoch("s"), STOPPED, _ENTERED))
+ENTERED = pl.coalesce(SUBMITTED, BEGAN)
+LEFT = pl.when(UNFINISHED).then(ALWAYS[1]).otherwise(pl.max_horizontal(c("end").dt.epoch("s"), STOPPED, ENTERED))
 # What a job could have given back: what it wasted, or if that was not measured, what it lost by failing.
 _AT_STAKE = pl.coalesce("wasted_gpu_hours", "lost_gpu_hours")
 
@@ -68,16 +69,12 @@ def sum_usage(
     for span, month, jobs, others in chain([nothing], _months(iter(batches), periods)):
         is_current = span[0] >= periods.current[0]
         if jobs.height:
-            edges += jobs.select(first=_ENTERED.min(), last=pl.max_horizontal(_ENTERED, STOPPED).max()).row(0)
-        runs = _with_gpu_type(measure(jobs, others, span).filter(chosen), cluster)
-        arrives = _ENTERED.is_between(*span, closed="left") & ~c("is_rerun")
+            edges += jobs.select(first=ENTERED.min(), last=pl.max_horizontal(ENTERED, STOPPED).max()).row(0)
+        runs = counted_within(measure(jobs, others, span).filter(chosen), span, cluster)
         # A job counts once in a period: where it arrives, or at the start if it was there already.
-        carried = (span[0] > _ENTERED) & (span[0] < _LEFT) & (span[0] == period_starts[is_current])
-        wait_s = pl.when(ARRIVAL.is_between(*span, closed="left")).then(WAIT)
-        runs = runs.with_columns(jobs=arrives | carried, wait_s=wait_s, waits=wait_s.is_not_null())
+        runs = runs.with_columns(jobs=c("jobs") | (c("carried") & (span[0] == period_starts[is_current])))
         runs = runs.filter(c("jobs") | c("waits") | ((span[1] > BEGAN) & (span[0] < STOPPED)))
-        sums = runs.group_by(_KEYS).agg(pl.sum("jobs", "wait_s", "waits"), *(total(c(name)) for name in AMOUNTS))
-        rows.append(sums.with_columns(month=pl.lit(month), is_current=is_current))
+        rows.append(runs.group_by(KEYS).agg(SUMS).with_columns(month=pl.lit(month), is_current=is_current))
         candidates = runs.filter(_AT_STAKE > 0, is_current).sort(_AT_STAKE, descending=True, maintain_order=True)
         # A run that crosses months may be among the worst only in all.
         crosses = (span[0] > BEGAN) | (span[1] < STOPPED)
@@ -90,6 +87,17 @@ def sum_usage(
     return Totals(pl.concat(rows), runs, periods.closed((min(edges), max(edges)) if edges else None))
 
 
+def counted_within(runs: pl.DataFrame, span: Edges, cluster: Cluster | None) -> pl.DataFrame:
+    """Adds `jobs` for one that arrives in the span, `carried` for one that was there already, and its wait."""
+    wait_s = pl.when(ARRIVAL.is_between(span[0], span[1], "left")).then(WAIT)
+    return _with_gpu_type(runs, cluster).with_columns(
+        jobs=ENTERED.is_between(span[0], span[1], "left") & ~c("is_rerun"),
+        carried=ENTERED.lt(span[0]) & LEFT.gt(span[0]),
+        wait_s=wait_s,
+        waits=wait_s.is_not_null(),
+    )
+
+
 def _months(
     batches: Iterator[JobBatch], periods: Periods
 ) -> Iterator[tuple[Span, str, pl.DataFrame, pl.DataFrame | None]]:
@@ -99,27 +107,25 @@ def _months(
     # Runs are kept for a day after their end, because one that is still to come may be a rerun.
     while held.jobs.is_empty() and (batch := next(batches, None)):
         held = _joined(held, batch, begin - DAY)
-    if (first := held.jobs.select(_ENTERED.min()).item()) is None:
+    if (first := held.jobs.select(ENTERED.min()).item()) is None:
         return
     for span, month in periods.windows(first):
         while held.until < span[1] and (batch := next(batches, None)):
             held = _joined(held, batch, span[0] - DAY)
-        if (jobs := held.jobs.filter(span[1] > _ENTERED, span[0] <= _LEFT)).height:
+        if (jobs := held.jobs.filter(span[1] > ENTERED, span[0] <= LEFT)).height:
             yield span, month, jobs, held.others
         if (
             held.until == ALWAYS[1]
-            and not held.jobs.select((pl.max_horizontal(STOPPED, BEGAN, _ENTERED) >= span[1]).any()).item()
+            and not held.jobs.select((pl.max_horizontal(STOPPED, BEGAN, ENTERED) >= span[1]).any()).item()
         ):
             return
 
 
 def _joined(held: JobBatch, batch: JobBatch, since: int) -> JobBatch:
     """The held jobs that were still there at `since`, and the next batch."""
-    jobs, others = held.jobs.filter(since <= _LEFT), batch.others
+    jobs, others = held.jobs.filter(since <= LEFT), batch.others
     jobs = pl.concat([jobs.rename({"is_rerun": "known"}).drop("was_rerun"), batch.jobs], how="diagonal")
-    jobs = (
-        with_reruns(jobs).with_columns(is_rerun=pl.coalesce("known", "is_rerun")).drop("known").filter(since <= _LEFT)
-    )
+    jobs = with_reruns(jobs).with_columns(is_rerun=pl.coalesce("known", "is_rerun")).drop("known").filter(since <= LEFT)
     if others is not None and held.others is not None:
         others = pl.concat([held.others.filter((c("end").dt.epoch("s") >= since).fill_null(True)), others])
     return JobBatch(jobs, others, batch.until)
@@ -136,11 +142,11 @@ def _with_gpu_type(runs: pl.DataFrame, cluster: Cluster | None) -> pl.DataFrame:
 def usage_table(rows: pl.DataFrame, key: UsageKey | None, periods: Periods) -> pl.DataFrame:
     """A row for each value of `key`, or one for all, with the figures of the period before and the changes."""
     rows = rows.with_columns(name=c(key) if key else pl.lit("all"))
-    now, before = _figures(rows.filter("is_current")), _figures(rows.filter(~c("is_current")))
+    now, before = figures_by_name(rows.filter("is_current")), figures_by_name(rows.filter(~c("is_current")))
     is_known = pl.lit(periods.previous is not None and periods.is_whole(periods.previous))
     is_whole = pl.lit(periods.is_whole(periods.current))
     if key == "month":
-        now, before = _months_before(now, _figures(rows), periods)
+        now, before = _months_before(now, figures_by_name(rows), periods)
         is_known, is_whole = c("is_known"), c("is_whole")
     shares = {name: c(hours) / c("gpu_hours") for name, hours in _MEASURED_IN.items()}
     earlier_shares = (share.alias(f"share of {name}") for name, share in shares.items())
@@ -169,7 +175,7 @@ def change_column(name: str) -> str:
     return f"{name.removesuffix('_s').removesuffix('_kwh').removesuffix('_su')}_change_pct"
 
 
-def _figures(rows: pl.DataFrame) -> pl.DataFrame:
+def figures_by_name(rows: pl.DataFrame) -> pl.DataFrame:
     # Sorted before each sum, so that its last digit is the same on every run.
     sums = rows.group_by("name").agg(
         pl.sum("jobs").cast(pl.Int64),

@@ -23,6 +23,7 @@ _ONLY_IN_RECORDS = re.compile(
     r"(?i)(^|\s)(CPUTot|CPUs|RealMemory|Gres|Partitions|State|TotalCPUs|Nodes|Allow(Groups|Accounts|Qos)|MaxTime|QOS"
     r"|Priority(Tier|JobFactor)|TRESBillingWeights|OverSubscribe)="
 )
+_INCLUDE = re.compile(r"(?i)\s*include\s+(\S+)")
 Entry = dict[str, str]
 Entries = Iterator[tuple[str, str, Entry]]
 
@@ -30,6 +31,10 @@ Entries = Iterator[tuple[str, str, Entry]]
 def conf_entries(text: str, path: Path) -> Entries:
     """Yields (location, kind, values by lower-case key). The kind is one of RECORDS, or "setting" for other lines."""
     return _Files(path.parent).entries(text, path, 0)
+
+
+def includes_files(text: str) -> bool:
+    return any(_INCLUDE.match(line) for _, line in _logical_lines(text))
 
 
 def whole_number(name: str, text: str) -> int:
@@ -58,7 +63,7 @@ class _Files:
         while at < len(lines):
             (number, line), at = lines[at], at + 1
             where = f"{path}, line {number}"
-            if included := re.match(r"(?i)\s*include\s+(\S+)", line):
+            if included := _INCLUDE.match(line):
                 yield from self._included(included[1].strip('"'), path, where, depth)
             elif kind := _record_kind(line):
                 following = (lines[nth][1] for nth in range(at, len(lines)))

@@ -44,8 +44,11 @@ _NOT_FOR_INSTANCES = re.compile("power|pcie|nvlink|busy")
 
 
 class Series(msgspec.Struct):
+    """A query for a range gives `values`, and one for an instant a `value`."""
+
     metric: dict[str, str]
     values: list[tuple[float, str]] = []
+    value: tuple[float, str] | None = None
 
 
 def read_series(found: Iterable[Series], *, ratio_in_pct: bool) -> list[Recording]:
@@ -54,11 +57,11 @@ def read_series(found: Iterable[Series], *, ratio_in_pct: bool) -> list[Recordin
     by_node: dict[str, list[Series]] = defaultdict(list)
     for series in found:
         if series.metric.get("__name__") in SERIES and series.values:
-            by_node[_node(series.metric)].append(series)
+            by_node[node_of(series.metric)].append(series)
     return [_recording(node, series, scales) for node, series in sorted(by_node.items()) if node]
 
 
-def _node(labels: dict[str, str]) -> str:
+def node_of(labels: dict[str, str]) -> str:
     """The exporter's name for its host, or if that names no node, the one under which Prometheus asks."""
     host = short_name(labels.get("Hostname") or labels.get("hostname", ""))
     target = short_name(re.sub(r":[0-9]+$", "", labels.get("instance", "")))
@@ -69,7 +72,7 @@ def _recording(node: str, found: list[Series], scales: dict[str, tuple[str, floa
     parts, devices = [], {}
     for series in found:
         labels = series.metric
-        device = _device(node, labels)
+        device = device_of(node, labels)
         devices[device.uuid] = device
         metric, scale = scales[labels["__name__"]]
         if labels.get("GPU_I_ID") and _NOT_FOR_INSTANCES.match(metric):
@@ -97,7 +100,7 @@ def _recording(node: str, found: list[Series], scales: dict[str, tuple[str, floa
     return as_recording(node, "prometheus", described, rows)
 
 
-def _device(node: str, labels: dict[str, str]) -> Device:
+def device_of(node: str, labels: dict[str, str]) -> Device:
     index, model = labels.get("gpu", ""), labels.get("modelName")
     uuid = labels.get("UUID") or labels.get("uuid") or f"{node}/{index}"
     share = 1.0

@@ -26,7 +26,7 @@ def installation_files(store: Path, options: MonitorOptions) -> dict[str, str]:
     command = [sys.executable, "-P", "-m", "fallow", "monitor", f"--store={store}", *arguments]
     return {
         UNIT: unit.replace("@GROUPS@", " ".join(_existing(_GPU_GROUPS))).replace(
-            "@COMMAND@", " ".join(map(_for_systemd, command))
+            "@COMMAND@", " ".join(map(for_systemd, command))
         ),
         HOOK: hook.replace("@HOOKS@", shlex.quote(str(options.hooks.absolute()))),
         DASHBOARD: json.dumps(dashboard(), indent=2) + "\n",
@@ -68,7 +68,7 @@ def _flags(options: MonitorOptions) -> dict[str, object]:
     }
 
 
-def _for_systemd(word: str) -> str:
+def for_systemd(word: str) -> str:
     if re.fullmatch(r"[\w./:=-]+", word, re.ASCII):
         return word
     escaped = re.sub(r'[\x00-\x1f"\\]', lambda found: f"\\x{ord(found[0]):02x}", word)

@@ -11,7 +11,7 @@ from fallow.model.units import counted, format_mib, format_period
 from fallow.report.job.timelines import host_figures, packed_trace
 from fallow.report.render.figures import UNKNOWN, Answer, number, percent, size
 from fallow.report.render.output import as_record
-from fallow.report.render.page import render
+from fallow.report.render.page import PortalParts, render
 from fallow.report.render.terminal import wrapped
 from fallow.system.text import printable
 
@@ -25,10 +25,13 @@ def profile_record(profile: Profile) -> dict[str, Any]:
     return as_record(profile, without=("facts", "trace", "host_curve"))
 
 
-def profile_page(template: str, profile: Profile, basis: str = "measured", **values: object) -> str:
+def profile_page(
+    template: str, profile: Profile, basis: str = "measured", portal: PortalParts | None = None, **values: object
+) -> str:
     gpus = [gpu | {"label": gpu_label(profile, gpu)} for gpu in profile.gpus.to_dicts()]
     return render(
         template,
+        portal,
         profile=profile,
         basis=basis,
         answers=_answers(profile, basis),

@@ -11,6 +11,7 @@ from fallow.report.cluster.work import source_names
 from fallow.report.job.profile import gpu_lines, gpu_time, host_lines, no_findings, profile_page, verdict_lines
 from fallow.report.mpi.stored import launch_sentences
 from fallow.report.render.figures import BANNERS, duration, percent, size
+from fallow.report.render.page import PortalParts
 from fallow.report.render.terminal import wrapped
 from fallow.system.text import printable
 
@@ -29,12 +30,14 @@ def job_summary(study: JobStudy) -> str:
     return "\n".join(lines) + "\n"
 
 
-def job_page(study: JobStudy) -> str:
+def job_page(study: JobStudy, portal: PortalParts | None = None) -> str:
     texts = {"title": title(study), "circumstances": circumstances(study), "measurement": measurement(study)}
     banners = [BANNERS[trait] for trait in study.traits & {"generated"}]
     launches = launch_sentences(study.mpi) if study.mpi else []
     basis = "generated" if banners else "measured"
-    return profile_page("job.html", study, basis, banners=banners, remark=remark(study), launches=launches, **texts)
+    return profile_page(
+        "job.html", study, basis, portal, banners=banners, remark=remark(study), launches=launches, **texts
+    )
 
 
 def finding_table(study: JobStudy) -> pl.DataFrame:

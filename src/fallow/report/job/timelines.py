@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from fallow.analysis.job.profile import Profile
-from fallow.analysis.job.trace import Trace
+from fallow.analysis.job.trace import Trace, longest_close_up_ms
 from fallow.model.samples.usage import SERIES
 from fallow.model.units import HOUR, MINUTE
 from fallow.report.render.charts import AMBER, BLUE, GREEN, GREY, Figure, figure, line
@@ -60,7 +60,7 @@ def packed_trace(profile: Profile) -> dict[str, Any] | None:
     views: dict[str, object] = {}
     for title, (unit, divisor, lines) in _VIEWS.items():
         known = [
-            {"key": key, "name": name, "colour": colour, "step": steps[key] / divisor}
+            {"key": key, "name": name, "colour": colour, "step": steps[key] / divisor, "divisor": divisor}
             for key, (name, colour) in lines.items()
             if key in steps
         ]
@@ -73,6 +73,8 @@ def packed_trace(profile: Profile) -> dict[str, Any] | None:
         "unitMs": 1000 * _time_unit(trace)[0],
         "layers": layers,
         "views": list(views.items()),
+        "gpus": [uuid for _, uuid in trace.gpus],
+        "longestCloseUpMs": longest_close_up_ms(trace.gpus),
         "marks": trace.marks_ms,
         "closeUpMs": min(120_000, 1000 * max(10, 12 * (shortest_s or 10))),
     }

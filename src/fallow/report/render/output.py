@@ -41,7 +41,7 @@ def _texts(notices: tuple[Notice, ...], level: str) -> list[str]:
 
 def _plain(value: object) -> object:
     if isinstance(value, pl.DataFrame):
-        return _with_iso_times(value).to_dicts()
+        return frame_records(value)
     if isinstance(value, datetime):
         return value.astimezone(UTC).strftime(_ISO)
     if hasattr(value, "as_dict"):
@@ -53,6 +53,10 @@ def _plain(value: object) -> object:
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.asdict(value)
     return as_record(value) if is_dataclass(value) else value
+
+
+def frame_records(frame: pl.DataFrame) -> list[dict[str, Any]]:
+    return _with_iso_times(frame).to_dicts()
 
 
 def record_json(record: Mapping[str, object]) -> str:

@@ -1,8 +1,11 @@
 """Rendering a template as one self-contained HTML file, and the report's own page."""
 
-from functools import cache
+import zlib
+from dataclasses import dataclass, field
+from functools import cache, partial
+from importlib.resources import files
 
-from jinja2 import PackageLoader
+from jinja2 import Environment, PackageLoader
 from markupsafe import Markup
 
 from fallow import __version__
@@ -30,23 +33,57 @@ OUTCOME_LABELS = {
 }
 
 
-def render(template: str, **values: object) -> str:
-    page = templates(loader=PackageLoader("fallow.report"), autoescape=True).get_template(template)
-    return page.render({"trace": None} | values, plotly=_plotly(), version=__version__)
+@dataclass(frozen=True)
+class PortalParts:
+    """What the portal adds to a page: the relative address of its `root`, its bar, and HTML to go under the heading."""
+
+    root: str
+    bar: Markup
+    lead: Markup = field(default_factory=Markup)
+
+
+def render(template: str, portal: PortalParts | None = None, **values: object) -> str:
+    """A page that needs nothing else, or one for the portal, which serves the scripts."""
+    page = _environment().get_template(template)
+    return page.render({"trace": None} | values, portal=portal, script=partial(_script, portal), version=__version__)
+
+
+def fragment(template: str, **values: object) -> Markup:
+    return Markup(_environment().get_template(template).render(values))
 
 
 @cache
-def _plotly() -> Markup:
+def _environment() -> Environment:
+    return templates(loader=PackageLoader("fallow.report"), autoescape=True)
+
+
+def _script(portal: PortalParts | None, name: str) -> Markup:
+    if portal:
+        return Markup('<script src="{}scripts/{}?{}"></script>').format(portal.root, name, script_version(name))
+    return Markup(f"<script>{script_text(name)}</script>")
+
+
+@cache
+def script_text(name: str) -> str:
+    if name != "plotly.js":
+        return (files("fallow.report") / "templates" / name).read_text(encoding="utf-8")
     # Only a page needs it, and the terminal's views share this module.
     from plotly.offline import get_plotlyjs
 
-    return Markup(get_plotlyjs())
+    return str(get_plotlyjs())
 
 
-def render_page(study: Study) -> str:
+@cache
+def script_version(name: str) -> int:
+    """It changes with the script, so that browsers can keep each for good."""
+    return zlib.crc32(script_text(name).encode())
+
+
+def render_page(study: Study, portal: PortalParts | None = None) -> str:
     replayed = study.comparison.baseline if study.comparison else study.delivery
     return render(
         "report.html",
+        portal,
         study=study,
         wording=wording,
         banners=BANNERS,

@@ -99,36 +99,48 @@ def withheld(folder: Folder) -> str | None:
 
 
 def side_by_side(result: WhatIf, out: Path) -> str:
-    today, fit = result.baseline, result.fit
-    parts = banner_lines(result.traits)
-    heading = f"{counted(today.stats.jobs, 'job')}, replayed {today.replays} times for each scenario  [{today.basis}]"
-    said = [notice.text for notice in today.notices]
-    if fit and fits_poorly(fit):
-        said += ["Do not act on these waits: any gain could be the replay's own error.", divergence_text(fit)]
-    elif fit and fit.grade == "good":
-        said.insert(0, f"The replay fits the record well: one run gives {fit_figures(fit)}.")
-    parts += [f"{heading}\n{wrapped(' '.join(said), '  ')}\n", _table(result)]
+    today, parts = result.baseline, banner_lines(result.traits)
+    parts += [f"{replayed(result)}  [{today.basis}]\n{wrapped(' '.join(about_fit(result)), '  ')}\n", _table(result)]
     for nth, folder in enumerate(result.folders, 1):
-        scenario = folder.scenario
-        texts = [*map(str, scenario.notices)]
-        if (scenario.stats, scenario.used_pct) != (today.stats, today.used_pct):
-            texts += sentences(scenario, result.resource)
-        if folder.files.missing:
-            texts.append("Its note says which settings are missing for a configuration to be written.")
-        elif why := withheld(folder):
-            texts.append(why)
-        lines = [printable(f"{nth}. {scenario.name}  [{scenario.basis}]")]
+        lines = [printable(f"{nth}. {folder.scenario.name}  [{folder.scenario.basis}]")]
         lines.append(wrapped(printable(f"{action(folder.change, result.resource)}."), "   "))
-        lines += [wrapped(printable(text), "   - ", "     ") for text in texts]
+        lines += [wrapped(printable(text), "   - ", "     ") for text in about_scenario(result, folder)]
         parts.append("\n".join([*lines, printable(f"   See {out / folder.path}"), ""]))
     return "\n".join(parts)
 
 
-def _table(result: WhatIf) -> str:
+def replayed(result: WhatIf) -> str:
+    today = result.baseline
+    return f"{counted(today.stats.jobs, 'job')}, replayed {today.replays} times for each scenario"
+
+
+def about_fit(result: WhatIf) -> list[str]:
+    said, fit = [notice.text for notice in result.baseline.notices], result.fit
+    if fit and fits_poorly(fit):
+        said += ["Do not act on these waits: any gain could be the replay's own error.", divergence_text(fit)]
+    elif fit and fit.grade == "good":
+        said.insert(0, f"The replay fits the record well: one run gives {fit_figures(fit)}.")
+    return said
+
+
+def about_scenario(result: WhatIf, folder: Folder) -> list[str]:
+    scenario, today = folder.scenario, result.baseline
+    texts = [*map(str, scenario.notices)]
+    if (scenario.stats, scenario.used_pct) != (today.stats, today.used_pct):
+        texts += sentences(scenario, result.resource)
+    if folder.files.missing:
+        texts.append("Its note says which settings are missing for a configuration to be written.")
+    elif why := withheld(folder):
+        texts.append(why)
+    return texts
+
+
+def compared(result: WhatIf) -> list[dict[str, str]]:
+    """The table's cells by heading, for today and for each scenario."""
     rows = []
     for nth, scenario in enumerate((result.baseline, *result.scenarios)):
         jobs = scenario.job_changes or JobChanges()
-        compared = {
+        cells = {
             "change": change(scenario.mean_wait_change_pct),
             "range": advice.interval(scenario),
             "use": percent(scenario.used_pct),
@@ -136,9 +148,13 @@ def _table(result: WhatIf) -> str:
             "lost": number(round(jobs.lost_hours)),
             "more work": _more_work(scenario),
         }
-        compared = compared if nth else dict.fromkeys(compared, "") | {"use": compared["use"]}
-        rows.append({" ": str(nth or "today"), "mean wait": duration(scenario.stats.mean_wait_s), **compared})
-    table = pl.DataFrame(rows)
+        cells = cells if nth else dict.fromkeys(cells, "") | {"use": cells["use"]}
+        rows.append({" ": str(nth or "today"), "mean wait": duration(scenario.stats.mean_wait_s), **cells})
+    return rows
+
+
+def _table(result: WhatIf) -> str:
+    table = pl.DataFrame(compared(result))
     legend = (
         f"Won and lost are {RESOURCE_NOUNS[result.resource]}-hours. The range is that of chance. More work is what "
         "would fit at today's waits."

@@ -1,14 +1,17 @@
 // Draws each GPU from the finest layer that has the time in view. Thinning keeps each column's least and most.
 const trace = JSON.parse(document.getElementById("trace").textContent);
 const MISSING = 255, COLUMNS = 700;
-const [overview, ...windows] = trace.layers;
+const overview = trace.layers[0];
+let windows = trace.layers.slice(1);
+// In the portal, the address that has the run's samples.
+const source = document.querySelector("[data-samples]")?.dataset.samples;
 for (const layer of trace.layers) {
   layer.until = layer.from + layer.count * layer.stepMs;
   for (const [key, texts] of Object.entries(layer.series)) {
     const rows = texts.map(text => {
-      const letters = atob(text), bytes = new Uint8Array(letters.length);
-      for (let at = 0; at < letters.length; at++) bytes[at] = letters.charCodeAt(at);
-      return bytes;
+      const letters = atob(text), values = new Float32Array(letters.length);
+      for (let at = 0; at < letters.length; at++) values[at] = letters.charCodeAt(at) === MISSING ? NaN : letters.charCodeAt(at);
+      return values;
     });
     layer.series[key] = rows.length === 1 ? [rows[0], rows[0], rows[0]] : rows;
   }
@@ -18,7 +21,7 @@ let view = trace.views[0][1], span = [0, trace.lengthMs], drawing = false;
 
 function stretches([since, until]) {
   const found = [];
-  if ((until - since) / COLUMNS < overview.stepMs) {
+  if (source || (until - since) / COLUMNS < overview.stepMs) {
     for (const layer of windows.filter(layer => layer.until > since && layer.from < until)) {
       if (layer.from > since) found.push([overview, since, layer.from]);
       found.push([layer, Math.max(since, layer.from), since = Math.min(until, layer.until)]);
@@ -36,9 +39,9 @@ function thinned(line, gpu) {
     const last = Math.min(layer.count, Math.ceil((until - layer.from) / layer.stepMs));
     for (let first = Math.max(0, Math.floor((since - layer.from) / layer.stepMs)); first < last; first += group) {
       const end = Math.min(last, first + group);
-      let low = MISSING, high = 0, sum = 0, count = 0;
+      let low = Infinity, high = 0, sum = 0, count = 0;
       for (let at = row + first; at < row + end; at++) {
-        if (means[at] === MISSING) continue;
+        if (Number.isNaN(means[at])) continue;
         low = Math.min(low, lows[at]); high = Math.max(high, highs[at]); sum += means[at]; count++;
       }
       // Each value stands for the whole of its column.
@@ -100,11 +103,13 @@ async function draw() {
          hovertemplate: "%{y:.3~r} (%{customdata[0]:.3~r} to %{customdata[1]:.3~r})"},
       ];
     });
+    // A sample can lie above every minute's mean.
+    if (gpu !== null) layout.yaxis.range[1] = data.flatMap(part => part.y).reduce((top, y) => Math.max(top, y), layout.yaxis.range[1]);
     return Plotly.react(chart, data, layout, {displayModeBar: false, responsive: true, showTips: false, doubleClick: false});
   }));
   const lengths = stretches(span).map(([layer]) => groupOf(layer) * layer.stepMs);
   const [finest, coarsest] = [Math.min(...lengths), Math.max(...lengths)];
-  const single = windows.length && coarsest === windows[0].stepMs;
+  const single = windows.length && coarsest === windows[0].stepMs && !windows[0].isThinned;
   document.getElementById("grain").value = single ? `Each step is one sample of ${lengthText(finest)}.` :
     `Each step is the mean of ${lengthText(finest)}${coarsest > finest ? ` to ${lengthText(coarsest)}` : ""}, and the band spans its least and most.`;
   drawing = false;
@@ -113,7 +118,36 @@ async function draw() {
 function show(since, until) {
   span = [Math.max(0, since), Math.min(trace.lengthMs, Math.max(until, since + 500))];
   if (span[0] >= span[1]) span = [0, trace.lengthMs];
-  return draw();
+  span = span.map(Math.round);
+  if (!source) return draw();
+  history.replaceState(null, "", span[1] - span[0] < trace.lengthMs ? `#ms=${span.join("-")}` : location.pathname + location.search);
+  return draw().then(fetchSamples);
+}
+
+async function fetchSamples() {
+  const asked = span;
+  if (asked[1] - asked[0] > trace.longestCloseUpMs) return;
+  const wanted = new URLSearchParams([["since_ms", asked[0]], ["until_ms", asked[1]], ...trace.gpus.map(uuid => ["gpu", uuid])]);
+  const found = await fetch(`${source}&${wanted}`).then(reply => reply.ok ? reply.json() : null, () => null);
+  if (span !== asked) return;
+  if (!found) return void (document.getElementById("grain").value += " The samples could not be fetched.");
+  if (!found.steps) return;
+  const layer = {from: found.since_ms, stepMs: found.step_ms, count: found.steps, isThinned: found.step_ms > found.sample_ms, series: {}};
+  layer.until = layer.from + layer.count * layer.stepMs;
+  for (const line of trace.views.flatMap(([, view]) => view.lines)) {
+    layer.series[line.key] = ["least", "mean", "most"].map(which => Float32Array.from(
+      trace.gpus.flatMap(uuid => found.gpus.find(gpu => gpu.gpu_uuid === uuid)?.series[line.key]?.[which] ?? Array(layer.count).fill(null)),
+      value => value === null ? NaN : value / line.divisor / line.step));
+  }
+  windows = [layer];
+  await draw();
+}
+
+// The view moves by `shift` of its lengths, and grows by `factor`.
+function move(shift, factor) {
+  const old = span[1] - span[0], length = Math.min(trace.lengthMs, Math.max(500, old * factor));
+  const since = Math.min(Math.max(0, span[0] + old * (shift + 0.5) - length / 2), trace.lengthMs - length);
+  show(since, since + length);
 }
 
 let mark = -1;
@@ -137,8 +171,14 @@ for (const button of viewButtons) {
   };
 }
 for (const button of document.querySelectorAll("[data-stall]")) button.onclick = () => goToStall(Number(button.dataset.stall));
+for (const button of document.querySelectorAll("[data-zoom], [data-shift]")) {
+  button.onclick = () => move(0.8 * (button.dataset.shift ?? 0), Number(button.dataset.zoom ?? 1));
+}
 document.getElementById("whole").onclick = () => show(0, trace.lengthMs);
 draw().then(() => {
+  const linked = location.hash.match(/^#ms=(\d+)-(\d+)$/);
+  if (linked) document.getElementById("timeline").scrollIntoView();
+  if (source) show(...linked ? linked.slice(1).map(Number) : span);
   for (const chart of charts) {
     chart.on("plotly_doubleclick", () => show(0, trace.lengthMs));
     chart.on("plotly_relayout", change => {

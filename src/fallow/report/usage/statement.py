@@ -1,6 +1,6 @@
 """An account's statement: one page that shows only that account and its children."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import polars as pl
 
@@ -17,27 +17,29 @@ c = pl.col
 
 def statement_pages(usage: Usage) -> Iterator[tuple[str, str]]:
     """Each account's name and page. An account with children has one that covers them too."""
-    rows, periods = usage.totals.rows, usage.periods
     for account, members in _covered_accounts(usage).items():
-        own = rows.filter(c("account").is_in(members))
-        parts = [("Account", _top(own, "account", usage))] if len(members) > 1 else []
-        parts += [("User", _top(own, "user", usage))]
-        page = render(
-            "statement.html",
-            account=account,
-            usage=usage,
-            basis="generated" if "generated" in usage.traits else "measured",
-            banners=[BANNERS[trait] for trait in sorted(usage.traits)],
-            period=usage.totals.span and dates(usage, usage.totals.span),
-            missing_s=periods.missing_s,
-            previous=periods.previous and dates(usage, periods.previous),
-            total=usage_table(own, None, periods).row(0, named=True),
-            parts=parts,
-            worst=usage.totals.worst_jobs.filter(c("account").is_in(members)).head(WORST_JOBS).to_dicts(),
-            is_doubtful=any(notice.level == "warning" for notice in usage.notices),
-            figures={},
-        )
-        yield account, page
+        groups = ["account", "user"] if len(members) > 1 else ["user"]
+        yield account, statement_page(usage, account, c("account").is_in(members), groups)
+
+
+def statement_page(usage: Usage, name: str, chosen: pl.Expr, groups: Sequence[str]) -> str:
+    """The statement for the `chosen` rows, with a table for each of the keys in `groups`."""
+    own, periods = usage.totals.rows.filter(chosen), usage.periods
+    return render(
+        "statement.html",
+        name=name,
+        usage=usage,
+        basis="generated" if "generated" in usage.traits else "measured",
+        banners=[BANNERS[trait] for trait in sorted(usage.traits)],
+        period=usage.totals.span and dates(usage, usage.totals.span),
+        missing_s=periods.missing_s,
+        previous=periods.previous and dates(usage, periods.previous),
+        total=usage_table(own, None, periods).row(0, named=True),
+        parts=[(key.capitalize(), _top(own, key, usage)) for key in groups],
+        worst=usage.totals.worst_jobs.filter(chosen).head(WORST_JOBS).to_dicts(),
+        is_doubtful=any(notice.level == "warning" for notice in usage.notices),
+        figures={},
+    )
 
 
 def _covered_accounts(usage: Usage) -> dict[str, list[str]]:

@@ -1,0 +1,1 @@
+"""What the portal knows and who may see it, apart from HTTP. Every answer comes from `queries.py`."""

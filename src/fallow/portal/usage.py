@@ -1,0 +1,72 @@
+"""Usage and findings over a period, from the sums of each day."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+from zoneinfo import ZoneInfo
+
+import polars as pl
+
+from fallow.analysis.findings.base import offers_of
+from fallow.analysis.findings.rules import RULES
+from fallow.analysis.usage.days import rows_of_periods
+from fallow.analysis.usage.periods import Periods
+from fallow.analysis.usage.result import Usage
+from fallow.analysis.usage.totals import WORST_JOBS, Totals
+from fallow.api.usage import NOT_COMPARED, as_usage
+from fallow.model.jobs.coverage import Span
+from fallow.model.notices import Notice
+from fallow.model.options import Filter, UsageKey
+from fallow.model.units import DAY
+from fallow.portal.catalogue import Catalogue
+from fallow.portal.listing import Search
+
+if TYPE_CHECKING:
+    from fallow.portal.queries import Found
+
+_LOST_STATES = ("FAILED", "OUT_OF_MEMORY", "TIMEOUT", "DEADLINE", "NODE_FAIL", "BOOT_FAIL")
+_NOT_OVER = Notice("note", "Only a period that has a start and has ended is compared with the one before.")
+c = pl.col
+
+
+def span_of(catalogue: Catalogue, where: Filter) -> Span:
+    """The filter's period, widened to whole days in UTC. Where it is open or reaches further, the history's edge."""
+    first, last = catalogue.span
+    since, until = where.seconds
+    begin = int(first if since is None else max(since, 0)) // DAY * DAY
+    end = last if until is None else math.ceil(until / DAY) * DAY
+    return begin, max(begin + 1, min(end, last) if begin < last else end)
+
+
+def usage_of(catalogue: Catalogue, days: pl.DataFrame, by: UsageKey, where: Filter, notices: Iterable[Notice]) -> Usage:
+    """`days` are the rows of the catalogue that count."""
+    span, outline = span_of(catalogue, where), catalogue.index.outline
+    periods = Periods.of(span, catalogue.covers, ZoneInfo("UTC"))
+    # The sums cannot be cut within a day, so part of a day has no like to be compared with.
+    periods = periods if where.since and not span[1] % DAY else replace(periods, previous=None)
+    totals = Totals(rows_of_periods(days, periods), pl.DataFrame(), span)
+    found = as_usage(totals, by, periods, where, replace(outline.history, notices=()), outline.parents, notices)
+    return replace(found, notices=tuple(_NOT_OVER if own == NOT_COMPARED else own for own in found.notices))
+
+
+def with_worst_jobs(usage: Usage, search: Callable[[Search, int, int], "Found"]) -> Usage:
+    """Adds the jobs that wasted most, or if nothing measured any, the largest that failed. Their hours are whole."""
+    where = replace(usage.filter, since=usage.since, until=usage.until)
+    worst = search(Search(where, sort="-wasted_gpu_hours"), 0, WORST_JOBS).rows.filter(c("wasted_gpu_hours") > 0)
+    if worst.is_empty():
+        failed = search(Search(where, states=_LOST_STATES, sort="-gpu_hours"), 0, WORST_JOBS)
+        worst = failed.rows.filter(c("gpu_hours") > 0, c("wasted_gpu_hours").is_null())
+    return replace(usage, totals=replace(usage.totals, worst_jobs=worst))
+
+
+def findings_in(catalogue: Catalogue, wanted: pl.Expr, span: Span) -> pl.DataFrame:
+    """Each rule's jobs among those that were there in the span, and all their hours at stake. The largest is first."""
+    is_there = (c("entered") < math.ceil(span[1] / DAY)) & (c("left") >= span[0] // DAY)
+    sums = catalogue.findings.lazy().filter(wanted, is_there).group_by("rule").agg(pl.sum("jobs", "gpu_hours"))
+    offers = offers_of(catalogue.index.outline.cluster)
+    rules = [(rule.name, rule.title, rule.remedy_at(offers)) for rule in RULES]
+    found = pl.DataFrame(rules, ["rule", "title", "remedy"], orient="row").join(
+        sums.cast({"rule": pl.String}).collect(), on="rule", maintain_order="left"
+    )
+    return found.sort("gpu_hours", descending=True, maintain_order=True)

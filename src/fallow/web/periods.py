@@ -1,0 +1,42 @@
+"""The period of a page, and the links to others."""
+
+from dataclasses import replace
+from datetime import datetime, timedelta
+
+from dateutil.relativedelta import relativedelta
+
+from fallow.model.options import Filter
+from fallow.web.visits import Visit
+
+DEFAULT_DAYS = 30
+
+
+def with_default(visit: Visit, where: Filter) -> Filter:
+    """Without a period, a page shows the history's last 30 days."""
+    if where.since or where.until:
+        return where
+    return replace(where, since=_last_day(visit) - timedelta(days=DEFAULT_DAYS - 1))
+
+
+def presets(visit: Visit) -> dict[str, dict[str, str]]:
+    """Each label's parameters. They are dates, so that a link that is sent keeps its meaning."""
+    last = _last_day(visit)
+    month, week = last.replace(day=1), last - timedelta(days=last.weekday())
+    before = month - relativedelta(months=1)
+    periods = {
+        "Last 7 days": (last - timedelta(days=6), None),
+        f"Last {DEFAULT_DAYS} days": (last - timedelta(days=DEFAULT_DAYS - 1), None),
+        "Last whole week": (week - timedelta(days=7), week),
+        f"{before:%B %Y}": (before, month),
+        "Last 12 months": (month - relativedelta(months=11), None),
+    }
+    return {label: {"since": day(since), "until": day(until)} for label, (since, until) in periods.items()}
+
+
+def day(moment: datetime | None) -> str:
+    return moment.date().isoformat() if moment else ""
+
+
+def _last_day(visit: Visit) -> datetime:
+    last = visit.queries.last_moment() - timedelta(seconds=1)
+    return last.replace(hour=0, minute=0, second=0, microsecond=0)

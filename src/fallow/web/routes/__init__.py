@@ -1,0 +1,1 @@
+"""One module for each group of pages, with its JSON and its downloads."""
