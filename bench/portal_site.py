@@ -123,7 +123,18 @@ def write_slurm(folder):
         for job, user, state, node in jobs
     )
     (folder / "queue.txt").write_text("".join(lines))
+    fields = "JobID JobIDRaw User Account Partition State Submit Start End ElapsedRaw NodeList ReqTRES JobName".split()
+    runs = (
+        f"{job}@{job}@{user}@project{int(user[4:]) % 60}@gpu@{state}@{began}@{began if node else 'Unknown'}@Unknown@"
+        f"{'RAN' if node else 0}@{node or 'None assigned'}@cpu=16,mem=64G,node=1,gres/gpu=2@train@\n"
+        for job, user, state, node in jobs
+    )
+    (folder / "runs.txt").write_text("".join(["@".join(fields) + "@\n", *runs]))
     scripts = {
+        "sacctmgr": "",
+        "sacct": f'[ "$1" = --helpformat ] && exec echo {" ".join(fields)}\n'
+        "for word; do case $word in --delimiter=*) mark=${word#*=};; -n) exit;; esac; done\n"
+        f'sed "s/RAN/$(($(date +%s) - {began}))/; s/@/$mark/g" {folder}/runs.txt',
         "scontrol": f'case "$*" in *nodes) cat {folder}/nodes.txt;; esac',
         "squeue": f'for word; do mark="<${{word##*<}}"; done; sed "s/@/$mark/g" {folder}/queue.txt',
     }

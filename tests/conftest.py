@@ -1,9 +1,11 @@
 import os
+import shutil
 
 import pytest
 from helpers.slurm_cluster import running_slurm
 from helpers.support import FULL
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 
 LIGHT_FOLDERS = ("cli", "faults", "formats", "pack", "pricing", "probes", "replay", "system")
 LIGHT = [
@@ -26,6 +28,15 @@ def plain_slurm():
     with running_slurm() as cluster:
         cluster.command = cluster.fallow()
         yield cluster
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not program:
+        pytest.skip("needs a browser: apt-get install chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,17 +1,15 @@
 """A real Prometheus server: importing dcgm-exporter's series from it, and having it scrape the monitor."""
 
 import json
-import re
-import shutil
 import socket
 import subprocess
 import time
 import urllib.request
-from contextlib import contextmanager
 from urllib.parse import urlencode
 
 import pytest
 from helpers.monitors import monitoring, until
+from helpers.prometheus import prometheus
 from helpers.standin import gpus as standin
 from helpers.standin.gpus import Gpus
 from helpers.standin.steps import Step
@@ -26,39 +24,6 @@ START = int(time.time()) // 7200 * 7200 - 4 * 3600
 PERIOD = ("--since", START - 600, "--until", START + 4000)
 # The login is `ops` and `pass word`.
 WEB = "basic_auth_users: {ops: '$2b$04$cYahwSmAfWW8E0qxrnwMleLcVACJKLdqZZ/9YTI6xIwJJDMJ2631O'}"
-
-
-@contextmanager
-def prometheus(folder, configuration="", web=""):
-    if not (shutil.which("prometheus") and shutil.which("promtool")):
-        pytest.skip("needs Prometheus: apt-get install prometheus")
-    (folder / "prometheus.yml").write_text(configuration)
-    (folder / "web.yml").write_text(web)
-    if (folder / "series.txt").exists():
-        subprocess.run(
-            ["promtool", "tsdb", "create-blocks-from", "openmetrics", "series.txt", "data"],
-            cwd=folder,
-            check=True,
-            capture_output=True,
-        )
-    options = [
-        "--config.file=prometheus.yml",
-        "--web.config.file=web.yml",
-        "--storage.tsdb.path=data",
-        "--web.listen-address=127.0.0.1:0",
-    ]
-    with (
-        (folder / "log").open("w") as log,
-        subprocess.Popen(["prometheus", *options], cwd=folder, stderr=log) as server,
-    ):
-        try:
-            until(lambda: "ready to receive" in (folder / "log").read_text())
-            yield (
-                "http://"
-                + until(lambda: re.search(r"Listening on.*(127\.0\.0\.1:\d+)", (folder / "log").read_text()))[1]
-            )
-        finally:
-            server.terminate()
 
 
 def series(labels, scrapes, **values):

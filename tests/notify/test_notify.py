@@ -278,3 +278,9 @@ def test_one_warning_for_each_spell_and_no_cancelling_without_slurm(warned, inbo
 
     assert [later(0, IDLE), later(4200, IDLE), later(8400, [90, *IDLE[1:]])] == [True, False, True]
     assert "may be cancelled" in inbox.mails[0]["Subject"] and "for 70 min" in inbox.mails[0].get_content()
+
+
+def test_a_digest_links_to_each_jobs_page(configure, tmp_path):
+    configure('[portal]\nurl = "https://hpc.example.org/fallow"')
+    store = store_of(tmp_path, wasteful("7_1", "ann", Cluster="east"))
+    assert "\nhttps://hpc.example.org/fallow/jobs/7_1?cluster=east\n" in run("notify", store, *SINCE).stdout

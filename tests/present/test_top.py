@@ -13,11 +13,14 @@ import pytest
 from helpers.monitors import FALLOW
 from helpers.standin.gpus import Gpus
 from helpers.standin.states import gpu_state, publish
-from helpers.support import CAPTURES, refusal, run, run_json, undocumented
+from helpers.support import CAPTURES, refusal, run, run_json, sacct_row, undocumented, write_sacct
 from msgspec.structs import replace
 
+from fallow import import_history
 from fallow.present.cluster import ClusterView
+from fallow.present.gpus import GpuNow
 from fallow.present.slurm import parse_nodes
+from fallow.report.top import why_idle
 from fallow.store.folder import locked_store
 from fallow.store.states import state_path
 
@@ -138,3 +141,27 @@ def test_on_a_terminal_it_refreshes_until_it_is_interrupted(tmp_path):
 def test_bad_input_is_named(tmp_path):
     assert "takes no job" in refusal("top", 7, "--local")
     assert "store" in refusal("top", "--store", tmp_path / "absent")
+
+
+def test_the_clusters_of_one_store_are_kept_apart(store, tmp_path):
+    for name in ("east", "west"):
+        import_history(write_sacct(tmp_path / "jobs.txt", [sacct_row(1, Cluster=name)]), store=store)
+    report(store)
+    publish(store / "clusters/west", "g1", time.time(), [gpu_state("g1", 0, 77, time.time(), time.time() - 99)])
+    assert "--cluster-name" in refusal("top", "--store", store)
+    (tmp_path / "nodes.txt").write_text(f"{NODES}\nClusterName = east\n")
+    assert statuses(store) == ["idle", "idle", "working", "free"]
+    assert [gpu["job_ids"] for gpu in run_json("top", "--store", store, "--cluster-name=west")["gpus"]] == [["77"]]
+
+
+@pytest.mark.parametrize(
+    ("others", "changes", "cause"),
+    [
+        ([], {"memory_used_mib": 4096}, "still holds 4.0 GiB"),
+        ([], {"memory_used_mib": 0, "has_worked": True}, "ended or let go"),
+        ([], {"memory_used_mib": 0}, "No program holds"),
+        ([GpuNow("g1", 1, "a100", "working")], {}, "1 of its 2 GPUs has run nothing for 10 min. Others"),
+    ],
+)
+def test_why_a_gpu_is_idle_follows_from_its_state(others, changes, cause):
+    assert cause in why_idle([GpuNow("g1", 0, "a100", "idle", 600, **changes), *others])

@@ -37,7 +37,8 @@ NOW = int(time.time())
 # Commands that match are only parsed.
 NOT_RUN = {
     "the daemon needs a node to itself": r"^monitor (?!.*--write-setup)",
-    "it needs other machines": r"://|--scheduler|--slurm-workers|-- srun",
+    "it runs until it is stopped": r"^serve (?!.*--write-setup)",
+    "it needs other machines": r"(?<!--url https)://|--scheduler|--slurm-workers|-- srun",
     "it needs a public log": r"\.swf",
 }
 if not FULL:

@@ -1,7 +1,6 @@
 """The pages in a real browser."""
 
 import re
-import shutil
 import subprocess
 from datetime import UTC, datetime
 from itertools import pairwise
@@ -15,22 +14,12 @@ from helpers.standin.gpus import Gpus
 from helpers.standin.stores import fill, gpu, recording
 from helpers.support import CAPTURES, CENTRE, FULL, HOUR, T0, run, sacct_row, write_sacct
 from msgspec import structs
-from playwright.sync_api import sync_playwright
 
 from fallow import ReclaimOptions, reclaim_mpi, write_mpi_page
 from fallow.pricing.ledger import read_ledger, write_ledger
 
 LAPTOP, PHONE = {"width": 1280, "height": 720}, {"width": 375, "height": 740}
 MARKUP = "<img/src=x/onerror=document.title='ran'></script><b>bold</b>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if not program:
-        pytest.skip("needs a browser: apt-get install chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
 
 
 @pytest.fixture

@@ -25,6 +25,8 @@ _PRESENT = START + timedelta(days=9, hours=15)
 _DOWN, _SILENT = "a100-28", "a100-20"
 _PER_NODE, _SAMPLED_MS, _TICK_MS = 8, 10 * MINUTE_MS, 100
 c = pl.col
+# As the generated site's weights have it.
+_GPU_RATE = c("gpu_type").replace_strict({"a100": 60, "h100": 180})
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class LiveDemo:
         waits, runs = c("start") >= now, c("end") > now
         jobs = jobs.with_columns(
             pl.when(~waits).then(c("start", "node_list")),
+            alloc_tres=pl.when(~waits).then(pl.format("billing={}", c("cpus") + c("gpus") * _GPU_RATE)),
             end=pl.when(~runs).then("end"),
             run_s=pl.when(~waits).then((c("end").clip(upper_bound=now) - c("start")).dt.total_seconds()),
             state=pl.when(waits).then(pl.lit("PENDING")).when(runs).then(pl.lit("RUNNING")).otherwise("state"),

@@ -113,14 +113,14 @@ class Catalogue:
             if oldest is not None and part.jobs.height and part.jobs.select(c("entered").max() >= oldest).item():
                 same = _same_runs(part.jobs, fresh.jobs)
                 stale = pl.int_range(pl.len(), dtype=pl.UInt32).is_in(same.filter(left=NEVER)["row"].implode())
-                parts[nth] = replace(part, jobs=part.jobs.with_columns(is_stale=stale))
+                parts[nth] = replace(part, jobs=coded(part.jobs.with_columns(is_stale=stale)))
                 known.append(same)
         if known:
             found = pl.concat(known).sort("left").unique("new", keep="first")
             jobs = fresh.jobs.with_row_index("new").join(found, on="new", how="left", maintain_order="left")
             figures = (pl.coalesce(f"{name}_right", name).alias(name) for name in _CARRIED)
             jobs = jobs.with_columns(*figures, is_stale=c("left_right").ne(NEVER).fill_null(False))
-            fresh = replace(fresh, jobs=jobs.select(fresh.jobs.columns).rechunk())
+            fresh = replace(fresh, jobs=coded(jobs.select(fresh.jobs.columns)))
         return replace(self, parts=(*parts, fresh))
 
     def _by_part(self, rows: pl.Series) -> Iterator[tuple[Part, pl.Series]]:

@@ -64,8 +64,12 @@ class Search:
 
 
 def coded(rows: pl.DataFrame) -> pl.DataFrame:
-    """The frame in one piece, with each text of its columns of names stored once."""
-    return rows.cast({name: pl.Categorical(_CODED[name]) for name in rows.columns if name in _CODED}).rechunk()
+    """The frame in one chunk, with each text of its columns of names stored once.
+
+    Constant columns are written out. They would else join into longer chunks, and each query would copy all.
+    """
+    rows = rows.cast({name: pl.Categorical(_CODED[name]) for name in rows.columns if name in _CODED})
+    return pl.DataFrame([column.rechunk() for column in rows])
 
 
 def compact(table: pl.DataFrame) -> pl.DataFrame:

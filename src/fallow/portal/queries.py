@@ -140,9 +140,10 @@ class Queries:
         """Sums over everyone. They name nobody and take no filter, so all may see them."""
         return over_time(self._catalogue.days.lazy(), usage.span_of(self._catalogue, Filter(since, until)))
 
-    def last_moment(self) -> datetime:
-        """The end of the history, from which a page's period counts back."""
-        return datetime.fromtimestamp(usage.span_of(self._catalogue, Filter())[1], UTC)
+    def period(self) -> tuple[datetime, datetime]:
+        """The history's first and last moments."""
+        first, last = self._catalogue.span
+        return datetime.fromtimestamp(first, UTC), datetime.fromtimestamp(last, UTC)
 
     def report(self, since: datetime | None, until: datetime | None) -> Task:
         """The report of a period. It is made again only after an import."""
@@ -186,6 +187,8 @@ class Queries:
 
     @cached_property
     def _is_visible(self) -> pl.Expr:
+        """Conditions look names up among those that are loaded. Each begins with this one, which waits for that."""
+        _ = self._catalogue
         if self.viewer.is_operator:
             return pl.lit(True)
         is_own = among("user", [self.viewer.user])

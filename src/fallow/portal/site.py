@@ -80,10 +80,10 @@ class Site:
             if self._has_slurm and installed("sacctmgr"):
                 self._repeat("Slurm's list of users", self.roles.ask_slurm, ASK_EVERY_S, wait=True)
             if self._has_slurm and installed("sacct"):
-                self._repeat("Slurm's accounting", self._ask_accounting, ASK_SLURM_EVERY_S, rests=True, wait=True)
+                self._repeat("Slurm's accounting", self._ask_accounting, ASK_SLURM_EVERY_S, rest=_REST, wait=True)
             if self._scraper:
                 self._repeat("Prometheus", self._ask_prometheus, PUBLISH_EVERY_S, wait=True)
-            self._repeat("The nodes' states", self._read_states, 5, wait=True, rests=True, longest_s=10)
+            self._repeat("The nodes' states", self._read_states, 5, wait=True, rest=3 * _REST, longest_s=10)
             self._began = time.monotonic()
             self._repeat("The store", self._update_index, _LOOK_EVERY_S)
             yield self
@@ -124,10 +124,13 @@ class Site:
         every_s: float,
         *,
         wait: bool = False,
-        rests: bool = False,
+        rest: float = 0,
         longest_s: float = DAY,
     ) -> None:
-        """With `wait`, this returns after the first round, or after a few seconds if that hangs."""
+        """Between rounds it pauses `rest` times as long as one took, from `every_s` to `longest_s`.
+
+        With `wait`, this returns after the first round, or after a few seconds if that hangs.
+        """
         tried = threading.Event()
 
         def loop() -> None:
@@ -139,7 +142,7 @@ class Site:
                 except Exception as error:
                     self._note_failure(source, error)
                 tried.set()
-                self._stopped.wait(min(max(every_s, rests * _REST * (time.monotonic() - began)), longest_s))
+                self._stopped.wait(min(max(every_s, rest * (time.monotonic() - began)), longest_s))
 
         threading.Thread(target=loop, name=source, daemon=True).start()
         tried.wait(5 * wait)

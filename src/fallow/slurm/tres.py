@@ -31,6 +31,7 @@ def parse_count(text: str) -> int:
     return round(float(count[1]) * 1024.0 ** ("kmg".index(count[2]) + 1))
 
 
+@lru_cache(4096)
 def parse_tres(text: str) -> Resources:
     """Parses a TRES string such as `cpu=4,gres/gpu:a100=2,gres/gpu=2,mem=16G,node=1`."""
     amounts = dict(filter(None, map(_parse_tres_item, text.lower().split(","))))

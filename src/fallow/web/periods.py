@@ -15,7 +15,9 @@ def with_default(visit: Visit, where: Filter) -> Filter:
     """Without a period, a page shows the history's last 30 days."""
     if where.since or where.until:
         return where
-    return replace(where, since=_last_day(visit) - timedelta(days=DEFAULT_DAYS - 1))
+    return replace(
+        where, since=max(_midnight(visit.queries.period()[0]), _last_day(visit) - timedelta(days=DEFAULT_DAYS - 1))
+    )
 
 
 def presets(visit: Visit) -> dict[str, dict[str, str]]:
@@ -30,6 +32,9 @@ def presets(visit: Visit) -> dict[str, dict[str, str]]:
         f"{before:%B %Y}": (before, month),
         "Last 12 months": (month - relativedelta(months=11), None),
     }
+    # Periods that reach back before the history would all be the same.
+    first = _midnight(visit.queries.period()[0])
+    periods = {label: edges for label, edges in periods.items() if edges[0] >= first} | {"All": (first, None)}
     return {label: {"since": day(since), "until": day(until)} for label, (since, until) in periods.items()}
 
 
@@ -38,5 +43,8 @@ def day(moment: datetime | None) -> str:
 
 
 def _last_day(visit: Visit) -> datetime:
-    last = visit.queries.last_moment() - timedelta(seconds=1)
-    return last.replace(hour=0, minute=0, second=0, microsecond=0)
+    return _midnight(visit.queries.period()[1] - timedelta(seconds=1))
+
+
+def _midnight(moment: datetime) -> datetime:
+    return moment.replace(hour=0, minute=0, second=0, microsecond=0)

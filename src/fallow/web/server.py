@@ -1,6 +1,7 @@
 """Running the portal."""
 
 import errno
+import gc
 import grp
 import os
 import signal
@@ -73,6 +74,9 @@ def serve_portal(
                 timeout_graceful_shutdown=3,
             )
             root = options.url or ("/" if options.socket_path else address)
+            # A request gives up the interpreter's lock at each call to Polars, and must soon get it back.
+            sys.setswitchinterval(0.0005)
+            gc.freeze()
             on_ready(address, {whom: f"{root}?token={identities.keys.issue(user)}" for whom, user in users.items()})
             uvicorn.Server(config).run([listener])
 

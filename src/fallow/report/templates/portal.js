@@ -38,7 +38,7 @@
       const fresh = new DOMParser().parseFromString(await reply.text(), "text/html").getElementById("live");
       // A running job's findings and charts follow the store, and are loaded again while nobody works with them.
       const isDue = live.dataset.from && live.dataset.stage && Date.now() - loaded > RELOAD_MS && Date.now() - touched > QUIET_MS;
-      if (fresh?.dataset.stage !== live.dataset.stage || isDue) return location.reload();
+      if (!fresh || fresh.dataset.stage !== live.dataset.stage || isDue) return location.reload();
       replace(document.adoptNode(fresh));
       said.hidden = true;
     } catch (error) {

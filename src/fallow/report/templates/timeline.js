@@ -27,7 +27,9 @@ function stretches([since, until]) {
       found.push([layer, Math.max(since, layer.from), since = Math.min(until, layer.until)]);
     }
   }
-  return since < until ? [...found, [overview, since, until]] : found;
+  if (since < until) found.push([overview, since, until]);
+  // Samples may begin a moment after the run, and a minute's mean would only mislead there.
+  return found.filter(([layer, from, to]) => !source || layer !== overview || to - from > (span[1] - span[0]) / 20);
 }
 
 const groupOf = layer => Math.max(1, Math.floor((span[1] - span[0]) / COLUMNS / layer.stepMs));
@@ -131,7 +133,7 @@ async function fetchSamples() {
   const found = await fetch(`${source}&${wanted}`).then(reply => reply.ok ? reply.json() : null, () => null);
   if (span !== asked) return;
   if (!found) return void (document.getElementById("grain").value += " The samples could not be fetched.");
-  if (!found.steps) return;
+  if (!found.steps) return void (document.getElementById("grain").value += " The store has no single samples of this time.");
   const layer = {from: found.since_ms, stepMs: found.step_ms, count: found.steps, isThinned: found.step_ms > found.sample_ms, series: {}};
   layer.until = layer.from + layer.count * layer.stepMs;
   for (const line of trace.views.flatMap(([, view]) => view.lines)) {
@@ -174,6 +176,13 @@ for (const button of document.querySelectorAll("[data-stall]")) button.onclick =
 for (const button of document.querySelectorAll("[data-zoom], [data-shift]")) {
   button.onclick = () => move(0.8 * (button.dataset.shift ?? 0), Number(button.dataset.zoom ?? 1));
 }
+document.getElementById("latest")?.addEventListener("click", () => {
+  // A running job is longer than its stored samples.
+  const means = Object.values(overview.series)[0][1];
+  const steps = means.reduce((last, value, at) => Number.isNaN(value) ? last : Math.max(last, at % overview.count + 1), 0);
+  const end = Math.min(trace.lengthMs, steps * overview.stepMs);
+  show(end - Math.min(trace.closeUpMs, end / 3), end);
+});
 document.getElementById("whole").onclick = () => show(0, trace.lengthMs);
 draw().then(() => {
   const linked = location.hash.match(/^#ms=(\d+)-(\d+)$/);
