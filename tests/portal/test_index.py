@@ -1,6 +1,8 @@
 """The index gives the figures of the commands, however it is cut into parts, and is remade only where it must be."""
 
 import random
+import time
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import polars as pl
@@ -10,16 +12,17 @@ from helpers.standin.stores import fill, gpu, recording
 from helpers.support import CAPTURES, HOUR, T0, sacct_row, seeds, write_sacct
 from polars.testing import assert_frame_equal, assert_series_equal
 
-from fallow import Filter, import_history, read_jobs, summarise_usage
+from fallow import FallowError, Filter, import_history, read_jobs, summarise_usage
 from fallow.api.demo import save_live_demo
 from fallow.config import Thresholds
 from fallow.model.jobs.history import History
-from fallow.model.jobs.table import in_period, owned_by
-from fallow.portal import usage
+from fallow.model.jobs.table import SCHEMA, in_period, owned_by
+from fallow.portal import indexer, usage
 from fallow.portal.catalogue import Catalogue
 from fallow.portal.index import building
 from fallow.portal.index.outline import read_outlines
-from fallow.portal.listing import COLUMNS, Search, first_in_order
+from fallow.portal.indexer import Indexer
+from fallow.portal.listing import COLUMNS, Search
 from fallow.portal.recent import Recent
 from fallow.present.slurm import QueuedJob
 
@@ -30,8 +33,8 @@ def catalogues(store, cache, part_jobs=building.PART_JOBS, recent=None):
     cache.mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(building, "PART_JOBS", part_jobs)
-        indexes = building.update_index(read_outlines(store, cache), recent or {}, cache, Thresholds())
-    return {name: Catalogue.of(index, {}, index.outline.covers) for name, index in indexes.items()}
+        indexes = building.update_index(read_outlines(store, cache / "months"), recent or {}, cache, Thresholds())
+    return {name: Catalogue.of(index, (), index.outline.covers) for name, index in indexes.items()}
 
 
 def everything(catalogue):
@@ -91,12 +94,12 @@ def test_pages_of_a_search_are_slices_of_the_sorted_table(demo, seed):
     where = Filter(since, users=chance.choice([(), ("user001",), tuple(f"user00{n}" for n in range(9))]))
     key, descending, text = chance.choice(COLUMNS[2:]), chance.random() < 0.5, chance.choice(["", "", "RAi"])
     search, count = Search(where, text, sort="-" * descending + key), chance.choice([1, 50, 3000])
-    rows, total = first_in_order(catalogue.jobs, search.condition(), search.sort, count)
+    rows, total = catalogue.first_rows(pl.lit(True), search, count)
     expected = jobs.filter(in_period(where), owned_by(where), c("name").str.contains(text.lower()))
     keys = expected[key].sort(descending=descending, nulls_last=True).head(count)
     assert total == expected.height
     assert_series_equal(catalogue.listed(rows)[key], keys)
-    longer, _ = first_in_order(catalogue.jobs, search.condition(), search.sort, 2 * count)
+    longer, _ = catalogue.first_rows(pl.lit(True), search, 2 * count)
     assert longer.head(count).to_list() == rows.to_list()
 
 
@@ -154,7 +157,7 @@ def test_slurms_latest_word_replaces_an_unfinished_record_once(tmp_path):
     recent = Recent(read_jobs(write_sacct(tmp_path / "later.txt", later)).select(History().jobs.columns))
     moment = datetime.fromtimestamp(T0, UTC)
     queue = [QueuedJob("3_1", "4", "u1", "a1", "gpu", "job", "RUNNING", None, moment, moment, ("g1",), 1)]
-    catalogue = catalogues(tmp_path / "store", tmp_path / "cache")[""].with_news(recent.with_queue(queue, moment))
+    catalogue = catalogues(tmp_path / "store", tmp_path / "cache")[""].with_recent(recent.with_queue(queue, moment))
     found = in_order(catalogue.listed(catalogue.rows_of(pl.lit(True))))
     assert found["job_id", "state"].rows() == [
         ("1", "COMPLETED"),
@@ -163,3 +166,39 @@ def test_slurms_latest_word_replaces_an_unfinished_record_once(tmp_path):
         ("3_[2-9]", "PENDING"),
     ]
     assert found["wasted_gpu_hours"][1] > 0 and everything(catalogue).height == 4
+
+
+def test_a_damaged_part_of_the_cache_is_made_again(tmp_path):
+    store, cache = small_store(tmp_path), tmp_path / "cache"
+    catalogues(store, cache)[""].index.parts[0].write_bytes(b"PAR1")
+    with pytest.raises(FallowError, match="made again"):
+        catalogues(store, cache)
+    assert catalogues(store, cache)[""].jobs.height == 164
+
+
+def test_a_failed_reading_of_the_store_is_told_until_one_succeeds(tmp_path, monkeypatch):
+    monkeypatch.setattr(indexer, "_REST", 0)
+    (cache := tmp_path / "cache").mkdir()
+    with closing(Indexer(store := small_store(tmp_path), cache, Thresholds(), 4096)) as own:
+        own.update({})
+        import_history(write_sacct(tmp_path / "old.txt", [sacct_row(1)]), store=store)
+        (store / "fallow-store.json").rename(tmp_path / "away")
+        for _ in range(2):
+            with pytest.raises(FallowError, match="not a Fallow store"):
+                own.update({})
+        (tmp_path / "away").rename(store / "fallow-store.json")
+        time.sleep(5)
+        assert own.update({}) and own.catalogues[""].jobs.height == 165
+
+
+def test_a_job_whose_end_reaches_the_database_late_is_kept(tmp_path, monkeypatch):
+    def history(**changes):
+        return History(
+            read_jobs(write_sacct(tmp_path / "log", [sacct_row(1, JobIDRaw=1, **changes)])).select(SCHEMA.names())
+        )
+
+    answers, now = iter([history(State="RUNNING", End="Unknown"), History()]), datetime.fromtimestamp(T0 + HOUR, UTC)
+    monkeypatch.setattr("fallow.portal.recent.ask_for_period", lambda *_: next(answers))
+    monkeypatch.setattr("fallow.portal.recent.ask_for_jobs", lambda ids: history() if ids == ["1"] else History())
+    found = Recent().renewed(None, now).renewed(None, now + timedelta(hours=1))
+    assert found.jobs["job_id", "state"].rows() == [("1", "COMPLETED")]

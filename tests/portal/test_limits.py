@@ -58,20 +58,20 @@ def test_tasks_take_turns_show_progress_and_can_be_cancelled(tmp_path):
     slow = partial(
         exec, "import time, fallow.model.progress as p; p.report_progress('Replaying', 0.25); time.sleep(600)"
     )
-    first, *rest = (tasks.submit(Task("whatif", "op", Filter(), None), slow) for _ in range(MOST_OPEN))
+    first, *rest = (tasks.submit(Task("whatif", "op", Filter()), slow) for _ in range(MOST_OPEN))
     until(lambda: (first.step, first.done_pct) == ("Replaying", 25))
     with pytest.raises(BusyError):
-        tasks.submit(Task("whatif", "op", Filter(), None), slow)
+        tasks.submit(Task("whatif", "op", Filter()), slow)
     assert [task.state for task in rest] == ["waiting"] * (MOST_OPEN - 1)
     for task in (*rest, first):
         tasks.cancel(task)
-    last = tasks.submit(Task("whatif", "op", Filter(), None), os.getpid)
+    last = tasks.submit(Task("whatif", "op", Filter()), os.getpid)
     until(lambda: last.state == "done")
     assert {task.state for task in (first, *rest)} == {"cancelled"}
 
 
 def test_a_task_over_its_limit_says_which_setting_to_raise(tmp_path):
-    task = Tasks(tmp_path, Limits(1, 4096)).submit(Task("report", "op", Filter(), None), partial(time.sleep, 600))
+    task = Tasks(tmp_path, Limits(1, 4096)).submit(Task("report", "op", Filter()), partial(time.sleep, 600))
     until(lambda: task.state == "failed")
     assert "task_time" in task.error
 

@@ -19,7 +19,8 @@ from msgspec.structs import replace
 from fallow import import_history
 from fallow.present.cluster import ClusterView
 from fallow.present.gpus import GpuNow
-from fallow.present.slurm import parse_nodes
+from fallow.present.slurm import QueuedJob, parse_nodes
+from fallow.present.snapshot import snapshot_of
 from fallow.report.top import why_idle
 from fallow.store.folder import locked_store
 from fallow.store.states import state_path
@@ -155,13 +156,18 @@ def test_the_clusters_of_one_store_are_kept_apart(store, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("others", "changes", "cause"),
+    ("held", "others", "changes", "cause"),
     [
-        ([], {"memory_used_mib": 4096}, "still holds 4.0 GiB"),
-        ([], {"memory_used_mib": 0, "has_worked": True}, "ended or let go"),
-        ([], {"memory_used_mib": 0}, "No program holds"),
-        ([GpuNow("g1", 1, "a100", "working")], {}, "1 of its 2 GPUs has run nothing for 10 min. Others"),
+        (1, [], {"memory_used_mib": 4096}, "still holds 4.0 GiB"),
+        (1, [], {"memory_used_mib": 0, "has_worked": True}, "ended or let go"),
+        (1, [], {"memory_used_mib": 0, "has_worked": False}, "No program holds"),
+        (1, [], {"memory_used_mib": 0}, "10 min. Look at its output"),
+        (2, [GpuNow("g1", 1, "a100", "working")], {}, "1 of its 2 GPUs has run nothing for 10 min. Others"),
+        (8, [], {"memory_used_mib": 4096}, "1 of its 8 GPUs has run nothing for 10 min. The others are not measured"),
     ],
 )
-def test_why_a_gpu_is_idle_follows_from_its_state(others, changes, cause):
-    assert cause in why_idle([GpuNow("g1", 0, "a100", "idle", 600, **changes), *others])
+def test_why_a_gpu_is_idle_follows_from_its_state(held, others, changes, cause):
+    job = QueuedJob("7", "7", "u1", None, "gpu", "", "RUNNING", None, None, None, ("g1",), held)
+    gpus = [GpuNow("g1", 0, "a100", "idle", 600, **changes), *others]
+    said = why_idle(snapshot_of(datetime.now(UTC), "cluster", gpus, [job]))
+    assert cause in said and (held == 1 or "cancel" not in said.lower())

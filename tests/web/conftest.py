@@ -1,6 +1,7 @@
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -39,7 +40,9 @@ def served(tmp_path_factory):
 
     def keep_publishing():
         while not stopped.wait(5):
-            publish_g1(store)
+            # Some tests act as another user for a while.
+            with suppress(PermissionError):
+                publish_g1(store)
 
     publish_g1(store)
     threading.Thread(target=keep_publishing, daemon=True).start()

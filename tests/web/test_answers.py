@@ -205,3 +205,14 @@ def test_the_unit_is_one_that_systemd_accepts(tmp_path):
     assert (done.returncode, "fallow-portal" in done.stderr) == (0, False), done.stderr
     assert '/a store" --listen=/run/fallow-portal/portal.sock' in (tmp_path / "fallow-portal.service").read_text()
     assert "location /gpus/ {" in (tmp_path / "fallow-nginx.conf").read_text()
+
+
+def test_a_report_that_failed_is_tried_again_only_on_request(tmp_path):
+    with serving(tmp_path, small_store(tmp_path), settings='[portal]\ntask_time = "100ms"') as portal:
+        ready(client := portal.owner())
+        foreign = {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": "navigate"}
+        assert client.get("report", headers=foreign).headers["location"] == "./cluster"
+        failed = ready(client, "api/report")
+        assert failed.status_code == 409 and client.get("api/report").json() == failed.json()
+        assert "task_time" in client.get("report").text and client.post("report").status_code == 303
+        assert client.get("api/report").json()["id"] != failed.json()["id"]

@@ -8,7 +8,9 @@ import socket
 import ssl
 import subprocess
 import tempfile
+from datetime import datetime
 from pathlib import Path
+from zoneinfo import ZoneInfo
 
 import httpx
 import pytest
@@ -28,6 +30,8 @@ from helpers.portal import (
 )
 from helpers.support import refusal, run, run_json
 
+from fallow import Filter
+from fallow.cli.common.portal import filter_values
 from fallow.web.tickets import Tickets
 
 
@@ -181,6 +185,13 @@ def test_commands_ask_the_portal_when_the_store_is_closed(site, store, monkeypat
     assert f"Job {ANNS_JOB}" in site.client(follow_redirects=True).get(link).text
 
 
+def test_a_month_in_another_zone_is_sent_as_its_dates():
+    berlin = ZoneInfo("Europe/Berlin")
+    march = Filter(datetime(2026, 3, 1, tzinfo=berlin), datetime(2026, 4, 1, tzinfo=berlin))
+    assert filter_values(march, berlin) == {"since": "2026-03-01", "until": "2026-04-01", "cluster": None}
+    assert filter_values(march)["since"] == "2026-02-28T23:00:00+00:00"
+
+
 def signed_in(site):
     (client := site.client()).get(f"sign-in?code={ask(site, ANN, '/munge/link?').json()['output']}")
     return client.cookies
@@ -192,7 +203,7 @@ def test_a_command_goes_on_without_a_portal_that_does_not_answer(tmp_path, monke
     )
     monkeypatch.setenv("FALLOW_CONFIG", str(tmp_path / "config.toml"))
     message = refusal("jobs")
-    assert "The portal gave no answer" in message and "not a Fallow store" in message
+    assert "The portal could not be used" in message and "not a Fallow store" in message
 
 
 @pytest.mark.parametrize(

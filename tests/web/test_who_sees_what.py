@@ -56,6 +56,7 @@ ROUTES = {
     "GET /cluster": ("users", ["", f"user={BOB}"]),
     "GET /api/cluster": ("users", [""]),
     "GET /report": ("operators", ["", "save=1"]),
+    "POST /report": ("operators", [""]),
     "GET /api/report": ("operators", [""]),
     "GET /whatif": ("operators", [""]),
     "POST /whatif": ("operators", [""]),

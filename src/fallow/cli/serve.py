@@ -41,7 +41,7 @@ def serve(
         Path | None, _for_site(metavar="DIR", help="Do not run, but write a systemd unit and nginx's configuration.")
     ] = None,
 ) -> None:
-    """Serve the portal: the GPUs now, jobs, usage, the report and what-if, to each person their own."""
+    """Serve the portal: the GPUs now, jobs, usage, the report and what-if. Each user sees only their own jobs."""
     if source and store:
         raise InputError("the portal serves one store. Name it once.")
     if demo and write_setup:

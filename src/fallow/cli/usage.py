@@ -8,10 +8,11 @@ from typer import Option
 from fallow.cli.common.options import FormatOption, InputArguments, OutputFormat
 from fallow.cli.common.portal import filter_values, from_portal, print_answer
 from fallow.cli.common.printing import print_frame, print_notices
+from fallow.config import load_settings
 from fallow.model.errors import InputError
 from fallow.model.notices import Notice
 from fallow.model.options import ClusterOptions, UsageKey
-from fallow.model.units import counted
+from fallow.model.units import counted, time_zone
 from fallow.system.files import check_writable
 
 
@@ -27,7 +28,9 @@ def usage(
         raise InputError(f"{out} is a file. Name a folder for the statements.")
     if out:
         check_writable(out / "statement.html" if out.is_dir() else out)
-    asked = filter_values(inputs["where"]) | {"by": by, "form": form, "statements": bool(out)}
+    has_period = inputs["where"].since or inputs["where"].until
+    zone = time_zone(inputs["reading"].timezone or load_settings().timezone) if has_period else None
+    asked = filter_values(inputs["where"], zone) | {"by": by, "form": form, "statements": bool(out)}
     is_of_store = inputs["cluster"] == ClusterOptions() and not inputs["slurm"].files
     from fallow.api.usage import summarise_usage, write_statement_pages, write_statements
     from fallow.report.usage.table import usage_lines

@@ -2,12 +2,13 @@
 
 import pickle
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import accumulate
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
 from fallow.analysis.findings.rules import RULES, column
@@ -16,6 +17,7 @@ from fallow.analysis.job.listing import job_table
 from fallow.analysis.usage.days import sum_days
 from fallow.api.measurements import measured_batches
 from fallow.config import Thresholds
+from fallow.model.errors import FallowError
 from fallow.model.jobs.coverage import Span
 from fallow.model.jobs.history import History
 from fallow.model.jobs.table import ACCOUNTED_USE, by_submission, with_derived
@@ -23,8 +25,20 @@ from fallow.model.notices import Notice
 from fallow.model.units import DAY, HOUR
 from fallow.portal.index.building import Index, Sums, findings_by_day
 from fallow.portal.index.records import RECORDED, Rows
-from fallow.portal.listing import FIGURES, NEVER, READ, coded, compact, expanded
+from fallow.portal.listing import (
+    FIGURES,
+    NEVER,
+    READ,
+    Bounds,
+    Search,
+    bounds_of,
+    coded,
+    compact,
+    expanded,
+    first_in_order,
+)
 from fallow.slurm.site import Site
+from fallow.store.parquet import UNREADABLE
 
 c = pl.col
 _CARRIED = (*(name for name in FIGURES if name != "gpu_hours"), "findings")
@@ -37,12 +51,22 @@ class Part:
     jobs: pl.DataFrame
     source: Path | pl.DataFrame
     sums: Sums
+    made_ns: int = 0
 
     @staticmethod
     def read(path: Path) -> "Part":
-        sums: Sums = pickle.loads(path.with_suffix(".pickle").read_bytes())
-        sums = replace(sums, days=coded(sums.days), findings=coded(sums.findings))
-        return Part(compact(pl.read_parquet(path, columns=list(READ), glob=False)), path, sums)
+        """A part that is damaged, as by a power cut, is removed, so that the next round makes it again."""
+        try:
+            sums: Sums = pickle.loads(path.with_suffix(".pickle").read_bytes())
+            jobs, made_ns = compact(pl.read_parquet(path, columns=list(READ), glob=False)), path.stat().st_mtime_ns
+        except (*UNREADABLE, EOFError, pickle.UnpicklingError) as error:
+            path.unlink(missing_ok=True)
+            raise FallowError(f"{path} was damaged, and will be made again.") from error
+        return Part(jobs, path, replace(sums, days=coded(sums.days), findings=coded(sums.findings)), made_ns)
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        return bounds_of(self.jobs)
 
 
 @dataclass(frozen=True)
@@ -54,8 +78,9 @@ class Catalogue:
     covers: tuple[Span, ...]
 
     @staticmethod
-    def of(index: Index, loaded: Mapping[Path, Part], covers: tuple[Span, ...]) -> "Catalogue":
-        parts = (loaded.get(path) or Part.read(path) for path in index.parts)
+    def of(index: Index, loaded: Iterable[Part], covers: tuple[Span, ...]) -> "Catalogue":
+        known = {(part.source, part.made_ns): part for part in loaded if isinstance(part.source, Path)}
+        parts = (known.get((path, path.stat().st_mtime_ns)) or Part.read(path) for path in index.parts)
         return Catalogue(index, (*parts, _unindexed(History().jobs)), covers)
 
     @cached_property
@@ -91,8 +116,15 @@ class Catalogue:
         every = (*self.index.outline.history.notices, *self.index.notices, *found)
         return tuple(dict.fromkeys(notice for notice in every if notice.level == "warning"))
 
-    def rows_of(self, wanted: pl.Expr) -> pl.Series:
-        return self.jobs.select((wanted & ~c("is_stale")).arg_true()).to_series()
+    def rows_of(self, wanted: pl.Expr, may_have: Callable[[Bounds], bool] = lambda _: True) -> pl.Series:
+        jobs, rows = self._narrowed(may_have)
+        return rows(jobs.select((wanted & ~c("is_stale")).arg_true()).to_series())
+
+    def first_rows(self, wanted: pl.Expr, search: Search, count: int) -> tuple[pl.Series, int]:
+        """The first `count` rows that are wanted and match, in the search's order, and how many there are in all."""
+        jobs, rows = self._narrowed(lambda bounds: bounds.meets(*search.where.seconds))
+        found, total = first_in_order(jobs, wanted & search.condition(), search.sort, count)
+        return rows(found), total
 
     def listed(self, rows: pl.Series) -> pl.DataFrame:
         pieces = [part.jobs[own] for part, own in self._by_part(rows)]
@@ -105,12 +137,12 @@ class Catalogue:
         ]
         return Rows(pieces, rows.rank("ordinal") - 1)
 
-    def with_news(self, news: pl.DataFrame) -> "Catalogue":
+    def with_recent(self, recent: pl.DataFrame) -> "Catalogue":
         """Slurm's latest records replace those of unfinished jobs, and keep their figures until the index is remade."""
-        fresh, parts, known = _unindexed(by_submission(news)), list(self.parts[:-1]), []
-        oldest = fresh.jobs["entered"].min()
+        fresh, parts, known = _unindexed(by_submission(recent)), list(self.parts[:-1]), []
+        oldest = fresh.bounds.first_entered if fresh.jobs.height else None
         for nth, part in enumerate(parts):
-            if oldest is not None and part.jobs.height and part.jobs.select(c("entered").max() >= oldest).item():
+            if oldest is not None and part.bounds.last_entered >= oldest:
                 same = _same_runs(part.jobs, fresh.jobs)
                 stale = pl.int_range(pl.len(), dtype=pl.UInt32).is_in(same.filter(left=NEVER)["row"].implode())
                 parts[nth] = replace(part, jobs=coded(part.jobs.with_columns(is_stale=stale)))
@@ -122,6 +154,19 @@ class Catalogue:
             jobs = jobs.with_columns(*figures, is_stale=c("left_right").ne(NEVER).fill_null(False))
             fresh = replace(fresh, jobs=coded(jobs.select(fresh.jobs.columns)))
         return replace(self, parts=(*parts, fresh))
+
+    def _narrowed(self, may_have: Callable[[Bounds], bool]) -> tuple[pl.DataFrame, Callable[[pl.Series], pl.Series]]:
+        """The parts that may have a wanted row, and what turns their rows into the catalogue's."""
+        kept = [nth for nth, part in enumerate(self.parts) if part is self.parts[-1] or may_have(part.bounds)]
+        starts = np.cumsum([0, *(part.jobs.height for part in self.parts)])[kept]
+        own = np.cumsum([0, *(self.parts[nth].jobs.height for nth in kept)])
+
+        def rows(found: pl.Series) -> pl.Series:
+            places = found.to_numpy()
+            return pl.Series(places + (starts - own[:-1])[np.searchsorted(own, places, "right") - 1], dtype=pl.UInt32)
+
+        is_all = len(kept) == len(self.parts)
+        return self.jobs if is_all else pl.concat((self.parts[nth].jobs for nth in kept), rechunk=False), rows
 
     def _by_part(self, rows: pl.Series) -> Iterator[tuple[Part, pl.Series]]:
         """Each part that has some of the rows, with their places in it in rising order. The last part always comes."""

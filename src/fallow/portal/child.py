@@ -7,7 +7,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -23,6 +23,7 @@ T = TypeVar("T")
 _LOOK_EVERY_S = 0.2
 # Freed memory is slow to return to the system, so a process that has grown past this is replaced.
 _KEPT_MIB = 350
+ONE_THREAD = {"POLARS_MAX_THREADS": "1"}
 
 
 class LimitError(FallowError):
@@ -38,8 +39,8 @@ class Limits:
 class Child:
     """A process that calls one function at a time. It starts when it is first needed."""
 
-    def __init__(self, niceness: int = 0, threads: int | None = None) -> None:
-        self._niceness, self._variables = niceness, {"POLARS_MAX_THREADS": str(threads)} if threads else {}
+    def __init__(self, niceness: int = 0, variables: Mapping[str, str] | None = None) -> None:
+        self._niceness, self._variables = niceness, dict(variables or {})
         self._process: subprocess.Popen[bytes] | None = None
         self._is_closed, self._starting = False, threading.Lock()
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import polars as pl
 
@@ -61,6 +62,35 @@ class Search:
             is_named = _matching("name", c("text").str.to_lowercase().str.contains(self.text.lower(), literal=True))
             tests.append(has_id(self.text) | is_named | among("user", [self.text]) | among("account", [self.text]))
         return pl.all_horizontal(tests)
+
+
+class Bounds(NamedTuple):
+    """The range of some jobs' times and ids, by which a search can skip them all."""
+
+    first_entered: int
+    last_entered: int
+    last_left: int
+    lowest_id: int
+    highest_id: int
+
+    def meets(self, since: float | None, until: float | None) -> bool:
+        return (since is None or self.last_left >= int(since)) and (until is None or self.first_entered <= until)
+
+    def may_have(self, job_id: str) -> bool:
+        found = _ID.fullmatch(job_id)
+        return not found or int(found[1]) > NEVER or self.lowest_id <= int(found[1]) <= self.highest_id
+
+
+def bounds_of(jobs: pl.DataFrame) -> Bounds:
+    ids = c("number", "job_id_raw")
+    edges = (
+        pl.min("entered"),
+        pl.max("entered"),
+        pl.max("left"),
+        pl.min_horizontal(ids.min()),
+        pl.max_horizontal(ids.max()),
+    )
+    return Bounds(*jobs.select(**dict(zip(Bounds._fields, edges, strict=True))).fill_null(0).row(0))
 
 
 def coded(rows: pl.DataFrame) -> pl.DataFrame:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 import polars as pl
 
-from fallow.ingest.live import ask_for_period
+from fallow.ingest.live import ask_for_jobs, ask_for_period
 from fallow.model.jobs.coverage import Span
 from fallow.model.jobs.history import History
 from fallow.model.jobs.runs import merge_runs
@@ -33,8 +33,10 @@ class Recent:
         asked = datetime.fromtimestamp(self.span[1], UTC) if self.span else min(stored, now)
         since = max(asked - _LATE, now - FURTHEST_BACK)
         news = ask_for_period(since, now).jobs
-        # An unfinished job that Slurm no longer lists was held, or was an array's waiting tasks.
-        jobs = merge_runs(pl.concat([self.jobs.filter(~UNFINISHED), news]))
+        # A job that is no longer listed was held, or its end reached the database late.
+        gone = self.jobs.filter(UNFINISHED).join(news, on="job_id_raw", how="anti")["job_id_raw"].drop_nulls().unique()
+        late = [ask_for_jobs(gone.sort().to_list()).jobs.filter(~UNFINISHED)] if len(gone) else []
+        jobs = merge_runs(pl.concat([self.jobs.filter(~UNFINISHED), news, *late]))
         kept = max(stored - 2 * _LATE, now - _KEPT)
         begin = self.span[0] if self.span and since <= asked else since.timestamp()
         span = round(max(begin, kept.timestamp())), round(now.timestamp())

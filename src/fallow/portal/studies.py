@@ -69,7 +69,7 @@ def show_study(run: Run, view: Callable[[JobStudy], T], longest_read_s: float) -
             study = study_chosen(inputs, *bare.measured(), _IS_IT, run.cluster, longest_read_s)
     # Minutes stand in because no sample was read, and not because they have expired.
     trace = study.trace if longest_read_s else replace(study.trace, has_expired=False)
-    return view(replace(study, trace=trace, notices=(*run.viewer.told(notices), *study.notices)))
+    return view(replace(study, trace=trace, notices=(*run.viewer.redacted(notices), *study.notices)))
 
 
 def read_samples(run: Run, window: SpanMs, uuids: Sequence[str]) -> dict[str, Any]:
@@ -77,9 +77,9 @@ def read_samples(run: Run, window: SpanMs, uuids: Sequence[str]) -> dict[str, An
     history, measured = run.measured()
     own, start = measured.only(_IS_IT), history.jobs["start"][0]
     held = own.usage.drop_nulls("gpu_uuid").filter(c("gpu_uuid").is_in(uuids) if uuids else True)
-    gpus = (
-        held.sort("node", "gpu_index").select("node", "gpu_uuid").unique(maintain_order=True).rows()[:MOST_GPUS_SHOWN]
-    )
+    gpus = held.sort("node", "gpu_index").select("node", "gpu_uuid").unique(maintain_order=True).rows()
+    if len(gpus) > MOST_GPUS_SHOWN:
+        raise InputError(f"ask for at most {MOST_GPUS_SHOWN} of the job's {len(gpus)} GPUs, each by its UUID in `gpu`.")
     if window[1] - window[0] > (longest_ms := longest_close_up_ms(gpus)):
         raise InputError(f"ask for at most {format_duration(longest_ms / 1000)} of this job's samples at a time.")
     start_ms = round(start.timestamp() * 1000) if start else 0

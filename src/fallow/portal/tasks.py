@@ -3,15 +3,14 @@
 import pickle
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Literal
+from typing import Any, Literal
 
-from fallow.model.errors import FallowError
 from fallow.model.options import Filter
 from fallow.portal.child import Child, LimitError, Limits
 from fallow.portal.errors import BusyError
@@ -22,12 +21,13 @@ Kind = Literal["report", "whatif"]
 
 @dataclass
 class Task:
-    """`asked` is what was asked for, as it was given. `step` and `done_pct` are the progress of the present step."""
+    """A what-if has `scenarios`, and a report the `stamp` of the store. `done_pct` is of the present `step`."""
 
     kind: Kind
     user: str
     where: Filter
-    asked: object
+    scenarios: Sequence[Mapping[str, Any]] = ()
+    stamp: str = ""
     id: str = field(default_factory=lambda: secrets.token_hex(6))
     submit: datetime = field(default_factory=lambda: datetime.now(UTC))
     state: Literal["waiting", "running", "done", "failed", "cancelled"] = "waiting"
@@ -87,7 +87,7 @@ class Tasks:
                 child.call(partial(_saved, work, self.result(task)), self._limits, partial(_progress, task))
             except LimitError as stopped:
                 error = f"{stopped} Choose a shorter period, or raise task_time or task_memory in the settings."
-            except (FallowError, OSError) as failure:
+            except Exception as failure:
                 error = str(failure)
             with self._lock:
                 self._children.pop(task.id).close()

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
 import polars as pl
@@ -21,9 +20,6 @@ from fallow.model.options import Filter, UsageKey
 from fallow.model.units import DAY
 from fallow.portal.catalogue import Catalogue
 from fallow.portal.listing import Search
-
-if TYPE_CHECKING:
-    from fallow.portal.queries import Found
 
 _LOST_STATES = ("FAILED", "OUT_OF_MEMORY", "TIMEOUT", "DEADLINE", "NODE_FAIL", "BOOT_FAIL")
 _NOT_OVER = Notice("note", "Only a period that has a start and has ended is compared with the one before.")
@@ -50,13 +46,11 @@ def usage_of(catalogue: Catalogue, days: pl.DataFrame, by: UsageKey, where: Filt
     return replace(found, notices=tuple(_NOT_OVER if own == NOT_COMPARED else own for own in found.notices))
 
 
-def with_worst_jobs(usage: Usage, search: Callable[[Search, int, int], "Found"]) -> Usage:
+def with_worst_jobs(usage: Usage, first: Callable[[Search, int], pl.DataFrame]) -> Usage:
     """Adds the jobs that wasted most, or if nothing measured any, the largest that failed. Their hours are whole."""
     where = replace(usage.filter, since=usage.since, until=usage.until)
-    worst = search(Search(where, sort="-wasted_gpu_hours"), 0, WORST_JOBS).rows.filter(c("wasted_gpu_hours") > 0)
-    if worst.is_empty():
-        failed = search(Search(where, states=_LOST_STATES, sort="-gpu_hours"), 0, WORST_JOBS)
-        worst = failed.rows.filter(c("gpu_hours") > 0, c("wasted_gpu_hours").is_null())
+    key, states = ("wasted_gpu_hours", ()) if usage.rows["wasted_gpu_hours"].count() else ("gpu_hours", _LOST_STATES)
+    worst = first(Search(where, states=states, sort=f"-{key}"), WORST_JOBS).filter(c(key) > 0)
     return replace(usage, totals=replace(usage.totals, worst_jobs=worst))
 
 
@@ -64,7 +58,7 @@ def findings_in(catalogue: Catalogue, wanted: pl.Expr, span: Span) -> pl.DataFra
     """Each rule's jobs among those that were there in the span, and all their hours at stake. The largest is first."""
     is_there = (c("entered") < math.ceil(span[1] / DAY)) & (c("left") >= span[0] // DAY)
     sums = catalogue.findings.lazy().filter(wanted, is_there).group_by("rule").agg(pl.sum("jobs", "gpu_hours"))
-    offers = offers_of(catalogue.index.outline.cluster)
+    offers = offers_of(catalogue.index.outline.kinds_of_node)
     rules = [(rule.name, rule.title, rule.remedy_at(offers)) for rule in RULES]
     found = pl.DataFrame(rules, ["rule", "title", "remedy"], orient="row").join(
         sums.cast({"rule": pl.String}).collect(), on="rule", maintain_order="left"

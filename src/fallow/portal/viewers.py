@@ -36,7 +36,7 @@ class Viewer:
     def role(self) -> str:
         return "operator" if self.is_operator else "coordinator" if self.accounts else "user"
 
-    def told(self, notices: Iterable[Notice]) -> tuple[Notice, ...]:
+    def redacted(self, notices: Iterable[Notice]) -> tuple[Notice, ...]:
         """Notices about the whole site, whose examples and sources may name anyone."""
         return tuple(dict.fromkeys(notices if self.is_operator else map(without_names, notices)))
 

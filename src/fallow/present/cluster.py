@@ -51,9 +51,9 @@ class ClusterView:
         if self._is_local and self._clock() >= self._due and installed("squeue"):
             self._slurm = ask_slurm_now()
             self._due = self._clock() + ASK_SLURM_EVERY_S
-        return self.beside(self._slurm, {})
+        return self.snapshot_with(self._slurm, {})
 
-    def beside(self, slurm: SlurmNow, scraped: Mapping[str, NodeState]) -> Snapshot:
+    def snapshot_with(self, slurm: SlurmNow, scraped: Mapping[str, NodeState]) -> Snapshot:
         """The monitors' states now, with what others have asked of Slurm and Prometheus. A monitor's word wins."""
         notices = list(slurm.notices)
         states, now = {**scraped, **self._states(notices)}, datetime.now(UTC)

@@ -22,7 +22,7 @@ IN_USE_MIB = 100
 class GpuNow:
     """`idle_s` is how long it has been idle under its present holders, whom `job_ids` and `users` name.
 
-    `has_worked` says whether an idle one was seen working for them.
+    `has_worked` says whether an idle one has worked for them, and is None if some of that time was not seen.
     """
 
     node: str
@@ -77,7 +77,9 @@ def measured(node: str, gpu: GpuState, *, is_fresh: bool = True) -> GpuNow:
         return known("silent")
     taken = min(holder.since for holder in gpu.holders)
     idle_s = max(0, (gpu.last_reading - max(gpu.idle_since, taken)).total_seconds())
-    return known("idle", idle_s=idle_s, has_worked=gpu.last_active is not None and gpu.last_active >= taken)
+    has_worked = gpu.last_active is not None and gpu.last_active >= taken
+    was_watched = (gpu.idle_since - taken).total_seconds() <= SILENT_AFTER_S
+    return known("idle", idle_s=idle_s, has_worked=has_worked if has_worked or was_watched else None)
 
 
 def _distinct(names: Iterable[str | None]) -> tuple[str, ...]:

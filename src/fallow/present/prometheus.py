@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
 from msgspec import structs
@@ -34,7 +34,8 @@ class _Gpu:
     active: float | None = None
     idle_since: float | None = None
     memory_mib: int | None = None
-    job_ids: tuple[str, ...] = ()
+    # Each job in its `hpc_job` labels, with when it was first seen there.
+    job_ids: dict[str, float] = field(default_factory=dict)
     is_scraped: bool = False
 
     def take(self, moment: float, is_active: bool) -> None:
@@ -43,6 +44,9 @@ class _Gpu:
         elif self.idle_since is None or moment - self.read > _LONGEST_GAP_S:
             self.idle_since = moment
         self.read = moment
+
+
+_Held = Iterator[tuple[_Gpu, tuple[GpuHolder, ...]]]
 
 
 class ScrapedGpus:
@@ -62,8 +66,11 @@ class ScrapedGpus:
         for key, own in readings.items():
             for moment in sorted(moment for moment in own if moment > self._gpus[key].read):
                 self._gpus[key].take(moment, own[moment])
-        self._take_present(present)
         self._time = now
+        self._take_present(present)
+        # A card that is gone from a node that still reports was replaced, or cut into other MIG instances.
+        nodes = {node for (node, _), gpu in self._gpus.items() if gpu.is_scraped}
+        self._gpus = {key: gpu for key, gpu in self._gpus.items() if gpu.is_scraped or key[0] not in nodes}
         if is_first:
             self._look_back({series.metric["__name__"] for series in present} & _ACTIVITY.keys(), now)
 
@@ -75,31 +82,36 @@ class ScrapedGpus:
                 running[node].append(job)
         for (node, _), gpu in sorted(self._gpus.items(), key=lambda item: (item[0][0], item[1].device.index or 0)):
             by_node[node].append(gpu)
-        return {
-            node: NodeState(FORMAT_VERSION, node, _moment(self._time), tuple(self._states(gpus, running[node])))
-            for node, gpus in by_node.items()
-        }
+        is_labelled, states = any(gpu.job_ids for gpu in self._gpus.values()), {}
+        for node, gpus in by_node.items():
+            held = _by_label(gpus, running[node]) if is_labelled else _by_count(gpus, running[node])
+            # Without labels or Slurm's queue, a GPU that does not work may be free or held.
+            own = (self._state(gpu, holders, is_placed=is_labelled or queue is not None) for gpu, holders in held)
+            states[node] = NodeState(FORMAT_VERSION, node, _moment(self._time), tuple(own))
+        return states
 
-    def _states(self, gpus: list[_Gpu], jobs: list[QueuedJob]) -> Iterator[GpuState]:
-        for gpu, holders in _with_holders(gpus, jobs):
-            device, is_read = gpu.device, gpu.is_scraped and self._time - gpu.read <= _LONGEST_GAP_S
-            # One scrape at 0% may have fallen between two kernels.
-            is_idle = gpu.idle_since is not None and gpu.idle_since < gpu.read
-            yield GpuState(
-                *(device.uuid, device.index, device.model, device.card_share, None, gpu.memory_mib, holders),
-                activity="unknown" if not is_read else "idle" if is_idle or not gpu.active else "working",
-                last_reading=_moment(gpu.read),
-                last_active=_moment(gpu.active) if gpu.active else None,
-                idle_since=_moment(gpu.idle_since) if gpu.idle_since else None,
-            )
+    def _state(self, gpu: _Gpu, holders: tuple[GpuHolder, ...], *, is_placed: bool) -> GpuState:
+        device, is_read = gpu.device, gpu.is_scraped and self._time - gpu.read <= _LONGEST_GAP_S
+        # One scrape at 0% may have fallen between two kernels.
+        is_idle = gpu.idle_since is not None and gpu.idle_since < gpu.read
+        works = is_read and not is_idle and gpu.active is not None
+        return GpuState(
+            *(device.uuid, device.index, device.model, device.card_share, None, gpu.memory_mib, holders),
+            activity="working" if works else "idle" if is_read and is_idle and is_placed else "unknown",
+            last_reading=_moment(gpu.read),
+            last_active=_moment(gpu.active) if gpu.active else None,
+            idle_since=_moment(gpu.idle_since) if gpu.idle_since else None,
+        )
 
     def _take_present(self, present: list[Series]) -> None:
+        before = {key: gpu.job_ids for key, gpu in self._gpus.items()}
         for gpu in self._gpus.values():
-            gpu.is_scraped, gpu.job_ids, gpu.memory_mib = False, (), None
+            gpu.is_scraped, gpu.job_ids, gpu.memory_mib = False, {}, None
         for series in present:
-            gpu, job_id = self._gpus[self._key(series)], series.metric.get("hpc_job")
+            gpu = self._gpus[key := self._key(series)]
             gpu.is_scraped = True
-            gpu.job_ids += (job_id,) if job_id and job_id not in gpu.job_ids else ()
+            if job_id := series.metric.get("hpc_job"):
+                gpu.job_ids[job_id] = before.get(key, {}).get(job_id, self._time)
             if series.value and (scale := _MEMORY.get(series.metric["__name__"])):
                 gpu.memory_mib = round(mib) if 0 <= (mib := float(series.value[1]) * scale) <= _MOST_MIB else None
 
@@ -127,16 +139,23 @@ class ScrapedGpus:
         return node, device.uuid
 
 
-def _with_holders(gpus: list[_Gpu], jobs: list[QueuedJob]) -> Iterator[tuple[_Gpu, tuple[GpuHolder, ...]]]:
-    """By the exporter's `hpc_job` label. Without it, a GPU is tied to a job only where no other job could hold it."""
-    if not jobs or any(gpu.job_ids for gpu in gpus):
-        known = {own: job for job in jobs for own in (job.job_id, job.job_id_raw)}
-        yield from ((gpu, tuple(_holder(known[own]) for own in gpu.job_ids if own in known)) for gpu in gpus)
+def _by_label(gpus: list[_Gpu], jobs: list[QueuedJob]) -> _Held:
+    """By the exporter's `hpc_job` label. A job that the queue lacks has no user."""
+    known = {own: _holder(job) for job in jobs for own in (job.job_id, job.job_id_raw)}
+    for gpu in gpus:
+        labels = gpu.job_ids.items()
+        yield gpu, tuple(known.get(own) or GpuHolder("job", _moment(seen), own, None, None) for own, seen in labels)
+
+
+def _by_count(gpus: list[_Gpu], jobs: list[QueuedJob]) -> _Held:
+    """By how many GPUs Slurm has given out. A GPU is tied to a job only where nobody else could hold it."""
+    if not jobs:
+        yield from ((gpu, ()) for gpu in gpus)
         return
     latest = max(map(_holder, jobs), key=lambda holder: holder.since)
-    holders = (latest if len(jobs) == 1 else GpuHolder("job", latest.since, None, None, None),)
     unused = [gpu for gpu in gpus if gpu.idle_since and (gpu.memory_mib or 0) < IN_USE_MIB]
     unfound = sum(job.gpus // len(job.nodes) for job in jobs) - (len(gpus) - len(unused))
+    holders = (latest if len(jobs) == 1 and unfound >= 0 else GpuHolder("job", latest.since, None, None, None),)
     # Some of the unused GPUs are held, but nothing says which. The most recently active give the cautious times.
     held = sorted(unused, key=lambda gpu: -(gpu.idle_since or 0))[: max(0, unfound)]
     for gpu in gpus:

@@ -46,7 +46,7 @@ def _top_lines(found: Snapshot, user: str, *, is_chosen: bool) -> str:
     parts += _section("Jobs" if is_chosen else "Your jobs", jobs)
     if is_chosen:
         parts += _section("Their GPUs", list(map(_gpu, found.gpus)))
-        parts += [wrapped(why) + "\n" for why in [len(jobs) <= 1 and why_idle(found.gpus)] if why]
+        parts += [wrapped(why) + "\n" for why in [why_idle(found)] if why]
         return "\n".join(parts if jobs or found.gpus else [*parts, "No such job is running or waiting.\n"])
     idle = sorted((gpu for gpu in found.gpus if gpu.status == "idle"), key=lambda gpu: -(gpu.idle_s or 0))
     parts += _section("Held but idle, longest first", list(map(_gpu, idle)))
@@ -56,21 +56,25 @@ def _top_lines(found: Snapshot, user: str, *, is_chosen: bool) -> str:
     return "\n".join(parts)
 
 
-def why_idle(gpus: Sequence[GpuNow]) -> str:
-    """What the present state says of one job's idle GPUs, and what to do. Nothing if none is idle."""
-    if not (idle := [gpu for gpu in gpus if gpu.status == "idle"]):
+def why_idle(found: Snapshot) -> str:
+    """What a snapshot of one job says of its idle GPUs, and what to do. Nothing if none is idle."""
+    gpus, running = found.gpus, [job for job in found.jobs if job.nodes]
+    if running[1:] or not (idle := [gpu for gpu in gpus if gpu.status == "idle"]):
         return ""
-    memory_mib = max(gpu.memory_used_mib or 0 for gpu in idle)
-    which = "Its GPU has" if len(gpus) == 1 else f"{len(idle)} of its {len(gpus)} GPUs ha{'ve' if idle[1:] else 's'}"
+    memory_mib, held = max(gpu.memory_used_mib or 0 for gpu in idle), max([len(gpus), *(job.gpus for job in running)])
+    which = "Its GPU has" if held == 1 else f"{len(idle)} of its {held} GPUs ha{'ve' if idle[1:] else 's'}"
     seen = f"{which} run nothing for {duration(min(gpu.idle_s or 0 for gpu in idle))}."
     if any(gpu.status == "working" for gpu in gpus):
         return f"{seen} Others of its GPUs work. If that lasts, the program uses fewer GPUs than the job asked for."
+    if len(idle) < held or not running:
+        others = "The others are not measured" if running else "Slurm has not said whether it has others"
+        return f"{seen} {others}, so the job may still be at work."
     if memory_mib >= IN_USE_MIB:
         return (
             f"{seen} A program still holds {size(memory_mib)} of GPU memory, so it is waiting for data or input, "
             "working on the CPU, or stuck. Look at its output, and cancel the job if the work is done."
         )
-    if all(gpu.memory_used_mib is None for gpu in idle):
+    if any(gpu.memory_used_mib is None or gpu.has_worked is None for gpu in idle):
         return f"{seen} Look at its output, and cancel the job if the work is done."
     if any(gpu.has_worked for gpu in idle):
         return (

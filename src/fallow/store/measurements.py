@@ -166,16 +166,19 @@ def files_of(
 
 def measured_nodes(store: Path) -> list[str]:
     with reading():
-        return [unquote(home.name) for home in _entries(store / "nodes")]
+        return [unquote(name) for name in _names_in(store / "nodes")]
 
 
 def _entries(folder: Path, days: tuple[str, str] = _ALL_DAYS) -> list[Path]:
-    """The folder's sorted entries, or none if expiry has just removed it."""
+    return [folder / name for name in _names_in(folder) if days[0] <= name[:10] <= days[1]]
+
+
+def _names_in(folder: Path) -> list[str]:
+    """Sorted, or none if expiry has just removed the folder. A Path for each of a year's files would be slow."""
     try:
-        names = sorted(os.listdir(folder))  # noqa: PTH208 - a Path for each of a year's files is slow
+        return sorted(os.listdir(folder))  # noqa: PTH208
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return [folder / name for name in names if days[0] <= name[:10] <= days[1]]
 
 
 def read_daily(

@@ -15,14 +15,14 @@ from fallow import __version__
 from fallow.model.errors import FallowError, InputError
 from fallow.portal.child import LimitError
 from fallow.portal.errors import BusyError, ForbiddenError, NotFoundError
-from fallow.portal.site import Site
+from fallow.portal.state import PortalState
 from fallow.web.answers import refusal
 from fallow.web.gate import Gate
 from fallow.web.identity import Identities
-from fallow.web.routes import cluster, commands, job, jobs, now, session, usage, whatif
+from fallow.web.routes import assets, cluster, commands, job, jobs, now, session, usage, whatif
 from fallow.web.visits import ACCESS
 
-ROUTERS = [own.router for own in (now, jobs, job, usage, cluster, whatif, commands, session)]
+ROUTERS = [own.router for own in (now, jobs, job, usage, cluster, whatif, commands, session, assets)]
 _STATUSES = {NotFoundError: 404, ForbiddenError: 403, InputError: 400, BusyError: 503}
 _log = logging.getLogger("fallow.portal")
 
@@ -35,10 +35,10 @@ def access_of(route: object) -> str:
     return declared[0]
 
 
-def make_app(site: Site, identities: Identities) -> ASGIApp:
+def make_app(state: PortalState, identities: Identities) -> ASGIApp:
     # FastAPI's own pages of documentation load scripts from elsewhere.
     app = FastAPI(title="Fallow", version=__version__, openapi_url=None, redirect_slashes=False)
-    app.state.site, app.state.identities = site, identities
+    app.state.portal, app.state.identities = state, identities
     for router in ROUTERS:
         for route in router.routes:
             access_of(route)
@@ -58,7 +58,7 @@ def _explained(request: Request, error: Exception) -> Response:
     if status := next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), None):
         return refusal(request, status, str(error))
     if isinstance(error, LimitError):
-        return refusal(request, 400, f"this request is too heavy: {error} Ask for less, or use the command.")
+        return refusal(request, 400, f"this request is too heavy: {error} Ask for less.")
     # Its text may name other people's files and jobs.
     _log.error("%s failed: %s", request.scope["path"], error)
     return refusal(request, 500, "the portal could not answer. Its log says why, and other pages may still work.")

@@ -13,7 +13,7 @@ from fallow.model.errors import FallowError
 from fallow.web.answers import refusal
 from fallow.web.identity import Identities
 
-# Only this path is open to strangers, and it shows nothing.
+# SIGN_IN alone is open to strangers, and it shows nothing. Under MUNGE, only a credential counts.
 SIGN_IN, MUNGE = "/sign-in", "/munge/"
 AT_ONCE, MOST_WAITING, MOST_BODY_BYTES = 4, 30, 2**21
 _POLICY = (

@@ -23,7 +23,7 @@ from fallow.config.portal import PortalSettings
 from fallow.demo.cluster import DEPARTMENTS
 from fallow.model.errors import InputError, attempting
 from fallow.monitor.attribution.processes import user_name
-from fallow.portal.site import Site
+from fallow.portal.state import PortalState
 from fallow.slurm.commands import installed
 from fallow.store.folder import check_store
 from fallow.system.locks import take_lock
@@ -52,17 +52,17 @@ def serve_portal(
     options = options or PortalOptions()
     if demo and (store or options.is_for_site or options.prometheus or options.cache):
         raise InputError(
-            "--demo makes its own data and users. Give it no store, --munge, --user-header or --prometheus."
+            "--demo makes its own data and users. Give it no store, --cache, --prometheus or way to sign in."
         )
     if options.munge and not installed("unmunge"):
         raise InputError("--munge needs MUNGE's `unmunge` on this machine.")
     _check_certificate(options)
     with _until_stopped(), _listening(options) as (listener, address), _cache_folder(options.cache) as cache:
-        site, users = _demo_site(cache) if demo else _site(store, cache, options)
-        identities = Identities(options, site.settings.portal)
-        with site.running():
+        state, users = _demo_state(cache) if demo else _state(store, cache, options)
+        identities = Identities(options, state.settings.portal)
+        with state.running():
             config = uvicorn.Config(
-                make_app(site, identities),
+                make_app(state, identities),
                 ssl_certfile=options.tls_cert,
                 ssl_keyfile=options.tls_key and str(options.tls_key),
                 # A log of requests would hold the secret links.
@@ -81,8 +81,8 @@ def serve_portal(
             uvicorn.Server(config).run([listener])
 
 
-def _site(store: Path | str | None, cache: Path, options: PortalOptions) -> tuple[Site, dict[str, str]]:
-    """The site, and the users who get a secret link. A service's link would lie in its journal, so it prints none."""
+def _state(store: Path | str | None, cache: Path, options: PortalOptions) -> tuple[PortalState, dict[str, str]]:
+    """The state, and the users who get a secret link. A service's link would lie in its journal, so it prints none."""
     settings = load_settings()
     if not (named := store or settings.store):
         if not installed("sacct"):
@@ -90,15 +90,15 @@ def _site(store: Path | str | None, cache: Path, options: PortalOptions) -> tupl
         import_history(store=(named := cache / "store"))
     check_store(Path(named))
     users = {} if options.is_for_site else {"Open this link, and keep it secret": user_name(os.geteuid())}
-    return Site(Path(named).absolute(), cache, settings, options.prometheus), users
+    return PortalState(Path(named).absolute(), cache, settings, options.prometheus), users
 
 
-def _demo_site(cache: Path) -> tuple[Site, dict[str, str]]:
+def _demo_state(cache: Path) -> tuple[PortalState, dict[str, str]]:
     demo, coordinator = save_live_demo(cache / "store"), "coordinator"
     busiest = demo.history.jobs.filter(state="RUNNING").group_by("user").len().sort("len", "user")["user"][-1]
     settings = Settings(portal=PortalSettings(coordinators={DEPARTMENTS[0]: (coordinator,)}, operators=("operator",)))
     users = {"As an operator": "operator", "As an account's coordinator": coordinator, "As a user": busiest}
-    return Site(cache / "store", cache, settings, look=demo.snapshot), users
+    return PortalState(cache / "store", cache, settings, look=demo.snapshot), users
 
 
 @contextmanager

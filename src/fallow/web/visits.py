@@ -64,8 +64,8 @@ class Visit:
 
 
 async def for_users(request: Request, cluster: str = "") -> Visit:
-    site = request.app.state.site
-    queries = Queries(site, await run_in_threadpool(site.roles.viewer, request.scope["user"]), cluster)
+    state = request.app.state.portal
+    queries = Queries(state, await run_in_threadpool(state.roles.viewer, request.scope["user"]), cluster)
     return Visit(request, queries, Links.of(request, queries.cluster_name if queries.cluster_names[1:] else None))
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from datetime import UTC, datetime, time, tzinfo
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -31,6 +32,10 @@ class _Refusal(msgspec.Struct):
     error: str
 
 
+class _NotFoundError(InputError):
+    pass
+
+
 def from_portal(command: str, sources: Sequence[Path | str] | None, **values: object) -> Answer | None:
     """The portal's answer, or None if the command should read its sources or ask Slurm itself."""
     settings = load_settings()
@@ -40,10 +45,15 @@ def from_portal(command: str, sources: Sequence[Path | str] | None, **values: ob
         return None
     try:
         return ask_portal(settings.portal, command, **values)
+    except _NotFoundError:
+        # Without a store, the command asks sacct, which also knows older jobs.
+        if store:
+            raise
+        return None
     except InputError:
         raise
     except FallowError as error:
-        print_notices(Notice("note", "The portal gave no answer.", (str(error),)))
+        print_notices(Notice("note", "The portal could not be used.", (str(error),)))
         return None
 
 
@@ -69,18 +79,21 @@ def ask_portal(settings: PortalSettings, command: str, **values: object) -> Answ
             message = msgspec.json.decode(error.read(), type=_Refusal).error
         except msgspec.DecodeError:
             raise FallowError(f"{settings.address} answered {error.code} {error.reason}.") from error
-        raise (InputError(message) if error.code in (400, 404) else FallowError(message)) from error
+        raise {400: InputError, 404: _NotFoundError}.get(error.code, FallowError)(message) from error
     except (OSError, http.client.HTTPException, msgspec.DecodeError) as error:
         raise FallowError(f"cannot reach {settings.address}: {getattr(error, 'reason', error)}.") from error
 
 
-def filter_values(where: Filter) -> dict[str, object]:
-    times = {"since": where.since, "until": where.until}
-    return (
-        {name: moment and moment.isoformat() for name, moment in times.items()}
-        | where.names
-        | {"cluster": where.cluster_name}
-    )
+def filter_values(where: Filter, zone: tzinfo | None = None) -> dict[str, object]:
+    """With a `zone`, its midnights are sent as dates. Widened to days in UTC, two months would share a day."""
+
+    def text(moment: datetime | None) -> str | None:
+        if moment is None:
+            return None
+        local = moment.astimezone(zone or UTC)
+        return (local.date() if local.time() == time() else local).isoformat()
+
+    return {"since": text(where.since), "until": text(where.until), "cluster": where.cluster_name, **where.names}
 
 
 def print_answer(answer: Answer) -> None:

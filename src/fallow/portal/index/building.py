@@ -1,9 +1,10 @@
 """Bringing the index up to date. This runs in a process of its own."""
 
+import pickle
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -26,13 +27,12 @@ from fallow.model.jobs.history import History
 from fallow.model.jobs.table import ACCOUNTED_USE, submission_order
 from fallow.model.notices import Notice
 from fallow.model.progress import listening, report_progress
-from fallow.model.units import DAY
+from fallow.model.units import DAY, HOUR
 from fallow.portal.index.outline import Outline
 from fallow.portal.index.records import RECORDED, ROW_GROUP
 from fallow.portal.index.survey import (
     DAY_OF_JOB,
     Survey,
-    cached,
     name_for,
     read_month,
     survey_jobs,
@@ -57,7 +57,8 @@ class Sums:
     days: pl.DataFrame
     findings: pl.DataFrame
     models: pl.DataFrame
-    notices: tuple[Notice, ...]
+    notices: tuple[Notice, ...] = ()
+    lacks_files: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def update_index(
     for name, own in clusters.items():
         stamps, spans, parts = survey_measurements(own.outline.history.stores), list(_spans(own.survey.days)), []
         others = [other for other in clusters.values() if other is not own and stamps]
-        setting = limits, own.outline.cluster, own.outline.site.qos, own.outline.history.stores
+        setting = limits, own.outline.cluster, own.outline.site.qos, own.outline.history.stores, own.survey.shown
         setting_name = name_for(setting)
         for nth, span in enumerate(spans):
             report_progress("Reading the store", nth / len(spans))
@@ -110,13 +111,26 @@ def update_index(
             measured = sorted(item for item in stamps.items() if first <= item[0] <= last)
             used.add(part := name_for(name, span, inputs, [*days["ran_until"]], measured, setting_name))
             parts.append(path := cache / f"{part}.parquet")
-            if not path.exists():
-                path.with_suffix(".pickle").unlink(missing_ok=True)
-            if not path.with_suffix(".pickle").exists():
+            if not _is_made(path):
                 with listening(lambda *_: None):
-                    cached(path.with_suffix(".pickle"), partial(_build, own, others, span, near, limits, path))
+                    _save(path, _build(own, others, span, near, limits, path.with_suffix(".jobs")))
         indexes[name] = Index(own.outline, tuple(parts), own.survey.witnesses, own.survey.notices, frozenset())
     return {name: replace(index, files=frozenset(used)) for name, index in indexes.items()}
+
+
+def _is_made(path: Path) -> bool:
+    """A part that lacks some file's rows is made again each hour, since a file system's fault may pass."""
+    lacking = path.with_suffix(".lacking")
+    return path.exists() and not (lacking.exists() and time.time() - lacking.stat().st_mtime > HOUR)
+
+
+def _save(path: Path, sums: Sums) -> None:
+    """The jobs' file gets its name last, so a part that has it is whole."""
+    path.with_suffix(".pickle").write_bytes(pickle.dumps(sums))
+    path.with_suffix(".lacking").unlink(missing_ok=True)
+    if sums.lacks_files:
+        path.with_suffix(".lacking").touch()
+    path.with_suffix(".jobs").replace(path)
 
 
 def _spans(days: pl.DataFrame) -> Iterator[Span]:
@@ -137,22 +151,22 @@ def _spans(days: pl.DataFrame) -> Iterator[Span]:
 
 
 def _build(own: _Cluster, others: list[_Cluster], span: Span, near: Span, limits: Thresholds, path: Path) -> Sums:
-    notices = list[Notice]()
-    with on_damage(notices.append):
+    damage = list[Notice]()
+    with on_damage(damage.append):
         rivals = [each.jobs_near(near).with_columns(cluster=pl.lit(each.outline.name)) for each in others]
         other_jobs = pl.concat(jobs.select(MATCHED_BY) for jobs in rivals) if rivals else None
         history = replace(own.outline.history, jobs=own.jobs_near(near), other_jobs=other_jobs)
         try:
-            return _parts_of(own, history, span, near, limits, path, notices)
+            sums = _summed(own, history, span, near, limits, path)
         except InputError as error:
-            notices.append(unreadable(error))
-            return _parts_of(own, replace(history, stores=()), span, near, limits, path, notices)
+            damage.append(unreadable(error))
+            sums = _summed(own, replace(history, stores=()), span, near, limits, path)
+    return replace(sums, notices=(*damage, *sums.notices), lacks_files=bool(damage))
 
 
-def _parts_of(
-    own: _Cluster, history: History, span: Span, near: Span, limits: Thresholds, path: Path, notices: list[Notice]
-) -> Sums:
-    """Writes the part's jobs to `path`."""
+def _summed(own: _Cluster, history: History, span: Span, near: Span, limits: Thresholds, path: Path) -> Sums:
+    """Also writes the part's jobs to `path`."""
+    notices = list[Notice]()
     outline, jobs, is_own = own.outline, history.jobs, DAY_OF_JOB.is_between(*span, closed="left")
     sound_runs(jobs.filter(is_own), notices.append)
     sound = with_mig_slices_apart(sound_runs(jobs, lambda _: None), outline.cluster, notices)

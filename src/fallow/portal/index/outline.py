@@ -4,6 +4,7 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import polars as pl
@@ -37,6 +38,18 @@ class Outline:
     files: Mapping[str, tuple[Path, ...]]
     hosts: frozenset[str]
 
+    @cached_property
+    def kinds_of_node(self) -> Cluster | None:
+        """The cluster with one node of each kind. What it offers is the same, and much quicker to tell."""
+        kinds = {repr(replace(node, name="")): node for node in self.cluster.nodes} if self.cluster else {}
+        return self.cluster and replace(self.cluster, nodes=tuple(kinds.values()))
+
+    def cluster_around(self, node_list: str | None) -> Cluster | None:
+        """As much of the cluster as the verdicts on a job depend on: its own nodes, and one of each kind."""
+        hosts, kinds = set(hosts_if_valid(node_list or "")), self.kinds_of_node
+        own = [node for node in self.cluster.nodes if node.name in hosts] if self.cluster else []
+        return kinds and replace(kinds, nodes=(*own, *(node for node in kinds.nodes if node.name not in hosts)))
+
     @property
     def name(self) -> str:
         """Empty for a store's only cluster, if it has no name."""
@@ -55,7 +68,7 @@ class Outline:
 def stamp_of(paths: Iterable[Path]) -> tuple[object, ...]:
     """A value that changes when any of the files does."""
     found = [(path, path.stat()) for path in paths if path.exists()]
-    return tuple((str(path), status.st_mtime_ns, status.st_size) for path, status in found)
+    return tuple((str(path), status.st_ctime_ns, status.st_size) for path, status in found)
 
 
 def history_stamp(store: Path) -> tuple[object, ...]:
@@ -65,17 +78,18 @@ def history_stamp(store: Path) -> tuple[object, ...]:
     return *folders, *stamp_of(path for folder in folders for name in patterns for path in sorted(folder.glob(name)))
 
 
-def read_outlines(store: Path, cache: Path) -> dict[str, Outline]:
+def read_outlines(store: Path, scratch: Path) -> dict[str, Outline]:
+    """Jobs that the store does not keep by cluster and month are sorted into the folder `scratch`."""
     inputs, parts = Inputs.of(store), stored_parts(store, OUTLINE)
     is_sorted = can_stream(parts) and all(part.covers or part.estimated_covers for part in parts if part.jobs.height)
-    shutil.rmtree(cache / "months", ignore_errors=True)
+    shutil.rmtree(scratch, ignore_errors=True)
     outlines = []
     for nth, history in enumerate(histories_of(parts if is_sorted else stored_parts(store), inputs)):
         if is_sorted:
             own = [part for part in parts if part.jobs.height and part.cluster_name in (history.cluster_name, None)]
             folders = {part.stores[-1] for part in own}
         else:
-            folders = {_sorted_into(cache / "months" / str(nth), history.jobs)}
+            folders = {_sorted_into(scratch / str(nth), history.jobs)}
             if not history.covers:
                 history = replace(history, estimated_covers=settle_coverage(history.jobs, (), history.estimated_covers))
         files = defaultdict[str, tuple[Path, ...]](tuple)

@@ -37,11 +37,22 @@ _RAN_UNTIL = pl.when(~RUNAWAY).then(STOPPED)
 
 @dataclass(frozen=True)
 class Survey:
-    """`days` has a row for each `day` of submission. `witnesses` are the few jobs on which all verdicts depend."""
+    """`days` has a row for each `day` of submission.
+
+    `witnesses` are a few jobs that show what the whole log records, such as whether it marks time-outs.
+    """
 
     days: pl.DataFrame
     witnesses: pl.DataFrame
     notices: tuple[Notice, ...]
+
+    @property
+    def shown(self) -> list[str]:
+        """What the witnesses show, whichever jobs they are."""
+        kinds = pl.when(c("gpu_busy_peak_pct") > 0).then(pl.struct("partition", "gpu_type"))
+        sizes = pl.when(c("gpu_memory_total_mib").is_not_null()).then(pl.struct("gpu_type", "gpu_memory_total_mib"))
+        marks = c("state").eq_missing("TIMEOUT").any(), c("job_id_raw").is_not_null().any()
+        return sorted({repr(row) for row in self.witnesses.select(*marks, kinds=kinds, sizes=sizes).rows()})
 
 
 def name_for(*inputs: object) -> str:
@@ -121,5 +132,5 @@ def survey_measurements(stores: Iterable[Path]) -> Counter[str]:
         with suppress(OSError), os.scandir(folder) as entries:
             for entry in entries:
                 with suppress(OSError):
-                    stamps[entry.name[:10]] += entry.stat().st_mtime_ns
+                    stamps[entry.name[:10]] += entry.stat().st_ctime_ns
     return stamps

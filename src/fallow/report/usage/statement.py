@@ -17,7 +17,7 @@ c = pl.col
 
 def statement_pages(usage: Usage) -> Iterator[tuple[str, str]]:
     """Each account's name and page. An account with children has one that covers them too."""
-    for account, members in _covered_accounts(usage).items():
+    for account, members in covered_accounts(usage).items():
         groups = ["account", "user"] if len(members) > 1 else ["user"]
         yield account, statement_page(usage, account, c("account").is_in(members), groups)
 
@@ -42,7 +42,7 @@ def statement_page(usage: Usage, name: str, chosen: pl.Expr, groups: Sequence[st
     )
 
 
-def _covered_accounts(usage: Usage) -> dict[str, list[str]]:
+def covered_accounts(usage: Usage) -> dict[str, list[str]]:
     """Each account that was used or has a child that was, with those that it covers. Slurm's root would be all."""
     covered: dict[str, list[str]] = {}
     for used in usage.totals.rows.filter("is_current")["account"].drop_nulls().unique().sort():

@@ -11,7 +11,7 @@ from fallow.portal.tasks import Task
 from fallow.report.render.output import as_record, frame_records
 from fallow.report.render.page import render_page
 from fallow.report.usage.charts import trend_charts
-from fallow.web.answers import as_json, download
+from fallow.web.answers import as_json, download, see_other
 from fallow.web.periods import day, presets, with_default
 from fallow.web.routes.whatif import task_record
 from fallow.web.visits import ForOperators, ForUsers, Period, Visit
@@ -44,12 +44,22 @@ def cluster_json(visit: ForUsers, period: Period) -> Response:
 
 @router.get("/report")
 def report(visit: ForOperators, period: Period, save: bool = False) -> Response:
+    # A link on another site may show a report, but must not set the portal to work.
+    is_foreign = visit.request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
+    if is_foreign and not visit.queries.report(*_edges(visit, period)):
+        return see_other(visit.same("cluster"))
     if (task := _task(visit, period)).state != "done":
         return visit.page("task.html", "cluster", 202, task=task, title="The cluster’s report")
     if save:
         return download(visit.queries.result(task, render_page), "fallow-report.html", "text/html")
     parts = visit.parts("cluster", visit.fragment("report_lead.html", task=task))
     return HTMLResponse(visit.queries.result(task, partial(render_page, portal=parts)))
+
+
+@router.post("/report")
+def report_again(visit: ForOperators, period: Period) -> Response:
+    visit.queries.start_report(*_edges(visit, period))
+    return see_other(visit.same("report"))
 
 
 @router.get("/api/report")
@@ -61,8 +71,14 @@ def report_json(visit: ForOperators, period: Period) -> Response:
 
 
 def _task(visit: Visit, period: Filter) -> Task:
+    """One that failed or was cancelled is tried again only on request."""
+    edges = _edges(visit, period)
+    return visit.queries.report(*edges) or visit.queries.start_report(*edges)
+
+
+def _edges(visit: Visit, period: Filter) -> tuple[datetime | None, datetime | None]:
     where = with_default(visit, period)
-    return visit.queries.report(_settled(where.since), _settled(where.until))
+    return _settled(where.since), _settled(where.until)
 
 
 def _settled(moment: datetime | None) -> datetime | None:

@@ -21,7 +21,7 @@ from fallow.report.job.study import finding_table, job_page, job_summary
 from fallow.report.render.output import frame_csv, frame_json, record_json
 from fallow.report.render.terminal import job_lines
 from fallow.report.top import top_view
-from fallow.report.usage.statement import statement_page
+from fallow.report.usage.statement import covered_accounts
 from fallow.report.usage.table import usage_lines
 from fallow.web.answers import as_json
 from fallow.web.gate import MUNGE
@@ -31,7 +31,9 @@ from fallow.web.visits import Chosen, ForUsers, Names, names
 router = APIRouter(prefix=MUNGE.rstrip("/"))
 Form = Literal["table", "json", "csv"]
 _MOST_STATEMENTS = 100
-_WHOLE_DAYS = Notice("note", "The portal answered. It counts whole days in UTC, and only the jobs that you may see.")
+_WHOLE_DAYS = Notice(
+    "note", "The portal answered. It counts whole days, from midnight UTC, and only the jobs that you may see."
+)
 
 
 @router.get("/link")
@@ -71,13 +73,13 @@ def usage(
 ) -> Response:
     found, pages = visit.queries.usage(by, where), {}
     if statements:
-        used = found.totals.rows.filter("is_current")["account"].drop_nulls().unique().sort()
-        accounts = [name for name in used if visit.queries.viewer.is_operator or name in visit.queries.accounts]
-        if not 0 < len(accounts) <= _MOST_STATEMENTS:
-            raise InputError(f"the portal writes statements for 1 to {_MOST_STATEMENTS} accounts that you coordinate.")
-        for name in accounts:
-            own = visit.queries.with_worst_jobs(visit.queries.usage("user", replace(where, accounts=(name,))))
-            pages[name] = visit.queries.show(partial(statement_page, own, name, pl.lit(True), ["user"]))
+        accounts = [name for name in covered_accounts(found) if visit.queries.sees_all_of("account", name)]
+        if len(accounts) > _MOST_STATEMENTS:
+            raise InputError(f"the portal writes at most {_MOST_STATEMENTS} statements. Choose some with --account.")
+        pages = {name: visit.queries.statement("account", name, where) for name in accounts}
+        # Someone who coordinates no account gets a statement of their own jobs.
+        user = visit.queries.viewer.user
+        pages = pages or {user: visit.queries.statement("user", user, where)}
     return as_json(_answer(_usage(form, found), [_WHOLE_DAYS, *found.notices], pages))
 
 

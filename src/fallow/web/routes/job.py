@@ -51,7 +51,7 @@ def job_json(visit: ForUsers, job_id: str, run: int | None = None) -> Response:
     """As `fallow job --format json`, with the job's present state as `now`."""
     runs = visit.queries.runs(job_id)
     record, found = visit.queries.study(runs, run, profile_record), _present(visit, runs["job_id"][-1])
-    now = {"job": next(iter(found.jobs), None), "gpus": found.gpus, "why_idle": why_idle(found.gpus) or None}
+    now = {"job": next(iter(found.jobs), None), "gpus": found.gpus, "why_idle": why_idle(found) or None}
     return as_json(record | {"runs": runs.height, "now": now if found.jobs or found.gpus else None})
 
 
@@ -78,6 +78,6 @@ def _present(visit: Visit, job_id: str) -> Snapshot:
 def _live(visit: Visit, job_id: str) -> Markup:
     found = _present(visit, job_id)
     queued = next((own for own in found.jobs if own.job_id == job_id), None)
-    silent = visit.queries.nameless(lambda present: present.silent_nodes).intersection(queued.nodes if queued else ())
-    values = {"job": queued, "why": why_idle(found.gpus), "silent": sorted(silent), "statuses": STATUSES}
+    silent = visit.queries.overview().silent_nodes.intersection(queued.nodes if queued else ())
+    values = {"job": queued, "why": why_idle(found), "silent": sorted(silent), "statuses": STATUSES}
     return visit.fragment("job_now.html", job_id=job_id, now=found, **values)

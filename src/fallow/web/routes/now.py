@@ -8,7 +8,7 @@ from fastapi import APIRouter, Query
 from markupsafe import Markup
 from starlette.responses import Response
 
-from fallow.portal.present import Present
+from fallow.portal.present import Overview
 from fallow.present.gpus import GpuNow, Status
 from fallow.report.render.page import fragment
 from fallow.report.top import snapshot_record
@@ -46,8 +46,8 @@ def now(visit: ForUsers, token: str = "") -> Response:
         jobs=own[:_SHOWN],
         job_count=len(own),
         idle=idle[:_SHOWN],
-        partitions=visit.queries.nameless(lambda present: present.partitions),
-        grid=visit.queries.nameless(lambda present: _grid(present, visit.link)),
+        partitions=visit.queries.overview().partitions,
+        grid=_grid(visit.queries.overview(), visit.link),
     )
 
 
@@ -73,7 +73,7 @@ def gpus(
 @router.get("/api/now")
 def now_json(visit: ForUsers) -> Response:
     """As `fallow top --format json`, with the queue by partition."""
-    partitions = visit.queries.nameless(lambda present: present.partitions)
+    partitions = visit.queries.overview().partitions
     return as_json(snapshot_record(visit.queries.now()) | {"by_partition": partitions})
 
 
@@ -82,9 +82,9 @@ def _longest_first(idle: list[GpuNow]) -> list[GpuNow]:
 
 
 @lru_cache(4)
-def _grid(present: Present, link: Links) -> Markup:
+def _grid(overview: Overview, link: Links) -> Markup:
     """It names nobody, so all viewers share it."""
     by_type = defaultdict[str, defaultdict[str, list[GpuNow]]](lambda: defaultdict(list))
-    for gpu in present.nameless:
+    for gpu in overview.gpus:
         by_type[gpu.gpu_type][gpu.node].append(gpu)
     return fragment("portal/grid.html", by_type=sorted(by_type.items()), link=link)

@@ -1,11 +1,8 @@
 """Usage by group, the page of a user or an account, and its statement."""
 
-from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import partial
-from typing import Any, Literal
+from typing import Any
 
-import polars as pl
 from fastapi import APIRouter
 from starlette.responses import HTMLResponse, Response
 
@@ -14,17 +11,15 @@ from fallow.analysis.usage.totals import usage_table
 from fallow.model.errors import InputError
 from fallow.model.options import Filter, UsageKey
 from fallow.model.units import DAY
-from fallow.portal.errors import NotFoundError
+from fallow.portal.queries import Owner
 from fallow.report.render.output import as_record, frame_csv, frame_json, frame_records
 from fallow.report.usage.charts import trend_charts
-from fallow.report.usage.statement import statement_page
 from fallow.report.usage.table import dates
 from fallow.web.answers import as_json, download
 from fallow.web.periods import day, presets, with_default
 from fallow.web.visits import Chosen, ForUsers, Period, Visit
 
 router = APIRouter()
-Kind = Literal["user", "account"]
 KEYS = {
     "user": "User",
     "account": "Account",
@@ -80,38 +75,17 @@ def account_json(visit: ForUsers, period: Period, name: str) -> Response:
 def statement(visit: ForUsers, period: Period, user: str = "", account: str = "") -> Response:
     if bool(user) == bool(account):
         raise InputError("a statement is for one user or one account.")
-    kind: Kind = "user" if user else "account"
-    found = _usage(visit, kind, name := user or account, period)
-    if not _is_whole(visit, kind, name):
-        raise NotFoundError(f"a statement needs all of the {kind}'s jobs, and you may see only some.")
-    if found.rows.is_empty():
-        raise NotFoundError("there is no statement for this period, because it has no jobs.")
-    groups = [found.by] if user or found.totals.rows["account"].n_unique() == 1 else ["account", "user"]
-    page = visit.queries.show(partial(statement_page, found, name, pl.lit(True), groups))
-    return HTMLResponse(page)
-
-
-def _usage(visit: Visit, kind: Kind, name: str, period: Filter) -> Usage:
-    """Someone whose jobs may not be seen is someone who does not exist."""
-    where = replace(period, users=(name,)) if kind == "user" else replace(period, accounts=(name,))
-    found = visit.queries.usage("account" if kind == "user" else "user", with_default(visit, where))
-    is_own = name == visit.queries.viewer.user if kind == "user" else name in visit.queries.accounts
-    if not (found.rows.height or is_own or visit.queries.has_seen(where)):
-        raise NotFoundError(f"there is no such {kind} among the jobs that you may see.")
-    return visit.queries.with_worst_jobs(found)
-
-
-def _is_whole(visit: Visit, kind: Kind, name: str) -> bool:
-    viewer = visit.queries.viewer
-    return viewer.is_operator or (name == viewer.user if kind == "user" else name in visit.queries.accounts)
+    return HTMLResponse(
+        visit.queries.statement("user" if user else "account", user or account, with_default(visit, period))
+    )
 
 
 def _total(found: Usage) -> dict[str, Any] | None:
     return usage_table(found.totals.rows, None, found.periods).row(0, named=True) if found.rows.height else None
 
 
-def _page(visit: Visit, kind: Kind, name: str, period: Filter) -> Response:
-    found = _usage(visit, kind, name, period)
+def _page(visit: Visit, kind: Owner, name: str, period: Filter) -> Response:
+    found = visit.queries.usage_of(kind, name, with_default(visit, period))
     trend = visit.queries.trend(found.filter)
     charts = trend_charts(trend)
     return visit.page(
@@ -119,7 +93,7 @@ def _page(visit: Visit, kind: Kind, name: str, period: Filter) -> Response:
         "mine" if (kind, name) == ("user", visit.queries.viewer.user) else "usage",
         kind=kind,
         name=name,
-        is_whole=_is_whole(visit, kind, name),
+        is_whole=visit.queries.sees_all_of(kind, name),
         usage=found,
         total=_total(found),
         rows=found.rows.head(_MOST_ROWS).to_dicts(),
@@ -133,8 +107,8 @@ def _page(visit: Visit, kind: Kind, name: str, period: Filter) -> Response:
     )
 
 
-def _record(visit: Visit, kind: Kind, name: str, period: Filter) -> dict[str, Any]:
-    found = _usage(visit, kind, name, period)
+def _record(visit: Visit, kind: Owner, name: str, period: Filter) -> dict[str, Any]:
+    found = visit.queries.usage_of(kind, name, with_default(visit, period))
     tables = {
         f"by_{found.by}": found.rows,
         "trend": visit.queries.trend(found.filter),
@@ -142,7 +116,7 @@ def _record(visit: Visit, kind: Kind, name: str, period: Filter) -> dict[str, An
         "worst_jobs": found.totals.worst_jobs,
     }
     own = as_record(found, without=("by", "rows", "filter", "totals", "periods", "parents"))
-    own |= {"name": name, "is_whole": _is_whole(visit, kind, name), "total": _total(found)}
+    own |= {"name": name, "is_whole": visit.queries.sees_all_of(kind, name), "total": _total(found)}
     return own | {key: frame_records(table) for key, table in tables.items()}
 
 

@@ -57,8 +57,7 @@ def form(visit: ForOperators, like: str = "") -> Response:
     if not like:
         return _form_page(visit, {"since": day(with_default(visit, period_of("", "")).since)})
     task = visit.queries.task(like, "whatif")
-    assert isinstance(task.asked, list)
-    values = {f"{key}.{nth}": str(value) for nth, own in enumerate(task.asked, 1) for key, value in own.items()}
+    values = {f"{key}.{nth}": str(value) for nth, own in enumerate(task.scenarios, 1) for key, value in own.items()}
     return _form_page(visit, values | {"since": day(task.where.since), "until": day(task.where.until)})
 
 
@@ -128,7 +127,7 @@ def cancel_json(visit: ForOperators, task_id: str) -> Response:
 
 
 def task_record(task: Task) -> dict[str, Any]:
-    record = as_record(task, without=("where", "asked"))
+    record = as_record(task, without=("where", "scenarios", "stamp"))
     return record | {name: as_record(task.where)[name] for name in ("since", "until", "cluster_name")}
 
 
