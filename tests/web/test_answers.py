@@ -82,7 +82,7 @@ def test_pages_of_a_list_add_up_to_its_export(served):
         ("api/jobs?since=soon", 400, "is not a time"),
         ("api/jobs?since=2026-02-01&until=2026-01-01", 400, "earlier"),
         ("api/jobs?finding=bad", 400, "no finding"),
-        ("api/usage?by=colour", 400, "by:"),
+        ("api/usage?by=colour", 400, "`by` is wrong"),
         (f"api/jobs/{ANNS_JOB}?run=0", 400, "no run 0"),
         (f"api/jobs/{ANNS_JOB}/samples?until_ms=99999999999", 400, "at most 4.0 h"),
         ("api/jobs/..%2F..%2Fetc", 404, "no such"),
@@ -108,7 +108,7 @@ def test_a_search_is_text(served, text):
     client = served.portal.client(ANN)
     for name in ("q", "user", "partition", "state"):
         found = client.get("api/jobs", params={name: text}).json()
-        assert len(found) == (name == "q" and text in MARKUP)
+        assert len(found) == (name == "q" and text == MARKUP)
         assert MARKUP not in client.get("jobs", params={name: text}).text
 
 
@@ -216,3 +216,15 @@ def test_a_report_that_failed_is_tried_again_only_on_request(tmp_path):
         assert failed.status_code == 409 and client.get("api/report").json() == failed.json()
         assert "task_time" in client.get("report").text and client.post("report").status_code == 303
         assert client.get("api/report").json()["id"] != failed.json()["id"]
+
+
+def test_only_a_real_hole_in_the_log_is_called_missing(served, tmp_path):
+    assert "lack" not in served.portal.client(ANN).get("user").text.partition("<main")[2]
+    rows = [sacct_row(n, n * HOUR) for n in (*range(1, 200), *range(500, 700))]
+    import_history(write_sacct(tmp_path / "log", rows), store=tmp_path / "store")
+    with serving(tmp_path, tmp_path / "store") as portal:
+        ready(client := portal.owner())
+        assert all("seems to lack 1" in client.get(page).text for page in ("usage", "cluster", "user?name=u1"))
+        (tmp_path / "store/jobs/2026-01.parquet").write_bytes(b"PAR1")
+        until(lambda: client.get("api/jobs").json() == [] or time.sleep(0.5), 240)
+        assert all("is damaged" in client.get(page).text for page in ("usage", "user", "jobs", "jobs/7"))

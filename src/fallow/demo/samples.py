@@ -15,7 +15,7 @@ from fallow.demo.programs import FULL_W, IDLE_W, ONE_GPU, SEVERAL_GPUS, TICK_S, 
 from fallow.model.jobs.history import History
 from fallow.model.jobs.table import shaped
 from fallow.model.samples.usage import PERIODS, USAGE, with_few_sms
-from fallow.model.units import DAY_MS
+from fallow.model.units import DAY_MS, MINUTE_MS
 
 _GPUS_MIB = {"a100": 40_960, "h100": 81_559}
 _MONITORED, _MISUSES_GPUS, _PREPARES, _LINGERS = 0.96, 0.12, 0.1, 0.05
@@ -45,10 +45,15 @@ def generate_measurements(history: History, seed: int) -> tuple[pl.DataFrame, pl
 
 
 def as_timeline(usage: pl.DataFrame) -> pl.DataFrame:
-    """The rows cut at midnight, as a store has them, and where work begins and ends. Their sums stay the same."""
+    """The rows cut at midnight and where work begins and ends, and hosts' more finely. Their sums stay the same."""
     start, end, first, last = (c(name).dt.epoch("ms") for name in ("start", "end", "first_active", "last_active"))
-    midnights = pl.int_ranges(start // DAY_MS * DAY_MS + DAY_MS, end, DAY_MS)
-    cuts = pl.concat_list(start, first, last, midnights, end).list.drop_nulls().list.unique().list.sort()
+    step = pl.when(c("gpu_uuid").is_null()).then(10 * MINUTE_MS).otherwise(DAY_MS)
+    cuts = (
+        pl.concat_list(start, first, last, pl.int_ranges(start // step * step + step, end, step), end)
+        .list.drop_nulls()
+        .list.unique()
+        .list.sort()
+    )
     rows = usage.with_columns(cuts=cuts).with_columns(since=c("cuts").list.head(c("cuts").list.len() - 1))
     rows = rows.with_columns(until=c("cuts").list.slice(1)).drop("cuts").explode("since", "until").drop_nulls("since")
     length, works = c("until") - c("since"), ((c("since") >= first) & (c("until") <= last)).fill_null(False)

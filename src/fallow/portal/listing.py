@@ -30,13 +30,14 @@ COLUMNS = (
     *("gpu_type", "node_list", *FIGURES, "findings"),
 )
 READ = (*COLUMNS, "eligible")
+_SEARCHED, _MOST_WORDS = ("name", "user", "account"), 4
 NEVER = 2**32 - 1
 _ID = re.compile(r"([0-9]{1,10})([_+].*)?")
 
 
 @dataclass(frozen=True)
 class Search:
-    """`text` is a job's id, a user, an account, or a part of a job's name. `sort` is as `fallow jobs` takes it."""
+    """Each word of `text` is a job's id, or a part of its name, user or account. `sort` is as in `fallow jobs`."""
 
     where: Filter = field(default_factory=Filter)
     text: str = ""
@@ -58,9 +59,9 @@ class Search:
         tests += [among("state", map(parse_state, self.states))] if self.states else []
         tests += [_has_item("gpu_type", self.gpu_types)] if self.gpu_types else []
         tests += [_has_item("findings", [self.finding])] if self.finding else []
-        if self.text:
-            is_named = _matching("name", c("text").str.to_lowercase().str.contains(self.text.lower(), literal=True))
-            tests.append(has_id(self.text) | is_named | among("user", [self.text]) | among("account", [self.text]))
+        for word in self.text.split(maxsplit=_MOST_WORDS - 1):
+            has_word = c("text").str.to_lowercase().str.contains(word.lower(), literal=True)
+            tests.append(pl.any_horizontal(has_id(word), *(_matching(name, has_word) for name in _SEARCHED)))
         return pl.all_horizontal(tests)
 
 

@@ -14,6 +14,7 @@ from fallow.analysis.usage.days import over_time
 from fallow.analysis.usage.result import Usage
 from fallow.ingest.site import with_child_accounts
 from fallow.model.errors import InputError
+from fallow.model.jobs.coverage import Span
 from fallow.model.jobs.history import History
 from fallow.model.jobs.table import conform
 from fallow.model.notices import Notice
@@ -36,7 +37,7 @@ from fallow.store.raw import SpanMs
 T = TypeVar("T")
 Owner = Literal["user", "account"]
 MOST_ROWS = 100_000
-NO_SUCH_JOB = "there is no such job among those that you may see. A new job takes up to a minute to appear."
+_NO_SUCH_JOB = "there is no such job among those that you may see. A new job takes up to a minute to appear."
 c = pl.col
 
 
@@ -50,6 +51,13 @@ class Found:
 
     rows: pl.DataFrame
     total: int
+
+
+@dataclass(frozen=True)
+class Trend:
+    rows: pl.DataFrame
+    span: Span
+    notices: tuple[Notice, ...]
 
 
 class Queries:
@@ -101,7 +109,8 @@ class Queries:
                 raise SeveralPartsError(f"job {job_id} has several parts. Name one, as in {found['job_id'][0]}.")
             own = found
         if own.is_empty():
-            raise NotFoundError(NO_SUCH_JOB)
+            is_damaged = any("damaged" in notice.text for notice in self._catalogue.notices)
+            raise NotFoundError(_NO_SUCH_JOB + " A file of the store is damaged, so the job may be lost." * is_damaged)
         # A requeued job that waits again has nothing to show yet.
         return started if (started := own.drop_nulls("run_s")).height else own
 
@@ -148,9 +157,11 @@ class Queries:
         groups = ["account", "user"] if has_children else [found.by]
         return self.in_worker(partial(statement_page, found, name, pl.lit(True), groups))
 
-    def cluster_trend(self, since: datetime | None, until: datetime | None) -> pl.DataFrame:
+    def cluster_trend(self, since: datetime | None, until: datetime | None) -> Trend:
         """Sums over everyone. They name nobody and take no filter, so all may see them."""
-        return over_time(self._catalogue.days.lazy(), usage.span_of(self._catalogue, Filter(since, until)))
+        span = usage.span_of(self._catalogue, Filter(since, until))
+        notices = (*self.notices(), *usage.gaps_in(self._catalogue, span))
+        return Trend(over_time(self._catalogue.days.lazy(), span), span, notices)
 
     def period(self) -> tuple[datetime, datetime]:
         """The history's first and last moments."""

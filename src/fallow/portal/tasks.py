@@ -14,6 +14,7 @@ from typing import Any, Literal
 from fallow.model.options import Filter
 from fallow.portal.child import Child, LimitError, Limits
 from fallow.portal.errors import BusyError
+from fallow.recommend.proposal import with_keys
 
 MOST_OPEN, MOST_KEPT = 5, 30
 Kind = Literal["report", "whatif"]
@@ -88,7 +89,7 @@ class Tasks:
             except LimitError as stopped:
                 error = f"{stopped} Choose a shorter period, or raise task_time or task_memory in the settings."
             except Exception as failure:
-                error = str(failure)
+                error = with_keys(str(failure))
             with self._lock:
                 self._children.pop(task.id).close()
                 task.step = task.done_pct = None

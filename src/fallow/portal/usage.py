@@ -1,12 +1,14 @@
 """Usage and findings over a period, from the sums of each day."""
 
 import math
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from zoneinfo import ZoneInfo
 
 import polars as pl
 
+from fallow.analysis.cluster.scoping import gap_warning
 from fallow.analysis.findings.base import offers_of
 from fallow.analysis.findings.rules import RULES
 from fallow.analysis.usage.days import rows_of_periods
@@ -14,7 +16,7 @@ from fallow.analysis.usage.periods import Periods
 from fallow.analysis.usage.result import Usage
 from fallow.analysis.usage.totals import WORST_JOBS, Totals
 from fallow.api.usage import NOT_COMPARED, as_usage
-from fallow.model.jobs.coverage import Span
+from fallow.model.jobs.coverage import Span, clipped, union
 from fallow.model.notices import Notice
 from fallow.model.options import Filter, UsageKey
 from fallow.model.units import DAY
@@ -22,7 +24,9 @@ from fallow.portal.catalogue import Catalogue
 from fallow.portal.listing import Search
 
 _LOST_STATES = ("FAILED", "OUT_OF_MEMORY", "TIMEOUT", "DEADLINE", "NODE_FAIL", "BOOT_FAIL")
-_NOT_OVER = Notice("note", "Only a period that has a start and has ended is compared with the one before.")
+_NOT_OVER = Notice(
+    "note", "A period is compared with the one before only if it has a start, has ended, and is covered whole."
+)
 c = pl.col
 
 
@@ -32,7 +36,11 @@ def span_of(catalogue: Catalogue, where: Filter) -> Span:
     since, until = where.seconds
     begin = int(first if since is None else max(since, 0)) // DAY * DAY
     end = last if until is None else math.ceil(until / DAY) * DAY
-    return begin, max(begin + 1, min(end, last) if begin < last else end)
+    return begin, max(begin + 1, min(end, last) if begin < last else max(end, round(time.time()) * (until is None)))
+
+
+def gaps_in(catalogue: Catalogue, span: Span) -> Iterator[Notice]:
+    return gap_warning(clipped(catalogue.covers, *span), "The totals lack the jobs of that time.")
 
 
 def usage_of(catalogue: Catalogue, days: pl.DataFrame, by: UsageKey, where: Filter, notices: Iterable[Notice]) -> Usage:
@@ -41,9 +49,19 @@ def usage_of(catalogue: Catalogue, days: pl.DataFrame, by: UsageKey, where: Filt
     periods = Periods.of(span, catalogue.covers, ZoneInfo("UTC"))
     # The sums cannot be cut within a day, so part of a day has no like to be compared with.
     periods = periods if where.since and not span[1] % DAY else replace(periods, previous=None)
-    totals = Totals(rows_of_periods(days, periods), pl.DataFrame(), span)
+    rows, (first, last) = rows_of_periods(days, periods), catalogue.span
+    if by != "month" and (covers := catalogue.covers) and not periods.is_whole(span):
+        # The rest of the history's first and last days is not missing: it is outside the history.
+        edges = (first // DAY * DAY, covers[0][1]), (covers[-1][0], max(last, covers[-1][1]))
+        periods = replace(periods, covers=union([*covers, *edges], estimated=False), previous=None)
+        rows = rows.filter("is_current")
+    totals = Totals(
+        rows, pl.DataFrame(), (first if first // DAY == span[0] // DAY and first < span[1] else span[0], span[1])
+    )
     found = as_usage(totals, by, periods, where, replace(outline.history, notices=()), outline.parents, notices)
-    return replace(found, notices=tuple(_NOT_OVER if own == NOT_COMPARED else own for own in found.notices))
+    notices = tuple(_NOT_OVER if own == NOT_COMPARED else own for own in found.notices)
+    # Summing days leaves noise in the last digits.
+    return replace(found, rows=found.rows.with_columns(pl.selectors.float().round_sig_figs(12)), notices=notices)
 
 
 def with_worst_jobs(usage: Usage, first: Callable[[Search, int], pl.DataFrame]) -> Usage:

@@ -54,7 +54,9 @@ def _explained(request: Request, error: Exception) -> Response:
             request, error.status_code, "there is no such page." if error.status_code == 404 else error.detail
         )
     if isinstance(error, RequestValidationError):
-        return refusal(request, 400, " ".join(f"{own['loc'][-1]}: {own['msg']}." for own in error.errors()))
+        return refusal(
+            request, 400, " ".join(f"`{own['loc'][-1]}` is wrong: {own['msg'].lower()}." for own in error.errors())
+        )
     if status := next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), None):
         return refusal(request, status, str(error))
     if isinstance(error, LimitError):

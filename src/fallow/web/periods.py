@@ -1,7 +1,7 @@
 """The period of a page, and the links to others."""
 
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from dateutil.relativedelta import relativedelta
 
@@ -25,12 +25,14 @@ def presets(visit: Visit) -> dict[str, dict[str, str]]:
     last = _last_day(visit)
     month, week = last.replace(day=1), last - timedelta(days=last.weekday())
     before = month - relativedelta(months=1)
+    # An old log's periods count back from its end.
+    the = "Last" if datetime.now(UTC) - last < timedelta(days=3) else "The log’s last"
     periods = {
-        "Last 7 days": (last - timedelta(days=6), None),
-        f"Last {DEFAULT_DAYS} days": (last - timedelta(days=DEFAULT_DAYS - 1), None),
-        "Last whole week": (week - timedelta(days=7), week),
+        f"{the} 7 days": (last - timedelta(days=6), None),
+        f"{the} {DEFAULT_DAYS} days": (last - timedelta(days=DEFAULT_DAYS - 1), None),
+        f"{the} whole week": (week - timedelta(days=7), week),
         f"{before:%B %Y}": (before, month),
-        "Last 12 months": (month - relativedelta(months=11), None),
+        f"{the} 12 months": (month - relativedelta(months=11), None),
     }
     # Periods that reach back before the history would all be the same.
     first = _midnight(visit.queries.period()[0])

@@ -88,6 +88,10 @@ def _state(store: Path | str | None, cache: Path, options: PortalOptions) -> tup
         if not installed("sacct"):
             raise InputError("no store was named, and sacct is not on this machine. Name one, or try --demo.")
         import_history(store=(named := cache / "store"))
+    if Path(named).is_file():
+        raise InputError(
+            f"{named} is a file, and the portal serves a store. Make one: fallow import {named} --store DIR"
+        )
     check_store(Path(named))
     users = {} if options.is_for_site else {"Open this link, and keep it secret": user_name(os.geteuid())}
     return PortalState(Path(named).absolute(), cache, settings, options.prometheus), users

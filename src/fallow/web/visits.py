@@ -12,6 +12,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import HTMLResponse
 
+from fallow.model.errors import InputError
 from fallow.model.options import Filter
 from fallow.model.units import parse_moment
 from fallow.portal.errors import ForbiddenError
@@ -87,6 +88,8 @@ def period_of(since: str, until: str) -> Filter:
     """Times are as on the command line, and in UTC unless they have a zone."""
     now = datetime.now(UTC)
     first, last = (parse_moment(text, ZoneInfo("UTC"), now=now) if text.strip() else None for text in (since, until))
+    if first and last and first >= last:
+        raise InputError("a period's start must be earlier than its end.")
     return Filter(first, last)
 
 

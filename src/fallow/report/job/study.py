@@ -80,6 +80,8 @@ def measurement(study: JobStudy) -> str:
 
 def remark(study: JobStudy) -> str:
     facts = study.facts
+    if study.run_s is None:
+        return "" if study.findings else "None."
     if not (facts["gpus"] or facts["shards"] or facts["mig_slices"] or study.gpus.height):
         return "" if study.findings else "None. The job had no GPU." if facts["gpus"] == 0 else "None."
     if not study.measured_by:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from datetime import datetime
+from zoneinfo import ZoneInfo
 
 import polars as pl
 
@@ -32,7 +33,7 @@ def usage_lines(usage: Usage) -> Iterator[str]:
     """The columns that say something here, each with its change in brackets. JSON and CSV have them all."""
     rows = usage.rows
     yield from (f"{line}\n" for line in banner_lines(usage.traits))
-    period = f", {dates(usage, usage.totals.span)}" if usage.totals.span else ""
+    period = f", {dates(usage.totals.span, usage.periods.zone)}" if usage.totals.span else ""
     yield (
         printable(f"{counted(int(rows['jobs'].sum()), 'job')}{scope_words(usage.filter, usage.cluster_name)}{period}")
         + "\n"
@@ -48,18 +49,18 @@ def usage_lines(usage: Usage) -> Iterator[str]:
             changes = rows.get_column(change_column(name), default=rows[name].clear(rows.height))
             table[heading] = _cells([show(value) for value in rows[name]], changes)
     if rows.select(pl.any_horizontal(pl.selectors.ends_with("_change_pct").is_not_null()).any()).item():
-        before = "the month before" if usage.by == "month" else dates(usage, usage.periods.previous)
+        before = "the month before" if usage.by == "month" else dates(usage.periods.previous, usage.periods.zone)
         yield f"In brackets: the change from {before}\n"
     yield "\n"
     yield from frame_table(pl.DataFrame(table), right=tuple(table)[1:])
 
 
-def dates(usage: Usage, span: Span | None) -> str:
-    """The span in the zone of the months. One of under a week has times too."""
+def dates(span: Span | None, zone: ZoneInfo) -> str:
+    """A span of under a week has times too."""
     assert span
     form = "%Y-%m-%d %H:%M" if span[1] - span[0] < 7 * DAY else "%Y-%m-%d"
-    since, until = (datetime.fromtimestamp(edge, usage.periods.zone).strftime(form) for edge in span)
-    return f"{since} to {until} ({usage.periods.zone.key})"
+    since, until = (datetime.fromtimestamp(edge, zone).strftime(form) for edge in span)
+    return f"{since} to {until} ({zone.key})"
 
 
 def _cells(values: list[str], changes: pl.Series) -> list[str]:

@@ -2,6 +2,7 @@
 
 from datetime import datetime
 from functools import partial
+from zoneinfo import ZoneInfo
 
 from fastapi import APIRouter
 from starlette.responses import HTMLResponse, Response
@@ -11,6 +12,7 @@ from fallow.portal.tasks import Task
 from fallow.report.render.output import as_record, frame_records
 from fallow.report.render.page import render_page
 from fallow.report.usage.charts import trend_charts
+from fallow.report.usage.table import dates
 from fallow.web.answers import as_json, download, see_other
 from fallow.web.periods import day, presets, with_default
 from fallow.web.routes.whatif import task_record
@@ -23,23 +25,24 @@ router = APIRouter()
 def cluster(visit: ForUsers, period: Period) -> Response:
     where = with_default(visit, period)
     trend = visit.queries.cluster_trend(where.since, where.until)
-    charts = trend_charts(trend)
+    charts = trend_charts(trend.rows)
     return visit.page(
         "cluster.html",
         "cluster",
-        trend=trend.to_dicts(),
+        trend=trend.rows.to_dicts(),
+        period=dates(trend.span, ZoneInfo("UTC")),
         charts=charts,
         figures={key: figure for key, (_, figure) in charts.items()},
         presets=presets(visit),
         days={"since": day(where.since), "until": day(where.until)},
-        notices=visit.queries.notices(),
+        notices=trend.notices,
     )
 
 
 @router.get("/api/cluster")
 def cluster_json(visit: ForUsers, period: Period) -> Response:
     """Everyone's jobs together, for each day, or for each month of a long period."""
-    return as_json(frame_records(visit.queries.cluster_trend(period.since, period.until)))
+    return as_json(frame_records(visit.queries.cluster_trend(period.since, period.until).rows))
 
 
 @router.get("/report")

@@ -1,5 +1,6 @@
 """The list of jobs."""
 
+from dataclasses import replace
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query
@@ -31,7 +32,7 @@ _Limit = Annotated[int, Query(ge=1, le=LARGEST_PAGE)]
 
 async def _search(
     where: Chosen,
-    q: Annotated[str, Query(max_length=200, description="An id, a user, an account, or part of a name.")] = "",
+    q: Annotated[str, Query(max_length=200, description="Ids, or parts of a name, a user or an account.")] = "",
     state: Names = (),
     gpu_type: Names = (),
     finding: str = "",
@@ -46,11 +47,20 @@ Searched = Annotated[Search, Depends(_search)]
 
 @router.get("/jobs")
 def jobs(visit: ForUsers, search: Searched, offset: _Offset = 0, limit: _Limit = PAGE) -> Response:
-    found = visit.queries.jobs(search, offset, limit)
+    # The newest jobs are those that wait, and have nothing to show yet.
+    search = search if visit.request.query_params.get("sort") else replace(search, sort="-start")
+    found, now = visit.queries.jobs(search, offset, limit), visit.queries.now()
     rows = found.rows.to_dicts()
-    running = {row["job_id"] for row in rows if row["state"] == "RUNNING"}
-    live = {job.job_id: job for job in visit.queries.now().jobs if job.job_id in running} if running else {}
-    values = {"total": found.total, "offset": offset, "limit": limit, "most": MOST_ROWS, "sort": search.sort}
+    unfinished = {row["job_id"] for row in rows if not row["end"]}
+    live = {job.job_id: job for job in now.jobs if job.job_id in unfinished}
+    values = {
+        "total": found.total,
+        "offset": offset,
+        "limit": limit,
+        "most": MOST_ROWS,
+        "sort": search.sort,
+        "time": now.time,
+    }
     titles = {rule.name: rule.title for rule in RULES}
     notices = visit.queries.notices()
     return visit.page(

@@ -122,9 +122,10 @@ def _record(visit: Visit, kind: Owner, name: str, period: Filter) -> dict[str, A
 
 def _about_period(visit: Visit, found: Usage) -> dict[str, Any]:
     return {
-        "period": dates(found, found.totals.span),
-        "previous": found.periods.previous and dates(found, found.periods.previous),
+        "period": dates(found.totals.span, found.periods.zone),
+        "previous": found.periods.previous and dates(found.periods.previous, found.periods.zone),
         "presets": presets(visit),
+        "notices": visit.queries.notices(),
         "days": {"since": day(found.since), "until": day(_next_midnight(found.filter.until))},
     }
 
