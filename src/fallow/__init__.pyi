@@ -59,8 +59,8 @@ from .monitor.options import MonitorOptions as MonitorOptions
 from .mpi.options import MpiOptions as MpiOptions
 from .mpi.options import ReclaimOptions as ReclaimOptions
 from .mpi.profile import MpiProfile as MpiProfile
+from .pack.options import PackOptions as PackOptions
 from .pack.results import Packed as Packed
-from .pack.sweep import PackOptions as PackOptions
 from .pricing.advice import Pricing as Pricing
 from .pricing.benchmark import Timing as Timing
 from .pricing.benchmark import time_benchmark as time_benchmark

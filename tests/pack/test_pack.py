@@ -15,6 +15,7 @@ from helpers.monitors import until
 from helpers.standin.gpus import CRASH, HANG, HOPPER, HOST_PIDS, NO_MEMORY
 from helpers.support import FULL, refusal, undocumented
 from helpers.sweeps import Sweep, work
+from msgspec import structs
 
 from fallow import InputError
 from fallow.formats.commands import read_commands
@@ -131,13 +132,12 @@ def test_an_interruption_leaves_nothing_running_and_the_sweep_resumes(sweep, way
     assert sweep.run()["done"] == 3 and sorted(sweep.names("end")) == ["a", "b", "c"]
 
 
-def test_a_second_ctrl_c_kills_what_ignores_the_first_and_a_second_sweep_is_refused(sweep, monkeypatch):
+def test_a_second_ctrl_c_kills_what_ignores_the_first_and_a_second_sweep_is_refused(sweep):
     sweep.write("trap '' INT; " + work("a", until="never"))
     process = sweep.start()
     sweep.wait_for("a")
-    monkeypatch.setattr("fallow.pack.journal._WAIT_FOR_LOCK_S", 0)
-    with pytest.raises(InputError, match="another `fallow pack` is at work"):
-        Journal(sweep.folder / "sweep.txt.pack")
+    second = sweep.start()
+    assert "another `fallow pack` is at work" in second.communicate()[1] and second.returncode == 2
     until(lambda: process.send_signal(signal.SIGINT) or process.poll() is not None)
     assert [(attempt["outcome"], attempt["exit_status"]) for attempt in sweep.journal()] == [("interrupted", 137)]
     until(lambda: not sweep.survivors())
@@ -307,11 +307,11 @@ def test_a_failure_is_put_down_to_memory_wherever_that_cannot_be_ruled_out():
 def test_a_journal_of_the_first_format_opens_though_its_end_is_torn(tmp_path):
     kept = (Path(__file__).parents[1] / "data/format-1/journal.jsonl").read_bytes()
     (tmp_path / "journal.jsonl").write_bytes(kept + b'{"key":"ab')
-    with closing(Journal(tmp_path)) as journal:
-        assert [[a.outcome for a in attempts] for attempts in journal.attempts.values()] == [["done"], ["failed"]]
-        journal.add(next(iter(journal.attempts.values()))[0])
-    with closing(Journal(tmp_path)) as journal:
-        assert (sum(map(len, journal.attempts.values())), journal.damaged_lines) == (3, 1)
+    (journal := Journal(tmp_path)).begin(None)
+    assert [[a.outcome for a in attempts] for attempts in journal.attempts.values()] == [["done"], ["failed"]]
+    journal.add(structs.replace(next(iter(journal.attempts.values()))[0], turn=2))
+    journal = Journal(tmp_path)
+    assert (sum(map(len, journal.attempts.values())), journal.damaged_lines) == (3, 1)
     (tmp_path / "file").write_text("true\nfalse\n")
     assert [command.key for command in read_commands(tmp_path / "file")] == list(journal.attempts)
     (tmp_path / "journal.jsonl").write_text('{"format_version":2}\n')

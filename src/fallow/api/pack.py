@@ -1,6 +1,7 @@
 """Packing a sweep, and measuring pairs. Polars is not loaded, so that it takes none of the job's memory."""
 
 import os
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,12 +12,17 @@ from fallow.formats.text.files import STANDARD_INPUT
 from fallow.model.errors import InputError
 from fallow.model.notices import Notice
 from fallow.pack.calibration import measure_pairs
-from fallow.pack.results import Packed
-from fallow.pack.sweep import PackOptions, run_sweep
+from fallow.pack.claims import gather
+from fallow.pack.journal import Journal
+from fallow.pack.nodes import nodes_to_use, work_on_nodes
+from fallow.pack.options import PackOptions
+from fallow.pack.results import Packed, Share, summed_up
+from fallow.pack.sweep import is_over, work_on
 from fallow.sharing.interference import mean_error, site_interference, site_pairs
 from fallow.sharing.pairs import Method, Pair, pairs_csv, read_pairs
 from fallow.system.access import PUBLIC
 from fallow.system.files import check_writable, write_text
+from fallow.system.shell import variables_of
 from fallow.system.text import printable_csv
 
 
@@ -43,8 +49,17 @@ def pack_commands(
     if str(file) == STANDARD_INPUT and not options.out:
         raise InputError("commands from standard input need a folder for their logs. Name one with --logs.")
     commands = read_commands(file)
-    folder = Path(options.out or f"{file}.pack")
-    return run_sweep(commands, folder, options, environment or os.environb, site_pairs(load_settings()))
+    folder, environment = Path(options.out or f"{file}.pack"), environment or os.environb
+    began, pairs = time.monotonic(), site_pairs(load_settings())
+    before = Journal(folder)
+    earlier = sum(is_over(before.last(command.key), options) for command in commands)
+    count, notices = nodes_to_use(commands, variables_of(environment), options)
+    if count > 1 and earlier < len(commands):
+        shares = work_on_nodes(count, commands, before, options, environment, pairs)
+    else:
+        shares = [work_on(commands, folder, options, environment, pairs)]
+    gather(journal := Journal(folder))
+    return summed_up(commands, journal, [Share(notices=tuple(notices)), *shares], earlier, time.monotonic() - began)
 
 
 def calibrate_sharing(

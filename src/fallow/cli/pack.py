@@ -32,17 +32,19 @@ def pack(
     settle: Annotated[
         str, Option(metavar="DURATION", help="Measure a command once its memory is steady so long.")
     ] = "3s",
+    gpus_per_command: Annotated[int, Option(metavar="N", help="Give each command so many GPUs to itself.")] = 1,
+    this_node: Annotated[bool, Option("--this-node", help="In a job of several nodes, use only this one.")] = False,
     summary: Summary = None,
     form: FormatOption = OutputFormat.TABLE,
 ) -> None:
     """Run a sweep's commands, as many on each GPU as fit. Run it again to go on after an interruption."""
     from fallow.api.pack import pack_commands
     from fallow.monitor.watch.command import starting_environment
-    from fallow.pack.sweep import PackOptions
+    from fallow.pack.options import PackOptions
 
     if summary:
         check_writable(summary, [file])
-    options = PackOptions(out, mps, retry_failed, max_per_gpu, seconds(settle, "--settle"))
+    options = PackOptions(out, mps, retry_failed, max_per_gpu, seconds(settle, "--settle"), gpus_per_command, this_node)
     packed = pack_commands(file, options, environment=starting_environment())
 
     from fallow.report.pack import packed_summary

@@ -51,6 +51,7 @@ class Executor:
         self.devices = sampler.devices
         self.gpus = [Gpu(d, readings[d.uuid], settle_s, model, now) for d in sampler.devices if d.uuid in readings]
         self.runs: list[RunningCommand] = []
+        self.companions: dict[Gpu, list[Gpu]] = {}
         self.mps_restarts = 0
         self._servers: dict[Gpu, MpsServer] = {}
         self._faulted: set[Gpu] = set()
@@ -87,8 +88,23 @@ class Executor:
             self.step()
             yield
 
+    def use_only(self, groups: Sequence[Sequence[Gpu]]) -> None:
+        """Each group's first GPU stands for it. A command that gets several has them to itself."""
+        self.companions = {first: rest for first, *rest in groups}
+        self.gpus = list(self.companions)
+        for gpu, rest in self.companions.items():
+            gpu.takes_one |= bool(rest)
+
+    def uuids(self, gpu: Gpu) -> str:
+        return ",".join(own.device.uuid for own in (gpu, *self.companions.get(gpu, ())))
+
+    def abandon(self, runs: Sequence[RunningCommand]) -> None:
+        for run in runs:
+            run.outcome = run.outcome or "interrupted"
+        self._end(runs, signal.SIGKILL)
+
     def start(self, tenant: Tenant, gpu: Gpu, log: Path) -> RunningCommand:
-        variables = {b"CUDA_VISIBLE_DEVICES": gpu.device.uuid.encode()}
+        variables = {b"CUDA_VISIBLE_DEVICES": self.uuids(gpu).encode()}
         variables |= self._servers[gpu].variables if self._servers else {}
         self.runs.append(RunningCommand(tenant, gpu, self._processes.start(tenant.command, variables, log)))
         return self.runs[-1]

@@ -1,7 +1,7 @@
 """Which command starts next, and on which GPU."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Literal
 
@@ -26,8 +26,16 @@ class SweepScheduler:
     A GPU that is taken by other work is left alone while there is another.
     """
 
-    def __init__(self, gpus: Sequence[Gpu], commands: Iterable[Command], host: Host, most_per_gpu: int) -> None:
-        self.gpus, self._host, self._most_per_gpu = gpus, host, most_per_gpu
+    def __init__(
+        self,
+        gpus: Sequence[Gpu],
+        commands: Iterable[Command],
+        host: Host,
+        most_per_gpu: int,
+        claim: Callable[[Command], bool] = lambda _: True,
+    ) -> None:
+        """A command for which `claim` is false is dropped, because another worker has it."""
+        self.gpus, self._host, self._most_per_gpu, self._claim = gpus, host, most_per_gpu, claim
         self.held_back_s = defaultdict[Limit, float](float)
         self._experience = Experience()
         self._kinds: dict[Kind | None, deque[Command]] = {}
@@ -63,12 +71,12 @@ class SweepScheduler:
         while open_gpus and self._kinds:
             gpu = min(open_gpus, key=lambda gpu: (bool(gpu.tenants), gpu.load, -gpu.free_mib))
             found = _closed(gpu, self._most_per_gpu) or self._next_for(gpu, now)
-            if isinstance(found, Tenant):
-                gpu.join(found)
-                yield found, gpu
-            else:
+            if not isinstance(found, Tenant):
                 self._limits.append(found)
                 open_gpus.remove(gpu)
+            elif self._claim(found.command):
+                gpu.join(found)
+                yield found, gpu
 
     def _sort(self, commands: Iterable[Command]) -> None:
         for command in commands:

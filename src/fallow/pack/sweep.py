@@ -1,12 +1,10 @@
-"""Running a sweep's commands, and summing up how it went."""
+"""One worker of a sweep: running the commands that it can claim, on this node's GPUs."""
 
-import heapq
 import signal
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from fallow.formats.commands import Command
@@ -15,55 +13,62 @@ from fallow.model.notices import Notice
 from fallow.model.progress import report_progress
 from fallow.model.units import counted, format_mib
 from fallow.monitor.options import this_node
+from fallow.monitor.watch.tasks import task_of
+from fallow.pack.claims import Claims, joining
 from fallow.pack.executor import Executor, RunningCommand, finding_gpus
 from fallow.pack.gpu_use import Gpu
 from fallow.pack.host import this_host
 from fallow.pack.journal import Attempt, Journal
-from fallow.pack.mps import MOST_CLIENTS, find_control
-from fallow.pack.results import Packed, packed_command
+from fallow.pack.mps import find_control
+from fallow.pack.options import PackOptions
+from fallow.pack.others import Others
+from fallow.pack.own_gpus import own_groups
+from fallow.pack.results import Share
+from fallow.pack.roster import DEAD_AFTER_S
 from fallow.pack.scheduler import Limit, SweepScheduler
 from fallow.sharing.interference import site_interference
 from fallow.sharing.pairs import Pair
 from fallow.system.shell import variables_of
 
-_MOST_FAULTS = 3
+_MOST_FAULTS, _CHECK_S = 3, 5
 # Slurm signals a job's processes one by one, so a command can die of the signal before this process gets it.
 _SLURMS_DELAY_S = 1
 
 
-@dataclass(frozen=True)
-class PackOptions:
-    """`out` holds the logs and the journal. A command is measured over `settle_s` in which its memory does not grow."""
-
-    out: Path | None = None
-    mps: bool = False
-    retry_failed: bool = False
-    max_per_gpu: int = 32
-    settle_s: float = 3
-
-    def __post_init__(self) -> None:
-        most = MOST_CLIENTS if self.mps else 1024
-        if not 1 <= self.max_per_gpu <= most:
-            raise InputError(f"--max-per-gpu must be from 1 to {most}, not {self.max_per_gpu}.")
+def is_over(last: Attempt | None, options: PackOptions) -> bool:
+    """Whether a call that starts now leaves the command alone."""
+    return last is not None and (last.outcome == "done" or (last.outcome == "failed" and not options.retry_failed))
 
 
-def run_sweep(
+def work_on(
     commands: Sequence[Command],
     folder: Path,
     options: PackOptions,
     environment: Mapping[bytes, bytes],
     pairs: Sequence[Pair],
-) -> Packed:
-    began = time.monotonic()
+    on_ready: Callable[[], None] = lambda: None,
+) -> Share:
+    """`on_ready` is called once signals are caught."""
     if options.mps:
         find_control()
-    model = site_interference("mps" if options.mps else "time-slicing", pairs)
-    with finding_gpus(environment, options.settle_s, model) as executor, closing(Journal(folder)) as journal:
-        sweep = _Sweep(commands, journal, executor, variables_of(environment), options)
-        if sweep.scheduler.has_waiting:
-            with executor.opened(environment, folder / "mps" if options.mps else None, [journal.lock]):
-                sweep.run()
-        return sweep.summary(time.monotonic() - began)
+    model, variables = site_interference("mps" if options.mps else "time-slicing", pairs), variables_of(environment)
+    job = variables.get("SLURM_JOB_ID", "")
+    with (
+        finding_gpus(environment, options.settle_s, model) as executor,
+        own_groups(executor.gpus, options.gpus_per_command, folder, job) as groups,
+    ):
+        on_ready()
+        if not groups and task_of(variables):
+            return Share(notices=(Notice("note", "Another of the step's tasks uses this node's GPUs."),))
+        if not groups:
+            raise InputError(f"another `fallow pack` is at work in {folder}, on these GPUs. Wait for it.")
+        executor.use_only(groups)
+        with joining(journal := Journal(folder), job) as claims:
+            sweep = _Sweep(commands, journal, claims, executor, variables, options)
+            if sweep.scheduler.has_waiting:
+                with executor.opened(environment, folder / "mps" if options.mps else None, [claims.roster.lock]):
+                    sweep.run()
+            return sweep.share()
 
 
 class _Sweep:
@@ -71,79 +76,102 @@ class _Sweep:
         self,
         commands: Sequence[Command],
         journal: Journal,
+        claims: Claims,
         executor: Executor,
         variables: Mapping[str, str],
         options: PackOptions,
     ) -> None:
-        self._commands, self._journal, self._executor = commands, journal, executor
-        self._host = this_host(variables)
+        self._commands, self._journal, self._claims, self._executor = commands, journal, claims, executor
+        self._host, self._others = this_host(variables), Others(journal, claims, self._is_over)
         self._delay_s = _SLURMS_DELAY_S * ("SLURM_JOB_ID" in variables)
         self._has_shards = "SLURM_SHARDS_ON_NODE" in variables
         for gpu in executor.gpus:
             gpu.takes_one |= self._has_shards
-        last = {key: attempts[-1].outcome for key, attempts in journal.attempts.items()}
-        final = ("done",) if options.retry_failed else ("done", "failed")
-        self._ended = Counter(last[c.key] for c in commands if last.get(c.key) in final)
-        self._earlier = self._ended.total()
-        new = [command for command in commands if command.key not in last]
-        self.scheduler = SweepScheduler(executor.gpus, new, self._host, options.max_per_gpu)
-        for command in reversed([c for c in commands if c.key in last and last[c.key] not in final]):
-            self.scheduler.put_back(command, alone=last[command.key] == "crowded")
+        task = task_of(variables)
+        self._call = variables.get("SLURM_ARRAY_JOB_ID") or (task.step if task else claims.roster.name)
+        # Each failure is retried once, however many workers were started to do so.
+        self._retried = {
+            key: last
+            for key, (*_, last) in journal.attempts.items()
+            if options.retry_failed and last.outcome == "failed" and last.call != self._call
+        }
+        new = [command for command in commands if command.key not in journal.attempts]
+        self.scheduler = SweepScheduler(executor.gpus, new, self._host, options.max_per_gpu, self._claim)
+        for command in reversed([c for c in commands if c.key in journal.attempts and not self._is_over(c)]):
+            self._put_back(command)
         self._works_s: list[tuple[int, float]] = []
         self._faults, self._reruns = Counter[str](), Counter[str]()
-        self._most_at_once = self._left_processes = 0
+        self._most_at_once = self._left_processes = self._lost = 0
+        self._checked, self._ended = 0.0, Counter[str]()
 
     def run(self) -> None:
-        executor, ended = self._executor, deque[RunningCommand]()
-        while executor.runs or ended or (self.scheduler.has_waiting and not executor.stopped_by):
-            for tenant, gpu in self.scheduler.place(time.monotonic()) if executor.is_ready else ():
+        executor, scheduler, ended = self._executor, self.scheduler, deque[RunningCommand]()
+        while (
+            executor.runs or ended or ((scheduler.has_waiting or self._others.are_awaited) and not executor.stopped_by)
+        ):
+            for tenant, gpu in scheduler.place(time.monotonic()) if executor.is_ready else ():
                 executor.start(tenant, gpu, self._journal.log_of(tenant.command))
                 self._most_at_once = max(self._most_at_once, len(gpu.tenants))
+            self._check()
             self._tell()
             for run in executor.step():
                 self._take(run)
                 ended.append(run)
             while ended and (executor.stopped_by or time.monotonic() >= (ended[0].ended or 0) + self._delay_s):
                 self._record(ended.popleft())
+            has_room = not scheduler.has_waiting
+            for command in self._others.freed(has_room=has_room, is_idle=has_room and not executor.runs):
+                self._put_back(command)
 
-    def summary(self, wall_s: float) -> Packed:
-        """The sweep's totals. For `in_turn_s`, each GPU runs one command at a time, in the file's order."""
-        gpus = [gpu for gpu in self._executor.gpus if gpu.was_used or not gpu.is_taken] or self._executor.gpus
-        free_at = [0.0] * len(gpus)
-        for _, work_s in sorted(self._works_s):
-            heapq.heapreplace(free_at, free_at[0] + work_s)
-        in_turn_s = max(free_at) if self._works_s else None
-        rows = tuple(packed_command(command, self._journal) for command in self._commands)
-        states = Counter(row.state for row in rows)
-        limit = max(self.scheduler.held_back_s, key=self.scheduler.held_back_s.__getitem__, default=None)
-        return Packed(
-            out=str(self._journal.folder),
-            done=states["done"],
-            failed=states["failed"],
-            unfinished=states["unfinished"],
-            finished_earlier=self._earlier,
-            signal=self._executor.signal_name,
-            gpus=len(gpus),
+    def share(self) -> Share:
+        executor, held_back_s = self._executor, self.scheduler.held_back_s
+        gpus = [gpu for gpu in executor.gpus if gpu.was_used or not gpu.is_taken] or executor.gpus
+        used = [own for gpu in gpus for own in (gpu, *executor.companions[gpu])]
+        return Share(
+            gpus=len(used),
+            lanes=len(gpus),
             most_per_gpu=self._most_at_once,
-            limited_by=limit,
             reruns=self._reruns.total(),
-            mps_restarts=self._executor.mps_restarts,
-            wall_s=wall_s,
-            in_turn_s=in_turn_s,
-            saved_s=in_turn_s and in_turn_s - wall_s,
-            speedup=in_turn_s and in_turn_s / wall_s,
-            basis="simulated",
-            commands=rows,
-            notices=tuple(self._notices(gpus, limit)),
+            mps_restarts=executor.mps_restarts,
+            signal=executor.signal_name,
+            held_back_s=dict(held_back_s),
+            works_s=tuple(self._works_s),
+            notices=tuple(self._notices(used, max(held_back_s, key=held_back_s.__getitem__, default=None))),
         )
 
+    def _is_over(self, command: Command) -> bool:
+        last = self._journal.last(command.key)
+        return last is not None and last.outcome in ("done", "failed") and last != self._retried.get(command.key)
+
+    def _claim(self, command: Command) -> bool:
+        if self._is_over(command):
+            return False
+        if not (is_ours := self._claims.take(command.key)):
+            self._others.add(command)
+        return is_ours
+
+    def _put_back(self, command: Command) -> None:
+        last = self._journal.last(command.key)
+        self.scheduler.put_back(command, alone=last is not None and last.outcome == "crowded")
+
+    def _check(self) -> None:
+        """Counts all workers' results. A worker that was taken for dead, as when suspended, ends what it has lost."""
+        if time.monotonic() - self._checked >= _CHECK_S:
+            self._checked = time.monotonic()
+            self._ended = Counter(self._journal.attempts[c.key][-1].outcome for c in self._commands if self._is_over(c))
+            runs = [run for run in self._executor.runs if not run.outcome]
+            self._executor.abandon([run for run in runs if self._claims.is_lost(run.tenant.command.key)])
+
     def _notices(self, gpus: Sequence[Gpu], limit: Limit | None) -> Iterator[Notice]:
-        if self._journal.damaged_lines:
-            lines = counted(self._journal.damaged_lines, "line")
-            yield Notice("warning", f"{lines} of the journal could not be read, so a command may have run twice.")
         if spared := [device for device in self._executor.devices if device not in [gpu.device for gpu in gpus]]:
             text = f"Left alone: {counted(len(spared), 'GPU')} that other work was using, or that did not answer."
+            if len(gpus) > len(self._executor.gpus):
+                text = f"Left alone: {counted(len(spared), 'GPU')} that did not make up a free group."
             yield Notice("note", text, tuple(device.uuid for device in spared))
+        if self._lost:
+            lost = counted(self._lost, "command")
+            text = f"This worker was not heard of for {DEAD_AFTER_S} s, so others took over {lost}."
+            yield Notice("warning", text)
         if self._has_shards:
             text = "This job has shards of a GPU that others use too, so it ran one command at a time."
             yield Notice("warning", f"{text} Ask for a whole GPU.")
@@ -179,6 +207,10 @@ class _Sweep:
             outcome = "interrupted"
         elif self._faults[command.key] >= _MOST_FAULTS and outcome == "mps_fault":
             outcome = "failed"
+        if (turn := self._claims.end(command.key)) is None:
+            self._lost += 1
+            self._others.add(command)
+            return
         self._journal.add(
             Attempt(
                 key=command.key,
@@ -188,11 +220,13 @@ class _Sweep:
                 start=run.child.start,
                 run_s=round(run.ended - tenant.started, 3),
                 node=this_node(),
-                gpu_uuid=run.gpu.device.uuid,
+                gpu_uuid=self._executor.uuids(run.gpu),
                 most_neighbours=tenant.most_neighbours,
                 memory_peak_mib=round(tenant.peak_mib) or None,
                 busy_pct=round(100 * tenant.needs.busy, 1) if tenant.is_known and tenant.arrived else None,
                 log=f"logs/{run.child.log.name}",
+                turn=turn,
+                call=self._call,
             )
         )
         if outcome in ("done", "failed", "interrupted"):

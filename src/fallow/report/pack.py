@@ -37,13 +37,15 @@ def packed_summary(packed: Packed) -> str:
         most = f"Up to {packed.most_per_gpu} ran at once" if packed.most_per_gpu > 1 else "One ran at a time"
         lines.append(f"{most} on a GPU{limit}.")
     lines.append(f"Logs: {packed.out}/logs" + (f" (the first failure's is {failed[0].log})" if failed else ""))
-    if packed.unfinished:
+    if packed.unfinished and packed.signal:
         lines.append(f"Stopped by {packed.signal}. Run the same command to go on.")
+    elif packed.unfinished:
+        lines.append("Other workers had the unfinished ones. If they do not finish them, run the same command again.")
     if failed:
         lines.append("Add --retry-failed to run those that failed again.")
     if packed.in_turn_s is not None and not packed.unfinished:
         lines.append(_saving(packed))
-    elif not packed.unfinished:
+    elif packed.finished_earlier == len(packed.commands):
         lines.append(f"Nothing was left to run. To begin again, remove {packed.out}.")
     return "\n".join(lines) + "\n"
 

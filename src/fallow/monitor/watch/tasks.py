@@ -27,12 +27,17 @@ class Task:
     first_on_node: bool
 
 
+def is_in_step(variables: Mapping[str, str]) -> bool:
+    """Whether srun started this process, other than as a job's interactive shell."""
+    return is_number(step := variables.get("SLURM_STEP_ID", "")) and int(step) < _SPECIAL_STEPS
+
+
 def task_of(variables: Mapping[str, str]) -> Task | None:
     """This process's srun task, or None unless srun started several."""
     job, step, rank, count = (
         variables.get(f"SLURM_{name}", "") for name in ("JOB_ID", "STEP_ID", "PROCID", "STEP_NUM_TASKS")
     )
-    if not all(is_number(text) for text in (job, step, rank, count)) or int(count) < 2 or int(step) >= _SPECIAL_STEPS:
+    if not (is_in_step(variables) and all(is_number(text) for text in (job, rank, count))) or int(count) < 2:
         return None
     restart = variables.get("SLURM_RESTART_COUNT", "")
     name = f"{job}.{step}" + (f".{restart}" if is_number(restart) else "")
