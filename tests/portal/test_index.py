@@ -22,7 +22,7 @@ from fallow.portal.catalogue import Catalogue
 from fallow.portal.index import building
 from fallow.portal.index.outline import read_outlines
 from fallow.portal.indexer import Indexer
-from fallow.portal.listing import COLUMNS, Search
+from fallow.portal.listing import COLUMNS, Search, first_in_order
 from fallow.portal.recent import Recent
 from fallow.present.slurm import QueuedJob
 
@@ -48,7 +48,7 @@ def in_order(jobs):
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
-    now = save_live_demo(folder / "store").now
+    now = save_live_demo(folder / "store", now=datetime(2026, 6, 11, 14, tzinfo=UTC)).now
     (catalogue,) = catalogues(folder / "store", folder / "cache", 1500).values()
     return folder / "store", catalogue, read_jobs(folder / "store"), now.replace(hour=0, minute=0, second=0)
 
@@ -101,6 +101,21 @@ def test_pages_of_a_search_are_slices_of_the_sorted_table(demo, seed):
     assert_series_equal(catalogue.listed(rows)[key], keys)
     longer, _ = catalogue.first_rows(pl.lit(True), search, 2 * count)
     assert longer.head(count).to_list() == rows.to_list()
+
+
+def test_matches_that_all_lie_in_one_part_are_sorted_and_left_unchanged():
+    parts = [pl.DataFrame({"gpus": gpus, "is_stale": False}) for gpus in ([3, 1, 2], [7])]
+    jobs = pl.concat(parts, rechunk=False)
+    assert first_in_order(jobs, c("gpus") < 7, "-gpus", 2)[0].to_list() == [0, 2]
+    assert jobs["gpus"].to_list() == [3, 1, 2, 7]
+
+
+@pytest.mark.parametrize("after_s", [0, 0.5])
+def test_a_period_has_the_same_edges_as_in_fallow_jobs(demo, after_s):
+    _, catalogue, jobs, _ = demo
+    submit, end = (edge + timedelta(seconds=after_s) for edge in jobs.select("submit", "end").drop_nulls().row(500))
+    for where in (Filter(since=end), Filter(until=submit)):
+        assert len(catalogue.rows_of(Search(where).condition())) == jobs.filter(in_period(where)).height
 
 
 def test_only_the_parts_that_new_data_touches_are_remade(tmp_path):

@@ -30,9 +30,9 @@ def save_demo(store: Path | str, seed: int = 1) -> None:
     _save(folder, history, as_timeline(usage), periods)
 
 
-def save_live_demo(folder: Path, seed: int = 1) -> LiveDemo:
+def save_live_demo(folder: Path, seed: int = 1, now: datetime | None = None) -> LiveDemo:
     """The same cluster with a history that ends now, and with samples of its last minutes."""
-    demo = LiveDemo.of(seed, datetime.now(UTC).replace(microsecond=0))
+    demo = LiveDemo.of(seed, now or datetime.now(UTC).replace(microsecond=0))
     _save(folder, demo.history, demo.timeline, demo.periods)
     nothing = Digest(*(pl.DataFrame(schema=schema) for schema in (SAMPLES, HOST_SAMPLES, USAGE, PROCESSES, GAPS)))
     for (node,), rows in demo.samples(seed).group_by("node"):

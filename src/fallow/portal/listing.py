@@ -1,10 +1,12 @@
 """The columns by which jobs are listed, in about 100 bytes a job, and searching millions of them."""
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 import polars as pl
 
 from fallow.analysis.findings.rules import RULES
@@ -54,8 +56,8 @@ class Search:
 
     def condition(self) -> pl.Expr:
         (since, until), tests = self.where.seconds, [owned(self.where)]
-        tests += [c("left") >= min(max(0, int(since)), NEVER)] if since else []
-        tests += [c("entered") < min(max(0, int(until)), NEVER)] if until else []
+        tests += [c("left") >= min(max(0, math.ceil(since)), NEVER)] if since else []
+        tests += [c("entered") < min(max(0, math.ceil(until)), NEVER)] if until else []
         tests += [among("state", map(parse_state, self.states))] if self.states else []
         tests += [_has_item("gpu_type", self.gpu_types)] if self.gpu_types else []
         tests += [_has_item("findings", [self.finding])] if self.finding else []
@@ -184,7 +186,7 @@ def _edge(keys: pl.Series, count: int, descending: bool) -> float | None:
     """The key of the last of the first `count` rows."""
     if len(known := keys.drop_nulls()) < count:
         return None
-    values, place = known.to_numpy(writable=True), len(known) - count if descending else count - 1
-    values.partition(place)
-    edge: float = values[place].item()
+    place = len(known) - count if descending else count - 1
+    # Never in place: even a writable array from Polars can be the series' own memory.
+    edge: float = np.partition(known.to_numpy(), place)[place].item()
     return edge
