@@ -1,5 +1,6 @@
 # The package's exports. lazy_loader reads this file too, so its imports must be relative.
 # Functions are named verb_noun, so that none is hidden by a package named for its command.
+from .analysis.job.against import JobComparison as JobComparison
 from .analysis.job.study import JobStudy as JobStudy
 from .analysis.job.watched import Watched as Watched
 from .analysis.usage.result import Usage as Usage
@@ -7,6 +8,7 @@ from .api.collect import Collected as Collected
 from .api.collect import collect_history as collect_history
 from .api.doctor import Diagnosis as Diagnosis
 from .api.doctor import check_machine as check_machine
+from .api.job import compare_jobs as compare_jobs
 from .api.job import study_job as study_job
 from .api.job import write_job_page as write_job_page
 from .api.jobs import read_jobs as read_jobs

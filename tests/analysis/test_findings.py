@@ -42,7 +42,7 @@ def test_exchange_is_periodic_with_transfers_in_its_stalls(recorded_job):
 def test_the_starved_resnet_is_starved(recorded_job):
     study = recorded_job("resnet50_starved")
     assert [period["period_s"] for period in study["periods"]] == [pytest.approx(0.67, rel=0.03)]
-    assert "starved" in rules(study) and "communication_stall" not in rules(study)
+    assert "starved" in rules(study) and not {"communication_stall", "would_share", "would_fit_mig"} & set(rules(study))
 
 
 @pytest.mark.parametrize(
@@ -114,6 +114,12 @@ FULL = {"memory": 70_000}
 )
 def test_each_rule_has_its_hours(gpus, expected, tmp_path):
     assert rules(study(tmp_path, *gpus)) == pytest.approx(expected, abs=0.003)
+
+
+@pytest.mark.parametrize("is_starved", [True, False])
+def test_a_starved_job_is_not_told_to_ask_for_less(is_starved, tmp_path):
+    levels = bursts() if is_starved else np.full(36_000, bursts().mean())
+    assert rules(study(tmp_path, gpu(levels / 2, levels))).keys() == {"starved" if is_starved else "would_share"}
 
 
 @pytest.mark.parametrize(

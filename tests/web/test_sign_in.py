@@ -169,7 +169,12 @@ def test_commands_ask_the_portal_when_the_store_is_closed(site, store, monkeypat
         ("top", "--store", store),
     ]
     direct = [run_json(*words) for words in commands[:3]]
-    run("login"), run(*commands[3]), ready(site.client(cookies=signed_in(site)))
+    (
+        run(*commands[0], "--against", ANNS_JOB),
+        run("login"),
+        run(*commands[3]),
+        ready(site.client(cookies=signed_in(site))),
+    )
     with shared_folder() as folder:
         monkeypatch.setenv("FALLOW_CONFIG", str(site.settings))
         folder.chmod(0o777)
@@ -177,7 +182,9 @@ def test_commands_ask_the_portal_when_the_store_is_closed(site, store, monkeypat
             study, jobs, usage, now = (run_json(*words) for words in commands)
             everyone, text = run_json("jobs"), run("job", ANNS_JOB, "--out", "job.html").stdout
             refused, link = refusal("job", BOBS_JOB), run("login", ANNS_JOB).stdout.strip()
-        assert "Plotly" in (folder / "job.html").read_text()
+            compared = run_json("job", ANNS_JOB, "--against", ANNS_JOB)
+            assert "no such job" in refusal("job", ANNS_JOB, "--against", BOBS_JOB)
+        assert "Plotly" in (folder / "job.html").read_text() and compared["findings"][0]["status"] == "both"
     assert study["findings"] == direct[0]["findings"] != [] and study["job"] == direct[0]["job"]
     assert jobs == direct[1] and usage[0]["gpu_hours"] == pytest.approx(direct[2][0]["gpu_hours"])
     assert {job["user"] for job in everyone} == {ANN} and everyone[0]["job_id"] == ANNS_JOB

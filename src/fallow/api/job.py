@@ -9,6 +9,7 @@ from pathlib import Path
 import polars as pl
 
 from fallow.analysis.findings.facts import needed_to_judge
+from fallow.analysis.job.against import JobComparison, compare_runs
 from fallow.analysis.job.sbatch_advice import for_ranks, header_text
 from fallow.analysis.job.study import JobStudy, study_log, study_run, study_watched
 from fallow.analysis.job.watched import summarise_takes
@@ -31,7 +32,9 @@ from fallow.model.jobs.table import UNFINISHED, by_submission
 from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.options import ClusterOptions, Filter, ReadOptions
 from fallow.model.units import HOUR, listed
-from fallow.report.job.study import job_page
+from fallow.report.job.against import against_page
+from fallow.report.job.profile import profile_record
+from fallow.report.job.study import job_page, title
 from fallow.report.render.figures import percent
 from fallow.slurm.commands import installed
 from fallow.slurm.ids import ONE_JOB
@@ -109,9 +112,14 @@ def study_chosen(
     return replace(study, mpi=mpi, notices=(*notices, *study.notices, *unreadable))
 
 
-def write_job_page(study: JobStudy, out: Path | str) -> None:
-    """Write the study as one HTML file that opens offline."""
-    write_text(out, job_page(study))
+def compare_jobs(study: JobStudy, against: JobStudy) -> JobComparison:
+    """What changed from the run `against` to the run `study`. Both come from `study_job`."""
+    return compare_runs(profile_record(study), profile_record(against), (title(study), title(against)))
+
+
+def write_job_page(study: JobStudy | JobComparison, out: Path | str) -> None:
+    """Write the study or the comparison as one HTML file that opens offline."""
+    write_text(out, job_page(study) if isinstance(study, JobStudy) else against_page(study))
 
 
 def _study_file(inputs: Inputs, path: str) -> JobStudy:

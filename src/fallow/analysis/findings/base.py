@@ -27,6 +27,8 @@ COARSE_SOURCES = {"jobstats": " in Jobstats' readings", "slurm": " in Slurm's re
 SHOWS_NEEDS = c("is_whole") & ~c("state").is_in(("FAILED", "OUT_OF_MEMORY", "NODE_FAIL")).fill_null(False)
 HAS_WHOLE_GPUS = c("gpu_equivalents") == c("seen_gpus")
 USES_ONE_GPU = SHOWS_NEEDS & HAS_WHOLE_GPUS & (c("seen_gpus") - c("unused_gpus") == 1)
+# A GPU that is kept waiting looks lightly used, but its job needs more input and not less GPU.
+KEPT_WAITING = ("starved", "communication_stall", "lagging_gpu")
 USED_HOURS = c("measured_gpu_hours") - c("unused_hours")
 
 
@@ -42,6 +44,8 @@ class Rule(msgspec.Struct):
     remedies_with: ClassVar[Mapping[Offer, str]] = {}
     # Only waste puts a job on a list or in a mail.
     is_waste: ClassVar[bool] = True
+    # Rules that name a cause, and whose finding makes this rule's advice wrong.
+    silenced_by: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def remedy_at(cls, offers: Collection[str]) -> str:

@@ -34,6 +34,7 @@ class JobStudy(Profile):
 
     job_id: str | None
     job: dict[str, Any] | None
+    state: str | None
     is_running: bool
     measured_by: str | None
     enough_data: bool
@@ -79,7 +80,7 @@ def study_run(
 def study_watched(watched: Watched) -> JobStudy:
     profile = Profile(**{field.name: getattr(watched, field.name) for field in fields(Profile)})
     seen = {"job_id": watched.job_id, "nodes": len(watched.nodes), "cpu_cores": watched.cpu_cores}
-    seen |= {"state": None if watched.exit_status == 0 else "FAILED"}
+    seen |= {"state": "COMPLETED" if watched.exit_status == 0 else "FAILED"}
     if len(watched.nodes) == 1:
         seen |= {"host_memory_peak_mib": watched.host_memory_peak_mib}
     return _as_study(replace(profile, facts=profile.facts | seen), None, frozenset())
@@ -128,6 +129,7 @@ def _as_study(profile: Profile, record: pl.DataFrame | None, traits: frozenset[T
         **vars(profile),
         job_id=facts["job_id"],
         job=None if record is None else record.row(0, named=True),
+        state=facts["state"],
         is_running=bool(facts["is_running"]),
         measured_by=facts["measured_by"],
         enough_data=profile.judged_gpus > 0,

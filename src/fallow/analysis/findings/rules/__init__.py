@@ -30,7 +30,12 @@ class Finding:
 def with_verdicts(facts: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
     """Adds a column `rule NAME` for each rule: the GPU-hours at stake, or null where it does not apply."""
     facts = facts.with_columns(fact.alias(name) for rule in RULES for name, fact in rule.extra_facts().items())
-    return facts.with_columns(rule.gpu_hours(limits).cast(pl.Float64).alias(column(rule)) for rule in RULES)
+    facts = facts.with_columns(rule.gpu_hours(limits).cast(pl.Float64).alias(column(rule)) for rule in RULES)
+    return facts.with_columns(
+        pl.when(c(column(cause)).is_null() for cause in RULES if cause.name in rule.silenced_by).then(c(column(rule)))
+        for rule in RULES
+        if rule.silenced_by
+    )
 
 
 def with_stakes(facts: pl.DataFrame, exempt: Collection[str] = ()) -> pl.DataFrame:

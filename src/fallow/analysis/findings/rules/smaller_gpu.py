@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from fallow.analysis.findings.base import HAS_WHOLE_GPUS, SHOWS_NEEDS, USED_HOURS, Rule, c
+from fallow.analysis.findings.base import HAS_WHOLE_GPUS, KEPT_WAITING, SHOWS_NEEDS, USED_HOURS, Rule, c
 from fallow.config import Thresholds
 from fallow.model.units import format_mib
 
@@ -11,6 +11,7 @@ class SmallerGpu(Rule):
     name, order = "smaller_card", 140
     title = "Would fit a smaller card"
     remedy = "Try the smaller type, and leave the large cards to jobs that need their memory."
+    silenced_by = KEPT_WAITING
 
     gpu_memory_peak_mib: int
     gpu_memory_total_mib: int

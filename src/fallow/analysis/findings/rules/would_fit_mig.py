@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import polars as pl
 
-from fallow.analysis.findings.base import FIT, USED_HOURS, USES_ONE_GPU, Rule, c, describe_memory
+from fallow.analysis.findings.base import FIT, KEPT_WAITING, USED_HOURS, USES_ONE_GPU, Rule, c, describe_memory
 from fallow.analysis.findings.rules.would_share import WouldShare
 from fallow.config import Thresholds
 from fallow.sharing.mig import COMPUTE_SLICES, MEMORY_SLICES, MIG_GPUS, PROFILES
@@ -18,6 +18,7 @@ class WouldFitMig(Rule):
     title = "Would fit a MIG slice"
     remedy = "Run two or more such commands on one GPU, as fallow pack does, and compare the run time."
     remedies_with: ClassVar = {"mig": "Or try a MIG slice."}
+    silenced_by = KEPT_WAITING
 
     mig_slices_needed: int
     working_sm_pct: float

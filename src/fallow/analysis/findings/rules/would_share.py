@@ -4,7 +4,15 @@ from typing import ClassVar
 
 import polars as pl
 
-from fallow.analysis.findings.base import COARSE_SOURCES, USED_HOURS, USES_ONE_GPU, Rule, c, describe_memory
+from fallow.analysis.findings.base import (
+    COARSE_SOURCES,
+    KEPT_WAITING,
+    USED_HOURS,
+    USES_ONE_GPU,
+    Rule,
+    c,
+    describe_memory,
+)
 from fallow.config import Thresholds
 
 
@@ -13,6 +21,7 @@ class WouldShare(Rule):
     title = "Would fit a shared GPU"
     remedy = "Run several such commands on one GPU at once, as fallow pack does."
     remedies_with: ClassVar = {"shards": "Or ask for a shard.", "mig": "Or ask for a MIG slice."}
+    silenced_by = KEPT_WAITING
 
     working_busy_pct: float
     gpu_memory_peak_pct: float

@@ -1,0 +1,98 @@
+"""One run against another: what changed, and what makes the two unlike."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from fallow.model.jobs.history import Trait
+from fallow.model.notices import Notice
+
+# A study as `fallow job` prints it in JSON, which is also what a portal answers.
+Run = Mapping[str, Any]
+_SHARES = ("sm_active_pct", "busy_pct")
+_FIGURES = (
+    *("run_s", "gpu_hours", "wasted_gpu_hours", *_SHARES, "gpu_memory_peak_mib", "energy_kwh"),
+    *("cpu_cores", "host_memory_peak_mib"),
+)
+# These add up only the time that was measured.
+_SUMS = ("wasted_gpu_hours", "energy_kwh")
+_LEAST_MEASURED_PCT = 80
+_FINDINGS = dict.fromkeys(("rule", "title", "status"), pl.String) | {"gpu_hours": pl.Float64, "against": pl.Float64}
+
+
+@dataclass(frozen=True)
+class JobComparison:
+    """docs/output.md describes the fields."""
+
+    name: str
+    against: str
+    figures: pl.DataFrame
+    findings: pl.DataFrame
+    traits: frozenset[Trait]
+    notices: tuple[Notice, ...]
+
+
+def compare_runs(run: Run, other: Run, names: tuple[str, str]) -> JobComparison:
+    named = list(zip(names, (run, other), strict=True))
+    rows = [_figure(name, run, other) for name in _FIGURES if run[name] is not None or other[name] is not None]
+    schema = {"figure": pl.String} | dict.fromkeys(("value", "against", "change_pct", "change_points"), pl.Float64)
+    warnings = [Notice("warning", f"{name}: {text}") for name, own in named for text in _doubts(own)]
+    models = [sorted(_models(own)) for own in (run, other)]
+    if all(models) and models[0] != models[1]:
+        both = tuple(f"{name}: {', '.join(own)}" for name, own in zip(names, models, strict=True))
+        warnings.append(Notice("warning", "The runs had different GPUs, which alone can change every figure.", both))
+    return JobComparison(
+        *names,
+        figures=pl.DataFrame(rows, schema, orient="row"),
+        findings=pl.DataFrame(list(_findings(run, other)), _FINDINGS, orient="row"),
+        traits=frozenset((*run["traits"], *other["traits"])),
+        notices=tuple(warnings),
+    )
+
+
+def _figure(name: str, run: Run, other: Run) -> tuple[object, ...]:
+    value, before = run[name], other[name]
+    is_partial = name in _SUMS and min(own["measured_pct"] or 0 for own in (run, other)) < _LEAST_MEASURED_PCT
+    if value is None or before is None or is_partial:
+        return name, value, before, None, None
+    if name in _SHARES:
+        return name, value, before, None, round(value - before, 1)
+    return name, value, before, round(100 * (value / before - 1), 1) if before else None, None
+
+
+def _findings(run: Run, other: Run) -> Iterator[tuple[object, ...]]:
+    """A finding counts as new or gone only if the run without it could have shown it."""
+    now, before = ({found["rule"]: found for found in own["findings"]} for own in (run, other))
+    is_alike = _evidence(run) == _evidence(other)
+    for rule, found in (now | before).items():
+        lacking, status = (other, "new") if rule in now else (run, "gone")
+        status = "both" if rule in now and rule in before else status if is_alike and _is_judged(lacking) else "unknown"
+        yield rule, found["title"], status, *(own[rule]["gpu_hours"] if rule in own else None for own in (now, before))
+
+
+def _evidence(run: Run) -> tuple[object, ...]:
+    """What the rules had to go by: samples or which summary, SM activity, and Slurm's record."""
+    return bool(run["gpus"]) or run["measured_by"], run["sm_active_pct"] is None, run["job"] is None
+
+
+def _is_judged(run: Run) -> bool:
+    if run["is_running"] or run["run_s"] is None:
+        return False
+    gpus = max(len(run["gpus"]), (run["job"] or {}).get("gpus") or 0)
+    return bool(run["judged_gpus"] >= gpus)
+
+
+def _models(run: Run) -> set[str]:
+    return {gpu["gpu_model"] for gpu in run["gpus"] if gpu["gpu_model"]}
+
+
+def _doubts(run: Run) -> Iterator[str]:
+    if run["run_s"] is None:
+        yield "It has not run."
+    elif run["is_running"]:
+        yield "It still runs, so its figures are of the time so far."
+    elif run["state"] not in ("COMPLETED", None):
+        yield f"It ended as {run['state']}, so it may have done less work."
+    yield from run["warnings"]
