@@ -80,9 +80,15 @@ class Slurm:
         for name, place in places.items():
             (self.folder / name).mkdir(exist_ok=True)
             inside = ["nsenter", "-m", "-t", (self.folder / "run/ns.pid").read_text().strip()]
-            subprocess.run([*inside, "mount", "--bind", "-o", "ro", place, self.folder / name], check=True)
+            target = f"{(self.folder / 'run/root').read_text().strip().rstrip('/')}{self.folder / name}"
+            subprocess.run([*inside, "mount", "--bind", "-o", "ro", place, target], check=True)
+        # A newer Slurm's root lacks some libraries that Python's own modules need.
+        (self.folder / "lib").mkdir(exist_ok=True)
+        for name in ("ffi", "bz2", "lzma"):
+            for library in Path("/usr/lib", sysconfig.get_config_var("MULTIARCH")).glob(f"lib{name}.so.*"):
+                shutil.copy(library, self.folder / "lib")
         return (
-            f"env LD_LIBRARY_PATH={self.folder}/python/lib:$LD_LIBRARY_PATH "
+            f"env LD_LIBRARY_PATH={self.folder}/python/lib:{self.folder}/lib:$LD_LIBRARY_PATH "
             f"PYTHONPATH={self.folder}/source:{self.folder}/packages "
             f"{self.folder}/python/bin/python{sysconfig.get_python_version()} -m fallow"
         )

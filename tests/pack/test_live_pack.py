@@ -2,13 +2,15 @@
 
 import json
 import os
+import shutil
 import signal
 from collections import Counter
 
 import pytest
 from helpers.monitors import until
-from helpers.slurm_cluster import running_slurm
+from helpers.slurm_cluster import RELEASES, running_slurm
 from helpers.standin.gpus import Gpus
+from helpers.support import FULL
 
 from fallow.probes.proc_stat import read_small
 from fallow.probes.processes import Proc
@@ -21,9 +23,9 @@ LINE = (
 )
 
 
-@pytest.fixture(scope="module")
-def slurm():
-    with running_slurm("FirstJobId=660001", a100_nodes=3) as cluster:
+@pytest.fixture(scope="module", params=RELEASES if FULL else [None])
+def slurm(request):
+    with running_slurm("FirstJobId=660001", a100_nodes=3, release=request.param) as cluster:
         cluster.command = cluster.fallow()
         yield cluster
 
@@ -32,7 +34,10 @@ def submit(slurm, name, *options):
     """The sweep's folder, and the job."""
     slurm("mkdir", folder := slurm.folder / "work" / name)
     (folder / "sweep.txt").write_text("".join(LINE.format(nth, nth) for nth in range(COMMANDS)))
-    variables = " ".join(f"{key}={value}" for key, value in Gpus(folder / "card", *["empty"] * 4).variables.items())
+    # A newer Slurm runs in a root of its own, which has only the cluster's folder.
+    given = Gpus(folder / "card", *["empty"] * 4).variables
+    given |= {"LD_LIBRARY_PATH": shutil.copytree(given["LD_LIBRARY_PATH"].split(":")[0], folder / "driver")}
+    variables = " ".join(f"{key}={value}" for key, value in given.items())
     pack = (
         f"export {variables}; exec {slurm.command} pack sweep.txt --max-per-gpu=1 --summary=summary-$SLURM_JOB_ID.json"
     )

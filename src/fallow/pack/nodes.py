@@ -32,6 +32,7 @@ from fallow.pack.signals import catching_signals
 from fallow.pack.sweep import is_over, work_on
 from fallow.sharing.pairs import Pair
 from fallow.slurm.ids import is_number
+from fallow.system.shell import variables_of
 
 # The job's layout of tasks would give a worker only one task's share of its node.
 _PER_TASK = re.compile(rb"(SLURM|SRUN)_(NTASKS.*|NPROCS|(CPUS|GPUS|TRES)_PER_TASK|(GPU|TRES)_BIND|EXACT|DISTRIBUTION)")
@@ -66,7 +67,8 @@ def work_on_nodes(
     with attempting(f"write to {journal.folder}", "Name another folder with --logs."):
         (results := journal.folder.absolute() / f".results-{secrets.token_hex(4)}").mkdir(parents=True)
     layout = f"--nodes={count}", f"--ntasks={count}", "--ntasks-per-node=1", "--whole", "--cpu-bind=none", "--mpi=none"
-    words = ["srun", *layout, *_SURVIVING, "--export=ALL", "--input=all", "--job-name=fallow-pack"]
+    words = ["srun", *layout, *_all_gpus(variables_of(environment)), *_SURVIVING]
+    words += ["--export=ALL", "--input=all", "--job-name=fallow-pack"]
     variables = {name: value for name, value in environment.items() if not _PER_TASK.fullmatch(name)}
     with catching_signals() as signals:
         with attempting("run srun", "To use only this node, add --this-node.", kind=FallowError):
@@ -88,6 +90,15 @@ def work_on_nodes(
                     os.write(srun.stdin.fileno(), bytes(signals.received[passed:]))
     shares = _collected(results, count, srun.returncode, is_stopped=bool(signals.received))
     return [Share(signal=signal.Signals(signals.received[0]).name), *shares] if signals.received else shares
+
+
+def _all_gpus(variables: Mapping[str, str]) -> list[str]:
+    """A step that names no GPUs inherits the job's request. If that is for each task, a worker would get too few."""
+    per_task = f"gres/gpu:{variables.get('SLURM_GPUS_PER_TASK', '')},{variables.get('SLURM_TRES_PER_TASK', '')}"
+    each = re.search(r"gres[/:]gpu(?::[^,]+)?[:=]([0-9]+)(?:,|$)", per_task)
+    nodes = re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", variables.get("SLURM_TASKS_PER_NODE", ""))
+    tasks = sum(int(on_each) * int(times or 1) for on_each, times in nodes)
+    return [f"--gpus={int(each[1]) * tasks}"] if each and tasks else []
 
 
 def _collected(results: Path, count: int, status: int, *, is_stopped: bool) -> list[Share]:
