@@ -152,7 +152,8 @@ def test_no_calls_seen_names_a_static_binary(tmp_path):
     with pytest.raises(FallowError, match=r"\./static is a static binary"):
         fallow.profile_mpi(["mpirun.mpich", "-n", "1", "./static"])
     with pytest.raises(FallowError, match="may not call MPI_Init"):
-        fallow.profile_mpi(["mpirun.mpich", "-n", "1", "true"])
+        # It reads its input to the end. MPICH's launcher can fail if a rank ends before that input has reached it.
+        fallow.profile_mpi(["mpirun.mpich", "-n", "1", "cat"])
 
 
 def test_a_script_of_several_launches_gives_the_longest(capfd):
