@@ -51,7 +51,8 @@ def test_a_flag_takes_the_same_kind_of_value_everywhere():
     kinds = defaultdict(set)
     for option in (option for command in COMMANDS.values() for option in command.params):
         kinds[option.opts[0]].add("PATH" if (option.metavar or "").startswith(("FILE", "DIR")) else option.metavar)
-    assert {flag: found for flag, found in kinds.items() if len(found) > 1} == {}
+    # `--against` names what is compared with: a job for `job`, and a core or a node for `price`.
+    assert {flag: found for flag, found in kinds.items() if len(found) > 1} == {"--against": {"ID", None}}
     assert {flag for flag in kinds if flag.endswith("-pct")} == {flag for flag in kinds if "PERCENT" in kinds[flag]}
     assert {flag for flag in kinds if "TIME" in kinds[flag]} <= {"--since", "--until", "--compare"}
 
