@@ -35,11 +35,14 @@ class Claims:
             if self.roster.sign_of(holder):
                 return False
             self._journal.refresh(holder)
-        return self._journal.last(key) == known and self._link(key, turn + 1)
+        if is_ours := self._journal.last(key) == known and self._link(key, turn + 1):
+            self._turns[key] = turn + 1
+        return is_ours
 
     def end(self, key: str) -> int | None:
         """The turn under which to record the run. None if another worker has taken the command over."""
-        return self._turns.pop(key) if self._link(key, self._turns.pop(key) + 1) else None
+        turn = self._turns.pop(key) + 1
+        return turn if self._link(key, turn) else None
 
     def is_lost(self, key: str) -> bool:
         return (self._folder / f"{key}.{self._turns[key] + 1}").is_symlink()
@@ -56,9 +59,7 @@ class Claims:
                 (path := self._folder / f"{key}.{turn}").symlink_to(self.roster.name)
             except FileExistsError:
                 # NFS may repeat a request whose answer was lost.
-                if path.readlink().name != self.roster.name:
-                    return False
-        self._turns[key] = turn
+                return path.readlink().name == self.roster.name
         return True
 
 

@@ -53,7 +53,7 @@ def refusal(request: Request, status: int, message: str) -> Response:
     else:
         values = {"title": _TITLES.get(status, "Refused" if status < 500 else "It failed"), "status": status}
         message = message[:1].upper() + message[1:]
-        page = render("portal/refusal.html", None, message=message, link=Links.of(request), figures={}, **values)
+        page = render("portal/refusal.html", None, message=message, link=Links.of(request), **values)
         response = HTMLResponse(page, status)
     if status in (429, 503):
         response.headers["retry-after"] = "5"

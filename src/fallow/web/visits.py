@@ -46,7 +46,7 @@ class Visit:
         return fragment(f"portal/{template}", **self._shared | values)
 
     def page(self, template: str, place: str, /, status: int = 200, **values: object) -> HTMLResponse:
-        page = render(f"portal/{template}", self.parts(place), **self._shared | {"figures": {}} | values)
+        page = render(f"portal/{template}", self.parts(place), **self._shared | values)
         return HTMLResponse(page, status)
 
     @property

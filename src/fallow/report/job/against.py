@@ -40,7 +40,6 @@ def against_page(found: JobComparison) -> str:
         rows=_rows(found),
         findings=_findings(found),
         caveat=_SAME_WORK,
-        figures={},
     )
 
 

@@ -45,7 +45,8 @@ class PortalParts:
 def render(template: str, portal: PortalParts | None = None, **values: object) -> str:
     """A page that needs nothing else, or one for the portal, which serves the scripts."""
     page = _environment().get_template(template)
-    return page.render({"trace": None} | values, portal=portal, script=partial(_script, portal), version=__version__)
+    values = {"trace": None, "figures": {}} | values
+    return page.render(values, portal=portal, script=partial(_script, portal), version=__version__)
 
 
 def fragment(template: str, **values: object) -> Markup:

@@ -38,7 +38,6 @@ def statement_page(usage: Usage, name: str, chosen: pl.Expr, groups: Sequence[st
         parts=[(key.capitalize(), _top(own, key, usage)) for key in groups],
         worst=usage.totals.worst_jobs.filter(chosen).head(WORST_JOBS).to_dicts(),
         is_doubtful=any(notice.level == "warning" for notice in usage.notices),
-        figures={},
     )
 
 

@@ -139,7 +139,7 @@ def _form_page(visit: Visit, values: dict[str, str], error: str = "") -> Respons
 def _result_page(parts: PortalParts, found: WhatIf) -> str:
     banners = [BANNERS[trait] for trait in sorted(found.traits)]
     values = {"is_poor": bool(found.fit and fits_poorly(found.fit)), "noun": RESOURCE_NOUNS[found.resource]}
-    return render("portal/whatif.html", parts, result=found, wording=wording, banners=banners, figures={}, **values)
+    return render("portal/whatif.html", parts, result=found, wording=wording, banners=banners, **values)
 
 
 def _archive(found: WhatIf) -> bytes:
