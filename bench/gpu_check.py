@@ -1,6 +1,6 @@
 """Fallow on a real, otherwise idle NVIDIA GPU. It uses the first visible one, and changes none of its settings.
 
-usage: python bench/gpu_check.py [readings] [cost] [slowdown] [light] [heavy] [overflow] [mps] [--shrink N]
+usage: python bench/gpu_check.py [readings] [starved] [cost] [slowdown] [light] [heavy] [overflow] [mps] [--shrink N]
 
 All parts together are sized for under ten minutes. --shrink divides the work, for a dry run whose figures mean nothing.
 """
@@ -10,12 +10,21 @@ import sys
 import time
 
 from gpu_pack import check_heavy, check_light, check_mps, check_overflow
-from gpu_watch import check_cost, check_readings, check_slowdown
+from gpu_watch import check_cost, check_readings, check_slowdown, check_starved
 from run import verdict
 
 from fallow import check_machine
 
-CHECKS = (check_readings, check_cost, check_slowdown, check_light, check_heavy, check_overflow, check_mps)
+CHECKS = (
+    check_readings,
+    check_starved,
+    check_cost,
+    check_slowdown,
+    check_light,
+    check_heavy,
+    check_overflow,
+    check_mps,
+)
 PARTS = {check.__name__.removeprefix("check_"): check for check in CHECKS}
 
 

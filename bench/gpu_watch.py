@@ -1,15 +1,17 @@
-"""`fallow watch` on a real GPU: its readings, its cost, and how much it slows a job."""
+"""`fallow watch` on a real GPU: its readings, the cause of a stall, its cost, and how much it slows a job."""
 
 import json
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 from costs import children_of, cpu_s
 from gpu_rig import ENVIRONMENT, FIRST_GPU, LOAD, output_of
+from planted import PLANTED, PROGRAM, named
 
 from fallow.monitor.sampling.supervisor import python_command
 
@@ -86,3 +88,22 @@ def check_slowdown(shrink):
             slower.append(100 * (times["watched"] / times["plain"] - 1))
         middle = statistics.median(slower)
         yield f"Slowdown of {name}: {middle:+.2f}% ({min(slower):+.2f} to {max(slower):+.2f}); under 0.5", middle < 0.5
+
+
+def check_starved(shrink):
+    """A training loop whose one loader worker cannot keep up, and the same loop well fed."""
+    for kind in ("few_workers", "none"):
+        with tempfile.TemporaryDirectory() as folder:
+            command = [
+                *watch("--summary", "summary.json"),
+                sys.executable,
+                PROGRAM,
+                kind,
+                "1",
+                str(max(2, DUTY_S / shrink)),
+            ]
+            subprocess.run(command, env=ENVIRONMENT, cwd=folder, stdout=subprocess.DEVNULL, check=True)
+            summary = json.loads(Path(folder, "summary.json").read_text())
+        function, cause = found = named(summary)
+        text = f"{cause} in {function}" if cause else "no cause"
+        yield f"Training with {kind} planted: idle for {summary['stalls']['idle_pct']}%, {text}", found == PLANTED[kind]

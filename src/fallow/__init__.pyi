@@ -43,8 +43,12 @@ from .api.store import list_imports as list_imports
 from .api.store import remove_import as remove_import
 from .api.usage import summarise_usage as summarise_usage
 from .api.usage import write_statements as write_statements
+from .api.watch import follow_recording as follow_recording
 from .api.watch import summarise_recording as summarise_recording
 from .api.watch import watch_command as watch_command
+from .api.watch import watch_process as watch_process
+from .api.watch_block import WatchedBlock as WatchedBlock
+from .api.watch_block import watch as watch
 from .api.whatif import try_changes as try_changes
 from .api.whatif import write_whatif as write_whatif
 from .model.errors import FallowError as FallowError

@@ -108,7 +108,7 @@ def as_samples(path):
 
 
 def as_journal(path):
-    Journal(path.rename(path.with_name("journal.jsonl")).parent).close()
+    Journal(path.rename(path.with_name("journal.jsonl")).parent)
 
 
 SMI = "".join(f"2026/01/01 00:00:{n:02}.100, GPU-a, 0, 50 %, 100 MiB, 70.5 W\n" for n in range(9))

@@ -16,7 +16,9 @@ def test_every_part_runs_to_its_verdict(node):
     path = {"PATH": f"{standin.HERE / 'bin'}:{os.environ['PATH']}"}
     done = subprocess.run(CHECK, env=os.environ | path, capture_output=True, text=True, check=False)
     assert "Traceback" not in done.stderr, done.stderr
-    assert len(re.findall(r"(?m)^ *\d+ s  ", done.stdout)) >= 15, done.stdout
+    assert len(re.findall(r"(?m)^ *\d+ s  ", done.stdout)) >= 17 and "Training with few_workers" in done.stdout, (
+        done.stdout
+    )
     assert re.search(r"With --mps and a client that is killed: 6 done, 1 failed", done.stdout), done.stdout
     assert "overflows memory: 9 of 9 done" in done.stdout, done.stdout
 

@@ -4,12 +4,13 @@ import errno
 import os
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 from portalocker.portalocker import PosixLocker
 
 from fallow import FallowError
-from fallow.pack.journal import Journal
+from fallow.pack.roster import Roster
 from fallow.store.folder import locked_store
 from fallow.store.measurements import locked_node
 
@@ -38,5 +39,5 @@ def test_without_locks_a_store_is_refused_but_a_sweep_runs(tmp_path, monkeypatch
     monkeypatch.setattr(PosixLocker, "locker", refuse)
     with pytest.raises(FallowError, match=r"cannot lock .*No locks available\. Use a file system with locks"):
         locked_store(tmp_path).__enter__()
-    Journal(tmp_path).close()
-    assert (tmp_path / "journal.jsonl").read_text()
+    with closing(Roster(tmp_path, "7")) as roster:
+        assert roster.sign_of(roster.name).job == "7"

@@ -16,6 +16,7 @@ from fallow.analysis.cluster.anonymize import (
     without_names,
 )
 from fallow.analysis.cluster.capacity import check_capacity
+from fallow.analysis.cluster.cores import measure_cores
 from fallow.analysis.cluster.efficiency import Efficiency, measure_efficiency, unrecorded_runs
 from fallow.analysis.cluster.hours_by_owner import by_outcome, by_owner, measure_lost
 from fallow.analysis.cluster.missing_data import left_out_of_record
@@ -137,6 +138,7 @@ def _study(
         )
         unmeasured += unrecorded_runs(scope, measured)
     limits = settings.findings
+    cores = measure_cores(scope, measured, limits)
     # The site's limits and shares go by the real names.
     needing = replace(named, jobs=with_needs(with_run_use(named.jobs, measured, limits), measured, limits))
     # Free the measurements, because the replays need the memory.
@@ -184,6 +186,7 @@ def _study(
         by_user=by_owner(scope, "user"),
         by_account=by_owner(scope, "account"),
         efficiency=efficiency,
+        cores=cores,
         comparison=comparison,
         delivery=delivery,
         notices=tuple(map(without_names, notices)) if anonymize else notices,

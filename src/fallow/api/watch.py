@@ -4,7 +4,9 @@ import io
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -13,7 +15,10 @@ from fallow.config import Thresholds, load_settings
 from fallow.model.errors import FallowError, InputError, attempting
 from fallow.model.notices import Notice
 from fallow.monitor.sampling.messages import SamplerOptions
+from fallow.monitor.watch.attached import Target, record_process
+from fallow.monitor.watch.sidecar import Sidecar
 from fallow.monitor.watch.tasks import Meeting, task_of
+from fallow.monitor.watch.traced import open_memory
 from fallow.monitor.watch.watcher import Outcome, record_command
 from fallow.system.access import privately
 from fallow.system.checksummed_records import is_recording
@@ -23,6 +28,8 @@ from fallow.system.shell import variables_of
 if TYPE_CHECKING:
     from fallow.analysis.job.watched import Watched
 
+_FOLLOW_EVERY_S = 2
+
 
 @dataclass(frozen=True)
 class WatchOptions:
@@ -30,6 +37,7 @@ class WatchOptions:
 
     record: Path | None = None
     alone: bool = False
+    stacks: bool = True
     sampler: SamplerOptions = field(default_factory=SamplerOptions)
 
 
@@ -52,20 +60,34 @@ class Watch:
         # False for a task that could not reach the others, and must not write over their results.
         self.speaks_for_all = True
         self._kept: Path | None = None
+        self._opener = open_memory if options.stacks else None
 
     def run(self, command: Sequence[str], *, pass_signals: bool) -> int:
         """The command's exit status, negative for a signal."""
         if not command:
             raise InputError("no command was given. Write: fallow watch -- COMMAND")
         self._file = self._open()
+        sampling = self._file, self._options.sampler, self.task, self._opener
         try:
-            self._outcome = record_command(
-                command, self._environment, self._file, self._options.sampler, self.task, pass_signals=pass_signals
-            )
+            self._outcome = record_command(command, self._environment, *sampling, pass_signals=pass_signals)
         except FallowError:
             self._file.close()
             raise
         return self._outcome.status
+
+    def attach(self, target: Target, seconds: float | None) -> None:
+        self._file = self._open()
+        self._outcome = record_process(target, self._file, self._options.sampler, self._opener, seconds)
+
+    @contextmanager
+    def of_this_process(self) -> Iterator[Sidecar]:
+        self._file = self._open()
+        with attempting("start the recorder"):
+            sidecar = Sidecar(self._file, stacks=self._options.stacks)
+        try:
+            yield sidecar
+        finally:
+            self._outcome = sidecar.stop()
 
     def summarise(self) -> "Watched | None":
         """The summary, or None for a task that ends before others of its step."""
@@ -132,15 +154,37 @@ class Watch:
         return notices
 
 
-def watch_command(command: Sequence[str], *, record: Path | str | None = None) -> "Watched":
+def watch_command(command: Sequence[str], *, record: Path | str | None = None, stacks: bool = True) -> "Watched":
     """Run a command on this process's streams, sample it, and summarise it. Signals are left to the caller."""
     if isinstance(command, str):
         raise InputError('the command is a list of words, such as ["python", "train.py"].')
-    watch = Watch(WatchOptions(Path(record) if record else None, alone=True), os.environb)
+    watch = Watch(WatchOptions(Path(record) if record else None, alone=True, stacks=stacks), os.environb)
     watch.run([os.fspath(word) for word in command], pass_signals=False)
     watched = watch.summarise()
     assert watched
     return watched
+
+
+def watch_process(
+    pid: int, *, seconds: float | None = None, record: Path | str | None = None, stacks: bool = True
+) -> "Watched":
+    """Sample a running process and its descendants until it ends, `seconds` have passed, or Ctrl-C."""
+    watch = Watch(WatchOptions(Path(record) if record else None, alone=True, stacks=stacks), os.environb)
+    watch.attach(Target(pid), seconds)
+    watched = watch.summarise()
+    assert watched
+    return watched
+
+
+def follow_recording(path: Path | str) -> Iterator["Watched"]:
+    """Summaries of a recording that is still being written, every few seconds. The last is of the whole."""
+    while True:
+        began = time.monotonic()
+        yield (watched := summarise_recording(path))
+        if not watched.is_running:
+            return
+        # A long recording takes a while to read, and its job may need the CPU.
+        time.sleep(max(_FOLLOW_EVERY_S, 10 * (time.monotonic() - began)))
 
 
 def summarise_recording(path: Path | str) -> "Watched":

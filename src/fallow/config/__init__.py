@@ -34,6 +34,7 @@ class Thresholds(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     stall_depth_pct: _Percent = 60
     starved_pct: _Percent = 50
     lag_pct: _Percent = 10
+    throttled_pct: _Percent = 10
     long_limit_pct: _Percent = 25
     long_limit_s: _Amount = 3600
     gpu_needs_pct: _Percent = 50

@@ -29,6 +29,7 @@ class Notifying(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     templates: str | None = None
     state: str | None = None
     least_gpu_hours: Annotated[float, msgspec.Meta(ge=0)] = 8
+    least_core_hours: Annotated[float, msgspec.Meta(ge=0)] = 500
     digest_every: str = "1d"
     warn_idle_after: str | None = None
     cancel_after_warning: str | None = None

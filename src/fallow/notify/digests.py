@@ -29,15 +29,22 @@ def plan_digests(facts: pl.DataFrame, mail_log: MailLog, settings: Notifying, no
     resting = [entry.user for entry in sent if (now - entry.time).total_seconds() < pause_s]
     told = {run for entry in (*sent, *mail_log.of_kind("scancel")) for run in entry.runs}
     facts = with_stakes(facts, settings.exempt_rules).drop_nulls(["job_id", "user"])
-    facts = facts.filter(c("at_stake_gpu_hours") > 0, ~is_exempt(settings), ~c("user").is_in(resting))
+    facts = facts.with_columns(
+        gpu_stake=c("at_stake_gpu_hours").fill_null(0), core_stake=c("at_stake_core_hours").fill_null(0)
+    )
+    facts = facts.filter(c("gpu_stake") + c("core_stake") > 0, ~is_exempt(settings), ~c("user").is_in(resting))
     facts = facts.filter(c("state").ne_missing("NODE_FAIL"))
     facts = facts.filter(pl.Series([run not in told for run in _runs(facts)], dtype=pl.Boolean))
-    facts = facts.filter(pl.sum("at_stake_gpu_hours").over("user") >= settings.least_gpu_hours)
-    facts = facts.sort("user", "at_stake_gpu_hours", "job_id", descending=[False, True, False])
+    # A job waits for a later digest until its user's total of GPU-hours, or of core-hours, is worth a mail.
+    least = {"gpu_stake": settings.least_gpu_hours, "core_stake": settings.least_core_hours}
+    facts = facts.filter(
+        pl.any_horizontal((c(name) > 0) & (pl.sum(name).over("user") >= hours) for name, hours in least.items())
+    )
+    facts = facts.sort("user", "gpu_stake", "core_stake", "job_id", descending=[False, True, True, False])
     for (user,), jobs in facts.group_by("user", maintain_order=True):
-        hours = float(jobs["at_stake_gpu_hours"].sum())
+        hours, core_hours = jobs.select(pl.sum(*least)).row(0)
         shown = [_described(job) for job in jobs.head(_JOBS_SHOWN).to_dicts()]
-        values = {"gpu_hours": hours, "job_count": jobs.height, "jobs": shown}
+        values = {"gpu_hours": hours, "core_hours": core_hours, "job_count": jobs.height, "jobs": shown}
         yield Letter("digest", str(user), _runs(jobs), values, gpu_hours=hours)
 
 
@@ -49,7 +56,7 @@ def _described(job: dict[str, Any]) -> dict[str, Any]:
     findings = findings_of(job)
     header = corrected_header(job, {finding.rule for finding in findings})
     changes = tuple(directive for directive in header if directive.was)
-    return {name: job[name] for name in ("job_id", "name", "account", "partition", "end", "gpus", "run_s")} | {
+    return {name: job[name] for name in ("job_id", "name", "account", "partition", "end", "gpus", "cpus", "run_s")} | {
         "findings": [vars(finding) for finding in findings],
         "changes": header_text(changes).splitlines(),
     }

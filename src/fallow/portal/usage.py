@@ -75,10 +75,11 @@ def with_worst_jobs(usage: Usage, first: Callable[[Search, int], pl.DataFrame]) 
 def findings_in(catalogue: Catalogue, wanted: pl.Expr, span: Span) -> pl.DataFrame:
     """Each rule's jobs among those that were there in the span, and all their hours at stake. The largest is first."""
     is_there = (c("entered") < math.ceil(span[1] / DAY)) & (c("left") >= span[0] // DAY)
-    sums = catalogue.findings.lazy().filter(wanted, is_there).group_by("rule").agg(pl.sum("jobs", "gpu_hours"))
+    sums = catalogue.findings.lazy().filter(wanted, is_there).group_by("rule").agg(pl.sum("jobs", "hours"))
     offers = offers_of(catalogue.index.outline.kinds_of_node)
-    rules = [(rule.name, rule.title, rule.remedy_at(offers)) for rule in RULES]
-    found = pl.DataFrame(rules, ["rule", "title", "remedy"], orient="row").join(
+    rules = [(rule.name, rule.title, rule.remedy_at(offers), rule.counts_cores) for rule in RULES]
+    found = pl.DataFrame(rules, ["rule", "title", "remedy", "counts_cores"], orient="row").join(
         sums.cast({"rule": pl.String}).collect(), on="rule", maintain_order="left"
     )
-    return found.sort("gpu_hours", descending=True, maintain_order=True)
+    found = found.with_columns(gpu_hours=c("hours") * ~c("counts_cores"), core_hours=c("hours") * c("counts_cores"))
+    return found.drop("hours", "counts_cores").sort("gpu_hours", "core_hours", descending=True, maintain_order=True)

@@ -20,7 +20,7 @@ SAVE_COMMAND = (
 _WANTED = (
     "JobID JobIDRaw SLUID Cluster User Account Partition QOS State ExitCode Submit Eligible Start End ElapsedRaw "
     "Suspended Timelimit Priority Reason Flags Reservation NodeList NNodes AllocCPUS ReqCPUS ReqMem ReqTRES AllocTRES "
-    "Exclusive TotalCPU MaxRSS TRESUsageInTot SubmitLine Constraints AdminComment JobName"
+    "Exclusive NTasks TotalCPU MaxRSS TRESUsageInTot SubmitLine Constraints AdminComment JobName"
 ).split()
 _FIELDS_BY_WIDTH = {
     6: "GID QOSRAW UID",

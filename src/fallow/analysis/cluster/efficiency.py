@@ -7,8 +7,9 @@ import polars as pl
 
 from fallow.analysis.cluster.distributions import Distribution, distributions
 from fallow.analysis.cluster.hours_by_owner import hours_in_period
+from fallow.analysis.cluster.stakes import findings_table, stakes_by_user
 from fallow.analysis.cluster.use import Use
-from fallow.analysis.findings.base import Offer, offers_of
+from fallow.analysis.findings.base import offers_of
 from fallow.analysis.findings.facts import fact_batches
 from fallow.analysis.findings.rules import RULES, WASTE, column, findings_of, with_stakes
 from fallow.analysis.findings.sampled import SampledRuns
@@ -23,6 +24,7 @@ from fallow.model.units import HOUR, counted
 
 HELD_PARTS = (*MEASURED_PARTS, "unmeasured")
 _WORST_SHOWN = 20
+_GPU_RULES = [rule for rule in RULES if not rule.counts_cores]
 c = pl.col
 _STAKE = (c("at_stake_gpu_hours") * c("in_period")).alias("gpu_hours")
 # What the cluster's figures need of each run's facts.
@@ -97,7 +99,7 @@ def measure_efficiency(
     for facts in _in_period(scope, measured, limits):
         held_any = facts.filter(c("hours") > 0).with_columns(pl.coalesce("gpu_type", "gpu_model"))
         kept.append(compacted(held_any.select(_KEPT)))
-        stakes += _stakes_by_user(facts.filter((c("hours") > 0) | (c("stranded_gpus") > 0)))
+        stakes += stakes_by_user(facts.filter((c("hours") > 0) | (c("stranded_gpus") > 0)), _GPU_RULES)
         worst.append(_worst(facts))
     runs = stacked(kept)
     if runs.is_empty():
@@ -122,7 +124,7 @@ def measure_efficiency(
         by_size=by_size if by_size is None else _with_size_range(by_size),
         idle=_idle_cost(runs, costs),
         host=_host_use(runs),
-        findings=_findings(pl.concat(stakes), offers_of(scope.cluster)),
+        findings=findings_table(pl.concat(stakes), offers_of(scope.cluster), "gpu_hours"),
         worst_jobs=_worst_jobs(_worst(pl.concat(worst)), anonymous=anonymous),
         periodic_jobs=runs["stall_gpu_hours"].count(),
         stall_gpu_hours=runs.select(total(c("stall_gpu_hours") * c("in_period"))).item(),
@@ -226,25 +228,6 @@ def _host_use(runs: pl.DataFrame) -> HostUse:
         figures.append(weighted_mean(c(name).clip(upper_bound=100), c(size) * c("node_hours")).alias(name))
         figures.append((100 * c("hours").filter(c(name).is_not_null()).sum() / pl.sum("hours")).alias(size))
     return HostUse(*runs.select(figures).row(0))
-
-
-def _stakes_by_user(facts: pl.DataFrame) -> Iterator[pl.DataFrame]:
-    for rule in RULES:
-        hours = c(column(rule))
-        found = facts.select("user", "in_period", hours).filter(hours > 0 if rule.is_waste else hours.is_not_null())
-        sums = found.group_by("user", maintain_order=True).agg(jobs=pl.len(), hours=(hours * c("in_period")).sum())
-        yield sums.with_columns(rule=pl.lit(rule.name))
-
-
-def _findings(stakes: pl.DataFrame, offers: list[Offer]) -> pl.DataFrame:
-    rows = []
-    for rule in RULES:
-        sums = stakes.filter(rule=rule.name).select(pl.sum("jobs"), c("user").drop_nulls().n_unique(), pl.sum("hours"))
-        jobs, users, at_stake = sums.row(0)
-        rows += [(rule.name, rule.title, jobs, users or None, at_stake, rule.remedy_at(offers))] if jobs else []
-    schema = {"rule": pl.String, "title": pl.String, "jobs": pl.Int64, "users": pl.Int64, "gpu_hours": pl.Float64}
-    found = pl.DataFrame(rows, {**schema, "remedy": pl.String}, orient="row")
-    return found.sort("gpu_hours", descending=True, maintain_order=True)
 
 
 def _worst(facts: pl.DataFrame) -> pl.DataFrame:

@@ -46,6 +46,8 @@ class Rule(msgspec.Struct):
     is_waste: ClassVar[bool] = True
     # Rules that name a cause, and whose finding makes this rule's advice wrong.
     silenced_by: ClassVar[tuple[str, ...]] = ()
+    # What is at stake is counted in core-hours, and not in GPU-hours.
+    counts_cores: ClassVar[bool] = False
 
     @classmethod
     def remedy_at(cls, offers: Collection[str]) -> str:
@@ -57,8 +59,8 @@ class Rule(msgspec.Struct):
         return {}
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
-        """The test, for all runs at once: the GPU-hours at stake, or null where the rule does not apply."""
+    def hours(limits: Thresholds) -> pl.Expr:
+        """The test, for all runs at once: the hours at stake, or null where the rule does not apply."""
         raise NotImplementedError
 
     def evidence(self) -> str:

@@ -8,6 +8,7 @@ import polars as pl
 from fallow.analysis.cluster.hours_by_owner import timed_out
 from fallow.analysis.findings.accounted import HAS_ACCOUNTED_USE, IS_ACCOUNTED, accounted_facts
 from fallow.analysis.findings.base import FIT, offers_of
+from fallow.analysis.findings.host import NODE_MEMORY_MIB, RECORDED_CORES, busy_nodes, known_mib_a_core
 from fallow.analysis.findings.rules import with_verdicts
 from fallow.analysis.findings.sampled import SampledRuns
 from fallow.analysis.findings.stranding import with_stranding
@@ -15,13 +16,13 @@ from fallow.analysis.samples.measured import Measured
 from fallow.config import Thresholds
 from fallow.model.cluster import Cluster
 from fallow.model.jobs.scope import size_in
-from fallow.model.jobs.table import UNFINISHED
+from fallow.model.jobs.table import STEP_USE, UNFINISHED
 from fallow.model.units import DAY, HOUR
 
 _RECORDED = (
     *("job_id", "job_id_raw", "name", "user", "account", "partition", "qos", "state", "start", "end", "run_s"),
     *("time_limit_s", "nodes", "node_list", "cpus", "gpus", "mem_mib", "shards", "mig_slices", "gpu_type"),
-    *("required_gpu_type", "req_tres", "cpu_time_s", "host_memory_peak_mib", "gpu_busy_peak_pct"),
+    *("required_gpu_type", "req_tres", "cpu_time_s", "host_memory_peak_mib", "gpu_busy_peak_pct", *STEP_USE),
 )
 # A GPU counts as smaller only at this share of another's memory or less. Some differ only nominally.
 _CLEARLY_SMALLER = 0.8
@@ -29,6 +30,7 @@ BATCH_JOBS = 100_000
 # Summaries are read by whole days, so a margin of two days includes every job that may own one.
 _NEAR_S, _NEVER_S = 2 * DAY, 2**40
 c = pl.col
+_RAN_THROUGH = c("state").is_in(("COMPLETED", "TIMEOUT")).fill_null(True)
 
 
 def run_facts(
@@ -60,7 +62,7 @@ def fact_batches(
     jobs = jobs.with_row_index("record").with_columns(timed_out=timed_out(jobs), is_accounted=is_accounted)
     jobs = jobs.with_columns(is_wanted=True if wanted is None else wanted)
     sampled, models = measured.facts, _gpu_models(measured, jobs)
-    sizes = _sizes_of_types(jobs, sampled)
+    sizes, mib_a_core = _sizes_of_types(jobs, sampled), known_mib_a_core(cluster)
     for first in range(0, max(1, jobs.height), BATCH_JOBS):
         records = jobs.slice(first, BATCH_JOBS).filter("is_wanted")
         is_last = first + BATCH_JOBS >= jobs.height
@@ -72,7 +74,9 @@ def fact_batches(
         records = records.select("record", *_RECORDED, "timed_out", is_running=UNFINISHED, recorded_hours=hours)
         facts = with_stranding(records, jobs, cluster, limits)
         facts = facts.join(use, on="record", how="full", coalesce=True, suffix=" seen", maintain_order="left_right")
-        facts = _reconciled(facts, sizes).with_columns(offers=pl.lit(" ".join(offers_of(cluster))))
+        facts = _reconciled(facts, sizes).with_columns(
+            offers=pl.lit(" ".join(offers_of(cluster))), mib_a_core=mib_a_core
+        )
         yield with_verdicts(_with_smaller_gpu(facts, models), limits)
 
 
@@ -125,6 +129,8 @@ def _reconciled(facts: pl.DataFrame, sizes: dict[str, int]) -> pl.DataFrame:
         gpus=pl.coalesce("gpus", "seen_gpus"),
         gpu_hours=pl.when(is_stale).then(pl.max_horizontal("recorded_hours", "gpu_hours")).otherwise(hours),
         cpu_cores=pl.coalesce(recorded_cores, sampled_cores).fill_nan(None),
+        # What the rules may rely on. Samples also see the work of killed processes, and of those outside the steps.
+        sure_cores=pl.when(_RAN_THROUGH).then(pl.max_horizontal(RECORDED_CORES, sampled_cores.fill_nan(None))),
         host_memory_peak_mib=pl.max_horizontal("host_memory_peak_mib", "host_memory_peak_mib seen"),
         is_whole=(c("is_whole") & (c("seen_gpus") >= c("gpus").fill_null(0))).fill_null(False),
         gpu_model=pl.coalesce("gpu_model", "gpu_type"),
@@ -132,8 +138,12 @@ def _reconciled(facts: pl.DataFrame, sizes: dict[str, int]) -> pl.DataFrame:
         measured_by=pl.when(c("measured_gpu_hours") > 0).then("measured_by"),
     )
     memory_pct = (100 * c("gpu_memory_peak_mib") / c("gpu_memory_total_mib")).fill_nan(None)
-    host_memory_pct = 100 * c("host_memory_peak_mib") * c("nodes") / c("mem_mib")
+    host_memory_pct = 100 * pl.coalesce(c("host_memory_peak_mib") * c("nodes"), "step_memory_mib") / c("mem_mib")
+    # A GPU at work shows that its node had work.
+    busy = pl.max_horizontal(busy_nodes(c("sure_cores")), "used_nodes")
     return facts.drop(pl.selectors.ends_with(" seen")).with_columns(
+        step_nodes=pl.when(c("step_nodes").is_not_null()).then(busy),
+        node_memory_mib=NODE_MEMORY_MIB,
         gpu_memory_peak_pct=memory_pct.clip(upper_bound=100),
         cpu_efficiency_pct=pl.when(c("cpus") > 0).then(100 * c("cpu_cores") / c("cpus")),
         host_memory_peak_pct=pl.when(c("mem_mib") > 0).then(host_memory_pct),

@@ -11,7 +11,7 @@ from fallow.analysis.samples.measured import Measured
 from fallow.config import Thresholds
 from fallow.model.jobs.compact import compacted, stacked
 from fallow.model.jobs.coverage import Span
-from fallow.model.samples.usage import merged, total
+from fallow.model.samples.usage import all_reasons, merged, total
 from fallow.model.units import HOUR
 
 c = pl.col
@@ -121,6 +121,7 @@ def _of_gpus(limits: Thresholds) -> dict[str, pl.Expr]:
     few_s, work_s = c("few_sms_s"), c("few_sms_work_s")
     thin = judged & (100 * few_s >= limits.few_sms_busy_pct * measured) & (100 * work_s < limits.few_sms_pct * few_s)
     at_work_s = _seconds(c("work_end") - c("work_start")) - _seconds(c("pause_end") - c("pause_start")).fill_null(0)
+    throttled = judged & used & (100 * c("throttled_s") >= limits.throttled_pct * c("held_s")).fill_null(False)
     unmeasured_s = (span_s - measured).max()
     between_s = (c("idle_s") - (span_s - at_work_s)).clip(lower_bound=0).filter(judged & used)
     common_pause_s = _seconds(c("pause_end").filter(used).min() - c("pause_start").filter(used).max())
@@ -157,6 +158,11 @@ def _of_gpus(limits: Thresholds) -> dict[str, pl.Expr]:
         "working_activity_pct": at_work(pl.coalesce(active, busy)),
         "working_bandwidth_pct": (100 * c("memory_bandwidth_pct") / busy).filter(used & (busy > 0)).max(),
         "working_sm_pct": (100 * active / busy).filter(used & (busy > 0)).clip(upper_bound=100).max(),
+        "working_tensor_pct": (100 * c("tensor_pct") / busy).filter(used & (busy > 0)).max(),
+        "throttled_gpus": throttled.sum(),
+        "throttled_pct": (100 * c("throttled_s") / c("held_s")).filter(throttled).mean(),
+        "throttled_by": all_reasons(c("throttled_by").filter(throttled)),
+        "throttled_clock_mhz": c("sm_clock_mhz").filter(throttled).mean(),
         **_idle_times(unmeasured_s),
     }
 

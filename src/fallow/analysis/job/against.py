@@ -73,8 +73,10 @@ def _findings(run: Run, other: Run) -> Iterator[tuple[object, ...]]:
 
 
 def _evidence(run: Run) -> tuple[object, ...]:
-    """What the rules had to go by: samples or which summary, SM activity, and Slurm's record."""
-    return bool(run["gpus"]) or run["measured_by"], run["sm_active_pct"] is None, run["job"] is None
+    """What the rules had to go by: samples or which summary, SM activity, Slurm's record, and the host's use."""
+    threads = (run["stalls"] or {}).get("thread_samples")
+    kinds = run["sm_active_pct"], run["job"], run["cpu_cores"], threads, (run["job"] or {}).get("step_memory_mib")
+    return bool(run["gpus"]) or run["measured_by"], *(kind is None for kind in kinds)
 
 
 def _is_judged(run: Run) -> bool:

@@ -6,6 +6,7 @@ import polars as pl
 
 from fallow.analysis.findings.accounted import HAS_ACCOUNTED_USE
 from fallow.analysis.findings.facts import fact_batches
+from fallow.analysis.findings.host import HAS_HOST_USE
 from fallow.analysis.findings.rules import rule_names
 from fallow.analysis.findings.sampled import SampledRuns
 from fallow.config import Thresholds
@@ -26,7 +27,11 @@ _NEW = (
 def job_table(
     history: History, measured: SampledRuns, wanted: pl.Expr, limits: Thresholds, more_facts: Sequence[str] = ()
 ) -> pl.DataFrame:
-    is_known = HAS_ACCOUNTED_USE | pl.col("record").is_in(measured.facts["record"].drop_nulls().unique().implode())
+    is_known = (
+        HAS_ACCOUNTED_USE
+        | HAS_HOST_USE
+        | pl.col("record").is_in(measured.facts["record"].drop_nulls().unique().implode())
+    )
     jobs = history.jobs.with_row_index("record")
     # Most logs have no measurement, and need not wait for the rules.
     judged = history.jobs if jobs.select((wanted & is_known).any()).item() else history.jobs.clear()
@@ -42,7 +47,8 @@ def with_efficiency(jobs: pl.DataFrame, facts: pl.DataFrame) -> pl.DataFrame:
 def _figures(facts: pl.DataFrame, more: Sequence[str] = ()) -> pl.DataFrame:
     facts = facts.with_columns(findings=rule_names()).select("record", *_BETTER, *_NEW, *more).drop_nulls("record")
     return facts.with_columns(
-        pl.col("cpu_efficiency_pct", "gpu_memory_peak_pct", "host_memory_peak_pct").round(1),
+        pl.col("gpu_memory_peak_pct", "host_memory_peak_pct").round(1),
+        pl.col("cpu_efficiency_pct").round(2),
         pl.selectors.ends_with("gpu_hours").round(4),
     )
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import polars as pl
 
+from fallow.analysis.findings.bounds import Verdict, verdict_of
 from fallow.analysis.findings.facts import facts_of_one, run_facts
 from fallow.analysis.findings.rules import Finding, findings_of
 from fallow.analysis.job.trace import Trace, trace_of
@@ -15,6 +16,8 @@ from fallow.analysis.periods.phases import search_pieces
 from fallow.analysis.periods.pieces import pending_pieces
 from fallow.analysis.samples.digest import digest
 from fallow.analysis.samples.measured import Measured
+from fallow.analysis.stalls.phases import PHASES
+from fallow.analysis.stalls.study import Stalls
 from fallow.config import Thresholds
 from fallow.model.jobs.history import History
 from fallow.model.notices import Notice
@@ -50,6 +53,9 @@ class Profile:
     judged_gpus: int
     periods: pl.DataFrame
     findings: tuple[Finding, ...]
+    verdict: Verdict | None
+    stalls: Stalls | None
+    phases: pl.DataFrame
     notices: tuple[Notice, ...]
     facts: dict[str, Any]
     trace: Trace
@@ -62,7 +68,7 @@ def profile_of(
     """`measured` and `timeline` have only this run's rows. Host rows of `timeline` add up over its column `task`."""
     gpus = merged(measured.usage.drop_nulls("gpu_uuid"), _GPU).sort("node", "gpu_index", "gpu_uuid")
     periods = measured.periods_of_runs(limits).drop("run")
-    described = _described(gpus)
+    described, findings = _described(gpus), findings_of(facts)
     shown = _shown(described, periods["lagging_gpu_uuid"].drop_nulls())
     return Profile(
         nodes=tuple(measured.usage["node"].unique().sort()),
@@ -80,7 +86,10 @@ def profile_of(
         gpus=described,
         judged_gpus=facts["judged_gpus"] or 0,
         periods=periods,
-        findings=findings_of(facts),
+        findings=findings,
+        verdict=verdict_of(facts, [finding.rule for finding in findings]),
+        stalls=None,
+        phases=pl.DataFrame(schema=PHASES),
         notices=tuple(_notices(gpus)),
         facts=facts,
         trace=trace_of(shown, timeline, raw, span),
@@ -150,9 +159,6 @@ def _notices(gpus: pl.DataFrame) -> Iterable[Notice]:
     if shared := gpus.filter(pl.col("shared_s") > 0.001 * pl.col("held_s")).height:
         text = f"Others also used {counted(shared, 'GPU')}. There, all but peak memory is the whole card's."
         yield Notice("warning", text)
-    if throttled := gpus.filter(pl.col("throttled_s") > 0.1 * pl.col("held_s")).height:
-        reasons = sorted({name for names in gpus["throttled_by"].drop_nulls() for name in names.split(",")})
-        yield Notice("note", f"The clocks of {counted(throttled, 'GPU')} were held down.", tuple(reasons))
     if gpus.filter(pl.col("sm_measured_s") == 0, pl.col("measured_s") > 1).height:
         text = "SM activity is not measured here, and busy time can read 100% with one SM at work. See: fallow doctor"
         yield Notice("note", text)

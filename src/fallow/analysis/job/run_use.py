@@ -2,9 +2,11 @@
 
 import polars as pl
 
+from fallow.analysis.findings.base import KEPT_WAITING
 from fallow.analysis.findings.facts import beside_jobs, fact_batches
+from fallow.analysis.findings.host import ROOM, WORTH_SAVING, needed_node_cpus, needed_node_mib
 from fallow.analysis.findings.sampled import SampledRuns
-from fallow.analysis.job.sbatch_advice import ROOM, ROUND_S, WORTH_SAVING
+from fallow.analysis.job.sbatch_advice import ROUND_S
 from fallow.config import Thresholds
 from fallow.model.jobs.table import RAN
 from fallow.model.samples.run_use import RUN_USE
@@ -28,7 +30,7 @@ def run_use(facts: pl.DataFrame) -> pl.DataFrame:
         **_advice(),
         "used_gpus": pl.when(is_whole).then(used_gpus),
         "used_cpus": c("cpu_cores").ceil(),
-        "used_node_mib": c("host_memory_peak_mib"),
+        "used_node_mib": c("node_memory_mib"),
         "shows_needs": _RAN_THROUGH | (c("state") == "OUT_OF_MEMORY"),
         "is_sampled": pl.when(is_whole).then(is_sampled),
         **{name: pl.when(is_whole).then(name) for name in ("first_work_s", "pause_at_s", "pause_s")},
@@ -50,15 +52,15 @@ def _advice() -> dict[str, pl.Expr]:
     has_spare_gpus = _RAN_THROUGH & found("never_used", "unused_gpus")
     is_on_one_node = (_NODES == 1) | (c("unused_gpus") >= c("gpus"))
     kept = pl.when(is_on_one_node).then(c("gpus") - c("unused_gpus")).otherwise(c("used_nodes") * c("most_used_gpus"))
-    cores = pl.when(c("cpu_cores").is_not_null()).then(pl.max_horizontal(2 * c("cpu_cores"), "gpus", 1))
-    is_fed = ~found("starved", "never_used") & c("state").is_in(("COMPLETED", "TIMEOUT")).fill_null(True)
-    mib = 1024 * (ROOM * c("host_memory_peak_mib") / 1024).ceil()
+    is_fed = ~found(*KEPT_WAITING, "never_used")
     return {
         "advised_limit_s": if_worth_saving(step_s * (wanted_s / step_s).ceil(), c("time_limit_s"), ~c("timed_out")),
         "advised_nodes": pl.when(has_spare_gpus, c("used_nodes") > 0, c("used_nodes") < _NODES).then("used_nodes"),
         "advised_gpus": pl.coalesce(
             pl.when(has_spare_gpus, kept < c("gpus")).then(kept), pl.when(found("extra_gpus")).then("asked_gpus")
         ),
-        "advised_node_cpus": if_worth_saving((cores / _NODES).ceil(), (c("cpus") / _NODES).ceil(), is_fed),
-        "advised_node_mib": if_worth_saving(mib, (c("mem_mib") / _NODES).ceil()),
+        "advised_node_cpus": if_worth_saving(needed_node_cpus(c("sure_cores")), (c("cpus") / _NODES).ceil(), is_fed),
+        "advised_node_mib": if_worth_saving(
+            needed_node_mib(c("node_memory_mib")), (c("mem_mib") / _NODES).ceil(), ~found("starved")
+        ),
     }

@@ -2,15 +2,16 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from fallow.analysis.findings.base import Facts
+from fallow.analysis.findings.base import KEPT_WAITING, Facts
+from fallow.analysis.findings.host import BURSTS, ROOM, WORTH_SAVING
 from fallow.model.units import HOUR, MINUTE, counted, format_duration, format_mib, slurm_duration
 
-# The margin over what one run needed, and the least share of a request that a change must save.
-ROOM, WORTH_SAVING = 1.5, 0.25
 ROUND_S = ((HOUR, 10 * MINUTE), (6 * HOUR, 30 * MINUTE), (24 * HOUR, HOUR), (math.inf, 6 * HOUR))
+# More workers take more memory, and spare memory caches files.
+_NEED_MEMORY = {"starved", "few_cpus", "few_workers", "storage"}
 
 
 @dataclass(frozen=True)
@@ -23,23 +24,28 @@ class Directive:
     reason: str | None = None
 
 
-def corrected_header(run: Facts, rules: set[str]) -> tuple[Directive, ...]:
-    """The advised #SBATCH options. A failed run does not show what the work needs, so it changes little."""
+def corrected_header(run: Facts, rules: set[str], for_cause: Sequence[Directive] = ()) -> tuple[Directive, ...]:
+    """The advised #SBATCH options. A failed run does not show what the work needs, so it changes little.
+
+    `for_cause` are the lines that the cause of its stalls calls for. They replace any others for the same options.
+    """
     ran_through = run["state"] in ("COMPLETED", None) or run["timed_out"]
     nodes = run["nodes"] or 1
     has_hung = bool(rules & {"never_used", "idle_memory", "idle_tail"})
-    return (
+    header = (
         *(Directive(name, run[name]) for name in ("partition", "account") if _is_plain(run[name])),
         *_nodes_and_gpus(
             run,
             nodes,
             may_shrink=ran_through and bool(rules & {"never_used", "unused_gpus"}),
             held_more="extra_gpus" in rules,
+            has_idle_nodes="idle_nodes" in rules,
         ),
-        *_cpus(run, nodes, may_shrink=ran_through and not rules & {"starved", "never_used"}),
-        *_memory(run, nodes, may_shrink=ran_through),
+        *_cpus(run, nodes, may_shrink=ran_through and not (for_cause or rules & {*KEPT_WAITING, "never_used"})),
+        *_memory(run, nodes, may_shrink=ran_through and not rules & _NEED_MEMORY),
         *_time(run, may_shrink=ran_through and not run["is_running"], may_grow=not has_hung),
     )
+    return tuple({directive.option: directive for directive in (*header, *for_cause)}.values())
 
 
 def for_ranks(header: tuple[Directive, ...], ranks: int, cpus: int | None) -> tuple[Directive, ...]:
@@ -64,7 +70,9 @@ def _is_plain(name: str | None) -> bool:
     return bool(name and re.fullmatch(r"[\w.,+-]+", name, re.ASCII))
 
 
-def _nodes_and_gpus(run: Facts, nodes: int, *, may_shrink: bool, held_more: bool) -> Iterator[Directive]:
+def _nodes_and_gpus(
+    run: Facts, nodes: int, *, may_shrink: bool, held_more: bool, has_idle_nodes: bool
+) -> Iterator[Directive]:
     """Advice on nodes and GPUs. Each node kept gets as many GPUs as the busiest used, which only samples show."""
     had, used_nodes, most = run["gpus"] or 0, run["used_nodes"], run["most_used_gpus"]
     is_unused = may_shrink and run["unused_gpus"] >= had
@@ -72,6 +80,8 @@ def _nodes_and_gpus(run: Facts, nodes: int, *, may_shrink: bool, held_more: bool
         used_nodes, most = 1, had - run["unused_gpus"]
     kept = used_nodes if may_shrink and used_nodes else nodes
     spare = f"{counted(nodes - kept, 'node')} used no GPU"
+    if has_idle_nodes and kept == nodes and not had % nodes:
+        kept, spare = run["step_nodes"], "unless it is to start work on the others"
     yield Directive("nodes", str(kept), str(nodes), spare) if kept < nodes else Directive("nodes", str(nodes))
     if run["shards"]:
         yield Directive("gres", f"shard:{math.ceil(run['shards'] / nodes)}")
@@ -99,24 +109,29 @@ def _cpus(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
     """Advice on CPUs. It assumes one task on each node, since the record does not say how CPUs were divided."""
     had = run["cpus"] and math.ceil(run["cpus"] / nodes)
     needed = None
-    if may_shrink and run["cpu_cores"] is not None and run["state"] in ("COMPLETED", "TIMEOUT", None):
-        # A mean hides bursts, so the advice is twice the mean.
-        needed = max(math.ceil((run["gpus"] or 1) / nodes), math.ceil(2 * run["cpu_cores"] / nodes))
+    if may_shrink and run["sure_cores"] is not None:
+        cores = run["sure_cores"] / (run["step_nodes"] or nodes)
+        needed = max(math.ceil((run["gpus"] or 1) / nodes), math.ceil(BURSTS * cores))
     caveat = "for one task on each node"
     if needed and (not had or needed <= (1 - WORTH_SAVING) * had):
-        reason = f"it used {run['cpu_cores'] / nodes:.1f} on average; {caveat}"
+        reason = f"it used {cores:.1f} on average; {caveat}"
         yield Directive("cpus-per-task", str(needed), str(had) if had else None, reason)
     elif had:
         yield Directive("cpus-per-task", str(had), reason=caveat if had > 1 else None)
 
 
 def _memory(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
-    had, peak = run["mem_mib"] and math.ceil(run["mem_mib"] / nodes), run["host_memory_peak_mib"]
+    had, peak = run["mem_mib"] and math.ceil(run["mem_mib"] / nodes), run["node_memory_mib"]
     needed = 1024 * math.ceil(ROOM * peak / 1024) if may_shrink and peak else None
     if had and run["state"] == "OUT_OF_MEMORY":
         yield Directive("mem", _size(2 * had), _size(had), "it ran out of memory, so this is a guess")
     elif needed and (not had or needed <= (1 - WORTH_SAVING) * had):
-        yield Directive("mem", _size(needed), _size(had) if had else None, f"its peak was {format_mib(peak)}")
+        yield Directive(
+            "mem",
+            _size(needed),
+            _size(had) if had else None,
+            f"its peak was {'at most ' * (not run['host_memory_peak_mib'])}{format_mib(peak)}",
+        )
     elif had:
         yield Directive("mem", _size(had))
 

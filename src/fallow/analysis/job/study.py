@@ -80,9 +80,12 @@ def study_run(
 def study_watched(watched: Watched) -> JobStudy:
     profile = Profile(**{field.name: getattr(watched, field.name) for field in fields(Profile)})
     seen = {"job_id": watched.job_id, "nodes": len(watched.nodes), "cpu_cores": watched.cpu_cores}
-    seen |= {"state": "COMPLETED" if watched.exit_status == 0 else "FAILED"}
+    seen |= {"sure_cores": watched.cpu_cores}
+    # A part of a run does not show what the whole needs.
+    ending = "COMPLETED" if watched.exit_status == 0 else "UNKNOWN" if watched.is_attached else "FAILED"
+    seen |= {"state": "RUNNING" if watched.is_running else ending, "is_running": watched.is_running}
     if len(watched.nodes) == 1:
-        seen |= {"host_memory_peak_mib": watched.host_memory_peak_mib}
+        seen |= dict.fromkeys(("host_memory_peak_mib", "node_memory_mib"), watched.host_memory_peak_mib)
     return _as_study(replace(profile, facts=profile.facts | seen), None, frozenset())
 
 
@@ -124,7 +127,8 @@ def timeline_of(history: History, own: Measured, span: SpanMs | None = None) -> 
 
 def _as_study(profile: Profile, record: pl.DataFrame | None, traits: frozenset[Trait]) -> JobStudy:
     facts = profile.facts
-    header = corrected_header(facts, {finding.rule for finding in profile.findings})
+    for_cause = profile.stalls.header if profile.stalls else ()
+    header = corrected_header(facts, {finding.rule for finding in profile.findings}, for_cause)
     return JobStudy(
         **vars(profile),
         job_id=facts["job_id"],

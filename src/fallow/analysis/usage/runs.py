@@ -5,6 +5,15 @@ from collections.abc import Iterable
 import polars as pl
 
 from fallow.analysis.cluster.hours_by_owner import LOST, outcome
+from fallow.analysis.findings.host import (
+    ASKED_GPUS,
+    ASSUMED_MIB_A_CORE,
+    NODE_MEMORY_MIB,
+    RECORDED_CORES,
+    idle_node_hours,
+    known_mib_a_core,
+    unused_memory_hours,
+)
 from fallow.analysis.samples.gpu_time import hours_by_part
 from fallow.analysis.samples.job_usage import each_second_once, under_one_name
 from fallow.analysis.samples.matching import match_records
@@ -20,6 +29,7 @@ from fallow.slurm.site import Site
 AMOUNTS = (
     *("gpu_hours", "cpu_hours", "measured_gpu_hours", "wasted_gpu_hours", "lost_gpu_hours", "preempted_gpu_hours"),
     *("energy_kwh", "metered_gpu_hours", "billing_su"),
+    *("measured_core_hours", "idle_core_hours", "idle_node_core_hours", "unused_memory_core_hours", "extra_gpu_hours"),
 )
 _READ = (
     *("node", "source", "gpu_uuid", "holder", "job_id", "job_id_raw", "user", "start", "end", "gpu_model", "held_s"),
@@ -77,6 +87,7 @@ def amounts_within(jobs: pl.DataFrame, span: Edges, cluster: Cluster | None, sit
     factor = c("qos").str.to_lowercase().replace_strict(factors, default=1, return_dtype=pl.Float64) if factors else 1
     has_state = c("state").is_not_null()
     return jobs.with_columns(
+        **_host_amounts(cluster),
         gpu_model="model",
         cpu_hours=c("hours") * c("cpus"),
         measured_gpu_hours=pl.when(is_sampled).then(c("measured") * scale).otherwise(by_jobstats),
@@ -89,6 +100,22 @@ def amounts_within(jobs: pl.DataFrame, span: Edges, cluster: Cluster | None, sit
         metered_gpu_hours=pl.when(c("joules").is_not_null()).then(c("measured") * scale),
         billing_su=RECORDED_BILLING * c("hours") * factor,
     ).drop("hours", *_SAMPLED)
+
+
+def _host_amounts(cluster: Cluster | None) -> dict[str, pl.Expr]:
+    """From Slurm's record alone. A run's use is taken to be even over its length."""
+    cores, share = RECORDED_CORES, (c("hours") * HOUR / c("run_s")).fill_nan(0)
+    memory = unused_memory_hours(cores, known_mib_a_core(cluster).fill_null(ASSUMED_MIB_A_CORE))
+    has_memory = (c("state") == "COMPLETED") & NODE_MEMORY_MIB.is_not_null() & (c("mem_mib") > 0)
+    return {
+        "measured_core_hours": pl.when(cores.is_not_null()).then(c("hours") * c("cpus")),
+        "idle_core_hours": c("hours") * (c("cpus") - cores).clip(lower_bound=0),
+        "idle_node_core_hours": pl.when((cores * c("step_nodes")).is_not_null()).then(
+            share * idle_node_hours(cores).fill_null(0)
+        ),
+        "unused_memory_core_hours": pl.when(has_memory).then(share * memory.fill_null(0)),
+        "extra_gpu_hours": pl.when(ASKED_GPUS > 0).then(c("hours") * (c("gpus") - ASKED_GPUS).clip(lower_bound=0)),
+    }
 
 
 def _by_record(rows: pl.DataFrame, jobs: pl.DataFrame, others: pl.DataFrame | None, span: Span) -> pl.DataFrame:

@@ -166,7 +166,7 @@ def usage_table(rows: pl.DataFrame, key: UsageKey | None, periods: Periods) -> p
     table = table.drop(pl.selectors.starts_with("share of"), "was_there", "is_known", "is_whole", strict=False)
     if key == "month":
         return table.sort("name")
-    order = "wasted_gpu_hours", "lost_gpu_hours", "gpu_hours", "cpu_hours"
+    order = "wasted_gpu_hours", "lost_gpu_hours", "gpu_hours", "idle_core_hours", "cpu_hours"
     table = table.sort("name", nulls_last=True)
     return table.sort(c(order).fill_null(0).round(6), descending=True, maintain_order=True)
 

@@ -26,7 +26,7 @@ from fallow.slurm.vocabulary import NUMBER
 _ID = r"[0-9]+(?:_[0-9]+|_\[[0-9,:%.-]*\]?|\+[0-9]+)?(?:\.(?:batch|extern|interactive|[0-9]+(?:\+[0-9]+)?))?"
 _FIGURES = (
     "ExitCode Submit Eligible Start End ElapsedRaw Suspended Timelimit TimelimitRaw Priority NNodes AllocCPUS ReqCPUS "
-    "ReqMem TotalCPU MaxRSS"
+    "ReqMem NTasks TotalCPU MaxRSS"
 ).split()
 # Columns that are kept as they are, but only if they match these patterns: free text can spill into any column.
 _FORMS = {

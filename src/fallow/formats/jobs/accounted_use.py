@@ -9,7 +9,7 @@ import polars as pl
 from fallow.formats.jobs.rejected_rows import RejectedRows
 from fallow.formats.text.values import LARGEST, Cells
 from fallow.model.input_guards import T, decode_json
-from fallow.model.jobs.table import ACCOUNTED_USE
+from fallow.model.jobs.table import ACCOUNTED_USE, STEP_USE
 from fallow.model.notices import MAX_EXAMPLES
 from fallow.model.options import ReadOptions
 from fallow.model.samples.devices import MIB
@@ -18,8 +18,9 @@ from fallow.slurm.scheduling import parse_version
 JOBSTATS_CODE = r"JS1:([A-Za-z0-9+/=]{20,})"
 _LONGEST_SUMMARY = 1 << 24
 _FROM_STEPS = ("gpu_busy_peak_pct", "gpu_memory_sum_mib")
-_JOBSTATS = {name: dtype for name, dtype in ACCOUNTED_USE.items() if name not in _FROM_STEPS} | {"cpu_s": pl.Int64()}
-_MIB_IN = {"": 1 / MIB, "K": 1 / 1024, "M": 1, "G": 1024, "T": MIB, "P": MIB << 10, "E": MIB << 20}
+_JOBSTATS = {name: dtype for name, dtype in ACCOUNTED_USE.items() if name not in (*_FROM_STEPS, *STEP_USE)} | {
+    "cpu_s": pl.Int64()
+}
 # Until this version, a task's readings were those of its last GPU alone.
 _SUMS_SINCE = (24, 5, 1)
 # A task's processes are read one by one, so their busy time on a GPU can add up to a little over 100%.
@@ -44,30 +45,10 @@ def decode_jobstats(code: str, kind: type[T]) -> T:
     return decode_json(zlib.decompressobj(31).decompress(base64.b64decode(code), _LONGEST_SUMMARY), kind)
 
 
-def with_step_use(table: pl.DataFrame) -> pl.DataFrame:
-    """Gives each job's row the largest GPU use among its steps, whose rows follow it. Slurm records it only there.
-
-    For every task Slurm keeps the highest reading, and TRESUsageInTot adds those up. So it is a peak, never a mean.
-    """
-    key = next((name for name in ("job_id", "job_id_raw") if name in table.columns), None)
-    if not key or "tres_usage" not in table.columns or not table["tres_usage"].str.contains("gres/gpu").any():
-        return table
-    usage = pl.col("tres_usage")
-    memory = usage.str.extract_groups(r"gres/gpumem=([0-9]+(?:\.[0-9]+)?)([KMGTPE]?)").struct
-    unit = memory[1].replace_strict(_MIB_IN, default=None, return_dtype=pl.Float64)
-    # A number with a unit is far over any possible one.
-    busy = (
-        usage.str.extract(r"gres/gpuutil=([0-9]+(?:\.[0-9]+)?[KMGTPE]?)").str.replace("[A-Z]", "e30").cast(pl.Float64)
-    )
-    batch = pl.when(pl.col(key).str.contains(r"\.ba")).then(busy)
-    peaks = {"step_busy": busy, "step_memory": memory[0].cast(pl.Float64) * unit, "step_batch_busy": batch}
-    is_job = ~pl.col(key).str.contains(".", literal=True).fill_null(False)
-    table = table.with_columns(step_of=pl.col(key).str.extract(r"([^.\s]+)"), step_is_job=is_job, **peaks)
-    table = table.with_columns(step_run=pl.col("step_is_job").cum_sum().over("step_of"))
-    return table.with_columns(pl.col(*peaks).max().over("step_of", "step_run"))
-
-
 def with_accounted_use(jobs: pl.DataFrame, cells: Cells, options: ReadOptions) -> pl.DataFrame:
+    if "steps: step_nodes" in cells:
+        jobs = jobs.with_columns(cells.table[f"steps: {name}"].alias(name) for name in STEP_USE)
+        jobs = jobs.with_columns(pl.col("step_nodes").clip(upper_bound="nodes"))
     if "step_busy" in cells:
         jobs = _with_slurm_peaks(jobs, cells, options.slurm_version)
     if "admin_comment" in cells and (codes := cells.text("admin_comment").str.extract(JOBSTATS_CODE)).count():

@@ -61,6 +61,8 @@ _NAMES = {
     "submit_line": "",
     "admin_comment": "",
     "tres_usage": "tresusageintot",
+    "max_rss": "",
+    "tasks": "ntasks",
 }
 TIME_FIELDS = ("submit", "eligible", "start", "end")
 _OWN_EXPORT = {"jobid", "jobidraw", "runs", "timelimits", "requiredgputype", "sibling"}

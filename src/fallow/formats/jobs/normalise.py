@@ -6,11 +6,12 @@ from operator import or_
 
 import polars as pl
 
-from fallow.formats.jobs.accounted_use import with_accounted_use, with_step_use
+from fallow.formats.jobs.accounted_use import with_accounted_use
 from fallow.formats.jobs.fields import Dialect
 from fallow.formats.jobs.rejected_rows import RejectedRows
 from fallow.formats.jobs.resources import read_resources
 from fallow.formats.jobs.slurm_database import in_sacct_notation
+from fallow.formats.jobs.steps import with_step_use
 from fallow.formats.jobs.timing import NOT_PLACED, with_timing
 from fallow.formats.text.values import Cells, parse_number
 from fallow.model.jobs.history import History, Trait

@@ -12,6 +12,7 @@ from fallow.formats.base import SNIFFED_BYTES, File, Format
 from fallow.formats.jobs.fields import Dialect
 from fallow.formats.jobs.normalise import normalise
 from fallow.formats.jobs.rejected_rows import RejectedRows
+from fallow.formats.jobs.steps import with_step_use
 from fallow.formats.jobs.tables import read_frame
 from fallow.formats.text.files import decode
 from fallow.formats.text.header import SURROUNDINGS
@@ -121,15 +122,29 @@ def _read_slurm_jobs(records: list[msgspec.Raw], rejected_rows: RejectedRows, op
     for number, record in enumerate(records, 1):
         try:
             job = msgspec.json.decode(record, type=Record)
-            rows.append({"line": number, **_fields(job)})
+            fields = _fields(job)
+            rows += [
+                {"line": number, **fields},
+                *(_step_fields(fields["job_id"], step) for step in job.get("steps") or ()),
+            ]
             live |= "time" not in job
         except (msgspec.ValidationError, TypeError, ValueError, KeyError) as error:
             rejected_rows.reject([(number, f"is not a job as Slurm writes one ({error})")])
     if live:
         text = "This is the controller's queue, which forgets jobs minutes after they end. For history use sacct."
         rejected_rows.warn(text)
-    names = (*_PATHS, "job_id", "exit_code", "cpu_time_s", "tres_usage", *("alloc_gres", "req_gres") * live)
+    names = (
+        *_PATHS,
+        "job_id",
+        "exit_code",
+        "cpu_time_s",
+        "tres_usage",
+        "max_rss",
+        "tasks",
+        *("alloc_gres", "req_gres") * live,
+    )
     table = pl.DataFrame(rows, {"line": pl.Int64(), **dict.fromkeys(names, pl.String())})
+    table = with_step_use(table).drop_nulls("line").drop("tres_usage", "max_rss", "tasks")
     return normalise(table, Dialect(from_slurm=True), rejected_rows, options)
 
 
@@ -154,7 +169,6 @@ def _fields(job: Record) -> dict[str, str | None]:
         values["alloc_gres"] = ",".join(job.get("gres_detail") or ()) or _get(job, "tres_per_job")
         values["req_gres"] = _get(job, "tres_per_node")
     else:
-        values["tres_usage"] = _gpu_peaks(job.get("steps") or [])
         seconds, microseconds = (_get(job, path) or 0 for path in ("time.total.seconds", "time.total.microseconds"))
         values["cpu_time_s"] = round(seconds + microseconds / 1e6)
     return {name: None if value is None else str(value) for name, value in values.items()}
@@ -182,11 +196,18 @@ def _tres_text(items: Iterable[Record]) -> str:
     return ",".join(known)
 
 
-def _gpu_peaks(steps: Iterable[Record]) -> str | None:
-    """The largest GPU use among the steps' TRESUsageInTot, which the JSON calls `tres.requested.total`."""
-    items = [item for step in steps for item in _get(step, "tres.requested.total") or ()]
-    gpu_items = (item for item in items if item.get("name") in ("gpumem", "gpuutil") and item.get("count") is not None)
-    return _tres_text(sorted(gpu_items, key=lambda item: item["count"])) or None
+def _step_fields(job_id: str | None, step: Record) -> dict[str, str | None]:
+    """A step's row, as sacct prints it. The JSON calls TRESUsageInTot `tres.requested.total`."""
+    name = str(_get(step, "step.id.step_id") or _get(step, "step.id")).rpartition(".")[2]
+    largest = [item.get("count") for item in _get(step, "tres.requested.max") or () if item["type"] == "mem"]
+    values = {
+        "job_id": f"{job_id}.{name if name in ('batch', 'extern', 'interactive') else 0}",
+        "tres_usage": _tres_text(_get(step, "tres.requested.total") or ()),
+        "max_rss": next(iter(largest), None),
+        "tasks": _get(step, "tasks.count"),
+        "nodes": _get(step, "nodes.count"),
+    }
+    return {name: None if value is None else str(value) for name, value in values.items()}
 
 
 def _printed_id(job: Record, paths: tuple[str, ...]) -> str:

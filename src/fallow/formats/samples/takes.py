@@ -1,6 +1,7 @@
 """Decoding what a recorder wrote. The monitor's writer loads this at each delivery, so it must not load NumPy."""
 
 import re
+import time
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,22 +26,28 @@ from fallow.model.samples.records import (
     Checkup,
     Clients,
     Ended,
+    Frame,
     Gap,
     Header,
     Holder,
     Holding,
     HostUse,
+    Member,
+    Phase,
     Record,
+    Threads,
     Ticks,
     Traffic,
     Trouble,
 )
+from fallow.model.samples.threads import PACKED
 from fallow.model.units import DAY, counted
 from fallow.system.checksummed_records import GZIP, Unframer
 
 _CHUNK_BYTES, _LONGEST_NAME = 1 << 16, 253
 # Nanoseconds reach this in the year 2116, and two such numbers still add up in 64 bits.
 _MOST, _LONGEST_NS = 2**62, 1000 * DAY * NS
+_GROWING_NS = 30 * NS
 
 
 def read_takes(data: Content | OnDisk, source: str) -> list["Take"]:
@@ -96,7 +103,7 @@ class Take:
             texts.append(f"Skipped {counted(damaged, 'damaged byte')}. The samples in them count as missing.")
         if unknown := self._unknown:
             texts.append(f"Skipped {counted(unknown, 'record')} from a newer Fallow.")
-        if self.began and not self.ended:
+        if self.began and not self.ended and not self.is_growing:
             texts.append("The recording stops before the command did.")
         return tuple(Notice("warning", text, source=self._source) for text in texts)
 
@@ -110,6 +117,16 @@ class Take:
         spooled = re.search(r"\b[0-9]{13}-([0-9a-f]{8})\.(spool|open)(\.gz)?$", self._source)
         for nth, segment in enumerate(self._segments()):
             yield replace(segment, part=spooled[1] + (f"-{nth}" if nth else "")) if spooled else segment
+
+    def of_program(self) -> Iterator[Member | Frame | Threads | Phase]:
+        """What `watch` saw of the program itself. No `Recording` has this, so it never reaches a store."""
+        return (r for r in self._records(Unframer(Record)) if isinstance(r, Member | Frame | Threads | Phase))
+
+    @property
+    def is_growing(self) -> bool:
+        """Whether `watch` is still writing it. It writes every second, and a shared file system can lag."""
+        age_ns = time.time_ns() - self.headers[-1].clock_ns - self.until_ns
+        return bool(self.headers[0].source == "watch" and not self.ended and abs(age_ns) < _GROWING_NS)
 
     def _segments(self) -> Iterator[Recording]:
         header, found = None, defaultdict[type, list[Any]](list)
@@ -193,6 +210,8 @@ class Take:
 def _is_possible(value: object) -> bool:
     if isinstance(value, Ticks):
         return abs(value.until_ns) < _MOST and not len(value.times) % 8
+    if isinstance(value, Threads) and (len(value.samples) % PACKED.size or value.weight < 1):
+        return False
     if isinstance(value, Header) and not (0 < value.interval_ms <= DAY * 1000 and len(value.node) <= _LONGEST_NAME):
         return False
     if isinstance(value, msgspec.Struct | tuple | dict):

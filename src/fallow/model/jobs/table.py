@@ -10,7 +10,14 @@ from fallow.model.units import DAY
 
 Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
 TIME = pl.Datetime("ms", "UTC")
-# Columns of measured use. The last two come from Slurm's own counters, and the others from Jobstats' summaries.
+# What a job's steps show of its memory and nodes.
+STEP_USE = {
+    "step_memory_mib": pl.Float64(),
+    "node_memory_bound_mib": pl.Int64(),
+    "largest_task_pct": pl.Float64(),
+    "step_nodes": pl.Int64(),
+}
+# Columns of measured use. The first six come from Jobstats' summaries, and the others from Slurm's own counters.
 ACCOUNTED_USE = {
     "gpu_busy_pct": pl.Float64(),
     "measured_gpus": pl.Int64(),
@@ -20,6 +27,7 @@ ACCOUNTED_USE = {
     "host_memory_peak_mib": pl.Int64(),
     "gpu_busy_peak_pct": pl.Float64(),
     "gpu_memory_sum_mib": pl.Int64(),
+    **STEP_USE,
 }
 # What the job asked of the scheduler. All but the first come from SubmitLine.
 SUBMISSION = {
@@ -125,7 +133,10 @@ def with_derived(jobs: Frame) -> Frame:
     return jobs.with_columns(
         wait_s=WAIT,
         limit_used_pct=(100 * pl.col("run_s") / pl.col("time_limit_s")).round(1),
-        cpu_efficiency_pct=pl.when(cpu_s > 0).then(100 * pl.col("cpu_time_s") / cpu_s).round(1),
+        cpu_efficiency_pct=pl.when(cpu_s > 0).then(100 * pl.col("cpu_time_s") / cpu_s).round(2),
+        memory_efficiency_pct=pl.when(pl.col("mem_mib") > 0)
+        .then(100 * pl.col("step_memory_mib") / pl.col("mem_mib"))
+        .round(2),
     )
 
 

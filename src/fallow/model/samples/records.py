@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 from fallow.model.samples.devices import Device, Health
+from fallow.model.samples.threads import NoStacks
 
 FORMAT_VERSION = 1
 NS = 1_000_000_000
@@ -121,11 +122,17 @@ class Gap(_Record, frozen=True):
 
 
 class Began(_Record, frozen=True):
-    """The command that `watch` ran, as one of `tasks` that srun started."""
+    """The command that `watch` ran, as one of `tasks` that srun started, or to which it attached.
+
+    `cpus` are those that its job has on the node. Of a node's tasks, the first has them all and the others 0.
+    """
 
     command: tuple[str, ...]
     start_ns: int
     tasks: int = 1
+    cpus: int | None = None
+    is_attached: bool = False
+    node_cpus: int | None = None
 
 
 class Ended(_Record, frozen=True):
@@ -137,4 +144,47 @@ class Ended(_Record, frozen=True):
     memory_peak_mib: float | None
 
 
-Record = Header | Ticks | Checkup | Holder | Holding | Clients | HostUse | Traffic | Trouble | Gap | Began | Ended
+class Member(_Record, frozen=True):
+    """One of the command's processes. A later record of a `pid` replaces the earlier. `is_rank` means one of MPI."""
+
+    pid: int
+    parent: int
+    name: str
+    no_stacks: NoStacks | None = None
+    is_rank: bool = False
+
+
+class Frame(_Record, frozen=True):
+    """A line that was seen on a stack. `caller` is the `number` of the frame outside it, or 0."""
+
+    number: int
+    caller: int
+    function: str
+    file: str
+    line: int
+
+
+class Threads(_Record, frozen=True):
+    """The command's threads at one moment, `elapsed_us` after the one before. They may run on `cpus` CPUs.
+
+    `samples` are packed `ThreadSample`s. Where only one moment in N is sampled, `weight` is N.
+    """
+
+    time_ns: int
+    elapsed_us: int
+    cpus: int
+    samples: bytes
+    weight: float = 1
+
+
+class Phase(_Record, frozen=True):
+    """A stretch that the program has named."""
+
+    name: str
+    start_ns: int
+    end_ns: int
+
+
+Record = (Header | Ticks | Checkup | Holder | Holding | Clients | HostUse | Traffic | Trouble | Gap) | (
+    Began | Ended | Member | Frame | Threads | Phase
+)

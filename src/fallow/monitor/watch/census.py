@@ -8,11 +8,12 @@ from fallow.model.samples.devices import Device
 from fallow.model.samples.records import Client, Clients, Holder, HostUse
 from fallow.monitor.attribution.census import SERVICES
 from fallow.monitor.attribution.holdings import UNKNOWN, Claim, Survey
-from fallow.monitor.attribution.processes import Process, ProcessTable, user_name
+from fallow.monitor.attribution.processes import Process, user_name
 from fallow.monitor.attribution.runs import ProcessMeter, printed_id, restart_count
+from fallow.monitor.watch.family import Family
 from fallow.monitor.watch.tasks import Claims, Task
 from fallow.probes.network import Network
-from fallow.probes.processes import Proc, in_container, is_alive
+from fallow.probes.processes import in_container, is_alive
 from fallow.probes.visible import visible_devices
 
 _OWN = "watched"
@@ -23,25 +24,25 @@ _SHORTEST_READING_NS = 250_000_000
 class CommandCensus:
     """The command holds the GPUs that its environment names, and any other that it uses, from its start to its end."""
 
-    def __init__(self, variables: Mapping[str, str], task: Task | None) -> None:
-        self._variables, self._task = variables, task
+    def __init__(self, variables: Mapping[str, str], task: Task | None, *, is_attached: bool = False) -> None:
+        self._variables, self._task, self._is_attached = variables, task, is_attached
         self._user = user_name(os.getuid())
         self._in_container = in_container()
         self._job = variables.get("SLURM_JOB_ID") if printed_id(variables) else None
         self.claims = Claims(task)
-        self._table = ProcessTable(Proc())
-        self._meter = ProcessMeter(self._table.proc)
+        self.family = Family(None if task else self._job)
+        self._meter = ProcessMeter(self.family.proc)
         self._looked_ns = time.monotonic_ns()
         self._network = Network(self._looked_ns) if not task or task.first_on_node else None
-        self._command: tuple[int, int] | None = None
-        self._members: set[int] = set()
         self._there_before: set[int] = set()
         self._touched: set[str] = set()
         self._visible: set[str] = set()
         self._metered: tuple[int, float] | None = None
 
     def follow(self, pid: int, start_ns: int) -> None:
-        self._command = pid, start_ns
+        self.family.follow(pid, start_ns)
+        used_s = self._meter.read(self.family.members().values())[0] if self._is_attached else 0
+        self._metered = start_ns, used_s
 
     def choose(self, devices: Sequence[Device]) -> Sequence[Device]:
         """The GPUs to sample: in a job only its own, and elsewhere all, because the command may pick any."""
@@ -51,27 +52,23 @@ class CommandCensus:
         return [device for device in offered if self.claims.take(device.uuid)]
 
     def survey(self, devices: Sequence[Device], clients: Sequence[Client]) -> Survey:
-        read, gone = self._table.refresh()
+        metered, members = self._metered, self.family.members()
         survey = Survey(time.monotonic_ns())
-        if not self._command:
+        if not (metered and self.family.root):
             self._there_before = {client.pid for client in clients}
             return survey
-        pid, start_ns = self._command
-        self._members -= {process.pid for process in gone}
-        for process in read:
-            if process.pid == pid or process.stat.parent in self._members or self._was_launched(process, start_ns):
-                self._members.add(process.pid)
-                self._table.followed.add(process.pid)
+        pid, start_ns = self.family.root
         survey.holders = {_OWN: self._holder(start_ns), UNKNOWN.key: UNKNOWN}
-        if named := tuple(found for client in clients if (found := self._claim_used(client, start_ns, survey))):
+        claimed = (self._claim_used(client, client.pid in members, start_ns, survey) for client in clients)
+        if named := tuple(filter(None, claimed)):
             survey.records.append(Clients(survey.time_ns, named))
         for gpu in self._touched:
             survey.claims[gpu, _OWN] = Claim(start_ns, "process", exact=True)
         for device in self._named(devices):
             survey.claims[device.uuid, _OWN] = Claim(start_ns, "environment", exact=True)
-        then_ns, before_s = self._metered or (start_ns, 0)
-        if pid in self._members and survey.time_ns - then_ns >= _SHORTEST_READING_NS:
-            cpu_s, memory_mib = self._meter.read(self._table.processes[member] for member in self._members)
+        then_ns, before_s = metered
+        if pid in members and survey.time_ns - then_ns >= _SHORTEST_READING_NS:
+            cpu_s, memory_mib = self._meter.read(members.values())
             survey.records.append(HostUse(_OWN, then_ns, survey.time_ns, cpu_s - before_s, memory_mib))
             self._metered = survey.time_ns, cpu_s
         if self._network and (traffic := self._network.read(survey.time_ns)):
@@ -83,33 +80,26 @@ class CommandCensus:
         """The GPUs that the environment names. Ambiguous numbers are ignored, and the command's use decides."""
         return [device for device in devices if device.uuid in self._visible]
 
-    def _was_launched(self, process: Process, start_ns: int) -> bool:
-        """Whether this slurmstepd serves the command's srun, whose tasks are its children and not the command's."""
-        if not (process.is_stepd and process.step and process.step.job == self._job and not self._task):
-            return False
-        names = (self._table.processes[member].stat.name for member in self._members if member in self._table.processes)
-        return process.stat.start_ns > start_ns - 10_000_000 and "srun" in names
-
-    def _claim_used(self, client: Client, start_ns: int, survey: Survey) -> Client | None:
-        process = self._table.processes.get(client.pid)
+    def _claim_used(self, client: Client, is_member: bool, start_ns: int, survey: Survey) -> Client | None:
+        process = self.family.process(client.pid)
         name = process.stat.name if process else None
         if name in SERVICES or not (process or self._in_container or is_alive(client.pid)):
             return None
-        if self._is_own(client.pid, process):
+        if self._is_own(client.pid, process, is_member):
             self._touched.add(client.gpu_uuid)
             return Client(client.gpu_uuid, client.pid, client.memory_mib, _OWN, name)
         since_ns = start_ns if client.pid in self._there_before else self._looked_ns
         survey.claims.setdefault((client.gpu_uuid, UNKNOWN.key), Claim(since_ns, "process"))
         return None
 
-    def _is_own(self, pid: int, process: Process | None) -> bool:
+    def _is_own(self, pid: int, process: Process | None, is_member: bool) -> bool:
         if pid in self._there_before and not self._task:
-            return False
+            return is_member and self._is_attached
         # In a container the driver gives the host's ids, which mean nothing here. A newcomer is taken for our own.
         if process is None:
             return self._in_container
-        own = self._table.processes.get(os.getpid())
-        return pid in self._members or bool(self._task and own and own.step == process.step)
+        own = self.family.process(os.getpid())
+        return is_member or bool(self._task and own and own.step == process.step)
 
     def _holder(self, start_ns: int) -> Holder:
         if not self._job:

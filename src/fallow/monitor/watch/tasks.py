@@ -12,6 +12,7 @@ from typing import IO
 
 from fallow.monitor.options import this_node
 from fallow.slurm.ids import is_number
+from fallow.system.access import privately
 
 # Slurm numbers the batch, external and interactive steps from here up.
 _SPECIAL_STEPS = 0xFFFFFFF0
@@ -42,6 +43,12 @@ def task_of(variables: Mapping[str, str]) -> Task | None:
     restart = variables.get("SLURM_RESTART_COUNT", "")
     name = f"{job}.{step}" + (f".{restart}" if is_number(restart) else "")
     return Task(name, int(rank), int(count), variables.get("SLURM_LOCALID", "0") == "0")
+
+
+def cpus_on_node(variables: Mapping[str, str], task: Task | None) -> int | None:
+    """The CPUs that Slurm gave on this node. None outside a job, and for a task that is watched apart from its step."""
+    cpus = variables.get("SLURM_CPUS_ON_NODE", "")
+    return int(cpus) if is_number(cpus) and (task or not task_of(variables)) else None
 
 
 class Claims:
@@ -80,7 +87,7 @@ class Meeting:
         self.folder.mkdir(exist_ok=True)
         partial = self.folder / f".{self._task.rank}"
         recording.seek(0)
-        with partial.open("wb") as copy:
+        with open(partial, "wb", opener=privately) as copy:
             shutil.copyfileobj(recording, copy)
         partial.rename(self.folder / f"task-{self._task.rank:06}.fallow")
         parts = sorted(self.folder.glob("task-*.fallow"))

@@ -1,9 +1,10 @@
 """Recording one command. Whatever happens to the recording, the command runs to its end."""
 
+import os
 import resource
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import IO
@@ -14,8 +15,10 @@ from fallow.monitor.sampling.messages import SamplerOptions
 from fallow.monitor.sampling.recorder import Recorder
 from fallow.monitor.watch.census import CommandCensus
 from fallow.monitor.watch.command import Command
+from fallow.monitor.watch.profiler import Profiler
 from fallow.monitor.watch.recording_file import RecordingFile
-from fallow.monitor.watch.tasks import Task
+from fallow.monitor.watch.tasks import Task, cpus_on_node
+from fallow.monitor.watch.traced import Opener
 from fallow.system.shell import storable, variables_of
 
 _LONGEST_DELAY_S = 5
@@ -37,76 +40,103 @@ def record_command(
     file: IO[bytes],
     options: SamplerOptions,
     task: Task | None,
+    opener: Opener | None,
     *,
     pass_signals: bool,
 ) -> Outcome:
-    command = Command(words, environment)
+    command, variables = Command(words, environment), variables_of(environment)
     with command.passing_signals() if pass_signals else nullcontext():
-        recording = _Recording(file, options, variables_of(environment), task)
+        recording = Watcher(file, options, variables, task, opener)
         try:
             start_ns = time.monotonic_ns()
             command.start()
-            recording.begin(command.pid, Began(tuple(map(storable, words)), start_ns, task.count if task else 1))
+            recording.begin(command.pid, words, start_ns)
             status, usage = command.wait()
-            recording.add(Ended(time.monotonic_ns(), status, usage.ru_utime + usage.ru_stime, _peak_mib(usage)))
+            recording.add([Ended(time.monotonic_ns(), status, usage.ru_utime + usage.ru_stime, _peak_mib(usage))])
         finally:
             recording.finish()
     return Outcome(status, recording.declined, recording.problem)
 
 
-class _Recording:
-    """The recorder's thread and file. A failure here never raises: it is kept in `problem`."""
+class Watcher:
+    """The threads that record, and their file. A failure here never raises: it is kept in `problem`."""
 
-    def __init__(self, file: IO[bytes], options: SamplerOptions, variables: dict[str, str], task: Task | None) -> None:
+    def __init__(
+        self,
+        file: IO[bytes],
+        options: SamplerOptions,
+        variables: Mapping[str, str],
+        task: Task | None,
+        opener: Opener | None,
+        *,
+        is_attached: bool = False,
+    ) -> None:
         self.problem: str | None = None
         self.declined: Mapping[str, str] = {}
+        self._task, self._is_attached, self._cpus = task, is_attached, cpus_on_node(variables, task)
         self._file = RecordingFile(file)
         self._recorder: Recorder | None = None
+        self._threads: list[threading.Thread] = []
         try:
-            self._census = CommandCensus(variables, task)
+            self._census = CommandCensus(variables, task, is_attached=is_attached)
+            self._profiler = Profiler(self._census.family, opener, self._cpus, self.add)
             recorder = Recorder("watch", this_node(), options, self._census, self._file.write, _SEGMENT_NS.__le__)
-            self._thread = threading.Thread(target=self._run, args=(recorder,), daemon=True)
-            self._thread.start()
+            self._start(recorder.run, "the recording")
             self._recorder = recorder
             recorder.ready.wait(_LONGEST_DELAY_S)
         except Exception as error:
             self.problem = f"the recording could not start ({error})"
 
-    def begin(self, pid: int, began: Began) -> None:
-        if self._recorder:
-            self._census.follow(pid, began.start_ns)
-            self.add(began)
+    def begin(self, pid: int, words: Sequence[str], start_ns: int) -> None:
+        if not self._recorder:
+            return
+        self._census.follow(pid, start_ns)
+        cpus = 0 if self._task and self._cpus and not self._task.first_on_node else self._cpus
+        tasks = self._task.count if self._task else 1
+        self.add([Began(tuple(map(storable, words)), start_ns, tasks, cpus, self._is_attached, os.cpu_count())])
+        try:
+            self._start(self._profiler.run, "the sampling of threads")
+        except RuntimeError as error:
+            self.problem = f"its threads could not be sampled ({error})"
 
-    def add(self, record: Record) -> None:
+    def add(self, records: Sequence[Record]) -> None:
         # The lock may be held by a write that hangs, and the command's signals must not wait for that.
         if self._recorder and self._recorder.lock.acquire(timeout=2):
             try:
-                self._file.write([record])
+                self._file.write(records)
             finally:
                 self._recorder.lock.release()
 
     def finish(self) -> None:
         if not self._recorder:
             return
+        self._profiler.stop()
         self._recorder.stop()
-        self._thread.join(_LONGEST_DELAY_S)
+        deadline = time.monotonic() + _LONGEST_DELAY_S
+        for thread in self._threads:
+            thread.join(max(0, deadline - time.monotonic()))
         self._census.claims.release()
         found = self._recorder.supervisor.found
         self.declined = found.declined
         if not (found.devices or found.declined):
             self.problem = self.problem or "the GPU driver never answered"
-        if self._thread.is_alive():
+        if any(thread.is_alive() for thread in self._threads):
             self.problem = "the recording did not end in time"
             return
         self._file.finish()
         if self._file.error:
             self.problem = f"the recording could not be written to its end ({self._file.error})"
 
-    def _run(self, recorder: Recorder) -> None:
-        try:
-            recorder.run()
-        except Exception as error:
-            self.problem = f"the recording failed ({error!r})"
+    def _start(self, work: Callable[[], None], name: str) -> None:
+        def run() -> None:
+            try:
+                work()
+            except Exception as error:
+                self.problem = f"{name} failed ({error!r})"
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        self._threads.append(thread)
 
 
 def _peak_mib(usage: resource.struct_rusage) -> float | None:

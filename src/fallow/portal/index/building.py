@@ -191,5 +191,5 @@ def findings_by_day(table: pl.DataFrame) -> pl.DataFrame:
     days = {"entered": (ENTERED // DAY).cast(pl.Int32), "left": (LEFT // DAY).cast(pl.Int32)}
     hours = table.select("user", "account", *(c(column(rule)).alias(rule.name) for rule in RULES), **days)
     keys = ["user", "account", *days]
-    found = hours.unpivot(index=keys, variable_name="rule", value_name="gpu_hours").drop_nulls("gpu_hours")
-    return found.group_by(*keys, "rule").agg(pl.sum("gpu_hours"), jobs=pl.len())
+    found = hours.unpivot(index=keys, variable_name="rule", value_name="hours").drop_nulls("hours")
+    return found.group_by(*keys, "rule").agg(pl.sum("hours"), jobs=pl.len())

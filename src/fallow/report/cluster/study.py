@@ -5,6 +5,7 @@ from datetime import datetime
 
 import polars as pl
 
+from fallow.analysis.cluster.cores import Cores
 from fallow.analysis.cluster.efficiency import Efficiency
 from fallow.analysis.cluster.hours_by_owner import Lost
 from fallow.analysis.cluster.preemption import Preemptible
@@ -52,6 +53,7 @@ class Study:
     by_user: pl.DataFrame | None
     by_account: pl.DataFrame | None
     efficiency: Efficiency | None
+    cores: Cores | None
     comparison: Comparison | None
     delivery: Delivery | None
     notices: tuple[Notice, ...]

@@ -1,7 +1,7 @@
 """The report on the terminal."""
 
 from fallow.model.units import counted
-from fallow.report.cluster import wording
+from fallow.report.cluster import wording, work
 from fallow.report.cluster.study import Study
 from fallow.report.mpi.stored import mpi_answer
 from fallow.report.render.terminal import answer_lines, banner_lines, scope_words
@@ -17,5 +17,5 @@ def study_summary(study: Study) -> str:
     lines = [*banner_lines(study.traits), printable(facts) + "\n", *map(answer_lines, wording.answers(study))]
     if steps := plan.told(study.plan, study.comparison, study.resource):
         lines.append(plan.plan_lines(steps))
-    last = wording.what_to_do(study), mpi_answer(study.mpi) if study.mpi else None
+    last = wording.what_to_do(study), work.how_idle_cores(study), mpi_answer(study.mpi) if study.mpi else None
     return "\n".join([*lines, *map(answer_lines, filter(None, last))]) + "\n"

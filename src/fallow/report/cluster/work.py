@@ -5,6 +5,7 @@ from typing import Any
 
 import polars as pl
 
+from fallow.analysis.cluster.cores import Cores
 from fallow.analysis.cluster.distributions import STUDY as STUDY
 from fallow.analysis.cluster.distributions import Distribution
 from fallow.analysis.cluster.efficiency import HELD_PARTS, Efficiency
@@ -98,6 +99,19 @@ def how_idle(study: Study) -> Answer | None:
         more += f' Time-outs apart, the largest finding is "{first["title"]}", with up to {hours} GPU-hours.'
     caveat = f"Only {percent(work.measured_pct)} of their hours were measured." if work.measured_pct < 80 else None
     return Answer(question, idle, text, study.basis, caveat, more)
+
+
+def idle_cores(cores: Cores) -> str:
+    idle, known = number(cores.idle_core_hours), number(cores.measured_core_hours)
+    share = percent(100 * cores.measured_core_hours / cores.core_hours)
+    return f"Jobs left {idle} of {known} core-hours idle. Those are the {share} of the hours held whose use is known."
+
+
+def how_idle_cores(study: Study) -> Answer | None:
+    if not (cores := study.cores):
+        return None
+    figure = percent(100 * cores.idle_core_hours / cores.measured_core_hours)
+    return Answer("How idle are the CPUs that jobs hold?", figure, idle_cores(cores), study.basis)
 
 
 def _slices(hours: Mapping[str, float]) -> list[Slice]:

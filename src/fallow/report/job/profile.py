@@ -7,12 +7,14 @@ import polars as pl
 
 from fallow.analysis.findings.base import ACTIVITY_NAMES, LINK_NAMES
 from fallow.analysis.job.profile import Profile
+from fallow.analysis.job.sbatch_advice import header_text
 from fallow.model.units import counted, format_mib, format_period
+from fallow.report.job.stalls import phase_rows, place_lines, place_tables
 from fallow.report.job.timelines import host_figures, packed_trace
 from fallow.report.render.figures import UNKNOWN, Answer, number, percent, size
 from fallow.report.render.output import as_record
 from fallow.report.render.page import PortalParts, render
-from fallow.report.render.terminal import wrapped
+from fallow.report.render.terminal import text_table, wrapped
 from fallow.system.text import printable
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -38,7 +40,10 @@ def profile_page(
         gpus=gpus,
         shown=[gpu["label"] for gpu in gpus if (gpu["node"], gpu["gpu_uuid"]) in profile.trace.gpus],
         periods=[(period, period_sentence(profile, period)) for period in profile.periods.to_dicts()],
-        gpu_time=gpu_time,
+        findings=finding_texts(profile),
+        places=place_tables(profile),
+        phases=phase_rows(profile),
+        cause_header=header_text(profile.stalls.header) if profile.stalls else "",
         figures=host_figures(profile),
         trace=packed_trace(profile),
         **values,
@@ -75,10 +80,10 @@ def host_lines(profile: Profile) -> list[str]:
         return f"  {label:<12}{text}"
 
     peak = f"peak {size(profile.host_memory_peak_mib)}" if profile.host_memory_peak_mib else "not measured"
-    return [
-        line("CPU", "cpu_cores", cpus or max(1, most_cores), cores(profile) + (f" of {cpus}" if cpus else "")),
-        line("Memory", "memory_mib", mem_mib or memory, peak + limit),
-    ]
+    lines = [line("CPU", "cpu_cores", cpus or max(1, most_cores), cores(profile) + (f" of {cpus}" if cpus else ""))]
+    if profile.host_memory_peak_mib or not profile.facts["step_memory_mib"]:
+        lines.append(line("Memory", "memory_mib", mem_mib or memory, peak + limit))
+    return lines
 
 
 def verdict_lines(profile: Profile, without_findings: str) -> list[str]:
@@ -86,11 +91,30 @@ def verdict_lines(profile: Profile, without_findings: str) -> list[str]:
     if profile.gpus.height:
         sentences = [period_sentence(profile, period) for period in profile.periods.to_dicts()]
         lines += ["", "Periods", *(wrapped(text, "  ") for text in sentences or ["None."])]
-    lines += ["", "Findings"]
-    for finding in profile.findings:
-        lines.append(f"  {finding.title}" + (f": up to {gpu_time(finding.gpu_hours)}" if finding.gpu_hours else ""))
-        lines.append(wrapped(printable(f"{finding.evidence} {finding.remedy}"), "    "))
+    if phases := phase_rows(profile):
+        lines += ["", "Phases", text_table(phases).rstrip("\n")]
+    lines += [*place_lines(profile), "", "Findings"]
+    for title, stake, text in finding_texts(profile):
+        lines += [f"  {title}{f': {stake}' if stake else ''}", wrapped(printable(text), "    ")]
     return lines + ([wrapped(without_findings, "  ")] if without_findings else [])
+
+
+def finding_texts(profile: Profile) -> list[tuple[str, str, str]]:
+    """Each finding's title, what is at stake, and text, and then the verdict's. No remedy is given twice."""
+    texts, given = [], set()
+    for finding in profile.findings:
+        stake = (
+            gpu_time(finding.gpu_hours)
+            if finding.gpu_hours
+            else core_time(finding.core_hours)
+            if finding.core_hours
+            else ""
+        )
+        remedy = "Its cause is above." if finding.remedy in given else finding.remedy
+        texts.append((finding.title, stake and f"up to {stake}", f"{finding.evidence} {remedy}"))
+        given.add(finding.remedy)
+    verdict = profile.verdict
+    return texts + ([(verdict.title, "", f"{verdict.evidence} {verdict.remedy}")] if verdict else [])
 
 
 def no_findings(profile: Profile) -> str:
@@ -99,7 +123,7 @@ def no_findings(profile: Profile) -> str:
         return TOO_LITTLE
     if unjudged := max(profile.gpus.height, profile.facts["gpus"] or 0) - profile.judged_gpus:
         return f"{'There' if profile.findings else 'None, but there'} is not enough data on {counted(unjudged, 'GPU')}."
-    return "" if profile.findings else "None."
+    return "" if profile.findings or profile.verdict else "None."
 
 
 def period_sentence(profile: Profile, period: dict[str, Any]) -> str:
@@ -145,9 +169,13 @@ def gpu_label(profile: Profile, gpu: dict[str, Any]) -> str:
     return printable(f"{node}GPU {gpu['gpu_index']}" + (f" ({gpu['gpu_uuid'][:12]})" if same > 1 else ""))
 
 
-def gpu_time(hours: float) -> str:
+def gpu_time(hours: float, of: str = "GPU") -> str:
     scale, unit = (1, "hour") if hours >= 1 else (60, "minute") if hours >= 1 / 40 else (3600, "second")
-    return f"{(text := number(round(hours * scale, 1)))} GPU-{unit}{'s' * (text != '1')}"
+    return f"{(text := number(round(hours * scale, 1)))} {of}-{unit}{'s' * (text != '1')}"
+
+
+def core_time(hours: float) -> str:
+    return gpu_time(hours, "core")
 
 
 def cores(profile: Profile) -> str:
@@ -214,4 +242,7 @@ def _answers(profile: Profile, basis: str) -> list[Answer]:
         if profile.host_memory_peak_mib:
             text += f" Host memory peaked at {size(profile.host_memory_peak_mib)}."
         answers.append(Answer("CPU", cores(profile), text, basis))
+    if facts["step_memory_mib"] and not profile.host_memory_peak_mib:
+        of = f", of {size(facts['mem_mib'])}" if facts["mem_mib"] else ""
+        answers.append(Answer("Memory", size(facts["step_memory_mib"]), f"In its largest step{of}.", basis))
     return answers

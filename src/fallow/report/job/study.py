@@ -8,6 +8,7 @@ from fallow.analysis.findings.rules import Finding
 from fallow.analysis.job.study import JobStudy
 from fallow.model.units import counted
 from fallow.report.cluster.work import source_names
+from fallow.report.job.accounting import accounting_rows
 from fallow.report.job.profile import gpu_lines, gpu_time, host_lines, no_findings, profile_page, verdict_lines
 from fallow.report.mpi.stored import launch_sentences
 from fallow.report.render.figures import BANNERS, duration, percent, size
@@ -22,6 +23,8 @@ def job_summary(study: JobStudy) -> str:
     lines += gpu_lines(study) or _accounted_lines(study)
     if study.cpu_cores is not None or study.host_memory_peak_mib:
         lines += ["", "Host", *host_lines(study)]
+    if accounted := accounting_rows(study.job):
+        lines += ["", "Slurm's accounting", *(wrapped(text, f"  {label:<12}", " " * 14) for label, text in accounted)]
     if study.mpi:
         lines += ["", "MPI", *(wrapped(text, "  ") for text in launch_sentences(study.mpi))]
     if study.run_s is not None:
@@ -36,7 +39,15 @@ def job_page(study: JobStudy, portal: PortalParts | None = None) -> str:
     launches = launch_sentences(study.mpi) if study.mpi else []
     basis = "generated" if banners else "measured"
     return profile_page(
-        "job.html", study, basis, portal, banners=banners, remark=remark(study), launches=launches, **texts
+        "job.html",
+        study,
+        basis,
+        portal,
+        banners=banners,
+        accounted=accounting_rows(study.job),
+        remark=remark(study),
+        launches=launches,
+        **texts,
     )
 
 
@@ -54,7 +65,14 @@ def title(study: JobStudy) -> str:
 
 def circumstances(study: JobStudy) -> str:
     facts = study.facts
-    parts = [facts["user"], facts["account"], study.job and facts["state"]]
+    job = study.job or {}
+    code = f" (exit code {job['exit_code']})" if job.get("exit_code") not in (None, "0:0", "0") else ""
+    parts = [
+        facts["user"],
+        facts["account"],
+        job.get("cluster") and f"cluster {job['cluster']}",
+        job.get("state") and job["state"] + code,
+    ]
     if study.start:
         parts.append(f"from {study.start:%Y-%m-%d %H:%M} UTC")
     if study.run_s is not None:
@@ -83,7 +101,9 @@ def remark(study: JobStudy) -> str:
     if study.run_s is None:
         return "" if study.findings else "None."
     if not (facts["gpus"] or facts["shards"] or facts["mig_slices"] or study.gpus.height):
-        return "" if study.findings else "None. The job had no GPU." if facts["gpus"] == 0 else "None."
+        if facts["cpu_cores"] is None:
+            return "Not enough data on its CPUs: Slurm gives their use once a job has ended, and not with sacct -X."
+        return "" if study.findings else "None."
     if not study.measured_by:
         return "Not enough data on its GPUs: nothing measured them. Next time, run it under `fallow watch`."
     if study.measured_by == "slurm" and study.enough_data:

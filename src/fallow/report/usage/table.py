@@ -27,6 +27,13 @@ _COLUMNS: dict[str, tuple[str, _Show]] = {
     "energy_kwh": ("kWh", number),
     "billing_su": ("billed SU", number),
 }
+_UNUSED: dict[str, tuple[str, _Show]] = {
+    "idle_core_hours": ("idle core-h", number),
+    "idle_pct": ("idle", percent),
+    "idle_node_core_hours": ("on idle nodes", number),
+    "unused_memory_core_hours": ("memory, as core-h", number),
+    "extra_gpu_hours": ("GPU-h not asked for", number),
+}
 
 
 def usage_lines(usage: Usage) -> Iterator[str]:
@@ -53,6 +60,19 @@ def usage_lines(usage: Usage) -> Iterator[str]:
         yield f"In brackets: the change from {before}\n"
     yield "\n"
     yield from frame_table(pl.DataFrame(table), right=tuple(table)[1:])
+    yield from _unused_lines(rows, *next(iter(table.items())))
+
+
+def _unused_lines(rows: pl.DataFrame, key: str, names: list[str]) -> Iterator[str]:
+    rows = rows.with_columns(idle_pct=100 * pl.col("idle_core_hours") / pl.col("measured_core_hours"))
+    shown = {
+        heading: list(map(show, rows[name].fill_nan(None)))
+        for name, (heading, show) in _UNUSED.items()
+        if rows[name].fill_nan(None).sum()
+    }
+    if shown:
+        yield "\nHeld but not used, by Slurm's accounting. CPUs and memory are of the jobs that completed.\n\n"
+        yield from frame_table(pl.DataFrame({key: names, **shown}), right=tuple(shown))
 
 
 def dates(span: Span | None, zone: ZoneInfo) -> str:

@@ -13,24 +13,28 @@ from fallow.config import Thresholds
 for _module in iter_modules(__path__, f"{__name__}."):
     import_module(_module.name)
 RULES = tuple(sorted(Rule.__subclasses__(), key=lambda rule: rule.order))
-WASTE = tuple(rule.name for rule in RULES if rule.is_waste)
+WASTE = tuple(rule.name for rule in RULES if rule.is_waste and not rule.counts_cores)
+CORE_RULES = tuple(rule for rule in RULES if rule.counts_cores)
+# Advice that takes a job as it is, and so is wrong for one whose GPUs are kept waiting.
+OVERRULED = tuple(rule.name for rule in RULES if rule.silenced_by)
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One finding. `gpu_hours` is the most that the remedy could free. Findings overlap, so never sum their hours."""
+    """One finding. The hours are the most that the remedy could free. Findings overlap, so never sum them."""
 
     rule: str
     title: str
     evidence: str
     remedy: str
     gpu_hours: float
+    core_hours: float = 0.0
 
 
 def with_verdicts(facts: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
-    """Adds a column `rule NAME` for each rule: the GPU-hours at stake, or null where it does not apply."""
+    """Adds a column `rule NAME` for each rule: the hours at stake, or null where it does not apply."""
     facts = facts.with_columns(fact.alias(name) for rule in RULES for name, fact in rule.extra_facts().items())
-    facts = facts.with_columns(rule.gpu_hours(limits).cast(pl.Float64).alias(column(rule)) for rule in RULES)
+    facts = facts.with_columns(rule.hours(limits).cast(pl.Float64).alias(column(rule)) for rule in RULES)
     return facts.with_columns(
         pl.when(c(column(cause)).is_null() for cause in RULES if cause.name in rule.silenced_by).then(c(column(rule)))
         for rule in RULES
@@ -39,9 +43,12 @@ def with_verdicts(facts: pl.DataFrame, limits: Thresholds) -> pl.DataFrame:
 
 
 def with_stakes(facts: pl.DataFrame, exempt: Collection[str] = ()) -> pl.DataFrame:
-    """Clears the `exempt` rules' verdicts, and adds `at_stake_gpu_hours`: the hours of each run's largest waste."""
+    """Clears the `exempt` rules' verdicts, and adds the hours of each run's largest waste, of GPUs and of cores."""
     facts = facts.with_columns(pl.lit(None, pl.Float64).alias(column(rule)) for rule in RULES if rule.name in exempt)
-    return facts.with_columns(at_stake_gpu_hours=pl.max_horizontal(column(rule) for rule in RULES if rule.is_waste))
+    return facts.with_columns(
+        at_stake_gpu_hours=pl.max_horizontal(column(rule) for rule in RULES if rule.name in WASTE),
+        at_stake_core_hours=pl.max_horizontal(column(rule) for rule in CORE_RULES),
+    )
 
 
 def column(rule: type[Rule]) -> str:
@@ -49,13 +56,14 @@ def column(rule: type[Rule]) -> str:
 
 
 def findings_of(facts: Facts) -> tuple[Finding, ...]:
-    """The findings in one row of `with_verdicts`, those with most hours first."""
+    """The findings in one row of `with_verdicts`: causes before advice, and then those with most hours first."""
     found = []
     for rule in RULES:
         if (hours := facts[column(rule)]) is not None:
             evidence = rule(*(facts[name] for name in rule.__struct_fields__)).evidence()
-            found.append(Finding(rule.name, rule.title, evidence, rule.remedy_at(facts["offers"].split()), hours))
-    return tuple(sorted(found, key=lambda finding: -finding.gpu_hours))
+            stakes = (0.0, hours) if rule.counts_cores else (hours, 0.0)
+            found.append(Finding(rule.name, rule.title, evidence, rule.remedy_at(facts["offers"].split()), *stakes))
+    return tuple(sorted(found, key=lambda one: (one.rule in OVERRULED, -one.gpu_hours, -one.core_hours)))
 
 
 def rule_names() -> pl.Expr:

@@ -17,7 +17,7 @@ class CommunicationStall(Rule):
     communication: Stall
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         return if_positive("communication_hours")
 
     def evidence(self) -> str:

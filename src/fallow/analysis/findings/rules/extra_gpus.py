@@ -5,6 +5,7 @@ from typing import ClassVar
 import polars as pl
 
 from fallow.analysis.findings.base import Rule, c
+from fallow.analysis.findings.host import ASKED_GPUS
 from fallow.config import Thresholds
 from fallow.model.units import HOUR, counted
 
@@ -20,15 +21,10 @@ class ExtraGpus(Rule):
 
     @staticmethod
     def extra_facts() -> dict[str, pl.Expr]:
-        gpus, nodes = (
-            c("req_tres").str.extract(rf"(?:^|,){name}=(\d+)").cast(pl.Int64, strict=False)
-            for name in ("gres/gpu", "node")
-        )
-        # A request for a range of nodes is recorded at its smallest.
-        return {"asked_gpus": gpus * (c("nodes") / nodes).ceil().fill_null(1).cast(pl.Int64, strict=False)}
+        return {"asked_gpus": ASKED_GPUS}
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         """Where the GPUs were measured, only those that stood unused count."""
         extra = c("gpus") - c("asked_gpus")
         extra = (

@@ -17,7 +17,7 @@ class FewSms(Rule):
     thin_sm_pct: float
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         return if_positive("thin_hours")
 
     def evidence(self) -> str:

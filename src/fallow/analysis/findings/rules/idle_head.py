@@ -15,7 +15,7 @@ class IdleHead(Rule):
     head_s: float
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         return idle_stretch_hours("head_s", limits)
 
     def evidence(self) -> str:

@@ -18,7 +18,7 @@ class IdleMemory(Rule):
     measured_by: str
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         return if_positive("holding_hours")
 
     def evidence(self) -> str:

@@ -15,7 +15,7 @@ class IdleMiddle(Rule):
     middle_s: float
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         unexplained = pl.all_horizontal(c("starving_hours", "pause_hours").is_null()) & (c("holding_gpus") == 0)
         return pl.when(unexplained).then(idle_stretch_hours("middle_s", limits))
 

@@ -15,7 +15,7 @@ class IdleTail(Rule):
     tail_s: float
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         return idle_stretch_hours("tail_s", limits)
 
     def evidence(self) -> str:

@@ -15,7 +15,7 @@ class LaggingGpu(Rule):
     lag: Stall
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         return if_positive("lag_hours")
 
     def evidence(self) -> str:

@@ -17,7 +17,7 @@ class LongLimit(Rule):
     run_s: float
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         """No hours are at stake, because a job gives its GPUs back when it ends."""
         is_short = 100 * c("run_s") < limits.long_limit_pct * c("time_limit_s")
         is_far = c("time_limit_s") - c("run_s") >= limits.long_limit_s

@@ -18,7 +18,7 @@ class NeverUsed(Rule):
     measured_by: str
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         return pl.when(c("is_whole"), c("unused_gpus") == c("seen_gpus"), ~c("holds_memory")).then("unused_hours")
 
     def evidence(self) -> str:

@@ -14,7 +14,7 @@ class PeriodicPause(Rule):
     pause: Stall
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         return if_positive("pause_hours")
 
     def evidence(self) -> str:

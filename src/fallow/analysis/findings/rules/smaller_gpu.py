@@ -19,7 +19,7 @@ class SmallerGpu(Rule):
     smaller_gpu_mib: int
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         """A job that works its GPU hard would be slower on a smaller one."""
         is_light = c("working_activity_pct") <= limits.light_busy_pct
         applies = SHOWS_NEEDS & HAS_WHOLE_GPUS & (c("unused_gpus") < c("seen_gpus")) & is_light

@@ -18,7 +18,7 @@ class Starved(Rule):
     between_bursts_pct: float | None
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         """Irregular bursts count too, unless a regular stall of another kind explains the waiting."""
         unexplained = pl.all_horizontal(c("communication_hours", "pause_hours", "lag_hours").is_null())
         irregular = (c("between_bursts_pct") >= limits.starved_pct) & (c("between_bursts_s") >= limits.idle_edge_s)

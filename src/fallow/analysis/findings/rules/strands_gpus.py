@@ -23,7 +23,7 @@ class StrandsGpus(Rule):
     stranded_gpus: float
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         return if_positive("stranded_gpus") * c("run_s") / HOUR
 
     def evidence(self) -> str:

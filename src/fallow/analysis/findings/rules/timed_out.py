@@ -17,7 +17,7 @@ class TimedOut(Rule):
     run_s: float
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         return pl.when("timed_out").then(c("gpu_hours").fill_null(0))
 
     def evidence(self) -> str:

@@ -16,7 +16,7 @@ class UnusedGpus(Rule):
     measured_by: str
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         return pl.when(c("is_whole"), c("unused_gpus") > 0, c("unused_gpus") < c("seen_gpus")).then("unused_hours")
 
     def evidence(self) -> str:

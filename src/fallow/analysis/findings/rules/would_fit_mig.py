@@ -36,8 +36,8 @@ class WouldFitMig(Rule):
         return {"mig_slices_needed": pl.coalesce(fitting)}
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
-        applies = USES_ONE_GPU & c("gpu_model").str.contains(MIG_GPUS) & WouldShare.gpu_hours(limits).is_null()
+    def hours(limits: Thresholds) -> pl.Expr:
+        applies = USES_ONE_GPU & c("gpu_model").str.contains(MIG_GPUS) & WouldShare.hours(limits).is_null()
         return pl.when(applies).then(USED_HOURS * (1 - c("mig_slices_needed") / COMPUTE_SLICES))
 
     def evidence(self) -> str:

@@ -28,7 +28,7 @@ class WouldShare(Rule):
     measured_by: str
 
     @staticmethod
-    def gpu_hours(limits: Thresholds) -> pl.Expr:
+    def hours(limits: Thresholds) -> pl.Expr:
         """Goes by busy time, because a shared GPU switches between processes for every kernel, however small."""
         busy, memory = c("working_busy_pct"), c("gpu_memory_peak_pct")
         is_light = (busy <= limits.light_busy_pct) & (memory <= limits.light_memory_pct)
