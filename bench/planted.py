@@ -2,10 +2,10 @@
 
 usage: planted.py CAUSE SEED SECONDS [--torch] [--workers N]
 
-The CAUSE `fixed_work` has many short batches of a fixed size, so that its speed can be compared between runs.
+The CAUSE `fixed_work` has batches of a fixed size, and prints the time after each quarter of one, to measure its speed.
 
 With --torch it trains a small PyTorch model on the CPU, fed by a DataLoader. Without, it is plain Python of that shape.
-The seed sets how long a step and the planted work take. At its end it prints its steps a second.
+The seed sets how long a step and the planted work take. It prints the time at which training begins.
 """
 
 import argparse
@@ -53,7 +53,9 @@ def decode_image(seconds):
 
 
 def augment():
-    return sum(sum(pixel * pixel for pixel in range(2000)) for _ in range(200))
+    for _ in range(4):
+        sum(sum(pixel * pixel for pixel in range(2000)) for _ in range(50))
+        os.write(1, b"%f\n" % time.monotonic())
 
 
 def read_shard(path, seconds):
@@ -162,11 +164,10 @@ def main(options, folder):
         server = socket.create_server(("127.0.0.1", 0))
         threading.Thread(target=answer_slowly, args=(server,), daemon=True).start()
         connection = socket.create_connection(server.getsockname())
-    cuda = Cuda()
-    for step, batch in enumerate(loader):
-        if not step:
-            print("training", flush=True)
-            began = time.monotonic()
+    cuda, began = Cuda(), None
+    for step, batch in enumerate(loader, 1):
+        if not began:
+            print(began := time.monotonic(), flush=True)
         learn(batch)
         train_step(cuda, 0.001 if cause == "fixed_work" else step_s)
         if cause == "serial" and not step % every:
@@ -178,7 +179,6 @@ def main(options, folder):
         if cause == "sleep" and not step % every:
             poll_for_work(stall_s)
         if time.monotonic() >= began + options.seconds:
-            print((step + 1) / (time.monotonic() - began), flush=True)
             return
 
 

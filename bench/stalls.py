@@ -9,15 +9,17 @@ Without it they are plain Python.
 import argparse
 import json
 import os
-import statistics
+import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
+import numpy as np
 from costs import cpu_s
 from helpers.standin.gpus import HOPPER, KERNELS, SUMS, Gpus
 from planted import PLANTED, PROGRAM, named
@@ -26,9 +28,7 @@ from run import verdict
 from fallow.monitor.sampling.supervisor import python_command
 
 KINDS = ("slow_transform", "few_workers", "slow_read", "serial", "checkpoint", "none")
-SEEDS, RUN_S, PAIRS, PAIR_S, PROCESSES = 5, 15, 12, 10, 8
-# Student's t for 95%, with PAIRS - 1 degrees of freedom.
-T_95 = 2.201
+SEEDS, RUN_S, PROCESSES, WARM_S, PAIRS, HALF_S = 5, 15, 8, 20, 250, 1
 
 
 def check_causes(planted, start, first_seed):
@@ -37,7 +37,7 @@ def check_causes(planted, start, first_seed):
         start(
             python_command("fallow", "watch", "--quiet", "--summary=summary.json", "--"),
             planted(kind, first_seed + nth, RUN_S),
-        ).wait()
+        ).communicate()
         summary = json.loads(Path("summary.json").read_text())
         right[kind] += named(summary) == PLANTED[kind]
         print(
@@ -50,30 +50,38 @@ def check_causes(planted, start, first_seed):
 
 
 def check_cost(planted, start, first_seed):
-    """The workers fill both CPUs, so whatever sampling takes is taken from the program."""
-    ways = {
-        "plain": [],
-        "no stacks": python_command("fallow", "watch", "--quiet", "--no-stacks", "--"),
-        "watched": python_command("fallow", "watch", "--quiet", "--"),
-    }
-    rates, cores = {way: [] for way in ways}, {way: [] for way in ways}
-    for nth in range(PAIRS):
-        for way in list(ways)[:: 1 if nth % 2 else -1]:
-            process = start(ways[way], [*planted("fixed_work", first_seed, PAIR_S), f"--workers={PROCESSES - 1}"])
-            process.stdout.readline()
-            began, before_s = time.monotonic(), cpu_s(process.pid)
-            rates[way].append(float(process.stdout.readline()))
-            cores[way].append(100 * (cpu_s(process.pid) - before_s) / (time.monotonic() - began))
-            process.wait()
-    met = True
-    for way in ("no stacks", "plain"):
-        slower = [100 * (other / watched - 1) for other, watched in zip(rates[way], rates["watched"], strict=True)]
-        mean, margin = statistics.mean(slower), T_95 * statistics.stdev(slower) / PAIRS**0.5
-        print(f"Slowdown against {way}: {mean:+.2f}% ± {margin:.2f}; under 1: {verdict(mean < 1)}")
-        met &= mean < 1
-    used, without = (statistics.mean(cores[way]) for way in ("watched", "no stacks"))
-    print(f"{PROCESSES} processes: {used:.2f}% of a core ({without:.2f}% without stacks); under 2: {verdict(used < 2)}")
-    return met and used < 2
+    """The workers fill both CPUs, so whatever sampling takes is taken from the program.
+
+    The machine's speed drifts by more than the effect. So pairs are short: `watch` is stopped in one of each.
+    """
+    command = [*planted("fixed_work", first_seed, 10**6), f"--workers={PROCESSES - 1}"]
+    watch = start(python_command("fallow", "watch", "--quiet", "--"), command)
+    steps = []
+    threading.Thread(target=lambda: steps.extend(map(float, watch.stdout)), daemon=True).start()
+    time.sleep(WARM_S)
+    spans, used_s = [], 0
+    for nth in range(2 * PAIRS):
+        is_on = nth % 4 in (0, 3)
+        watch.send_signal(signal.SIGCONT if is_on else signal.SIGSTOP)
+        began, before_s = time.monotonic(), cpu_s(watch.pid)
+        time.sleep(HALF_S)
+        spans.append((is_on, began, time.monotonic()))
+        used_s += cpu_s(watch.pid) - before_s
+    time.sleep(1)
+    watch.send_signal(signal.SIGCONT)
+    watch.terminate()
+    watch.wait()
+    steps.sort()
+    rates = {way: [] for way in (True, False)}
+    for is_on, began, ended in spans:
+        rates[is_on].append(np.diff(np.interp([began, ended], steps, range(len(steps))))[0] / (ended - began))
+    slower = 100 * (np.array(rates[False]) - rates[True]) / np.mean(rates[False])
+    mean, margin, used = slower.mean(), 1.96 * slower.std(ddof=1) / PAIRS**0.5, 100 * used_s / PAIRS / HALF_S
+    print(f"Slowdown in {PAIRS} pairs: {mean:+.2f}% ± {margin:.2f}; under 1: {verdict(mean < 1)}")
+    print(
+        f"`watch` without the GPU's sampler, {PROCESSES} processes: {used:.2f}% of a core; under 2: {verdict(used < 2)}"
+    )
+    return mean < 1 and used < 2
 
 
 def main():
@@ -94,7 +102,9 @@ def main():
         gpus.add("empty", HOPPER | SUMS | KERNELS)
 
         def start(wrapper, command):
-            return subprocess.Popen([*wrapper, *command], env=gpus.environment, stdout=subprocess.PIPE)
+            return subprocess.Popen(
+                [*wrapper, *command], env=gpus.environment | {"PYTHONWARNINGS": "ignore"}, stdout=subprocess.PIPE
+            )
 
         return int(not all([check(planted, start, options.first_seed) for check in options.parts or parts.values()]))  # noqa: C419
 

@@ -29,7 +29,9 @@ DECODE = [
     ("decode_jpeg", "/home/data.py", 88),
     ("load", LIBRARY + "site-packages/PIL/ImageFile.py", 3),
 ]
-T = namedtuple("T", "state stack pid tid queued written_kib cores", defaults=(DRIVER, None, 0, 0, None))
+T = namedtuple(
+    "T", "state stack pid tid queued written_kib cores kernel read_kib", defaults=(DRIVER, None, 0, 0, None, 0, 0)
+)
 STEPPING, GETTING = T(State.RUNNING, STEP), T(State.WAITING, GET)
 BUSY, IDLE = (
     {"sm_active_pct": 80, "busy_pct": 99, "memory_used_mib": 900},
@@ -75,6 +77,8 @@ def study(tmp_path):
                         number(t.stack),
                         used,
                         round(1e5 * t.queued),
+                        round(used * t.kernel),
+                        t.read_kib,
                         t.written_kib,
                         whole,
                     )
@@ -131,6 +135,20 @@ CASES = {
         "storage",
         "decode_jpeg",
         "caches files",
+    ),
+    "small reads in the kernel": (
+        stalling(GETTING, always=workers(4, kernel=0.8, read_kib=900)),
+        4,
+        "storage",
+        "decode_jpeg",
+        "files",
+    ),
+    "decoding from a fast disk": (
+        stalling(GETTING, always=workers(4, kernel=0.1, read_kib=9000)),
+        4,
+        "few_cpus",
+        "decode_jpeg",
+        "was 4",
     ),
     "workers sleep": (
         stalling(GETTING, always=[*workers(1, State.SLEEPING), HEARTBEAT]),

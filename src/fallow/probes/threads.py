@@ -6,7 +6,7 @@ import time
 from functools import cache
 
 from fallow.model.samples.threads import State
-from fallow.probes.proc_stat import read_all, read_small, read_total
+from fallow.probes.proc_stat import read_all, read_small
 
 # By the kernel function in which a thread waits. NFS, Lustre, GPFS, BeeGFS and FUSE can wait in state S as well as D.
 _WAITS = (
@@ -22,6 +22,7 @@ _WAITS = (
         ),
     ),
 )
+_TICK_US = 1_000_000 // os.sysconf("SC_CLK_TCK")
 _LOCKS = re.compile(rb"rwsem|mutex")
 
 
@@ -44,22 +45,25 @@ def own_id(pid: int, tid: int) -> int:
 class Thread:
     def __init__(self, pid: int, tid: int) -> None:
         self._folder = f"/proc/{pid}/task/{tid}/"
+        self._kernel_us = 0
 
     def times_ns(self) -> tuple[int, int] | None:
         """How long it has run, and has waited for a core. None if the kernel does not count that."""
         fields = (read_small(self._folder + "schedstat") or b"").split()
         return (int(fields[0]), int(fields[1])) if fields and fields[2] != b"0" else None
 
-    def written_kib(self) -> int:
-        """What it has written to files so far, even if that is still in the page cache."""
-        return (read_total(self._folder + "io", b"write_bytes:") or 0) >> 10
+    def transfers(self) -> tuple[int, int, int]:
+        """Its kernel time in µs as of the last `state`, and the KiB that it has read from storage and written."""
+        words = (read_small(self._folder + "io") or b"").split()
+        counts = dict(zip(words[::2], words[1::2], strict=False))
+        return self._kernel_us, int(counts.get(b"read_bytes:", 0)) >> 10, int(counts.get(b"write_bytes:", 0)) >> 10
 
     def state(self, *, sleeps_in_select: bool) -> State | None:
         """None if it has ended. Python before 3.11 `sleeps_in_select`."""
-        stat = read_small(self._folder + "stat") or b""
-        letter = stat.rpartition(b") ")[2][:1]
-        if letter in (b"", b"Z", b"X"):
+        fields = (read_small(self._folder + "stat") or b"").rpartition(b") ")[2].split(None, 13)
+        if not fields or (letter := fields[0]) in (b"Z", b"X"):
             return None
+        self._kernel_us = int(fields[12]) * _TICK_US
         if letter == b"R":
             return State.RUNNING
         channel = read_small(self._folder + "wchan") or b""

@@ -15,9 +15,9 @@ _FULL, _QUEUED = 0.85, 0.4
 # More cores than one thread can use, with room for a late reading.
 _SEVERAL = 1.5
 # Writing to the page cache takes CPU time, and no wait.
-_WRITING_MIB_S = 20
+_WRITING_MIB_S, _READING_MIB_S = 20, 1
 # A function counts as reading if it waits for storage for this long, for each second that it computes.
-_READING = 0.5
+_WAITING = 0.5
 
 
 @dataclass
@@ -91,10 +91,10 @@ def _cause(waited: Waited, on_storage_s: float) -> str | None:
         is_beside = place.role == "main" and place.state != State.STORAGE and waited.between > 0.9 * waited.in_stalls
         return None if is_beside and waited.part == "work" else _CAUSES.get(place.state)
     queued = mean("queued") / (mean("queued") + mean("thread_cores") or 1)
-    # Many short reads take CPU time too, and each ends in a wait for a core.
-    if mean("written_mib_s") >= _WRITING_MIB_S or (
-        place.function and on_storage_s > _READING * (1 - queued) * waited.idle_s
-    ):
+    # Many short reads take CPU time too, in the kernel, and each ends in a wait for a core.
+    reads = mean("read_mib_s") >= _READING_MIB_S and 2 * mean("in_kernel") >= mean("thread_cores")
+    waits = place.function and on_storage_s > _WAITING * (1 - queued) * waited.idle_s
+    if reads or waits or mean("written_mib_s") >= _WRITING_MIB_S:
         return "storage"
     is_parallel = max(mean("at_once"), mean("process_cores")) >= _SEVERAL
     feeds = place.role in ("loader", "worker") or (place.role == "thread" and mean("wants_input") >= 0.5)

@@ -112,6 +112,8 @@ class Tally:
                 "process_cores": thread.process_cpu_us / elapsed_us,
                 "thread_cores": thread.cpu_us / elapsed_us,
                 "queued": thread.queued_us / elapsed_us,
+                "in_kernel": thread.kernel_us / elapsed_us,
+                "read_mib_s": thread.read_kib / 1024 / (elapsed_us / 1e6),
                 "written_mib_s": thread.written_kib / 1024 / (elapsed_us / 1e6),
                 "wants_input": wants_input,
                 "is_rank": program.members[driver.pid].is_rank,

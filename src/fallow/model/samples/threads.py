@@ -24,7 +24,8 @@ class State(IntEnum):
 class ThreadSample(NamedTuple):
     """One thread at one moment. The amounts are those since the sample before.
 
-    `stack` is the number of its innermost frame, or 0. `process_cpu_us` is of all the process's threads.
+    `stack` is the number of its innermost frame, or 0. `kernel_us` is part of `cpu_us`, and `process_cpu_us` is
+    of all the process's threads. `read_kib` came from storage, and not from the page cache.
     """
 
     pid: int
@@ -33,8 +34,10 @@ class ThreadSample(NamedTuple):
     stack: int
     cpu_us: int
     queued_us: int
+    kernel_us: int
+    read_kib: int
     written_kib: int
     process_cpu_us: int
 
 
-PACKED = struct.Struct("<8i")
+PACKED = struct.Struct("<10i")

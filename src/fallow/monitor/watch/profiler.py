@@ -7,18 +7,19 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from fallow.model.samples.records import NS, Frame, Member, Record, Threads
+from fallow.model.samples.records import Frame, Member, Record, Threads
 from fallow.model.samples.threads import PACKED, ThreadSample
 from fallow.monitor.attribution.processes import Process
 from fallow.monitor.watch.family import Family
 from fallow.monitor.watch.traced import Opener, Traced
 from fallow.probes.python import interpreter
 
-# The pause varies, so that the samples cannot keep step with the program.
-_PAUSE_S = 0.05, 0.15
-_TICKS_A_BURST, _TICKS_A_LISTING = 20, 3
-# Past this long a run, or this many threads, only a share of the bursts is sampled. So the size stays small.
-_WHOLE_S, _WHOLE_THREADS = 900, 40
+_TICK_S, _LIST_EVERY_S, _WRITE_EVERY_S = 0.1, 0.3, 1
+# Samples get rarer past this share of a core, this long a run, or this many threads. So cost and size stay small.
+_MOST_OF_A_CORE, _WHOLE_S, _WHOLE_THREADS = 0.01, 900, 40
+# After a pause of over this many ticks, the counters are also read a tick before the sample, to fit its moment.
+_MOST_TICKS_COUNTED = 4
+_SMOOTHING = 0.05
 _MOST_FRAMES, _MOST_PROCESSES = 50_000, 400
 _RANK_VARIABLES = {b"OMPI_COMM_WORLD_RANK", b"PMI_RANK", b"PMIX_RANK"}
 
@@ -39,38 +40,37 @@ class Profiler:
         self._sampled_ns = time.monotonic_ns()
 
     def run(self) -> None:
-        began_ns, passed = self._sampled_ns, 0
-        while not self._stopping.is_set():
-            age_s = (time.monotonic_ns() - began_ns) / NS
-            share = min(1, _WHOLE_S / max(1, age_s)) * min(1, _WHOLE_THREADS / max(1, self._threads))
-            if random.random() < share:
-                self._burst(1 / share, is_after_pause=passed > 0)
-                passed = 0
-            else:
-                passed += 1
-                self._stopping.wait(_TICKS_A_BURST * sum(_PAUSE_S) / 2)
+        began, listed, written, cost_s = time.monotonic(), 0.0, 0.0, 0.0
+        while True:
+            crowding = max(1, cost_s / _MOST_OF_A_CORE / _TICK_S, self._threads / _WHOLE_THREADS)
+            ticks = crowding * max(1, (time.monotonic() - began) / _WHOLE_S)
+            # The pause varies, so that the samples cannot keep step with the program.
+            if self._stopping.wait(_TICK_S * ticks * random.uniform(0.5, 1.5)):
+                break
+            now, before_s = time.monotonic(), time.thread_time()
+            if now >= listed + _LIST_EVERY_S:
+                listed = now
+                self._list()
+            if ticks > _MOST_TICKS_COUNTED:
+                self._sample()
+                self._stopping.wait(_TICK_S)
+            before_ns, packed = self._sampled_ns, b"".join([PACKED.pack(*sample) for sample in self._sample()])
+            elapsed_us = (self._sampled_ns - before_ns) // 1000
+            self._records.append(
+                Threads(self._sampled_ns, elapsed_us, self._cpus, packed, ticks + (ticks > _MOST_TICKS_COUNTED))
+            )
+            if now >= written + _WRITE_EVERY_S:
+                written = now
+                self._flush()
+            cost_s += _SMOOTHING * (time.thread_time() - before_s - cost_s)
+        self._flush()
         for _, traced in self._traced.values():
             traced.close()
 
     def stop(self) -> None:
         self._stopping.set()
 
-    def _burst(self, weight: float, *, is_after_pause: bool) -> None:
-        if is_after_pause:
-            # Only sets the counters from which the first sample's amounts count.
-            self._sample()
-        for tick in range(_TICKS_A_BURST):
-            if self._stopping.wait(random.uniform(*_PAUSE_S)):
-                break
-            if not tick % _TICKS_A_LISTING:
-                self._list()
-            if not tick:
-                self._count_cpus()
-            before_ns, samples = self._sampled_ns, self._sample()
-            packed = b"".join([PACKED.pack(*sample) for sample in samples])
-            self._records.append(
-                Threads(self._sampled_ns, (self._sampled_ns - before_ns) // 1000, self._cpus, packed, weight)
-            )
+    def _flush(self) -> None:
         self._write(self._records)
         self._records = []
 
@@ -94,8 +94,6 @@ class Profiler:
         for pid, process in members.items():
             if pid not in self._traced and len(self._traced) < _MOST_PROCESSES:
                 self._traced[pid] = process, Traced(pid, self._opener, self._number)
-
-    def _count_cpus(self) -> None:
         allowed: set[int] = set()
         for pid in self._traced:
             with suppress(OSError):

@@ -16,7 +16,8 @@ Opener = Callable[[int], int]
 _MOST_THREADS, _LIST_EVERY_S, _TRIES = 32, 1, 4
 # A process may become Python at any time, by exec. The looks for that get rarer, down to one in this long.
 _SOONEST_LOOK_S, _LATEST_LOOK_S = 0.2, 10
-_MOST = 2**31 - 1
+_MOST, _NOTHING = 2**31 - 1, (0, 0, 0, 0, 0)
+_PASSIVE, _MINOR_US = (State.WAITING, State.READING_PIPE), 5000
 
 
 def open_memory(pid: int) -> int:
@@ -28,9 +29,10 @@ class _Followed:
     """A thread, with what was last read of it. `python` is the address of its state in the interpreter."""
 
     thread: Thread
+    is_first: bool = False
     python: int | None = None
     times_ns: tuple[int, int] | None = None
-    written_kib: int | None = None
+    transfers: tuple[int, int, int] | None = None
     state: State | None = None
     stack: int = 0
 
@@ -40,7 +42,7 @@ class Traced:
 
     def __init__(self, pid: int, opener: Opener | None, number: Callable[[list[Frame]], int]) -> None:
         self._pid, self._opener, self._number = pid, opener, number
-        self._threads = {pid: _Followed(Thread(pid, pid))}
+        self._threads = {pid: _Followed(Thread(pid, pid), is_first=True)}
         self._cpu_ns: int | None = None
         self._memory: int | None = None
         self._runtime: Runtime | None = None
@@ -66,23 +68,29 @@ class Traced:
             self._look(self._opener)
         for tid, followed in self._threads.items():
             # A thread that has not run is where it was.
-            amounts = self._read(followed) if has_run or followed.state == State.RUNNING else (0, 0, 0)
+            amounts = self._read(followed) if has_run or followed.state == State.RUNNING else _NOTHING
             if followed.state is not None:
                 yield ThreadSample(self._pid, tid, followed.state, followed.stack, *amounts, used_us)
 
-    def _read(self, followed: _Followed) -> tuple[int, int, int]:
-        """Updates the thread's state and stack. Returns its CPU time, its wait for a core, and what it wrote."""
+    def _read(self, followed: _Followed) -> tuple[int, int, int, int, int]:
+        """Updates the thread's state and stack, and returns the amounts of its sample."""
         before, times_ns = followed.times_ns, followed.thread.times_ns()
         if times_ns and times_ns == before and followed.state != State.RUNNING:
-            return 0, 0, 0
-        is_old = bool(self._runtime and (self._runtime.minor or 0) < 11)
+            return _NOTHING
+        was, is_old = followed.state, bool(self._runtime and (self._runtime.minor or 0) < 11)
         followed.times_ns, followed.state = times_ns, followed.thread.state(sleeps_in_select=is_old)
+        cpu_us, queued_us = (
+            (_us(*pair) for pair in zip(times_ns, before, strict=True)) if times_ns and before else (0, 0)
+        )
+        # Each loader worker has threads that wake for every batch, and soon wait again. They are not worth a look.
+        is_minor = followed.state in _PASSIVE and cpu_us < _MINOR_US and followed.stack and not followed.is_first
+        if is_minor and followed.state == was:
+            return cpu_us, queued_us, 0, 0, 0
         followed.stack = self._stack(followed)
-        written_kib, followed.written_kib = followed.written_kib, followed.thread.written_kib()
-        written_kib = 0 if written_kib is None else min(_MOST, max(0, followed.written_kib - written_kib))
-        if not (times_ns and before):
-            return 0, 0, written_kib
-        return _us(times_ns[0], before[0]), _us(times_ns[1], before[1]), written_kib
+        earlier, followed.transfers = followed.transfers, followed.thread.transfers()
+        pairs = zip(followed.transfers, earlier or followed.transfers, strict=True)
+        kernel_us, read_kib, written_kib = (min(_MOST, max(0, now - then)) for now, then in pairs)
+        return cpu_us, queued_us, kernel_us, read_kib, written_kib
 
     def _stack(self, followed: _Followed) -> int:
         # A stack can change while it is read, and another try mostly succeeds.
