@@ -9,6 +9,7 @@ The seed sets how long a step and the planted work take. It prints the time at w
 """
 
 import argparse
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -59,12 +60,11 @@ def augment():
 
 
 def read_shard(path, seconds):
-    """Small reads that miss the page cache."""
-    end, file = time.monotonic() + seconds, os.open(path, os.O_RDONLY)
-    os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
-    while time.monotonic() < end:
-        os.pread(file, 16 * BLOCK, offset := random.randrange(1000) * 16 * BLOCK)
-        os.posix_fadvise(file, offset, 16 * BLOCK, os.POSIX_FADV_DONTNEED)
+    """Small reads that pass the page cache by."""
+    end, file = time.monotonic() + seconds, os.open(path, os.O_RDONLY | os.O_DIRECT)
+    with mmap.mmap(-1, 16 * BLOCK) as aligned:
+        while time.monotonic() < end:
+            os.preadv(file, [aligned], random.randrange(1000) * 16 * BLOCK)
     os.close(file)
 
 
