@@ -3,9 +3,11 @@
 from datetime import UTC, datetime
 
 import pytest
+from helpers.standin import segments
 from helpers.support import CAPTURES, HOUR, T0, run, run_json, sacct_row, undocumented, write_sacct
 
 import fallow
+from fallow.model.samples.records import HostUse
 
 BLANK = dict.fromkeys(("ReqTRES", "TotalCPU", "NNodes", "NTasks", "MaxRSS", "TRESUsageInTot"), "")
 
@@ -87,6 +89,7 @@ def test_memory_is_never_cut_below_what_a_node_may_have_needed(study):
     one_large_rank = ("0", "52G", 4, 64, "48G")
     assert study(job(1, 64, one_large_rank, cpus=64, nodes=4, gib=256)) == {}
     assert "the largest took 5908%" in run("job", 1, study.log).stdout
+    assert study(job(1, 16, ("batch", "1G"), State="TIMEOUT")) == {} and "--mem=64G" in study.found["sbatch"]
     assert study(job(1, 16, ("batch", "1G"), hours=0.1)) == {} and "--mem=64G" in study.found["sbatch"]
 
 
@@ -128,7 +131,7 @@ def test_usage_the_report_the_list_and_the_mails_agree(tmp_path, monkeypatch):
     assert "idle core-h" in run("usage", log).stdout
     report = run_json("report", log, "--out", tmp_path / "report.html")
     cores = report["cores"]
-    assert (cores["core_hours"], cores["measured_core_hours"], cores["idle_core_hours"]) == (1160, 1000, 630)
+    assert (cores["core_hours"], cores["known_core_hours"], cores["spare_core_hours"]) == (1160, 1000, 620)
     assert [(row["rule"], row["core_hours"]) for row in cores["findings"]] == [
         ("idle_nodes", 480),
         ("idle_cores", 140),
@@ -155,3 +158,49 @@ def test_an_export_and_a_store_keep_the_steps_figures(tmp_path):
     )
     assert [first[name] for name in ("step_memory_mib", "node_memory_bound_mib", "step_nodes")] == [1500, 2274, 3]
     assert others == [first, first]
+
+
+@pytest.mark.parametrize(
+    ("sampled_s", "step", "advised"), [(60, "50G", "64G"), (60, "4G", "6G"), (3600, "50G", "64G"), (3600, "1G", "3G")]
+)
+def test_samples_never_hide_a_larger_peak_in_the_record(sampled_s, step, advised, tmp_path):
+    holder, holding = segments.job(1, 0, sampled_s)
+    use = [HostUse(holder.key, segments.ns(at), segments.ns(at + 60), 960, 2000) for at in range(0, sampled_s, 60)]
+    spool = segments.as_bytes(
+        segments.header(), holder, holding, *use, *segments.steady(0, sampled_s, {"busy_pct": 99})
+    )
+    (tmp_path / "spool").write_bytes(spool)
+    log = write_sacct(tmp_path / "log", job(1, 16, ("batch", step), hours=1, User="ann"))
+    run("import", log, tmp_path / "spool", "--store", tmp_path / "store")
+    found = run_json("job", 1, tmp_path / "store")
+    assert found["host_memory_peak_mib"] == 2000 and f"--mem={advised}" in found["sbatch"]
+
+
+@pytest.mark.parametrize(
+    "step", [{"State": "OUT_OF_MEMORY"}, {"State": "CANCELLED by 0"}, {"MaxRSS": "", "TRESUsageInTot": ""}]
+)
+def test_a_step_that_broke_or_was_not_measured_shows_no_needs(step, study):
+    *rows, last = job(1, 16 if "MaxRSS" in step else 0.1, ("batch", "20M"), ("0", "2G"))
+    assert study([*rows, last | step]) == {} and "--mem=64G" in study.found["sbatch"]
+
+
+def test_memory_in_the_extern_step_shows_work_through_ssh(study):
+    rows = job(1, 15, ("batch", "1G"), ("extern", "200G", 4, 4, "50G"), cpus=64, nodes=4, gib=256)
+    assert "idle_nodes" not in study(rows) and "--nodes=4" in study.found["sbatch"]
+
+
+def test_the_header_keeps_the_tasks_and_leaves_time_for_bursts(study):
+    assert study(job(1, 10, ("0", "100G", 2, 64, "2G"), cpus=64, nodes=2, gib=128)) == {}
+    assert "--ntasks=64\n#SBATCH --cpus-per-task=1\n" in study.found["sbatch"]
+    assert study(job(1, 3, ("0", "50G", 1, 4, "13G"), cpus=32)) == {"idle_cores": 240}
+    header = {line["option"]: (line["value"], line["was"]) for line in study.found["header"]}
+    assert (header["ntasks"], header["cpus-per-task"], header["time"]) == (
+        ("4", None),
+        ("2", "8"),
+        ("15:00:00", "13:20:00"),
+    )
+
+
+def test_a_job_with_whole_nodes_is_told_so_and_not_charged_for_their_memory(study):
+    assert study(job(1, 2, ("batch", "8G"), cpus=64, gib=500, ReqTRES="cpu=4,mem=16G,node=1")) == {"idle_cores": 600}
+    assert "It asked for 4" in study.found["findings"][0]["evidence"]

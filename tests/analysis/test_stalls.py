@@ -4,11 +4,14 @@ import itertools
 from collections import namedtuple
 
 import msgspec
+import numpy as np
+import polars as pl
 import pytest
 from helpers.standin.gpus import recording, rows_of
 from helpers.standin.segments import as_bytes, header, job, ns, recorded, ticks
 from helpers.support import run, run_json, undocumented
 
+from fallow.analysis.stalls.idleness import Idleness, Moment, stretch_of
 from fallow.model.samples.devices import Health
 from fallow.model.samples.records import Began, Checkup, Client, Clients, Ended, Frame, HostUse, Member, Threads
 from fallow.model.samples.threads import PACKED, State
@@ -209,6 +212,22 @@ CASES = {
         ),
         *(4, "communication", "sync", "network"),
     ),
+    "an installed program": (
+        stalling(
+            T(State.RUNNING, [("<module>", "/env/bin/tune", 8), ("score", LIBRARY + "site-packages/tune/a.py", 2)])
+        ),
+        2,
+        "serial",
+        "score",
+        "one thread",
+    ),
+    "work in torch.distributed": (
+        stalling(own("shard", State.RUNNING, ("wrap", TORCH + "distributed/tensor/_api.py", 1))),
+        2,
+        "serial",
+        "shard",
+        "one thread",
+    ),
     "a library's own loader": (stalling(GETTING, always=workers(4, stack=DECODE[2:])), 4, "few_cpus", "load", "was 4"),
 }
 
@@ -216,7 +235,7 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_each_cause_comes_first_with_its_function_and_header(name, study):
     moment, cpus, cause, function, in_header = CASES[name]
-    found = study(moment, cpus)
+    found = study(moment, cpus, cores=cpus / 2)
     first, place = found["findings"][0], found["stalls"]["places"][0]
     assert (first["rule"], place["cause"], place["function"], place["share_pct"]) == (cause, cause, function, 100)
     assert first["gpu_hours"] * 3600 == pytest.approx(0.6 * SECONDS, abs=2) and in_header in found["sbatch"]
@@ -260,7 +279,7 @@ def test_the_start_and_the_end_of_a_healthy_run_are_no_cause(study):
         cpus=2,
     )
     assert not {"serial", "starved"} & {*rules(found)} and found["stalls"]["idle_pct"] < 2
-    assert {(place["part"], place["function"]) for place in found["stalls"]["places"]} == {
+    assert {(place["part"], place["function"]) for place in found["stalls"]["places"] if place["part"] != "gaps"} == {
         ("start", "load_data"),
         ("end", "load_data"),
     }
@@ -346,3 +365,57 @@ def test_a_throttled_gpu(study):
     checkups = [Checkup(ns(at), {"GPU-0": Health(1200, 90, ("thermal",) * (at > 30))}) for at in range(1, SECONDS, 5)]
     (finding,) = study(lambda nth: (BUSY, [STEPPING]), cpus=2, more=checkups)["findings"]
     assert finding["rule"] == "throttled" and "by heat" in finding["evidence"] and "1,200 MHz" in finding["evidence"]
+
+
+def test_a_serial_job_may_give_up_its_cpus_but_one_with_few_workers_may_not(study):
+    serial, fed = (study(stalling(*threads)) for threads in ([own("evaluate", State.RUNNING)], [GETTING, *workers(1)]))
+    assert rules(serial) == ["serial", "starved", "idle_cores"] and "--cpus-per-task=2 " in serial["sbatch"]
+    assert rules(fed) == ["few_workers", "starved"] and "--cpus-per-task=16 " in fed["sbatch"]
+
+
+def test_idle_time_across_a_long_runs_stretches():
+    def stretch(nth, *levels):
+        times = [10_000 * nth + 100 * at for at in range(1, 101)]
+        activity = [float(level) for level in levels for _ in range(100 // len(levels))]
+        return stretch_of(
+            pl.DataFrame({"time": times, "interval_ms": 100, "sm_active_pct": activity, "busy_pct": activity})
+        )
+
+    idleness = Idleness(
+        [stretch(nth, *levels) for nth, levels in enumerate([[0], [0, 90, 90, 0], [0], [0, 90], [90, 0], [0]])]
+    )
+    assert [idleness.seconds[moment] for moment in (Moment.START, Moment.STALL, Moment.END)] == pytest.approx(
+        [12.5, 17.5, 15]
+    )
+    assert idleness.at(np.array([5000, 15_000, 19_000, 25_000, 31_000, 55_000, 70_000])).tolist() == [
+        *(Moment.START, Moment.WORK, Moment.STALL, Moment.STALL, Moment.STALL, Moment.END, Moment.UNKNOWN)
+    ]
+
+
+def test_workers_that_start_anew_are_not_too_few(study):
+    importing = [("spawn_main", LIBRARY + "multiprocessing/spawn.py", 1), ("<module>", "/home/train.py", 1)]
+    found = study(stalling(GETTING, T(State.RUNNING, importing, DRIVER + 1)))
+    assert rules(found)[0] == "worker_start" and "persistent_workers" in found["findings"][0]["remedy"]
+
+
+def test_a_threads_queue_is_not_filled_by_a_busy_child(study):
+    waiting = own("next_item", State.WAITING, ("get", LIBRARY + "queue.py", 1), ("wait", LIBRARY + "threading.py", 1))
+    found = study(stalling(waiting, always=[T(State.SLEEPING, [("fetch", "/home/train.py", 4)], tid=150), *workers(1)]))
+    assert (rules(found)[0], found["stalls"]["places"][0]["function"]) == ("sleep", "fetch")
+
+
+def test_another_program_is_shown_at_the_line_that_waits_for_it(study):
+    found = study(stalling(own("unpack", State.WAITING), T(State.RUNNING, [], 300)), more=[Member(300, DRIVER, "gzip")])
+    assert "is in `unpack`, train.py:50, in the program gzip." in found["findings"][0]["evidence"]
+
+
+def test_gaps_that_cannot_be_placed_are_told_as_such(study):
+    found = study(
+        lambda nth: ({"sm_active_pct": 30, "busy_pct": 33}, [own("log", State.RUNNING) if nth % 3 else STEPPING]), 2
+    )
+    assert found["verdict"]["bound_by"] == "host" and found["stalls"]["unplaced_pct"] == 67
+    assert [(p["part"], p["function"], round(p["share_pct"])) for p in found["stalls"]["places"]] == [
+        ("gaps", "log", 67),
+        ("gaps", "train_step", 33),
+    ]
+    assert "in gaps too short to" in run("job", study.path).stdout

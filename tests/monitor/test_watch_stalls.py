@@ -148,6 +148,8 @@ def test_attaching_ends_at_ctrl_c_and_leaves_the_process_alone(start, tmp_path):
         following = following or start(*FALLOW, "watch", "--follow=run.fallow", "--summary=growing.json")
         assert following.poll() is None, following.communicate()
     assert growing["is_running"] and not growing["warnings"] and growing["end"] is None
+    assert run_json("job", tmp_path / "run.fallow")["state"] == "RUNNING"
+    assert run_json("import", tmp_path / "run.fallow", "--store", tmp_path / "store")["samples_new"] > 10
     watching.send_signal(signal.SIGINT)
     assert watching.wait(60) == following.wait(120) == 0 and program.poll() is None
     last = json.loads((tmp_path / "last.json").read_text())
@@ -169,6 +171,7 @@ def test_what_cannot_be_watched_is_refused(tmp_path):
     assert "no process 4194999" in refusal("watch", "--pid=4194999") and "no process 0" in refusal("watch", "--pid=0")
     assert "a command, or --pid" in refusal("watch", "--pid=1", "--", "true") and "a command" in refusal("watch")
     assert "--for needs --pid" in refusal("watch", "--for=1s", "--", "true")
+    assert all("--for" in refusal("watch", "--pid", os.getpid(), "--for", text) for text in ("abc", "0s"))
     (tmp_path / "notes").write_text("text")
     assert "not a recording" in refusal("watch", "--follow", tmp_path / "notes")
 
@@ -199,4 +202,4 @@ def test_an_error_in_the_block_passes_and_the_recorder_is_gone():
 def test_one_core_of_sixteen(start):
     job = {"SLURM_JOB_ID": "7", "SLURM_CPUS_ON_NODE": "16"}
     (finding,) = start.watch("--", "sleep", "5.1", **job)["findings"]
-    assert finding["rule"] == "idle_cores" and "of its 16 CPUs" in start.shown and "core-" in start.shown
+    assert finding["rule"] == "idle_cores" and "of its 16 CPUs" in start.shown and "of core time" in start.shown

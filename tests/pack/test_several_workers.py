@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from datetime import UTC, datetime
 
 import pytest
 from helpers.monitors import until
@@ -16,7 +17,7 @@ from helpers.sweeps import Sweep, work
 from fallow.formats.commands import Command
 from fallow.pack import roster
 from fallow.pack.claims import Claims, gather, joining
-from fallow.pack.journal import Journal
+from fallow.pack.journal import Attempt, Journal
 from fallow.pack.nodes import nodes_to_use
 from fallow.pack.options import PackOptions
 from fallow.pack.roster import DEAD_AFTER_S, Roster
@@ -153,3 +154,20 @@ def test_no_node_is_left_out_silently(script, more, count, said):
     variables = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "4", **more}
     found, notices = nodes_to_use([Command(1, "a", script)], variables, PackOptions())
     assert found == count and len(notices) == bool(said) and all(said in notice.text for notice in notices)
+
+
+def test_a_worker_that_was_taken_for_dead_goes_on_with_a_sound_journal(tmp_path):
+    def attempt(key):
+        known = {"exit_status": 0, "start": datetime.now(UTC), "run_s": 1, "node": "n", "gpu_uuid": "g", "log": ""}
+        return Attempt(key=key, command=key, outcome="done", most_neighbours=0, memory_peak_mib=0, busy_pct=0, **known)
+
+    woken, gatherer, bystander = (Journal(tmp_path) for _ in range(3))
+    woken.begin("abc")
+    woken.add(attempt("first"))
+    bystander.refresh()
+    gatherer.begin(None)
+    gatherer.absorb("abc")
+    woken.add(attempt("second, and longer"))
+    bystander.refresh()
+    for journal in (woken, bystander, Journal(tmp_path)):
+        assert (sorted(journal.attempts), journal.damaged_lines) == (["first", "second, and longer"], 0)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 from typer import Argument, Option
 
+from fallow.cli.common.options import seconds
 from fallow.cli.common.printing import print_notices
 from fallow.cli.common.wrapping import Quiet, Summary, only_warning
 from fallow.model.errors import InputError
-from fallow.model.units import parse_duration
 from fallow.monitor.sampling.messages import SamplerOptions
 from fallow.system.files import check_writable, write_text
 
@@ -70,13 +70,15 @@ def watch(
     options = WatchOptions(record, alone or not command, not no_stacks, sampler)
     watching = Watch(options, starting_environment(), outputs)
     if pid is not None:
-        target, seconds = Target(pid), None if length is None else parse_duration(length)
+        target, length_s = Target(pid), None if length is None else seconds(length, "--for")
+        if length_s == 0:
+            raise InputError("--for must be more than 0.")
         if not quiet:
             print(
                 f"fallow watch: attached to process {pid}. Ctrl-C ends the recording, and not the process.",
                 file=sys.stderr,
             )
-        watching.attach(target, seconds)
+        watching.attach(target, length_s)
         _report(watching, out, summary, quiet)
         return
     status = watching.run(command or [], pass_signals=True)

@@ -11,6 +11,7 @@ from fallow.formats.text.files import STANDARD_INPUT, can_reread, decompressed, 
 from fallow.model.jobs.history import History
 from fallow.model.options import ReadOptions
 from fallow.model.progress import report_progress
+from fallow.system.checksummed_records import is_recording
 
 
 @cache
@@ -30,5 +31,7 @@ def read_file(path: Path | str, options: ReadOptions, name: str | None = None) -
     name = name or ("standard input" if str(path) == STANDARD_INPUT else str(path))
     report_progress(f"Reading {name}")
     raw = read_raw(path)
-    file = File(name, decompressed(raw, name), options, raw, Path(path).absolute() if can_reread(path) else None)
+    # A recording unpacks itself, as far as it goes: it may still grow, or its writer may have been killed.
+    data = raw if is_recording(raw) else decompressed(raw, name)
+    file = File(name, data, options, raw, Path(path).absolute() if can_reread(path) else None)
     return format_of(file).read(file)

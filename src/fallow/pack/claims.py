@@ -41,6 +41,9 @@ class Claims:
 
     def end(self, key: str) -> int | None:
         """The turn under which to record the run. None if another worker has taken the command over."""
+        if _JOURNAL in self._turns and self.is_lost(_JOURNAL):
+            del self._turns[_JOURNAL]
+            self._journal.begin(self.roster.name)
         turn = self._turns.pop(key) + 1
         return turn if self._link(key, turn) else None
 

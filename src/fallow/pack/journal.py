@@ -46,6 +46,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder, self.attempts, self.damaged_lines = folder, dict[str, list[Attempt]](), 0
         self._read_to, self._own = dict[Path, int](), folder / _MAIN
+        self._read_last = dict[Path, bytes]()
         self.refresh()
 
     def last(self, key: str) -> Attempt | None:
@@ -73,7 +74,7 @@ class Journal:
         size = self._own.stat().st_size if self._own.exists() else 0
         self.refresh()
         if not size:
-            self._append(msgspec.json.encode(Versioned(FORMAT_VERSION)))
+            self._append()
         elif size > self._read_to.get(self._own, 0):
             # A kill has torn the last line.
             self._append(b"")
@@ -86,7 +87,7 @@ class Journal:
         with attempting(f"move {(path := self._file_of(worker))} into {self._own}", kind=FallowError):
             present = set(self._own.read_bytes().split(b"\n"))
             if lines := [line for line in path.read_bytes().split(b"\n")[1:-1] if line not in present]:
-                self._append(b"\n".join(lines))
+                self._append(*lines)
             path.unlink()
 
     def _file_of(self, worker: str) -> Path:
@@ -95,9 +96,14 @@ class Journal:
     def _read(self, path: Path) -> None:
         """A last line without its end may still be being written. Opening the file anew makes NFS look again."""
         with path.open("rb") as file:
-            file.seek(offset := self._read_to.get(path, 0))
+            offset, last = self._read_to.get(path, 0), self._read_last.get(path, b"")
+            file.seek(offset - len(last))
+            # A worker that was taken for dead, and has woken, begins its file again.
+            if file.read(len(last)) != last:
+                offset = file.seek(0)
             *lines, rest = file.read().split(b"\n")
             read_to = file.tell() - len(rest)
+        self._read_last[path] = lines[-1] + b"\n" if lines else last if offset else b""
         if not offset and (lines or not msgspec.json.encode(Versioned(FORMAT_VERSION)).startswith(rest)):
             _check_header(path, lines.pop(0) if lines else rest)
         self._read_to[path] = read_to
@@ -110,10 +116,11 @@ class Journal:
             if attempt not in (known := self.attempts.setdefault(attempt.key, [])):
                 insort(known, attempt, key=lambda own: own.turn)
 
-    def _append(self, line: bytes) -> None:
+    def _append(self, *lines: bytes) -> None:
         with attempting(f"write {self._own}", "Mend that, and run it again.", kind=FallowError):
             with self._own.open("ab") as file:
-                file.write(line + b"\n")
+                header = [] if file.tell() else [msgspec.json.encode(Versioned(FORMAT_VERSION))]
+                file.write(b"".join(line + b"\n" for line in (*header, *lines)))
                 file.flush()
                 os.fsync(file.fileno())
             self._read(self._own)

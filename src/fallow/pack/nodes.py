@@ -117,7 +117,9 @@ def _collected(results: Path, count: int, status: int, *, is_stopped: bool) -> l
     notices = [Notice("warning", "Some nodes could not take part.", tuple(errors))] if errors else []
     if (lost := count - len(shares) - len(errors)) and not is_stopped:
         notices.append(
-            Notice("warning", f"{counted(lost, 'worker')} ended early, and the others took over its commands.")
+            Notice(
+                "warning", f"{counted(lost, 'worker')} ended early, and the others took over the unfinished commands."
+            )
         )
     # Without all workers' runs, the time in turn cannot be told.
     return [*(replace(own, works_s=()) if lost or errors else own for own in shares), Share(notices=tuple(notices))]

@@ -11,7 +11,7 @@ from typing import Literal
 from fallow.formats.commands import Command
 from fallow.model.notices import Notice
 from fallow.model.units import counted
-from fallow.pack.journal import Journal
+from fallow.pack.journal import Attempt, Journal
 from fallow.pack.scheduler import Limit
 
 State = Literal["done", "failed", "unfinished"]
@@ -75,6 +75,12 @@ class Share:
     notices: tuple[Notice, ...] = ()
 
 
+def _was_taken_over(attempts: Sequence[Attempt]) -> bool:
+    """A run that is recorded takes two turns, and one that is lost takes one."""
+    turns = [attempt.turn for attempt in attempts if attempt.turn]
+    return max(turns, default=0) > 2 * len(turns)
+
+
 def summed_up(
     commands: Sequence[Command], journal: Journal, shares: Sequence[Share], finished_earlier: int, wall_s: float
 ) -> Packed:
@@ -92,6 +98,15 @@ def summed_up(
         lines = counted(journal.damaged_lines, "line")
         notices.insert(
             0, Notice("warning", f"{lines} of the journal could not be read, so a command may have run twice.")
+        )
+    if taken_over := sum(_was_taken_over(journal.attempts.get(command.key, ())) for command in commands):
+        text = (
+            f"{counted(taken_over, 'command')} had to start again, because a worker ended without recording that run."
+        )
+        notices.append(Notice("note", text))
+    if works_s and (others := states["done"] + states["failed"] - finished_earlier - len(dict(works_s))) > 0:
+        notices.append(
+            Notice("note", f"Other workers ran {counted(others, 'command')}. The time and the GPUs are this one's.")
         )
     return Packed(
         out=str(journal.folder),

@@ -19,7 +19,7 @@ _LIMITS: dict[Limit, str] = {
     "cpus": "the CPUs",
     "host_memory": "the host's memory",
     "max_per_gpu": "--max-per-gpu",
-    "alone": "commands that had to run alone",
+    "alone": "commands that had to have their GPUs to themselves",
 }
 
 

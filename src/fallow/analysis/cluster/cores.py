@@ -23,8 +23,8 @@ class Cores:
     """docs/output.md describes the fields."""
 
     core_hours: float
-    measured_core_hours: float
-    idle_core_hours: float
+    known_core_hours: float
+    spare_core_hours: float
     memory_is_assumed: bool
     findings: pl.DataFrame
 
@@ -38,21 +38,21 @@ def measure_cores(scope: Scope, measured: SampledRuns, limits: Thresholds) -> Co
     wanted = c("selected") & (c("node_hours") > 0) & is_known
     if not jobs.select(wanted.any()).item():
         return None
-    stakes, measured_hours, idle_hours = list[pl.DataFrame](), 0.0, 0.0
+    stakes, known_hours = list[pl.DataFrame](), 0.0
     for batch in fact_batches(jobs, measured, scope.cluster, limits, wanted):
         facts = batch.drop_nulls("record")
         facts = facts.with_columns(hours=hours[facts["record"]])
         facts = facts.with_columns(in_period=(c("hours") * HOUR / c("run_s")).clip(upper_bound=1))
         stakes += stakes_by_user(facts, CORE_RULES)
-        known = facts.drop_nulls(["sure_cores", "cpus"])
-        measured_hours += known.select((c("hours") * c("cpus")).sum()).item()
-        idle_hours += known.select((c("hours") * (c("cpus") - c("sure_cores")).clip(lower_bound=0)).sum()).item()
-    if not measured_hours:
+        known_hours += facts.drop_nulls("sure_cores").select((c("hours") * c("cpus")).sum()).item()
+    if not known_hours:
         return None
+    findings = findings_table(pl.concat(stakes), offers_of(scope.cluster), "core_hours")
     return Cores(
         core_hours=jobs.filter("selected").select((c("node_hours") * c("cpus")).sum()).item(),
-        measured_core_hours=measured_hours,
-        idle_core_hours=idle_hours,
+        known_core_hours=known_hours,
+        # These two never count the same core.
+        spare_core_hours=float(findings.filter(c("rule").is_in(("idle_cores", "idle_nodes")))["core_hours"].sum()),
         memory_is_assumed=jobs.head(1).select(known_mib_a_core(scope.cluster)).item() is None,
-        findings=findings_table(pl.concat(stakes), offers_of(scope.cluster), "core_hours"),
+        findings=findings,
     )

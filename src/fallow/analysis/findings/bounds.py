@@ -10,6 +10,7 @@ KEPT_BUSY_PCT, HARD_SM_PCT = 80, 60
 BANDWIDTH_BOUND_PCT, _BANDWIDTH_SPARE_PCT, _TENSOR_BOUND_PCT = 65, 45, 50
 # Launches are the limit if the GPU never rests, but is seldom busy, with kernels that leave most SMs out.
 _SMALL_KERNELS_PCT, _MOST_AT_REST_PCT, _LAUNCHING_CORES = 50, 10, 0.5
+_HOST_BOUND_PCT = 70
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,12 @@ def verdict_of(run: Facts, rules: Collection[str]) -> Verdict | None:
     seen = f"While at work it was {busy:.0f}% busy, and then {max(1, sms):.0f}% of its SMs were active"
     if busy < KEPT_BUSY_PCT:
         is_steady = run["between_bursts_pct"] is not None and run["between_bursts_pct"] <= _MOST_AT_REST_PCT
+        if is_steady and sms >= _SMALL_KERNELS_PCT and busy < _HOST_BOUND_PCT:
+            evidence = f"{seen}: its kernels fill it, but it waits between them, for less than a sample each time."
+            remedy = (
+                "Shorten what the CPU does between steps, or do it while the GPU works. Avoid needless synchronisation."
+            )
+            return Verdict("host", "Bound by the host", evidence, remedy)
         if not (is_steady and sms < _SMALL_KERNELS_PCT and (run["cpu_cores"] or 0) >= _LAUNCHING_CORES):
             return None
         evidence = f"{seen}: small kernels, with gaps in which the CPU prepares the next."

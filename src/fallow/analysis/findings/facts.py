@@ -8,7 +8,7 @@ import polars as pl
 from fallow.analysis.cluster.hours_by_owner import timed_out
 from fallow.analysis.findings.accounted import HAS_ACCOUNTED_USE, IS_ACCOUNTED, accounted_facts
 from fallow.analysis.findings.base import FIT, offers_of
-from fallow.analysis.findings.host import NODE_MEMORY_MIB, RECORDED_CORES, busy_nodes, known_mib_a_core
+from fallow.analysis.findings.host import RECORDED_CORES, busy_nodes, known_mib_a_core, node_memory_mib
 from fallow.analysis.findings.rules import with_verdicts
 from fallow.analysis.findings.sampled import SampledRuns
 from fallow.analysis.findings.stranding import with_stranding
@@ -26,6 +26,8 @@ _RECORDED = (
 )
 # A GPU counts as smaller only at this share of another's memory or less. Some differ only nominally.
 _CLEARLY_SMALLER = 0.8
+# Samples show a run's needs if they cover this share of it, but for some seconds at its ends.
+_COVERED, _EDGES_S = 0.9, 10
 BATCH_JOBS = 100_000
 # Summaries are read by whole days, so a margin of two days includes every job that may own one.
 _NEAR_S, _NEVER_S = 2 * DAY, 2**40
@@ -118,6 +120,9 @@ def _reconciled(facts: pl.DataFrame, sizes: dict[str, int]) -> pl.DataFrame:
     run_s = pl.when(is_stale).then(pl.max_horizontal("run_s", seen_s)).otherwise("run_s")
     has_all_hosts = c("host_nodes") >= c("nodes").fill_null(1)
     sampled_cores = pl.when(has_all_hosts).then(c("cpu_time_s seen") / c("host_measured_s"))
+    is_covered = has_all_hosts & (c("host_measured_s") >= _COVERED * run_s - _EDGES_S)
+    recorded_mib, seen_mib = c("host_memory_peak_mib"), c("host_memory_peak_mib seen")
+    peak_mib = node_memory_mib(pl.when(is_covered).then(pl.coalesce(recorded_mib, seen_mib)).otherwise(recorded_mib))
     recorded_cores = pl.when(c("run_s") > 0, ~c("is_running")).then(c("cpu_time_s") / c("run_s"))
     hours = pl.when(c("gpus") > 0).then("recorded_hours").otherwise(pl.coalesce("gpu_hours", "recorded_hours"))
     size_of_type = c("gpu_type").replace_strict(sizes, default=None, return_dtype=pl.Int64) if sizes else None
@@ -130,7 +135,10 @@ def _reconciled(facts: pl.DataFrame, sizes: dict[str, int]) -> pl.DataFrame:
         gpu_hours=pl.when(is_stale).then(pl.max_horizontal("recorded_hours", "gpu_hours")).otherwise(hours),
         cpu_cores=pl.coalesce(recorded_cores, sampled_cores).fill_nan(None),
         # What the rules may rely on. Samples also see the work of killed processes, and of those outside the steps.
-        sure_cores=pl.when(_RAN_THROUGH).then(pl.max_horizontal(RECORDED_CORES, sampled_cores.fill_nan(None))),
+        sure_cores=pl.when(_RAN_THROUGH).then(
+            pl.max_horizontal(RECORDED_CORES, pl.when(is_covered).then(sampled_cores.fill_nan(None)))
+        ),
+        node_memory_mib=pl.when(peak_mib.is_not_null()).then(pl.max_horizontal(peak_mib, seen_mib)),
         host_memory_peak_mib=pl.max_horizontal("host_memory_peak_mib", "host_memory_peak_mib seen"),
         is_whole=(c("is_whole") & (c("seen_gpus") >= c("gpus").fill_null(0))).fill_null(False),
         gpu_model=pl.coalesce("gpu_model", "gpu_type"),
@@ -143,7 +151,6 @@ def _reconciled(facts: pl.DataFrame, sizes: dict[str, int]) -> pl.DataFrame:
     busy = pl.max_horizontal(busy_nodes(c("sure_cores")), "used_nodes")
     return facts.drop(pl.selectors.ends_with(" seen")).with_columns(
         step_nodes=pl.when(c("step_nodes").is_not_null()).then(busy),
-        node_memory_mib=NODE_MEMORY_MIB,
         gpu_memory_peak_pct=memory_pct.clip(upper_bound=100),
         cpu_efficiency_pct=pl.when(c("cpus") > 0).then(100 * c("cpu_cores") / c("cpus")),
         host_memory_peak_pct=pl.when(c("mem_mib") > 0).then(host_memory_pct),

@@ -15,20 +15,24 @@ ASSUMED_MIB_A_CORE = 4096
 c = pl.col
 HAS_HOST_USE = (c("cpu_time_s") > 0) | c("step_memory_mib").is_not_null()
 # Slurm loses the CPU time of processes that it kills, and a run that failed does not show what its work needs.
-RECORDED_CORES = pl.when(c("state") == "COMPLETED", c("cpu_time_s") > 0, c("run_s") > 0).then(
-    c("cpu_time_s") / c("run_s")
-)
-NODE_MEMORY_MIB = pl.coalesce(
-    "host_memory_peak_mib", pl.when(c("run_s") >= LEAST_MEMORY_S).then("node_memory_bound_mib")
-)
+_ENDED_WELL = (c("state") == "COMPLETED") & (c("broken_steps").fill_null(0) == 0)
+RECORDED_CORES = pl.when(_ENDED_WELL, c("cpu_time_s") > 0, c("run_s") > 0).then(c("cpu_time_s") / c("run_s"))
+_SEEN_LONG = (c("state") == "COMPLETED") & (c("run_s") >= LEAST_MEMORY_S)
 _NODES = c("nodes").fill_null(1).clip(lower_bound=1)
 _HOURS = c("run_s") / HOUR
 _ASKED = {
     name: c("req_tres").str.extract(rf"(?:^|,){name}=(\d+)").cast(pl.Int64, strict=False)
-    for name in ("gres/gpu", "node")
+    for name in ("gres/gpu", "node", "cpu")
 }
+ASKED_CPUS = _ASKED["cpu"]
 # A request for a range of nodes is recorded at its smallest.
 ASKED_GPUS = _ASKED["gres/gpu"] * (c("nodes") / _ASKED["node"]).ceil().fill_null(1).cast(pl.Int64, strict=False)
+
+
+def node_memory_mib(peak_mib: pl.Expr) -> pl.Expr:
+    """The most that a node needed. `peak_mib` is known where the whole run was measured on all its nodes."""
+    measured = pl.max_horizontal(peak_mib, (c("step_memory_mib") / _NODES).ceil().cast(pl.Int64, strict=False))
+    return pl.when(peak_mib.is_not_null()).then(measured).when(_SEEN_LONG).then("node_memory_bound_mib")
 
 
 def busy_nodes(cores: pl.Expr) -> pl.Expr:
@@ -44,8 +48,10 @@ def idle_node_hours(cores: pl.Expr) -> pl.Expr:
 
 
 def needed_node_cpus(cores: pl.Expr) -> pl.Expr:
+    """At least one for each GPU, and the same number for each task."""
     each = pl.max_horizontal((BURSTS * cores / busy_nodes(cores)).ceil(), (c("gpus") / _NODES).ceil(), 1)
-    return pl.when(cores.is_not_null()).then(each)
+    tasks = (c("step_tasks").fill_null(1) / _NODES).ceil()
+    return pl.when(cores.is_not_null()).then(tasks * (each / tasks).ceil())
 
 
 def idle_core_hours(cores: pl.Expr) -> pl.Expr:
@@ -58,12 +64,18 @@ def needed_node_mib(peak_mib: pl.Expr) -> pl.Expr:
     return 1024 * (ROOM * peak_mib / 1024).ceil()
 
 
-def unused_memory_hours(cores: pl.Expr, mib_a_core: pl.Expr) -> pl.Expr:
+def unused_memory_hours(cores: pl.Expr, peak_mib: pl.Expr, mib_a_core: pl.Expr) -> pl.Expr:
     """Memory counts as the cores whose share of a node's memory it is, beyond the cores that the job needs anyway."""
-    had, needed = c("mem_mib") / _NODES, needed_node_mib(NODE_MEMORY_MIB)
+    had, needed = c("mem_mib") / _NODES, needed_node_mib(peak_mib)
     own_cores = pl.min_horizontal(c("cpus") / _NODES, needed_node_cpus(cores))
     kept = (had / mib_a_core - pl.max_horizontal(needed / mib_a_core, own_cores)).clip(lower_bound=0)
-    is_spare = (c("state") == "COMPLETED") & (needed > 0) & (needed <= (1 - WORTH_SAVING) * had.ceil())
+    # A job with whole nodes got their memory unasked, and keeps no further core from anyone.
+    is_spare = (
+        _ENDED_WELL
+        & ~(c("cpus") > 2 * ASKED_CPUS).fill_null(False)
+        & (needed > 0)
+        & (needed <= (1 - WORTH_SAVING) * had.ceil())
+    )
     return pl.when(is_spare).then(kept * _NODES * _HOURS)
 
 

@@ -10,8 +10,8 @@ from fallow.analysis.findings.host import BURSTS, ROOM, WORTH_SAVING
 from fallow.model.units import HOUR, MINUTE, counted, format_duration, format_mib, slurm_duration
 
 ROUND_S = ((HOUR, 10 * MINUTE), (6 * HOUR, 30 * MINUTE), (24 * HOUR, HOUR), (math.inf, 6 * HOUR))
-# More workers take more memory, and spare memory caches files.
-_NEED_MEMORY = {"starved", "few_cpus", "few_workers", "storage"}
+# With these causes a job may need all its CPUs, and its memory too: for more workers, or to cache files.
+NEED_THE_HOST = ("few_cpus", "few_workers", "worker_start", "storage")
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,14 @@ def corrected_header(run: Facts, rules: set[str], for_cause: Sequence[Directive]
     ran_through = run["state"] in ("COMPLETED", None) or run["timed_out"]
     nodes = run["nodes"] or 1
     has_hung = bool(rules & {"never_used", "idle_memory", "idle_tail"})
+    cpus = tuple(
+        _cpus(
+            run,
+            nodes,
+            may_shrink=ran_through
+            and ("idle_cores" in rules or not rules & {*KEPT_WAITING, *NEED_THE_HOST, "never_used"}),
+        )
+    )
     header = (
         *(Directive(name, run[name]) for name in ("partition", "account") if _is_plain(run[name])),
         *_nodes_and_gpus(
@@ -41,9 +49,14 @@ def corrected_header(run: Facts, rules: set[str], for_cause: Sequence[Directive]
             held_more="extra_gpus" in rules,
             has_idle_nodes="idle_nodes" in rules,
         ),
-        *_cpus(run, nodes, may_shrink=ran_through and not (for_cause or rules & {*KEPT_WAITING, "never_used"})),
-        *_memory(run, nodes, may_shrink=ran_through and not rules & _NEED_MEMORY),
-        *_time(run, may_shrink=ran_through and not run["is_running"], may_grow=not has_hung),
+        *cpus,
+        *_memory(run, nodes, may_shrink=ran_through and not rules & {"starved", *NEED_THE_HOST}),
+        *_time(
+            run,
+            may_shrink=ran_through and not run["is_running"],
+            may_grow=not has_hung,
+            has_fewer_cpus=any(line.was for line in cpus),
+        ),
     )
     return tuple({directive.option: directive for directive in (*header, *for_cause)}.values())
 
@@ -52,7 +65,7 @@ def for_ranks(header: tuple[Directive, ...], ranks: int, cpus: int | None) -> tu
     """Sets tasks and CPUs from an MPI launch's ranks. Waiting ranks spin, so their CPU use is no guide."""
     tasks = Directive("ntasks", str(ranks), reason="as many as its MPI launch had ranks")
     each = [Directive("cpus-per-task", str(cpus // ranks))] if cpus and cpus >= ranks else []
-    others = [directive for directive in header if directive.option != "cpus-per-task"]
+    others = [directive for directive in header if directive.option not in ("cpus-per-task", "ntasks")]
     at = 1 + [directive.option for directive in others].index("nodes")
     return (*others[:at], tasks, *each, *others[at:])
 
@@ -106,18 +119,22 @@ def _nodes_and_gpus(
 
 
 def _cpus(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
-    """Advice on CPUs. It assumes one task on each node, since the record does not say how CPUs were divided."""
-    had = run["cpus"] and math.ceil(run["cpus"] / nodes)
-    needed = None
+    """Advice on CPUs. It assumes one task on each node, unless a step had more."""
+    tasks = math.ceil((run["step_tasks"] or 1) / nodes)
+    had, needed = run["cpus"] and math.ceil(run["cpus"] / nodes), None
     if may_shrink and run["sure_cores"] is not None:
         cores = run["sure_cores"] / (run["step_nodes"] or nodes)
-        needed = max(math.ceil((run["gpus"] or 1) / nodes), math.ceil(BURSTS * cores))
-    caveat = "for one task on each node"
-    if needed and (not had or needed <= (1 - WORTH_SAVING) * had):
-        reason = f"it used {cores:.1f} on average; {caveat}"
-        yield Directive("cpus-per-task", str(needed), str(had) if had else None, reason)
-    elif had:
-        yield Directive("cpus-per-task", str(had), reason=caveat if had > 1 else None)
+        needed = math.ceil(max(math.ceil((run["gpus"] or 1) / nodes), math.ceil(BURSTS * cores)) / tasks)
+    caveat, each = ("for one task on each node", had) if tasks == 1 else (None, had and max(1, had // tasks))
+    if tasks > 1:
+        yield Directive("ntasks", str(run["step_tasks"]))
+    if needed and (not had or tasks * needed <= (1 - WORTH_SAVING) * had):
+        reason = "; ".join(
+            filter(None, (f"{'each' if tasks > 1 else 'it'} used {cores / tasks:.1f} on average", caveat))
+        )
+        yield Directive("cpus-per-task", str(needed), str(each) if each else None, reason)
+    elif each:
+        yield Directive("cpus-per-task", str(each), reason=caveat if each > 1 else None)
 
 
 def _memory(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
@@ -130,13 +147,13 @@ def _memory(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
             "mem",
             _size(needed),
             _size(had) if had else None,
-            f"its peak was {'at most ' * (not run['host_memory_peak_mib'])}{format_mib(peak)}",
+            f"its peak was {'at most ' * (peak != run['host_memory_peak_mib'])}{format_mib(peak)}",
         )
     elif had:
         yield Directive("mem", _size(had))
 
 
-def _time(run: Facts, *, may_shrink: bool, may_grow: bool) -> Iterator[Directive]:
+def _time(run: Facts, *, may_shrink: bool, may_grow: bool, has_fewer_cpus: bool) -> Iterator[Directive]:
     had, run_s = run["time_limit_s"], run["run_s"]
     needed = None
     if may_shrink and run_s:
@@ -149,6 +166,11 @@ def _time(run: Facts, *, may_shrink: bool, may_grow: bool) -> Iterator[Directive
     elif needed and (not had or needed <= (1 - WORTH_SAVING) * had):
         reason = f"it ran for {format_duration(run_s)}"
         yield Directive("time", slurm_duration(needed), had and slurm_duration(had), reason)
+    elif had and needed and has_fewer_cpus and had < ROOM * run_s:
+        # With twice its mean use, even work that came in one burst takes at most half the run's time more.
+        yield Directive(
+            "time", slurm_duration(needed), slurm_duration(had), "with fewer CPUs, bursts of work take longer"
+        )
     elif had:
         yield Directive("time", slurm_duration(had))
 

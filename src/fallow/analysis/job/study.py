@@ -80,7 +80,7 @@ def study_run(
 def study_watched(watched: Watched) -> JobStudy:
     profile = Profile(**{field.name: getattr(watched, field.name) for field in fields(Profile)})
     seen = {"job_id": watched.job_id, "nodes": len(watched.nodes), "cpu_cores": watched.cpu_cores}
-    seen |= {"sure_cores": watched.cpu_cores}
+    seen |= {"sure_cores": watched.cpu_cores, "step_tasks": watched.tasks}
     # A part of a run does not show what the whole needs.
     ending = "COMPLETED" if watched.exit_status == 0 else "UNKNOWN" if watched.is_attached else "FAILED"
     seen |= {"state": "RUNNING" if watched.is_running else ending, "is_running": watched.is_running}

@@ -9,6 +9,8 @@ import polars as pl
 from fallow.analysis.findings.rules import OVERRULED, Finding
 from fallow.analysis.findings.rules.idle_cores import IdleCores
 from fallow.analysis.job.profile import Profile, profile_recordings
+from fallow.analysis.job.sbatch_advice import NEED_THE_HOST
+from fallow.analysis.stalls.phases import PhaseTimes
 from fallow.analysis.stalls.study import GpuSamples, explain_stalls
 from fallow.config import Thresholds
 from fallow.formats.samples.takes import Take
@@ -16,8 +18,6 @@ from fallow.model.notices import Notice
 from fallow.model.units import format_duration
 
 _MOST_SHARED_PCT = 10
-# These show that the GPU waits. Their own remedies are guesses at why.
-_SYMPTOMS = ("starved", "periodic_pause")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Watched(Profile):
 
 def summarise_takes(takes: Sequence[Take], limits: Thresholds) -> Watched:
     moments = [(take.headers[0].clock_ns + ns + 500_000) // 1_000_000 for take in takes for ns in take.span_ns()]
-    seen, begun = GpuSamples(), [take.began for take in takes if take.began]
+    seen, begun = GpuSamples(PhaseTimes(takes)), [take.began for take in takes if take.began]
     profile, gaps = profile_recordings(list(map(seen.passing, takes)), (min(moments), max(moments)), limits)
     is_attached, is_running = any(began.is_attached for began in begun), any(take.is_growing for take in takes)
     ends = [take.ended for take in takes if take.ended]
@@ -53,10 +53,10 @@ def summarise_takes(takes: Sequence[Take], limits: Thresholds) -> Watched:
         host_memory_peak_mib=max((round(peak) for peak in peaks if peak), default=None),
         notices=(*(notice for take in takes for notice in take.notices), *_notices(takes, gaps), *profile.notices),
     )
+    profile = _with_stalls(profile, takes, seen, limits)
     if begun and begun[0].tasks == len(takes) and (cpus := sum(began.cpus or 0 for began in begun)):
         # A run that failed, or a part of one, does not show how many CPUs the work needs.
-        profile = _with_cpus(profile, cpus, limits, shows_needs=status == 0)
-    profile = _with_stalls(profile, takes, seen, limits)
+        profile = _with_cpus(profile, cpus, len(takes), limits, shows_needs=status == 0)
     return Watched(
         **vars(profile),
         command=next((take.began.command for take in takes if take.began), ()),
@@ -72,25 +72,35 @@ def summarise_takes(takes: Sequence[Take], limits: Thresholds) -> Watched:
     )
 
 
-def _with_cpus(profile: Profile, cpus: int, limits: Thresholds, *, shows_needs: bool) -> Profile:
+def _with_cpus(profile: Profile, cpus: int, tasks: int, limits: Thresholds, *, shows_needs: bool) -> Profile:
     """Judges the command by the CPUs that its job has."""
     known = {"cpus": cpus, "sure_cores": profile.cpu_cores, "run_s": profile.run_s, "nodes": len(profile.nodes)}
-    row = pl.DataFrame([known | {"gpus": profile.gpus.height, "step_nodes": len(profile.nodes)}]).cast(pl.Float64)
-    hours, findings = row.select(IdleCores.hours(limits)).item(), profile.findings
-    if hours and shows_needs and not any(finding.rule in IdleCores.silenced_by for finding in findings):
-        evidence = IdleCores(profile.cpu_cores or 0, cpus).evidence()
-        findings += (Finding(IdleCores.name, IdleCores.title, evidence, IdleCores.remedy, 0.0, hours),)
-    return replace(profile, facts=profile.facts | {"cpus": cpus}, findings=findings)
+    row = pl.DataFrame(
+        [known | {"gpus": profile.gpus.height, "step_nodes": len(profile.nodes), "step_tasks": tasks}]
+    ).cast(pl.Float64)
+    hours, rules = row.select(IdleCores.hours(limits)).item(), {finding.rule for finding in profile.findings}
+    stalls, profile = profile.stalls, replace(profile, facts=profile.facts | {"cpus": cpus})
+    # Once the causes of the waiting are known, only some of them call for the CPUs.
+    contrary = NEED_THE_HOST if stalls and stalls.header else IdleCores.silenced_by
+    if not (hours and shows_needs) or rules & {*contrary}:
+        return profile
+    evidence = IdleCores(profile.cpu_cores or 0, cpus, None).evidence()
+    finding = Finding(IdleCores.name, IdleCores.title, evidence, IdleCores.remedy, 0.0, hours)
+    if stalls:
+        stalls = replace(stalls, header=tuple(line for line in stalls.header if line.option == "switches"))
+    return replace(profile, findings=(*profile.findings, finding), stalls=stalls)
 
 
 def _with_stalls(profile: Profile, takes: Sequence[Take], seen: GpuSamples, limits: Thresholds) -> Profile:
     """Puts the causes first, and takes out what they contradict."""
     own = profile.gpus.filter(pl.col("shared_pct").fill_null(0) <= _MOST_SHARED_PCT)
-    found, phases = explain_stalls(takes, seen, own, limits)
+    found = explain_stalls(takes, seen, own, limits)
     causes = found.findings if profile.judged_gpus else ()
     overrules = bool(causes) and found.overrules
+    # These show that the GPU waits, and only guess at why. With several causes, a pause may be due to any.
+    symptoms = ("starved", "periodic_pause") if len(causes) == 1 else ("starved",) if causes else ()
     others = [
-        replace(finding, remedy=causes[0].remedy) if causes and finding.rule in _SYMPTOMS else finding
+        replace(finding, remedy=causes[0].remedy) if finding.rule in symptoms else finding
         for finding in profile.findings
         if not (overrules and finding.rule in OVERRULED)
     ]
@@ -99,7 +109,7 @@ def _with_stalls(profile: Profile, takes: Sequence[Take], seen: GpuSamples, limi
         findings=(*causes, *others),
         verdict=None if overrules else profile.verdict,
         stalls=found.stalls if overrules or not found.stalls else replace(found.stalls, header=()),
-        phases=phases,
+        phases=seen.phases.table(),
         notices=(*profile.notices, *found.notices),
     )
 

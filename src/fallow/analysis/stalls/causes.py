@@ -15,13 +15,13 @@ _WRITING_MIB_S = 1
 
 @dataclass(frozen=True)
 class Case:
-    """One cause in one run. `share` is its part of the working time, and `most_cpus` what a node has for a task."""
+    """One cause in one run. `share` is its part of the working time."""
 
     place: Place
     seen: Seen
     share: float
     nodes: int
-    most_cpus: int | None
+    node_cpus: int
 
     @property
     def cpus(self) -> int:
@@ -32,7 +32,7 @@ class Case:
         return math.ceil(amount / max(1 - self.share, 1 / _MOST_GROWTH))
 
     def within_node(self, cpus: int) -> int:
-        return max(self.cpus, min(cpus, self.most_cpus or cpus))
+        return max(self.cpus, min(cpus, self.node_cpus))
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def _few_cpus(case: Case) -> Advice:
             remedy = "Other work, or a quota, takes its CPUs. Run it where it has them to itself."
         return Advice(evidence, remedy, (_cpus(case, wanted, "keep them all"),))
     remedy = f"Ask for about {wanted} CPUs, and start a worker for all but one of them. Or {cheaper}"
-    return Advice(evidence, remedy, (_cpus(case, wanted, "an estimate of what keeps the GPU fed"),))
+    return Advice(evidence, remedy, (_cpus(case, wanted, "an estimate, if the partition allows so many"),))
 
 
 def _few_workers(case: Case) -> Advice:
@@ -67,12 +67,14 @@ def _few_workers(case: Case) -> Advice:
     at_work = max(1, round(max(mean("at_once"), mean("process_cores"))))
     spare = max(0, case.cpus - round(mean("demand")))
     evidence = (
-        f"Meanwhile {counted(at_work, 'thread')} did that work, and {spare} of {counted(case.cpus, 'CPU')} had none."
+        f"Meanwhile {counted(at_work, 'thread')} did that work, and {spare} of {counted(case.cpus, 'CPU')} stood idle."
     )
     workers = max(at_work + 1, case.grown(at_work))
     how = "num_workers, for a DataLoader" if case.place.role in ("loader", "main") else "as processes, if it is Python"
     remedy = f"Spread that work over about {workers} workers ({how})."
     wanted = case.within_node(workers + 1)
+    if wanted < workers:
+        remedy = f"Spread that work over all {wanted} CPUs that the node has ({how}), and make it cheaper."
     reason = "one for each worker, and one to drive the GPU" if wanted > case.cpus else "keep them, for more workers"
     return Advice(evidence, remedy, (_cpus(case, wanted, reason),))
 
@@ -108,6 +110,15 @@ def _communication(case: Case) -> Advice:
     return Advice("Meanwhile it waited for the network, for other ranks or for another program.", remedy, (header,))
 
 
+def _worker_start(case: Case) -> Advice:
+    remedy = "Keep the workers between epochs (persistent_workers=True, for a DataLoader), or import less in them."
+    return Advice(
+        "Meanwhile new workers were starting.",
+        remedy,
+        (_cpus(case, case.cpus, "more workers would take longer to start"),),
+    )
+
+
 def _sleep(case: Case) -> Advice:
     remedy = (
         "Take the sleep out, or wait for the event itself. If it must wait that long, do so in a job without a GPU."
@@ -118,6 +129,7 @@ def _sleep(case: Case) -> Advice:
 CAUSES: dict[str, tuple[str, Callable[[Case], Advice]]] = {
     "few_cpus": ("Too few CPUs", _few_cpus),
     "few_workers": ("Too few workers", _few_workers),
+    "worker_start": ("Workers start again and again", _worker_start),
     "serial": ("One serial thread", _serial),
     "storage": ("Waits for storage", _storage),
     "communication": ("Waits for communication", _communication),

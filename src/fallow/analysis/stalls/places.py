@@ -86,6 +86,8 @@ def _presence(tally: Tally, place: Place) -> tuple[float, float]:
 
 def _cause(waited: Waited, on_storage_s: float) -> str | None:
     place, mean = waited.place, waited.seen.mean
+    if mean("starts_worker") >= 0.5:
+        return "worker_start"
     if place.state != State.RUNNING:
         # If the GPU works just as often while its process waits there, that wait explains nothing.
         is_beside = place.role == "main" and place.state != State.STORAGE and waited.between > 0.9 * waited.in_stalls

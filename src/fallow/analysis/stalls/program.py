@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from fallow.analysis.stalls.stacks import Site, Sites
-from fallow.model.samples.records import Frame, Member, Phase, Threads
+from fallow.model.samples.records import Frame, Member, Threads
 from fallow.model.samples.threads import PACKED, State, ThreadSample
 
 # A launcher, such as a shell or torchrun, waits in one place for at least this share of the run.
@@ -19,10 +19,9 @@ class Program:
     members: dict[int, Member] = field(default_factory=dict)
     frames: dict[int, Frame] = field(default_factory=dict)
     ticks: list[Threads] = field(default_factory=list)
-    phases: list[Phase] = field(default_factory=list)
 
     @staticmethod
-    def of(records: Iterable[Member | Frame | Threads | Phase]) -> "Program":
+    def of(records: Iterable[Member | Frame | Threads]) -> "Program":
         program = Program()
         for record in records:
             match record:
@@ -32,8 +31,6 @@ class Program:
                     program.frames[record.number] = record
                 case Threads():
                     program.ticks.append(record)
-                case Phase():
-                    program.phases.append(record)
         return program
 
     @cached_property
@@ -95,6 +92,10 @@ def awaited(
     if (state := state_at(driver, sites.of(driver.stack))) != State.WAITING:
         return [(driver, state)]
     states = [(helper, state_at(helper, sites.of(helper.stack))) for helper in helpers]
+    # Only its own threads can fill a thread's queue, unless they pass on a loader's batches.
+    own = [pair for pair in states if pair[0].pid == driver.pid and pair[1] != State.WAITING]
+    if own and (site := sites.of(driver.stack)).at_thread_queue and not site.in_loader:
+        states = own
     if active := [pair for pair in states if pair[0].state in (State.RUNNING, State.STORAGE)]:
         return active
     # Threads that run no Python are not sampled one by one.

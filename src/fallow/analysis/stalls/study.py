@@ -3,14 +3,14 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import polars as pl
 
 from fallow.analysis.findings.rules import Finding
 from fallow.analysis.job.sbatch_advice import Directive
-from fallow.analysis.stalls.causes import CAUSES, Case
-from fallow.analysis.stalls.idleness import COLUMNS, Idleness, Moment, idleness_of
+from fallow.analysis.stalls.causes import CAUSES, Advice, Case
+from fallow.analysis.stalls.idleness import Idleness, Moment, Stretch, stretch_of
 from fallow.analysis.stalls.phases import PhaseTimes
 from fallow.analysis.stalls.places import PARTS, Waited, waited_for
 from fallow.analysis.stalls.program import Program
@@ -50,6 +50,7 @@ class Stalls:
     """docs/output.md describes the fields."""
 
     idle_pct: float | None
+    unplaced_pct: float | None
     thread_samples: int
     no_stacks: str | None
     places: pl.DataFrame
@@ -70,41 +71,40 @@ class Explained:
 class GpuSamples:
     """What the search needs of the recordings, kept as they pass on their way to the profile."""
 
-    samples: defaultdict[Gpu, list[pl.DataFrame]] = field(default_factory=lambda: defaultdict(list))
+    phases: PhaseTimes
+    stretches: defaultdict[Gpu, list[Stretch]] = field(default_factory=lambda: defaultdict(list))
     clients: defaultdict[Gpu, set[int]] = field(default_factory=lambda: defaultdict(set))
 
     def passing(self, take: Take) -> Iterator[Recording]:
         for recording in take:
             for uuid, start, end in recording.spans.iter_rows():
                 own = recording.samples.filter(pl.col("time").is_between(start, end), gpu_uuid=uuid)
-                self.samples[recording.node or "", uuid].append(own.select(COLUMNS))
+                self.phases.add(own)
+                self.stretches[recording.node or "", uuid] += filter(None, [stretch_of(own)])
             for uuid, pid in recording.clients.select("gpu_uuid", "pid").unique().iter_rows():
                 self.clients[recording.node or "", uuid].add(pid)
             yield recording
 
 
-def explain_stalls(
-    takes: Sequence[Take], seen: GpuSamples, gpus: pl.DataFrame, limits: Thresholds
-) -> tuple[Explained, pl.DataFrame]:
-    """The causes of the stalls of `gpus`, which are the run's own, and the table of its named phases."""
-    samples = {gpu: pl.concat(seen.samples[gpu]) for gpu in gpus.select("node", "gpu_uuid").rows() if seen.samples[gpu]}
-    idleness = {gpu: found for gpu, rows in samples.items() if (found := idleness_of(rows))}
+def explain_stalls(takes: Sequence[Take], seen: GpuSamples, gpus: pl.DataFrame, limits: Thresholds) -> Explained:
+    """The causes of the stalls of `gpus`, which are the run's own."""
+    idleness = {
+        gpu: Idleness(parts) for gpu in gpus.select("node", "gpu_uuid").rows() if (parts := seen.stretches[gpu])
+    }
     worked = {gpu: found for gpu, found in idleness.items() if _working_s([found])}
     # Beside a GPU that works, one that never does has no stalls to explain.
     idleness = worked or idleness
-    tally, phases, counted_gpus, no_stacks, ticks = Tally(), PhaseTimes(), set[Gpu](), Counter[str | None](), 0
+    tally, counted_gpus, no_stacks, ticks = Tally(), set[Gpu](), Counter[str | None](), 0
     for take in takes:
         program, clock_ns = Program.of(take.of_program()), take.headers[0].clock_ns
-        phases.add(program.phases, clock_ns)
         driven = _drivers(program, take.headers[0].node, seen, idleness, may_guess=len(takes) == 1)
         most = max(_FEWEST_TICKS, _MOST_TICKS // max(1, len(idleness)))
         tally.count(program, [(idleness[gpu], pids) for gpu, pids in driven.items()], clock_ns, most)
         counted_gpus |= driven.keys()
         no_stacks.update(program.members[pid].no_stacks for pids in driven.values() for pid in pids)
         ticks += len(program.ticks)
-    table = phases.table(list(samples.values()))
     if not counted_gpus:
-        return Explained(), table
+        return Explained()
     own = [idleness[gpu] for gpu in counted_gpus]
     waits, working_s = waited_for(tally, own), _working_s(own)
     idle_s = {part: sum(gpu.seconds[moment] for gpu in own) for moment, part in PARTS.items() if moment != Moment.WORK}
@@ -114,11 +114,13 @@ def explain_stalls(
     )
     findings = tuple(_finding(cause, case, waits, idle_s["work"], working_s) for cause, case in cases.items())
     overrules = sum(case.share for case in cases.values()) >= _OVERRULING
-    header = next(CAUSES[cause][1](case).header for cause, case in cases.items()) if overrules else ()
+    header = next(_by_task(CAUSES[cause][1](case), case, takes) for cause, case in cases.items()) if overrules else ()
     reason = no_stacks.most_common(1)[0][0]
     idle_pct = round(100 * idle_s["work"] / working_s, 1) if working_s else None
-    stalls = Stalls(idle_pct, ticks, reason, _table(waits, idle_s), header)
-    return Explained(stalls, findings, overrules, (Notice("note", _NO_STACKS[reason]),) if reason else ()), table
+    unplaced_s = max(0, idle_s["work"] - sum(waited.idle_s for waited in waits if waited.part == "work"))
+    unplaced_pct = round(100 * unplaced_s / working_s, 1) if working_s else None
+    stalls = Stalls(idle_pct, unplaced_pct, ticks, reason, pl.concat([_table(waits, idle_s), _at_work(tally)]), header)
+    return Explained(stalls, findings, overrules, (Notice("note", _NO_STACKS[reason]),) if reason else ())
 
 
 def _working_s(gpus: Sequence[Idleness]) -> float:
@@ -141,16 +143,29 @@ def _drivers(
 def _cases(waits: Sequence[Waited], takes: Sequence[Take], working_s: float, least_s: float) -> dict[str, Case]:
     """The causes that cost enough to be named, the costliest first."""
     nodes = len({take.headers[0].node for take in takes})
-    node_cpus = takes[0].began and takes[0].began.node_cpus
-    most_cpus = node_cpus // math.ceil(len(takes) / nodes) if node_cpus else None
+    node_cpus = (takes[0].began and takes[0].began.node_cpus) or 0
     cases = {}
     for cause in CAUSES:
         own, seen = [waited for waited in waits if waited.part == "work" and waited.cause == cause], Seen()
         for waited in own:
             seen.add(waited.seen)
         if seen.samples >= _FEWEST_SAMPLES and (idle_s := sum(waited.idle_s for waited in own)) >= least_s:
-            cases[cause] = Case(own[0].place, seen, idle_s / working_s, nodes, most_cpus)
+            cases[cause] = Case(own[0].place, seen, idle_s / working_s, nodes, node_cpus)
     return dict(sorted(cases.items(), key=lambda item: -item[1].share))
+
+
+def _by_task(advice: Advice, case: Case, takes: Sequence[Take]) -> tuple[Directive, ...]:
+    """The advice's lines, with what `--cpus-per-task` then means. Tasks that are not bound share their node's CPUs."""
+    tasks, header = math.ceil(len(takes) / case.nodes), list(advice.header)
+    for nth, line in enumerate(advice.header):
+        if line.option == "cpus-per-task" and tasks == 1:
+            header[nth] = replace(line, reason=f"{line.reason}; for one task on each node")
+        elif line.option == "cpus-per-task":
+            had = sum(take.began.cpus or 0 for take in takes if take.began) // len(takes) or case.cpus
+            wanted = max(had, min(math.ceil(had * int(line.value or 0) / case.cpus), case.node_cpus // tasks))
+            header[nth] = replace(line, value=str(wanted), was=str(had) if wanted != had else None)
+            header.append(Directive("ntasks", str(len(takes))))
+    return tuple(header)
 
 
 def _finding(cause: str, case: Case, waits: Sequence[Waited], idle_s: float, working_s: float) -> Finding:
@@ -192,7 +207,7 @@ def role_words(role: str, count: int, program: str | None) -> str:
 
 def _table(waits: Sequence[Waited], idle_s: dict[str, float]) -> pl.DataFrame:
     rows = []
-    for part in ("work", "start", "end"):
+    for part in ("work", "start", "end", "gaps"):
         listed = [w for w in waits if w.part == part and w.seen.samples >= _FEWEST_LISTED and w.idle_s > 0]
         for waited in listed[:_MOST_LISTED]:
             site, place = _usual_site(waited), waited.place
@@ -206,3 +221,10 @@ def _table(waits: Sequence[Waited], idle_s: dict[str, float]) -> pl.DataFrame:
                 )
             )
     return pl.DataFrame(rows, _PLACES, orient="row")
+
+
+def _at_work(tally: Tally) -> pl.DataFrame:
+    """Where the main thread spent the time in which the GPU worked. Gaps that are too short to place lie in there."""
+    ranked = sorted(tally.at_work.items(), key=lambda item: -item[1].weight)
+    listed = [Waited("gaps", None, place, seen.weight, seen=seen) for place, seen in ranked if place.function]
+    return _table(listed, {"gaps": tally.weights[Moment.WORK]}).with_columns(gpu_hours=pl.lit(None, _REAL))

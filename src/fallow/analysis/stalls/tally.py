@@ -55,6 +55,8 @@ class Tally:
         self.weights = defaultdict[int, float](float)
         self.present = defaultdict[tuple[int, Place], float](float)
         self.waited_for = defaultdict[tuple[int, Place], Seen](Seen)
+        # Where the main thread was in the rest of the GPU's working time.
+        self.at_work = defaultdict[Place, Seen](Seen)
         self._task = 0
 
     def count(self, program: Program, gpus: list[tuple[Idleness, set[int]]], clock_ns: int, most_ticks: int) -> None:
@@ -91,8 +93,15 @@ class Tally:
         for place in {_place(program, t, state_at(t, program.sites.of(t.stack)), driver) for t in active}:
             self.present[moment, place] += weight
         wants_input = of_driver.in_loader or (of_driver.at_queue and driver.state in _PASSIVE)
-        # While the GPU is partly at work, only a wait for input or storage is known to be no part of that work.
-        if moment == Moment.EDGE or (moment == Moment.WORK and not (wants_input or driver.state == State.STORAGE)):
+        # While the GPU is partly at work, only a wait for input, storage or the GIL is surely no part of that work.
+        lacks_gil = driver.state == State.WAITING and any(
+            t.pid == driver.pid and t.stack and t.state == State.RUNNING for t in helpers
+        )
+        if moment == Moment.WORK and not (wants_input or lacks_gil or driver.state == State.STORAGE):
+            seen = self.at_work[_place(program, driver, State.RUNNING, driver)]
+            seen.add(Seen(weight, 1, Counter([of_driver]), {(self._task, driver.pid)}))
+            return
+        if moment == Moment.EDGE:
             return
         elapsed_us = max(1, tick.elapsed_us)
         cores = sum(thread.process_cpu_us for thread in threads if thread.pid == thread.tid) / elapsed_us
@@ -102,7 +111,7 @@ class Tally:
             seen = self.waited_for[moment, _place(program, thread, state, driver)]
             seen.weight += (share := weight / len(blamed))
             seen.samples += 1 / len(blamed)
-            seen.sites[program.sites.of(thread.stack)] += 1
+            seen.sites[site := _site(program, thread, driver)] += 1
             seen.pids.add((self._task, thread.pid))
             figures = {
                 "cpus": tick.cpus,
@@ -115,19 +124,28 @@ class Tally:
                 "in_kernel": thread.kernel_us / elapsed_us,
                 "read_mib_s": thread.read_kib / 1024 / (elapsed_us / 1e6),
                 "written_mib_s": thread.written_kib / 1024 / (elapsed_us / 1e6),
-                "wants_input": wants_input,
+                "wants_input": wants_input or lacks_gil,
+                "starts_worker": site.starts_worker,
                 "is_rank": program.members[driver.pid].is_rank,
             }
             for name, value in figures.items():
                 seen.sums[name] += share * value
 
 
-def _place(program: Program, thread: ThreadSample, state: int, driver: ThreadSample) -> Place:
-    site, member = program.sites.of(thread.stack), program.members.get(thread.pid)
-    name = member.name if member else None
+def _site(program: Program, thread: ThreadSample, driver: ThreadSample) -> Site:
+    """Another program has no stack, so it is shown at the line that waits for it."""
+    return program.sites.of(driver.stack if _role(program, thread, driver) == "child" else thread.stack)
+
+
+def _role(program: Program, thread: ThreadSample, driver: ThreadSample) -> str:
     if thread.pid == driver.pid:
-        role = "main" if thread is driver else "thread"
-    else:
-        is_alike = site.function or name in (program.members[driver.pid].name, "pt_data_worker")
-        role = "loader" if site.in_loader else "worker" if is_alike else "child"
-    return Place(site.function, site.file, role, None if site.function else name, state)
+        return "main" if thread is driver else "thread"
+    site, member = program.sites.of(thread.stack), program.members.get(thread.pid)
+    is_alike = site.function or (member and member.name in (program.members[driver.pid].name, "pt_data_worker"))
+    return "loader" if site.in_loader else "worker" if is_alike else "child"
+
+
+def _place(program: Program, thread: ThreadSample, state: int, driver: ThreadSample) -> Place:
+    site, role, member = _site(program, thread, driver), _role(program, thread, driver), program.members.get(thread.pid)
+    name = member.name if member and (role == "child" or not site.function) else None
+    return Place(site.function, site.file, role, name, state)

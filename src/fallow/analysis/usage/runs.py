@@ -8,10 +8,10 @@ from fallow.analysis.cluster.hours_by_owner import LOST, outcome
 from fallow.analysis.findings.host import (
     ASKED_GPUS,
     ASSUMED_MIB_A_CORE,
-    NODE_MEMORY_MIB,
     RECORDED_CORES,
     idle_node_hours,
     known_mib_a_core,
+    node_memory_mib,
     unused_memory_hours,
 )
 from fallow.analysis.samples.gpu_time import hours_by_part
@@ -105,8 +105,9 @@ def amounts_within(jobs: pl.DataFrame, span: Edges, cluster: Cluster | None, sit
 def _host_amounts(cluster: Cluster | None) -> dict[str, pl.Expr]:
     """From Slurm's record alone. A run's use is taken to be even over its length."""
     cores, share = RECORDED_CORES, (c("hours") * HOUR / c("run_s")).fill_nan(0)
-    memory = unused_memory_hours(cores, known_mib_a_core(cluster).fill_null(ASSUMED_MIB_A_CORE))
-    has_memory = (c("state") == "COMPLETED") & NODE_MEMORY_MIB.is_not_null() & (c("mem_mib") > 0)
+    peak_mib = node_memory_mib(c("host_memory_peak_mib"))
+    memory = unused_memory_hours(cores, peak_mib, known_mib_a_core(cluster).fill_null(ASSUMED_MIB_A_CORE))
+    has_memory = (c("state") == "COMPLETED") & peak_mib.is_not_null() & (c("mem_mib") > 0)
     return {
         "measured_core_hours": pl.when(cores.is_not_null()).then(c("hours") * c("cpus")),
         "idle_core_hours": c("hours") * (c("cpus") - cores).clip(lower_bound=0),

@@ -204,6 +204,7 @@ def _step_fields(job_id: str | None, step: Record) -> dict[str, str | None]:
         "job_id": f"{job_id}.{name if name in ('batch', 'extern', 'interactive') else 0}",
         "tres_usage": _tres_text(_get(step, "tres.requested.total") or ()),
         "max_rss": next(iter(largest), None),
+        "state": _main_state(state) if isinstance(state := step.get("state"), list) else state,
         "tasks": _get(step, "tasks.count"),
         "nodes": _get(step, "nodes.count"),
     }

@@ -7,6 +7,7 @@ from fallow.model.samples.devices import MIB
 
 _MIB_IN = {"": 1 / MIB, "K": 1 / 1024, "M": 1, "G": 1024, "T": MIB, "P": MIB << 10, "E": MIB << 20}
 _SIZE = r"([0-9]+(?:\.[0-9]+)?)([KMGTPE]?)"
+_IDLE_EXTERN_MIB = 50
 c = pl.col
 
 
@@ -18,7 +19,7 @@ def with_step_use(table: pl.DataFrame) -> pl.DataFrame:
     key = next((name for name in ("job_id", "job_id_raw") if name in table.columns), None)
     if not key or {"tres_usage", "max_rss"}.isdisjoint(table.columns) or "steps: step_nodes" in table.columns:
         return table
-    names = ("tres_usage", "max_rss", "tasks", "nodes", "alloc_tres")
+    names = ("tres_usage", "max_rss", "tasks", "nodes", "alloc_tres", "state")
     steps = table.select(
         c(key).alias("id"),
         *(c(name) if name in table.columns else pl.lit(None, pl.String).alias(name) for name in names),
@@ -52,6 +53,8 @@ def _read(steps: pl.DataFrame) -> pl.DataFrame:
     busy = usage.str.extract(r"gres/gpuutil=([0-9]+(?:\.[0-9]+)?[KMGTPE]?)").str.replace("[A-Z]", "e30")
     steps = steps.with_columns(
         is_launched=is_launched,
+        is_extern=c("id").str.contains(r"\.ex"),
+        is_broken=is_launched & ~c("state").str.contains("^ *(COMPLETED|CD)").fill_null(True),
         is_batch=c("id").str.contains(r"\.ba"),
         tasks=pl.coalesce(count(c("tasks")), pl.when(~is_launched).then(1)),
         nodes=pl.coalesce(count(c("nodes")), count(c("alloc_tres").str.extract(r"(?:^|,)node=([0-9]+)"))),
@@ -77,11 +80,19 @@ def _host_use() -> dict[str, pl.Expr]:
     is_measured = (memory.max() > 0) & ~(memory.is_null() & (c("largest") > 0)).any()
     # A node has at most its even share of a step and one task more. Steps may have run at once, so they are added up.
     on_a_node = pl.min_horizontal(memory, memory / c("nodes") + c("largest")).sum()
+    # A step that was not measured, or did not end well, may have needed any amount.
+    is_bounded = is_measured & ~(c("is_broken") | (c("is_launched") & memory.is_null())).any()
+    # Work that is started through ssh shows only in the extern step, which spans all nodes.
+    is_placed = (launched.null_count() == 0) & ~(
+        c("is_extern") & (memory > _IDLE_EXTERN_MIB * c("nodes").fill_null(1))
+    ).any()
     uneven = pl.when(c("is_summed") & (c("tasks") > 1)).then(100 * c("largest") * c("tasks") / memory)
     figures = {
         "step_memory_mib": pl.when(is_measured).then(memory.max().round(3)),
-        "node_memory_bound_mib": pl.when(is_measured).then(on_a_node.ceil().cast(pl.Int64, strict=False)),
+        "node_memory_bound_mib": pl.when(is_bounded).then(on_a_node.ceil().cast(pl.Int64, strict=False)),
         "largest_task_pct": pl.when(is_measured).then(uneven.sort_by(memory, nulls_last=False).last().round(2)),
-        "step_nodes": pl.when(launched.null_count() == 0).then(1 + launched.sum()),
+        "step_nodes": pl.when(is_placed).then(1 + launched.sum()),
+        "step_tasks": c("tasks").filter("is_launched").max(),
+        "broken_steps": c("is_broken").sum().cast(pl.Int64),
     }
     return {f"steps: {name}": figure for name, figure in figures.items()}

@@ -73,6 +73,7 @@ class Take:
         self.began: Began | None = None
         self.ended: Ended | None = None
         self.until_ns = 0
+        self.phases: list[Phase] = []
         self.holders: dict[str, Holder] = {}
         self._holdings: dict[tuple[str, str, int], Holding] = {}
         self._is_possible = True
@@ -118,9 +119,9 @@ class Take:
         for nth, segment in enumerate(self._segments()):
             yield replace(segment, part=spooled[1] + (f"-{nth}" if nth else "")) if spooled else segment
 
-    def of_program(self) -> Iterator[Member | Frame | Threads | Phase]:
+    def of_program(self) -> Iterator[Member | Frame | Threads]:
         """What `watch` saw of the program itself. No `Recording` has this, so it never reaches a store."""
-        return (r for r in self._records(Unframer(Record)) if isinstance(r, Member | Frame | Threads | Phase))
+        return (r for r in self._records(Unframer(Record)) if isinstance(r, Member | Frame | Threads))
 
     @property
     def is_growing(self) -> bool:
@@ -155,6 +156,8 @@ class Take:
                 self.began = record
             case Ended():
                 self.ended = record
+            case Phase():
+                self.phases.append(record)
 
     def _records(self, unframer: Unframer[Record]) -> Iterator[Record]:
         inflater = zlib.decompressobj(31) if _is_gzip(self._data, self._offset) else None

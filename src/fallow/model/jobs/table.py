@@ -10,12 +10,14 @@ from fallow.model.units import DAY
 
 Frame = TypeVar("Frame", pl.DataFrame, pl.LazyFrame)
 TIME = pl.Datetime("ms", "UTC")
-# What a job's steps show of its memory and nodes.
+# What a job's steps show of its memory, nodes and tasks.
 STEP_USE = {
     "step_memory_mib": pl.Float64(),
     "node_memory_bound_mib": pl.Int64(),
     "largest_task_pct": pl.Float64(),
     "step_nodes": pl.Int64(),
+    "step_tasks": pl.Int64(),
+    "broken_steps": pl.Int64(),
 }
 # Columns of measured use. The first six come from Jobstats' summaries, and the others from Slurm's own counters.
 ACCOUNTED_USE = {

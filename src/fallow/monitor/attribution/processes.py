@@ -14,7 +14,7 @@ from fallow.probes.processes import Proc, is_alive
 _STEPD = "slurmstepd"
 _TITLE = re.compile(r"slurmstepd: \[(?:(\d+)|(s[0-9A-Z]{13}))\.(\w+)")
 # A new process may not have its program, title or cgroup yet, so it is looked at again.
-_LOOKS, _LOOKS_AT_A_STEPD = 2, 30
+_LOOKS, _LOOKS_AT_A_STEPD = 2, 100
 _MOST_TRIED, _LIST_EVERY_S = 100, 60
 
 

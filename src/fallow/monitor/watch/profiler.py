@@ -14,7 +14,7 @@ from fallow.monitor.watch.family import Family
 from fallow.monitor.watch.traced import Opener, Traced
 from fallow.probes.python import interpreter
 
-_TICK_S, _LIST_EVERY_S, _WRITE_EVERY_S = 0.1, 0.3, 1
+_TICK_S, _WRITE_EVERY_S = 0.1, 1
 # Samples get rarer past this share of a core, this long a run, or this many threads. So cost and size stay small.
 _MOST_OF_A_CORE, _WHOLE_S, _WHOLE_THREADS = 0.01, 900, 40
 # After a pause of over this many ticks, the counters are also read a tick before the sample, to fit its moment.
@@ -28,7 +28,7 @@ class Profiler:
     """Without an `opener`, no stacks are read. `most_cpus` is what Slurm gave, for a job that is not bound to them."""
 
     def __init__(
-        self, family: Family, opener: Opener | None, most_cpus: int | None, write: Callable[[Sequence[Record]], None]
+        self, family: Family, opener: Opener | None, most_cpus: int | None, write: Callable[[Sequence[Record]], bool]
     ) -> None:
         self._family, self._opener, self._most_cpus, self._write = family, opener, most_cpus, write
         self._stopping = threading.Event()
@@ -40,7 +40,7 @@ class Profiler:
         self._sampled_ns = time.monotonic_ns()
 
     def run(self) -> None:
-        began, listed, written, cost_s = time.monotonic(), 0.0, 0.0, 0.0
+        began, written, cost_s = time.monotonic(), 0.0, 0.0
         while True:
             crowding = max(1, cost_s / _MOST_OF_A_CORE / _TICK_S, self._threads / _WHOLE_THREADS)
             ticks = crowding * max(1, (time.monotonic() - began) / _WHOLE_S)
@@ -48,9 +48,7 @@ class Profiler:
             if self._stopping.wait(_TICK_S * ticks * random.uniform(0.5, 1.5)):
                 break
             now, before_s = time.monotonic(), time.thread_time()
-            if now >= listed + _LIST_EVERY_S:
-                listed = now
-                self._list()
+            self._list()
             if ticks > _MOST_TICKS_COUNTED:
                 self._sample()
                 self._stopping.wait(_TICK_S)
@@ -71,8 +69,8 @@ class Profiler:
         self._stopping.set()
 
     def _flush(self) -> None:
-        self._write(self._records)
-        self._records = []
+        # Frames and members are told only once, so they wait for the next try.
+        self._records = [] if self._write(self._records) else [r for r in self._records if not isinstance(r, Threads)]
 
     def _sample(self) -> list[ThreadSample]:
         self._sampled_ns = time.monotonic_ns()

@@ -16,14 +16,15 @@ from typing import IO
 
 import msgspec
 
-from fallow.model.samples.records import Phase
+from fallow.model.samples.records import NS, Phase
 from fallow.monitor.sampling.messages import SamplerOptions
 from fallow.monitor.sampling.supervisor import python_command
 from fallow.monitor.watch.attached import CHECK_EVERY_S, Target, attached
 from fallow.monitor.watch.traced import open_memory
 from fallow.monitor.watch.watcher import Outcome
 
-_STOP, _LONGEST_MESSAGE, _LONGEST_DELAY_S = b"stop", 1 << 16, 20
+_READY, _STOP, _LONGEST_MESSAGE, _LONGEST_DELAY_S = b"ready", b"stop", 1 << 16, 20
+_PHASES_A_MESSAGE, _MOST_UNSENT = 50, 100_000
 
 
 class Sidecar:
@@ -33,7 +34,8 @@ class Sidecar:
         (self._control, control), (self._opening, opening) = (
             socket.socketpair(type=socket.SOCK_SEQPACKET) for _ in range(2)
         )
-        self._pid, self._hangs, self.has_stopped = os.getpid(), False, False
+        self._pid, self.has_stopped = os.getpid(), False
+        self._phases, self._sent_ns, self._sending = list[Phase](), 0, threading.Lock()
         with control, opening:
             passed = [file.fileno(), control.fileno(), opening.fileno()]
             self._process = subprocess.Popen(
@@ -49,25 +51,44 @@ class Sidecar:
         self._receive()
 
     def add(self, phase: Phase) -> None:
-        self._send(msgspec.msgpack.encode(phase))
+        """Never waits. Phases go in batches, so that one for each step costs next to nothing."""
+        if os.getpid() != self._pid:
+            return
+        self._phases.append(phase)
+        if len(self._phases) >= _PHASES_A_MESSAGE or phase.end_ns - self._sent_ns > NS:
+            self._sent_ns = phase.end_ns
+            self._send_phases(0)
 
     def stop(self) -> Outcome:
         self.has_stopped = True
         if os.getpid() != self._pid:
             return Outcome(0, {}, "the block ended in a fork, while its parent is still recorded")
-        self._send(_STOP)
-        answer = self._receive()
+        self._send_phases(_LONGEST_DELAY_S)
+        self._send(_STOP, _LONGEST_DELAY_S * (not self._phases))
+        # A recorder that was slow to start has still to say that it is ready.
+        while (answer := self._receive()) == _READY:
+            continue
         self._process.kill()
-        self._process.wait()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_LONGEST_DELAY_S)
         self._server.join(1)
         self._control.close()
         return msgspec.msgpack.decode(answer, type=Outcome) if answer else Outcome(0, {}, "the recorder ended early")
 
-    def _send(self, message: bytes) -> None:
-        # The program waits only once for a recorder that hangs.
-        self._hangs = self._hangs or not self._waits_for(select.POLLOUT, 1)
+    def _send_phases(self, patience_s: float) -> None:
+        with self._sending:
+            while batch := self._phases[:_PHASES_A_MESSAGE]:
+                if not self._send(msgspec.msgpack.encode(batch), patience_s):
+                    # Of a recorder that has died, nothing is to be had anyway.
+                    del self._phases[_MOST_UNSENT:]
+                    return
+                del self._phases[: len(batch)]
+
+    def _send(self, message: bytes, patience_s: float) -> bool:
         with suppress(OSError):
-            self._control.send(message, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+            if self._waits_for(select.POLLOUT, patience_s):
+                return bool(self._control.send(message, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT))
+        return False
 
     def _waits_for(self, event: int, seconds: float) -> bool:
         poll = select.poll()
@@ -75,10 +96,10 @@ class Sidecar:
         return bool(poll.poll(1000 * seconds))
 
     def _receive(self) -> bytes:
-        try:
-            return self._control.recv(_LONGEST_MESSAGE) if self._waits_for(select.POLLIN, _LONGEST_DELAY_S) else b""
-        except OSError:
-            return b""
+        with suppress(OSError):
+            if self._waits_for(select.POLLIN, _LONGEST_DELAY_S):
+                return self._control.recv(_LONGEST_MESSAGE)
+        return b""
 
     def _open_on_request(self) -> None:
         with self._opening, suppress(OSError):
@@ -101,14 +122,14 @@ def _record(target: Target, file: IO[bytes], control: socket.socket, opening: so
         return opened[0]
 
     with attached(target, file, SamplerOptions(), ask_to_open if stacks else None) as watcher:
-        control.send(b"ready")
+        control.send(_READY)
         # The program's forks keep the socket open, so its end must be looked for.
         control.settimeout(CHECK_EVERY_S)
         while target.is_running():
             with suppress(TimeoutError):
                 if (message := control.recv(_LONGEST_MESSAGE)) in (_STOP, b""):
                     break
-                watcher.add([msgspec.msgpack.decode(message, type=Phase)])
+                watcher.add(msgspec.msgpack.decode(message, type=list[Phase]))
     control.send(msgspec.msgpack.encode(Outcome(0, watcher.declined, watcher.problem)))
 
 

@@ -99,13 +99,15 @@ class Watcher:
         except RuntimeError as error:
             self.problem = f"its threads could not be sampled ({error})"
 
-    def add(self, records: Sequence[Record]) -> None:
+    def add(self, records: Sequence[Record]) -> bool:
         # The lock may be held by a write that hangs, and the command's signals must not wait for that.
-        if self._recorder and self._recorder.lock.acquire(timeout=2):
-            try:
-                self._file.write(records)
-            finally:
-                self._recorder.lock.release()
+        if not (self._recorder and self._recorder.lock.acquire(timeout=2)):
+            return False
+        try:
+            self._file.write(records)
+        finally:
+            self._recorder.lock.release()
+        return True
 
     def finish(self) -> None:
         if not self._recorder:

@@ -102,16 +102,19 @@ def how_idle(study: Study) -> Answer | None:
 
 
 def idle_cores(cores: Cores) -> str:
-    idle, known = number(cores.idle_core_hours), number(cores.measured_core_hours)
-    share = percent(100 * cores.measured_core_hours / cores.core_hours)
-    return f"Jobs left {idle} of {known} core-hours idle. Those are the {share} of the hours held whose use is known."
+    spare, known = number(cores.spare_core_hours), number(cores.known_core_hours)
+    share = percent(100 * cores.known_core_hours / cores.core_hours)
+    return (
+        f"CPU use is known for {share} of the core-hours that jobs held. Of those {known}, jobs could have given up "
+        f"{spare} and still had twice what they used."
+    )
 
 
 def how_idle_cores(study: Study) -> Answer | None:
     if not (cores := study.cores):
         return None
-    figure = percent(100 * cores.idle_core_hours / cores.measured_core_hours)
-    return Answer("How idle are the CPUs that jobs hold?", figure, idle_cores(cores), study.basis)
+    figure = percent(100 * cores.spare_core_hours / cores.known_core_hours)
+    return Answer("How many of their CPUs could jobs give up?", figure, idle_cores(cores), study.basis)
 
 
 def _slices(hours: Mapping[str, float]) -> list[Slice]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from fallow.analysis.job.against import JobComparison
 from fallow.report.job.profile import gpu_time
-from fallow.report.render.figures import BANNERS, UNKNOWN, change, duration, number, percent, size
+from fallow.report.render.figures import BANNERS, UNKNOWN, change, core_time, duration, number, percent, size
 from fallow.report.render.page import render
 from fallow.report.render.terminal import banner_lines, text_table, wrapped
 from fallow.system.text import printable
@@ -18,6 +18,8 @@ _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "busy_pct": ("Busy time", percent),
     "gpu_memory_peak_mib": ("Peak GPU memory", size),
     "energy_kwh": ("GPU energy", lambda kwh: f"{number(kwh)} kWh" if kwh >= 1 else f"{number(1000 * kwh)} Wh"),
+    "core_hours": ("Held", core_time),
+    "step_memory_mib": ("Memory of the largest step", size),
     "cpu_cores": ("CPU cores used", number),
     "host_memory_peak_mib": ("Peak host memory", size),
 }
@@ -61,8 +63,15 @@ def _rows(found: JobComparison) -> list[dict[str, str]]:
 def _findings(found: JobComparison) -> list[str]:
     def sentence(row: dict[str, Any]) -> str:
         if row["status"] == "both":
-            stakes = f" Up to {gpu_time(row['gpu_hours'])} in A, and {gpu_time(row['against'])} in B."
-            return f"In both: {row['title']}.{stakes if row['gpu_hours'] or row['against'] else ''}"
+            show, names = (
+                (gpu_time, ("gpu_hours", "against"))
+                if row["gpu_hours"] or row["against"]
+                else (core_time, ("core_hours", "against_core_hours"))
+            )
+            own, other = (row[name] for name in names)
+            return f"In both: {row['title']}." + f" Up to {show(own)} in A, and {show(other)} in B." * bool(
+                own or other
+            )
         has, lacks = "BA" if row["gpu_hours"] is None else "AB"
         if row["status"] == "unknown":
             return f"In {has}: {row['title']}. There is not enough data to say so of {lacks}."

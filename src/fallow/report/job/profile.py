@@ -6,12 +6,13 @@ from typing import Any
 import polars as pl
 
 from fallow.analysis.findings.base import ACTIVITY_NAMES, LINK_NAMES
+from fallow.analysis.findings.rules import OVERRULED
 from fallow.analysis.job.profile import Profile
 from fallow.analysis.job.sbatch_advice import header_text
 from fallow.model.units import counted, format_mib, format_period
 from fallow.report.job.stalls import phase_rows, place_lines, place_tables
 from fallow.report.job.timelines import host_figures, packed_trace
-from fallow.report.render.figures import UNKNOWN, Answer, number, percent, size
+from fallow.report.render.figures import UNKNOWN, Answer, core_time, number, percent, size
 from fallow.report.render.output import as_record
 from fallow.report.render.page import PortalParts, render
 from fallow.report.render.terminal import text_table, wrapped
@@ -100,7 +101,7 @@ def verdict_lines(profile: Profile, without_findings: str) -> list[str]:
 
 
 def finding_texts(profile: Profile) -> list[tuple[str, str, str]]:
-    """Each finding's title, what is at stake, and text, and then the verdict's. No remedy is given twice."""
+    """Each finding's title, what is at stake, and text. The verdict comes before advice, and no remedy twice."""
     texts, given = [], set()
     for finding in profile.findings:
         stake = (
@@ -113,8 +114,10 @@ def finding_texts(profile: Profile) -> list[tuple[str, str, str]]:
         remedy = "Its cause is above." if finding.remedy in given else finding.remedy
         texts.append((finding.title, stake and f"up to {stake}", f"{finding.evidence} {remedy}"))
         given.add(finding.remedy)
-    verdict = profile.verdict
-    return texts + ([(verdict.title, "", f"{verdict.evidence} {verdict.remedy}")] if verdict else [])
+    if verdict := profile.verdict:
+        advice_at = next((nth for nth, finding in enumerate(profile.findings) if finding.rule in OVERRULED), len(texts))
+        texts.insert(advice_at, (verdict.title, "", f"{verdict.evidence} {verdict.remedy}"))
+    return texts
 
 
 def no_findings(profile: Profile) -> str:
@@ -123,7 +126,13 @@ def no_findings(profile: Profile) -> str:
         return TOO_LITTLE
     if unjudged := max(profile.gpus.height, profile.facts["gpus"] or 0) - profile.judged_gpus:
         return f"{'There' if profile.findings else 'None, but there'} is not enough data on {counted(unjudged, 'GPU')}."
-    return "" if profile.findings or profile.verdict else "None."
+    return (
+        ""
+        if profile.findings or profile.verdict
+        else "None that costs enough to name."
+        if place_tables(profile)
+        else "None."
+    )
 
 
 def period_sentence(profile: Profile, period: dict[str, Any]) -> str:
@@ -169,13 +178,9 @@ def gpu_label(profile: Profile, gpu: dict[str, Any]) -> str:
     return printable(f"{node}GPU {gpu['gpu_index']}" + (f" ({gpu['gpu_uuid'][:12]})" if same > 1 else ""))
 
 
-def gpu_time(hours: float, of: str = "GPU") -> str:
+def gpu_time(hours: float) -> str:
     scale, unit = (1, "hour") if hours >= 1 else (60, "minute") if hours >= 1 / 40 else (3600, "second")
-    return f"{(text := number(round(hours * scale, 1)))} {of}-{unit}{'s' * (text != '1')}"
-
-
-def core_time(hours: float) -> str:
-    return gpu_time(hours, "core")
+    return f"{(text := number(round(hours * scale, 1)))} GPU-{unit}{'s' * (text != '1')}"
 
 
 def cores(profile: Profile) -> str:

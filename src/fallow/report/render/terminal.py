@@ -18,6 +18,7 @@ from fallow.system.text import printable
 
 _PERCENTAGES = {
     "cpu%": "cpu_efficiency_pct",
+    "mem%": "host_memory_peak_pct",
     "busy%": "gpu_busy_pct",
     "sm%": "sm_active_pct",
     "gpu mem%": "gpu_memory_peak_pct",

@@ -71,7 +71,7 @@ def _unused_lines(rows: pl.DataFrame, key: str, names: list[str]) -> Iterator[st
         if rows[name].fill_nan(None).sum()
     }
     if shown:
-        yield "\nHeld but not used, by Slurm's accounting. CPUs and memory are of the jobs that completed.\n\n"
+        yield "\nHeld but not used, or not asked for, by Slurm's accounting. Cores and memory: completed jobs only.\n\n"
         yield from frame_table(pl.DataFrame({key: names, **shown}), right=tuple(shown))
 
 

@@ -3,7 +3,7 @@
 import polars as pl
 
 from fallow.analysis.findings.base import KEPT_WAITING, Rule, c
-from fallow.analysis.findings.host import idle_core_hours
+from fallow.analysis.findings.host import ASKED_CPUS, idle_core_hours
 from fallow.config import Thresholds
 
 
@@ -17,10 +17,19 @@ class IdleCores(Rule):
 
     sure_cores: float
     cpus: int
+    asked_cpus: int | None
+
+    @staticmethod
+    def extra_facts() -> dict[str, pl.Expr]:
+        return {"asked_cpus": ASKED_CPUS}
 
     @staticmethod
     def hours(limits: Thresholds) -> pl.Expr:
         return pl.when(c("run_s") >= limits.least_measured_s).then(idle_core_hours(c("sure_cores")))
 
     def evidence(self) -> str:
-        return f"It used {self.sure_cores:.{1 + (self.sure_cores < 1)}f} of its {self.cpus} CPUs on average."
+        used = f"It used {self.sure_cores:.{1 + (self.sure_cores < 1)}f} of its {self.cpus} CPUs on average."
+        # Slurm also rounds up to whole cores, which at most doubles a request.
+        if self.asked_cpus and 2 * self.asked_cpus < self.cpus:
+            return f"{used} It asked for {self.asked_cpus}, and --exclusive or the partition's rules gave it the rest."
+        return used

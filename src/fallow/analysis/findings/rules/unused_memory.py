@@ -24,7 +24,7 @@ class UnusedMemory(Rule):
 
     @staticmethod
     def hours(limits: Thresholds) -> pl.Expr:
-        return unused_memory_hours(c("sure_cores"), c("mib_a_core").fill_null(ASSUMED_MIB_A_CORE))
+        return unused_memory_hours(c("sure_cores"), c("node_memory_mib"), c("mib_a_core").fill_null(ASSUMED_MIB_A_CORE))
 
     def evidence(self) -> str:
         nodes = self.nodes or 1
