@@ -120,14 +120,16 @@ def _nodes_and_gpus(
 
 def _cpus(run: Facts, nodes: int, *, may_shrink: bool) -> Iterator[Directive]:
     """Advice on CPUs. It assumes one task on each node, unless a step had more."""
-    tasks = math.ceil((run["step_tasks"] or 1) / nodes)
+    # A step may have had more tasks than CPUs, with --overcommit.
+    count = min(run["step_tasks"] or 1, run["cpus"] or math.inf)
+    tasks = math.ceil(count / nodes)
     had, needed = run["cpus"] and math.ceil(run["cpus"] / nodes), None
     if may_shrink and run["sure_cores"] is not None:
         cores = run["sure_cores"] / (run["step_nodes"] or nodes)
         needed = math.ceil(max(math.ceil((run["gpus"] or 1) / nodes), math.ceil(BURSTS * cores)) / tasks)
     caveat, each = ("for one task on each node", had) if tasks == 1 else (None, had and max(1, had // tasks))
     if tasks > 1:
-        yield Directive("ntasks", str(run["step_tasks"]))
+        yield Directive("ntasks", str(count))
     if needed and (not had or tasks * needed <= (1 - WORTH_SAVING) * had):
         reason = "; ".join(
             filter(None, (f"{'each' if tasks > 1 else 'it'} used {cores / tasks:.1f} on average", caveat))

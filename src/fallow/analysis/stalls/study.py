@@ -36,6 +36,7 @@ _PLACES = {
 _FEWEST_SAMPLES, _FEWEST_LISTED, _MOST_LISTED = 10, 3, 8
 # A cause must account for this share of the idle time. From this share of the working time, causes overrule advice.
 _LEAST_OF_IDLE, _OVERRULING = 0.1, 0.1
+_NEARLY_ALL = 0.9
 _MOST_TICKS, _FEWEST_TICKS = 30_000, 200
 _NO_STACKS = {
     "not_allowed": "This machine does not let Fallow read the program's memory, so no function is named. "
@@ -112,7 +113,7 @@ def explain_stalls(takes: Sequence[Take], seen: GpuSamples, gpus: pl.DataFrame, 
     cases = _cases(
         waits, takes, working_s, max(limits.least_stall_pct / 100 * working_s, _LEAST_OF_IDLE * idle_s["work"])
     )
-    findings = tuple(_finding(cause, case, waits, idle_s["work"], working_s) for cause, case in cases.items())
+    findings = tuple(_finding(cause, case, waits, idle_s, working_s) for cause, case in cases.items())
     overrules = sum(case.share for case in cases.values()) >= _OVERRULING
     header = next(_by_task(CAUSES[cause][1](case), case, takes) for cause, case in cases.items()) if overrules else ()
     reason = no_stacks.most_common(1)[0][0]
@@ -168,12 +169,13 @@ def _by_task(advice: Advice, case: Case, takes: Sequence[Take]) -> tuple[Directi
     return tuple(header)
 
 
-def _finding(cause: str, case: Case, waits: Sequence[Waited], idle_s: float, working_s: float) -> Finding:
+def _finding(cause: str, case: Case, waits: Sequence[Waited], idle_s: dict[str, float], working_s: float) -> Finding:
     first = next(waited for waited in waits if waited.part == "work" and waited.cause == cause)
     title, advise = CAUSES[cause]
     advice, site = advise(case), _usual_site(first)
     code = f"`{site.function}`, {short_name(site.file)}:{site.line}, in " if site.function and site.file else ""
-    where = f"{100 * first.idle_s / idle_s:.0f}% of the GPU's idle time is in {code}{_who(first)}."
+    when = "Between its first work and its last, " * (idle_s["work"] < _NEARLY_ALL * sum(idle_s.values()))
+    where = f"{when}{100 * first.idle_s / idle_s['work']:.0f}% of the GPU's idle time is in {code}{_who(first)}."
     return Finding(cause, title, f"{where} {advice.evidence}", advice.remedy, case.share * working_s / HOUR)
 
 
