@@ -7,7 +7,7 @@ from helpers.support import FULL
 from hypothesis import settings
 from playwright.sync_api import sync_playwright
 
-LIGHT_FOLDERS = ("cli", "faults", "formats", "pack", "pricing", "probes", "replay", "system")
+LIGHT_FOLDERS = ("capacity", "cli", "faults", "formats", "pack", "pricing", "probes", "replay", "system")
 LIGHT = [
     f"test_{name}" for name in "store taking_back several_clusters notify periods submit_module safe_changes".split()
 ]

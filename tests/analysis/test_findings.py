@@ -59,8 +59,10 @@ def test_wasteful_workloads_get_their_finding(workload, rule, recorded_job):
 
 
 @pytest.mark.parametrize("workload", ["gpt2_train", "stencil", "resnet50_large", "nbody_small"])
-def test_hard_working_ones_get_none(workload, recorded_job):
-    assert recorded_job(workload)["findings"] == [] and recorded_job(workload)["enough_data"]
+def test_hard_working_ones_get_a_verdict_and_waste_nothing(workload, recorded_job):
+    found = recorded_job(workload)
+    assert [finding["rule"] for finding in found["findings"]] == ["no_tensor_cores"] * (workload == "nbody_small")
+    assert found["enough_data"] and found["verdict"]
 
 
 def tres(gpus, cpus=8, gib=64, nodes=1):

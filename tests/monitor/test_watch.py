@@ -93,7 +93,7 @@ def test_in_a_container_a_new_process_with_the_hosts_id_is_the_commands(watch, g
 
 def test_a_process_that_proc_hides_is_somebody_elses(tmp_path, monkeypatch):
     monkeypatch.setattr("fallow.monitor.watch.census.in_container", lambda: False)
-    monkeypatch.setattr("fallow.monitor.watch.census.Proc", lambda: Proc(tmp_path))
+    monkeypatch.setattr("fallow.monitor.watch.family.Proc", lambda: Proc(tmp_path))
     census = CommandCensus({}, None)
     census.follow(os.getpid(), 0)
     assert list(census.survey([Device("GPU-0", 0)], [Client("GPU-0", 1, 100)]).claims) == [("GPU-0", "others")]
@@ -232,7 +232,10 @@ def test_kill_9_leaves_the_command_running_and_the_recording_readable(watch, tmp
     until(lambda: fallow.summarise_recording(tmp_path / "run.fallow").gpu_hours)
     process.kill()
     assert process.communicate()[0] == b"done\n"
-    watched = fallow.summarise_recording(tmp_path / "run.fallow")
+    with pytest.MonkeyPatch.context() as later:
+        later.setattr("fallow.formats.samples.takes._GROWING_NS", 0)
+        watched = fallow.summarise_recording(tmp_path / "run.fallow")
+        assert run_json("job", tmp_path / "run.fallow")["state"] == "FAILED"
     assert watched.exit_status is None and watched.sm_active_pct > 60 and "stops before" in watched.notices[0].text
 
 

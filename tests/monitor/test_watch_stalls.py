@@ -108,12 +108,14 @@ def test_where_tracing_is_not_allowed_it_says_so_and_does_the_rest(start, only_d
     assert named(summary) == (None, "serial") and program.poll() is None
 
 
+@pytest.mark.full
 def test_without_stacks_none_is_recorded(start, tmp_path):
     summary = start.watch("--no-stacks", "--record=run.fallow", "--", *planted("serial"))
     recorded = subprocess.check_output(["zcat", tmp_path / "run.fallow"])
     assert named(summary) == (None, "serial") and b"planted" in recorded and b"compute_metrics" not in recorded
 
 
+@pytest.mark.full
 def test_a_program_that_is_not_python(start, tmp_path):
     (tmp_path / "solver.c").write_text(
         textwrap.dedent("""
@@ -159,6 +161,7 @@ def test_attaching_ends_at_ctrl_c_and_leaves_the_process_alone(start, tmp_path):
     assert "--time" not in run_json("job", tmp_path / "run.fallow")["sbatch"]
 
 
+@pytest.mark.full
 def test_attaching_ends_with_the_process_and_counts_only_the_time_since():
     burn = "import time\nwhile time.process_time() < 1: pass\nprint(flush=True)\ntime.sleep(4)"
     with subprocess.Popen([sys.executable, "-c", burn], stdout=subprocess.PIPE) as program:

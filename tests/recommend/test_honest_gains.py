@@ -167,6 +167,7 @@ def test_a_report_sets_a_change_of_policy_apart_and_hides_whom_it_overtakes(tmp_
     assert "can override fair share" in page and "user-" not in result.stdout + page
 
 
+@pytest.mark.full
 def test_the_university_keeps_its_fair_share(tmp_path):
     site = CAPTURES / "uni"
     given = [site / "jobs.txt.gz", "--cluster", site / "slurm.conf", "--slurm-version=22.05", "--budget=10m"]

@@ -83,6 +83,7 @@ def test_the_equivalent_capacity_is_read_off_the_curve():
     assert equivalent_capacity(1, waits).at_least and equivalent_capacity(999, waits) is None
 
 
+@pytest.mark.full
 def test_the_choice_does_not_depend_on_the_later_half_or_the_cores(advice, log, tmp_path, monkeypatch):
     rows = submissions(1)
     for row in rows[len(rows) // 2 + 20 :]:
@@ -122,6 +123,7 @@ def test_more_hardware_goes_where_jobs_wait(log, tmp_path):
     assert more["capacity"] == 264 + 4 * 4 and more["mean_wait_change_pct"] < -80
 
 
+@pytest.mark.full
 def test_a_log_without_starts_gets_advice_with_a_caveat(tmp_path):
     rows = [{name: value for name, value in row.items() if name not in ("Start", "End")} for row in submissions(1)]
     study = run_json("report", write_sacct(tmp_path / "log", rows), *CLUSTER, "--out", tmp_path / "r.html")

@@ -132,7 +132,7 @@ def commands():
     yield 60 * 37, "true"
 
 
-@pytest.fixture(scope="module", params=SITES if FULL else [SITES[0], SITES[3]], ids="-".join)
+@pytest.fixture(scope="module", params=SITES if FULL else [SITES[3]], ids="-".join)
 def starts(request, tmp_path_factory):
     """The minutes at which each job's runs started, by its name: in Slurm and in the replay."""
     (release, plugin), sources = request.param, [tmp_path_factory.mktemp("rules") / name for name in ("a.zip", "b.zip")]

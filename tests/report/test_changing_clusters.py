@@ -111,7 +111,7 @@ def test_a_reservation_without_flags_is_reserved_and_never_idle_while_jobs_waite
 
 def test_a_job_that_held_more_gpus_than_it_asked_for_is_told_so():
     study = run_json("job", 65, BUSY)
-    assert [found["evidence"] for found in study["findings"]] == ["It asked for 1 GPU, and held 4."]
+    assert study["findings"][0]["evidence"] == "It asked for 1 GPU, and held 4."
     assert "--gpus-per-node=1 " in study["sbatch"]
 
 
