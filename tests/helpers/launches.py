@@ -37,6 +37,8 @@ _SOURCES = {
     "use mpi": ("mpif90", "-DMODULE", "-ffree-line-length-none", "script.F90"),
     "mpi_f08": ("mpif90", "-DF08", "-ffree-line-length-none", "script.F90"),
     "mix": ("mpicc", "-w", "mix.c"),
+    "deadlock": ("mpicc", "deadlock.c"),
+    "overlap": ("mpicc", "-fopenmp", "overlap.c"),
     "cases": ("mpicc", "-pthread", "cases.c"),
 }
 

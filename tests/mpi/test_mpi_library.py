@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-import sys
 from collections import Counter
 
 import pytest
@@ -41,17 +40,13 @@ def test_each_binding_has_exact_counts_and_its_own_lines(mpi, binding, capfd):
         assert "MPI_Allreduce(" in source[profile.by_site.filter(call="MPI_Allreduce")["line"].item() - 1]
 
 
-def test_mpi4py_has_exact_counts(mpi, capfd, monkeypatch, tmp_path):
-    monkeypatch.setenv("MPI4PY_MPIABI", mpi)
-    # Debian gives MPICH's library another name than the one that mpi4py's wheel asks for.
-    (tmp_path / "libmpi.so.12").symlink_to(plain(["gcc", "-print-file-name=libmpich.so.12"]).strip())
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=":")
-    words = ["timeout", "120", f"mpirun.{mpi}", "-n", "2", sys.executable, str(PROGRAMS / "script.py")]
+def test_mpi4py_has_exact_counts(python, capfd):
+    words = python(2, PROGRAMS / "script.py")
     for mode in MODES:
         printed, profile = under(mode, words, capfd)
         assert printed == "54\n"
         assert counts(profile) == {f"MPI_{name}": 2 * count for name, count in SCRIPT.items()}
-        assert profile.by_site.filter(call="MPI_Allreduce")["site"].item() == "mpi4py"
+        assert profile.by_site.filter(call="MPI_Allreduce")["site"].item().startswith("script.py:")
 
 
 @pytest.mark.parametrize("ranks", [3, 5])

@@ -1,6 +1,7 @@
 """What works on this machine, and how to fix the rest."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from fallow.model.errors import FallowError
 from fallow.model.notices import Notice
 from fallow.monitor.checkup import Check, attribution_checks, host_checks, probe_checks, try_sampler
 from fallow.monitor.options import MonitorOptions, this_node
+from fallow.mpi.build import built_library, choose_compiler, library_path
+from fallow.mpi.launch import homes
 from fallow.slurm import commands
 from fallow.slurm.gres import find_numbering
 from fallow.store.folder import check_store
@@ -31,10 +34,26 @@ def check_machine(store: Path | str | None = None, options: MonitorOptions | Non
         *probe_checks(trial),
         *attribution_checks(trial.found.devices, find_numbering(node, options.gres_conf), options.hooks),
         *host_checks(),
+        _mpi_check(),
         *_site_checks(store or load_settings().store),
     )
     text = "A probe that is marked experimental has been tested only against a stand-in for its library."
     return Diagnosis(node, checks, (Notice("note", text),) if any(check.experimental for check in checks) else ())
+
+
+def _mpi_check() -> Check:
+    """Builds the library as a first launch would, unless that has been done."""
+    try:
+        compiler = choose_compiler((), None, os.environ)
+    except FallowError as error:
+        return Check("mpi", "library", "absent", str(error))
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            built = (home for home in homes(os.environ) if library_path(compiler, home, os.environ).exists())
+            built_library(compiler, next(built, Path(folder)), os.environ)
+    except FallowError as error:
+        return Check("mpi", "library", "problem", str(error))
+    return Check("mpi", "library", "works", f"It builds with {compiler.path}, of {compiler.implementation}.")
 
 
 def _site_checks(store: Path | str | None) -> Iterator[Check]:

@@ -12,7 +12,7 @@ from fallow.model.errors import FallowError, InputError
 from fallow.model.notices import Notice
 from fallow.model.units import counted
 from fallow.monitor.watch.command import Command
-from fallow.mpi.guests import Guests, end_guests, read_accounts
+from fallow.mpi.guests import Guests, end_guests, read_accounts, read_tasks
 from fallow.mpi.launch import Launch, latest_leftover, read_facts
 from fallow.mpi.options import MpiOptions, ReclaimOptions
 from fallow.store.mpi import add_summary, check_takes_summaries
@@ -70,7 +70,7 @@ class MpiRun:
         return status
 
     def summarise(self) -> "MpiProfile":
-        profile = _read(self._launch.folder, self._guests)
+        profile = _read(self._launch.folder)
         return replace(profile, notices=(*profile.notices, *self._keep(profile)))
 
     def close(self, *, ran: bool = True) -> None:
@@ -104,7 +104,7 @@ def reclaim_mpi(
 
 def read_mpi_record(folder: Path | str | None = None) -> "MpiProfile":
     """Read the profile in a folder that `record` named. The default is the newest running or killed launch."""
-    return _read(Path(folder) if folder else latest_leftover(os.environ), None)
+    return _read(Path(folder) if folder else latest_leftover(os.environ))
 
 
 def write_mpi_page(profile: "MpiProfile", out: Path | str) -> None:
@@ -123,7 +123,7 @@ def _run(launch: Sequence[str], options: MpiOptions | None, reclaim: ReclaimOpti
         run.close()
 
 
-def _read(folder: Path, guests: Guests | None) -> "MpiProfile":
+def _read(folder: Path) -> "MpiProfile":
     from fallow.mpi.no_record import why_no_records
     from fallow.mpi.profile import profile_of
     from fallow.mpi.reclaimed import reclaimed_of
@@ -142,6 +142,7 @@ def _read(folder: Path, guests: Guests | None) -> "MpiProfile":
         notices.append(Notice("warning", text))
     if facts.strategy:
         wait_s = float(profile.by_rank["wait_s"].sum())
-        reclaimed, told = reclaimed_of(launches, facts, read_accounts(folder), guests, wait_s)
+        tasks = read_tasks(folder, Path(facts.logs)) if facts.logs else []
+        reclaimed, told = reclaimed_of(launches, facts, read_accounts(folder), tasks, wait_s)
         profile, notices = replace(profile, reclaimed=reclaimed), notices + told
     return replace(profile, notices=(*profile.notices, *notices))

@@ -59,18 +59,25 @@ def choose_compiler(launch: Sequence[str], named: str | None, variables: Mapping
     raise InputError(f"{problem} {advice}")
 
 
-def built_library(compiler: Compiler, cache: Path, variables: Mapping[str, str]) -> Path:
-    extra = shlex.split(variables.get("FALLOW_MPI_CFLAGS", ""))
+def library_path(compiler: Compiler, cache: Path, variables: Mapping[str, str]) -> Path:
+    extra = _extra_flags(variables)
     wrapper = Path(compiler.path).stat()
     facts = (compiler, wrapper.st_mtime_ns, wrapper.st_size, FLAGS, extra, platform.machine(), os.confstr(_LIBC))
     digest = hashlib.sha256(repr(facts).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())
-    library = cache / f"libfallow-{compiler.implementation.lower().replace(' ', '')}-{digest.hexdigest()[:16]}.so"
-    if not library.exists():
+    return cache / f"libfallow-{compiler.implementation.lower().replace(' ', '')}-{digest.hexdigest()[:16]}.so"
+
+
+def built_library(compiler: Compiler, cache: Path, variables: Mapping[str, str]) -> Path:
+    if not (library := library_path(compiler, cache, variables)).exists():
         with tempfile.TemporaryDirectory(dir=cache, prefix="build-") as folder:
-            _build(compiler, extra, Path(folder), variables).replace(library)
+            _build(compiler, _extra_flags(variables), Path(folder), variables).replace(library)
     return library
+
+
+def _extra_flags(variables: Mapping[str, str]) -> list[str]:
+    return shlex.split(variables.get("FALLOW_MPI_CFLAGS", ""))
 
 
 def _build(compiler: Compiler, extra: list[str], folder: Path, variables: Mapping[str, str]) -> Path:

@@ -14,8 +14,10 @@ _FUNCTION = re.compile(r"(?m)^([0-9a-f]+) ([0-9a-f]+) [TtWw] (.+)$")
 
 def name_places(sites: pl.DataFrame) -> pl.DataFrame:
     """The function, file and line for each module and offset of the sites."""
-    rows = []
-    for module, offsets in sites.group_by("module").agg(pl.col("offset").unique()).iter_rows():
+    in_python = (pl.col("offset") < 0) & (pl.col("module") != "")
+    places = sites.filter(in_python).select("module", "offset").unique().rows()
+    rows: list[tuple[object, ...]] = [(file, offset, None, file, -offset) for file, offset in places]
+    for module, offsets in sites.filter(~in_python).group_by("module").agg(pl.col("offset").unique()).iter_rows():
         answers, sized = _lines(module, offsets), None
         for offset, function, place in zip(offsets, answers[::2], answers[1::2], strict=True):
             known = None if place.startswith("?") else _LINE.fullmatch(place)
@@ -26,6 +28,14 @@ def name_places(sites: pl.DataFrame) -> pl.DataFrame:
             line = (known[1], int(known[2])) if known else (None, None)
             rows.append((module, offset, None if function == "??" else function, *line))
     return pl.DataFrame(rows, _SCHEMA, orient="row")
+
+
+def short_name(function: str) -> str:
+    """A C++ function without its result, its templates' arguments and its parameters."""
+    name, count = re.sub(r"operator\W+?(?=[(<]|$)", "operator", function.replace("(anonymous namespace)::", "")), 1
+    while count:
+        name, count = re.subn(r"<[^<>()]*>|\([^<>()]*\)|\[[^][]*\]", "", name)
+    return next(reversed([word for word in name.split() if word not in ("const", "&", "&&")]), function)
 
 
 def _lines(module: str, offsets: list[int]) -> list[str]:

@@ -49,7 +49,10 @@ def about_the_method(split: Split, time_s: float, nodes: int, one_sided: bool) -
     awake = split.sites.filter(nature=Nature.COLLECTIVE).group_by("call").agg(c("wait_s").sum()).sort("wait_s")
     awake_pct = 100 * awake["wait_s"].to_numpy().sum() / time_s
     threads = split.ranks["threads"].to_numpy().max()
+    busy_pct = 100 * split.lengths.select((c("wait_s") * c("busy_share")).sum()).item() / time_s
     texts = {
+        f"{busy_pct:.0f}% of the time is waiting in one thread while others of its rank compute. Those cores are not "
+        "idle, so none of it can be reclaimed.": busy_pct >= 1,
         f"{unsplit_pct:.0f}% of the time is in collectives whose ranks could not be matched, as between "
         "two groups. It counts as transfer, though some may be waiting.": unsplit_pct >= 1,
         f"{polling_pct:.0f}% of the time is in loops of MPI_Test or MPI_Iprobe. It counts as waiting, "

@@ -14,7 +14,7 @@ from typing import Literal
 
 import msgspec
 
-from fallow.formats.commands import Command, read_commands
+from fallow.formats.commands import read_commands
 from fallow.model.errors import FallowError, InputError, attempting
 from fallow.model.input_guards import decode_json
 from fallow.mpi.claims import CLAIMS, TASKS
@@ -26,6 +26,7 @@ from fallow.system.shell import find_shell
 
 Outcome = Literal["done", "failed", "out_of_memory", "too_many_processes", "interrupted", "crowded_out", "not_started"]
 FAILURES = ("failed", "out_of_memory", "too_many_processes")
+_LISTED = "listed.json"
 _OWN_SETTINGS = ("OMPI_", "PMIX_MCA_", "PRTE_MCA_", "HYDRA_", "LD_PRELOAD")
 
 
@@ -73,7 +74,7 @@ class Guests:
             if self._lock and not take_lock(self._lock, self.logs, wait=False, required=False):
                 raise InputError(f"another `fallow mpi reclaim` is at work in {self.logs}. Wait for it.")
             final = ("done",) if options.retry_failed else ("done", *FAILURES)
-            self.due = [task for task in self.tasks if self.result_of(task).outcome not in final]
+            self.due = [task for task in self.tasks if result_of(self.logs, task.key).outcome not in final]
         except FallowError:
             self.close()
             raise
@@ -94,6 +95,7 @@ class Guests:
         (folder / PLAN).write_text(json.dumps(plan))
         lines = ([task.key, f"{task.line:04}-{task.key}.log", os.fsdecode(task.script)] for task in self.due)
         (folder / TASKS).write_text("".join(json.dumps(line) + "\n" for line in lines))
+        (folder / _LISTED).write_text(json.dumps([(task.line, task.text, task.key) for task in self.tasks]))
         (folder / CLAIMS).mkdir()
         root = str(Path(__file__).parents[2])
         code = f"import sys; sys.path.append({root!r}); import fallow.mpi.keeper as k; k.main()"
@@ -102,20 +104,30 @@ class Guests:
         script = f"unset LD_PRELOAD; export {MARK}={shlex.quote(str(folder))}\nexec 3<&0\n{keeper} <&3 2>/dev/null &\n"
         (folder / "keeper").write_bytes(os.fsencode(script))
 
-    def result_of(self, task: Command) -> Result:
-        """The task's result. One that cannot be read counts as none, so that the task runs again."""
-        path = self.logs / "results" / f"{task.key}.json"
-        try:
-            result = decode_json(path.read_bytes(), Result)
-        except (OSError, ValueError):
-            return Result()
-        if result.format_version > RESULT_VERSION:
-            raise InputError(f"{path} is from a newer Fallow. Upgrade, or name another folder with --logs.")
-        return result
-
     def close(self) -> None:
         if self._lock:
             self._lock.close()
+
+
+def result_of(logs: Path, key: str) -> Result:
+    """A task's result. One that cannot be read counts as none, so that the task runs again."""
+    path = logs / "results" / f"{key}.json"
+    try:
+        result = decode_json(path.read_bytes(), Result)
+    except (OSError, ValueError):
+        return Result()
+    if result.format_version > RESULT_VERSION:
+        raise InputError(f"{path} is from a newer Fallow. Upgrade, or name another folder with --logs.")
+    return result
+
+
+def read_tasks(folder: Path, logs: Path) -> list[tuple[int, str, Result]]:
+    """The line, text and latest result of each task of the launch's file."""
+    try:
+        listed = decode_json((folder / _LISTED).read_bytes(), list[tuple[int, str, str]])
+    except (OSError, ValueError):
+        return []
+    return [(line, text, result_of(logs, key)) for line, text, key in listed]
 
 
 def end_guests(folder: Path) -> None:

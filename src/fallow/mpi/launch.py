@@ -17,6 +17,7 @@ from fallow.model.errors import InputError
 from fallow.model.input_guards import decode_json
 from fallow.mpi.build import OPEN_MPI, built_library, choose_compiler
 from fallow.mpi.options import MpiOptions, ReclaimOptions, Strategy
+from fallow.probes.python.layouts import LAYOUTS
 from fallow.system.shell import storable
 
 FORMAT_VERSION = 1
@@ -68,6 +69,7 @@ class Launch:
         numbers = (chosen.budget_pct * 1e4, chosen.spin_s * 1e9, chosen.nap_s * 1e9)
         policy = [_STRATEGIES[self.facts.strategy], *map(round, numbers)]
         (self.folder / "policy").write_text(" ".join(map(str, policy)))
+        (self.folder / "python").write_text("".join(map(_python_row, LAYOUTS)))
 
     def note(self, **changes: object) -> None:
         self.facts = facts = msgspec.structs.replace(self.facts, **changes)
@@ -100,6 +102,13 @@ class Launch:
             return {listed: ";".join([self._variables[listed], *names])}
         (self.folder / "forward").write_text("".join(f"-x {name}\n" for name in names))
         return {files: ",".join(filter(None, [self._variables.get(files), str(self.folder / "forward")]))}
+
+
+def _python_row(minor: int) -> str:
+    """What native/python.c needs to find a line of that release of Python."""
+    at = LAYOUTS[minor]
+    fields = minor, at.frame, at.frame_in_cframe, at.code, at.instruction, at.file, at.bytecode, at.ascii_data
+    return " ".join(str(-1 if field is None else field) for field in fields) + "\n"
 
 
 def homes(variables: Mapping[str, str]) -> Iterator[Path]:

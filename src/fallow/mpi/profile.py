@@ -16,6 +16,7 @@ from fallow.mpi.launch import Facts
 from fallow.mpi.reclaimed import Reclaimed
 from fallow.mpi.records import Ending, Nature, RankRecord
 from fallow.mpi.split import split_time
+from fallow.mpi.stuck import without_deadlock
 from fallow.mpi.timeline import HeatMap, heat_map, waiting_over_time
 
 # From native/rest.c and the benchmarks: the shortest wait that is slept through, what a guest loses at each sleep, and
@@ -46,6 +47,7 @@ class MpiProfile:
     exit_status: int | None
     library: str
     complete: bool
+    stuck: pl.DataFrame
     ranks: int
     nodes: int
     run_s: float
@@ -70,6 +72,7 @@ class MpiProfile:
 
 
 def profile_of(records: list[RankRecord], facts: Facts) -> MpiProfile:
+    records, stuck = without_deadlock(records)
     split = split_time(records)
     ranks, timeline = split.ranks, waiting_over_time(records, split)
     time_s, wait_s, mpi_s = ranks.select(c("time_s", "wait_s", "mpi_s").sum()).row(0)
@@ -84,6 +87,7 @@ def profile_of(records: list[RankRecord], facts: Facts) -> MpiProfile:
         exit_status=facts.exit_status,
         library=records[0].text("library").replace(" Version:", ""),
         complete=len(records) == records[0]["size"] and all(r["ending"] == Ending.FINISHED for r in records),
+        stuck=tables.stuck_ranks(stuck, sites),
         ranks=len(records),
         nodes=nodes,
         run_s=float(ranks["run_s"].to_numpy().max()),
@@ -129,6 +133,7 @@ def _reclaimable(lengths: pl.DataFrame, nodes: int) -> tuple[float, float]:
         can_sleep &= ~c("call").is_in(["MPI_Bcast", "MPI_Scatter", "MPI_Finalize"])
         sleep_s = (c("each_s") * _NAP_SHARE).clip(*_NAPS_S)
     long = lengths.filter(can_sleep, c("each_s") >= SHORTEST_RECLAIMED_S)
+    long = long.with_columns(c("wait_s") * (1 - c("busy_share")))
     gain = c("wait_s") * _YIELD * (1 - _LOST_PER_SLEEP_S / sleep_s)
     reclaimable_s, gain_s = long.select(c("wait_s").sum(), gain=gain.sum()).row(0)
     return reclaimable_s, gain_s

@@ -11,7 +11,7 @@ import polars as pl
 from fallow.model.notices import MAX_EXAMPLES, Notice
 from fallow.model.samples.records import NS
 from fallow.model.units import counted
-from fallow.mpi.guests import FAILURES, Account, Guests, Result
+from fallow.mpi.guests import FAILURES, Account, Result
 from fallow.mpi.launch import Facts
 from fallow.mpi.records import RankRecord
 
@@ -54,7 +54,11 @@ class Reclaimed:
 
 
 def reclaimed_of(
-    launches: list[list[RankRecord]], facts: Facts, accounts: list[Account], guests: Guests | None, wait_s: float
+    launches: list[list[RankRecord]],
+    facts: Facts,
+    accounts: list[Account],
+    tasks: Sequence[tuple[int, str, Result]],
+    wait_s: float,
 ) -> tuple[Reclaimed, list[Notice]]:
     """Sleeps and costs are those of the first launch, whose waiting is `wait_s`. Guests' time is of all launches."""
     records, is_adaptive = launches[0], facts.strategy == "adaptive"
@@ -72,7 +76,6 @@ def reclaimed_of(
     slowdown = _slowdown(total("trials"), *sums, open_share, unseen_pct)
     paused_share = min(1, sum(account.paused_s for account in accounts) / all_time_s)
     ran = [(None, None, account.guest) for account in accounts if account.guest]
-    tasks = [(task.line, task.text, guests.result_of(task)) for task in guests.tasks] if guests else []
     reclaimed = Reclaimed(
         strategy=str(facts.strategy),
         budget_pct=facts.budget_pct,

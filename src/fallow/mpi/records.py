@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from fallow.model.errors import InputError
 
-VERSION, LENGTH_CLASSES, TIME_BINS, _PATH_BYTES = 1, 16, 256, 1024
+VERSION, LENGTH_CLASSES, TIME_BINS, _PATH_BYTES = 2, 16, 256, 1024
 _MAGIC = b"FALLOWMP"
 # With more ranks than this, sampled collectives are thinned to the total that this many ranks would have.
 _FULL_DETAIL_RANKS = 512
@@ -47,8 +47,10 @@ SITE = np.dtype(
         *_integers("nature module offset calls time waited"),
         ("counts", "<i8", LENGTH_CLASSES),
         ("lengths", "<i8", LENGTH_CLASSES),
+        ("busy", "<i8"),
     ]
 )
+_SITE_BYTES = {1: SITE.itemsize - 8, 2: SITE.itemsize}
 MEETING = np.dtype([("id", "<u8"), *_integers("start end"), ("size", "<i4"), ("site", "<i2"), ("all_met", "<i2")])
 
 
@@ -88,11 +90,13 @@ def _read(path: Path) -> RankRecord | None:
     if header["version"] > VERSION:
         raise InputError(f"{path} has format {header['version']}, from a newer Fallow. Upgrade Fallow.")
     sites_at = HEADER.itemsize + int(header["modules"]) * _PATH_BYTES
-    meetings_at = sites_at + int(header["sites"]) * SITE.itemsize
+    site_bytes = _SITE_BYTES.get(int(header["version"]), SITE.itemsize)
+    meetings_at = sites_at + int(header["sites"]) * site_bytes
     if len(data) != meetings_at + int(header["meetings"]) * MEETING.itemsize or path.stem != str(header["rank"]):
         return None
     paths = (data[at : at + _PATH_BYTES] for at in range(HEADER.itemsize, sites_at, _PATH_BYTES))
-    meetings, sites = np.frombuffer(data, MEETING, offset=meetings_at), np.frombuffer(data[sites_at:meetings_at], SITE)
+    padded = (data[at : at + site_bytes].ljust(SITE.itemsize, b"\0") for at in range(sites_at, meetings_at, site_bytes))
+    meetings, sites = np.frombuffer(data, MEETING, offset=meetings_at), np.frombuffer(b"".join(padded), SITE)
     if not _is_possible(header, sites, meetings):
         return None
     modules = [fsdecode(path.partition(b"\0")[0]) for path in paths]
@@ -102,7 +106,7 @@ def _read(path: Path) -> RankRecord | None:
 def _is_possible(header: np.void, sites: NDArray[Any], meetings: NDArray[Any]) -> bool:
     return bool(
         0 <= header["rank"] < header["size"]
-        and all((sites[name] >= 0).all() for name in ("calls", "time", "waited", "counts", "lengths"))
+        and all((sites[name] >= 0).all() for name in ("calls", "time", "waited", "counts", "lengths", "busy"))
         and all(name.isascii() for name in sites["call"])
         and ((meetings["site"] >= 0) & (meetings["site"] < len(sites))).all()
     )

@@ -18,7 +18,10 @@ c = pl.col
 @dataclass(frozen=True)
 class Split:
     """`sites` has a row for each site of each rank, `meetings` for each rank's part in a sampled collective, and
-    `lengths` for each site's waits of about one length. A meeting's `weight` is the number of calls it stands for."""
+    `lengths` for each site's waits of about one length. A meeting's `weight` is the number of calls it stands for.
+
+    A site's `busy_share` is the part of its time in which the rank's other threads computed.
+    """
 
     ranks: pl.DataFrame
     sites: pl.DataFrame
@@ -79,6 +82,7 @@ def _sites(records: list[RankRecord]) -> pl.DataFrame:
             **{name: sites[name].copy() for name in ("offset", "nature", "calls")},
             "time_s": sites["time"] / NS,
             "wait_s": sites["waited"] / NS,
+            "busy_share": (sites["busy"] / np.maximum(sites["time"], 1)).clip(0, 1),
             "hung_s": np.where(open_s > _HUNG_S, open_s, 0),
         }
     )
@@ -128,8 +132,12 @@ def _lengths(records: list[RankRecord], sites: pl.DataFrame) -> pl.DataFrame:
     waits = np.maximum(times - counts * sites["each_transfer_s"].to_numpy()[:, None], 0)
     waits *= (sites["wait_s"].to_numpy() / np.maximum(waits.sum(axis=1), 1e-12))[:, None]
     row, column = np.nonzero(waits)
-    ended = sites[row].select("rank", "call", "nature", waits=counts[row, column], wait_s=waits[row, column])
-    hung = sites.filter(c("hung_s") > 0).select("rank", "call", "nature", waits=pl.lit(1, pl.Int64), wait_s="hung_s")
+    ended = sites[row].select(
+        "rank", "call", "nature", "busy_share", waits=counts[row, column], wait_s=waits[row, column]
+    )
+    hung = sites.filter(c("hung_s") > 0).select(
+        "rank", "call", "nature", "busy_share", waits=pl.lit(1, pl.Int64), wait_s="hung_s"
+    )
     return pl.concat([ended, hung]).with_columns(each_s=c("wait_s") / c("waits"))
 
 

@@ -32,20 +32,7 @@ def by_call(sites: pl.DataFrame, time_s: float) -> pl.DataFrame:
 
 def by_site(sites: pl.DataFrame, meetings: pl.DataFrame, time_s: float) -> pl.DataFrame:
     """A row for each call and source line. The compiler may make several sites of one line, and these are merged."""
-    address = c("offset").map_elements(lambda offset: f"+{offset:#x}", pl.String)
-    short = c("module").str.split("/").list.last()
-    sites = sites.with_columns(
-        site=pl.when(c("line").is_not_null())
-        .then(pl.format("{}:{}", c("file").str.split("/").list.last(), "line"))
-        .when(c("module").str.contains("/mpi4py/", literal=True))
-        .then(pl.lit("mpi4py"))
-        .when(c("module") == "")
-        .then(pl.lit("other places"))
-        .otherwise(short + address),
-        number="site",
-    )
-    in_python = c("site") == "mpi4py"
-    sites = sites.with_columns(pl.when(~in_python).then(c("function")))
+    sites = _named(sites)
     keys = ["call", "site", "function", "file", "line"]
     # The rank to blame at a site is the last arriver that caused the most waiting there.
     lasts = meetings.filter("all_met").with_columns(last_rank=c("rank").filter("is_last").first().over("id"))
@@ -58,6 +45,28 @@ def by_site(sites: pl.DataFrame, meetings: pl.DataFrame, time_s: float) -> pl.Da
         .agg(c("last_rank").last(), last_rank_pct=(100 * c("caused").last() / c("caused").sum()).fill_nan(None))
     )
     return _summed(sites, keys, time_s).join(worst, on=["call", "site"], how="left", maintain_order="left")
+
+
+def stuck_ranks(stuck: pl.DataFrame, sites: pl.DataFrame) -> pl.DataFrame:
+    places = _named(sites).join(stuck, left_on=["rank", "number"], right_on=["rank", "site"])
+    return places.select("rank", "call", "site", "function", "file", "line", "stuck_s").sort("rank")
+
+
+def _named(sites: pl.DataFrame) -> pl.DataFrame:
+    """`site` becomes a name, and its number moves to `number`."""
+    address = c("offset").map_elements(lambda offset: f"+{offset:#x}", pl.String)
+    short = c("module").str.split("/").list.last()
+    sites = sites.with_columns(
+        site=pl.when(c("line").is_not_null())
+        .then(pl.format("{}:{}", c("file").str.split("/").list.last(), "line"))
+        .when(c("module").str.contains("/mpi4py/", literal=True))
+        .then(pl.lit("mpi4py"))
+        .when(c("module") == "")
+        .then(pl.lit("other places"))
+        .otherwise(short + address),
+        number="site",
+    )
+    return sites.with_columns(pl.when(c("site") != "mpi4py").then(c("function")))
 
 
 def wait_lengths(lengths: pl.DataFrame, time_s: float) -> pl.DataFrame:
@@ -77,9 +86,14 @@ def synchronisations(meetings: pl.DataFrame) -> pl.DataFrame:
 
 
 def _summed(sites: pl.DataFrame, keys: list[str], time_s: float) -> pl.DataFrame:
-    sums = sites.group_by(keys).agg(
-        c("calls", "wait_s").sum(),
-        transfer_s=(c("time_s") - c("wait_s")).sum().clip(0),
-        wait_pct=100 * c("wait_s").sum() / time_s,
+    # A call through mpi4py is first looked up by its place there, which is then left unused.
+    sums = (
+        sites.filter(c("calls") > 0)
+        .group_by(keys)
+        .agg(
+            c("calls", "wait_s").sum(),
+            transfer_s=(c("time_s") - c("wait_s")).sum().clip(0),
+            wait_pct=100 * c("wait_s").sum() / time_s,
+        )
     )
     return sums.sort("wait_s", "transfer_s", *keys, descending=[True, True, *[False] * len(keys)])

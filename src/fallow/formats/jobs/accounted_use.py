@@ -49,7 +49,9 @@ def with_accounted_use(jobs: pl.DataFrame, cells: Cells, options: ReadOptions) -
     if "steps: step_nodes" in cells:
         # Slurm fills a step's figures in when it ends, and more steps may follow.
         has_ended = pl.col("end").is_not_null()
-        jobs = jobs.with_columns(pl.when(has_ended).then(cells.table[f"steps: {name}"]).alias(name) for name in STEP_USE)
+        jobs = jobs.with_columns(
+            pl.when(has_ended).then(cells.table[f"steps: {name}"]).alias(name) for name in STEP_USE
+        )
         jobs = jobs.with_columns(pl.col("step_nodes").clip(upper_bound="nodes"))
     if "step_busy" in cells:
         jobs = _with_slurm_peaks(jobs, cells, options.slurm_version)

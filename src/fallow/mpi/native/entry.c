@@ -39,8 +39,10 @@ static int intercept(const Call *call, Function real, bool big, const Word *word
         return apply(real, words);
     }
     visit.site = find_site(call, fortran_caller ? fortran_caller : caller);
+    if (visit.site->in_mpi4py && (caller = python_instruction())) visit.site = find_site(call, caller);
     visit.start = now();
     enter(&visit);
+    look_before(&visit);
     if (call->kind == FINISH) return finish_run(&visit);
     int error = carry_out(&visit);
     if (!visit.end) visit.end = now();

@@ -69,10 +69,13 @@ void wait_for_keeper(void) {
     if (keeper >= 0) poll(&(struct pollfd){.fd = keeper, .events = POLLIN}, 1, 200);
 }
 
+/* The keeper gives tasks only to a rank that has such sleep to offer. */
+void offer_to_guests(int64_t slept) {
+    if (control) POKE(control->slept, PEEK(control->slept) + slept);
+}
+
 void let_guests_run(bool open) {
-    if (!control) return;
-    POKE(control->slept, PEEK(header.slept));
-    if (PEEK(control->is_open) == open) return;
+    if (!control || PEEK(control->is_open) == open) return;
     control->is_open = open;
     if (PEEK(control->is_large) && !PEEK(node->has_large_guest)) node->has_large_guest = 1;
     if (read_clock(CLOCK_MONOTONIC_COARSE) > control->good_until) return;

@@ -64,6 +64,10 @@ typedef struct {
     int thinning;
     _Atomic int64_t usual_wait, last_exit;
     _Atomic int unrung, calls_to_poll;
+    bool in_mpi4py;
+    /* threads.c: recent calls' time, the CPU time of this thread and of the others in them, and what that shows. */
+    _Atomic int64_t look_at, looked, own_cpu, others_cpu;
+    _Atomic bool is_busy;
 } Site;
 
 /* One call in progress. */
@@ -74,6 +78,8 @@ typedef struct {
     bool big;
     Site *site;
     int64_t start, end, waited, slept;
+    /* Clocks at the start, if `own_cpu` is not 0. */
+    int64_t own_cpu, others_cpu;
 } Visit;
 #define ARGUMENT(visit, role) ((visit)->words[(visit)->call->role - 1])
 
@@ -229,12 +235,22 @@ bool rest(Wait *wait, uint32_t bell, int64_t from, int64_t *nap);
 void charge(int64_t delay);
 void learn(Site *site, int64_t waited);
 
+/* threads.c: whether the rank's other threads compute while one waits. */
+void look_before(Visit *visit);
+void look_after(const Visit *visit);
+
+/* python.c: the line of Python that makes a call through mpi4py. */
+void find_python(const char *runs);
+const void *python_instruction(void);
+bool python_line(char file[PATH_BYTES], int *line);
+
 /* guests.c: the keeper, and when its guests may run. */
 void start_keeper(const char *runs);
 void brief_keeper(void);
 void dismiss_keeper(void);
 void wait_for_keeper(void);
 void let_guests_run(bool open);
+void offer_to_guests(int64_t slept);
 
 /* budget.c: how much of the time guests may run. */
 void pace_guests(const Visit *visit);

@@ -45,6 +45,7 @@ static bool begin(const char *runs) {
     run.threaded = threads == MPI_THREAD_MULTIPLE;
     rank_pid = getpid();
     if (!claim_rank(runs)) return false;
+    find_python(runs);
     join_node();
     start_comms();
     mpi.Comm_create_keyval(do_not_copy, last_deleted, &key, NULL);

@@ -69,12 +69,16 @@ static Site *_Atomic *slot_of(const Call *call, const void *address) {
 
 static Site *add_site(const Call *call, const void *address) {
     Place place = {.address = (Word)address};
-    if (address) dl_iterate_phdr(find_module, &place);
+    int line;
+    if ((Word)address >> 63 && python_line(place.path, &line)) place.address = (Word)(int64_t)-line;
+    else if ((Word)address >> 63) *place.path = 0;
+    else if (address) dl_iterate_phdr(find_module, &place);
     lock();
     Site *_Atomic *slot = slot_of(call, address), *site = *slot;
     if (!site && (header.sites < SITES || !address)) {
         site = &sites[header.sites++];
         site->address = address, site->call = call;
+        site->in_mpi4py = !((Word)address >> 63) && strstr(place.path, "/mpi4py/");
         site->record = (SiteRecord){.nature = nature_of(call->kind), .offset = (int64_t)place.address};
         site->record.module = module_number(place.path);
         snprintf(site->record.call, sizeof site->record.call, "%s", call->name);
@@ -151,12 +155,14 @@ void leave(const Visit *visit) {
     int64_t time = MAX(0, visit->end - visit->start) + polling.gap, waited = visit->waited + polling.gap;
     if (run.threaded) count_threads(-1, visit->end);
     POKE(last_exit, visit->end);
+    if (visit->own_cpu) look_after(visit);
     POKE(open_site, NULL);
     /* A lock would stall until MPI's own writes have reached the peer. Without it, a copy is at most a call behind. */
     bool locks = run.threaded || !has_room_until(&header, visit->end);
     if (locks) lock(), make_room_until(&header, visit->end);
     record->calls++;
     record->time += time;
+    if (PEEK(visit->site->is_busy)) record->busy += time;
     if (polling.length && !polling.gap) add_length(&polling.site->record, polling.length), polling.length = 0;
     if (record->nature >= IN_GATED_COLLECTIVE) {
         add_length(record, time);

@@ -2,7 +2,7 @@
 #pragma once
 #include <stdint.h>
 
-enum { RECORD_VERSION = 1, LENGTH_CLASSES = 16, TIME_BINS = 256, PATH_BYTES = 1024 };
+enum { RECORD_VERSION = 2, LENGTH_CLASSES = 16, TIME_BINS = 256, PATH_BYTES = 1024 };
 typedef enum { RUNNING, FINISHED, ABORTED, EXITED } Ending;
 typedef enum { IN_TRANSFER, IN_WAIT, IN_POLL, IN_GATED_COLLECTIVE, IN_COLLECTIVE } Nature;
 
@@ -23,11 +23,14 @@ typedef struct {
     int64_t bin_shift, waited[TIME_BINS], in_collectives[TIME_BINS];
 } Header;
 
-/* A collective's waiting is only known once all ranks' files are read, so its `lengths` are those of whole calls. */
+/* A collective's waiting is only known once all ranks' files are read, so its `lengths` are those of whole calls.
+ * For a line of Python, `module` is its file, and `offset` is the line's number, negated. */
 typedef struct {
     char call[32];
     int64_t nature, module, offset, calls, time, waited;
     int64_t counts[LENGTH_CLASSES], lengths[LENGTH_CLASSES];
+    /* The part of `time` in which the rank's other threads computed. Version 1 lacks it. */
+    int64_t busy;
 } SiteRecord;
 
 /* One rank's part in one collective. The `id` is the same on all its ranks. */

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import polars as pl
 
 from fallow.model.units import HOUR, counted
+from fallow.mpi.call_sites import short_name
 from fallow.mpi.guests import FAILURES
 from fallow.mpi.imbalance import NONE_BELOW_PCT, SIGNIFICANT, Stragglers
 from fallow.mpi.profile import SHORTEST_RECLAIMED_S, MpiProfile
@@ -17,6 +18,7 @@ from fallow.report.render.terminal import answer_lines, wrapped
 from fallow.system.text import printable
 
 _SHOWN_SITES, _SHOWN_RANKS, _NAMED = 5, 4, 8
+_SHOWN_TASKS = 10
 POP_LABELS = {
     "parallel_pct": "Parallel efficiency",
     "load_balance_pct": "Load balance",
@@ -38,6 +40,9 @@ def circumstances(profile: MpiProfile) -> str:
 
 
 def answers(profile: MpiProfile) -> list[Answer]:
+    """For a launch that is stuck, nothing else matters."""
+    if profile.stuck.height:
+        return [_stuck(profile.stuck)]
     waiting = Answer(
         "How much time is waiting?",
         percent(profile.wait_pct),
@@ -47,6 +52,17 @@ def answers(profile: MpiProfile) -> list[Answer]:
     )
     last = [_gained(profile.reclaimed), _cost(profile.reclaimed)] if profile.reclaimed else [_prospect(profile)]
     return [waiting, _imbalance(profile), *last]
+
+
+def _stuck(stuck: pl.DataFrame) -> Answer:
+    places = stuck.group_by("call", "site", "function", maintain_order=True).agg("rank").to_dicts()
+    each = "; ".join(f"{_named('rank', row['rank'])} in {row['call']} at {site_name(row)}" for row in places[:_NAMED])
+    more = f"; and others at {len(places) - _NAMED:,} more places" * (len(places) > _NAMED)
+    text = f"No rank has left its call for {span(min(stuck['stuck_s']))} or more: {printable(each)}{more}."
+    advice = "Look for a message that is never sent, or a collective that some ranks skip."
+    return Answer(
+        "Why does it not end?", "Stuck", f"{text} {advice}", "measured", "The rest is of the time before that."
+    )
 
 
 def _prospect(profile: MpiProfile) -> Answer:
@@ -139,7 +155,7 @@ def _signed(pct: float) -> str:
 
 
 def site_name(row: dict[str, object]) -> str:
-    function = str(row["function"] or "").partition("(")[0]
+    function = short_name(str(row["function"] or ""))
     return f"{row['site']} in {function}" if function else str(row["site"])
 
 
@@ -158,7 +174,17 @@ def mpi_summary(profile: MpiProfile) -> str:
     lines.append(_table(rows, ("rank", "came last", "waiting", "share", "transfer", "node")))
     pop = ", ".join(f"{label.lower()} {percent(getattr(profile.pop, name))}" for name, label in POP_LABELS.items())
     lines += [wrapped(f"POP: {pop}.") + "\n", *map(answer_lines, found[2:])]
+    if profile.reclaimed and profile.reclaimed.tasks.height:
+        lines.append(_task_lines(profile.reclaimed.tasks))
     return "\n".join(lines)
+
+
+def _task_lines(tasks: pl.DataFrame) -> str:
+    """Those that are not done come first."""
+    shown = tasks.sort(c("outcome") == "done", "line").head(_SHOWN_TASKS).to_dicts()
+    rows = [(t["outcome"].replace("_", " "), str(t["line"]), span(t["cpu_s"]), t["command"][:60]) for t in shown]
+    more = f"  and {tasks.height - len(rows):,} more, in the JSON\n" * (tasks.height > len(rows))
+    return _table(rows, ("task", "line", "core time", "command")) + more
 
 
 def _times(row: dict[str, float]) -> tuple[str, str, str]:

@@ -91,7 +91,7 @@ def check_lines(checks: Sequence[Check]) -> str:
     width = max(len(check.name) for check in checks)
     lines = []
     for area, found in groupby(checks, key=lambda check: check.area):
-        lines += ["", "GPUs" if area == "gpus" else area.capitalize()]
+        lines += ["", {"gpus": "GPUs", "mpi": "MPI"}.get(area, area.capitalize())]
         for check in found:
             start = f"  {check.status:<8} {check.name:<{width}}  "
             mark = "[experimental] " if check.experimental and area == "probes" else ""
