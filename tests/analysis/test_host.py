@@ -204,3 +204,11 @@ def test_the_header_keeps_the_tasks_and_leaves_time_for_bursts(study):
 def test_a_job_with_whole_nodes_is_told_so_and_not_charged_for_their_memory(study):
     assert study(job(1, 2, ("batch", "8G"), cpus=64, gib=500, ReqTRES="cpu=4,mem=16G,node=1")) == {"idle_cores": 600}
     assert "It asked for 4" in study.found["findings"][0]["evidence"]
+
+
+@pytest.mark.parametrize("changes", [{"JobName": "a|b"}, {"JobName": "two\nlines"}, {"NNodes": "1.0"}])
+def test_steps_find_a_job_whose_row_had_to_be_mended(changes, study):
+    study([*job(1, 16, ("batch", "1G"), ("0", "5G", "1.0", "4.0", "2G")), *job(2, 1), *job(3, 1)])
+    clean, (first, *rest) = study.found["job"], job(1, 16, ("batch", "1G"), ("0", "5G", 1, 4, "2G"))
+    study([first | changes, *rest, *job(2, 1), *job(3, 1)])
+    assert clean["step_tasks"] == 4 and study.found["job"] | {"name": "job"} == clean

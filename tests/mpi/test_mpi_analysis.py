@@ -38,7 +38,7 @@ def records_of(work_ms, per_node=4, kept=1.0, seed=0):
         times = ends - starts[:, rank]
         classes = np.searchsorted(EDGES_S, times / 1e9, side="right") - 1
         counted = (np.bincount(classes, weights, len(EDGES_S)) for weights in (None, times))
-        sites[0] = ("MPI_Allreduce", Nature.GATED_COLLECTIVE, -1, 0, steps, times.sum(), 0, *counted, 0)
+        sites[0] = ("MPI_Allreduce", Nature.GATED_COLLECTIVE, -1, 0, steps, times.sum(), 0, *counted, 0, 0)
         meetings = np.zeros(steps, MEETING)
         meetings["id"], meetings["start"], meetings["end"] = ids, clock(starts[:, rank]), clock(ends)
         meetings["size"], meetings["all_met"] = size, 1

@@ -1,14 +1,16 @@
 """Ordinary programs that are easy to misjudge."""
 
+import re
 import signal
 
 import pytest
-from helpers.launches import PROGRAMS, command, descendants, launch, under, until
+from helpers.launches import PROGRAMS, command, descendants, launch, plain, under, until
 from helpers.support import run, run_json, undocumented
 
 import fallow
 from fallow.mpi.call_sites import short_name
 from fallow.probes.processes import signal_all
+from fallow.report.mpi.summary import mpi_summary
 
 LINES = """
 import time
@@ -127,3 +129,16 @@ def test_doctor_checks_the_library(monkeypatch):
     assert status() == "problem"
     monkeypatch.setenv("MPICC", "absent")
     assert status() == "absent"
+
+
+def test_a_site_in_a_stripped_library_is_told_by_its_caller(capfd, tmp_path):
+    (tmp_path / "solver.c").write_text(
+        "#include <mpi.h>\nstatic void meet(void) { MPI_Barrier(MPI_COMM_WORLD); }\nvoid solve(void) { meet(); }\n"
+    )
+    (tmp_path / "main.c").write_text(
+        "#include <mpi.h>\nvoid solve(void);\nint main() { MPI_Init(0, 0), solve(), MPI_Finalize(); }"
+    )
+    plain(["mpicc.mpich", "-O0", "-s", "-shared", "-fPIC", "solver.c", "-o", "libsolver.so"])
+    plain(["mpicc.mpich", "main.c", tmp_path / "libsolver.so", "-o", "main"])
+    profile = under("profile", ["timeout", "60", "mpirun.mpich", "-n", "2", "./main"], capfd)[1]
+    assert re.search(r"libsolver\.so\+0x[0-9a-f]+ under solve\n", mpi_summary(profile))

@@ -2,10 +2,14 @@
 
 import re
 import subprocess
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
+
+from fallow.mpi.records import RankRecord
+from fallow.system.text import printable
 
 _SCHEMA = {"module": pl.String, "offset": pl.Int64, "function": pl.String, "file": pl.String, "line": pl.Int64}
 _LINE = re.compile(r"(.+):([1-9]\d*)(?: \(discriminator \d+\))?")
@@ -28,6 +32,27 @@ def name_places(sites: pl.DataFrame) -> pl.DataFrame:
             line = (known[1], int(known[2])) if known else (None, None)
             rows.append((module, offset, None if function == "??" else function, *line))
     return pl.DataFrame(rows, _SCHEMA, orient="row")
+
+
+def with_callers(sites: pl.DataFrame, records: Sequence[RankRecord]) -> pl.DataFrame:
+    """Where a site's own function has no name, `function` is the first caller with one, and `is_caller` is true."""
+    nameless = sites.filter(pl.col("function").is_null(), pl.col("line").is_null()).unique(
+        ["module", "offset"], keep="first", maintain_order=True
+    )
+    by_rank, rows = {record["rank"]: record for record in records}, []
+    for rank, site, module, offset in nameless["rank", "site", "module", "offset"].rows():
+        modules, callers = by_rank[rank].modules, by_rank[rank].sites["callers"][site].tolist()
+        rows += [
+            (module, offset, printable(modules[nth]), at) for nth, at in callers if at > 0 and 0 <= nth < len(modules)
+        ]
+    schema = {"own_module": pl.String, "own_offset": pl.Int64, "module": pl.String, "offset": pl.Int64}
+    found = pl.DataFrame(rows, schema, orient="row")
+    found = found.join(name_places(found), on=["module", "offset"], maintain_order="left").drop_nulls("function")
+    found = found.group_by(module="own_module", offset="own_offset").agg(caller=pl.first("function"))
+    sites = sites.join(found, on=["module", "offset"], how="left", maintain_order="left")
+    return sites.with_columns(
+        function=pl.coalesce("function", "caller"), is_caller=pl.col("caller").is_not_null()
+    ).drop("caller")
 
 
 def short_name(function: str) -> str:

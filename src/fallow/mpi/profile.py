@@ -9,7 +9,7 @@ from fallow.model.mpi import FORMAT_VERSION, Imbalance, MpiSummary
 from fallow.model.notices import Notice
 from fallow.model.units import HOUR
 from fallow.mpi import tables
-from fallow.mpi.call_sites import name_places
+from fallow.mpi.call_sites import name_places, with_callers
 from fallow.mpi.caveats import about_the_method, about_the_run
 from fallow.mpi.imbalance import Stragglers, judge_imbalance
 from fallow.mpi.launch import Facts
@@ -79,7 +79,7 @@ def profile_of(records: list[RankRecord], facts: Facts) -> MpiProfile:
     nodes, one_sided = ranks["node"].n_unique(), any(record["one_sided"] for record in records)
     reclaimable_s, gain_s = (0.0, 0.0) if one_sided else _reclaimable(split.lengths, nodes)
     imbalance, stragglers = judge_imbalance(split, timeline)
-    sites = split.sites.join(name_places(split.sites), on=["module", "offset"])
+    sites = with_callers(split.sites.join(name_places(split.sites), on=["module", "offset"]), records)
     return MpiProfile(
         command=tuple(facts.command),
         start=facts.start,

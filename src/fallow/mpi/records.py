@@ -48,9 +48,10 @@ SITE = np.dtype(
         ("counts", "<i8", LENGTH_CLASSES),
         ("lengths", "<i8", LENGTH_CLASSES),
         ("busy", "<i8"),
+        ("callers", "<i8", (6, 2)),
     ]
 )
-_SITE_BYTES = {1: SITE.itemsize - 8, 2: SITE.itemsize}
+_SITE_BYTES = {1: 336}
 MEETING = np.dtype([("id", "<u8"), *_integers("start end"), ("size", "<i4"), ("site", "<i2"), ("all_met", "<i2")])
 
 

@@ -33,7 +33,7 @@ def by_call(sites: pl.DataFrame, time_s: float) -> pl.DataFrame:
 def by_site(sites: pl.DataFrame, meetings: pl.DataFrame, time_s: float) -> pl.DataFrame:
     """A row for each call and source line. The compiler may make several sites of one line, and these are merged."""
     sites = _named(sites)
-    keys = ["call", "site", "function", "file", "line"]
+    keys = ["call", "site", "function", "is_caller", "file", "line"]
     # The rank to blame at a site is the last arriver that caused the most waiting there.
     lasts = meetings.filter("all_met").with_columns(last_rank=c("rank").filter("is_last").first().over("id"))
     places = sites.select("rank", "number", place="site")
@@ -49,7 +49,7 @@ def by_site(sites: pl.DataFrame, meetings: pl.DataFrame, time_s: float) -> pl.Da
 
 def stuck_ranks(stuck: pl.DataFrame, sites: pl.DataFrame) -> pl.DataFrame:
     places = _named(sites).join(stuck, left_on=["rank", "number"], right_on=["rank", "site"])
-    return places.select("rank", "call", "site", "function", "file", "line", "stuck_s").sort("rank")
+    return places.select("rank", "call", "site", "function", "is_caller", "file", "line", "stuck_s").sort("rank")
 
 
 def _named(sites: pl.DataFrame) -> pl.DataFrame:

@@ -125,7 +125,7 @@ def _read_slurm_jobs(records: list[msgspec.Raw], rejected_rows: RejectedRows, op
             fields = _fields(job)
             rows += [
                 {"line": number, **fields},
-                *(_step_fields(fields["job_id"], step) for step in job.get("steps") or ()),
+                *({"line": number, **_step_fields(fields["job_id"], step)} for step in job.get("steps") or ()),
             ]
             live |= "time" not in job
         except (msgspec.ValidationError, TypeError, ValueError, KeyError) as error:
@@ -144,7 +144,7 @@ def _read_slurm_jobs(records: list[msgspec.Raw], rejected_rows: RejectedRows, op
         *("alloc_gres", "req_gres") * live,
     )
     table = pl.DataFrame(rows, {"line": pl.Int64(), **dict.fromkeys(names, pl.String())})
-    table = with_step_use(table).drop_nulls("line").drop("tres_usage", "max_rss", "tasks")
+    table = with_step_use(table).drop_nulls("job_id_raw").drop("tres_usage", "max_rss", "tasks")
     return normalise(table, Dialect(from_slurm=True), rejected_rows, options)
 
 

@@ -31,7 +31,9 @@ def with_step_use(table: pl.DataFrame) -> pl.DataFrame:
         return table
     figures = _host_use() | (_gpu_peaks() if steps["tres_usage"].str.contains("gres/gpu").any() else {})
     # Each step is given the row of the last job before it that has its id.
-    steps = steps.with_row_index("row").with_columns(owner=pl.when("is_job").then("row").forward_fill().over("job"))
+    # A row that had to be mended is out of its place.
+    owner = pl.when("is_job").then("row").forward_fill().over("job", order_by=["line", "row"])
+    steps = steps.with_row_index("row").with_columns(line=table["line"]).with_columns(owner=owner)
     found = _read(steps.filter(~c("is_job"))).group_by("owner").agg(**figures)
     beside = steps.select("row").join(found, left_on="row", right_on="owner", how="left", maintain_order="left")
     return table.hstack(beside.drop("row"))
@@ -45,7 +47,7 @@ def _mib(text: pl.Expr, before: str) -> pl.Expr:
 
 def _read(steps: pl.DataFrame) -> pl.DataFrame:
     def count(text: pl.Expr) -> pl.Expr:
-        number = text.str.strip_chars().cast(pl.Int64, strict=False)
+        number = text.str.extract(r"^\s*([0-9]+)(?:[.,]0*)?\s*$").cast(pl.Int64, strict=False)
         return pl.when(number.is_between(1, 2**31)).then(number)
 
     usage, is_launched = c("tres_usage"), c("id").str.contains(r"\.[0-9]")

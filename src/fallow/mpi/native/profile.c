@@ -1,6 +1,7 @@
 /* A rank's profile. It has a fixed size however long the run: time bins merge, and meetings are thinned. */
 #include "library.h"
 
+#include <execinfo.h>
 #include <fcntl.h>
 #include <link.h>
 #include <pthread.h>
@@ -67,12 +68,26 @@ static Site *_Atomic *slot_of(const Call *call, const void *address) {
     }
 }
 
+/* A stripped library names few of its functions, so a site there is told by its callers. Returns how many there are. */
+static int find_callers(const void *address, Place callers[CALLERS]) {
+    void *stack[32];
+    int depth = backtrace(stack, 32), at = 0, count = 0;
+    while (at < depth && stack[at] != address) at++;
+    while (++at < depth && count < CALLERS) {
+        callers[count] = (Place){.address = (Word)stack[at]};
+        dl_iterate_phdr(find_module, &callers[count++]);
+    }
+    return count;
+}
+
 static Site *add_site(const Call *call, const void *address) {
     Place place = {.address = (Word)address};
     int line;
     if ((Word)address >> 63 && python_line(place.path, &line)) place.address = (Word)(int64_t)-line;
     else if ((Word)address >> 63) *place.path = 0;
     else if (address) dl_iterate_phdr(find_module, &place);
+    Place callers[CALLERS];
+    int caller_count = find_callers(address, callers);
     lock();
     Site *_Atomic *slot = slot_of(call, address), *site = *slot;
     if (!site && (header.sites < SITES || !address)) {
@@ -81,6 +96,11 @@ static Site *add_site(const Call *call, const void *address) {
         site->in_mpi4py = !((Word)address >> 63) && strstr(place.path, "/mpi4py/");
         site->record = (SiteRecord){.nature = nature_of(call->kind), .offset = (int64_t)place.address};
         site->record.module = module_number(place.path);
+        for (int nth = 0; nth < caller_count; nth++) {
+            /* Half of the modules are kept for the sites themselves. */
+            site->record.callers[nth][0] = header.modules < MODULES / 2 ? module_number(callers[nth].path) : -1;
+            site->record.callers[nth][1] = (int64_t)callers[nth].address;
+        }
         snprintf(site->record.call, sizeof site->record.call, "%s", call->name);
         *slot = site;
     }

@@ -2,7 +2,7 @@
 #pragma once
 #include <stdint.h>
 
-enum { RECORD_VERSION = 2, LENGTH_CLASSES = 16, TIME_BINS = 256, PATH_BYTES = 1024 };
+enum { RECORD_VERSION = 2, LENGTH_CLASSES = 16, TIME_BINS = 256, PATH_BYTES = 1024, CALLERS = 6 };
 typedef enum { RUNNING, FINISHED, ABORTED, EXITED } Ending;
 typedef enum { IN_TRANSFER, IN_WAIT, IN_POLL, IN_GATED_COLLECTIVE, IN_COLLECTIVE } Nature;
 
@@ -29,8 +29,9 @@ typedef struct {
     char call[32];
     int64_t nature, module, offset, calls, time, waited;
     int64_t counts[LENGTH_CLASSES], lengths[LENGTH_CLASSES];
-    /* The part of `time` in which the rank's other threads computed. Version 1 lacks it. */
-    int64_t busy;
+    /* Version 1 lacks the rest. `busy` is the part of `time` in which the rank's other threads computed. `callers` led
+     * to the first call, innermost first. Each is a module and an offset, which is 0 past the last. */
+    int64_t busy, callers[CALLERS][2];
 } SiteRecord;
 
 /* One rank's part in one collective. The `id` is the same on all its ranks. */

@@ -55,7 +55,7 @@ def answers(profile: MpiProfile) -> list[Answer]:
 
 
 def _stuck(stuck: pl.DataFrame) -> Answer:
-    places = stuck.group_by("call", "site", "function", maintain_order=True).agg("rank").to_dicts()
+    places = stuck.group_by("call", "site", "function", "is_caller", maintain_order=True).agg("rank").to_dicts()
     each = "; ".join(f"{_named('rank', row['rank'])} in {row['call']} at {site_name(row)}" for row in places[:_NAMED])
     more = f"; and others at {len(places) - _NAMED:,} more places" * (len(places) > _NAMED)
     text = f"No rank has left its call for {span(min(stuck['stuck_s']))} or more: {printable(each)}{more}."
@@ -156,7 +156,7 @@ def _signed(pct: float) -> str:
 
 def site_name(row: dict[str, object]) -> str:
     function = short_name(str(row["function"] or ""))
-    return f"{row['site']} in {function}" if function else str(row["site"])
+    return f"{row['site']} {'under' if row['is_caller'] else 'in'} {function}" if function else str(row["site"])
 
 
 def mpi_summary(profile: MpiProfile) -> str:
