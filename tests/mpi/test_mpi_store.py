@@ -13,7 +13,7 @@ from helpers.support import CAPTURES, HOUR, T0, run, run_json, sacct_row, write_
 
 from fallow import InputError, ReclaimOptions
 from fallow.model.mpi import MpiSummary
-from fallow.mpi.guests import Guests
+from fallow.mpi.guests import Guests, result_of
 from fallow.store.mpi import add_summary
 
 MARKUP = "MPI_Recv at <b>\x1b[2Jmine.c:7"
@@ -102,7 +102,7 @@ def test_format_1_opens(store, tmp_path):
     shutil.copytree(kept / "results", tmp_path / "tasks.reclaim/results")
     (tmp_path / "tasks").write_text("true\nexit 3\nnew")
     with closing(Guests(ReclaimOptions(tasks=tmp_path / "tasks"))) as guests:
-        assert [guests.result_of(task).outcome for task in guests.tasks] == ["done", "failed", "not_started"]
+        assert [result_of(guests.logs, task.key).outcome for task in guests.tasks] == ["done", "failed", "not_started"]
 
 
 def launches(store, job):
