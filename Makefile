@@ -68,7 +68,7 @@ lint: setup
 
 # Each part runs even if another misses its target. The last three need root and Slurm. MINIFE=PATH adds miniFE.
 bench: setup
-	missed=0; for part in run monitor periods summaries advice sharing price capacity mpi_waits stalls scale portal one_job what_if real_slurm busy_site before_after; do $(BIN)/python bench/$$part.py || missed=1; done; exit $$missed
+	missed=0; for part in run monitor periods summaries advice sharing price capacity mpi_launches mpi_waits stalls scale portal one_job what_if real_slurm busy_site before_after; do $(BIN)/python bench/$$part.py || missed=1; done; exit $$missed
 
 gpu-check: setup
 	$(BIN)/python bench/gpu_check.py

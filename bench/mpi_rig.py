@@ -1,4 +1,4 @@
-"""Running an MPI program in interleaved blocks with and without Fallow. mpi/blocks.c says how."""
+"""Building and running MPI programs, whole or in interleaved blocks with and without Fallow, as mpi/blocks.c says."""
 
 import os
 import subprocess
@@ -17,7 +17,7 @@ _ROOT = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
 
 @dataclass(frozen=True)
 class Estimate:
-    """In per cent, with a 95% interval from resampling the rounds."""
+    """In per cent, with a 95% interval."""
 
     value: float
     low: float
@@ -28,7 +28,7 @@ class Estimate:
 
 
 def ratio(above, below, less=0):
-    """Of the sums, so that a rare stall counts in full."""
+    """Of the sums, so that a rare stall counts in full. The interval is from resampling."""
     above, below = np.asarray(above), np.asarray(below)
     draws = np.random.default_rng(0).integers(len(above), size=(2000, len(above)))
     ends = np.percentile(above[draws].sum(axis=1) / below[draws].sum(axis=1), [2.5, 97.5])
@@ -81,13 +81,23 @@ class Rig:
 
     def fallow(self, launch, *options, guest=None, **variables):
         if guest:
-            command = f"{self.built('mpich', 'guest', '-O3')} {guest}"
+            command = f"{self._guest()} {guest}"
             options = (*options, "--guest", command)
             variables |= {"BENCH_COUNTERS": self.folder, "BENCH_GUEST": command}
             variables |= {"BENCH_STOPS": 1} if "sleep" in options else {}
             for counter in range(2 * RANKS):
                 (self.folder / str(counter)).write_bytes(bytes(16))
         return self.run([sys.executable, "-m", "fallow", "mpi", *options, "--", *launch], **variables)
+
+    def _guest(self):
+        return self.built("mpich", "guest", "-O3")
+
+    def start_guest(self, rank):
+        """A computing guest with a core to itself."""
+        (self.folder / str(rank)).write_bytes(bytes(16))
+        variables = os.environ | {"BENCH_COUNTERS": str(self.folder), "FALLOW_RANK": str(rank)}
+        core = sorted(os.sched_getaffinity(0))[rank]
+        return subprocess.Popen(["taskset", "-c", str(core), self._guest(), "compute"], env=variables)
 
     def guests_work(self):
         return sum(np.fromfile(self.folder / str(rank), float, 1)[0] for rank in range(RANKS))

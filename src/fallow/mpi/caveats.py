@@ -45,18 +45,20 @@ def about_the_run(records: list[RankRecord], split: Split) -> list[Notice]:
 
 def about_the_method(split: Split, time_s: float, nodes: int, one_sided: bool) -> list[Notice]:
     unsplit_pct = 100 * split.sites["unsplit_s"].to_numpy().sum() / time_s
-    polling_pct = 100 * split.lengths.filter(nature=Nature.POLL)["wait_s"].to_numpy().sum() / time_s
-    awake = split.sites.filter(nature=Nature.COLLECTIVE).group_by("call").agg(c("wait_s").sum()).sort("wait_s")
+    unslept = split.sites.with_columns(c("wait_s") * (1 - c("sleepable_share")))
+    polling_pct = 100 * unslept.filter(nature=Nature.POLL)["wait_s"].to_numpy().sum() / time_s
+    awake = unslept.filter(nature=Nature.COLLECTIVE).group_by("call").agg(c("wait_s").sum()).sort("wait_s")
     awake_pct = 100 * awake["wait_s"].to_numpy().sum() / time_s
     threads = split.ranks["threads"].to_numpy().max()
     busy_pct = 100 * split.lengths.select((c("wait_s") * c("busy_share")).sum()).item() / time_s
     texts = {
         f"{busy_pct:.0f}% of the time is waiting in one thread while others of its rank compute. Those cores are not "
-        "idle, so none of it can be reclaimed.": busy_pct >= 1,
+        "idle, so none of it can be reclaimed. If OpenMP's threads only spin there, set "
+        "OMP_WAIT_POLICY=passive.": busy_pct >= 1,
         f"{unsplit_pct:.0f}% of the time is in collectives whose ranks could not be matched, as between "
         "two groups. It counts as transfer, though some may be waiting.": unsplit_pct >= 1,
-        f"{polling_pct:.0f}% of the time is in loops of MPI_Test or MPI_Iprobe. It counts as waiting, "
-        "but can be reclaimed only if the program calls MPI_Wait or MPI_Probe there.": polling_pct >= 1,
+        f"{polling_pct:.0f}% of the time is in loops of MPI_Test or MPI_Iprobe that may do more than test. It counts "
+        "as waiting, but can be reclaimed only if the program calls MPI_Wait or MPI_Probe there.": polling_pct >= 1,
         f"{awake_pct:.0f}% of the time is waiting in collectives such as {''.join(awake['call'][-1:])}, in which ranks "
         "cannot sleep, because some may leave early. An MPI_Barrier before one makes its wait reclaimable.": (
             awake_pct >= 1

@@ -21,12 +21,12 @@ class Descendants:
     def __init__(self) -> None:
         _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
         self._lists_children = os.path.exists(f"/proc/self/task/{os.getpid()}/children")
-        self._settled: dict[int, tuple[int, int, int]] = {}
+        self._settled: dict[int, tuple[set[int], int, int]] = {}
 
-    def start(self, words: list[bytes], environment: dict[bytes, bytes], log: int, core: int) -> int:
+    def start(self, words: list[bytes], environment: dict[bytes, bytes], log: int, cores: set[int]) -> int:
         """Start a guest. Returns its process id, which is also that of its process group."""
         settled, settling = os.pipe()
-        pid = os.fork() or _become_guest(words, environment, log, core, settling)
+        pid = os.fork() or _become_guest(words, environment, log, cores, settling)
         os.close(settling)
         # Wait until the child is set up. Before that, a signal would meet the keeper's handlers, or miss the group.
         os.read(settled, 1)
@@ -47,16 +47,16 @@ class Descendants:
             parents += [(child.pid, child.threads) for child in children]
         return found
 
-    def confine(self, members: list[Stat], core: int) -> None:
-        """Pin all guests to the rank's core at idle priority, whatever they have asked for since."""
+    def confine(self, members: list[Stat], cores: set[int]) -> None:
+        """Pin all guests to these cores at idle priority, whatever they have asked for since."""
         before = self._settled
-        self._settled = {member.pid: (core, member.session, member.threads) for member in members}
+        self._settled = {member.pid: (cores, member.session, member.threads) for member in members}
         for member in members:
-            if member.core == core and before.get(member.pid) == self._settled[member.pid]:
+            if member.core in cores and before.get(member.pid) == self._settled[member.pid]:
                 continue
             for task in _tasks(member.pid, member.threads):
                 with suppress(OSError):
-                    _give_way(task, core)
+                    _give_way(task, cores)
             if member.session != os.getsid(0):
                 # A separate session competes with the rank's as an equal, unless its whole autogroup is made nice.
                 _write(f"/proc/{member.pid}/autogroup", "19")
@@ -100,7 +100,9 @@ def ignore_stops() -> None:
     _libc.sigaction(signal.SIGCHLD, action, None)
 
 
-def _become_guest(words: list[bytes], environment: dict[bytes, bytes], log: int, core: int, settling: int) -> NoReturn:
+def _become_guest(
+    words: list[bytes], environment: dict[bytes, bytes], log: int, cores: set[int], settling: int
+) -> NoReturn:
     try:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(log, 1)
@@ -112,7 +114,7 @@ def _become_guest(words: list[bytes], environment: dict[bytes, bytes], log: int,
         # If memory runs out after all, the kernel takes the guest first.
         _write("/proc/self/oom_score_adj", "1000")
         os.close(settling)
-        _give_way(0, core)
+        _give_way(0, cores)
         os.execve(words[0], words, environment)
     except BaseException as error:
         os.write(2, f"fallow: cannot start the guest: {error}\n".encode())
@@ -120,8 +122,8 @@ def _become_guest(words: list[bytes], environment: dict[bytes, bytes], log: int,
         os._exit(126)
 
 
-def _give_way(task: int, core: int) -> None:
-    os.sched_setaffinity(task, {core})
+def _give_way(task: int, cores: set[int]) -> None:
+    os.sched_setaffinity(task, cores)
     os.sched_setscheduler(task, os.SCHED_IDLE, os.sched_param(0))
 
 

@@ -44,7 +44,10 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Account(msgspec.Struct, frozen=True):
-    """A keeper's totals. `taken_s` is time in which its guests ran although the rank was ready to."""
+    """A keeper's totals. `taken_s` is time in which its guests ran although the rank was ready to.
+
+    `keeper_s` is its own CPU time, and `slot` says which of the rank's cores it keeps.
+    """
 
     cpu_s: float
     taken_s: float
@@ -52,6 +55,8 @@ class Account(msgspec.Struct, frozen=True):
     ended: bool
     guest: Result | None
     problem: str | None = None
+    keeper_s: float = 0
+    slot: int = 0
 
 
 class Guests:

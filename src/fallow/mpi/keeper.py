@@ -1,7 +1,7 @@
 """The process beside each rank that runs its guests, holds them in check, and ends them with the rank.
 
 Its standard input is a socket to the rank, which sends one line when MPI has started, and closes it at the end.
-Its standard output is the memory of its `GuestControl`.
+Its standard output is the memory of its `GuestControl`. For tasks, each core that the rank offers has its own keeper.
 """
 
 import json
@@ -33,14 +33,15 @@ _LAUNCHERS = tuple(b"OMPI_ PMIX_ PMI_ PRTE_ HYDRA_ MPI_LOCAL MPIR_CVAR_CH3_INTER
 
 
 class Keeper:
-    def __init__(self, runs: str, plan: dict[str, Any], briefing: bytes, woken: int) -> None:
+    def __init__(self, runs: str, plan: dict[str, Any], briefing: bytes, slot: int = 0) -> None:
         *numbers, folder = briefing.split(b" ", 4)
         self._rank_pid, self._rank, self._size, neighbours = map(int, numbers)
-        self._runs, self._plan, self._woken = runs, plan, woken
-        self._account_path = f"{os.fsdecode(folder)}/{self._rank}.guests"
-        self._descendants, self._memory, self._control = Descendants(), Memory(), GuestControl(1)
+        self._runs, self._plan, self._woken = runs, plan, _wake_on_signals()
+        self._account_path = f"{os.fsdecode(folder)}/{self._rank}{f'-{slot}' if slot else ''}.guests"
+        self._descendants, self._memory, self._control = Descendants(), Memory(), GuestControl(1, slot)
         free_mib = self._memory.free_mib()
-        self._limit_mib = plan["memory_mib"] or max(16, int(free_mib / 2 / neighbours))
+        self._share_mib = free_mib / 2 / neighbours
+        self._limit_mib = 0
         self._reserve_mib = free_mib / 10
         self._watches_fallow = plan["host"] == os.uname().nodename and read_stat(plan["pid"]) is not None
         self._is_ending = self._is_paused = False
@@ -48,6 +49,7 @@ class Keeper:
         self._looked = self._accounted = time.monotonic()
         self._delay_s, self._credit_s = read_queued_s(self._rank_pid), 0.0
         self._account: dict[str, Any] = {"cpu_s": 0.0, "taken_s": 0.0, "paused_s": 0.0, "ended": False, "guest": None}
+        self._account["slot"] = slot
 
     def work(self) -> None:
         try:
@@ -81,6 +83,11 @@ class Keeper:
             self._pause(idle_s)
             idle_s = min(1.2 * idle_s, 60)
 
+    def _cores(self) -> set[int]:
+        """A --guest gets all of the rank's cores, and a task one."""
+        cores = self._control.cores()
+        return set(cores) if self._plan["guest"] else {cores[self._control.slot]}
+
     def _sleep_share(self) -> float:
         return (self._control.slept_s() - self._since[1]) / (time.monotonic() - self._since[0])
 
@@ -97,14 +104,16 @@ class Keeper:
         result = {"format_version": RESULT_VERSION, "rank": self._rank, "log": log, "outcome": "interrupted"}
         while self._memory.free_mib() < 2 * self._reserve_mib and not self._is_ending:
             self._pause(1)
-        if self._is_ending or not (rank := read_stat(self._rank_pid)):
+        if self._is_ending or not read_stat(self._rank_pid):
             self._is_ending = True
             return result
         started, cpu_before = time.monotonic(), self._descendants.cpu_s([])
         self._since = started, self._control.slept_s()
+        sharers = 1 if self._plan["guest"] else len(self._control.cores())
+        self._limit_mib = self._plan["memory_mib"] or max(16, int(self._share_mib / sharers))
         words = [*map(os.fsencode, self._plan["shell"]), b"-c", os.fsencode(script)]
         with open(f"{self._plan['logs']}/{log}", "ab") as file:
-            pid = self._descendants.start(words, self._environment(), file.fileno(), rank.core)
+            pid = self._descendants.start(words, self._environment(), file.fileno(), self._cores())
         self._is_paused = False
         self._hand_over({pid})
         outcome, ended = self._supervise(pid, cpu_before)
@@ -142,9 +151,7 @@ class Keeper:
         return self._is_ending
 
     def _pause(self, seconds: float) -> None:
-        ready = select.select([0, self._woken], [], [], max(0, seconds))[0]
-        signals = os.read(self._woken, 4096) if self._woken in ready else b""
-        self._is_ending |= 0 in ready or any(number in _ENDING for number in signals)
+        self._is_ending |= _ends_within(seconds, self._woken)
 
     def _look(self) -> str | None:
         rank, members = read_stat(self._rank_pid), self._descendants.members()
@@ -152,7 +159,7 @@ class Keeper:
         if not (rank and fallow) or rank.is_zombie or fallow.is_zombie:
             self._is_ending = True
             return None
-        self._descendants.confine(members, rank.core)
+        self._descendants.confine(members, self._cores())
         self._throttle(members)
         if self._looked - self._accounted > _ACCOUNT_EVERY_S:
             self._write_account()
@@ -199,7 +206,7 @@ class Keeper:
     def _write_account(self) -> None:
         self._accounted = time.monotonic()
         with suppress(OSError):
-            _write_json(self._account_path, self._account)
+            _write_json(self._account_path, self._account | {"keeper_s": time.process_time()})
         if self._is_ending:
             # Close the socket, which the rank waits for.
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -216,20 +223,52 @@ def _write_json(path: str, value: object) -> None:
     os.replace(f"{path}.fresh", path)
 
 
+def _wake_on_signals() -> int:
+    """A pipe from which this process can read the numbers of the signals that it gets."""
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    for number in (*_ENDING, signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    ignore_stops()
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    return woken
+
+
+def _ends_within(seconds: float, woken: int) -> bool:
+    """Wait that long, or until a signal comes. Returns whether the rank or a signal has said to end."""
+    ready = select.select([0, woken], [], [], max(0, seconds))[0]
+    signals = os.read(woken, 4096) if woken in ready else b""
+    return 0 in ready or any(number in _ENDING for number in signals)
+
+
+def _keep_each_core(runs: str, plan: dict[str, Any], briefing: bytes) -> None:
+    """Fork a keeper for each core, as the rank's threads come to use more of them."""
+    control, woken, slot = GuestControl(1), _wake_on_signals(), 0
+    while True:
+        while slot < len(control.cores()):
+            # A signal for the new keeper must not go to this process's pipe.
+            signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING)
+            if not os.fork():
+                return Keeper(runs, plan, briefing, slot).work()
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING)
+            slot += 1
+        if _ends_within(_LOOK_EVERY_S - time.time() % _LOOK_EVERY_S, woken):
+            return None
+
+
 def main() -> None:
     # Close inherited files, because the launcher waits for any process that holds the rank's pipes.
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         if descriptor > 2:
             os.closerange(descriptor, descriptor + 1)
-    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    for number in (*_ENDING, signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, lambda *_: None)
-    ignore_stops()
+    signal.pthread_sigmask(signal.SIG_SETMASK, [*_ENDING, signal.SIGUSR1, signal.SIGUSR2])
     runs = os.environ[MARK]
     plan = json.loads(read_all(f"{runs}/{PLAN}"))
     with suppress(OSError):
         os.chdir(plan["folder"])
-    if briefing := os.read(0, 8192):
-        Keeper(runs, plan, briefing.removesuffix(b"\n"), woken).work()
+    if not (briefing := os.read(0, 8192).removesuffix(b"\n")):
+        return
+    if plan["guest"]:
+        Keeper(runs, plan, briefing).work()
+    else:
+        _keep_each_core(runs, plan, briefing)

@@ -14,7 +14,7 @@ from fallow.mpi.caveats import about_the_method, about_the_run
 from fallow.mpi.imbalance import Stragglers, judge_imbalance
 from fallow.mpi.launch import Facts
 from fallow.mpi.reclaimed import Reclaimed
-from fallow.mpi.records import Ending, Nature, RankRecord
+from fallow.mpi.records import Ending, RankRecord
 from fallow.mpi.split import split_time
 from fallow.mpi.stuck import without_deadlock
 from fallow.mpi.timeline import HeatMap, heat_map, waiting_over_time
@@ -50,6 +50,7 @@ class MpiProfile:
     stuck: pl.DataFrame
     ranks: int
     nodes: int
+    cores: int
     run_s: float
     core_hours: float
     calls: int
@@ -78,6 +79,7 @@ def profile_of(records: list[RankRecord], facts: Facts) -> MpiProfile:
     time_s, wait_s, mpi_s = ranks.select(c("time_s", "wait_s", "mpi_s").sum()).row(0)
     nodes, one_sided = ranks["node"].n_unique(), any(record["one_sided"] for record in records)
     reclaimable_s, gain_s = (0.0, 0.0) if one_sided else _reclaimable(split.lengths, nodes)
+    cores = sum(record["cores"] for record in records)
     imbalance, stragglers = judge_imbalance(split, timeline)
     sites = with_callers(split.sites.join(name_places(split.sites), on=["module", "offset"]), records)
     return MpiProfile(
@@ -90,6 +92,7 @@ def profile_of(records: list[RankRecord], facts: Facts) -> MpiProfile:
         stuck=tables.stuck_ranks(stuck, sites),
         ranks=len(records),
         nodes=nodes,
+        cores=cores,
         run_s=float(ranks["run_s"].to_numpy().max()),
         core_hours=time_s / HOUR,
         calls=int(ranks["calls"].sum()),
@@ -97,7 +100,7 @@ def profile_of(records: list[RankRecord], facts: Facts) -> MpiProfile:
         transfer_pct=100 * (max(0, mpi_s - wait_s) / time_s),
         reclaimable_pct=100 * (min(reclaimable_s, wait_s) / time_s),
         expected_gain_pct=100 * gain_s / time_s,
-        expected_gain_core_hours=gain_s / HOUR,
+        expected_gain_core_hours=gain_s / HOUR * cores / len(records),
         imbalance=imbalance,
         stragglers=stragglers,
         pop=_pop(ranks),
@@ -126,14 +129,12 @@ def summary_of(profile: MpiProfile) -> MpiSummary:
 
 def _reclaimable(lengths: pl.DataFrame, nodes: int) -> tuple[float, float]:
     """The seconds in waits that are long enough and in calls that can sleep, and the guest work expected in them."""
-    can_sleep = c("nature").is_in([Nature.WAIT, Nature.GATED_COLLECTIVE])
-    sleep_s = c("each_s")
+    long, sleep_s = lengths.filter(c("each_s") >= SHORTEST_RECLAIMED_S), c("each_s")
     if nodes > 1:
         # Ranks cannot sleep in these calls across nodes, and every sleep may be a short timed one.
-        can_sleep &= ~c("call").is_in(["MPI_Bcast", "MPI_Scatter", "MPI_Finalize"])
+        long = long.filter(~c("call").is_in(["MPI_Bcast", "MPI_Scatter", "MPI_Scatterv", "MPI_Finalize"]))
         sleep_s = (c("each_s") * _NAP_SHARE).clip(*_NAPS_S)
-    long = lengths.filter(can_sleep, c("each_s") >= SHORTEST_RECLAIMED_S)
-    long = long.with_columns(c("wait_s") * (1 - c("busy_share")))
+    long = long.with_columns(c("wait_s") * c("sleepable_share") * (1 - c("busy_share")))
     gain = c("wait_s") * _YIELD * (1 - _LOST_PER_SLEEP_S / sleep_s)
     reclaimable_s, gain_s = long.select(c("wait_s").sum(), gain=gain.sum()).row(0)
     return reclaimable_s, gain_s

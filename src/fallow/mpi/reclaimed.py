@@ -14,11 +14,9 @@ from fallow.model.units import counted
 from fallow.mpi.guests import FAILURES, Account, Result
 from fallow.mpi.launch import Facts
 from fallow.mpi.records import RankRecord
+from fallow.mpi.slowdown import open_share, slowdown_of, total
 
-# Fewer trials than this are too few to estimate their variance.
-_FEWEST_TRIALS = 20
-# A wider interval means that the program's pace varies too much for the trials to measure a slowdown.
-_WIDEST_MARGIN = 0.1
+_STARTS_AFRESH = ("interrupted", "crowded_out")
 _RESULTS = {
     "line": pl.Int64,
     "command": pl.String,
@@ -42,7 +40,11 @@ class Reclaimed:
     sleeps: int
     slept_s: float
     slept_pct: float
+    slept_alone_s: float | None
     guest_cpu_s: float | None
+    lost_cpu_s: float | None
+    net_gain_core_s: float | None
+    slowdown_bound_pct: float | None
     slowdown_pct: float | None
     slowdown_range_pct: tuple[float, float] | None
     late_wake_pct: float | None
@@ -62,51 +64,35 @@ def reclaimed_of(
 ) -> tuple[Reclaimed, list[Notice]]:
     """Sleeps and costs are those of the first launch, whose waiting is `wait_s`. Guests' time is of all launches."""
     records, is_adaptive = launches[0], facts.strategy == "adaptive"
-
-    def total(name: str) -> int:
-        return sum(record[name] for record in records)
-
-    time_s, slept_s = (total("end") - total("start")) / NS, total("slept") / NS
-    all_time_s = sum(record["end"] - record["start"] for launch in launches for record in launch) / NS
-    open_share = total("open_time") / max(1, total("open_time") + total("closed_time")) or 1
-    late_wake_pct = 100 * total("delay") / NS / time_s
-    # Across nodes, the trials time only the program's own code, so late wake-ups are added.
-    unseen_pct = late_wake_pct * (len({record["clock"] for record in records}) > 1)
-    sums = total("trial_sum") / 1e6, total("trial_squares") / 1e6
-    slowdown = _slowdown(total("trials"), *sums, open_share, unseen_pct)
-    paused_share = min(1, sum(account.paused_s for account in accounts) / all_time_s)
+    time_s, slept_s = (total(records, "end") - total(records, "start")) / NS, total(records, "slept") / NS
+    core_s = sum((record["end"] - record["start"]) * record["cores"] for launch in launches for record in launch) / NS
+    slowdown = slowdown_of(records, accounts) if is_adaptive else None
+    guest_cpu_s = sum(account.cpu_s for account in accounts)
+    lost_cpu_s = min(guest_cpu_s, sum(result.cpu_s or 0 for *_, result in tasks if result.outcome in _STARTS_AFRESH))
+    cost_s = core_s * slowdown.bound_pct / (100 + slowdown.bound_pct) if slowdown else 0
+    paused_share = min(1, sum(account.paused_s for account in accounts) / core_s)
     ran = [(None, None, account.guest) for account in accounts if account.guest]
     reclaimed = Reclaimed(
         strategy=str(facts.strategy),
         budget_pct=facts.budget_pct,
-        sleeps=total("sleeps"),
+        sleeps=total(records, "sleeps"),
         slept_s=slept_s,
         slept_pct=min(100, 100 * slept_s / wait_s) if wait_s else 0,
-        guest_cpu_s=sum(account.cpu_s for account in accounts) if accounts else None,
-        slowdown_pct=slowdown and slowdown[0],
-        slowdown_range_pct=slowdown and slowdown[1],
-        late_wake_pct=late_wake_pct,
-        taken_pct=100 * sum(account.taken_s for account in accounts) / all_time_s if accounts else None,
-        throttled_pct=100 * (1 - open_share * (1 - paused_share)) if is_adaptive else None,
+        slept_alone_s=total(records, "slept_alone") / NS if is_adaptive else None,
+        guest_cpu_s=guest_cpu_s if accounts else None,
+        lost_cpu_s=lost_cpu_s if accounts else None,
+        net_gain_core_s=guest_cpu_s - lost_cpu_s - cost_s if accounts and slowdown else None,
+        slowdown_bound_pct=slowdown.bound_pct if slowdown else None,
+        slowdown_pct=slowdown.pct if slowdown else None,
+        slowdown_range_pct=slowdown.range_pct if slowdown else None,
+        late_wake_pct=100 * total(records, "delay") / NS / time_s,
+        taken_pct=100 * sum(account.taken_s for account in accounts) / core_s if accounts else None,
+        throttled_pct=100 * (1 - open_share(records) * (1 - paused_share)) if is_adaptive else None,
         logs=facts.logs,
         guests=_table(ran, facts.logs).drop("line", "command").sort("rank"),
         tasks=_table(tasks, facts.logs),
     )
     return reclaimed, _notices(reclaimed, accounts, len(records))
-
-
-def _slowdown(
-    trials: int, total: float, squares: float, open_share: float, unseen_pct: float
-) -> tuple[float, tuple[float, float]] | None:
-    """The slowdown in percent, with its 95% interval. Two trials share each closed block, so they count as one."""
-    if trials < _FEWEST_TRIALS:
-        return None
-    mean, freedom = total / trials, trials / 2 - 1
-    variance = max(0, squares - total * mean) / (trials - 1)
-    # Student's quantile, within 2% from four degrees of freedom on.
-    margin = (1.96 + 2.4 / freedom + 3 / freedom**2) * math.sqrt(2 * variance / trials)
-    pct, margin_pct = 100 * open_share * mean + unseen_pct, 100 * open_share * margin
-    return (pct, (pct - margin_pct, pct + margin_pct)) if margin <= _WIDEST_MARGIN else None
 
 
 def _table(results: Sequence[tuple[int | None, str | None, Result]], logs: str | None) -> pl.DataFrame:
@@ -120,8 +106,8 @@ def _table(results: Sequence[tuple[int | None, str | None, Result]], logs: str |
 
 def _notices(reclaimed: Reclaimed, accounts: list[Account], ranks: int) -> list[Notice]:
     notices = []
-    if reclaimed.logs and len(accounts) < ranks:
-        text = f"No guest started beside {counted(ranks - len(accounts), 'rank')}. Their nodes need this same Python."
+    if reclaimed.logs and (unkept := ranks - sum(not account.slot for account in accounts)) > 0:
+        text = f"No guest started beside {counted(unkept, 'rank')}. Their nodes need this same Python."
         notices.append(Notice("warning", text))
     if problems := sorted({account.problem for account in accounts if account.problem}):
         notices.append(Notice("warning", "Some guests could not be run.", tuple(problems[:MAX_EXAMPLES])))

@@ -39,6 +39,7 @@ HEADER = np.dtype(
         *_integers("trials trial_sum trial_squares open_time closed_time bin_shift"),
         ("waited", "<i8", TIME_BINS),
         ("in_collectives", "<i8", TIME_BINS),
+        *_integers("cores controls control_squares slept_alone gating"),
     ]
 )
 SITE = np.dtype(
@@ -47,11 +48,11 @@ SITE = np.dtype(
         *_integers("nature module offset calls time waited"),
         ("counts", "<i8", LENGTH_CLASSES),
         ("lengths", "<i8", LENGTH_CLASSES),
-        ("busy", "<i8"),
+        *_integers("busy sleepable"),
         ("callers", "<i8", (6, 2)),
     ]
 )
-_SITE_BYTES = {1: 336}
+_VERSION_1_HEADER_BYTES, _VERSION_1_SITE_BYTES = 4496, 336
 MEETING = np.dtype([("id", "<u8"), *_integers("start end"), ("size", "<i4"), ("site", "<i2"), ("all_met", "<i2")])
 
 
@@ -85,17 +86,23 @@ def _read(path: Path) -> RankRecord | None:
         data = path.read_bytes()
     except OSError:
         return None
-    if not data.startswith(_MAGIC) or len(data) < HEADER.itemsize:
+    if not data.startswith(_MAGIC) or len(data) < _VERSION_1_HEADER_BYTES:
         return None
-    header = np.frombuffer(data, HEADER, 1).copy()[0]
-    if header["version"] > VERSION:
-        raise InputError(f"{path} has format {header['version']}, from a newer Fallow. Upgrade Fallow.")
-    sites_at = HEADER.itemsize + int(header["modules"]) * _PATH_BYTES
-    site_bytes = _SITE_BYTES.get(int(header["version"]), SITE.itemsize)
+    if (version := int.from_bytes(data[8:16], "little", signed=True)) > VERSION:
+        raise InputError(f"{path} has format {version}, from a newer Fallow. Upgrade Fallow.")
+    modules_at = _VERSION_1_HEADER_BYTES if version == 1 else HEADER.itemsize
+    site_bytes = _VERSION_1_SITE_BYTES if version == 1 else SITE.itemsize
+    header = np.frombuffer(data[:modules_at].ljust(HEADER.itemsize, b"\0"), HEADER).copy()[0]
+    if version == 1:
+        header["cores"] = 1
+        # It made two trials of each closed block.
+        for name in ("trials", "trial_sum", "trial_squares"):
+            header[name] //= 2
+    sites_at = modules_at + int(header["modules"]) * _PATH_BYTES
     meetings_at = sites_at + int(header["sites"]) * site_bytes
     if len(data) != meetings_at + int(header["meetings"]) * MEETING.itemsize or path.stem != str(header["rank"]):
         return None
-    paths = (data[at : at + _PATH_BYTES] for at in range(HEADER.itemsize, sites_at, _PATH_BYTES))
+    paths = (data[at : at + _PATH_BYTES] for at in range(modules_at, sites_at, _PATH_BYTES))
     padded = (data[at : at + site_bytes].ljust(SITE.itemsize, b"\0") for at in range(sites_at, meetings_at, site_bytes))
     meetings, sites = np.frombuffer(data, MEETING, offset=meetings_at), np.frombuffer(b"".join(padded), SITE)
     if not _is_possible(header, sites, meetings):

@@ -20,7 +20,8 @@ class Split:
     """`sites` has a row for each site of each rank, `meetings` for each rank's part in a sampled collective, and
     `lengths` for each site's waits of about one length. A meeting's `weight` is the number of calls it stands for.
 
-    A site's `busy_share` is the part of its time in which the rank's other threads computed.
+    A site's `busy_share` is the part of its time in which the rank's other threads computed, and its
+    `sleepable_share` the part in calls that can sleep.
     """
 
     ranks: pl.DataFrame
@@ -83,6 +84,11 @@ def _sites(records: list[RankRecord]) -> pl.DataFrame:
             "time_s": sites["time"] / NS,
             "wait_s": sites["waited"] / NS,
             "busy_share": (sites["busy"] / np.maximum(sites["time"], 1)).clip(0, 1),
+            "sleepable_share": np.where(
+                np.isin(sites["nature"], [Nature.WAIT, Nature.GATED_COLLECTIVE]),
+                1.0,
+                (sites["sleepable"] / np.maximum(sites["time"], 1)).clip(0, 1),
+            ),
             "hung_s": np.where(open_s > _HUNG_S, open_s, 0),
         }
     )
@@ -133,10 +139,10 @@ def _lengths(records: list[RankRecord], sites: pl.DataFrame) -> pl.DataFrame:
     waits *= (sites["wait_s"].to_numpy() / np.maximum(waits.sum(axis=1), 1e-12))[:, None]
     row, column = np.nonzero(waits)
     ended = sites[row].select(
-        "rank", "call", "nature", "busy_share", waits=counts[row, column], wait_s=waits[row, column]
+        "rank", "call", "nature", "busy_share", "sleepable_share", waits=counts[row, column], wait_s=waits[row, column]
     )
     hung = sites.filter(c("hung_s") > 0).select(
-        "rank", "call", "nature", "busy_share", waits=pl.lit(1, pl.Int64), wait_s="hung_s"
+        "rank", "call", "nature", "busy_share", "sleepable_share", waits=pl.lit(1, pl.Int64), wait_s="hung_s"
     )
     return pl.concat([ended, hung]).with_columns(each_s=c("wait_s") / c("waits"))
 

@@ -45,12 +45,12 @@ CALL(Waitany, waitany, WAIT, .count = 1, .request = 2, .twin = ID_Testany)
 CALL(Waitsome, waitsome, WAIT, .count = 1, .request = 2, .twin = ID_Testsome, .flag = 3)
 CALL(Probe, probe, WAIT, .peer = 1, .comm = 3, .twin = ID_Iprobe)
 CALL(Mprobe, mprobe, WAIT, .peer = 1, .comm = 3, .twin = ID_Improbe)
-CALL(Test, test, TEST, .flag = 2)
-CALL(Testall, testall, TEST, .flag = 3)
-CALL(Testany, testany, TEST, .flag = 4)
-CALL(Testsome, testsome, TEST, .flag = 3)
-CALL(Iprobe, iprobe, TEST, .flag = 4)
-CALL(Improbe, improbe, TEST, .flag = 4)
+CALL(Test, test, TEST, .request = 1, .flag = 2)
+CALL(Testall, testall, TEST, .count = 1, .request = 2, .flag = 3)
+CALL(Testany, testany, TEST, .count = 1, .request = 2, .flag = 4)
+CALL(Testsome, testsome, TEST, .count = 1, .request = 2, .flag = 3)
+CALL(Iprobe, iprobe, TEST, .peer = 1, .comm = 3, .flag = 4)
+CALL(Improbe, improbe, TEST, .peer = 1, .comm = 3, .flag = 4)
 
 /* No rank can leave these before all have come, unless the `count`, or one of the `counts`, is zero. */
 CALL(Barrier, barrier, ALL_MEET, .comm = 1)
@@ -64,16 +64,18 @@ BIG(Reduce_scatter_block, reduce_scatter_block, ALL_MEET, .count = 3, .type = 4,
 /* No rank can leave these before the root, its `peer`, has come. */
 BIG(Bcast, bcast, FROM_ROOT, .count = 2, .type = 3, .peer = 4, .comm = 5)
 BIG(Scatter, scatter, FROM_ROOT, .count = 5, .type = 6, .peer = 7, .comm = 8)
+BIG(Scatterv, scatterv, FROM_ROOT, .count = 6, .type = 7, .peer = 8, .comm = 9)
 
-/* Holding a rank back from one of these could delay a rank that need not wait. */
-BIG(Reduce, reduce, COLLECTIVE, .comm = 7)
-BIG(Gather, gather, COLLECTIVE, .comm = 8)
-BIG(Gatherv, gatherv, COLLECTIVE, .comm = 9)
-BIG(Scatterv, scatterv, COLLECTIVE, .comm = 9)
-BIG(Alltoallv, alltoallv, COLLECTIVE, .comm = 9)
+/* Some ranks may leave these early. A rank must wait for those from which it gets data. */
+BIG(Reduce, reduce, TO_ROOT, .count = 3, .type = 4, .peer = 6, .comm = 7)
+BIG(Gather, gather, TO_ROOT, .count = 5, .type = 6, .peer = 7, .comm = 8)
+BIG(Gatherv, gatherv, TO_ROOT, .counts = 5, .type = 7, .peer = 8, .comm = 9)
+BIG(Alltoallv, alltoallv, FROM_SOME, .counts = 6, .type = 8, .comm = 9)
+BIG(Scan, scan, FROM_BELOW, .count = 3, .type = 4, .comm = 6)
+BIG(Exscan, exscan, FROM_BELOW, .count = 3, .type = 4, .comm = 6)
+
+/* The library does not know whom a rank must wait for in these. */
 BIG(Alltoallw, alltoallw, COLLECTIVE, .comm = 9)
-BIG(Scan, scan, COLLECTIVE, .comm = 6)
-BIG(Exscan, exscan, COLLECTIVE, .comm = 6)
 BIG(Neighbor_allgather, neighbor_allgather, COLLECTIVE, .comm = 7)
 BIG(Neighbor_allgatherv, neighbor_allgatherv, COLLECTIVE, .comm = 8)
 BIG(Neighbor_alltoall, neighbor_alltoall, COLLECTIVE, .comm = 7)

@@ -10,6 +10,7 @@ const Call calls[CALLS] = {
 /* MPI calls its own public functions, and those calls are not the program's. */
 static THREAD_LOCAL bool inside;
 static THREAD_LOCAL const void *fortran_caller;
+static THREAD_LOCAL const Word *fortran_words;
 
 /* A cleanup, because an error handler may throw. */
 static void step_out(Visit *visit) {
@@ -38,15 +39,17 @@ static int intercept(const Call *call, Function real, bool big, const Word *word
         forget_block();
         return apply(real, words);
     }
+    visit.given = fortran_caller ? fortran_words : words;
     visit.site = find_site(call, fortran_caller ? fortran_caller : caller);
     if (visit.site->in_mpi4py && (caller = python_instruction())) visit.site = find_site(call, caller);
     visit.start = now();
     enter(&visit);
+    if (run.strategy == ADAPTIVE) leave_sleepers_core();
     look_before(&visit);
     if (call->kind == FINISH) return finish_run(&visit);
     int error = carry_out(&visit);
     if (!visit.end) visit.end = now();
-    if (visit.slept) let_guests_run(false);
+    if (visit.slept) let_guests_run(false), roam();
     leave(&visit);
     if (!one_node()) keep_timing_polls(&visit);
     if (run.strategy == ADAPTIVE) pace_guests(&visit);
@@ -77,7 +80,7 @@ static Function resolve(_Atomic Function *known, const char *name) {
 /* Fortran's bindings call MPI_ or PMPI_ functions, so their wrappers only have to say where the call came from. */
 static int from_fortran(Function real, const Word *words, const void *caller) {
     const void *outer = fortran_caller;
-    if (!outer) fortran_caller = caller;
+    if (!outer) fortran_caller = caller, fortran_words = words;
     int result = apply(real, words);
     fortran_caller = outer;
     return result;

@@ -12,10 +12,15 @@
 #include <sys/syscall.h>
 #include <sys/wait.h>
 
-/* The keeper lists the guests' process groups. The list expires, as a dead keeper's numbers may come round again. */
+/* The keeper of each core lists its guests' process groups. The list expires, as a dead keeper's numbers may come
+ * round again. */
 enum { GROUPS = 16 };
 typedef struct {
-    _Atomic int64_t is_open, slept, is_large, good_until, groups[GROUPS];
+    _Atomic int64_t core, good_until, groups[GROUPS];
+} Slot;
+typedef struct {
+    _Atomic int64_t is_open, slept, is_large, cores;
+    Slot slots[CORES];
 } GuestControl;
 
 static GuestControl *control;
@@ -69,16 +74,29 @@ void wait_for_keeper(void) {
     if (keeper >= 0) poll(&(struct pollfd){.fd = keeper, .events = POLLIN}, 1, 200);
 }
 
-/* The keeper gives tasks only to a rank that has such sleep to offer. */
-void offer_to_guests(int64_t slept) {
-    if (control) POKE(control->slept, PEEK(control->slept) + slept);
+void offer_core(int64_t nth, int core) {
+    if (!control) return;
+    control->slots[nth].core = core;
+    if (nth == control->cores) control->cores++;
+}
+
+/* The keeper gives tasks only to a rank that has such sleep to offer. Returns whether a guest was there to use it. */
+bool offer_to_guests(int64_t slept) {
+    if (!control) return false;
+    POKE(control->slept, PEEK(control->slept) + slept);
+    bool is_used = false;
+    for (int64_t nth = 0; !is_used && nth < control->cores; nth++) is_used = PEEK(control->slots[nth].groups[0]);
+    return is_used;
 }
 
 void let_guests_run(bool open) {
     if (!control || PEEK(control->is_open) == open) return;
     control->is_open = open;
     if (PEEK(control->is_large) && !PEEK(node->has_large_guest)) node->has_large_guest = 1;
-    if (read_clock(CLOCK_MONOTONIC_COARSE) > control->good_until) return;
-    for (int nth = 0, group; nth < GROUPS && (group = (int)control->groups[nth]) > 1; nth++)
-        kill(-group, open ? SIGCONT : SIGSTOP);
+    int64_t time = read_clock(CLOCK_MONOTONIC_COARSE);
+    for (const Slot *slot = control->slots; slot < control->slots + control->cores; slot++) {
+        if (time > slot->good_until) continue;
+        for (int nth = 0, group; nth < GROUPS && (group = (int)slot->groups[nth]) > 1; nth++)
+            kill(-group, open ? SIGCONT : SIGSTOP);
+    }
 }

@@ -39,7 +39,7 @@ typedef int (*ShortFunction)(Word, Word, Word, Word, Word, Word, Word);
 
 typedef enum {
     START, FINISH, ABORT, CONTROL, SEND, RECEIVE, EXCHANGE, REPLACE, POST, RESTART, WAIT, TEST,
-    ALL_MEET, FROM_ROOT, COLLECTIVE, WINDOW
+    ALL_MEET, FROM_ROOT, TO_ROOT, FROM_SOME, FROM_BELOW, COLLECTIVE, WINDOW
 } Kind;
 
 #define CALL(name, ...) ID_##name,
@@ -65,6 +65,8 @@ typedef struct {
     _Atomic int64_t usual_wait, last_exit;
     _Atomic int unrung, calls_to_poll;
     bool in_mpi4py;
+    /* polling.c: when the program's loop is next examined, and the pause after that if it does more than test. */
+    _Atomic int64_t examine_at, examine_pause;
     /* threads.c: recent calls' time, the CPU time of this thread and of the others in them, and what that shows. */
     _Atomic int64_t look_at, looked, own_cpu, others_cpu;
     _Atomic bool is_busy;
@@ -75,7 +77,9 @@ typedef struct {
     const Call *call;
     Function real;
     const Word *words;
-    bool big;
+    /* The program's own arguments, which differ from `words` in Fortran. */
+    const Word *given;
+    bool big, is_sleepable;
     Site *site;
     int64_t start, end, waited, slept;
     /* Clocks at the start, if `own_cpu` is not 0. */
@@ -113,25 +117,33 @@ extern struct Run {
 int start_run(Visit *visit);
 int finish_run(Visit *visit);
 
+/* shutdown.c: ending a hang of MPICH in MPI_Finalize. */
+void announce_shutdown(void);
+
 /* launch.c: what the ranks of one launch agree on, through the folder that they share. */
 bool claim_rank(const char *runs);
 bool first_to_say(const char *name, char *value, size_t size);
 bool all_ranks_loaded(void);
 
 /* node.c: the memory that a node's ranks share. */
-enum { SEATS = 1024, BOARDS = 61, NOWHERE = -1, ANYWHERE = -2, NOBODY = -3 };
+enum { SEATS = 1024, CORES = 1024, BOARDS = 61, NOWHERE = -1, ANYWHERE = -2, NOBODY = -3 };
 typedef struct {
     _Alignas(64) _Atomic uint32_t bell, asleep, watched;
     _Atomic int rank_plus_1;
     _Atomic int64_t rung_at;
     _Alignas(64) _Atomic int64_t poll_start;
     _Alignas(64) _Atomic int64_t computed;
+    /* In collectives that some may leave early: the rank's threads that are held at a gate, and those past it. */
+    _Alignas(64) _Atomic int held, inside;
     _Alignas(64) _Atomic uint64_t watchers[SEATS / 64], arrivals[BOARDS];
 } Seat;
 typedef struct {
     uint64_t token, first_tick, tick_scale;
     _Atomic int taken, joined, has_large_guest;
     _Atomic int64_t closed_until;
+    _Alignas(64) _Atomic int held;
+    /* The seat that each core belongs to, plus 1. */
+    _Alignas(64) _Atomic short owners[CORES];
     Seat seats[SEATS];
 } Node;
 extern Node *node;
@@ -207,8 +219,14 @@ void time_idle_poll(void);
 void keep_timing_polls(const Visit *visit);
 void add_partner(Wait *wait, int seat);
 int await(Wait *wait);
-int test_once(Visit *visit);
 int make_progress(void);
+int64_t time_off_core(int64_t *behind, int64_t time);
+
+/* polling.c: the program's own loops of tests. */
+int test_once(Visit *visit);
+
+/* bare_loop.c: whether such a loop does nothing else. */
+bool is_bare_loop(const void *return_address, const void *flag);
 
 static inline int64_t as_count(const Visit *visit, Word count) { return visit->big ? (int64_t)count : (int)count; }
 
@@ -223,6 +241,7 @@ static inline int size_of(Word type) {
 int transfer(Visit *visit);
 int post(Visit *visit);
 int complete(Visit *visit);
+void add_partners_of_requests(Wait *wait);
 int collective(Visit *visit);
 void announce_start(void);
 void meet_to_finish(Visit *visit);
@@ -237,7 +256,15 @@ void learn(Site *site, int64_t waited);
 
 /* threads.c: whether the rank's other threads compute while one waits. */
 void look_before(Visit *visit);
+void look_from_now(Visit *visit);
 void look_after(const Visit *visit);
+
+/* cores.c: the cores that are this rank's to offer. */
+void claim_home(void);
+void claim_threads_cores(void);
+void stay_home(void);
+void roam(void);
+void leave_sleepers_core(void);
 
 /* python.c: the line of Python that makes a call through mpi4py. */
 void find_python(const char *runs);
@@ -249,12 +276,14 @@ void start_keeper(const char *runs);
 void brief_keeper(void);
 void dismiss_keeper(void);
 void wait_for_keeper(void);
+void offer_core(int64_t nth, int core);
 void let_guests_run(bool open);
-void offer_to_guests(int64_t slept);
+bool offer_to_guests(int64_t slept);
 
 /* budget.c: how much of the time guests may run. */
 void pace_guests(const Visit *visit);
 void forget_block(void);
+void finish_trials(void);
 
 /* profile.c */
 extern Header header;

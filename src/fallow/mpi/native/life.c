@@ -32,7 +32,7 @@ static void report_wrong_mpi(const char *runs, const char *version) {
 /* MPI_Finalize first deletes the attributes of MPI_COMM_SELF, the oldest last. The program's may still communicate. */
 static int last_deleted(MPI_Comm self, int key, void *value, void *extra) {
     (void)self, (void)key, (void)value, (void)extra;
-    if (finishing) meet_to_finish(finishing);
+    if (finishing) meet_to_finish(finishing), announce_shutdown();
     dismiss_keeper();
     return MPI_SUCCESS;
 }
@@ -47,6 +47,7 @@ static bool begin(const char *runs) {
     if (!claim_rank(runs)) return false;
     find_python(runs);
     join_node();
+    claim_home();
     start_comms();
     mpi.Comm_create_keyval(do_not_copy, last_deleted, &key, NULL);
     mpi.Comm_set_attr(mpi.self, key, NULL);
@@ -86,9 +87,11 @@ int finish_run(Visit *visit) {
     world.collectives++;
     finishing = visit;
     note_time_without_core();
+    finish_trials();
     ring_watchers();
     int error = apply(visit->real, visit->words);
     run.active = false;
+    roam();
     visit->end = now();
     note_meeting(visit, &world, true);
     leave(visit);

@@ -180,6 +180,14 @@ static int poll_twin(Wait *wait, int *done) {
     return error;
 }
 
+void add_partners_of_requests(Wait *wait) {
+    const Visit *visit = wait->visit;
+    wait->requests = MAX(0, request_count(visit));
+    for (int nth = 0; nth < wait->requests; nth++)
+        add_partner(wait, seat_of_request(((MPI_Request *)ARGUMENT(visit, request))[nth]));
+    if (visit->call->peer) add_partner(wait, peer_seat(visit));
+}
+
 int complete(Visit *visit) {
     const Call *call = visit->call;
     int flag = 0, at = calls[call->twin].flag - 1;
@@ -187,10 +195,7 @@ int complete(Visit *visit) {
     for (int nth = 0; nth < 6; nth++) test.words[nth + (!call->flag && nth >= at)] = visit->words[nth];
     test.words[at] = (Word)test.flag;
     Wait wait = {.visit = visit, .poll = poll_twin, .subject = &test, .patience = patience_at(visit->site)};
-    wait.requests = MAX(0, request_count(visit));
-    for (int nth = 0; nth < wait.requests; nth++)
-        add_partner(&wait, seat_of_request(((MPI_Request *)ARGUMENT(visit, request))[nth]));
-    if (call->peer) add_partner(&wait, peer_seat(visit));
+    add_partners_of_requests(&wait);
     int error = await(&wait);
     learn(visit->site, visit->waited);
     return error;

@@ -57,7 +57,7 @@ static Nature nature_of(Kind kind) {
     if (kind == POST || kind == RESTART) return IN_TRANSFER;
     if (kind == TEST) return IN_POLL;
     if (kind == ALL_MEET || kind == FROM_ROOT || kind == FINISH) return IN_GATED_COLLECTIVE;
-    return kind == COLLECTIVE || kind == WINDOW ? IN_COLLECTIVE : IN_WAIT;
+    return kind > FROM_ROOT ? IN_COLLECTIVE : IN_WAIT;
 }
 
 static Site *_Atomic *slot_of(const Call *call, const void *address) {
@@ -183,6 +183,7 @@ void leave(const Visit *visit) {
     record->calls++;
     record->time += time;
     if (PEEK(visit->site->is_busy)) record->busy += time;
+    if (visit->is_sleepable) record->sleepable += time;
     if (polling.length && !polling.gap) add_length(&polling.site->record, polling.length), polling.length = 0;
     if (record->nature >= IN_GATED_COLLECTIVE) {
         add_length(record, time);
@@ -286,6 +287,7 @@ static void *keep_writing(void *unused) {
         int64_t pause = MIN(MAX(age / 4, 500 * MS), 60 * SECOND);
         nanosleep(&(struct timespec){pause / SECOND, pause % SECOND}, NULL);
         age += pause;
+        claim_threads_cores();
         write_ledger(RUNNING);
     }
     return unused;

@@ -21,6 +21,9 @@ typedef struct {
     /* The trials of budget.c, on one rank of each node. Slowdowns are millionths. */
     int64_t trials, trial_sum, trial_squares, open_time, closed_time;
     int64_t bin_shift, waited[TIME_BINS], in_collectives[TIME_BINS];
+    /* Version 1 lacks the rest. `controls` are trials among blocks of one kind. `slept_alone` is sleep with no guest to
+     * use it, and `gating` the most that gates between nodes can have cost. */
+    int64_t cores, controls, control_squares, slept_alone, gating;
 } Header;
 
 /* A collective's waiting is only known once all ranks' files are read, so its `lengths` are those of whole calls.
@@ -29,9 +32,10 @@ typedef struct {
     char call[32];
     int64_t nature, module, offset, calls, time, waited;
     int64_t counts[LENGTH_CLASSES], lengths[LENGTH_CLASSES];
-    /* Version 1 lacks the rest. `busy` is the part of `time` in which the rank's other threads computed. `callers` led
-     * to the first call, innermost first. Each is a module and an offset, which is 0 past the last. */
-    int64_t busy, callers[CALLERS][2];
+    /* Version 1 lacks the rest. `busy` is the part of `time` in which the rank's other threads computed. `sleepable` is
+     * the part in calls that can sleep although their nature does not. `callers` led to the first call, innermost
+     * first. Each is a module and an offset, which is 0 past the last. */
+    int64_t busy, sleepable, callers[CALLERS][2];
 } SiteRecord;
 
 /* One rank's part in one collective. The `id` is the same on all its ranks. */

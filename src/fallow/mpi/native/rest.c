@@ -65,12 +65,13 @@ static int64_t nap_for(const Wait *wait, int64_t time) {
 bool rest(Wait *wait, uint32_t bell, int64_t from, int64_t *nap) {
     Site *site = wait->visit->site;
     bool is_free = !PEEK(site->is_busy);
+    if (is_free) stay_home();
     let_guests_run(is_free);
     bool rung = sleep_until_rung(bell, *nap = nap_for(wait, from));
     int64_t time = now(), rung_at = PEEK(own->rung_at);
     header.sleeps++;
     header.slept += time - from;
-    if (is_free) offer_to_guests(time - from);
+    if (!is_free || !offer_to_guests(time - from)) header.slept_alone += time - from;
     if (rung) charge(MAX(0, time - MAX(rung_at, from)));
     if (rung && PEEK(site->unrung) > 0) POKE(site->unrung, PEEK(site->unrung) / 2);
     return rung;

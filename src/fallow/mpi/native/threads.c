@@ -11,13 +11,16 @@ enum { FIRST_CALLS = 4 };
 /* A thread that spins in a call of its own is waiting too. */
 static int64_t others_cpu(int64_t own_cpu) { return read_clock(CLOCK_PROCESS_CPUTIME_ID) - own_cpu - header.overlap; }
 
-void look_before(Visit *visit) {
-    const Site *site = visit->site;
-    const SiteRecord *record = &site->record;
-    if (record->nature == IN_TRANSFER || record->nature == IN_POLL || visit->start < PEEK(site->look_at)) return;
-    if (record->calls >= FIRST_CALLS && record->time < record->calls * LONG_CALL) return;
+void look_from_now(Visit *visit) {
+    if (visit->start < PEEK(visit->site->look_at)) return;
     visit->own_cpu = read_clock(CLOCK_THREAD_CPUTIME_ID);
     visit->others_cpu = others_cpu(visit->own_cpu);
+}
+
+void look_before(Visit *visit) {
+    const SiteRecord *record = &visit->site->record;
+    if (record->nature == IN_TRANSFER || record->nature == IN_POLL) return;
+    if (record->calls < FIRST_CALLS || record->time >= record->calls * LONG_CALL) look_from_now(visit);
 }
 
 void look_after(const Visit *visit) {

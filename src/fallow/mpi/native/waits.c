@@ -2,20 +2,11 @@
  * not. That tells waiting from transferring with no help from another rank's clock. */
 #include "library.h"
 
-#include <sys/resource.h>
-
-/* Polls with less than this between them are a loop that only waits. */
-#define TIGHT_LOOP 500
 #define LOOK_AROUND_EVERY (4 * US)
 /* A peer rings when it posts, and its data may follow a little later. */
 #define AFTER_BELL (40 * US)
 
-/* The naps between tests, and the CPU time that one may take, as in Python. */
-#define SHORTEST_NAP (50 * US)
-#define LONGEST_NAP (1100 * MS)
-#define WAKING (150 * US)
-
-enum { LARGEST_TAG = 32767, PARTNERS = 32, SKIPPED_GAPS = 15 };
+enum { LARGEST_TAG = 32767, PARTNERS = 32 };
 
 int64_t slow_poll;
 static int64_t polls_per_reading;
@@ -71,7 +62,7 @@ static bool partner_is_copying(const Wait *wait, int64_t time) {
 }
 
 /* A poll is also slow if the kernel took the core away. This is how long it has done so since the last call. */
-static int64_t time_off_core(int64_t *behind, int64_t time) {
+int64_t time_off_core(int64_t *behind, int64_t time) {
     int64_t before = *behind;
     *behind = time - read_clock(CLOCK_THREAD_CPUTIME_ID);
     return before ? MAX(0, *behind - before) : 0;
@@ -135,53 +126,5 @@ int await(Wait *wait) {
     POKE(own->poll_start, 0);
     if (visit->slept + expecting && !run.threaded) POKE(own->asleep, 0);
     if (!wait->at_gate) ring_partners(wait);
-    return error;
-}
-
-/* How often this thread has slept, and how much it has moved to or from storage. */
-typedef struct {
-    int64_t sleeps, blocks;
-} Habits;
-
-static Habits habits(void) {
-    struct rusage usage;
-    if (getrusage(RUSAGE_THREAD, &usage)) return (Habits){0};
-    return (Habits){usage.ru_nvcsw, usage.ru_inblock + usage.ru_oublock};
-}
-
-/* A test never sleeps, for the program may have work to do. A loop of them counts as waiting if it is tight, or only
- * naps between them. It goes on across a gap in which the kernel took the core away, and across interrupts, for which
- * it earns `slack`. */
-int test_once(Visit *visit) {
-    static THREAD_LOCAL int64_t failed_at, behind, slack, gaps_to_skip;
-    static THREAD_LOCAL Habits before;
-    int error = apply(visit->real, visit->words);
-    ring_watchers();
-    visit->end = now();
-    bool failed = !error && !*(int *)ARGUMENT(visit, flag), may_nap = false;
-    int64_t took = visit->end - visit->start, gap = failed_at ? visit->start - failed_at : INT64_MAX, off = 0;
-    int64_t unexplained = gap < TIGHT_LOOP ? 0 : gap;
-    bool was_slow = took > slow_poll || gap > 20 * US;
-    /* A program that computes between its tests is looked at only now and then. */
-    if (failed_at && !behind && gap > SHORTEST_NAP) may_nap = gaps_to_skip-- <= 0;
-    if (may_nap || (failed_at && (behind ? was_slow : !unexplained && (was_slow || slack > 100)))) {
-        Habits earlier = before;
-        bool is_timed = behind;
-        off = time_off_core(&behind, visit->end), before = habits();
-        if (before.sleeps == earlier.sleeps) unexplained -= MIN(unexplained, off);
-        else if (is_timed && before.blocks == earlier.blocks && gap < LONGEST_NAP && gap - off < gap / 10 + WAKING)
-            unexplained = 0;
-        if (is_timed && unexplained > slack) gaps_to_skip = SKIPPED_GAPS;
-        visit->end = now();
-    }
-    if (unexplained <= slack) {
-        note_polling(visit->site, failed_at, visit->start);
-        visit->waited = visit->end - visit->start - (took <= slow_poll ? 0 : took - MIN(took, off));
-        slack = MIN(slack - unexplained + (gap + visit->waited) / 25, 200 * US);
-    } else {
-        slack = 0;
-        if (!may_nap) behind = 0;
-    }
-    failed_at = failed ? visit->end : 0;
     return error;
 }

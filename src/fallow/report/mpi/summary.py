@@ -1,5 +1,6 @@
 """An MPI profile in words, and for the terminal."""
 
+import math
 import shlex
 from collections import Counter
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from fallow.system.text import printable
 
 _SHOWN_SITES, _SHOWN_RANKS, _NAMED = 5, 4, 8
 _SHOWN_TASKS = 10
+_WORTH_A_MENTION, _USELESS_BOUND_PCT = 0.05, 25
 POP_LABELS = {
     "parallel_pct": "Parallel efficiency",
     "load_balance_pct": "Load balance",
@@ -115,12 +117,23 @@ def _gained(reclaimed: Reclaimed) -> Answer:
     slept = f"The ranks slept through {percent(reclaimed.slept_pct)} of their waiting: {span(reclaimed.slept_s)}."
     if reclaimed.guest_cpu_s is None:
         return Answer("What was gained?", percent(reclaimed.slept_pct), f"{slept} No guest ran.", "measured")
-    text = f"Guests got {core_time(reclaimed.guest_cpu_s / HOUR)}. {slept}"
-    if lost_s := float(reclaimed.tasks.filter(c("outcome").is_in(["interrupted", "crowded_out"]))["cpu_s"].sum()):
-        text += f" Interrupted tasks have had {span(lost_s)}, which is no gain: they will start afresh."
+    text = f"Guests got {_core_time(reclaimed.guest_cpu_s)}."
+    if lost_s := reclaimed.lost_cpu_s or 0:
+        text += f" Interrupted tasks had {_core_time(lost_s)} of that, which is no gain: they will start afresh."
+    figure = _core_time(reclaimed.guest_cpu_s - lost_s)
+    if (net_s := reclaimed.net_gain_core_s) is not None:
+        net = f"the net gain is at least {_core_time(net_s)}" if net_s > 0 else "a net gain is not certain"
+        text += f" After the most that the slowdown can have cost, {net}."
+        figure = f"{_core_time(net_s)} net" if net_s > 0 else "No certain gain"
+    if (reclaimed.slept_alone_s or 0) > _WORTH_A_MENTION * reclaimed.slept_s:
+        slept += f" For {span(reclaimed.slept_alone_s)} of that, no guest could run."
     outcomes = " ".join(filter(None, [_outcomes(reclaimed.guests, "guest"), _outcomes(reclaimed.tasks, "task")]))
     where = f"{outcomes} Their output is in {printable(reclaimed.logs or '')}".strip()
-    return Answer("What was gained?", span(max(0, reclaimed.guest_cpu_s - lost_s)), text, "measured", where)
+    return Answer("What was gained?", figure, f"{text} {slept}", "measured", where)
+
+
+def _core_time(seconds: float) -> str:
+    return core_time(seconds / HOUR)
 
 
 def _outcomes(results: pl.DataFrame, noun: str) -> str:
@@ -137,17 +150,21 @@ def _cost(reclaimed: Reclaimed) -> Answer:
     direct = f"Late waking took up to {percent(reclaimed.late_wake_pct)} of the ranks' time"
     taken = f", and guests kept them from their cores for {percent(reclaimed.taken_pct)}."
     direct += "." if reclaimed.taken_pct is None else taken
-    if reclaimed.strategy == "sleep":
+    if reclaimed.slowdown_bound_pct is None:
         return Answer(question, UNKNOWN, "The sleep strategy does not measure the slowdown, or limit it.", None, direct)
     direct += f" Trials and the budget held sleeping or guests off for {percent(reclaimed.throttled_pct)} of the run."
-    if reclaimed.slowdown_pct is None or not reclaimed.slowdown_range_pct:
+    # Rounded up, as it is a bound.
+    bound = f"{math.ceil(10 * reclaimed.slowdown_bound_pct) / 10:g}%"
+    text = f"The program ran at most {bound} longer, against a budget of {reclaimed.budget_pct:g}%."
+    if reclaimed.slowdown_pct is not None and reclaimed.slowdown_range_pct:
+        low, high = map(_signed, reclaimed.slowdown_range_pct)
+        text += (
+            f" Judged by moments in which the ranks spun as usual, sleeping and guests changed its run time by "
+            f"{_signed(reclaimed.slowdown_pct)} (95% interval {low} to {high})."
+        )
+    elif reclaimed.slowdown_bound_pct > _USELESS_BOUND_PCT:
         return Answer(question, UNKNOWN, "The run was too short or too uneven to measure its slowdown.", None, direct)
-    low, high = map(_signed, reclaimed.slowdown_range_pct)
-    text = (
-        f"The run time changed by {_signed(reclaimed.slowdown_pct)} (95% interval {low} to {high}), judged by moments "
-        f"in which the ranks spun as usual. The budget was {reclaimed.budget_pct:g}%."
-    )
-    return Answer(question, _signed(reclaimed.slowdown_pct), text, "measured", direct)
+    return Answer(question, f"At most {bound}", text, "measured", direct)
 
 
 def _signed(pct: float) -> str:
