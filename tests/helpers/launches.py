@@ -39,6 +39,11 @@ _SOURCES = {
     "mix": ("mpicc", "-w", "mix.c"),
     "deadlock": ("mpicc", "deadlock.c"),
     "overlap": ("mpicc", "-fopenmp", "overlap.c"),
+    "loops -O0": ("mpicc", "-O0", "loops.c"),
+    "loops -O2": ("mpicc", "-O2", "loops.c"),
+    "loops -fno-plt": ("mpicc", "-O3", "-fno-plt", "-fstack-protector-all", "loops.c"),
+    "Fortran loops -O0": ("mpif90", "-O0", "loops.F90"),
+    "Fortran loops -O2": ("mpif90", "-O2", "loops.F90"),
     "cases": ("mpicc", "-pthread", "cases.c"),
 }
 

@@ -31,14 +31,14 @@ def records_of(work_ms, per_node=4, kept=1.0, seed=0):
             return np.int64(time * (1 + node * 1e-4) + node * 7e12)
 
         header, sites = np.zeros(1, HEADER)[0], np.zeros(1, SITE)
-        values = {"rank": rank, "size": size, "node": f"n{node}", "clock": node, "open_site": -1}
+        values = {"rank": rank, "size": size, "node": f"n{node}", "clock": node, "open_site": -1, "cores": 1}
         values |= {"start": clock(0), "end": clock(ends[-1]), "ending": Ending.FINISHED, "bin_shift": 28}
         for name, value in values.items():
             header[name] = value
         times = ends - starts[:, rank]
         classes = np.searchsorted(EDGES_S, times / 1e9, side="right") - 1
         counted = (np.bincount(classes, weights, len(EDGES_S)) for weights in (None, times))
-        sites[0] = ("MPI_Allreduce", Nature.GATED_COLLECTIVE, -1, 0, steps, times.sum(), 0, *counted, 0, 0)
+        sites[0] = ("MPI_Allreduce", Nature.GATED_COLLECTIVE, -1, 0, steps, times.sum(), 0, *counted, 0, 0, 0)
         meetings = np.zeros(steps, MEETING)
         meetings["id"], meetings["start"], meetings["end"] = ids, clock(starts[:, rank]), clock(ends)
         meetings["size"], meetings["all_met"] = size, 1

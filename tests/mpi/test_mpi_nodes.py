@@ -36,4 +36,4 @@ def test_ranks_sleep_for_a_peer_on_another_node_and_guests_run_on_both(mpi, acro
 
 def test_a_mix_gives_the_same_results_across_nodes(mpi, across, capfd):
     words = across(mpi, "mix", 3, 400 if FULL else 60, each=2)
-    assert mixed(under("adaptive", words, capfd)[0])[0] == mixed(plain(words))[0]
+    assert mixed(under("adaptive", words, capfd)[0])[0] == mixed(plain([*words, "settle"]))[0]

@@ -35,7 +35,7 @@ def test_injected_waits_are_measured_and_a_fixed_straggler_is_named(mpi, call, c
     assert (profile.imbalance, profile.stragglers.ranks) == ("fixed", (1,))
     assert profile.stragglers.p_value < 0.01
     assert_load_balance_is_the_programs(profile, own)
-    assert (profile.reclaimable_pct > 0.9 * profile.wait_pct) == (call != "test")
+    assert profile.reclaimable_pct > 0.9 * profile.wait_pct
     assert profile.wait_lengths["wait_s"].sum() == pytest.approx(profile.by_rank["wait_s"].sum())
     long = profile.wait_lengths.filter(pl.col("from_s") >= 0.01, pl.col("waits") > 0)
     assert long["waits"].sum() >= own.steps / 2

@@ -1,4 +1,5 @@
 /* cases NAME [ARGUMENT...]: small programs with a known answer. */
+#define _GNU_SOURCE
 #include <fcntl.h>
 #include <mpi.h>
 #include <pthread.h>
@@ -11,8 +12,6 @@
 #include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
-
-#include "settle.h"
 
 #define WORLD MPI_COMM_WORLD
 #define NO_STATUS MPI_STATUS_IGNORE
@@ -69,11 +68,28 @@ static void early(void) {
     if (rank == 0) MPI_Send(out, 1, MPI_DOUBLE, 1, 0, WORLD), puts("passed");
 }
 
+/* On three ranks. Rank 2 comes only once rank 1 has left, and rank 1 can leave only if the root takes its data. */
+static void served(void) {
+    int counts[] = {0, LARGE / 2, 1}, places[] = {0, 0, LARGE / 2};
+    if (rank == 1) usleep(50000);
+    if (rank == 2) MPI_Recv(in, 1, MPI_DOUBLE, 1, 0, WORLD, NO_STATUS);
+    MPI_Gatherv(out, counts[rank], MPI_DOUBLE, in, counts, places, MPI_DOUBLE, 0, WORLD);
+    if (rank == 1) MPI_Send(out, 1, MPI_DOUBLE, 2, 0, WORLD);
+    if (rank == 0) puts("passed");
+}
+
 static void meet(const char *call, int late) {
     MPI_Request request;
-    int done = 0;
+    int done = 0, ones[] = {1, 1}, places[] = {0, 1};
     if (!strcmp(call, "allreduce")) MPI_Allreduce(out, in, 1, MPI_DOUBLE, MPI_SUM, WORLD); /* the late line */
     else if (!strcmp(call, "bcast")) MPI_Bcast(out, 1, MPI_DOUBLE, late, WORLD);
+    else if (!strcmp(call, "scatterv")) MPI_Scatterv(out, ones, places, MPI_DOUBLE, in, 1, MPI_DOUBLE, late, WORLD);
+    else if (!strcmp(call, "reduce")) MPI_Reduce(out, in, 1, MPI_DOUBLE, MPI_SUM, 1 - late, WORLD);
+    else if (!strcmp(call, "gather")) MPI_Gather(out, 1, MPI_DOUBLE, in, 1, MPI_DOUBLE, 1 - late, WORLD);
+    else if (!strcmp(call, "gatherv")) MPI_Gatherv(out, 1, MPI_DOUBLE, in, ones, places, MPI_DOUBLE, 1 - late, WORLD);
+    else if (!strcmp(call, "alltoallv")) MPI_Alltoallv(out, ones, places, MPI_DOUBLE, in, ones, places, MPI_DOUBLE, WORLD);
+    else if (!strcmp(call, "scan")) MPI_Scan(out, in, 1, MPI_DOUBLE, MPI_SUM, WORLD);
+    else if (!strcmp(call, "exscan")) MPI_Exscan(out, in, 1, MPI_DOUBLE, MPI_SUM, WORLD);
     else if (rank == late) MPI_Send(out, 1, MPI_DOUBLE, 1 - rank, 0, WORLD);
     else if (!strcmp(call, "recv")) MPI_Recv(in, 1, MPI_DOUBLE, late, 0, WORLD, NO_STATUS);
     else if (MPI_Irecv(in, 1, MPI_DOUBLE, late, 0, WORLD, &request), !strcmp(call, "wait"))
@@ -165,6 +181,48 @@ static void threads(void) {
     if (!rank) printf("%ld\n", total);
 }
 
+static void burn(void) {
+    struct timespec used = {0};
+    while (used.tv_nsec < 150000000 && !used.tv_sec) clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+}
+
+static void *burn_and_stay(void *unused) {
+    for (burn();;) pause();
+}
+
+static void *send_when_there(void *file) {
+    while (access(file, F_OK)) usleep(20000);
+    MPI_Send(out, 1, MPI_DOUBLE, 0, 0, WORLD);
+    return NULL;
+}
+
+/* hybrid FILE, on one rank: two threads compute, and then all wait until the file is there. */
+static void hybrid(void) {
+    pthread_t worker, sender;
+    pthread_create(&worker, NULL, burn_and_stay, NULL), pthread_create(&sender, NULL, send_when_there, words[2]);
+    burn();
+    MPI_Recv(in, 1, MPI_DOUBLE, 0, 0, WORLD, NO_STATUS);
+    pthread_join(sender, NULL);
+}
+
+/* Prints whether the rank may still use the same cores after each wait. */
+static void unbound(void) {
+    cpu_set_t before, after;
+    int is_same = !sched_getaffinity(0, sizeof before, &before);
+    for (int step = 0; step < 40; step++) {
+        if (step % size == rank) usleep(3000);
+        MPI_Barrier(WORLD);
+        is_same &= !sched_getaffinity(0, sizeof after, &after) && CPU_EQUAL(&before, &after);
+    }
+    puts(is_same ? "same" : "changed");
+}
+
+/* Rank 0 comes late to MPI_Finalize. */
+static void last(void) {
+    MPI_Allreduce(out, in, 1, MPI_DOUBLE, MPI_SUM, WORLD);
+    if (!rank) usleep(30000);
+}
+
 static void print_class(int error) {
     int class;
     MPI_Error_class(error, &class);
@@ -239,12 +297,11 @@ static void until(void) {
 int main(int argc, char **argv) {
     int provided;
     words = argv;
-    MPI_Init_thread(&argc, &argv, is(1, "threads") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &provided);
+    MPI_Init_thread(&argc, &argv, is(1, "threads") || is(1, "hybrid") ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &provided);
     MPI_Comm_rank(WORLD, &rank), MPI_Comm_size(WORLD, &size);
 #define CASE(name) if (is(1, #name)) name();
-    CASE(sums) CASE(pending) CASE(early) CASE(late) CASE(bulk) CASE(many)
-    CASE(threads) CASE(errors) CASE(bottom) CASE(callback) CASE(window) CASE(until)
-    settle();
+    CASE(sums) CASE(pending) CASE(early) CASE(late) CASE(bulk) CASE(many) CASE(served) CASE(last)
+    CASE(threads) CASE(errors) CASE(bottom) CASE(callback) CASE(window) CASE(until) CASE(hybrid) CASE(unbound)
     MPI_Finalize();
     return is(1, "status") ? 5 : 0;
 }

@@ -7,8 +7,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "settle.h"
-
 enum { MOST = 20000, RANKS = 8, COMMS = 6 };
 static struct { const char *name; long count; } tally[128];
 static uint64_t shared, hash;
@@ -207,12 +205,13 @@ int main(int argc, char **argv) {
         }
         take(in, used * sizeof *in);
     }
-    settle();
     count("MPI_Finalize");
     char line[4096];
     int length = sprintf(line, "%d %016lx", me, hash);
     for (int nth = 0; tally[nth].name; nth++)
         length += sprintf(line + length, " %s=%ld", tally[nth].name, tally[nth].count);
     line[length++] = '\n';
+    /* Without Fallow, MPICH 4.0 over TCP often hangs at the end, unless all ranks have just talked to all and paused. */
+    if (argc > 3) MPI_Alltoall((int[8]){0}, 1, MPI_INT, (int[8]){0}, 1, MPI_INT, MPI_COMM_WORLD), usleep(200000);
     return (write(1, line, (size_t)length) < 0) | MPI_Finalize();
 }

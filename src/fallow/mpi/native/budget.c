@@ -105,6 +105,8 @@ static double open_share(void) {
     return slowdown * most_open <= budget ? most_open : MAX(LEAST_OPEN, budget / slowdown);
 }
 
+static int64_t longest_block(void) { return MAX(LONGEST_CYCLE, 4 * block.length); }
+
 static void next_block(const Site *anchor, int64_t time, bool whole) {
     int64_t spent = time_spent(time), length = time - block.start;
     whole &= !block.closed || time <= block.closed_until;
@@ -113,7 +115,8 @@ static void next_block(const Site *anchor, int64_t time, bool whole) {
     if (block.anchor && !interrupted) {
         int64_t closed = block.closed ? MIN(length, block.closed_until - block.start) : 0;
         header.closed_time += closed, header.open_time += length - closed;
-        block.length = length;
+        /* One long stretch, as in a program's set-up, must not keep the next block waiting for its anchor. */
+        block.length = MIN(length, longest_block() / 2);
     }
     /* The dither keeps closed blocks out of step with any rhythm of the program. */
     double closing = 1 - open_share();
@@ -139,7 +142,7 @@ void pace_guests(const Visit *visit) {
     POKE(site->last_exit, time);
     block.calls++;
     if (site == block.anchor && length >= SHORTEST_BLOCK && !interrupted) next_block(site, time, true);
-    else if (!block.anchor || rarer || interrupted || length > MAX(LONGEST_CYCLE, 4 * block.length))
+    else if (!block.anchor || rarer || interrupted || length > longest_block())
         next_block(site, time, false);
     if (run.threaded) pthread_mutex_unlock(&lock);
 }
