@@ -3,7 +3,7 @@
 usage: python bench/mpi_launches.py [--minife PATH] [--seconds S] [--pairs N] [HOST...]
 
 PATH is a miniFE.x built with Open MPI. The hosts are in TARGETS. Each is launched as its MPI does by default, unless
-its name says otherwise, with Fallow's default settings.
+its name says otherwise, with Fallow's default settings. A target is judged by the mean over the pairs.
 """
 
 import argparse
@@ -134,6 +134,7 @@ def report(name, pairs):
         "less time in MPI than the baseline": c("baseline_wait_s") - c("in_mpi_s"),
     }
     missing = pairs.select(**{label: (100 * part / c("baseline_wait_s")).mean() for label, part in parts.items()})
+    with_own = mean_of(pairs.select(100 * ((c("launch_s") + c("around_s")) / c("baseline_s") - 1)).to_series())
     waits_pct = 100 * pairs["baseline_wait_s"].sum() / RANKS / pairs["baseline_s"].sum()
     print(
         f"{name}: {pairs.height} pairs of {pairs['baseline_s'].min():.0f} s or more, {waits_pct:.0f}% waiting\n"
@@ -141,7 +142,7 @@ def report(name, pairs):
         f"  slowdowns {np.round(slowdowns.to_numpy(), 1)}, stated bounds {np.round(bounds.to_numpy(), 1)}; "
         f"target under {BOUND_PCT}% and over the mean slowdown: {verdict(is_bounded)}\n"
         f"  not reclaimed: {', '.join(f'{label} {pct:.1f}' for label, pct in missing.to_dicts()[0].items())}\n"
-        f"  Fallow's own start and summary: {pairs['around_s'].mean():.2f} s",
+        f"  Fallow's own start and summary: {pairs['around_s'].mean():.2f} s, with which the slowdown is {with_own}%",
         flush=True,
     )
     return met and is_bounded

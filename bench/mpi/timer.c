@@ -1,4 +1,5 @@
-/* Preloaded into a baseline, this sums the ranks' time in blocking calls, and rank 0 writes it to BENCH_OUT. */
+/* Preloaded into a baseline, this sums the ranks' time in the blocking calls that the hosts make. Rank 0 writes it to
+ * BENCH_OUT. */
 #include <mpi.h>
 
 #include "counter.h"
@@ -19,6 +20,9 @@ TIMED(MPI_Reduce, (const void *a, void *b, int n, MPI_Datatype t, MPI_Op o, int 
 TIMED(MPI_Bcast, (void *a, int n, MPI_Datatype t, int r, MPI_Comm c), a, n, t, r, c)
 TIMED(MPI_Allgather, (const void *a, int n, MPI_Datatype t, void *b, int m, MPI_Datatype u, MPI_Comm c), a, n, t, b, m,
       u, c)
+TIMED(MPI_Gather, (const void *a, int n, MPI_Datatype t, void *b, int m, MPI_Datatype u, int r, MPI_Comm c), a, n, t, b,
+      m, u, r, c)
+TIMED(MPI_Scan, (const void *a, void *b, int n, MPI_Datatype t, MPI_Op o, MPI_Comm c), a, b, n, t, o, c)
 TIMED(MPI_Wait, (MPI_Request *r, MPI_Status *s), r, s)
 TIMED(MPI_Waitany, (int n, MPI_Request *r, int *i, MPI_Status *s), n, r, i, s)
 TIMED(MPI_Waitall, (int n, MPI_Request *r, MPI_Status *s), n, r, s)

@@ -10,6 +10,7 @@ from fallow.mpi.launch import Facts
 from fallow.mpi.profile import profile_of
 from fallow.mpi.records import HEADER, MEETING, SITE, TIME_BINS, Ending, Nature, RankRecord
 from fallow.mpi.split import EDGES_S
+from fallow.mpi.stuck import without_deadlock
 from fallow.report.mpi.summary import mpi_summary
 
 FACTS = Facts(format_version=1, command=["x"], start=datetime.now(UTC), compiler="cc", family="MPICH", job_id=None)
@@ -127,3 +128,14 @@ def test_a_few_long_waits_are_too_few_to_test():
 
 def test_even_work_has_no_imbalance():
     assert profile_of(records_of(work(3, scatter=0.01)), FACTS).imbalance == "none"
+
+
+def test_ranks_in_one_collective_or_with_a_computing_thread_are_not_stuck():
+    def stuck(offset=0, open_is_busy=0):
+        records = records_of(np.ones((1, 2)))
+        for record in records:
+            record.header["open_site"], record.header["ending"], record.header["end"] = 0, Ending.RUNNING, 9e9
+        records[1].sites["offset"], records[1].header["open_is_busy"] = offset, open_is_busy
+        return without_deadlock(records)[1].height
+
+    assert (stuck(), stuck(offset=8), stuck(offset=8, open_is_busy=1)) == (0, 2, 0)

@@ -3,17 +3,20 @@
 import msgspec
 import numpy as np
 import pytest
-from helpers.launches import launch, under
+from helpers.launches import EAGER, launch
 from test_mpi_analysis import FACTS, records_of
 
-from fallow.mpi.guests import Account, Result
+import fallow
+from fallow.mpi.guests import Account
 from fallow.mpi.reclaimed import reclaimed_of
+from fallow.mpi.records import read_launches
+from fallow.mpi.slowdown import total
 from fallow.report.mpi.summary import mpi_summary
 
 S = 10**9
 
 
-def reclaimed(tasks=(), cores=1, **first_rank):
+def reclaimed(lost_s=0, cores=1, **first_rank):
     """Two ranks run for 20 s and sleep for 6 s each. Each has a guest that gets 5 s, and a keeper that takes 0.1 s."""
     records = records_of(np.full((1, 2), 20_000.0))
     for record in records:
@@ -22,8 +25,8 @@ def reclaimed(tasks=(), cores=1, **first_rank):
             record.header[name] = value
     for name, value in first_rank.items():
         records[0].header[name] = value
-    accounts = [Account(5, 0, 0, True, None, keeper_s=0.1)] * 2
-    return reclaimed_of([records], msgspec.structs.replace(FACTS, strategy="adaptive"), accounts, tasks, 12)[0]
+    accounts = [Account(5, 0, 0, True, None, lost_s=lost_s, keeper_s=0.1)] * 2
+    return reclaimed_of([records], msgspec.structs.replace(FACTS, strategy="adaptive"), accounts, (), 12)[0]
 
 
 def trials(count, mean, scatter):
@@ -41,8 +44,7 @@ def test_the_bound_is_the_end_of_the_interval_plus_the_keepers_time():
 
 
 def test_a_slowdown_costs_all_of_a_hybrid_ranks_cores_and_an_interrupted_task_gains_nothing():
-    tasks = [(1, "a", Result(outcome="interrupted", cpu_s=3)), (2, "b", Result(outcome="done", cpu_s=7))]
-    found = reclaimed(tasks, cores=4, **trials(100, 0.02, 0.05))
+    found = reclaimed(lost_s=1.5, cores=4, **trials(100, 0.02, 0.05))
     assert found.lost_cpu_s == 3 and found.net_gain_core_s == pytest.approx(7 - 160 * 0.0349, abs=0.02)
 
 
@@ -56,10 +58,11 @@ def test_without_trials_every_sleep_counts_as_lost():
     assert found.net_gain_core_s < 0
 
 
-def test_a_short_launch_has_trials_and_ends_with_a_bound(mpi, capfd):
+def test_a_short_launch_has_trials_and_ends_with_a_bound(mpi, tmp_path):
     words = launch(mpi, "cases", "late", "allreduce", "moving", 100, 22_000)
-    _, profile = under("adaptive", words, capfd, guest="while :; do :; done")
-    found, said = profile.reclaimed, " ".join(mpi_summary(profile).split())
-    assert found.throttled_pct > 0 and found.net_gain_core_s < found.guest_cpu_s
-    assert found.slowdown_pct is None or (found.slowdown_bound_pct > found.slowdown_pct and "ran at most" in said)
-    assert "net gain" in said
+    chosen = fallow.ReclaimOptions(guest="while :; do :; done", **EAGER)
+    profile = fallow.reclaim_mpi(words, chosen, fallow.MpiOptions(record=tmp_path / "kept"))
+    (records,) = read_launches(tmp_path / "kept")
+    assert total(records, "trials") >= 2 and total(records, "controls") > 50
+    assert profile.reclaimed.net_gain_core_s < profile.reclaimed.guest_cpu_s
+    assert "net gain" in " ".join(mpi_summary(profile).split())

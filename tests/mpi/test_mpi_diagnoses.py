@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from helpers.launches import PROGRAMS, command, descendants, launch, plain, under, until
-from helpers.support import run, run_json, undocumented
+from helpers.support import FULL, run, run_json, undocumented
 
 import fallow
 from fallow.mpi.call_sites import short_name
@@ -53,13 +53,14 @@ def test_work_between_tests_is_no_waiting(python, capfd, tmp_path):
     )
 
 
-def test_a_rank_whose_other_thread_computes_has_nothing_to_reclaim(mpi, capfd, tmp_path):
-    profile = under("profile", launch(mpi, "overlap"), capfd)[1]
+@pytest.mark.parametrize(("mpi", "steps"), [("openmpi", 20), ("mpich", 1), *[("openmpi", 1), ("mpich", 20)] * FULL])
+def test_a_rank_whose_other_thread_computes_has_nothing_to_reclaim(mpi, steps, capfd):
+    profile = under("profile", launch(mpi, "overlap", steps), capfd)[1]
     in_recv_s = profile.by_call.filter(call="MPI_Recv")["wait_s"].item()
     assert in_recv_s > 1 and profile.reclaimable_pct / 100 * profile.core_hours * 3600 < 0.1 * in_recv_s
     assert "others of its rank compute" in str(profile.notices)
-    guest = under("adaptive", launch(mpi, "overlap"), capfd, guest="while :; do :; done")[1].reclaimed
-    assert guest.slept_s > 1 and guest.guest_cpu_s < 0.3
+    guest = under("adaptive", launch(mpi, "overlap", steps), capfd, guest="while :; do :; done")[1].reclaimed
+    assert guest.slept_s > 1 and guest.slept_alone_s > 0.9 * guest.slept_s and guest.guest_cpu_s < 0.3
 
 
 def test_ranks_that_are_stuck_are_reported_first_each_with_its_call(mpi, tmp_path):

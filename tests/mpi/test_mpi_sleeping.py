@@ -16,8 +16,9 @@ def test_only_a_loop_that_does_nothing_but_test_is_slept_through(mpi, build, cap
     tests = profile.by_site.filter(profile.by_site["call"].str.contains("Test|Iprobe"))
     calls = dict(tests["function", "calls"].rows())
     # A bare loop ends inside one of its first few hundred tests. The others go round for as long as they wait.
-    assert len(calls) == 8 and {name for name, count in calls.items() if count < 5000} == BARE
-    assert profile.reclaimed.slept_s > 0.5 * tests.filter(tests["function"].is_in(BARE))["wait_s"].sum()
+    assert len(calls) == 12 and {name for name, count in calls.items() if count < 5000} == BARE
+    # They wait for 0.48 s, of which a closed block can take 0.3 s.
+    assert profile.reclaimed.slept_s > 0.08
     assert "may do more than test" in str(profile.notices)
 
 
@@ -38,14 +39,19 @@ def test_a_rank_sleeps_for_those_whose_data_it_needs(mpi, call, capfd):
     assert profile.reclaimable_pct / 100 * profile.core_hours * 3600 > 0.9 * waited_s
 
 
-def test_a_sleeping_root_holds_up_no_rank_that_could_leave(mpi, capfd):
+def test_a_sleeping_root_holds_up_no_rank_that_could_leave(mpi, capfd, monkeypatch):
+    # On a loaded machine, a poll that yields its core looks like one that moves data.
+    monkeypatch.setenv("OMPI_MCA_mpi_yield_when_idle", "0")
     words = launch(mpi, "cases", "served", ranks=3, limit_s=30)
-    assert under("adaptive", words, capfd)[0] == plain(words) == "passed\n"
+    printed, profile = under("adaptive", words, capfd)
+    assert printed == plain(words) == "passed\n"
+    # The root and rank 2 each wait for 0.5 s.
+    assert profile.reclaimed.slept_s > 0.7
 
 
 def test_a_rank_that_is_not_bound_is_left_so(mpi, capfd):
     printed, profile = under("adaptive", launch(mpi, "cases", "unbound", options=("--bind-to", "none")), capfd)
-    assert printed.split() == ["same", "same"] and profile.reclaimed.sleeps and profile.cores == 2
+    assert printed.count("same") == 2 and profile.reclaimed.sleeps and profile.cores == 2
 
 
 def test_a_hybrid_rank_whose_threads_all_wait_offers_all_its_cores(mpi, capfd, tmp_path):

@@ -60,9 +60,7 @@ def about_the_method(split: Split, time_s: float, nodes: int, one_sided: bool) -
         f"{polling_pct:.0f}% of the time is in loops of MPI_Test or MPI_Iprobe that may do more than test. It counts "
         "as waiting, but can be reclaimed only if the program calls MPI_Wait or MPI_Probe there.": polling_pct >= 1,
         f"{awake_pct:.0f}% of the time is waiting in collectives such as {''.join(awake['call'][-1:])}, in which ranks "
-        "cannot sleep, because some may leave early. An MPI_Barrier before one makes its wait reclaimable.": (
-            awake_pct >= 1
-        ),
+        "cannot sleep, or only at times. An MPI_Barrier before one makes its wait reclaimable.": (awake_pct >= 1),
         "While several threads of a rank were in MPI, its time counts once for each of them.": threads > 1.01,
         "A message's time on the network between nodes counts as waiting, since the core is idle meanwhile.": nodes > 1,
         "The program uses one-sided communication, whose calls count as its own work. Its ranks must stay awake "

@@ -46,7 +46,8 @@ class Result(msgspec.Struct, frozen=True, kw_only=True):
 class Account(msgspec.Struct, frozen=True):
     """A keeper's totals. `taken_s` is time in which its guests ran although the rank was ready to.
 
-    `keeper_s` is its own CPU time, and `slot` says which of the rank's cores it keeps.
+    `lost_s` went to tasks that must start afresh. `keeper_s` is its own CPU time, and `slot` says which of the rank's
+    cores it keeps.
     """
 
     cpu_s: float
@@ -55,6 +56,7 @@ class Account(msgspec.Struct, frozen=True):
     ended: bool
     guest: Result | None
     problem: str | None = None
+    lost_s: float = 0
     keeper_s: float = 0
     slot: int = 0
 

@@ -49,7 +49,7 @@ class Keeper:
         self._looked = self._accounted = time.monotonic()
         self._delay_s, self._credit_s = read_queued_s(self._rank_pid), 0.0
         self._account: dict[str, Any] = {"cpu_s": 0.0, "taken_s": 0.0, "paused_s": 0.0, "ended": False, "guest": None}
-        self._account["slot"] = slot
+        self._account |= {"slot": slot, "lost_s": 0.0}
 
     def work(self) -> None:
         try:
@@ -77,6 +77,8 @@ class Keeper:
                 if claims.take(nth):
                     result = self._run(script, log)
                     _write_json(f"{self._plan['logs']}/results/{key}.json", result)
+                    if result["outcome"] in ("interrupted", "crowded_out"):
+                        self._account["lost_s"] += result.get("cpu_s", 0)
                     if result["outcome"] == "interrupted":
                         claims.give_back(nth)
             # Keep looking, since another rank may give a task back.

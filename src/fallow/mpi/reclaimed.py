@@ -16,7 +16,6 @@ from fallow.mpi.launch import Facts
 from fallow.mpi.records import RankRecord
 from fallow.mpi.slowdown import open_share, slowdown_of, total
 
-_STARTS_AFRESH = ("interrupted", "crowded_out")
 _RESULTS = {
     "line": pl.Int64,
     "command": pl.String,
@@ -62,14 +61,15 @@ def reclaimed_of(
     tasks: Sequence[tuple[int, str, Result]],
     wait_s: float,
 ) -> tuple[Reclaimed, list[Notice]]:
-    """Sleeps and costs are those of the first launch, whose waiting is `wait_s`. Guests' time is of all launches."""
+    """Sleeps and costs are those of the first launch, whose waiting is `wait_s`. The gain is of all launches."""
     records, is_adaptive = launches[0], facts.strategy == "adaptive"
     time_s, slept_s = (total(records, "end") - total(records, "start")) / NS, total(records, "slept") / NS
-    core_s = sum((record["end"] - record["start"]) * record["cores"] for launch in launches for record in launch) / NS
+    core_s = sum(map(_core_s, launches))
     slowdown = slowdown_of(records, accounts) if is_adaptive else None
     guest_cpu_s = sum(account.cpu_s for account in accounts)
-    lost_cpu_s = min(guest_cpu_s, sum(result.cpu_s or 0 for *_, result in tasks if result.outcome in _STARTS_AFRESH))
-    cost_s = core_s * slowdown.bound_pct / (100 + slowdown.bound_pct) if slowdown else 0
+    lost_cpu_s = sum(account.lost_s for account in accounts)
+    lost_shares = [1 - 100 / (100 + slowdown_of(launch, accounts).bound_pct) for launch in launches]
+    cost_s = sum(share * _core_s(launch) for share, launch in zip(lost_shares, launches, strict=True))
     paused_share = min(1, sum(account.paused_s for account in accounts) / core_s)
     ran = [(None, None, account.guest) for account in accounts if account.guest]
     reclaimed = Reclaimed(
@@ -78,7 +78,7 @@ def reclaimed_of(
         sleeps=total(records, "sleeps"),
         slept_s=slept_s,
         slept_pct=min(100, 100 * slept_s / wait_s) if wait_s else 0,
-        slept_alone_s=total(records, "slept_alone") / NS if is_adaptive else None,
+        slept_alone_s=total(records, "slept_alone") / NS if is_adaptive and records[0]["version"] > 1 else None,
         guest_cpu_s=guest_cpu_s if accounts else None,
         lost_cpu_s=lost_cpu_s if accounts else None,
         net_gain_core_s=guest_cpu_s - lost_cpu_s - cost_s if accounts and slowdown else None,
@@ -93,6 +93,10 @@ def reclaimed_of(
         tasks=_table(tasks, facts.logs),
     )
     return reclaimed, _notices(reclaimed, accounts, len(records))
+
+
+def _core_s(records: list[RankRecord]) -> float:
+    return sum((record["end"] - record["start"]) * record["cores"] for record in records) / NS
 
 
 def _table(results: Sequence[tuple[int | None, str | None, Result]], logs: str | None) -> pl.DataFrame:

@@ -73,6 +73,7 @@ def _sites(records: list[RankRecord]) -> pl.DataFrame:
 
     is_waiting = (numbers == each("open_site")) * (sites["nature"] != Nature.TRANSFER)
     open_s = is_waiting * (each("end") - each("open_since")) / NS
+    busy_ns = sites["busy"] + NS * open_s * each("open_is_busy")
     modules = [record.modules[nth] if nth >= 0 else "" for record in records for nth in record.sites["module"]]
     return pl.DataFrame(
         {
@@ -83,7 +84,7 @@ def _sites(records: list[RankRecord]) -> pl.DataFrame:
             **{name: sites[name].copy() for name in ("offset", "nature", "calls")},
             "time_s": sites["time"] / NS,
             "wait_s": sites["waited"] / NS,
-            "busy_share": (sites["busy"] / np.maximum(sites["time"], 1)).clip(0, 1),
+            "busy_share": (busy_ns / np.maximum(sites["time"] + NS * open_s, 1)).clip(0, 1),
             "sleepable_share": np.where(
                 np.isin(sites["nature"], [Nature.WAIT, Nature.GATED_COLLECTIVE]),
                 1.0,

@@ -71,7 +71,8 @@ static void early(void) {
 /* On three ranks. Rank 2 comes only once rank 1 has left, and rank 1 can leave only if the root takes its data. */
 static void served(void) {
     int counts[] = {0, LARGE / 2, 1}, places[] = {0, 0, LARGE / 2};
-    if (rank == 1) usleep(50000);
+    MPI_Barrier(WORLD);
+    if (rank == 1) usleep(500000);
     if (rank == 2) MPI_Recv(in, 1, MPI_DOUBLE, 1, 0, WORLD, NO_STATUS);
     MPI_Gatherv(out, counts[rank], MPI_DOUBLE, in, counts, places, MPI_DOUBLE, 0, WORLD);
     if (rank == 1) MPI_Send(out, 1, MPI_DOUBLE, 2, 0, WORLD);

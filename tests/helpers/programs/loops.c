@@ -17,7 +17,11 @@
     }
 
 long total;
-volatile int stop;
+volatile int stop, tag = 1, heartbeat;
+
+static __attribute__((noinline)) int work_and_test(MPI_Request *request, int *done) {
+    return total++, MPI_Test(request, done, MPI_STATUS_IGNORE);
+}
 
 LOOP(test, while (!done) TEST)
 LOOP(checked, do if (TEST != MPI_SUCCESS) return 1; while (!done))
@@ -26,7 +30,13 @@ LOOP(iprobe, while (!done) MPI_Iprobe(0, 1, WORLD, &done, MPI_STATUS_IGNORE))
 LOOP(counts, while (!done) TEST, count++)
 LOOP(adds, while (!done) TEST, total++)
 LOOP(stops, while (!done && !stop) TEST)
+LOOP(beats, while (!done) heartbeat = 1, TEST)
+LOOP(rereads, while (!done) MPI_Iprobe(0, tag, WORLD, &done, MPI_STATUS_IGNORE))
+LOOP(helped, while (!done) work_and_test(&request, &done))
 LOOP(times_out, for (double end = MPI_Wtime() + 60; !done && MPI_Wtime() < end;) TEST)
+LOOP(uncounted, while (!done) MPI_Testany(1, &request, &word, &done, MPI_STATUS_IGNORE))
+
+#define TEN(code) code code code code code code code code code code
 
 int main(int argc, char **argv) {
     int rank;
@@ -39,5 +49,9 @@ int main(int argc, char **argv) {
         else usleep(40000), MPI_Send(&rank, 1, MPI_INT, 1, 0, WORLD), MPI_Send(&rank, 1, MPI_INT, 1, 1, WORLD); \
     }
     RUN(test) RUN(checked) RUN(testall) RUN(iprobe) RUN(counts) RUN(adds) RUN(stops) RUN(times_out)
+    RUN(beats) RUN(rereads) RUN(helped)
+    /* More call sites than a rank keeps. */
+    TEN(TEN(TEN(MPI_Barrier(MPI_COMM_SELF);) MPI_Barrier(MPI_COMM_SELF);))
+    RUN(uncounted)
     return MPI_Finalize();
 }

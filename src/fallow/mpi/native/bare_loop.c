@@ -1,14 +1,16 @@
 /* Proving that a loop does nothing but test, as in `while (!done) MPI_Test(&request, &done, status)`.
  *
  * No clock can show that: a few nanoseconds between two tests may be the program's real work. So this follows the
- * machine code from where the failed test returns. The loop is bare if it comes back to the same call with memory and
- * registers unchanged, and nothing but the test's flag can end it. Any instruction that is not known here means no. */
+ * machine code from where the failed test returns. The loop is bare if it comes back to the same call with the same
+ * arguments, with memory and registers unchanged, and if nothing but the test's flag can end it. Any instruction that
+ * is not known here means no. */
 #include "library.h"
 
 #ifdef __x86_64__
 #include <unwind.h>
 
-enum { RAX, RCX, RDX, RBX, RSP, RBP, REGISTERS = 16, MOST_INSTRUCTIONS = 48 };
+enum { RAX, RCX, RDX, RBX, RSP, RBP, RSI, RDI, REGISTERS = 16, MOST_INSTRUCTIONS = 48, FRAME_BYTES = 4096 };
+static const int ARGUMENTS[] = {RDI, RSI, RDX, RCX, 8, 9};
 /* The registers that a call preserves, as instructions number them and as the unwinder does. */
 static const int KEPT[][2] = {{RBX, 3}, {RBP, 6}, {12, 12}, {13, 13}, {14, 14}, {15, 15}};
 #define EACH_KEPT(nth) for (size_t nth = 0; nth < sizeof KEPT / sizeof *KEPT; nth++)
@@ -72,10 +74,11 @@ static Value load(const Machine *machine, const Operands *of) {
     return value;
 }
 
-/* Memory may only be given the value that it has. */
+/* Only the caller's own variables may be written, and only with the values that they have. */
 static bool store(const Machine *machine, const Operands *of, Value value) {
     value = cut_to(value, of->bytes);
     if (of->other) return *of->other = value, true;
+    if (of->address.bits - machine->registers[RSP].bits > FRAME_BYTES) return false;
     Value old = load(machine, of);
     return value.is_known && old.is_known && !value.is_foreign && old.bits == value.bits;
 }
@@ -140,25 +143,46 @@ static _Unwind_Reason_Code find_frame(struct _Unwind_Context *frame, void *data)
     return _URC_NORMAL_STOP;
 }
 
-/* A direct call takes five bytes, and one through the table of a library's addresses six. */
-static bool is_call_before(const uint8_t *at, const uint8_t *end) {
-    return (at + 5 == end && at[0] == 0xe8) || (at + 6 == end && at[0] == 0xff && at[1] == 0x15);
+/* Where a call or jump through the table of addresses leads. `end` is the end of its instruction. */
+static const uint8_t *through_table(const uint8_t *end) {
+    int32_t distance;
+    memcpy(&distance, end - 4, 4);
+    return *(const uint8_t *const *)(end + distance);
 }
 
-bool is_bare_loop(const void *return_address, const void *flag) {
-    Machine machine = {.next = return_address, .flag = flag, .registers[RAX] = known(MPI_SUCCESS)};
+/* Whether the instruction from `at` to `end` calls this library. A function between the two could do anything. */
+static bool calls_us(const uint8_t *at, const uint8_t *end) {
+    if (at + 6 == end && at[0] == 0xff && at[1] == 0x15) return is_ours(through_table(end));
+    if (at + 5 != end || at[0] != 0xe8) return false;
+    const uint8_t *stub = end + (int64_t)immediate(&(Machine){.next = at + 1}, 4);
+    if (!memcmp(stub, "\xf3\x0f\x1e\xfa", 4)) stub += 4;
+    stub += *stub == 0xf2;
+    return stub[0] == 0xff && stub[1] == 0x25 && is_ours(through_table(stub + 6));
+}
+
+bool is_bare_loop(const Visit *visit) {
+    /* A line of Python has no address, nor has the site that takes all calls once the table is full. */
+    const uint8_t *return_address = visit->site->address;
+    if ((intptr_t)return_address <= 0) return false;
+    Machine machine = {.next = return_address, .flag = (void *)visit->given[visit->call->flag - 1]};
+    machine.registers[RAX] = known(MPI_SUCCESS);
     _Unwind_Backtrace(find_frame, &machine);
     if (!machine.registers[RSP].is_known) return false;
     Machine first = machine;
-    for (int count = 0; !is_call_before(machine.next, return_address); count++)
+    for (int count = 0; !calls_us(machine.next, return_address); count++)
         if (count == MOST_INSTRUCTIONS || !step(&machine)) return false;
     bool is_same = machine.registers[RSP].bits == first.registers[RSP].bits;
     EACH_KEPT(nth) {
         Value value = machine.registers[KEPT[nth][0]];
         is_same &= value.is_known && !value.is_foreign && value.bits == first.registers[KEPT[nth][0]].bits;
     }
+    /* A register that the loop does not set holds no argument. */
+    for (int nth = 0; nth < 6; nth++) {
+        Value value = machine.registers[ARGUMENTS[nth]];
+        is_same &= !value.is_known || (!value.is_foreign && value.bits == visit->given[nth]);
+    }
     return is_same;
 }
 #else
-bool is_bare_loop(const void *return_address, const void *flag) { return (void)return_address, (void)flag, false; }
+bool is_bare_loop(const Visit *visit) { return (void)visit, false; }
 #endif

@@ -109,7 +109,6 @@ static int64_t longest_block(void) { return MAX(LONGEST_CYCLE, 4 * block.length)
 
 static void next_block(const Site *anchor, int64_t time, bool whole) {
     int64_t spent = time_spent(time), length = time - block.start;
-    whole &= !block.closed || time <= block.closed_until;
     if (whole) add_block((double)(spent - block.spent) / (double)block.calls, block.closed);
     else finish_trials();
     if (block.anchor && !interrupted) {
@@ -125,7 +124,7 @@ static void next_block(const Site *anchor, int64_t time, bool whole) {
     bool may_close = whole || closing > 1 - MOST_OPEN_AT_FIRST;
     block.closed = may_close && block.owed > (double)(mix((uint64_t)time, 1) % 1024) / 1024;
     block.owed = MIN(block.owed - block.closed, 1);
-    block.closed_until = block.closed ? time + 4 * MAX(block.length, SHORTEST_BLOCK) : 0;
+    block.closed_until = block.closed ? time + longest_block() : 0;
     POKE(node->closed_until, block.closed_until);
     block.anchor = anchor, block.start = time, block.spent = spent, block.calls = 0;
     interrupted = false;

@@ -61,7 +61,8 @@ static void count_held(int change) {
 /* False if the rank may not wait there. */
 static bool pass_gate(Visit *visit, Gate gate) {
     if (is_open(&gate)) return true;
-    if (!may_rest(visit->start)) return false;
+    /* A long wait may outlast a closed block, so only a site of short ones goes straight on. */
+    if (!may_rest(visit->start) && (!may_ever_rest() || has_short_waits(visit->site))) return false;
     Wait wait = {.visit = visit, .poll = poll_gate, .subject = &gate, .at_gate = true};
     wait.patience = patience_at(visit->site);
     if (gate.yields) count_held(1);
@@ -166,6 +167,8 @@ int collective(Visit *visit) {
     if (has_sources) wait_for_sources(visit, comm);
     if (is_gated) learn(visit->site, visit->waited);
     if (is_gated && has_sources) go_inside(comm);
+    /* The real one may start threads, which must not inherit a binding. */
+    if (visit->slept) roam();
     int error = apply(visit->real, visit->words);
     if (is_gated && has_sources) own->inside--;
     visit->end = now();

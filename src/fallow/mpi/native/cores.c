@@ -1,7 +1,7 @@
 /* Which cores are this rank's to offer: one for each of its threads that computes, and none that another rank has.
  *
  * The first is its home. A rank that is not bound stays there while it sleeps, or the kernel would often wake it on
- * the core of the rank that rang. It is free again when the call returns, so nothing that it starts is bound. */
+ * the core of the rank that rang. It is free again before any of the program's code runs. */
 #include "library.h"
 
 #include <dirent.h>
@@ -107,7 +107,7 @@ void roam(void) {
     is_pinned = is_settled = false;
 }
 
-/* The kernel takes a guest's core for idle, and moves a computing rank there. That rank must be gone before it rings. */
+/* The kernel takes a guest's core for idle, and moves a computing rank there. That one must go before it rings. */
 void leave_sleepers_core(void) {
     int core = sched_getcpu();
     if (core == home || core < 0 || core >= CORES || !is_first_thread || header.cores > 1) return;

@@ -14,7 +14,7 @@ static THREAD_LOCAL const Word *fortran_words;
 
 /* A cleanup, because an error handler may throw. */
 static void step_out(Visit *visit) {
-    (void)visit;
+    if (visit->slept) let_guests_run(false), roam();
     inside = false;
 }
 
@@ -49,7 +49,6 @@ static int intercept(const Call *call, Function real, bool big, const Word *word
     if (call->kind == FINISH) return finish_run(&visit);
     int error = carry_out(&visit);
     if (!visit.end) visit.end = now();
-    if (visit.slept) let_guests_run(false), roam();
     leave(&visit);
     if (!one_node()) keep_timing_polls(&visit);
     if (run.strategy == ADAPTIVE) pace_guests(&visit);

@@ -37,6 +37,7 @@ static inline int apply(Function f, const Word *a) {
 /* For the calls that the library makes in place of another. */
 typedef int (*ShortFunction)(Word, Word, Word, Word, Word, Word, Word);
 
+/* The collectives come last: up to FROM_ROOT those in which ranks can sleep, then those in which some can. */
 typedef enum {
     START, FINISH, ABORT, CONTROL, SEND, RECEIVE, EXCHANGE, REPLACE, POST, RESTART, WAIT, TEST,
     ALL_MEET, FROM_ROOT, TO_ROOT, FROM_SOME, FROM_BELOW, COLLECTIVE, WINDOW
@@ -82,8 +83,8 @@ typedef struct {
     bool big, is_sleepable;
     Site *site;
     int64_t start, end, waited, slept;
-    /* Clocks at the start, if `own_cpu` is not 0. */
-    int64_t own_cpu, others_cpu;
+    /* Clocks at `looked_at`, if `own_cpu` is not 0. */
+    int64_t looked_at, own_cpu, others_cpu;
 } Visit;
 #define ARGUMENT(visit, role) ((visit)->words[(visit)->call->role - 1])
 
@@ -101,6 +102,7 @@ extern struct Mpi {
     MPI_Request no_request;
 } mpi;
 Function next_function(const char *name);
+bool is_ours(const void *symbol);
 ShortFunction real_call(int id, bool big);
 bool bind_mpi(char version[MPI_MAX_LIBRARY_VERSION_STRING]);
 
@@ -212,7 +214,8 @@ typedef struct Wait {
     void *subject;
     int requests, partner_count;
     bool unrung, at_gate;
-    int64_t patience;
+    /* A wait with an `until` gives up then. */
+    int64_t patience, until;
 } Wait;
 extern int64_t slow_poll;
 void time_idle_poll(void);
@@ -226,7 +229,7 @@ int64_t time_off_core(int64_t *behind, int64_t time);
 int test_once(Visit *visit);
 
 /* bare_loop.c: whether such a loop does nothing else. */
-bool is_bare_loop(const void *return_address, const void *flag);
+bool is_bare_loop(const Visit *visit);
 
 static inline int64_t as_count(const Visit *visit, Word count) { return visit->big ? (int64_t)count : (int)count; }
 
@@ -248,7 +251,9 @@ void meet_to_finish(Visit *visit);
 
 /* rest.c: when to sleep, and for how long. */
 void pause_resting(bool paused);
+bool may_ever_rest(void);
 bool may_rest(int64_t time);
+bool has_short_waits(const Site *site);
 int64_t patience_at(const Site *site);
 bool rest(Wait *wait, uint32_t bell, int64_t from, int64_t *nap);
 void charge(int64_t delay);
@@ -256,7 +261,7 @@ void learn(Site *site, int64_t waited);
 
 /* threads.c: whether the rank's other threads compute while one waits. */
 void look_before(Visit *visit);
-void look_from_now(Visit *visit);
+void look_meanwhile(Visit *visit);
 void look_after(const Visit *visit);
 
 /* cores.c: the cores that are this rank's to offer. */
@@ -289,6 +294,7 @@ void finish_trials(void);
 extern Header header;
 void open_ledger(void);
 Site *find_site(const Call *call, const void *address);
+int64_t overlap(void);
 void enter(const Visit *visit);
 void leave(const Visit *visit);
 void note_meeting(const Visit *visit, const Comm *comm, bool all_met);

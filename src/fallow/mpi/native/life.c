@@ -91,7 +91,6 @@ int finish_run(Visit *visit) {
     ring_watchers();
     int error = apply(visit->real, visit->words);
     run.active = false;
-    roam();
     visit->end = now();
     note_meeting(visit, &world, true);
     leave(visit);

@@ -7,6 +7,8 @@
 #define TIGHT_LOOP 500
 /* Examining a loop takes a few microseconds. */
 #define WORTH_EXAMINING (20 * US)
+/* Fortran passes its arguments in memory, where another thread could change them. So the loop goes round after this. */
+#define LONGEST_ROUND (100 * MS)
 
 /* The naps between tests, and the CPU time that one may take, as in Python. */
 #define SHORTEST_NAP (50 * US)
@@ -36,7 +38,7 @@ static int test_again(Wait *wait, int *done) {
 static bool only_tests(const Visit *visit) {
     Site *site = visit->site;
     if (visit->end < PEEK(site->examine_at)) return false;
-    if (is_bare_loop(site->address, (void *)visit->given[visit->call->flag - 1])) return true;
+    if (is_bare_loop(visit)) return true;
     POKE(site->examine_pause, MIN(2 * PEEK(site->examine_pause) + MS, SECOND));
     POKE(site->examine_at, visit->end + PEEK(site->examine_pause));
     return false;
@@ -46,7 +48,8 @@ static bool only_tests(const Visit *visit) {
 static int finish_loop(Visit *visit) {
     Wait wait = {.visit = visit, .poll = test_again, .patience = patience_at(visit->site)};
     add_partners_of_requests(&wait);
-    look_from_now(visit);
+    wait.until = visit->end + LONGEST_ROUND;
+    if (visit->start >= PEEK(visit->site->look_at)) look_meanwhile(visit);
     visit->is_sleepable = true;
     visit->waited = now() - visit->start;
     int error = await(&wait);

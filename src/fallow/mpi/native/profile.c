@@ -154,6 +154,11 @@ static int64_t count_threads(int change, int64_t time) {
     return before;
 }
 
+int64_t overlap(void) {
+    if (run.threaded) count_threads(0, now());
+    return header.overlap;
+}
+
 void enter(const Visit *visit) {
     POKE(open_since, visit->start);
     POKE(open_site, visit->site);
@@ -248,6 +253,7 @@ static size_t take_copy(Header *copy, Ending ending) {
     const Site *open = PEEK(open_site);
     header.open_site = open && ending == RUNNING ? open - sites : -1;
     header.open_since = PEEK(open_since);
+    header.open_is_busy = open && PEEK(open->is_busy);
     header.ending = ending;
     header.end = ending == FINISHED ? PEEK(last_exit) : now();
     char *end = append((char *)copy, &header, sizeof header);

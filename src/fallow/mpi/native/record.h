@@ -22,8 +22,9 @@ typedef struct {
     int64_t trials, trial_sum, trial_squares, open_time, closed_time;
     int64_t bin_shift, waited[TIME_BINS], in_collectives[TIME_BINS];
     /* Version 1 lacks the rest. `controls` are trials among blocks of one kind. `slept_alone` is sleep with no guest to
-     * use it, and `gating` the most that gates between nodes can have cost. */
-    int64_t cores, controls, control_squares, slept_alone, gating;
+     * use it, and `gating` the most that gates between nodes can have cost. `open_is_busy` says whether other threads
+     * computed during the call in progress. */
+    int64_t cores, controls, control_squares, slept_alone, gating, open_is_busy;
 } Header;
 
 /* A collective's waiting is only known once all ranks' files are read, so its `lengths` are those of whole calls.

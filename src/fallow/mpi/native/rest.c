@@ -34,8 +34,10 @@ void pause_resting(bool paused) {
     else spent_until += now() - since;
 }
 
+bool may_ever_rest(void) { return run.strategy != WATCH && !PEEK(run.paused) && !PEEK(run.one_sided); }
+
 bool may_rest(int64_t time) {
-    if (run.strategy == WATCH || PEEK(run.paused) || PEEK(run.one_sided)) return false;
+    if (!may_ever_rest()) return false;
     return run.strategy == SLEEP || (time >= PEEK(node->closed_until) && time >= PEEK(spent_until));
 }
 
@@ -46,6 +48,8 @@ void learn(Site *site, int64_t waited) {
     /* The limit keeps one stall from making a site of short waits look long. */
     POKE(site->usual_wait, usual + (MIN(waited, 4 * MAX(usual, WORTH_A_SLEEP)) - usual) / 8);
 }
+
+bool has_short_waits(const Site *site) { return site->record.calls >= 8 && PEEK(site->usual_wait) < 2 * WORTH_A_SLEEP; }
 
 int64_t patience_at(const Site *site) {
     if (run.strategy != ADAPTIVE) return run.strategy == SLEEP ? run.spin : INT64_MAX;

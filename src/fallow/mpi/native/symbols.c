@@ -19,7 +19,7 @@ static int nth_path(struct dl_phdr_info *module, size_t size, void *data) {
     return 1;
 }
 
-static bool is_ours(void *symbol) {
+bool is_ours(const void *symbol) {
     Dl_info theirs, ours;
     return dladdr(symbol, &theirs) && dladdr(&mpi, &ours) && theirs.dli_fbase == ours.dli_fbase;
 }

@@ -9,23 +9,23 @@
 enum { FIRST_CALLS = 4 };
 
 /* A thread that spins in a call of its own is waiting too. */
-static int64_t others_cpu(int64_t own_cpu) { return read_clock(CLOCK_PROCESS_CPUTIME_ID) - own_cpu - header.overlap; }
+static int64_t others_cpu(int64_t own_cpu) { return read_clock(CLOCK_PROCESS_CPUTIME_ID) - own_cpu - overlap(); }
 
-void look_from_now(Visit *visit) {
-    if (visit->start < PEEK(visit->site->look_at)) return;
+static void look_from(Visit *visit, int64_t time) {
+    visit->looked_at = time;
     visit->own_cpu = read_clock(CLOCK_THREAD_CPUTIME_ID);
     visit->others_cpu = others_cpu(visit->own_cpu);
 }
 
 void look_before(Visit *visit) {
     const SiteRecord *record = &visit->site->record;
-    if (record->nature == IN_TRANSFER || record->nature == IN_POLL) return;
-    if (record->calls < FIRST_CALLS || record->time >= record->calls * LONG_CALL) look_from_now(visit);
+    if (record->nature == IN_TRANSFER || record->nature == IN_POLL || visit->start < PEEK(visit->site->look_at)) return;
+    if (record->calls < FIRST_CALLS || record->time >= record->calls * LONG_CALL) look_from(visit, visit->start);
 }
 
 void look_after(const Visit *visit) {
     Site *site = visit->site;
-    int64_t took = visit->end - visit->start, own_cpu = read_clock(CLOCK_THREAD_CPUTIME_ID);
+    int64_t took = visit->end - visit->looked_at, own_cpu = read_clock(CLOCK_THREAD_CPUTIME_ID);
     double kept = PEEK(site->looked) > MEMORY ? (double)MEMORY / (double)PEEK(site->looked) : 1;
     int64_t looked = (int64_t)(kept * (double)PEEK(site->looked)) + took;
     int64_t mine = (int64_t)(kept * (double)PEEK(site->own_cpu)) + own_cpu - visit->own_cpu;
@@ -34,4 +34,9 @@ void look_after(const Visit *visit) {
     /* On a crowded core the others get only a share, but no less than a thread that spins. */
     POKE(site->is_busy, looked > 10 * MS && (5 * theirs > looked || (2 * theirs > mine && 20 * theirs > looked)));
     POKE(site->look_at, visit->end + (took < LOOK_EVERY ? LOOK_EVERY : 0));
+}
+
+void look_meanwhile(Visit *visit) {
+    if (visit->own_cpu) look_after(visit);
+    look_from(visit, visit->end);
 }

@@ -3,6 +3,8 @@
 #include "library.h"
 
 #define LOOK_AROUND_EVERY (4 * US)
+/* Other threads may begin or cease to compute during a long wait. */
+#define LONGEST_LOOK (10 * MS)
 /* A peer rings when it posts, and its data may follow a little later. */
 #define AFTER_BELL (40 * US)
 
@@ -99,7 +101,8 @@ int await(Wait *wait) {
             if (!wait->unrung) POKE(visit->site->unrung, 16);
         }
         visit->end = before = time;
-        if (done) break;
+        if (done || (wait->until && time > wait->until)) break;
+        if (time - MAX(visit->looked_at, visit->start) > LONGEST_LOOK) look_meanwhile(visit);
         if (first) ring_watchers();
         else if (moved) ring_partners(wait);
         if (time - looked > LOOK_AROUND_EVERY) {

@@ -155,7 +155,7 @@ def _cost(reclaimed: Reclaimed) -> Answer:
     direct += f" Trials and the budget held sleeping or guests off for {percent(reclaimed.throttled_pct)} of the run."
     # Rounded up, as it is a bound.
     bound = f"{math.ceil(10 * reclaimed.slowdown_bound_pct) / 10:g}%"
-    text = f"The program ran at most {bound} longer, against a budget of {reclaimed.budget_pct:g}%."
+    text = f"With 97.5% confidence, the program ran at most {bound} longer. The budget was {reclaimed.budget_pct:g}%."
     if reclaimed.slowdown_pct is not None and reclaimed.slowdown_range_pct:
         low, high = map(_signed, reclaimed.slowdown_range_pct)
         text += (
