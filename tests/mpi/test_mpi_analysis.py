@@ -131,11 +131,11 @@ def test_even_work_has_no_imbalance():
 
 
 def test_ranks_in_one_collective_or_with_a_computing_thread_are_not_stuck():
-    def stuck(offset=0, open_is_busy=0):
+    def stuck(meeting=0, open_is_busy=0):
         records = records_of(np.ones((1, 2)))
         for record in records:
             record.header["open_site"], record.header["ending"], record.header["end"] = 0, Ending.RUNNING, 9e9
-        records[1].sites["offset"], records[1].header["open_is_busy"] = offset, open_is_busy
+        records[1].header["last_meeting"], records[1].header["open_is_busy"] = meeting, open_is_busy
         return without_deadlock(records)[1].height
 
-    assert (stuck(), stuck(offset=8), stuck(offset=8, open_is_busy=1)) == (0, 2, 0)
+    assert (stuck(), stuck(meeting=8), stuck(meeting=8, open_is_busy=1)) == (0, 2, 0)

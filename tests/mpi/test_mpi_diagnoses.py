@@ -63,8 +63,8 @@ def test_a_rank_whose_other_thread_computes_has_nothing_to_reclaim(mpi, steps, c
     assert guest.slept_s > 1 and guest.slept_alone_s > 0.9 * guest.slept_s and guest.guest_cpu_s < 0.3
 
 
-def test_ranks_that_are_stuck_are_reported_first_each_with_its_call(mpi, tmp_path):
-    process = command("profile", "--record=kept", "--", *launch(mpi, "deadlock"))
+def hung(words, tmp_path):
+    process = command("profile", "--record=kept", "--", *words)
 
     def is_stuck():
         try:
@@ -78,14 +78,27 @@ def test_ranks_that_are_stuck_are_reported_first_each_with_its_call(mpi, tmp_pat
         process.kill()
         signal_all(descendants(tmp_path), signal.SIGKILL)
         process.communicate()
-    found, shown = run_json("mpi", "show", "kept"), " ".join(run("mpi", "show", "kept").stdout.split())
+    return run_json("mpi", "show", "kept")
+
+
+def test_ranks_that_are_stuck_are_reported_first_each_with_its_call(mpi, tmp_path):
+    found, shown = hung(launch(mpi, "deadlock"), tmp_path), " ".join(run("mpi", "show", "kept").stdout.split())
     assert [(row["rank"], row["call"], row["site"]) for row in found["stuck"]] == [
         (0, "MPI_Recv", "deadlock.c:5"),
         (1, "MPI_Barrier", "deadlock.c:5"),
     ]
-    assert "Stuck" in shown[:200] and "rank 0 in MPI_Recv at deadlock.c:5" in shown and not undocumented(found)
+    assert (
+        shown.index("Stuck") < shown.index("calls waiting")
+        and "rank 0 in MPI_Recv at deadlock.c:5" in shown
+        and not undocumented(found)
+    )
     assert "reclaim" not in shown and "Who is late" not in shown
     assert max(rank["wait_s"] for rank in found["by_rank"]) < min(row["stuck_s"] for row in found["stuck"])
+
+
+@pytest.mark.parametrize(("case", "call"), [("tests_for_ever", "MPI_Test"), ("two_barriers", "MPI_Barrier")])
+def test_ranks_in_the_same_call_can_be_stuck_too(case, call, tmp_path):
+    assert [row["call"] for row in hung(launch("mpich", "cases", case), tmp_path)["stuck"]] == [call, call]
 
 
 def test_calls_through_mpi4py_have_their_lines(python, capfd, tmp_path):

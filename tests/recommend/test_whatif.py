@@ -5,6 +5,7 @@ import csv
 import gzip
 import json
 import math
+import re
 
 import numpy as np
 import polars as pl
@@ -203,7 +204,9 @@ def test_the_advice_for_all_runs_is_that_of_fallow_job():
     facts, seen = run_facts(jobs, measured_runs(history, jobs, None), None, Thresholds()), set()
     for own, advised in zip(facts.to_dicts(), run_use(facts).to_dicts(), strict=True):
         header = corrected_header(own, {finding.rule for finding in findings_of(own)})
-        lower = {found.option: found.value for found in header if found.was and "guess" not in found.reason}
+        changed = [found for found in header if found.was]
+        # A replay only lowers requests.
+        lower = {found.option: found.value for found in changed if not re.search("guess|take longer", found.reason)}
         expected = {
             "advised_limit_s": "time" in lower and parse_duration(lower["time"]),
             "advised_node_mib": "mem" in lower and parse_mib(lower["mem"]),

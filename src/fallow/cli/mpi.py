@@ -107,12 +107,12 @@ def show(
 ) -> None:
     """Show the profile of a launch that was recorded, is still running, or was killed."""
     from fallow.api.mpi import read_mpi_record, write_mpi_page
-    from fallow.report.mpi.summary import mpi_summary
+    from fallow.report.mpi.summary import launch_line, mpi_summary
 
     found = read_mpi_record(folder)
     if out:
         write_mpi_page(found, out)
-    print_result(found, form, mpi_summary(found), found.by_site)
+    print_result(found, form, f"{launch_line(found)}\n{mpi_summary(found)}", found.by_site)
 
 
 def _short_time(text: str, flag: str) -> float:

@@ -47,7 +47,9 @@ def with_callers(sites: pl.DataFrame, records: Sequence[RankRecord]) -> pl.DataF
         ]
     schema = {"own_module": pl.String, "own_offset": pl.Int64, "module": pl.String, "offset": pl.Int64}
     found = pl.DataFrame(rows, schema, orient="row")
-    found = found.join(name_places(found), on=["module", "offset"], maintain_order="left").drop_nulls("function")
+    found = found.join(name_places(found), on=["module", "offset"], maintain_order="left")
+    # Every call comes from the C library's start-up code.
+    found = found.filter(~pl.col("function").str.contains(r"^(?:__libc_start|_start$)"))
     found = found.group_by(module="own_module", offset="own_offset").agg(caller=pl.first("function"))
     sites = sites.join(found, on=["module", "offset"], how="left", maintain_order="left")
     return sites.with_columns(

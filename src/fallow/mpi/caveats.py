@@ -33,7 +33,7 @@ def about_the_run(records: list[RankRecord], split: Split) -> list[Notice]:
     if off_core_pct >= _CROWDED_PCT:
         text = (
             f"For {min(off_core_pct, 100):.0f}% of their time the ranks had to queue for a core. That makes waits and "
-            "stragglers of its own, and leaves guests little. Give each rank a core to itself, and bind it there."
+            "stragglers of its own, and leaves guests little. Give each rank a core to itself."
         )
         notices.append(Notice("warning", text))
     hung = split.sites.filter(c("hung_s") >= 1).sort("hung_s", descending=True)["rank", "call", "hung_s"]
@@ -58,9 +58,9 @@ def about_the_method(split: Split, time_s: float, nodes: int, one_sided: bool) -
         f"{unsplit_pct:.0f}% of the time is in collectives whose ranks could not be matched, as between "
         "two groups. It counts as transfer, though some may be waiting.": unsplit_pct >= 1,
         f"{polling_pct:.0f}% of the time is in loops of MPI_Test or MPI_Iprobe that may do more than test. It counts "
-        "as waiting, but can be reclaimed only if the program calls MPI_Wait or MPI_Probe there.": polling_pct >= 1,
-        f"{awake_pct:.0f}% of the time is waiting in collectives such as {''.join(awake['call'][-1:])}, in which ranks "
-        "cannot sleep, or only at times. An MPI_Barrier before one makes its wait reclaimable.": (awake_pct >= 1),
+        "as waiting, but ranks cannot sleep there. They could in MPI_Wait or MPI_Probe.": polling_pct >= 1,
+        f"{awake_pct:.0f}% of the time is waiting in collectives such as {''.join(awake['call'][-1:])}, where a rank "
+        "may have to stay awake for others. An MPI_Barrier before one makes its wait reclaimable.": (awake_pct >= 1),
         "While several threads of a rank were in MPI, its time counts once for each of them.": threads > 1.01,
         "A message's time on the network between nodes counts as waiting, since the core is idle meanwhile.": nodes > 1,
         "The program uses one-sided communication, whose calls count as its own work. Its ranks must stay awake "

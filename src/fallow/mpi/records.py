@@ -39,7 +39,7 @@ HEADER = np.dtype(
         *_integers("trials trial_sum trial_squares open_time closed_time bin_shift"),
         ("waited", "<i8", TIME_BINS),
         ("in_collectives", "<i8", TIME_BINS),
-        *_integers("cores controls control_squares slept_alone gating open_is_busy"),
+        *_integers("cores controls control_squares slept_alone gating open_is_busy last_meeting"),
     ]
 )
 SITE = np.dtype(

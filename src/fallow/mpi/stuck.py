@@ -30,11 +30,13 @@ def _is_stuck(record: RankRecord) -> bool:
 
 def _have_met(records: list[RankRecord]) -> bool:
     """Whether all are in one collective, where none waits for another."""
-    places = {record.sites[["nature", "call", "offset"]][record["open_site"]].item() for record in records}
+    places = {(*r.sites[["nature", "call"]][r["open_site"]].item(), r["last_meeting"]) for r in records}
     return len(places) == 1 and places.pop()[0] >= Nature.GATED_COLLECTIVE
 
 
 def _before_last_call(record: RankRecord) -> RankRecord:
     header = record.header.copy()
     header["end"], header["open_site"] = header["open_since"], -1
+    # How much of the queueing came before that is not known.
+    header["off_core"] = 0
     return replace(record, header=header)

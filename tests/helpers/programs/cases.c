@@ -218,6 +218,19 @@ static void unbound(void) {
     puts(is_same ? "same" : "changed");
 }
 
+static void tests_for_ever(void) {
+    int done = 0;
+    MPI_Request request;
+    MPI_Irecv(in, 1, MPI_DOUBLE, 1 - rank, 0, WORLD, &request);
+    while (!done) MPI_Test(&request, &done, NO_STATUS);
+}
+
+static void two_barriers(void) {
+    MPI_Comm other;
+    MPI_Comm_dup(WORLD, &other);
+    MPI_Barrier(rank ? other : WORLD);
+}
+
 /* Rank 0 comes late to MPI_Finalize. */
 static void last(void) {
     MPI_Allreduce(out, in, 1, MPI_DOUBLE, MPI_SUM, WORLD);
@@ -302,6 +315,7 @@ int main(int argc, char **argv) {
     MPI_Comm_rank(WORLD, &rank), MPI_Comm_size(WORLD, &size);
 #define CASE(name) if (is(1, #name)) name();
     CASE(sums) CASE(pending) CASE(early) CASE(late) CASE(bulk) CASE(many) CASE(served) CASE(last)
+    CASE(tests_for_ever) CASE(two_barriers)
     CASE(threads) CASE(errors) CASE(bottom) CASE(callback) CASE(window) CASE(until) CASE(hybrid) CASE(unbound)
     MPI_Finalize();
     return is(1, "status") ? 5 : 0;

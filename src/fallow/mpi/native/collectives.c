@@ -158,6 +158,7 @@ int collective(Visit *visit) {
     if (!comm || comm->inter) return apply(visit->real, visit->words);
     if (!comm->key) name_comm(comm, NULL);
     comm->collectives++;
+    header.last_meeting = (int64_t)mix(comm->key, comm->collectives);
     bool all_meet = call->kind == ALL_MEET && moves_data(visit, comm);
     bool is_gated = run.strategy != WATCH && comm->certain;
     bool has_sources = call->kind > FROM_ROOT && call->kind < COLLECTIVE;

@@ -48,7 +48,7 @@ static bool only_tests(const Visit *visit) {
 static int finish_loop(Visit *visit) {
     Wait wait = {.visit = visit, .poll = test_again, .patience = patience_at(visit->site)};
     add_partners_of_requests(&wait);
-    wait.until = visit->end + LONGEST_ROUND;
+    if (visit->given != visit->words) wait.until = visit->end + LONGEST_ROUND;
     if (visit->start >= PEEK(visit->site->look_at)) look_meanwhile(visit);
     visit->is_sleepable = true;
     visit->waited = now() - visit->start;

@@ -1,5 +1,5 @@
-/* The line of Python that makes a call. mpi4py has let go of the GIL by then, and taking it again could hold the rank up
- * for milliseconds. But a thread's own frames stand still while it is in a call, so they are simply read. */
+/* The line of Python that makes a call. mpi4py has let go of the GIL by then, and taking it again could hold the rank
+ * up for milliseconds. But a thread's own frames stand still while it is in a call, so they are simply read. */
 #include "library.h"
 
 #include <dlfcn.h>

@@ -23,8 +23,8 @@ typedef struct {
     int64_t bin_shift, waited[TIME_BINS], in_collectives[TIME_BINS];
     /* Version 1 lacks the rest. `controls` are trials among blocks of one kind. `slept_alone` is sleep with no guest to
      * use it, and `gating` the most that gates between nodes can have cost. `open_is_busy` says whether other threads
-     * computed during the call in progress. */
-    int64_t cores, controls, control_squares, slept_alone, gating, open_is_busy;
+     * computed during the call in progress, and `last_meeting` is the id of the latest collective. */
+    int64_t cores, controls, control_squares, slept_alone, gating, open_is_busy, last_meeting;
 } Header;
 
 /* A collective's waiting is only known once all ranks' files are read, so its `lengths` are those of whole calls.

@@ -20,7 +20,7 @@ from fallow.system.text import printable
 
 _SHOWN_SITES, _SHOWN_RANKS, _NAMED = 5, 4, 8
 _SHOWN_TASKS = 10
-_WORTH_A_MENTION, _USELESS_BOUND_PCT = 0.05, 25
+_WORTH_A_MENTION = 0.05
 POP_LABELS = {
     "parallel_pct": "Parallel efficiency",
     "load_balance_pct": "Load balance",
@@ -62,9 +62,8 @@ def _stuck(stuck: pl.DataFrame) -> Answer:
     more = f"; and others at {len(places) - _NAMED:,} more places" * (len(places) > _NAMED)
     text = f"No rank has left its call for {span(min(stuck['stuck_s']))} or more: {printable(each)}{more}."
     advice = "Look for a message that is never sent, or a collective that some ranks skip."
-    return Answer(
-        "Why does it not end?", "Stuck", f"{text} {advice}", "measured", "The rest is of the time before that."
-    )
+    before = "The other figures cover only the time before it got stuck."
+    return Answer("Why does it not end?", "Stuck", f"{text} {advice}", "measured", before)
 
 
 def _prospect(profile: MpiProfile) -> Answer:
@@ -107,10 +106,11 @@ def _evidence(late: Stragglers) -> str:
     totals = f"The ranks' totals explain {percent(late.fixed_share_pct)} of the waiting."
     rounds = counted(late.rounds, late.rounds_are.removesuffix("s"))
     if late.p_value is None:
-        return f"{totals} With only {rounds}, chance cannot be tested."
-    verdict = "more uneven than chance" if late.p_value <= SIGNIFICANT else "no more uneven than chance allows"
+        return f"{totals} There were too few long waits to test whether that is chance."
+    rounds += " with the most waiting" * (late.rounds_are == "collectives")
+    verdict = "is more uneven than chance" if late.p_value <= SIGNIFICANT else "could be chance"
     chance = "p < 0.001" if late.p_value < 0.001 else f"p = {late.p_value:.2g}"
-    return f"{totals} Who was last in {rounds} is {verdict} (chi-squared test, {chance})."
+    return f"{totals} Who was last in the {rounds} {verdict} (chi-squared test, {chance})."
 
 
 def _gained(reclaimed: Reclaimed) -> Answer:
@@ -119,14 +119,14 @@ def _gained(reclaimed: Reclaimed) -> Answer:
         return Answer("What was gained?", percent(reclaimed.slept_pct), f"{slept} No guest ran.", "measured")
     text = f"Guests got {_core_time(reclaimed.guest_cpu_s)}."
     if lost_s := reclaimed.lost_cpu_s or 0:
-        text += f" Interrupted tasks had {_core_time(lost_s)} of that, which is no gain: they will start afresh."
+        text += f" Of that, {span(lost_s)} is no gain: it went to tasks that were interrupted and will start afresh."
     figure = _core_time(reclaimed.guest_cpu_s - lost_s)
     if (net_s := reclaimed.net_gain_core_s) is not None:
         net = f"the net gain is at least {_core_time(net_s)}" if net_s > 0 else "a net gain is not certain"
         text += f" After the most that the slowdown can have cost, {net}."
         figure = f"{_core_time(net_s)} net" if net_s > 0 else "No certain gain"
     if (reclaimed.slept_alone_s or 0) > _WORTH_A_MENTION * reclaimed.slept_s:
-        slept += f" For {span(reclaimed.slept_alone_s)} of that, no guest could run."
+        slept += f" For {span(reclaimed.slept_alone_s)} of that, no guest was ready, or other threads computed."
     outcomes = " ".join(filter(None, [_outcomes(reclaimed.guests, "guest"), _outcomes(reclaimed.tasks, "task")]))
     where = f"{outcomes} Their output is in {printable(reclaimed.logs or '')}".strip()
     return Answer("What was gained?", figure, f"{text} {slept}", "measured", where)
@@ -137,8 +137,9 @@ def _core_time(seconds: float) -> str:
 
 
 def _outcomes(results: pl.DataFrame, noun: str) -> str:
-    cut = "interrupted" if noun == "task" else "ended before finishing"
-    kinds = {"done": "done", **dict.fromkeys(FAILURES, "failed"), "interrupted": cut, "crowded_out": cut}
+    cut = "interrupted" if noun == "task" else "still running at the end"
+    kinds = {"done": "done", **dict.fromkeys(FAILURES, "failed"), "interrupted": cut}
+    kinds["crowded_out"] = cut if noun == "task" else "failed"
     counts = Counter(kinds.get(each, "not started") for each in results["outcome"])
     parts = [f"{counts[kind]:,} {kind}" for kind in ("done", "failed", cut, "not started") if counts[kind]]
     so_far = ", in all calls so far" * (noun == "task")
@@ -147,12 +148,12 @@ def _outcomes(results: pl.DataFrame, noun: str) -> str:
 
 def _cost(reclaimed: Reclaimed) -> Answer:
     question = "What did it cost?"
-    direct = f"Late waking took up to {percent(reclaimed.late_wake_pct)} of the ranks' time"
+    direct = f"Late waking took {percent(reclaimed.late_wake_pct)} of the ranks' time"
     taken = f", and guests kept them from their cores for {percent(reclaimed.taken_pct)}."
     direct += "." if reclaimed.taken_pct is None else taken
     if reclaimed.slowdown_bound_pct is None:
         return Answer(question, UNKNOWN, "The sleep strategy does not measure the slowdown, or limit it.", None, direct)
-    direct += f" Trials and the budget held sleeping or guests off for {percent(reclaimed.throttled_pct)} of the run."
+    direct += f" To measure and limit the cost, guests were kept out of {percent(reclaimed.throttled_pct)} of the run."
     # Rounded up, as it is a bound.
     bound = f"{math.ceil(10 * reclaimed.slowdown_bound_pct) / 10:g}%"
     text = f"With 97.5% confidence, the program ran at most {bound} longer. The budget was {reclaimed.budget_pct:g}%."
@@ -162,8 +163,8 @@ def _cost(reclaimed: Reclaimed) -> Answer:
             f" Judged by moments in which the ranks spun as usual, sleeping and guests changed its run time by "
             f"{_signed(reclaimed.slowdown_pct)} (95% interval {low} to {high})."
         )
-    elif reclaimed.slowdown_bound_pct > _USELESS_BOUND_PCT:
-        return Answer(question, UNKNOWN, "The run was too short or too uneven to measure its slowdown.", None, direct)
+    else:
+        text += " The bound is loose, because the run was too short or too uneven to measure the slowdown itself."
     return Answer(question, f"At most {bound}", text, "measured", direct)
 
 
