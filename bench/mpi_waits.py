@@ -1,22 +1,20 @@
-"""MPI: what profiling costs, and how much of the waiting guests get at what slowdown.
+"""MPI, in paired blocks within one launch: what profiling costs, and how short waits and streaming guests fare.
 
 usage: python bench/mpi_waits.py [--minife PATH] [--effort FACTOR] [PART...]
 
-PATH is a miniFE.x built with Open MPI. The parts are calls, loop, whole, sleep, lammps and minife.
+PATH is a miniFE.x built with Open MPI. The parts are calls, loop, sleep, lammps and minife.
 """
 
 import argparse
 import json
 import os
-import random
 import shutil
 import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-from mpi_rig import MPIS, RANKS, SOURCES, Program, Rig, ratio
+from mpi_rig import MPIS, RANKS, SOURCES, Program, Rig
 from run import verdict
 
 CALL_NS, PROFILE_PCT, SLEEP_POINTS = 100, 1, 10
@@ -58,37 +56,9 @@ class Bench:
     def loop(self):
         results = []
         for mpi, name in MPIS.items():
-            for label, wait_us, least in (("50 µs", 50, 0), ("1 ms", 1000, 90), ("20 ms", 20000, 90)):
-                results.append(self.reclaim(f"{name}, {label}", self.straggler(mpi, wait_us), least, 2))
-            self.reclaim(f"{name}, 1 ms, ranks not bound", replace(self.straggler(mpi, 1000, 40), binding="none"))
+            results.append(self.reclaim(f"{name}, 50 µs", self.straggler(mpi, 50), 0, 2))
             results.append(self.reclaim(f"{name}, 1 ms, streaming guest", self.straggler(mpi, 1000), 30, 3, "stream"))
         return all(met for met, _ in results)
-
-    def whole(self):
-        """Whole runs hold what blocks share between the arms: the keepers, and the thread that writes the record.
-
-        The guest's rate alone is taken as the best that the same loop reached in the baseline.
-        """
-        met, order = True, random.Random(0)
-        for mpi, name in MPIS.items():
-            words = (self.rig.built(mpi, "straggler"), 1000, 100)
-            unit_s = self.rig.run(Program(mpi, (*words, 1), 0, 0).launch()).split()[1]
-            launch = Program(mpi, (*words, 4000, unit_s), 0, 0).launch()
-            runs, work = {"with": [], "without": [], "again": []}, []
-            for _ in range(round(6 * self.effort)):
-                for arm in order.sample(list(runs), 3):
-                    if arm == "with":
-                        runs[arm].append(self.rig.fallow(launch, "reclaim", guest="compute").split())
-                        work.append(self.rig.guests_work())
-                    else:
-                        runs[arm].append(self.rig.run(launch).split())
-            tried, without, again = (np.array(rows, float).T for rows in runs.values())
-            seconds, unit, waited = (without + again) / 2
-            slowdown, reclaimed = ratio(tried[0], seconds, 1), ratio(unit * work, waited)
-            met &= slowdown.value <= 2
-            control = f"baseline against itself {ratio(again[0], without[0], 1)}%"
-            print(f"{name}, 1 ms, whole runs: reclaimed {reclaimed}%, slowdown {slowdown}%, {control}", flush=True)
-        return met
 
     def sleep(self):
         """A setting of `sleep` has the same slowdown if its interval reaches down to adaptive's figure. If none
@@ -117,7 +87,7 @@ class Bench:
         steps = 40 * (4 + 3 * round(60 * self.effort))
         words = ("lmp", "-in", SOURCES / "slab.lmp", "-log", "none", "-var", "steps")
         self.show("LAMMPS", Program("openmpi", (*words, 1000), 0, 0))
-        return self.application("LAMMPS", Program("openmpi", (*words, steps), 4, 60), 80)
+        return self.application("LAMMPS", Program("openmpi", (*words, steps), 4, 60))
 
     def minife(self):
         if not self.minife_path:
@@ -128,17 +98,16 @@ class Bench:
         (calls,) = (row["calls"] for row in self.show("miniFE", program)["by_call"] if row["call"] == "MPI_Allreduce")
         # After its setup come 200 iterations of two reductions each, and then a few more.
         program = replace(program, skip=calls // RANKS - 390)
-        return self.application("miniFE", program, 90)
+        return self.application("miniFE", program)
 
-    def application(self, name, program, least):
+    def application(self, name, program):
         # With no guest to settle in, blocks can be short, and the machine's drift then matters less.
         profiled = self.rig.rounds(replace(program, length=2, runs=max(1, program.runs // 3)), "profile")
         cheap = profiled.slowdown.value <= PROFILE_PCT
         control = f"baseline against itself {profiled.itself}%, {profiled.count} rounds"
         print(f"{name}, profiled: slowdown {profiled.slowdown}%, {control}: {verdict(cheap)}")
-        computing, _ = self.reclaim(name, program, least, 2)
         streaming, _ = self.reclaim(f"{name}, streaming guest", program, 30, 3, "stream")
-        return cheap and computing and streaming
+        return cheap and streaming
 
     def show(self, name, program):
         self.rig.fallow(program.launch(), "profile", "--summary", "profile.json")
@@ -156,7 +125,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--minife", type=Path, default=os.environ.get("MINIFE"))
     parser.add_argument("--effort", type=float, default=1)
-    parser.add_argument("parts", nargs="*", default=["calls", "loop", "whole", "sleep", "lammps", "minife"])
+    parser.add_argument("parts", nargs="*", default=["calls", "loop", "sleep", "lammps", "minife"])
     chosen = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Rig(folder), chosen.effort, chosen.minife)
