@@ -60,7 +60,8 @@ class Launches:
         launcher = [f"mpirun.{mpi}", *["--bind-to", "none"] * name.endswith("unbound"), "-n", str(RANKS)]
 
         def times_longer(*words):
-            return 1.1 * self.seconds / seconds_in(self.rig.run([*TIMED, *launcher, *map(str, words)]))
+            # The machine's speed drifts by a third between the trial and the launches.
+            return 1.45 * self.seconds / seconds_in(self.rig.run([*TIMED, *launcher, *map(str, words)]))
 
         if name == "minife":
             # Its 200 iterations are fixed, so only its size can change.
@@ -115,14 +116,14 @@ class Launches:
         for nth in range(self.pairs):
             first, second = (self.baseline, self.reclaiming)[:: -1 if nth % 2 else 1]
             rows.append(first(mpi, launcher, list(map(str, words))) | second(mpi, launcher, list(map(str, words))))
-        return report(name, pl.DataFrame(rows))
+        return report(name, pl.DataFrame(rows), self.seconds)
 
 
-def report(name, pairs):
+def report(name, pairs, seconds):
     slowdowns = pairs.select(100 * (c("launch_s") / c("baseline_s") - 1)).to_series()
     reclaimed = mean_of(pairs.select(100 * c("work_s") / c("baseline_wait_s")).to_series())
     slowdown, bounds, (least, most) = mean_of(slowdowns), pairs["slowdown_bound_pct"], TARGETS[name]
-    met = reclaimed.value >= least and slowdown.value <= most
+    met = reclaimed.value >= least and slowdown.value <= most and pairs["baseline_s"].min() >= seconds
     is_bounded = bounds.max() < BOUND_PCT and slowdown.value <= bounds.mean()
     closed = c("in_mpi_s") * c("throttled_pct") / 100
     parts = {
@@ -138,7 +139,9 @@ def report(name, pairs):
     waits_pct = 100 * pairs["baseline_wait_s"].sum() / RANKS / pairs["baseline_s"].sum()
     print(
         f"{name}: {pairs.height} pairs of {pairs['baseline_s'].min():.0f} s or more, {waits_pct:.0f}% waiting\n"
-        f"  reclaimed {reclaimed}%, slowdown {slowdown}%; target {least}% at {most}%: {verdict(met)}\n"
+        f"  baselines {np.round(pairs['baseline_s'].to_numpy(), 1)} s\n"
+        f"  reclaimed {reclaimed}%, slowdown {slowdown}%; "
+        f"target {least}% at {most}% in {seconds:.0f} s: {verdict(met)}\n"
         f"  slowdowns {np.round(slowdowns.to_numpy(), 1)}, stated bounds {np.round(bounds.to_numpy(), 1)}; "
         f"target under {BOUND_PCT}% and over the mean slowdown: {verdict(is_bounded)}\n"
         f"  not reclaimed: {', '.join(f'{label} {pct:.1f}' for label, pct in missing.to_dicts()[0].items())}\n"
