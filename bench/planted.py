@@ -40,10 +40,9 @@ PROGRAM, BLOCK = __file__, 4096
 def named(summary):
     """The function and the cause that come first, or None for each if no cause is given."""
     first = next(iter(summary["findings"]), {}).get("rule")
-    places = [place for place in summary["stalls"]["places"] if place["part"] == "work"]
-    return (
-        (places[0]["function"], first) if first in {cause for _, cause in PLANTED.values()} - {None} else (None, None)
-    )
+    if first not in {cause for _, cause in PLANTED.values()} - {None}:
+        return None, None
+    return next(place["function"] for place in summary["stalls"]["places"] if place["part"] == "work"), first
 
 
 def decode_image(seconds):

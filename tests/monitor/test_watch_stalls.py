@@ -7,7 +7,9 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import polars as pl
 import pytest
@@ -140,15 +142,15 @@ def test_attaching_ends_at_ctrl_c_and_leaves_the_process_alone(start, tmp_path):
     program = start(*planted("sleep", 600))
     assert program.stdout.readline()
     watching = start(*FALLOW, "watch", "--pid", program.pid, "--record=run.fallow", "--summary=last.json")
-    following = None
-    while (
-        not following
-        or not (tmp_path / "growing.json").exists()
-        or named(growing := json.loads((tmp_path / "growing.json").read_text()))[0] is None
-    ):
-        until(lambda: (tmp_path / "run.fallow").exists() and (tmp_path / "run.fallow").stat().st_size > 1500)
-        following = following or start(*FALLOW, "watch", "--follow=run.fallow", "--summary=growing.json")
+    until((tmp_path / "run.fallow").exists)
+    following = start(*FALLOW, "watch", "--follow=run.fallow", "--summary=growing.json")
+
+    def summary_with_a_cause():
         assert following.poll() is None, following.communicate()
+        shown = (tmp_path / "growing.json").exists() and json.loads((tmp_path / "growing.json").read_text())
+        return shown and named(shown) == PLANTED["sleep"] and shown
+
+    growing = until(summary_with_a_cause, 120)
     assert growing["is_running"] and not growing["warnings"] and growing["end"] is None
     assert run_json("job", tmp_path / "run.fallow")["state"] == "RUNNING"
     assert run_json("import", tmp_path / "run.fallow", "--store", tmp_path / "store")["samples_new"] > 10
@@ -159,6 +161,21 @@ def test_attaching_ends_at_ctrl_c_and_leaves_the_process_alone(start, tmp_path):
     assert named(last) == PLANTED["sleep"] and last["exit_status"] is None and last["gpus"][0]["shared_pct"] == 0
     assert last["cpu_cores"] < 0.5 and last["command"][1:3] == [PROGRAM, "sleep"]
     assert "--time" not in run_json("job", tmp_path / "run.fallow")["sbatch"]
+
+
+def test_a_recording_is_followed_from_before_its_first_byte(start, tmp_path, monkeypatch):
+    start.watch("--record=whole.fallow", "--", "true")
+    whole, growing = (tmp_path / "whole.fallow").read_bytes(), tmp_path / "growing.fallow"
+    # Each write of the recorder ends with zlib's mark for a flush.
+    sizes = iter([*(flush.end() for flush in re.finditer(b"\0\0\xff\xff", whole)), len(whole)])
+    began_ns = int(fallow.summarise_recording(tmp_path / "whole.fallow").start.timestamp()) * 10**9
+    monkeypatch.setattr("fallow.formats.samples.takes.time", Mock(time_ns=lambda: began_ns))
+    monkeypatch.setattr("fallow.api.watch.time", clock := Mock(wraps=time))
+    clock.sleep = lambda _: growing.write_bytes(whole[: next(sizes)])
+    growing.touch()
+    *early, last = fallow.follow_recording(growing)
+    assert {(shown.is_running, shown.command, shown.gpus_in_sight) for shown in early} == {(True, ("true",), 1)}
+    assert last.exit_status == 0 and not last.is_running
 
 
 @pytest.mark.full
@@ -176,7 +193,9 @@ def test_what_cannot_be_watched_is_refused(tmp_path):
     assert "--for needs --pid" in refusal("watch", "--for=1s", "--", "true")
     assert all("--for" in refusal("watch", "--pid", os.getpid(), "--for", text) for text in ("abc", "0s"))
     (tmp_path / "notes").write_text("text")
-    assert "not a recording" in refusal("watch", "--follow", tmp_path / "notes")
+    (tmp_path / "empty").touch()
+    os.utime(tmp_path / "empty", (0, 0))
+    assert all("not a recording" in refusal("watch", "--follow", tmp_path / name) for name in ("notes", "empty"))
 
 
 def test_a_block_of_the_program_itself(start, only_descendants, tmp_path):

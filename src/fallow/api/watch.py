@@ -178,9 +178,14 @@ def watch_process(
 
 def follow_recording(path: Path | str) -> Iterator["Watched"]:
     """Summaries of a recording that is still being written, every few seconds. The last is of the whole."""
+    while _is_just_opened(Path(path)):
+        time.sleep(_FOLLOW_EVERY_S)
     while True:
         began = time.monotonic()
-        yield (watched := summarise_recording(path))
+        watched = summarise_recording(path)
+        # Until the command starts, the recorder is still looking for GPUs.
+        if watched.command or not watched.is_running:
+            yield watched
         if not watched.is_running:
             return
         # A long recording takes a while to read, and its job may need the CPU.
@@ -190,6 +195,13 @@ def follow_recording(path: Path | str) -> Iterator["Watched"]:
 def summarise_recording(path: Path | str) -> "Watched":
     """The summary of a file from `watch_command` or `fallow watch --record`."""
     return _summary(Path(path), str(path), load_settings().findings, [])
+
+
+def _is_just_opened(path: Path) -> bool:
+    from fallow.formats.samples.takes import GROWING_S
+
+    with attempting(f"read {path}"):
+        return path.is_file() and not (stat := path.stat()).st_size and abs(time.time() - stat.st_mtime) < GROWING_S
 
 
 def _holds_something_else(path: Path) -> bool:

@@ -47,7 +47,7 @@ from fallow.system.checksummed_records import GZIP, Unframer
 _CHUNK_BYTES, _LONGEST_NAME = 1 << 16, 253
 # Nanoseconds reach this in the year 2116, and two such numbers still add up in 64 bits.
 _MOST, _LONGEST_NS = 2**62, 1000 * DAY * NS
-_GROWING_NS = 30 * NS
+GROWING_S = 30
 
 
 def read_takes(data: Content | OnDisk, source: str) -> list["Take"]:
@@ -126,8 +126,9 @@ class Take:
     @property
     def is_growing(self) -> bool:
         """Whether `watch` is still writing it. It writes every second, and a shared file system can lag."""
-        age_ns = time.time_ns() - self.headers[-1].clock_ns - self.until_ns
-        return bool(self.headers[0].source == "watch" and not self.ended and abs(age_ns) < _GROWING_NS)
+        header = self.headers[-1]
+        age_ns = time.time_ns() - header.clock_ns - max(self.until_ns, header.start_ns)
+        return bool(self.headers[0].source == "watch" and not self.ended and abs(age_ns) < GROWING_S * NS)
 
     def _segments(self) -> Iterator[Recording]:
         header, found = None, defaultdict[type, list[Any]](list)
