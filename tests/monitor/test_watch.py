@@ -233,7 +233,7 @@ def test_kill_9_leaves_the_command_running_and_the_recording_readable(watch, tmp
     process.kill()
     assert process.communicate()[0] == b"done\n"
     with pytest.MonkeyPatch.context() as later:
-        later.setattr("fallow.formats.samples.takes._GROWING_NS", 0)
+        later.setattr("fallow.formats.samples.takes.GROWING_S", 0)
         watched = fallow.summarise_recording(tmp_path / "run.fallow")
         assert run_json("job", tmp_path / "run.fallow")["state"] == "FAILED"
     assert watched.exit_status is None and watched.sm_active_pct > 60 and "stops before" in watched.notices[0].text
