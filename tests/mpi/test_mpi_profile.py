@@ -42,6 +42,19 @@ def test_injected_waits_are_measured_and_a_fixed_straggler_is_named(mpi, call, c
     assert (long["wait_s"] / long["waits"]).is_between(long["from_s"], long["to_s"]).all()
 
 
+@pytest.mark.full
+def test_on_crowded_cores_a_rank_that_only_waits_is_credited_with_no_work(capfd):
+    cores = sorted(os.sched_getaffinity(0))[:2]
+    crowd = [subprocess.Popen(["taskset", "-c", str(core), "sh", "-c", "while :; do :; done"]) for core in cores * 2]
+    try:
+        printed, profile = under("profile", launch("openmpi", "cases", "late", "allreduce", 1, 60, 15000), capfd)
+    finally:
+        for process in crowd:
+            process.kill()
+            process.wait()
+    assert_load_balance_is_the_programs(profile, own_figures(printed))
+
+
 def test_one_stall_does_not_hide_a_fixed_straggler(capfd):
     """Rank 1 comes out of MPI_Init late, as it may on a cold or busy machine."""
     printed, profile = under("profile", launch("mpich", "cases", "late", "recv", 1, 60, 15000, "stall", 500000), capfd)

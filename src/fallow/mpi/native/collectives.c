@@ -176,6 +176,7 @@ int collective(Visit *visit) {
     /* A vote takes no longer than the collective that follows it. */
     if (voted_at) header.gating += MIN(visit->end - voted_at, LONGEST_VOTE);
     if (all_meet) comm->unvoted++, comm->unvoted_time += visit->end - visit->start;
+    look_after(visit);
     note_meeting(visit, comm, all_meet);
     if (call->child && !error) adopt(*(MPI_Comm *)ARGUMENT(visit, child), comm);
     return error;

@@ -49,6 +49,7 @@ static int intercept(const Call *call, Function real, bool big, const Word *word
     if (call->kind == FINISH) return finish_run(&visit);
     int error = carry_out(&visit);
     if (!visit.end) visit.end = now();
+    look_after(&visit);
     leave(&visit);
     if (!one_node()) keep_timing_polls(&visit);
     if (run.strategy == ADAPTIVE) pace_guests(&visit);

@@ -262,7 +262,7 @@ void learn(Site *site, int64_t waited);
 /* threads.c: whether the rank's other threads compute while one waits. */
 void look_before(Visit *visit);
 void look_meanwhile(Visit *visit);
-void look_after(const Visit *visit);
+void look_after(Visit *visit);
 
 /* cores.c: the cores that are this rank's to offer. */
 void claim_home(void);

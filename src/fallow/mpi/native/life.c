@@ -92,6 +92,7 @@ int finish_run(Visit *visit) {
     int error = apply(visit->real, visit->words);
     run.active = false;
     visit->end = now();
+    look_after(visit);
     note_meeting(visit, &world, true);
     leave(visit);
     write_ledger(FINISHED);

@@ -180,7 +180,6 @@ void leave(const Visit *visit) {
     int64_t time = MAX(0, visit->end - visit->start) + polling.gap, waited = visit->waited + polling.gap;
     if (run.threaded) count_threads(-1, visit->end);
     POKE(last_exit, visit->end);
-    if (visit->own_cpu) look_after(visit);
     POKE(open_site, NULL);
     /* A lock would stall until MPI's own writes have reached the peer. Without it, a copy is at most a call behind. */
     bool locks = run.threaded || !has_room_until(&header, visit->end);
