@@ -262,7 +262,15 @@ void learn(Site *site, int64_t waited);
 /* threads.c: whether the rank's other threads compute while one waits. */
 void look_before(Visit *visit);
 void look_meanwhile(Visit *visit);
-void look_after(Visit *visit);
+void end_look(const Visit *visit);
+
+/* The call ends only after this. On a crowded core, reading a CPU clock is where the kernel takes the core away, and
+ * that time is not the program's work. */
+static inline void look_after(Visit *visit) {
+    if (!visit->own_cpu) return;
+    end_look(visit);
+    visit->own_cpu = 0, visit->end = now();
+}
 
 /* cores.c: the cores that are this rank's to offer. */
 void claim_home(void);

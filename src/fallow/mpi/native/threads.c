@@ -23,7 +23,7 @@ void look_before(Visit *visit) {
     if (record->calls < FIRST_CALLS || record->time >= record->calls * LONG_CALL) look_from(visit, visit->start);
 }
 
-static void end_look(const Visit *visit) {
+void end_look(const Visit *visit) {
     Site *site = visit->site;
     int64_t took = visit->end - visit->looked_at, own_cpu = read_clock(CLOCK_THREAD_CPUTIME_ID);
     double kept = PEEK(site->looked) > MEMORY ? (double)MEMORY / (double)PEEK(site->looked) : 1;
@@ -39,12 +39,4 @@ static void end_look(const Visit *visit) {
 void look_meanwhile(Visit *visit) {
     if (visit->own_cpu) end_look(visit);
     look_from(visit, visit->end);
-}
-
-/* The call ends only after this. On a crowded core, reading a CPU clock is where the kernel takes the core away, and
- * that time is not the program's work. */
-void look_after(Visit *visit) {
-    if (!visit->own_cpu) return;
-    end_look(visit);
-    visit->own_cpu = 0, visit->end = now();
 }
